@@ -1,0 +1,1 @@
+"""What the shared engine suite is made of. Nothing here imports an engine."""

@@ -1,0 +1,49 @@
+"""The features and model families that the suite tries on every engine, and their names in the docs."""
+
+SAMPLING = {
+    "temperature": "Temperature",
+    "top_k": "Top-k",
+    "top_p": "Top-p",
+    "min_p": "Min-p",
+    "seed": "Seeded sampling",
+    "n": "Several samples (`n`)",
+    "presence_penalty": "Presence penalty",
+    "frequency_penalty": "Frequency penalty",
+    "repetition_penalty": "Repetition penalty",
+    "logit_bias": "Logit bias",
+    "bad_words": "Bad words",
+    "stop": "Stop words",
+    "stop_token_ids": "Stop tokens",
+    "min_tokens": "Minimum tokens",
+    "logprobs": "Logprobs",
+    "prompt_logprobs": "Prompt logprobs",
+    "json_schema": "JSON-schema output",
+    "regex": "Regex output",
+}
+
+RUNNING = {
+    "prefix_caching": "Prefix caching",
+    "chunked_prefill": "Chunked prefill",
+    "preemption": "Cache eviction and preemption",
+    "isolation": "A prefill that reads the cache runs alone",
+    "fork": "Workers started by fork",
+    "spawn": "Workers started by spawn",
+    "tensor_parallel": "Tensor parallelism",
+}
+
+FEATURES = SAMPLING | RUNNING
+
+# The keys are the names of the checkpoints in `models`.
+DENSE = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "mistral": "Mistral (sliding window)"}
+MIXTURES = {"qwen3_moe": "Qwen3-MoE", "mixtral": "Mixtral"}
+LATENT = {"deepseek_v2": "DeepSeek-V2", "deepseek_v3": "DeepSeek-V3"}
+VISION = {"qwen2_vl": "Qwen2-VL", "qwen2_5_vl": "Qwen2.5-VL"}
+QUANTISED = {
+    "compressed_tensors": "W8A8, compressed-tensors",
+    "smooth_quant": "W8A8, lmdeploy's `smooth_quant`",
+    "modelslim": "W8A8, ModelSlim",
+    "awq": "W4A16, AWQ",
+    "fp8": "FP8",
+}
+
+FAMILIES = DENSE | MIXTURES | LATENT | VISION | QUANTISED

@@ -1,0 +1,167 @@
+"""What the suite needs from an engine: `tests/engines/ENGINE_tests/driver.py` has `driver = ...`, a Driver.
+
+That module must import without its engine, since the tables in the docs are made from it.
+"""
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from types import MappingProxyType
+
+ENGINES = ("lmdeploy", "vllm", "sglang")
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to start an engine. None leaves the engine's default: do not pass the option at all."""
+
+    model: str
+    dtype: str | None = None  # float32, bfloat16 or float16
+    eager: bool = False
+    prefix_caching: bool | None = None
+    chunk_tokens: int | None = None  # the most prompt tokens in one step
+    cache_tokens: int | None = None  # a multiple of 128, not counting blocks that the engine reserves
+    max_length: int | None = None  # prompt and answer of one sequence
+    max_batch: int | None = None  # sequences in one step
+    ranks: int = 1  # tensor parallel
+    start_method: str | None = None  # fork or spawn, for the engine's worker processes
+    quantization: str | None = None  # the checkpoint's format, for an engine that must be told
+    engine_arguments: dict = field(default_factory=dict)  # as they are, for the offline API
+    server_arguments: Sequence[str] = ()  # as they are, for the command line
+    environment: dict = field(default_factory=dict)  # the suite applies it
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """None means that the option has no effect, whatever the engine's default is."""
+
+    max_tokens: int = 8
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    n: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    bad_words: list[str] | None = None
+    stop: list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    min_tokens: int | None = None
+    logprobs: int | None = None  # this many of the likeliest tokens, at least 1
+    prompt_logprobs: int | None = None
+    json_schema: dict | None = None
+    regex: str | None = None
+
+    def given(self):
+        """The options that are set, by name."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    sampling: Sampling = Sampling()
+
+
+@dataclass(frozen=True)
+class Completion:
+    """Plain Python values only: it is unpickled where the engine is not imported."""
+
+    tokens: list[int]
+    text: str
+    finish_reason: str  # "length" or "stop"
+    logprobs: list[dict[int, float]] | None = None  # for each of `tokens`: itself and the likeliest
+    prompt_logprobs: list[float] | None = None  # of each prompt token but the first
+
+
+@dataclass(frozen=True)
+class Refused:
+    """Asking for the feature gives an error that contains `message`. The suite checks that it does."""
+
+    message: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Absent:
+    """The engine has no way to ask for the feature, on any device. The suite leaves it out."""
+
+    why: str
+
+
+@dataclass(frozen=True)
+class StartRefusal:
+    """Starting offline with `engine_arguments` fails with an error that contains `message`."""
+
+    feature: str
+    message: str
+    why: str
+    engine_arguments: dict = field(default_factory=dict)
+    model: str = "llama"
+
+
+class Driver(ABC):
+    # Every name in `features.FEATURES` and `features.FAMILIES` works unless it is listed here.
+    # A key may start with "server:" or "offline:" where the gap is in that interface alone.
+    gaps: Mapping[str, Refused | Absent] = MappingProxyType({})
+    start_refusals: Sequence[StartRefusal] = ()
+    # For the docs: what else works, and the test in the engine's own folder that shows it ("file::test").
+    own_features: Mapping[str, str] = MappingProxyType({})
+    # Fields of a request body that differ from the names in Sampling.
+    server_spelling: Mapping[str, str] = MappingProxyType({})
+
+    # These three run in a child process that has asked for dlpatch already.
+
+    @abstractmethod
+    def start(self, options: Options):
+        """Import the engine, start its offline API with logprobs allowed, and return it."""
+
+    @abstractmethod
+    def generate(self, engine, requests: list[Request]) -> list[list[Completion]]:
+        """Submit all requests at once; return the `n` completions of each. Raise if one is refused."""
+
+    @abstractmethod
+    def stop(self, engine) -> None:
+        """Shut the engine down as its users would."""
+
+    # The rest run in the test process, and do not import the engine.
+
+    @abstractmethod
+    def server_command(self, options: Options, port: int) -> list[str]:
+        """What follows `dlpatch run --`: on 127.0.0.1, with logprobs and `cache_in_use` allowed."""
+
+    @abstractmethod
+    def cache_in_use(self, url: str) -> float:
+        """How much cache the requests of the server at `http://host:port` hold, in any unit."""
+
+    def environment(self, options: Options) -> dict[str, str]:
+        """Variables for the options that the engine takes in no other way."""
+        return {}
+
+    def request_body(self, sampling: Sampling, chat: bool) -> dict:
+        """The sampling fields for /v1/chat/completions or /v1/completions."""
+        body = sampling.given()
+        if chat and "logprobs" in body:
+            body.update(logprobs=True, top_logprobs=sampling.logprobs)
+        if schema := body.pop("json_schema", None):
+            body["response_format"] = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+        return {self.server_spelling.get(name, name): value for name, value in body.items()}
+
+    def served_prompt_logprobs(self, url: str, model: str, prompt: str) -> list[float]:
+        """The server's logprob of each prompt token but the first."""
+        import openai
+
+        with openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
+            answer = client.completions.create(model=model, prompt=prompt, max_tokens=1, echo=True, logprobs=1)
+        return answer.choices[0].logprobs.token_logprobs[1 : answer.usage.prompt_tokens]
+
+    def gap(self, feature: str, interface: str = "") -> Refused | Absent | None:
+        return self.gaps.get(f"{interface}:{feature}") or self.gaps.get(feature)
+
+
+def load_driver(engine: str) -> Driver:
+    return importlib.import_module(f"tests.engines.{engine}_tests.driver").driver
