@@ -1,0 +1,16 @@
+"""TOML reading on every supported Python."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Parse a file, with or without a byte order mark. Raises OSError or ValueError."""
+    content: dict[str, Any] = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    return content
