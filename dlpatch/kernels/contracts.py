@@ -1,0 +1,76 @@
+"""Every op contract and its spec, for adapters and vendors to import from one place."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dlpatch.kernels.activation import ActivationSpec, GatedActivation
+from dlpatch.kernels.attention import (
+    AttentionSpec,
+    LatentAttention,
+    LatentAttentionSpec,
+    PagedAttention,
+    VisionAttention,
+    VisionAttentionSpec,
+)
+from dlpatch.kernels.batch import Batch
+from dlpatch.kernels.cache import CacheSpec, CacheWrite, LatentCacheSpec, LatentCacheWrite
+from dlpatch.kernels.linear import Linear, LinearSpec, Packed, W4A16Linear, W4A16Spec, W8A8Linear
+from dlpatch.kernels.moe import Experts, ExpertsSpec, MoeRouting, RoutingSpec
+from dlpatch.kernels.norm import AddRmsNorm, NormSpec, RmsNorm
+from dlpatch.kernels.op import Op
+from dlpatch.kernels.rotary import MultimodalRotary, MultimodalRotarySpec, Rotary, RotarySpec
+
+__all__ = [
+    "CONTRACTS",
+    "ActivationSpec",
+    "AddRmsNorm",
+    "AttentionSpec",
+    "Batch",
+    "CacheSpec",
+    "CacheWrite",
+    "Experts",
+    "ExpertsSpec",
+    "GatedActivation",
+    "LatentAttention",
+    "LatentAttentionSpec",
+    "LatentCacheSpec",
+    "LatentCacheWrite",
+    "Linear",
+    "LinearSpec",
+    "MoeRouting",
+    "MultimodalRotary",
+    "MultimodalRotarySpec",
+    "NormSpec",
+    "Op",
+    "Packed",
+    "PagedAttention",
+    "RmsNorm",
+    "Rotary",
+    "RotarySpec",
+    "RoutingSpec",
+    "VisionAttention",
+    "VisionAttentionSpec",
+    "W4A16Linear",
+    "W4A16Spec",
+    "W8A8Linear",
+]
+
+_ALL: tuple[type[Op[Any]], ...] = (
+    Linear,
+    RmsNorm,
+    AddRmsNorm,
+    Rotary,
+    GatedActivation,
+    CacheWrite,
+    PagedAttention,
+    MoeRouting,
+    Experts,
+    LatentCacheWrite,
+    LatentAttention,
+    VisionAttention,
+    MultimodalRotary,
+    W8A8Linear,
+    W4A16Linear,
+)
+CONTRACTS = {contract.name: contract for contract in _ALL}

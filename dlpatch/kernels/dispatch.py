@@ -1,0 +1,97 @@
+"""Chooses between a vendor's kernels and the reference, once for each spec."""
+
+from __future__ import annotations
+
+import difflib
+import logging
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from dlpatch.core.errors import DlpatchError
+from dlpatch.kernels import fallbacks
+from dlpatch.kernels.contracts import CONTRACTS
+from dlpatch.kernels.limits import Limits
+from dlpatch.kernels.op import Op, Spec
+
+OpT = TypeVar("OpT", bound=Op[Any])
+
+
+def op_names(text: str, source: str) -> frozenset[str]:
+    """The ops in a comma-separated list, where `all` stands for every one."""
+    names = {name.strip().lower() for name in text.split(",")} - {""}
+    for name in sorted(names - {*CONTRACTS, "all"}):
+        close = difflib.get_close_matches(name, CONTRACTS, n=1)
+        hint = f" Did you mean {close[0]}?" if close else ""
+        raise DlpatchError(f"{source} names no op called {name!r}.{hint} Ops: all, {', '.join(CONTRACTS)}.")
+    return frozenset(CONTRACTS if "all" in names else names)
+
+
+@dataclass(frozen=True)
+class Switches:
+    """For finding a wrong kernel. They act when a layer is built, so they cost nothing when off."""
+
+    #: Ops that run the reference.
+    reference: frozenset[str] = frozenset()
+    #: Where to save the inputs of the first kernel that parts from the reference. None: do not compare.
+    compare: Path | None = None
+
+    @classmethod
+    def from_environment(cls) -> Switches:
+        folder = os.environ.get("DLPATCH_COMPARE", "").strip()
+        names = op_names(os.environ.get("DLPATCH_REFERENCE", ""), "DLPATCH_REFERENCE")
+        return cls(names, Path(folder).expanduser().absolute() if folder else None)
+
+
+class Dispatcher:
+    def __init__(
+        self, vendor: str, kernels: Iterable[type[Op[Any]]], limits: Limits, switches: Switches | None = None
+    ) -> None:
+        self.vendor = vendor
+        self.limits = limits
+        self._kernels = list(kernels)
+        self._switches = switches or Switches()
+        self._built: dict[tuple[str, Spec], Op[Any]] = {}
+        for kernel in self._kernels:
+            if not (isinstance(kernel, type) and issubclass(kernel, tuple(CONTRACTS.values()))):
+                raise DlpatchError(
+                    f"Vendor {vendor} lists {kernel!r} as a kernel, but it is no subclass of a contract in "
+                    "dlpatch.kernels.contracts. List classes, not instances or functions."
+                )
+
+    def offers(self, contract: type[Op[Any]]) -> list[type[Op[Any]]]:
+        return [kernel for kernel in self._kernels if issubclass(kernel, contract)]
+
+    def choose(self, contract: type[Op[Any]], spec: Spec) -> tuple[type[Op[Any]], str | None]:
+        """The class that serves `spec`, and the reason if that is the reference."""
+        if contract.name in self._switches.reference:
+            return contract, "DLPATCH_REFERENCE names it"
+        reasons = []
+        for kernel in self.offers(contract):
+            reason = kernel.unsupported(spec)
+            if reason is None:
+                return kernel, None
+            reasons.append(reason)
+        return contract, "; ".join(reasons) or f"vendor {self.vendor} has no kernel for it"
+
+    def build(self, contract: type[OpT], spec: Spec) -> OpT:
+        key = contract.name, spec
+        if key not in self._built:
+            self._built[key] = self._build(contract, spec)
+        return cast(OpT, self._built[key])
+
+    def _build(self, contract: type[Op[Any]], spec: Spec) -> Op[Any]:
+        chosen, reason = self.choose(contract, spec)
+        op = chosen(spec, self.limits)
+        if reason is not None:
+            # An op that the vendor never offered is no surprise; one that it cannot serve here is.
+            fallbacks.record(
+                contract.name, reason, logging.WARNING if self.offers(contract) else logging.INFO
+            )
+        elif self._switches.compare is not None:
+            from dlpatch.kernels.shadow import Shadow
+
+            return cast(Op[Any], Shadow(op, self._switches.compare))
+        return op

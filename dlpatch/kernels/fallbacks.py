@@ -1,0 +1,39 @@
+"""The record of what ran on the reference, or eagerly, instead of on the vendor's fast path."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+logger = logging.getLogger("dlpatch")
+
+#: Stands for the op when a model's decode steps could not be captured.
+GRAPH = "decode_graph"
+
+
+class Fallback(NamedTuple):
+    op: str
+    reason: str
+
+
+_recorded: dict[Fallback, None] = {}
+#: Called after each new record.
+listeners: list[Callable[[], None]] = []
+
+
+def record(op: str, reason: str, level: int = logging.WARNING) -> None:
+    """Notes a fallback, and logs it the first time."""
+    fallback = Fallback(op, reason)
+    if fallback in _recorded:
+        return
+    _recorded[fallback] = None
+    what = "decode runs eagerly" if op == GRAPH else f"{op} runs the reference"
+    logger.log(level, "%s: %s", what, reason)
+    for listener in listeners:
+        listener()
+
+
+def recorded() -> list[Fallback]:
+    """This process's fallbacks, in order."""
+    return list(_recorded)

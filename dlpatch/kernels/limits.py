@@ -1,0 +1,35 @@
+"""What a vendor's device and kernels can take, as data that every adapter obeys."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+CacheLayout = Literal["token_major", "head_major", "nz"]
+
+
+@dataclass(frozen=True)
+class Limits:
+    #: Names of the torch dtypes that a model may run in, the preferred one first.
+    dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")
+    #: Tokens in a cache block, the preferred size first. Empty: any.
+    block_sizes: tuple[int, ...] = ()
+    #: The order inside a block: [token, head, dim], [head, token, dim], or [head * dim / 16, token, 16].
+    cache_layout: CacheLayout = "token_major"
+    #: Smaller vision heads are padded to this size, in the weights.
+    vision_head_size: int | None = None
+    #: A prefill that reads the cache may not share a batch.
+    cached_prefill_runs_alone: bool = False
+    #: `Device.new_graph` works, for decode batches of up to `max_graph_batch` sequences.
+    captures_graphs: bool = False
+    max_graph_batch: int = 256
+    #: Data-parallel ranks must run the same number of tokens in a step.
+    equal_tokens_across_ranks: bool = False
+
+    def block_size(self, wanted: int) -> int:
+        """`wanted` if the kernels take it, else the preferred size."""
+        return wanted if not self.block_sizes or wanted in self.block_sizes else self.block_sizes[0]
+
+    def dtype(self, wanted: str) -> str:
+        """`wanted` if the device has it, else the preferred dtype."""
+        return wanted if wanted in self.dtypes else self.dtypes[0]

@@ -1,0 +1,66 @@
+"""What a vendor supplies. Provisional. Importing a vendor's module must not import torch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from dlpatch.kernels.limits import Limits
+
+if TYPE_CHECKING:
+    from dlpatch.kernels.op import Op
+    from dlpatch.vendors.device import Device
+
+
+class Vendor(ABC):
+    """A kind of device. The entry-point group `dlpatch.vendors` names an instance."""
+
+    name: ClassVar[str]
+    #: torch's name for the device.
+    device_type: ClassVar[str]
+    #: The backend of torch.distributed.
+    collective_backend: ClassVar[str] = "gloo"
+    #: The Ray resource that counts devices. None: a worker needs only CPUs.
+    ray_resource: ClassVar[str | None] = None
+    #: The variable that selects devices.
+    visible_devices_variable: ClassVar[str | None] = None
+    #: Modules that declare this vendor's packs, by engine.
+    workarounds: ClassVar[Mapping[str, str]] = {}
+    #: Import names of other layers that drive this device, by engine. Detection leaves the device to them.
+    rivals: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    #: Chips that `simulate` takes, the default first. Empty: there is no simulator.
+    simulated_chips: ClassVar[tuple[str, ...]] = ()
+
+    @abstractmethod
+    def detect(self) -> bool:
+        """Whether this machine has the device, decided without torch.
+
+        Raises a `DlpatchError` that says how to mend it if the device is there but cannot work.
+        """
+
+    def check(self) -> None:  # noqa: B027 - optional
+        """Once chosen, before torch loads: raises a `DlpatchError` if a library is missing or too old."""
+
+    def facts(self) -> Mapping[str, str]:
+        """Axes of the matrix that are not distributions (chip, runtime), for `requires` and `status`."""
+        return {}
+
+    def caveats(self) -> Iterable[str]:
+        """What a user must know before trusting this vendor, for the start-up line and `status`."""
+        return ()
+
+    def limits(self) -> Limits:
+        return Limits()
+
+    @abstractmethod
+    def device(self) -> Device:
+        """Loads torch and the vendor's libraries. Called once a process."""
+
+    def kernels(self) -> Iterable[type[Op[Any]]]:
+        """Subclasses of the op contracts. Of several for one op, the first that supports a spec serves it."""
+        return ()
+
+    def simulate(self, chip: str) -> Mapping[str, str]:
+        """Prepares the simulator, and returns the variables that make a new process run on it."""
+        raise NotImplementedError(f"vendor {self.name} has no simulator")
