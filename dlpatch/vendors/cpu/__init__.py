@@ -1,0 +1,50 @@
+"""The cpu vendor: native kernels on the host. Importing it loads neither torch nor the kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from dlpatch.kernels.limits import Limits
+from dlpatch.vendors.cpu import library
+from dlpatch.vendors.interface import Vendor
+
+if TYPE_CHECKING:
+    from dlpatch.kernels.op import Op
+    from dlpatch.vendors.device import Device
+
+__all__ = ["vendor"]
+
+
+class CpuVendor(Vendor):
+    name = "cpu"
+    device_type = "cpu"
+
+    def detect(self) -> bool:
+        return True
+
+    def check(self) -> None:
+        library.load()
+
+    def facts(self) -> Mapping[str, str]:
+        native = library.load()
+        return {"isa": native.isa if isinstance(native, library.Library) else "none"}
+
+    def caveats(self) -> Iterable[str]:
+        native = library.load()
+        if isinstance(native, library.Unavailable):
+            yield f"every op runs the plain-torch reference, which is slow: {native.reason}"
+
+    def limits(self) -> Limits:
+        return Limits(captures_graphs=False)
+
+    def device(self) -> Device:
+        from dlpatch.vendors.cpu.device import CpuDevice
+
+        return CpuDevice()
+
+    def kernels(self) -> Iterable[type[Op[Any]]]:
+        return ()
+
+
+vendor = CpuVendor()

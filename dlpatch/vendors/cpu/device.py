@@ -1,0 +1,36 @@
+"""The host as a device."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+
+from dlpatch.vendors.cpu import host
+from dlpatch.vendors.device import Device
+
+# The cache shares memory with everything else on the machine, so by default it takes little.
+_LARGEST_DEFAULT_CACHE = 2 << 30
+_SHARE_OF_FREE_MEMORY = 0.25
+
+
+class CpuDevice(Device):
+    def __init__(self) -> None:
+        super().__init__("cpu")
+        self._local_ranks = 1
+
+    def count(self) -> int:
+        """Ranks may share cores, so a small machine can still run a parallel layout."""
+        return max(host.cores(), 8)
+
+    def bind(self, local_rank: int, local_ranks: int = 1) -> None:
+        self._local_ranks = local_ranks
+        if not os.environ.get("OMP_NUM_THREADS"):
+            torch.set_num_threads(max(1, host.physical_cores() // local_ranks))
+
+    def memory(self) -> tuple[int, int]:
+        available, total = host.memory()
+        return available // self._local_ranks, total // self._local_ranks
+
+    def default_cache_bytes(self) -> int:
+        return min(_LARGEST_DEFAULT_CACHE // self._local_ranks, int(self.memory()[0] * _SHARE_OF_FREE_MEMORY))

@@ -1,0 +1,83 @@
+"""How much of this machine the process may use, containers included."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+# Limit, usage, and the part of the usage that is page cache which the kernel can drop.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+)
+
+
+def _words(path: Path) -> list[list[str]]:
+    try:
+        return [line.split() for line in path.read_text().splitlines() if line.strip()]
+    except OSError:
+        return []
+
+
+def _numbers(path: Path) -> list[int]:
+    """The leading numbers of a file. "max" and -1, which mean no limit, end them."""
+    words = next(iter(_words(path)), [])
+    return [int(word) for word in words] if all(word.isdigit() for word in words) else []
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {words[0].rstrip(":"): int(words[1]) for words in _words(path)}
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of its ancestors, in both versions of cgroups."""
+    memberships = [" ".join(words).split(":", 2) for words in _words(root / "proc/self/cgroup")]
+    for mount in _words(root / "proc/self/mountinfo"):
+        kind, options = mount[-3], mount[-1].split(",")
+        if kind != "cgroup2" and not (kind == "cgroup" and controller in options):
+            continue
+        for _, controllers, path in memberships:
+            if ("" if kind == "cgroup2" else controller) in controllers.split(","):
+                group = PurePosixPath(path)
+                inside = group.relative_to(mount[3]) if group.is_relative_to(mount[3]) else PurePosixPath()
+                yield from (root / mount[4].lstrip("/") / folder for folder in (inside, *inside.parents))
+
+
+def memory(root: Path = Path("/")) -> tuple[int, int]:
+    """Available and total bytes, under the tightest cgroup limit."""
+    system = _table(root / "proc/meminfo")
+    if "MemAvailable" in system:
+        available, total = system["MemAvailable"] * 1024, system["MemTotal"] * 1024
+    else:
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        available = total // 2
+    for folder in _cgroups(root, "memory"):
+        for limit_file, usage_file, droppable in _MEMORY_FILES:
+            for limit in _numbers(folder / limit_file):
+                statistics = _table(folder / "memory.stat")
+                used = sum(_numbers(folder / usage_file)) - sum(statistics.get(key, 0) for key in droppable)
+                available, total = min(available, max(0, limit - used)), min(total, limit)
+    return min(available, total), total
+
+
+def cores(root: Path = Path("/")) -> int:
+    """How many threads can run at once, under the affinity mask and the tightest cgroup quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for folder in _cgroups(root, "cpu"):
+        share = _numbers(folder / "cpu.max") or [
+            *_numbers(folder / "cpu.cfs_quota_us"),
+            *_numbers(folder / "cpu.cfs_period_us"),
+        ]
+        if len(share) == 2:
+            count = min(count, math.ceil(share[0] / share[1]))
+    return count
+
+
+def physical_cores(root: Path = Path("/")) -> int:
+    """`cores` without hyperthreads, which share the vector units and the memory path that kernels fill."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+    folder = root / "sys/devices/system/cpu"
+    siblings = {str(_words(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu) for cpu in allowed}
+    return min(cores(root), len(siblings)) if siblings else cores(root)
