@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import logging
 import os
 from collections.abc import Iterable
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from dlpatch.core.errors import DlpatchError
+from dlpatch.core.errors import ConfigurationError, VendorError, suggestion
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.contracts import CONTRACTS
 from dlpatch.kernels.limits import Limits
@@ -23,9 +22,10 @@ def op_names(text: str, source: str) -> frozenset[str]:
     """The ops in a comma-separated list, where `all` stands for every one."""
     names = {name.strip().lower() for name in text.split(",")} - {""}
     for name in sorted(names - {*CONTRACTS, "all"}):
-        close = difflib.get_close_matches(name, CONTRACTS, n=1)
-        hint = f" Did you mean {close[0]}?" if close else ""
-        raise DlpatchError(f"{source} names no op called {name!r}.{hint} Ops: all, {', '.join(CONTRACTS)}.")
+        raise ConfigurationError(
+            f"{source} names the unknown op {name!r}{suggestion(name, CONTRACTS)}; "
+            f"choose from all, {', '.join(CONTRACTS)}"
+        )
     return frozenset(CONTRACTS if "all" in names else names)
 
 
@@ -56,7 +56,7 @@ class Dispatcher:
         self._built: dict[tuple[str, Spec], Op[Any]] = {}
         for kernel in self._kernels:
             if not (isinstance(kernel, type) and issubclass(kernel, tuple(CONTRACTS.values()))):
-                raise DlpatchError(
+                raise VendorError(
                     f"Vendor {vendor} lists {kernel!r} as a kernel, but it is no subclass of a contract in "
                     "dlpatch.kernels.contracts. List classes, not instances or functions."
                 )

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 logger = logging.getLogger("dlpatch")
@@ -18,12 +19,16 @@ class Fallback(NamedTuple):
 
 
 _recorded: dict[Fallback, None] = {}
+_diversions: list[list[str]] = []
 #: Called after each new record.
 listeners: list[Callable[[], None]] = []
 
 
 def record(op: str, reason: str, level: int = logging.WARNING) -> None:
     """Notes a fallback, and logs it the first time."""
+    if _diversions:
+        _diversions[-1].append(reason)
+        return
     fallback = Fallback(op, reason)
     if fallback in _recorded:
         return
@@ -37,3 +42,13 @@ def record(op: str, reason: str, level: int = logging.WARNING) -> None:
 def recorded() -> list[Fallback]:
     """This process's fallbacks, in order."""
     return list(_recorded)
+
+
+@contextmanager
+def diverted() -> Iterator[list[str]]:
+    """Collects the block's reasons instead of recording them, for checks that provoke fallbacks."""
+    _diversions.append([])
+    try:
+        yield _diversions[-1]
+    finally:
+        _diversions.pop()

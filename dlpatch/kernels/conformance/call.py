@@ -1,0 +1,99 @@
+"""One call of an op, as data that can be moved, run and judged."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dlpatch.kernels.batch import Batch
+from dlpatch.kernels.contracts import CacheWrite, Experts, LatentCacheWrite, MoeRouting, W8A8Linear
+from dlpatch.kernels.linear import QuantisedLinear
+from dlpatch.kernels.op import Op, Spec
+
+# Shares of the largest expected value: about two roundings of the dtype.
+_TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+def span(tensor: Tensor) -> Tensor:
+    """The memory from a tensor's first value to its last, so that a copy can keep its strides."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((last + 1 if tensor.numel() else 0,), (1,))
+
+
+def copy_to(value: Any, device: torch.device | str) -> Any:
+    """A copy of an argument with the same strides, since those are what kernels most often get wrong."""
+    if isinstance(value, Tensor):
+        if value.is_contiguous():
+            return value.detach().to(device, copy=True)
+        return span(value.detach()).to(device, copy=True).as_strided(value.shape, value.stride())
+    if isinstance(value, Batch):
+        return Batch(value.query_lens, value.kv_lens, *copy_to((value.block_table, value.slots), device))
+    return tuple(copy_to(part, device) for part in value) if isinstance(value, tuple) else value
+
+
+@dataclass(frozen=True)
+class Call:
+    contract: type[Op[Any]]
+    spec: Spec
+    #: By name. For a quantised op, `packed` holds the arguments of `prepare`.
+    arguments: dict[str, Any]
+    label: str = ""
+
+    @property
+    def tolerance(self) -> float:
+        rounding = _TOLERANCES[self.spec.dtype]
+        if self.contract in (CacheWrite, LatentCacheWrite):
+            return 0.0
+        if self.contract is W8A8Linear:
+            # An activation halfway between two integers may be rounded to either.
+            return rounding + 4e-3
+        return 2 * rounding if self.contract in (Experts, MoeRouting) else rounding
+
+    def to(self, device: torch.device | str) -> Call:
+        return replace(self, arguments={key: copy_to(value, device) for key, value in self.arguments.items()})
+
+    def prepared(self, op: Op[Any]) -> list[Any]:
+        """The positional arguments for `op`."""
+        arguments = dict(self.arguments)
+        if isinstance(op, QuantisedLinear):
+            arguments["packed"] = op.prepare(*arguments["packed"])  # type: ignore[attr-defined]
+        return list(arguments.values())
+
+    def run(self, op: Any) -> list[Tensor]:
+        """The op's results, then the caches as it left them."""
+        results: list[Tensor] = op.comparable(op(*self.prepared(op)), self.arguments)
+        return results + [self.arguments[name] for name in op.caches]
+
+    def untouchable(self) -> Iterator[tuple[str, Tensor]]:
+        """The arguments that a kernel must leave as they are."""
+        for name, value in self.arguments.items():
+            if isinstance(value, Tensor) and name not in self.contract.overwrites + self.contract.caches:
+                yield name, value
+
+
+def difference(actual: list[Tensor], expected: list[Tensor]) -> tuple[float, str]:
+    """The worst error as a share of the largest expected value, and what is wrong besides values."""
+    if len(actual) != len(expected):
+        return math.inf, f"returned {len(actual)} tensors instead of {len(expected)}"
+    worst = 0.0
+    for got, wanted in zip(actual, expected, strict=True):
+        if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+            return (
+                math.inf,
+                f"returned {got.dtype} {list(got.shape)}, not {wanted.dtype} {list(wanted.shape)}",
+            )
+        got, wanted = got.cpu().double(), wanted.cpu().double()
+        differs = (got != wanted) & ~(got.isnan() & wanted.isnan())
+        if not differs.any():
+            continue
+        errors = (got - wanted)[differs].abs()
+        if not errors.isfinite().all():
+            return math.inf, "NaN or infinity where the reference has none, or the reverse"
+        scale = wanted.nan_to_num(0, 0, 0).abs().max().item()
+        worst = max(worst, errors.max().item() / (scale or 1))
+    return worst, ""

@@ -1,0 +1,67 @@
+"""Checks that a vendor's graphs follow the lengths, blocks and inputs of each step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dlpatch.kernels import contracts as ops
+from dlpatch.kernels import fallbacks
+from dlpatch.kernels.conformance.call import Call, copy_to, difference
+from dlpatch.kernels.conformance.checker import Checker, Result
+from dlpatch.kernels.conformance.inputs import Inputs
+from dlpatch.kernels.decode_graphs import DecodeGraphs
+from dlpatch.kernels.graph import Graph
+from dlpatch.kernels.op import Spec
+
+_HEADS, _DIM, _LONGEST = 2, 128, 300
+# Histories. The first step is captured; the others replay it longer, full, and shorter again.
+_STEPS = ([3, 20, 1], [140, 2, 17], [_LONGEST - 1, 127, 128, 0], [5, 6, 7])
+
+
+def _attention_step(
+    spec: ops.AttentionSpec, build: Callable[[Any, Spec], Any], caches: tuple[Tensor, ...]
+) -> Callable[[ops.Batch, Tensor], Tensor]:
+    write = build(ops.CacheWrite, ops.CacheSpec(dtype=spec.dtype, kv_heads=_HEADS, head_dim=_DIM))
+    attend = build(ops.PagedAttention, spec)
+
+    def step(batch: ops.Batch, projected: Tensor) -> Tensor:
+        query, key, value = projected.chunk(3, 1)
+        write(key, value, *caches, batch)
+        result: Tensor = attend(query, key, value, *caches, batch)
+        return result
+
+    return step
+
+
+@torch.inference_mode()
+def check_graphs(checker: Checker, new_graph: Callable[[], Graph], dtype: torch.dtype) -> Result:
+    limits = checker.dispatcher.limits
+    make, block_size = Inputs(dtype, limits), limits.block_size(16)
+    max_blocks = -(-_LONGEST // block_size)
+    spec = ops.AttentionSpec(dtype=dtype, heads=_HEADS, kv_heads=_HEADS, head_dim=_DIM, scale=0.15)
+    on_host = tuple(make.normal(4 * max_blocks + 1, block_size, _HEADS, _DIM) for _ in range(2))
+    reference = _attention_step(spec, lambda contract, spec: contract(spec, limits), on_host)
+    tolerance = Call(ops.PagedAttention, spec, {}).tolerance
+    result = Result(fallbacks.GRAPH, str(dtype).removeprefix("torch."), tolerance)
+    with fallbacks.diverted() as reasons:
+        step = _attention_step(spec, checker.dispatcher.build, copy_to(on_host, checker.device))
+        graphs = DecodeGraphs(
+            step, new_graph, max_batch=4, max_blocks=max_blocks, block_size=block_size, spare_block=0
+        )
+        for histories in _STEPS:
+            arguments = (
+                make.batch([(n, 1) for n in histories], block_size),
+                make.normal(len(histories), 6, _DIM),
+            )
+            try:
+                outcome = difference([graphs(*copy_to(arguments, checker.device))], [reference(*arguments)])
+            except Exception as error:
+                outcome = math.inf, f"{type(error).__name__}: {error}"
+            result.judge(f"histories {histories}", *outcome)
+            result.served(reasons)
+    return result

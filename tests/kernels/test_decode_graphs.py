@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+from dlpatch.kernels import fallbacks
+from dlpatch.kernels.batch import Batch
+from dlpatch.kernels.decode_graphs import DecodeGraphs, bucket_size
+from dlpatch.kernels.graph import CannotCapture, refuse_capture
+from tests.kernels.planted import RerunGraph
+
+SPARE = 9
+
+
+def decode(*lengths):
+    table = torch.arange(2 * len(lengths), dtype=torch.int32).view(-1, 2)
+    return Batch([1] * len(lengths), lengths, table, table[:, 0] * 4)
+
+
+def graphs_of(forward, new_graph=RerunGraph):
+    return DecodeGraphs(forward, new_graph, max_batch=6, max_blocks=2, block_size=4, spare_block=SPARE)
+
+
+def test_buckets():
+    assert [bucket_size(n) for n in (1, 2, 3, 8, 9, 17, 64, 65)] == [1, 2, 4, 8, 16, 24, 64, 96]
+
+
+def test_replays_follow_each_step_and_padding_stays_in_the_spare_block():
+    seen = []
+
+    def forward(batch, x):
+        seen.append((batch.static, batch.slots.tolist(), batch.block_table[:, 0].tolist(), x.tolist()))
+        return x.mul_(10) + batch.device_kv_lens
+
+    graphs = graphs_of(forward)
+    assert graphs(decode(5, 6, 7, 8), torch.tensor([1, 2, 3, 4])).tolist() == [15, 26, 37, 48]
+    assert seen[0] == seen[1], "the capture saw inputs that the eager run had overwritten"
+    assert graphs(decode(1, 2, 3), torch.tensor([5, 6, 7])).tolist() == [51, 62, 73]
+    assert seen[2:] == [(True, [0, 8, 16, SPARE * 4], [0, 2, 4, SPARE], [5, 6, 7, 0])]
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [decode(*[1] * 7), decode(9), Batch([2], [2], torch.zeros(1, 1), torch.zeros(2))],
+    ids=["too many", "too long", "prefill"],
+)
+def test_other_steps_run_eagerly_on_their_own_batch(batch):
+    assert graphs_of(lambda given: given)(batch) is batch
+
+
+class Unrecordable(RerunGraph):
+    def capture(self, step, batch):
+        raise CannotCapture("an odd op")
+
+
+@pytest.mark.parametrize("refused_by_an_op", [True, False])
+def test_a_model_that_cannot_be_captured_runs_eagerly_and_says_so(refused_by_an_op):
+    def forward(batch, x):
+        if refused_by_an_op:
+            refuse_capture("an odd op")
+        return x + batch.device_kv_lens
+
+    graphs = graphs_of(forward, RerunGraph if refused_by_an_op else Unrecordable)
+    with fallbacks.diverted() as reasons:
+        assert [graphs(decode(n), torch.tensor([10])).item() for n in (1, 2)] == [11, 12]
+    assert reasons == ["an odd op"]
+    assert graphs.size_for(decode(1)) is None

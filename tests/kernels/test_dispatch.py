@@ -1,0 +1,46 @@
+import pytest
+import torch
+
+from dlpatch.core.errors import DlpatchError
+from dlpatch.kernels import contracts as ops
+from dlpatch.kernels import fallbacks
+from dlpatch.kernels.dispatch import Dispatcher, Switches
+from dlpatch.kernels.limits import Limits
+
+
+class EvenNorm(ops.RmsNorm):
+    @classmethod
+    def unsupported(cls, spec):
+        return f"size {spec.size} is odd" if spec.size % 2 else None
+
+
+def build(contract, size):
+    dispatcher = Dispatcher("acme", [EvenNorm], Limits(), Switches.from_environment())
+    with fallbacks.diverted() as reasons:
+        return type(dispatcher.build(contract, ops.NormSpec(dtype=torch.float32, size=size, eps=0))), reasons
+
+
+def test_the_kernel_serves_what_it_supports_with_nothing_around_it():
+    assert build(ops.RmsNorm, 8) == (EvenNorm, [])
+
+
+def test_every_fallback_has_its_reason():
+    assert build(ops.RmsNorm, 7) == (ops.RmsNorm, ["size 7 is odd"])
+    assert build(ops.AddRmsNorm, 8) == (ops.AddRmsNorm, ["vendor acme has no kernel for it"])
+
+
+@pytest.mark.parametrize("value", [" Linear, RMS_norm ,", "ALL"])
+def test_named_ops_go_back_to_the_reference(monkeypatch, value):
+    monkeypatch.setenv("DLPATCH_REFERENCE", value)
+    assert build(ops.RmsNorm, 8) == (ops.RmsNorm, ["DLPATCH_REFERENCE names it"])
+
+
+def test_a_misspelt_op_is_an_error(monkeypatch):
+    monkeypatch.setenv("DLPATCH_REFERENCE", "rmsnorm")
+    with pytest.raises(DlpatchError, match="did you mean rms_norm"):
+        Switches.from_environment()
+
+
+def test_a_kernel_that_is_no_contract_is_an_error():
+    with pytest.raises(DlpatchError, match="no subclass of a contract"):
+        Dispatcher("acme", [print], Limits())

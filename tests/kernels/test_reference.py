@@ -1,0 +1,185 @@
+"""The reference against slow, literal float64 formulas, on the cases that kernels are held to."""
+
+import math
+
+import pytest
+import torch
+
+from dlpatch.kernels import cache
+from dlpatch.kernels import contracts as ops
+from dlpatch.kernels.conformance.call import difference
+from dlpatch.kernels.conformance.cases import cases
+from dlpatch.kernels.conformance.inputs import Inputs
+from dlpatch.kernels.limits import Limits
+
+
+def linear(spec, x, weight, bias):
+    return [x @ weight.T + (0 if bias is None else bias)]
+
+
+def w8a8_linear(spec, x, packed, bias):
+    step = (x.abs().amax(-1, keepdim=True) / 127).clamp_min(1e-300)
+    return linear(spec, (x / step).round() * step, packed[0].double() * packed[1][:, None], bias)
+
+
+def w4a16_linear(spec, x, packed, bias):
+    weight, zeros, scales = (part.double() for part in packed)
+    group = torch.arange(spec.in_features) // spec.group_size
+    return linear(spec, x, (weight - zeros[:, group]) * scales[:, group], bias)
+
+
+def rms_norm(spec, x, weight):
+    return [torch.nn.functional.rms_norm(x, [spec.size], weight, spec.eps)]
+
+
+def add_rms_norm(spec, x, residual, weight):
+    return [*rms_norm(spec, x + residual, weight), x + residual]
+
+
+def gated_activation(spec, x):
+    size = x.shape[-1] // 2
+    g = x[..., :size]
+    share = {
+        "silu": 1 / (1 + torch.exp(-g)),
+        "gelu": (1 + torch.erf(g / math.sqrt(2))) / 2,
+        "gelu_tanh": (1 + torch.tanh(math.sqrt(2 / math.pi) * (g + 0.044715 * g**3))) / 2,
+    }[spec.activation]
+    return [g * share * x[..., size:]]
+
+
+def rotary(spec, query, key, cos, sin):
+    results = [query.clone(), key.clone()]
+    for x in results:
+        for pair in range(spec.rotary_dim // 2):
+            i, j = (2 * pair, 2 * pair + 1) if spec.interleaved else (pair, pair + spec.rotary_dim // 2)
+            turned = torch.complex(x[..., i], x[..., j]) * torch.complex(cos, sin)[:, pair, None]
+            x[..., i], x[..., j] = turned.real, turned.imag
+    return results
+
+
+def multimodal_rotary(spec, query, key, cos, sin):
+    axes = [axis for axis, count in enumerate(spec.sections) for _ in range(count)]
+    cos, sin = (torch.stack([x[axis, :, pair] for pair, axis in enumerate(axes)], -1) for x in (cos, sin))
+    return rotary(spec, query, key, cos, sin)
+
+
+def causal(query, key_cache, value_cache, batch, scale, window=None, cap=None):
+    size, group = key_cache.shape[1], query.shape[1] // key_cache.shape[2]
+    result = query.new_zeros(*query.shape[:2], value_cache.shape[-1])
+    row = 0
+    for table, new, total in zip(batch.block_table.tolist(), batch.query_lens, batch.kv_lens, strict=True):
+        keys, values = (
+            torch.stack([c[table[p // size], p % size] for p in range(total)]).repeat_interleave(group, 1)
+            for c in (key_cache, value_cache)
+        )
+        for position in range(total - new, total):
+            seen = slice(max(0, position + 1 - (window or total)), position + 1)
+            scores = (keys[seen] * query[row]).sum(-1) * scale
+            scores = torch.tanh(scores / cap) * cap if cap else scores
+            result[row] = (scores.softmax(0)[..., None] * values[seen]).sum(0)
+            row += 1
+    return result
+
+
+def paged_attention(spec, query, key, value, key_cache, value_cache, batch):
+    result = causal(query, key_cache, value_cache, batch, spec.scale, spec.sliding_window, spec.soft_cap)
+    return [result, key_cache, value_cache]
+
+
+def latent_attention(spec, query_latent, query_rope, latent_cache, rope_cache, batch):
+    query, keys = torch.cat((query_latent, query_rope), -1), torch.cat((latent_cache, rope_cache), -1)
+    return [causal(query, keys, latent_cache, batch, spec.scale), latent_cache, rope_cache]
+
+
+def cache_write(spec, key, value, key_cache, value_cache, batch):
+    for values, target in ((key, key_cache), (value, value_cache)):
+        for row, slot in enumerate(batch.slots.tolist()):
+            target.flatten(0, 1)[slot] = values[row]
+    return [key_cache, value_cache]
+
+
+def vision_attention(spec, query, key, value, lengths):
+    image = torch.repeat_interleave(torch.tensor(lengths))
+    q, k, v = (x.transpose(0, 1) for x in (query, key, value))
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return [attend(q, k, v, image[:, None] == image, scale=spec.scale).transpose(0, 1)]
+
+
+def moe_routing(spec, logits, bias):
+    weights, chosen_logits = logits.new_zeros(2, len(logits), spec.top_k)
+    size = spec.experts // spec.groups
+    for token, row in enumerate(logits):
+        scores = row.softmax(0) if spec.scoring == "softmax" else row.sigmoid()
+        merit = (scores + (0 if bias is None else bias)).tolist()
+        group_merit = [
+            sum(sorted(merit[start : start + size])[-2 if spec.biased else -1 :])
+            for start in range(0, spec.experts, size)
+        ]
+        bar = sorted(group_merit)[-spec.top_groups]
+        allowed = [expert for expert in range(spec.experts) if group_merit[expert // size] >= bar]
+        chosen = sorted(sorted(allowed, key=merit.__getitem__)[-spec.top_k :], key=row.__getitem__)
+        weights[token] = scores[chosen] / (scores[chosen].sum() if spec.renormalize else 1) * spec.scale
+        chosen_logits[token] = row[chosen]
+    return [weights, chosen_logits]
+
+
+def experts(spec, x, weights, ids, gate_up, down):
+    result = torch.zeros_like(x)
+    first, stop = spec.local or (0, spec.experts)
+    for token, row in enumerate(ids.tolist()):
+        for weight, expert in zip(weights[token], row, strict=True):
+            if first <= expert < stop:
+                (inner,) = gated_activation(spec, gate_up[expert - first] @ x[token])
+                result[token] += weight * (down[expert - first] @ inner)
+    return [result]
+
+
+FORMULAS = {**globals(), "latent_cache_write": cache_write}
+
+
+def widened(value):
+    return value.double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+
+
+@pytest.mark.parametrize("name", ops.CONTRACTS)
+def test_reference_equals_the_formula(name):
+    contract = ops.CONTRACTS[name]
+    calls = list(cases(contract, torch.float32, Limits()))
+    assert len(calls) >= 3
+    for call in calls:
+        expected = [x.float() for x in FORMULAS[name](call.spec, *map(widened, call.arguments.values()))]
+        error, problem = difference(call.run(contract(call.spec, Limits())), expected)
+        assert error <= call.tolerance, (call.label, call.spec, problem)
+
+
+@pytest.mark.parametrize(
+    ("layout", "offset"),
+    [
+        ("token_major", lambda token, head, dim: (token * 2 + head) * 32 + dim),
+        ("head_major", lambda token, head, dim: (head * 4 + token) * 32 + dim),
+        ("nz", lambda token, head, dim: ((head * 32 + dim) // 16 * 4 + token) * 16 + dim % 16),
+    ],
+)
+def test_a_value_lies_where_the_layout_says(layout, offset):
+    stored, values = torch.zeros(3, 4, 2, 32), torch.randn(1, 2, 32)
+    cache.write(stored, values, torch.tensor([2 * 4 + 3], dtype=torch.int32), layout)
+    assert stored[2].flatten()[offset(3, 1, 21)] == values[0, 1, 21]
+    assert torch.equal(cache.read(stored, torch.tensor([[2]]), torch.tensor([[3]]), layout)[0], values)
+
+
+def test_attention_never_reads_what_a_query_may_not_see():
+    make = Inputs(torch.float32, Limits())
+    batch = make.batch([(40, 1), (2, 1), (40, 5)], 4)
+    spec = ops.AttentionSpec(
+        dtype=torch.float32, heads=2, kv_heads=2, head_dim=8, scale=0.3, sliding_window=8
+    )
+    query, key, value = make.fused(7, (2, 2, 2), 8)
+    caches = [make.cache(batch, 4, 2, 8) for _ in range(2)]
+    attend = ops.PagedAttention(spec, Limits())
+    expected = attend(query, key, value, *caches, batch)
+
+    for stored in caches:
+        stored[stored == 100] = torch.nan
+    batch.block_table[batch.block_table == 0] = 10**6
+    batch.block_table[[0, 2], :8] = -1
+    assert torch.equal(attend(query, key, value, *caches, batch), expected)
