@@ -5,7 +5,7 @@ That module must import without its engine, since the tables in the docs are mad
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from types import MappingProxyType
 
@@ -101,18 +101,21 @@ class StartRefusal:
     message: str
     why: str
     engine_arguments: dict = field(default_factory=dict)
-    model: str = "llama"
+    model: str | Callable[[], str] = "llama"  # a name for `checkpoint`, or a function that makes one
 
 
 class Driver(ABC):
     # Every name in `features.FEATURES` and `features.FAMILIES` works unless it is listed here.
-    # A key may start with "server:" or "offline:" where the gap is in that interface alone.
+    # Where a gap is narrower, its key starts with "offline:", "server:", "chat:", "completions:" or a family.
     gaps: Mapping[str, Refused | Absent] = MappingProxyType({})
     start_refusals: Sequence[StartRefusal] = ()
     # For the docs: what else works, and the test in the engine's own folder that shows it ("file::test").
     own_features: Mapping[str, str] = MappingProxyType({})
     # Fields of a request body that differ from the names in Sampling.
     server_spelling: Mapping[str, str] = MappingProxyType({})
+    least_cache_blocks = 1  # the engine does not start with fewer
+    # Engines disagree on whether the repetition penalty counts the tokens of the prompt.
+    repetition_counts_prompt = True
 
     # These three run in a child process that has asked for dlpatch already.
 
@@ -156,11 +159,15 @@ class Driver(ABC):
         import openai
 
         with openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
-            answer = client.completions.create(model=model, prompt=prompt, max_tokens=1, echo=True, logprobs=1)
+            answer = client.completions.create(
+                model=model, prompt=prompt, max_tokens=1, echo=True, logprobs=1
+            )
         return answer.choices[0].logprobs.token_logprobs[1 : answer.usage.prompt_tokens]
 
     def gap(self, feature: str, interface: str = "") -> Refused | Absent | None:
-        return self.gaps.get(f"{interface}:{feature}") or self.gaps.get(feature)
+        scopes = [interface, "server"] if interface in ("chat", "completions") else [interface]
+        keys = [*(f"{scope}:{feature}" for scope in scopes), feature]
+        return next((self.gaps[key] for key in keys if key in self.gaps), None)
 
 
 def load_driver(engine: str) -> Driver:

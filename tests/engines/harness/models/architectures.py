@@ -129,11 +129,12 @@ def add_latent_attention(weights, name, config):
     if rank:
         weights.linear(f"{name}.q_a_proj", rank, HIDDEN)
         weights.norm(f"{name}.q_a_layernorm", rank)
-    weights.linear(f"{name}.{'q_b_proj' if rank else 'q_proj'}", heads * (plain + rotated), rank or HIDDEN)
+    query = f"{name}.q_b_proj" if rank else f"{name}.q_proj"
+    weights.linear(query, heads * (plain + rotated), rank or HIDDEN, gain=2.0)
     weights.linear(f"{name}.kv_a_proj_with_mqa", latent + rotated, HIDDEN)
     weights.norm(f"{name}.kv_a_layernorm", latent)
     weights.linear(f"{name}.kv_b_proj", heads * (plain + value), latent)
-    weights.linear(f"{name}.o_proj", HIDDEN, heads * value, gain=1.5)
+    weights.linear(f"{name}.o_proj", HIDDEN, heads * value, gain=3.0)
 
 
 def add_deepseek_experts(weights, name, config):

@@ -15,13 +15,11 @@ SPECIAL = [
 ]
 SPECIAL_IDS = {token: VOCABULARY_SIZE - len(SPECIAL) + index for index, token in enumerate(SPECIAL)}
 
-# Ids below 256 are bytes. Then come the words: a space and one or two letters, in a token of their own.
-_LETTERS = string.ascii_lowercase
-_PAIRS = [first + second for first, second in itertools.product(_LETTERS, "aeiounrst")]
-WORDS = [*_LETTERS, *_PAIRS][: VOCABULARY_SIZE - len(SPECIAL) - 256]
-WORD_IDS = range(256, 256 + len(WORDS))
-# The models answer in these alone: whole words, none the start of another, so text and tokens map one to one.
-ANSWER_IDS = WORD_IDS[len(_LETTERS) :]
+# The vocabulary: 256 bytes, each letter after a space, each word after a space, the bare words, SPECIAL.
+LETTERS = string.ascii_lowercase
+WORDS = [first + second for first, second in itertools.product(LETTERS, "aeiou")][:111]
+# The models answer in these alone: none is the start of another, so text and tokens map one to one.
+ANSWER_IDS = range(256 + len(LETTERS), 256 + len(LETTERS) + len(WORDS))
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message['role'] + '\\n' }}"
@@ -37,7 +35,8 @@ CHAT_TEMPLATE = (
 def tokenizer_files():
     symbols = _byte_symbols()
     space = symbols[ord(" ")]
-    vocabulary = [*symbols, *(space + word for word in WORDS), *SPECIAL]
+    merged = [*(space + text for text in [*LETTERS, *WORDS]), *WORDS, "zz"]
+    vocabulary = [*symbols, *merged, *SPECIAL]
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
     return {
@@ -49,7 +48,7 @@ def tokenizer_files():
             "model": {
                 "type": "BPE",
                 "vocab": {token: id_ for id_, token in enumerate(vocabulary)},
-                "merges": [f"{space}{word[:-1]} {word[-1]}" for word in WORDS],
+                "merges": [f"{token[:-1]} {token[-1]}" for token in merged],
             },
         },
         "tokenizer_config.json": {

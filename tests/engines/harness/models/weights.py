@@ -19,8 +19,9 @@ class Weights(dict):
 
     def linear(self, name, outputs, inputs, bias=False, gain=1.0):
         self.random(f"{name}.weight", outputs, inputs, deviation=gain / inputs**0.5)
+        self[f"{name}.weight"][:, 0] = 0  # keeps the high channel of `decoder` from drowning the others
         if bias:
-            self.random(f"{name}.bias", outputs, deviation=0.3)
+            self.random(f"{name}.bias", outputs, deviation=0.1)
 
     def norm(self, name, size, bias=False, gain=1.0):
         self.random(f"{name}.weight", size, mean=gain, deviation=0.2 * gain)
@@ -38,9 +39,14 @@ class Weights(dict):
         hidden = config["hidden_size"]
         self.random("model.embed_tokens.weight", VOCABULARY_SIZE, hidden, deviation=1.0)
         self.norm("model.norm", hidden)
-        self.linear("lm_head", VOCABULARY_SIZE, hidden, gain=2.0)
-        # Other tokens get logit 0, far below the best: no answer ends early or splits a character.
-        self["lm_head.weight"][np.setdiff1d(range(VOCABULARY_SIZE), ANSWER_IDS)] = 0
+        self.linear("lm_head", VOCABULARY_SIZE, hidden, gain=2.5)
+        # One channel is always high, and holds down all but the words: no answer ends early or splits a
+        # character. Whitespace comes last, since a JSON grammar would allow it without end.
+        self["model.embed_tokens.weight"][:, 0] = 14
+        self["model.norm.weight"][0] = 1
+        self["lm_head.weight"][:, 0] = -8
+        self["lm_head.weight"][list(b" \t\r\n"), 0] = -16
+        self["lm_head.weight"][ANSWER_IDS, 0] = 0
         layers = [f"model.layers.{index}" for index in range(config["num_hidden_layers"])]
         for layer in layers:
             self.norm(f"{layer}.input_layernorm", hidden)
@@ -52,12 +58,12 @@ class Weights(dict):
         size = config.get("head_dim", hidden // heads)
         shared = config["num_key_value_heads"] * size
         # Sharp enough that the answer depends on which tokens attention sees, and on its scale.
-        self.linear(f"{name}.q_proj", heads * size, hidden, qkv_bias, gain=1.5)
+        self.linear(f"{name}.q_proj", heads * size, hidden, qkv_bias, gain=3.0)
         self.linear(f"{name}.k_proj", shared, hidden, qkv_bias)
         self.linear(f"{name}.v_proj", shared, hidden, qkv_bias)
-        self.linear(f"{name}.o_proj", hidden, heads * size, output_bias, gain=1.5)
+        self.linear(f"{name}.o_proj", hidden, heads * size, output_bias, gain=3.0)
         if head_norms:
-            self.norm(f"{name}.q_norm", size, gain=1.5)
+            self.norm(f"{name}.q_norm", size, gain=2.2)
             self.norm(f"{name}.k_norm", size)
 
 

@@ -1,0 +1,138 @@
+"""Runs the shared suite, and one engine's own tests, in an environment that has that engine.
+
+python -m pytest tests/engines --engine vllm [--vendor ascend --simulate --chip 310P] [-m smoke]
+"""
+
+import signal
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+from tests.engines.harness import results
+from tests.engines.harness.protocol import ENGINES, Absent
+
+HERE = Path(__file__).parent
+TARGET = pytest.StashKey()
+MARKERS = [
+    "smoke: one start of a dense model, and the right tokens",
+    "smoke_moe: the same for a mixture of experts",
+    "needs(feature, scope=''): left out for an engine whose driver lists a gap for the feature",
+    "vendor(*names): only for these vendors",
+    "simulator: only with --simulate",
+]
+
+pytest.register_assert_rewrite("tests.engines.harness.situations", "tests.engines.harness.sampling_checks")
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("engine suite")
+    group.addoption("--engine", choices=ENGINES, help="the engine to test; without it, none is")
+    group.addoption("--vendor", default="cpu")
+    group.addoption("--simulate", action="store_true", help="on the vendor's simulator")
+    group.addoption("--chip", help="the chip to simulate")
+    group.addoption("--stand-ins", action="store_true", help="on the stand-ins for the vendor's libraries")
+    group.addoption("--host-network", action="store_true", help="do not enter a loopback-only namespace")
+
+
+def pytest_configure(config):
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+    if config.getoption("engine", None):
+        from tests.engines.harness.target import Target
+
+        names = ("engine", "vendor", "simulate", "chip", "stand_ins")
+        config.stash[TARGET] = Target(*map(config.getoption, names))
+
+
+def pytest_ignore_collect(collection_path, config):
+    engine = config.getoption("engine", None)
+    if collection_path.parent != HERE:
+        return None
+    if not engine or (collection_path.name.endswith("_tests") and collection_path.name != f"{engine}_tests"):
+        return True
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    target = config.stash.get(TARGET, None)
+    if target:
+        config.hook.pytest_deselected(items=[item for item in items if not _applies(item, target)])
+        items[:] = _grouped_by_start([item for item in items if _applies(item, target)])
+
+
+def _parameter(item, name):
+    return getattr(item, "callspec", None) and item.callspec.params.get(name)
+
+
+def _family(item):
+    start = _parameter(item, "start")
+    return getattr(start, "family", None) or _parameter(item, "family")
+
+
+def _applies(item, target):
+    """Whether the test can mean anything here. A feature that is refused has a test of the refusal."""
+    gap, family, option = target.driver.gap, _family(item), _parameter(item, "option")
+    interface = _parameter(item, "interface") or "offline"
+    return not (
+        any(gap(*need.args) or gap(need.args[0], family or "") for need in item.iter_markers("needs"))
+        or any(target.vendor not in only.args for only in item.iter_markers("vendor"))
+        or (item.get_closest_marker("simulator") and not target.simulate)
+        or (item.path.parent == HERE and family and gap(family))
+        or (item.path.parent == HERE and option and isinstance(gap(option, interface), Absent))
+        or getattr(_parameter(item, "start"), "dtype", None) not in (None, *target.dtypes[1:])
+    )
+
+
+def _grouped_by_start(items):
+    """Within a file, tests with the same `start` parameter follow each other, and so share an engine."""
+    groups = {}
+    for item in items:
+        groups.setdefault((item.path, repr(_parameter(item, "start"))), []).append(item)
+    return [item for group in groups.values() for item in group]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop(session):
+    config = session.config
+    if TARGET not in config.stash or config.getoption("collectonly"):
+        return
+    from tests.engines.harness.models import checkpoint
+    from tests.engines.harness.network import enter_loopback_namespace
+
+    # A shell's background job ignores Ctrl-C, and its children would too. Being ended must still clean up.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    if any(item.path.parent != HERE or _family(item) == "smollm2" for item in session.items):
+        checkpoint("smollm2")
+    if not config.getoption("host_network") and not enter_loopback_namespace():
+        print("\nNo network namespace can be made here: engines may listen on every interface.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    target = item.config.stash.get(TARGET, None)
+    if target and call.when == "call" and _family(item) and not report.skipped:
+        cell = (target.engine, version(target.engine), target.vendor, target.evidence, _family(item))
+        results.note(*cell, f"{item.nodeid} {target.chip or ''}", report.passed)
+    if target and report.failed and call.when != "teardown":
+        if "the end of its output" not in str(call.excinfo and call.excinfo.value):
+            report.sections.append(("The end of the engine's output", target.shared_output()[-6000:]))
+        if call.when == "call" and not call.excinfo.errisinstance((AssertionError, pytest.fail.Exception)):
+            target.release()  # it may be broken, which is no fault of the next test
+    return report
+
+
+@pytest.fixture(scope="session")
+def target(request):
+    """The engine and vendor of this run: a `harness.target.Target`."""
+    return request.config.stash[TARGET]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _release_shared_engine(request):
+    yield
+    if TARGET in request.config.stash:
+        request.config.stash[TARGET].release()

@@ -1,0 +1,58 @@
+"""The process that runs transformers for `reference`. It has no dlpatch, and no device but the CPU."""
+
+import inspect
+import sys
+from functools import lru_cache
+
+from .processes import answer_calls
+
+
+class Oracle:
+    def logits(self, folder, tokens, first, images, dtype, attention_scale):
+        import torch
+
+        model = load(folder, dtype, attention_scale)
+        inputs = {"input_ids": torch.tensor([tokens])}
+        if images:
+            inputs |= image_inputs(model, inputs["input_ids"], images)
+        with torch.inference_mode():
+            return model(**inputs, use_cache=False).logits[0, first:].float().numpy()
+
+
+@lru_cache(maxsize=2)
+def load(folder, dtype, attention_scale):
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model, loading = getattr(transformers, config.architectures[0]).from_pretrained(
+        folder, dtype=getattr(torch, dtype), attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(loading.values()), f"{folder} is not a checkpoint of its architecture: {loading}"
+    for name, module in model.named_modules():
+        if name.endswith("self_attn"):
+            module.scaling *= attention_scale
+    return model.eval()
+
+
+def image_inputs(model, input_ids, images):
+    """Qwen2-VL's patches, for images whose sides are multiples of 28 and so need no resizing."""
+    import torch
+
+    patches, grids = [], []
+    for image in images:
+        rows, columns = image.shape[0] // 28, image.shape[1] // 28
+        pixels = (torch.tensor(image).float() / 255 - 0.5) / 0.25
+        tiles = pixels.reshape(rows, 2, 14, columns, 2, 14, 3).permute(0, 3, 1, 4, 6, 2, 5)
+        patches.append(tiles.reshape(-1, 3, 1, 14, 14).expand(-1, -1, 2, -1, -1).flatten(1))
+        grids.append([1, 2 * rows, 2 * columns])
+    inputs = {"pixel_values": torch.cat(patches), "image_grid_thw": torch.tensor(grids)}
+    if "mm_token_type_ids" in inspect.signature(model.forward).parameters:
+        inputs["mm_token_type_ids"] = (input_ids == model.config.image_token_id).int()
+    return inputs
+
+
+if __name__ == "__main__":
+    # transformers imports these when they are installed, and they do not load beside a plain CPU torch.
+    sys.modules.update(dict.fromkeys(["torch_npu", "torchvision", "torchaudio", "triton"]))
+    answer_calls(sys.argv[-1], Oracle())

@@ -1,0 +1,69 @@
+"""A pack that every engine process of the suite loads. It writes down what reaches the kernels.
+
+That is how the suite sees batching, chunks, prefix hits and preemption without knowing the engine.
+"""
+
+import gc
+import json
+import os
+
+import dlpatch
+
+from .observations import MIXED_BATCH
+
+pack = dlpatch.Pack("suite_probe", engine=os.environ["SUITE_ENGINE"])
+_wants_census = bool(os.environ.get("SUITE_CENSUS"))
+
+
+def note(kind, value):
+    with open(f"{os.environ['SUITE_NOTES']}/{os.getpid()}.{kind}", "a") as notes:
+        notes.write(json.dumps(value) + "\n")
+
+
+@pack.wrap("dlpatch.kernels.batch:Batch.__init__", reason="Tests check what was scheduled.")
+def note_step(original, self, *args, **kwargs):
+    original(self, *args, **kwargs)
+    if not self.static:
+        lengths = zip(self.query_lens, self.kv_lens, strict=True)
+        note("steps", [(int(total - new), int(new)) for new, total in lengths])
+    if _wants_census:
+        take_census()
+
+
+@pack.wrap("dlpatch.kernels.op:Op.__init__", reason="Tests check which kernels serve a model.")
+def note_op(original, self, *args, **kwargs):
+    original(self, *args, **kwargs)
+    dtype = str(self.spec.dtype).removeprefix("torch.")
+    note("ops", {"name": self.name, "module": type(self).__module__, "dtype": dtype})
+    if os.environ.get("SUITE_REFUSE_MIXED") and self.name in ("paged_attention", "latent_attention"):
+        self.__class__ = refusing_mixed_batches(type(self))
+
+
+@pack.wrap("dlpatch.kernels.fallbacks:record", reason="Tests check that fallbacks are named.")
+def note_fallback(original, op, reason, *args, **kwargs):
+    note("fallbacks", (op, reason))
+    return original(op, reason, *args, **kwargs)
+
+
+def refusing_mixed_batches(kernel):
+    def attend(self, *args, **kwargs):
+        batch = kwargs["batch"] if "batch" in kwargs else args[-1]
+        if batch.mixes_cached_prefill:
+            note("refusals", MIXED_BATCH)
+            raise RuntimeError(MIXED_BATCH)
+        return kernel.__call__(self, *args, **kwargs)
+
+    return type(kernel.__name__, (kernel,), {"__call__": attend, "__module__": kernel.__module__})
+
+
+def take_census():
+    """Every large tensor that is alive at the first step."""
+    import torch
+
+    global _wants_census
+    _wants_census = False
+    gc.unfreeze()
+    gc.collect()
+    for held in gc.get_objects():
+        if issubclass(type(held), torch.Tensor) and held.numel() >= 4096 and not held.is_meta:
+            note("tensors", {"floating": held.is_floating_point(), "shape": list(held.shape)})

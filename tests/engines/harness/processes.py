@@ -1,0 +1,137 @@
+"""Child processes that are watched while they work, and leave nothing behind."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[3]
+PATIENCE = 900  # seconds; only a hang on a busy machine takes this long
+
+
+class EngineError(Exception):
+    """A child refused, failed or died. The message has its own words."""
+
+
+class Child:
+    """A command in a session of its own, with its output in a file."""
+
+    def __init__(self, command, environment):
+        self.folder = Path(tempfile.mkdtemp(prefix="dlpatch-"))
+        self._descendants = set()
+        with open(self.folder / "output", "wb") as output:
+            self.process = subprocess.Popen(
+                command,
+                env=environment,
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def output(self) -> str:
+        return (self.folder / "output").read_text(errors="replace")
+
+    def failure(self, what) -> EngineError:
+        return EngineError(f"{what}\n--- the end of its output ---\n{self.output()[-12000:]}")
+
+    def wait_for(self, ready, what, timeout=PATIENCE):
+        """Poll `ready`, which should block for a moment, until it is true."""
+        deadline = time.monotonic() + timeout
+        while True:
+            ended = self.process.poll() is not None
+            if result := ready():
+                return result
+            if ended:
+                raise self.failure(f"The process ended with {self.process.returncode} before {what}.")
+            if time.monotonic() > deadline:
+                raise self.failure(f"{timeout} s passed before {what}.")
+
+    def family(self) -> list[psutil.Process]:
+        """The living processes of its session, and any descendant that was once seen."""
+        for process in psutil.process_iter():
+            with contextlib.suppress(OSError, psutil.Error):
+                if os.getsid(process.pid) == self.process.pid:
+                    self._descendants.update([process, *process.children(recursive=True)])
+        return [process for process in self._descendants if _is_alive(process)]
+
+    def survivors(self, seconds) -> list[psutil.Process]:
+        deadline = time.monotonic() + seconds
+        while (alive := self.family()) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        return alive
+
+    def close(self):
+        for process in self.family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class Remote(Child):
+    """A child that runs `answer_calls`. The address to give that is the last word of its command."""
+
+    def __init__(self, command, environment):
+        with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(f"{folder}/calls")
+            listener.listen()
+            listener.settimeout(0.2)
+            super().__init__([*command, f"{folder}/calls"], environment)
+
+            def accept():
+                with contextlib.suppress(TimeoutError):
+                    return listener.accept()[0]
+
+            try:
+                self.connection = Connection(self.wait_for(accept, "it connected").detach())
+            except BaseException:
+                self.close()
+                raise
+
+    def call(self, method, *arguments, timeout=PATIENCE):
+        try:
+            self.connection.send((method, arguments))
+            self.wait_for(lambda: self.connection.poll(0.2), f"`{method}` returned", timeout)
+            succeeded, result = self.connection.recv()
+        except (EOFError, ConnectionError):
+            raise self.failure(f"The process died in `{method}`.") from None
+        if not succeeded:
+            raise self.failure(result)
+        return result
+
+
+def answer_calls(address, service):
+    """Run the methods of `service` for a `Remote`, until that goes away."""
+    with socket.socket(socket.AF_UNIX) as link:
+        link.connect(address)
+        connection = Connection(link.detach())
+    with contextlib.suppress(EOFError):
+        while True:
+            method, arguments = connection.recv()
+            try:
+                connection.send((True, getattr(service, method)(*arguments)))
+            except Exception:
+                connection.send((False, traceback.format_exc()))
+            if method == "stop":
+                return
+
+
+def python_path(*first) -> str:
+    return os.pathsep.join(filter(None, [*map(str, first), str(ROOT), os.environ.get("PYTHONPATH")]))
+
+
+def _is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,99 @@
+"""Greedy generation in each situation that a scheduler can make. Each checks that it did arise.
+
+They hold for any block size up to 128, on an engine started with `small_options`.
+"""
+
+from . import compare
+from .models import checkpoint
+from .observations import prefills
+from .protocol import Options, Request, Sampling
+from .text import random_prompt
+
+CHUNK_TOKENS = 128
+CACHE_TOKENS = 768
+
+
+def small_options(target, family, dtype, **changes) -> Options:
+    cache = max(CACHE_TOKENS, target.driver.least_cache_blocks * target.smallest_block)
+    sizes = {"chunk_tokens": CHUNK_TOKENS, "cache_tokens": cache, "max_length": 512, "max_batch": 16}
+    caching = not target.driver.gap("prefix_caching", family)
+    return Options(checkpoint(family), dtype, **{"prefix_caching": caching, **sizes, **changes})
+
+
+def answer(engine, prompts, lengths, logprobs=None):
+    """(prompt, completion) pairs, unchecked but for their length."""
+    requests = [Request(p, Sampling(n, logprobs=logprobs)) for p, n in zip(prompts, lengths, strict=True)]
+    completions = [completion for (completion,) in engine.generate(requests)]
+    for completion, length in zip(completions, lengths, strict=True):
+        # SmolLM2 may end an answer by itself.
+        assert len(completion.tokens) == length or completion.finish_reason == "stop", completion
+    return list(zip(prompts, completions, strict=True))
+
+
+def generate(engine, prompts, lengths):
+    """Check the answers, and return the steps that made them. In 16 bits tokens alone say too little."""
+    logprobs = None if engine.options.dtype == "float32" else 3
+    with engine.seen.watch() as steps:
+        answers = answer(engine, prompts, lengths, logprobs)
+    compare.assert_all_greedy(engine.model, answers, engine.dtype)
+    return steps
+
+
+def alone(engine):
+    steps = generate(engine, [random_prompt(41, "alone")], [16])
+    assert prefills(steps) == [(0, 41)]
+
+
+def batched(engine):
+    """Ragged prompts, one of a single token, whose answers end at different steps."""
+    prompts = [random_prompt(length, "batched") for length in (1, 17, 63, 5, 32)]
+    steps = generate(engine, prompts, [20, 9, 14, 24, 12])
+    assert max(map(len, steps)) > 1, "nothing was batched"
+
+
+def prefix_caching(engine):
+    shared = random_prompt(150, "prefix")
+    generate(engine, [shared + random_prompt(9, "first")], [4])
+    steps = generate(engine, [shared + random_prompt(length, "later") for length in (20, 3)], [8, 8])
+    assert sum(part.new for part in prefills(steps)) < len(shared), f"the prefix was computed again: {steps}"
+
+
+def chunked_prefill(engine):
+    steps = generate(engine, [random_prompt(300, "chunked")], [8])
+    chunks = prefills(steps)
+    assert len(chunks) > 2 and max(chunk.new for chunk in chunks) <= CHUNK_TOKENS, chunks
+
+
+def eviction(engine):
+    """A prefix that was cached, and then pushed out, is computed again."""
+    shared = random_prompt(150, "evicted")
+    generate(engine, [shared], [2])
+    assert prefills(generate(engine, [shared + random_prompt(5, "hit")], [2]))[0].cached > 0
+    for index in range(engine.options.cache_tokens // 256 + 1):
+        generate(engine, [random_prompt(270, f"flood {index}")], [1])
+    steps = generate(engine, [shared + random_prompt(6, "miss")], [8])
+    assert prefills(steps)[0].cached == 0, "the prefix is still cached"
+
+
+def preemption(engine, sequences=None):
+    """Short prompts are all admitted, and their answers outgrow the cache."""
+    sequences = sequences or engine.options.cache_tokens // 128
+    prompts = [random_prompt(16, f"preempted {index}") for index in range(sequences)]
+    steps = generate(engine, prompts, [140] * sequences)
+    assert any(part.cached + part.new > 16 for part in prefills(steps)), "no sequence was resumed"
+
+
+def cached_prefills_in_a_crowd(engine):
+    """Prefix hits, a prefix shared within the batch, a later turn and later chunks, among fresh prompts."""
+    known, new = random_prompt(140, "known"), random_prompt(130, "new")
+    ((_, turn),) = answer(engine, [known], [4])
+    fresh = [random_prompt(length, "crowd") for length in (7, 12, 9)]
+    cached = [
+        known + turn.tokens + random_prompt(6, "turn"),
+        known + random_prompt(5, "hit"),
+        new + random_prompt(4, "sibling"),
+        new + random_prompt(8, "sibling"),
+        random_prompt(200, "long"),
+    ]
+    prompts = [*fresh[:2], *cached, fresh[2]]
+    return generate(engine, prompts, [12] * len(prompts))
