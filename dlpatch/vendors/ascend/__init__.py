@@ -1,0 +1,96 @@
+"""Huawei Ascend, through torch_npu. Importing this does not import torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from packaging.version import Version
+
+from dlpatch.kernels.limits import Limits
+from dlpatch.vendors.ascend import installation, simulator
+from dlpatch.vendors.ascend.simulator import settings
+from dlpatch.vendors.interface import Vendor
+
+if TYPE_CHECKING:
+    from dlpatch.kernels.op import Op
+    from dlpatch.vendors.device import Device
+
+__all__ = ["vendor"]
+
+_BATCHES_CACHED_PREFILLS = (2, 9)
+#: Before it, the lengths of a captured attention call cannot be updated safely.
+_UPDATES_GRAPHS = Version("2.8.0.post1")
+
+
+class Ascend(Vendor):
+    name = "ascend"
+    device_type = "npu"
+    collective_backend = "hccl"
+    ray_resource = "NPU"
+    visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
+    workarounds: ClassVar[Mapping[str, str]] = {}
+    rivals: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "lmdeploy": ("dlinfer",),
+        "vllm": ("vllm_ascend",),
+        "sglang": ("sgl_kernel_npu",),
+    }
+    simulated_chips = tuple(settings.SOC_NAMES)
+
+    def detect(self) -> bool:
+        if settings.from_environment() or installation.has_device():
+            self.check()
+            return True
+        # Without this, the user would meet torch's own failure to load its backend.
+        if installation.installed_version("torch_npu") and os.environ.get(simulator.AUTOLOAD) != "0":
+            installation.require_cann()
+        return False
+
+    def check(self) -> None:
+        installation.torch_npu_version()
+        installation.chip()
+        if simulated := settings.from_environment():
+            simulator.start(simulated, installation.torch_npu_folder())
+
+    def facts(self) -> Mapping[str, str]:
+        return {
+            "chip": installation.chip().name,
+            "soc": installation.cann().soc,
+            "cann": installation.cann().version or "unknown",
+            "torch_npu": str(installation.torch_npu_version()),
+            "runtime": "simulated" if settings.from_environment() else "hardware",
+        }
+
+    def caveats(self) -> Iterable[str]:
+        if simulated := settings.from_environment():
+            yield f"running on a simulated {simulated.chip}"
+        yield "the Ascend support has never run on a real device; `dlpatch verify --json` checks it on yours"
+
+    def limits(self) -> Limits:
+        limits, torch_npu = installation.chip().limits, installation.torch_npu_version()
+        return replace(
+            limits,
+            cached_prefill_runs_alone=limits.cached_prefill_runs_alone
+            or torch_npu.release < _BATCHES_CACHED_PREFILLS,
+            captures_graphs=limits.captures_graphs and torch_npu >= _UPDATES_GRAPHS,
+        )
+
+    def device(self) -> Device:
+        self.check()
+        from dlpatch.vendors.ascend.device import NpuDevice
+
+        return NpuDevice()
+
+    def kernels(self) -> Iterable[type[Op[Any]]]:
+        from dlpatch.vendors.ascend.kernels import kernels_for
+
+        return kernels_for(installation.chip())
+
+    def simulate(self, chip: str) -> Mapping[str, str]:
+        installation.torch_npu_version()
+        return simulator.prepare(chip, installation.torch_npu_folder())
+
+
+vendor = Ascend()

@@ -1,0 +1,69 @@
+"""The NPU and its graphs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import ClassVar
+from weakref import WeakSet
+
+import torch_npu
+from torch import Tensor
+
+from dlpatch.kernels.batch import Batch
+from dlpatch.kernels.graph import CannotCapture, Graph
+from dlpatch.vendors.ascend.errors import AscendSetupError
+from dlpatch.vendors.device import Device
+
+#: Settings of torch_npu under which it cannot capture.
+_AGAINST_GRAPHS = {"ASCEND_LAUNCH_BLOCKING": "1", "TASK_QUEUE_ENABLE": "2"}
+
+
+class NpuDevice(Device):
+    def __init__(self) -> None:
+        super().__init__("npu")
+        # 310P would otherwise compile every op anew for each shape.
+        self.api.set_compile_mode(jit_compile=False)
+
+    def bind(self, local_rank: int, local_ranks: int = 1) -> None:
+        if local_rank >= self.count():
+            raise AscendSetupError(
+                f"Rank {local_rank} of this machine needs an NPU of its own, but {self.count()} are visible. "
+                "Use fewer ranks, or list more devices in ASCEND_RT_VISIBLE_DEVICES."
+            )
+        super().bind(local_rank, local_ranks)
+
+    def new_graph(self) -> Graph:
+        for name, value in _AGAINST_GRAPHS.items():
+            if os.environ.get(name) == value:
+                raise CannotCapture(f"torch_npu cannot capture with {name}={value}")
+        return NpuGraph()
+
+
+class NpuGraph(Graph):
+    """Attention takes its lengths from the host, so torch_npu issues it again before each replay."""
+
+    #: Graphs never run at once, so they share the memory of any that is still alive.
+    _alive: ClassVar[WeakSet[NpuGraph]] = WeakSet()
+
+    def __init__(self) -> None:
+        self._graph = torch_npu.npu.NPUGraph()
+        self._finished = torch_npu.npu.Event()
+
+    def capture(self, step: Callable[[], Tensor], batch: Batch) -> Tensor:
+        pool = next((other._graph.pool() for other in self._alive), None)
+        # Engines copy results to the host on other threads, which the global mode would forbid meanwhile.
+        with torch_npu.npu.graph(
+            self._graph, pool=pool, auto_dispatch_capture=True, capture_error_mode="thread_local"
+        ):
+            output = step()
+        self._alive.add(self)
+        return output
+
+    def replay(self, batch: Batch) -> None:
+        # An update changes the graph in place, so its last replay must be over.
+        if not self._finished.query():
+            self._finished.synchronize()
+        self._graph.update(cpu_update_input=[{"actual_seq_lengths_kv": list(batch.kv_lens)}])
+        self._graph.replay()
+        self._finished.record()

@@ -1,0 +1,30 @@
+"""The op contracts on torch_npu's fused ops. Arguments whose default differs between releases are passed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dlpatch.kernels.op import Op
+from dlpatch.vendors.ascend.chips import Chip
+from dlpatch.vendors.ascend.kernels import attention, attention_310p, cache, layers, linear, moe
+
+
+def kernels_for(chip: Chip) -> list[type[Op[Any]]]:
+    fused = "npu_fused_infer_attention_score" in chip.ops
+    return [
+        layers.NpuRmsNorm,
+        layers.NpuAddRmsNorm,
+        layers.NpuGatedActivation,
+        layers.NpuRotary,
+        layers.NpuMultimodalRotary,
+        cache.NpuCacheWrite,
+        cache.NpuLatentCacheWrite,
+        attention.FusedPagedAttention if fused else attention_310p.SplitPagedAttention,
+        attention.FusedVisionAttention if fused else attention_310p.PromptVisionAttention,
+        attention.FusedLatentAttention,
+        linear.NpuLinear,
+        linear.NpuW8A8Linear,
+        linear.NpuW4A16Linear,
+        moe.NpuMoeRouting,
+        moe.NpuExperts,
+    ]

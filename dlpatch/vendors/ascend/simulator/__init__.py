@@ -1,0 +1,70 @@
+"""Runs the real torch_npu without an NPU. Importing this does not import torch."""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dlpatch.vendors.ascend.errors import AscendSetupError
+from dlpatch.vendors.ascend.simulator.settings import CHIP_VARIABLE, OPTIONS_VARIABLE, Settings, parse
+
+if TYPE_CHECKING:
+    from collections import Counter
+
+    from dlpatch.vendors.ascend.simulator.machine import Machine
+
+__all__ = ["counts_so_far"]
+
+AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+# The launch thread would run a kernel's entry point after its model.
+_TORCH_NPU_VARIABLES = {"TASK_QUEUE_ENABLE": "0"}
+
+_machines: list[Machine] = []
+
+
+def prepare(chip: str, torch_npu: Path) -> dict[str, str]:
+    """Builds the runtime, and returns the variables that put a new process on it."""
+    settings = parse(chip, os.environ.get(OPTIONS_VARIABLE, ""))
+    _libraries(torch_npu)
+    return {CHIP_VARIABLE: settings.chip, AUTOLOAD: "0", **_TORCH_NPU_VARIABLES}
+
+
+@cache
+def start(settings: Settings, torch_npu: Path) -> None:
+    """Loads the stand-in runtime. The op models follow when torch_npu is imported."""
+    from wrapt import register_post_import_hook
+
+    from dlpatch.vendors.ascend.simulator.runtime import Runtime
+
+    if "torch_npu._C" in sys.modules:
+        raise AscendSetupError(
+            "The simulator must start before torch_npu is imported, and once. "
+            "Use: dlpatch run --vendor ascend --simulate -- COMMAND"
+        )
+    home = _libraries(torch_npu)
+    os.environ.update(_TORCH_NPU_VARIABLES, ASCEND_HOME_PATH=str(home), ASCEND_OPP_PATH=str(home / "opp"))
+    runtime = Runtime(home, settings)
+
+    def attach(module: Any) -> None:
+        from dlpatch.vendors.ascend.simulator.assembly import assemble
+
+        _machines.append(assemble(settings, runtime, module.__version__))
+
+    register_post_import_hook(attach, "torch_npu")
+
+
+def counts_so_far() -> Counter[str]:
+    """How often each fused op, collective and graph has run in this process."""
+    if not _machines:
+        raise AscendSetupError("This process has not imported torch_npu on the simulator.")
+    return _machines[0].counts.totals.copy()
+
+
+def _libraries(torch_npu: Path) -> Path:
+    from dlpatch.matrix.cache import cache_folder
+    from dlpatch.vendors.ascend.simulator.build import built
+
+    return built(torch_npu, cache_folder("ascend"))

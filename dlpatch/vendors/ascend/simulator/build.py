@@ -1,0 +1,97 @@
+"""Builds the stand-in CANN libraries for the installed torch_npu, once, into the cache."""
+
+from __future__ import annotations
+
+import hashlib
+import mmap
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+from dlpatch.vendors.ascend.errors import AscendSetupError
+
+RUNTIME = "libdlpatch_cann.so"
+#: The libraries that torch_npu links or opens. Each is an empty one that depends on the runtime.
+ALIASES = (
+    "libascendcl.so",
+    "libhccl.so",
+    "libacl_op_compiler.so",
+    "libacl_tdt_channel.so",
+    "libge_runner.so",
+    "libgraph.so",
+    "libatb.so",
+    "libopapi.so",
+)
+
+_SOURCES = Path(__file__).parent / "cann"
+_CANN_SYMBOL = re.compile(r"(acl|Hccl|Msprof|rt[A-Z]|_ZN3atb)\w+")
+
+
+def built(torch_npu: Path, cache: Path) -> Path:
+    """The folder of the libraries. Raises `AscendSetupError` if they cannot be built."""
+    library = torch_npu / "lib" / "libtorch_npu.so"
+    digest = hashlib.sha256(f"{library.stat().st_size} {os.uname().machine}".encode())
+    for source in [Path(__file__), torch_npu / "version.py", *sorted(_SOURCES.glob("*.[ch]"))]:
+        digest.update(source.read_bytes())
+    folder = cache / f"cann-{digest.hexdigest()[:16]}"
+    if all((folder / name).exists() for name in (RUNTIME, *ALIASES)):
+        return folder
+    try:
+        # torch_npu expects these of a CANN installation.
+        for part in ("compiler", "opp", "runtime"):
+            (folder / part).mkdir(parents=True, exist_ok=True)
+        # Several processes may build at once: each file appears whole.
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            _compile(torch_npu, Path(scratch))
+            for name in (RUNTIME, *ALIASES):
+                os.replace(Path(scratch, name), folder / name)
+    except OSError as error:
+        raise AscendSetupError(f"Cannot build the simulator in {folder}: {error}") from error
+    return folder
+
+
+def _compile(torch_npu: Path, folder: Path) -> None:
+    compiler = [*shlex.split(os.environ.get("CC") or "cc"), "-std=c11", "-O1", "-fPIC"]
+    _run([*compiler, "-c", *map(str, _SOURCES.glob("*.c"))], folder)
+    objects = [path.name for path in folder.glob("*.o")]
+    defined = _symbols("--defined-only", *objects, folder=folder)
+    libraries = [*torch_npu.glob("*.so"), *torch_npu.glob("lib/*.so")]
+    wanted = _symbols("-D", "--undefined-only", *map(str, libraries), folder=folder)
+    own = _symbols("-D", "--defined-only", *map(str, libraries), folder=folder)
+    missing = {name for name in wanted - own - defined if _CANN_SYMBOL.fullmatch(name)}
+    aliases = [f"{name} = sim_missing;" for name in sorted(missing)]
+    aliases += [f"{name} = sim_launch;" for name in sorted(_kernel_names(torch_npu) - missing)]
+    (folder / "aliases.ld").write_text("\n".join(aliases))
+    link = [*compiler, "-shared", "-pthread"]
+    _run([*link, f"-Wl,-soname,{RUNTIME}", "-o", RUNTIME, *objects, "aliases.ld"], folder)
+    for name in ALIASES:
+        _run([*link, f"-Wl,-soname,{name}", "-o", name, "-Wl,--no-as-needed", RUNTIME], folder)
+
+
+def _kernel_names(torch_npu: Path) -> set[str]:
+    """Kernels are looked up by name, so they show only as strings."""
+    with (torch_npu / "lib" / "libtorch_npu.so").open("rb") as file:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
+            found = {name.decode() for name in re.findall(rb"(aclnn[A-Z]\w+)\0", image)}
+    kernels = {name.removesuffix("GetWorkspaceSize") for name in found}
+    return {name + suffix for name in kernels for suffix in ("", "GetWorkspaceSize")}
+
+
+def _symbols(*arguments: str, folder: Path) -> set[str]:
+    return {line.split()[-1] for line in _run(["nm", *arguments], folder).splitlines() if line.strip()}
+
+
+def _run(command: list[str], folder: Path) -> str:
+    try:
+        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    except FileNotFoundError:
+        raise AscendSetupError(
+            f"The simulator is built on first use and needs `{command[0]}`, which is not installed. "
+            "Install a C compiler with binutils (Debian: apt install gcc), or name a compiler in CC."
+        ) from None
+    if result.returncode:
+        raise AscendSetupError(f"Building the simulator failed in `{command[0]}`:\n{result.stderr}")
+    return result.stdout

@@ -1,0 +1,143 @@
+"""HCCL's functions, carried over gloo. torch_npu's real process group calls them."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import os
+import tempfile
+import uuid
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from dlpatch.vendors.ascend.errors import SimulatorRefusal
+from dlpatch.vendors.ascend.simulator.host_memory import at_address
+from dlpatch.vendors.ascend.simulator.machine import Machine
+
+_DTYPES = {
+    0: torch.int8,
+    1: torch.int16,
+    2: torch.int32,
+    3: torch.float16,
+    4: torch.float32,
+    5: torch.int64,
+    7: torch.uint8,
+    10: torch.float64,
+    11: torch.bfloat16,
+}
+_REDUCTIONS: dict[int, Callable[..., Tensor]] = {0: torch.sum, 1: torch.prod, 2: torch.amax, 3: torch.amin}
+#: HCCL's default for HCCL_EXEC_TIMEOUT.
+_TIMEOUT = timedelta(seconds=1836)
+
+
+def _buffer(address: int, count: int, dtype: int) -> Tensor:
+    if dtype not in _DTYPES:
+        raise SimulatorRefusal(f"a collective of HCCL's data type {dtype}")
+    return at_address(address, _DTYPES[dtype], (count,), (1,))
+
+
+def _as_bytes(address: int, count: int, dtype: int) -> Tensor:
+    return _buffer(address, count, dtype).view(torch.uint8)
+
+
+def _write_text(address: int, text: str) -> None:
+    encoded = os.fsencode(text) + b"\0"
+    ctypes.memmove(address, encoded, len(encoded))
+
+
+class Collectives:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._groups: dict[int, Any] = {}
+        self._handles = itertools.count(1)
+
+    def handlers(self) -> dict[str, Callable[..., None]]:
+        return {
+            "HcclGetRootInfo": self._get_root_info,
+            "HcclCommInitRootInfo": self._init,
+            "HcclCommDestroy": self._destroy,
+            "HcclGetCommName": self._get_name,
+            "HcclAllReduce": self._all_reduce,
+            "HcclReduce": self._reduce,
+            "HcclReduceScatter": self._reduce_scatter,
+            "HcclAllGather": self._all_gather,
+            "HcclBroadcast": self._broadcast,
+            "HcclSend": self._send,
+            "HcclRecv": self._receive,
+        }
+
+    def _get_root_info(self, root_info: int) -> None:
+        # The ranks meet in a file, which the last of them removes.
+        _write_text(root_info, os.path.join(tempfile.gettempdir(), f"dlpatch-hccl-{uuid.uuid4().hex}"))
+
+    def _init(self, ranks: int, root_info: int, rank: int, result: int) -> None:
+        store = distributed.FileStore(os.fsdecode(ctypes.string_at(root_info)), ranks)
+        gloo: Any = distributed.ProcessGroupGloo
+        options = gloo._Options()
+        options._timeout = _TIMEOUT
+        interface = os.environ.get("HCCL_SOCKET_IFNAME") or os.environ.get("GLOO_SOCKET_IFNAME") or "lo"
+        options._devices = [gloo.create_device(interface=interface)]
+        handle = next(self._handles)
+        self._groups[handle] = gloo(store, rank, ranks, options)
+        ctypes.c_ssize_t.from_address(result).value = handle
+
+    def _destroy(self, comm: int) -> None:
+        self._groups.pop(comm, None)
+
+    def _get_name(self, comm: int, name: int) -> None:
+        _write_text(name, f"simulated_{comm}")
+
+    def _launch(self, name: str, work: Callable[[], object]) -> None:
+        def task() -> None:
+            self._machine.counts.add_op(name)
+            work()
+
+        self._machine.tasks.launch(task)
+
+    def _gathered(self, comm: int, values: Tensor) -> Tensor:
+        """Every rank's values, as [ranks, count]. gloo moves bytes, since it lacks some of the dtypes."""
+        group = self._groups[comm]
+        rows = values.new_empty(group.size(), len(values))
+        group.allgather([list(rows.view(torch.uint8))], [values.view(torch.uint8)]).wait()
+        return rows
+
+    def _reduced(self, comm: int, values: Tensor, op: int) -> Tensor:
+        return _REDUCTIONS[op](self._gathered(comm, values), 0)
+
+    def _all_reduce(self, comm: int, source: int, target: int, count: int, dtype: int, op: int) -> None:
+        values, result = _buffer(source, count, dtype), _buffer(target, count, dtype)
+        self._launch("HcclAllReduce", lambda: result.copy_(self._reduced(comm, values, op)))
+
+    def _reduce(
+        self, comm: int, source: int, target: int, count: int, dtype: int, op: int, root: int
+    ) -> None:
+        values = _buffer(source, count, dtype)
+        result = _buffer(target if self._groups[comm].rank() == root else 0, count, dtype)
+        self._launch("HcclReduce", lambda: result.copy_(self._reduced(comm, values, op)))
+
+    def _reduce_scatter(self, comm: int, source: int, target: int, count: int, dtype: int, op: int) -> None:
+        group = self._groups[comm]
+        values, result = _buffer(source, count * group.size(), dtype), _buffer(target, count, dtype)
+        own = slice(group.rank() * count, (group.rank() + 1) * count)
+        self._launch("HcclReduceScatter", lambda: result.copy_(self._reduced(comm, values, op)[own]))
+
+    def _all_gather(self, comm: int, source: int, target: int, count: int, dtype: int) -> None:
+        values = _buffer(source, count, dtype)
+        result = _buffer(target, count * self._groups[comm].size(), dtype)
+        self._launch("HcclAllGather", lambda: result.copy_(self._gathered(comm, values).flatten()))
+
+    def _broadcast(self, comm: int, address: int, count: int, dtype: int, root: int) -> None:
+        values = _as_bytes(address, count, dtype)
+        self._launch("HcclBroadcast", lambda: self._groups[comm].broadcast(values, root).wait())
+
+    def _send(self, comm: int, source: int, count: int, dtype: int, peer: int) -> None:
+        values = _as_bytes(source, count, dtype)
+        self._launch("HcclSend", lambda: self._groups[comm].send([values], peer, 0).wait())
+
+    def _receive(self, comm: int, target: int, count: int, dtype: int, peer: int) -> None:
+        values = _as_bytes(target, count, dtype)
+        self._launch("HcclRecv", lambda: self._groups[comm].recv([values], peer, 0).wait())

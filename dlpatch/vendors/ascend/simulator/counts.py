@@ -1,0 +1,68 @@
+"""Counters that another process can read, even after this one was killed."""
+
+from __future__ import annotations
+
+import logging
+import mmap
+import os
+import struct
+import tempfile
+import threading
+from collections import Counter
+from pathlib import Path
+
+logger = logging.getLogger("dlpatch")
+
+DECODE_PASSES = "decode passes"
+DECODE_SYNCS = "syncs in decode passes"
+GRAPH_REPLAYS = "graph replays"
+
+_RECORD = struct.Struct("=q248s")
+_CAPACITY = 1024
+
+
+class Counts:
+    def __init__(self, folder: Path | None) -> None:
+        self.totals: Counter[str] = Counter()
+        self._folder = folder
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self.totals.clear()
+        self._lock = threading.Lock()
+        self._file: mmap.mmap | None = None
+        self._offsets: dict[str, int] = {}
+
+    def add_op(self, name: str) -> None:
+        if name not in self.totals:
+            logger.debug("simulator: first use of %s", name)
+        self.add(name)
+
+    def add(self, name: str, amount: int = 1) -> None:
+        with self._lock:
+            self.totals[name] += amount
+            if self._folder is not None:
+                self._publish(name, self._folder)
+
+    def _publish(self, name: str, folder: Path) -> None:
+        if self._file is None:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=folder, suffix=".counts", delete=False) as file:
+                file.truncate(_CAPACITY * _RECORD.size)
+                self._file = mmap.mmap(file.fileno(), 0)
+        offset = self._offsets.setdefault(name, len(self._offsets) * _RECORD.size)
+        if offset == len(self._file):
+            self._file.resize(2 * offset)
+        # Not pack_into, which first clears the record under a reader's eyes.
+        self._file[offset : offset + _RECORD.size] = _RECORD.pack(self.totals[name], name.encode())
+
+
+def read_counts(folder: str | os.PathLike[str]) -> Counter[str]:
+    """The sums over every process that ran with the option `counts=folder`."""
+    totals: Counter[str] = Counter()
+    for path in Path(folder).glob("*.counts"):
+        for count, name in _RECORD.iter_unpack(path.read_bytes()):
+            if count:
+                totals[name.rstrip(b"\0").decode(errors="replace")] += count
+    return totals

@@ -1,0 +1,16 @@
+"""What torch_npu's fused ops compute and what they refuse, after their pages in Ascend/op-plugin.
+
+Nothing here may use dlpatch's kernels or references: the two are checked against each other.
+"""
+
+from __future__ import annotations
+
+from dlpatch.vendors.ascend.simulator.models import attention, layers, moe, quantised
+from dlpatch.vendors.ascend.simulator.models.model import Model
+
+MODELS = [
+    value
+    for module in (attention, layers, moe, quantised)
+    for value in vars(module).values()
+    if isinstance(value, Model)
+]

@@ -1,0 +1,58 @@
+"""The Python side of the stand-in CANN: loading it, and answering the calls that it hands over."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from dlpatch.vendors.ascend.errors import SimulatorRefusal
+from dlpatch.vendors.ascend.simulator import build
+from dlpatch.vendors.ascend.simulator.settings import CANN_VERSION, SOC_NAMES, Settings
+
+_Handler = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_ssize_t))
+
+
+class Runtime:
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        # The loader finds a library that is already loaded by its name, so no search path is needed.
+        ctypes.CDLL(str(folder / build.RUNTIME), ctypes.RTLD_GLOBAL)
+        for name in build.ALIASES:
+            ctypes.CDLL(str(folder / name))
+        # These calls are short and never block, so they keep the GIL.
+        self._library = library = ctypes.PyDLL(str(folder / build.RUNTIME))
+        library.sim_configure(
+            SOC_NAMES[settings.chip].encode(),
+            CANN_VERSION.encode(),
+            settings.devices,
+            ctypes.c_size_t(int(settings.memory_gib * 2**30)),
+        )
+        library.sim_host_waits.restype = ctypes.c_uint64
+        library.sim_is_pinned.restype = ctypes.c_bool
+        library.sim_is_pinned.argtypes = [ctypes.c_void_p]
+        #: How often this thread has waited for a stream, an event or the device.
+        self.host_waits: Callable[[], int] = library.sim_host_waits
+        self.is_pinned: Callable[[int], bool] = library.sim_is_pinned
+        #: While set, this thread's kernel launches succeed instead of being refused.
+        self.model_follows: Callable[[bool], Any] = library.sim_model_follows
+        self._handlers: dict[bytes, tuple[Callable[..., None], int]] = {}
+        self._entry = _Handler(self._answer)
+
+    def serve(self, handlers: dict[str, Callable[..., None]]) -> None:
+        """Answers the runtime's calls of these names, whose arguments are all integers."""
+        for name, handler in handlers.items():
+            self._handlers[name.encode()] = handler, len(inspect.signature(handler).parameters)
+        self._library.sim_set_handler(self._entry)
+        atexit.register(self._library.sim_set_handler, None)
+
+    def _answer(self, name: bytes, arguments: Any) -> int:
+        try:
+            handler, count = self._handlers[name]
+            handler(*(arguments[index] for index in range(count)))
+        except BaseException as error:  # It cannot cross C, so torch_npu raises it again from the message.
+            text = error.what if isinstance(error, SimulatorRefusal) else f"{name.decode()}: {error!r}"
+            return int(self._library.sim_refuse(text.encode()))
+        return 0
