@@ -1,0 +1,11 @@
+"""Importing dlpatch patches the engines that it knows, whenever they are imported, for the detected vendor."""
+
+from dlpatch.core.api import apply, revert, status
+from dlpatch.core.api import start as _start
+from dlpatch.core.errors import DlpatchError
+from dlpatch.core.pack import Pack
+from dlpatch.core.report import Report
+
+__all__ = ["DlpatchError", "Pack", "Report", "apply", "revert", "status"]
+
+_start()

@@ -1,0 +1,87 @@
+"""The `dlpatch` command."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from dlpatch.core import settings
+from dlpatch.core.errors import DlpatchError
+from dlpatch.core.modules import locate
+
+__all__ = ["main"]
+
+COMMANDS = ("run", "install", "status", "matrix", "lock", "check", "verify")
+
+_DESCRIPTION = "Run unmodified releases of lmdeploy, vLLM and SGLang on hardware that they do not serve."
+_EPILOG = """\
+to begin:
+  dlpatch install vllm
+  dlpatch run -- vllm serve MODEL
+
+variables:
+  DLPATCH_VENDOR                    use this vendor; `none` leaves the device to the engine
+  DLPATCH_PACKS                     modules with more packs, comma-separated
+  DLPATCH_ENABLE, DLPATCH_DISABLE   patch ids or globs, comma-separated
+  DLPATCH_VERSIONS                  what to take a build for, such as vllm=0.35.0
+  DLPATCH_FORCE                     1 turns a refused version or drift into a warning
+  DLPATCH_LOG                       debug, info, warning or error
+"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"dlpatch: error: {message} (see `{self.prog} --help`)\n")
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        from dlpatch.core.versions import installed_version
+
+        print("dlpatch", installed_version("dlpatch"))
+        parser.exit()
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit code. A `DlpatchError` becomes one message and the code 2."""
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if options.subcommand is None:
+        parser.print_help(sys.stderr)
+        return 2
+    # As under `python -m dlpatch`, a pack in the working directory can be named.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        settings.configure_logging()
+        code = int(options.handler(options))
+        sys.stdout.flush()
+    except DlpatchError as error:
+        print(f"dlpatch: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader, such as `head`, has gone; Python must not try to flush to it again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return code
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="dlpatch",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show dlpatch's version and exit")
+    subparsers = parser.add_subparsers(dest="subcommand", title="commands", metavar="COMMAND")
+    for command in COMMANDS:
+        if locate(f"dlpatch.cli.{command}"):
+            importlib.import_module(f"dlpatch.cli.{command}").add_parser(subparsers)
+    return parser

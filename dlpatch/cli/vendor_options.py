@@ -1,0 +1,63 @@
+"""`--vendor`, `--simulate` and `--chip`, which `run` and `verify` share."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from dlpatch.core import heritage
+from dlpatch.core.errors import VendorError
+from dlpatch.core.runtime import runtime
+from dlpatch.vendors import registry as vendors
+
+__all__ = ["add_vendor_arguments", "child_environment"]
+
+
+def add_vendor_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--vendor",
+        metavar="V",
+        help=f"{', '.join(vendors.BUILT_IN)}, an installed vendor, or none to leave the device to the engine "
+        "(default: DLPATCH_VENDOR, else detected)",
+    )
+    parser.add_argument("--simulate", action="store_true", help="use the vendor's simulator, not a device")
+    parser.add_argument("--chip", help="the chip to simulate (default: the vendor's first)")
+
+
+def child_environment(options: argparse.Namespace) -> dict[str, str]:
+    """The whole environment of a new process that is patched as the options say. Raises `DlpatchError`.
+
+    It also makes that vendor this process's own.
+    """
+    family = runtime.family
+    if options.chip and not options.simulate:
+        raise VendorError("--chip chooses what to simulate; add --simulate")
+    if options.vendor and options.vendor.strip():
+        choice = vendors.choose(options.vendor)
+        os.environ["DLPATCH_VENDOR"] = choice.name
+        family.set_choice(choice)
+    simulator = _simulator_variables(options.chip) if options.simulate else {}
+    family.choice()
+    with runtime.selecting():
+        family.load_packs(None)
+    family.heritage.armed, family.heritage.exceptions = True, []
+    family.heritage.simulator_variables = list(simulator) or family.heritage.simulator_variables
+    environment = {**os.environ, **simulator}
+    heritage.export(family.bequest(), environment)
+    return environment
+
+
+def _simulator_variables(chip: str | None) -> dict[str, str]:
+    choice = runtime.family.choice()
+    vendor = choice.vendor
+    if vendor is None or not vendor.simulated_chips or not choice.named:
+        able = ", ".join(name for name in vendors.names() if vendors.load(name).simulated_chips)
+        problem = (
+            f"the vendor {choice.name} has no simulator" if choice.named else "--simulate needs --vendor"
+        )
+        raise VendorError(f"{problem}; choose from {able}")
+    chips = {name.lower(): name for name in vendor.simulated_chips}
+    wanted = (chip or vendor.simulated_chips[0]).strip().lower()
+    if wanted not in chips:
+        raise VendorError(f"{vendor.name} cannot simulate {chip!r}; choose from {', '.join(chips.values())}")
+    return dict(vendor.simulate(chips[wanted]))

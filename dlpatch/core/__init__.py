@@ -1,0 +1,5 @@
+"""Packs, targets, import hooks, aliases, child processes and reports. It knows neither torch nor an engine."""
+
+from dlpatch.core.api import current_vendor, drives, vendor_name
+
+__all__ = ["current_vendor", "drives", "vendor_name"]

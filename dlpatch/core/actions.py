@@ -1,0 +1,61 @@
+"""Runs and undoes the patches that are actions: setups and models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from dlpatch.core.errors import DlpatchError, PatchError, patch_error
+from dlpatch.core.patch import Patch, Undo
+from dlpatch.core.sites import resolve
+
+if TYPE_CHECKING:
+    from dlpatch.core.selection import Selection
+
+__all__ = ["Actions"]
+
+
+class Actions:
+    def __init__(self) -> None:
+        # What undoes each, and the registry that a model went into.
+        self._done: dict[Patch, tuple[Undo | None, object]] = {}
+
+    def holds(self, patch: Patch) -> bool:
+        return patch in self._done
+
+    def undo_all_but(self, wanted: Iterable[Patch]) -> None:
+        kept = set(wanted)
+        for patch in reversed([patch for patch in self._done if patch not in kept]):
+            undo, _ = self._done.pop(patch)
+            if undo is not None:
+                undo()
+
+    def set_up(self, patches: Iterable[Patch]) -> None:
+        for patch in sorted(patches, key=lambda patch: (patch.order, patch.id)):
+            if patch.kind == "setup" and patch not in self._done:
+                self._run(patch, None, patch.function)
+
+    def register_models(self, selection: Selection, patches: Iterable[Patch]) -> None:
+        """Call it once the registry's module is imported. A reload may have made a new registry."""
+        models = selection.models
+        for patch in patches:
+            if models is not None and patch.kind == "model" and patch.engine == selection.engine:
+                owner, name, _ = resolve(patch.id, models.target)
+                holder = getattr(owner, name)
+                if patch not in self._done or self._done[patch][1] is not holder:
+                    self._run(patch, holder, models.register, holder, patch.target.module, patch.function)
+
+    def _run(self, patch: Patch, holder: object, action: Callable[..., object], *arguments: object) -> None:
+        # Marked first: the action may import a module, whose import comes back here.
+        self._done[patch] = (None, holder)
+        try:
+            undo = action(*arguments)
+        except BaseException as error:
+            self._done.pop(patch, None)
+            if isinstance(error, PatchError) or not isinstance(error, Exception):
+                raise
+            found = f"that it raised {error if isinstance(error, DlpatchError) else repr(error)}"
+            raise patch_error(
+                [patch.id], patch.target, found=found, expected="it to succeed", remedy="Mend the cause"
+            ) from error
+        self._done[patch] = (undo if callable(undo) else None, holder)

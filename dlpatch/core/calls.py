@@ -1,0 +1,58 @@
+"""Notes which patches are called, for the pytest plugin. Unless it is switched on, it costs nothing."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any
+
+from dlpatch.core.functions import Function
+from dlpatch.core.patch import Patch
+
+__all__ = ["FOLDER_VARIABLE", "counted", "read"]
+
+#: Names a folder, so that children report to the same place.
+FOLDER_VARIABLE = "_DLPATCH_CALLS"
+
+
+def counted(patch: Patch, function: Function) -> Function:
+    """The patch's function, made to leave a mark on its first call if marks are asked for."""
+    folder = os.environ.get(FOLDER_VARIABLE)
+    if not folder:
+        return function
+    _mark(folder, patch, "applied")
+    unseen = [patch]
+
+    @functools.wraps(function)
+    def counting(*args: Any, **kwargs: Any) -> Any:
+        if unseen and not _is_compiling():
+            unseen.clear()
+            _mark(folder, patch, "called")
+        return function(*args, **kwargs)
+
+    return counting
+
+
+def read(folder: str, event: str) -> dict[str, str]:
+    """The target of each patch that was `applied` or `called` in any process, by id."""
+    marks = {}
+    for name in sorted(os.listdir(folder)):
+        patch_id, _, suffix = name.rpartition(".")
+        if suffix == event:
+            with open(os.path.join(folder, name), encoding="utf-8") as file:
+                marks[patch_id] = file.read()
+    return marks
+
+
+def _mark(folder: str, patch: Patch, event: str) -> None:
+    # A child may outlive the test run and its folder.
+    if os.path.isdir(folder):
+        with open(os.path.join(folder, f"{patch.id}.{event}"), "w", encoding="utf-8") as file:
+            file.write(str(patch.target))
+
+
+def _is_compiling() -> bool:
+    import sys
+
+    compiler = sys.modules.get("torch.compiler")
+    return compiler is not None and bool(compiler.is_compiling())

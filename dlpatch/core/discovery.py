@@ -1,0 +1,124 @@
+"""Finds and imports the modules that declare packs."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import os
+import sys
+
+from dlpatch.core import settings
+from dlpatch.core.errors import ConfigurationError, DlpatchError
+from dlpatch.core.modules import import_root, locate
+
+__all__ = ["adapters", "entry_points", "load_module", "requested_modules"]
+
+
+@functools.cache
+def adapters() -> dict[str, str]:
+    """The module of each built-in adapter's pack, by engine."""
+    folder = os.path.join(os.path.dirname(os.path.dirname(__file__)), "engines")
+    return {
+        engine: f"dlpatch.engines.{engine}.pack"
+        for engine in sorted(os.listdir(folder))
+        if os.path.isfile(os.path.join(folder, engine, "pack.py"))
+    }
+
+
+def entry_points(group: str) -> dict[str, str]:
+    """The `module:attribute` of each entry point in the group, by name."""
+    # importlib.metadata alone takes longer to import than all of dlpatch, and most environments have no packs.
+    if not any(_mentions(folder, f"[{group}]".encode()) for folder in sys.path):
+        return {}
+    import importlib.metadata
+
+    found: dict[str, str] = {}
+    for point in importlib.metadata.entry_points(group=group):
+        value = point.module + (f":{point.attr}" if point.attr else "")
+        name = point.name if found.get(point.name, value) == value else f"{point.name} ({value})"
+        found[name] = value
+    return found
+
+
+def _mentions(folder: str, header: bytes) -> bool:
+    try:
+        names = os.listdir(folder or ".")
+    except NotADirectoryError:
+        return True
+    except OSError:
+        return False
+    for name in names:
+        if name.endswith((".dist-info", ".egg-info")):
+            try:
+                with open(os.path.join(folder, name, "entry_points.txt"), "rb", buffering=0) as file:
+                    if header in file.read():
+                        return True
+            except OSError:
+                continue
+    return False
+
+
+def requested_modules() -> dict[str, str]:
+    """The modules that entry points and DLPATCH_PACKS name, each with who names it."""
+    modules = {
+        value.partition(":")[0]: f"the dlpatch.packs entry point {name}"
+        for name, value in entry_points("dlpatch.packs").items()
+    }
+    return modules | {_as_spelled(name): "DLPATCH_PACKS" for name in settings.items("DLPATCH_PACKS")}
+
+
+def _as_spelled(name: str) -> str:
+    """The module's name in its own letter case."""
+    if not all(part.isidentifier() for part in name.split(".")) or locate(name) is not None:
+        return name
+    import pkgutil
+
+    parent, _, child = name.rpartition(".")
+    prefix = _as_spelled(parent) + "." if parent else ""
+    path = (getattr(locate(prefix[:-1]), "submodule_search_locations", None) or []) if parent else None
+    candidates = [child, child.lower(), *(module.name for module in pkgutil.iter_modules(path))]
+    matches = (prefix + candidate for candidate in candidates if candidate.lower() == child.lower())
+    return next((match for match in matches if locate(match) is not None), name)
+
+
+def load_module(name: str, asker: str, file: str | None = None) -> None:
+    """Imports a pack's module, from `file` if that is known and exists. Raises `DlpatchError`."""
+    try:
+        if file is not None and name not in sys.modules and os.path.isfile(file):
+            _import_from(name, file)
+        importlib.import_module(name)
+    except DlpatchError:
+        raise
+    except Exception as error:
+        where = f" (last seen at {file})" if file else ""
+        raise ConfigurationError(
+            f"cannot load the pack module {name}{where}, which {asker} names: {error!r}. "
+            "Install it or put its folder on PYTHONPATH, or stop naming it."
+        ) from error
+
+
+def _import_from(name: str, file: str) -> None:
+    if getattr(locate(name), "origin", None) == file:
+        return
+    root = import_root(name, file)
+    if root is not None:
+        # First while it loads, so that no namesake wins; then last, for what it imports later.
+        sys.path.insert(0, root)
+        try:
+            if getattr(locate(name), "origin", None) == file:
+                importlib.import_module(name)
+                return
+        finally:
+            sys.path.remove(root)
+            if name in sys.modules and root not in sys.path:
+                sys.path.append(root)
+    spec = importlib.util.spec_from_file_location(name, file)
+    if spec is None or spec.loader is None:
+        return
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise

@@ -1,0 +1,109 @@
+"""What this process shares with its parent and its children: the vendor, the packs and the armed engines."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from dlpatch.core import discovery, heritage, registry, settings
+from dlpatch.core.errors import VendorError
+from dlpatch.core.heritage import Heritage
+from dlpatch.core.modules import is_importing, locate
+
+if TYPE_CHECKING:
+    from dlpatch.vendors.registry import Choice
+
+__all__ = ["Family"]
+
+
+class Family:
+    def __init__(self) -> None:
+        self.heritage = Heritage()
+        #: The engines whose import activates dlpatch.
+        self.armed_engines: list[str] = []
+        #: Set while patches depend on the vendor, which a change of DLPATCH_VENDOR then no longer moves.
+        self.vendor_is_fixed = False
+        self.is_relaying = False
+        self._inherited_modules: dict[str, tuple[str, list[str]]] = {}
+
+    def inherit(self, inherited: Heritage) -> None:
+        self.heritage = inherited
+        self.is_relaying = True
+        self._inherited_modules = dict(inherited.modules)
+
+    def engines(self) -> list[str]:
+        """Every engine for which a pack is known."""
+        inherited = (engine for _, engines in self._inherited_modules.values() for engine in engines)
+        return sorted({*discovery.adapters(), *(pack.engine for pack in registry.packs()), *inherited})
+
+    def load_packs(self, engine: str | None) -> None:
+        """Imports the requested packs, and those inherited for this engine. Raises `DlpatchError`."""
+        for module, (file, engines) in self._inherited_modules.items():
+            if engine in engines:
+                discovery.load_module(module, "the parent process", file)
+        inherited = {module.lower() for module in self._inherited_modules}
+        for module, asker in discovery.requested_modules().items():
+            if module.lower() not in inherited:
+                discovery.load_module(module, asker)
+
+    def check_patterns(self) -> None:
+        from dlpatch.core import switches
+
+        # A pack that imports its engine has not declared its patches yet.
+        if not any(map(is_importing, [*settings.items("DLPATCH_PACKS"), *self._inherited_modules])):
+            self.heritage.patterns = switches.check_patterns(self.heritage.patterns)
+
+    def choice(self) -> Choice:
+        """The vendor of this process, chosen once. Raises `VendorError`."""
+        from dlpatch.vendors import registry as vendors
+
+        variable = settings.value("DLPATCH_VENDOR")
+        has_changed = variable != self.heritage.vendor_variable and not self.vendor_is_fixed
+        if self.heritage.vendor is None or has_changed:
+            self.set_choice(vendors.choose())
+        assert self.heritage.vendor is not None
+        return vendors.Choice(*self.heritage.vendor)
+
+    def choice_for(self, engine: str) -> Choice:
+        """Like `choice`, but a device that cannot be told does not stop patches that are for any device."""
+        from dlpatch.vendors import registry as vendors
+
+        try:
+            return self.choice()
+        except VendorError as error:
+            patches = [patch for pack in registry.packs(engine) for patch in pack.patches]
+            matters = engine in discovery.adapters() or any(patch.condition.vendors for patch in patches)
+            if matters or settings.value("DLPATCH_VENDOR"):
+                raise
+            return vendors.Choice(vendors.NONE, False, str(error))
+
+    def set_choice(self, choice: Choice | None) -> None:
+        self.heritage.vendor = None if choice is None else (choice.name, choice.named, choice.why)
+        self.heritage.vendor_variable = settings.value("DLPATCH_VENDOR")
+
+    def bequest(self) -> Heritage:
+        """The heritage, brought up to date with the packs that are declared now."""
+        modules = {name: (file, list(engines)) for name, (file, engines) in self._inherited_modules.items()}
+        for module, engine in registry.declaring_modules():
+            if registry.can_travel(module) and not registry.is_built_in(module):
+                file = os.path.abspath(str(sys.modules[module].__file__))
+                engines = modules.setdefault(module, (file, []))[1]
+                engines.extend({engine} - set(engines))
+        self.heritage.modules = modules
+        self.heritage.engines = [engine for engine in self.engines() if self.heritage.is_armed(engine)]
+        return self.heritage
+
+    def publish(self, *, has_active_engine: bool) -> bool:
+        """Exports the heritage if a child could have use for it, and else leaves the environment clean."""
+        self.armed_engines = list(self.bequest().engines)
+        self.vendor_is_fixed = has_active_engine
+        is_needed = has_active_engine or any(
+            engine not in discovery.adapters() or locate(engine) is not None for engine in self.armed_engines
+        )
+        # A launcher may stand between two processes that have the engine, and lack it itself.
+        if is_needed or (self.is_relaying and self.heritage.armed):
+            heritage.export(self.heritage)
+        else:
+            heritage.unexport()
+        return is_needed

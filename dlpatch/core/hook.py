@@ -1,0 +1,190 @@
+"""Tells a listener when modules begin and end their import.
+
+wrapt's post-import hooks are not used: they fire once, cannot be removed, and let a retried import pass.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, Protocol
+
+from dlpatch.core.modules import is_importing, loaded_spec
+
+__all__ = ["ImportHook", "Listener", "when_imported"]
+
+
+class Listener(Protocol):
+    def wants(self, name: str) -> bool: ...
+
+    def before_import(self, name: str) -> None:
+        """The module is about to run. An error fails its import."""
+
+    def after_import(self, name: str) -> None:
+        """The module has run. An error fails its import."""
+
+    def import_failed(self, name: str) -> None: ...
+
+
+class ImportHook:
+    """A finder that finds nothing itself, and wraps the loaders of the modules that the listener wants."""
+
+    belongs_to_dlpatch = True
+
+    def __init__(self, listener: Listener) -> None:
+        self.listener = listener
+        self._running: set[str] = set()
+        self._finishing: set[str] = set()
+        self._finding = threading.local()
+
+    def install(self) -> None:
+        if sys.meta_path[:1] != [self]:
+            sys.meta_path[:] = [self, *(finder for finder in sys.meta_path if finder is not self)]
+
+    def remove(self) -> None:
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+
+    def is_ready(self, name: str) -> bool:
+        """Whether the module's code has run to its end."""
+        if sys.modules.get(name) is None or name in self._running:
+            return False
+        return name in self._finishing or not is_importing(name) or _has_run(name)
+
+    def follow(self, name: str) -> None:
+        """Reports the end of an import that began before the listener wanted it."""
+        if name not in self._running and name not in self._finishing and not _has_run(name):
+            when_imported(name, self._finish)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        # Other hooks that ask the rest of the finders come back to this one.
+        if not self.listener.wants(name) or name in vars(self._finding):
+            return None
+        setattr(self._finding, name, True)
+        try:
+            for finder in list(sys.meta_path):
+                spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+                if spec is not None:
+                    if spec.loader is None or hasattr(spec.loader, "exec_module"):
+                        spec.loader = _Loader(self, spec)  # type: ignore[assignment]
+                    return spec
+        finally:
+            delattr(self._finding, name)
+        return None
+
+    def run(self, name: str, loader: Any, module: ModuleType) -> None:
+        self._running.add(name)
+        try:
+            if loader is not None:
+                loader.exec_module(module)
+        except BaseException:
+            self._running.discard(name)
+            self.listener.import_failed(name)
+            raise
+        self._running.discard(name)
+        self._finish(name)
+
+    def _finish(self, name: str) -> None:
+        parent_name, _, child = name.rpartition(".")
+        parent = getattr(sys.modules.get(parent_name), "__dict__", {})
+        # Builders may spell the module `package.child`, which Python binds only after this returns.
+        binds = name in sys.modules and child not in parent
+        if binds:
+            parent[child] = sys.modules[name]
+        self._finishing.add(name)
+        try:
+            self.listener.after_import(name)
+        except BaseException:
+            if binds:
+                parent.pop(child, None)
+            self.listener.import_failed(name)
+            raise
+        else:
+            if is_importing(name):
+                loaded_spec(name)._dlpatch_has_run = True  # type: ignore[union-attr]
+        finally:
+            self._finishing.discard(name)
+
+
+def _has_run(name: str) -> bool:
+    """True in the moment between our return and Python's clearing of its own mark, as other threads see it."""
+    return hasattr(loaded_spec(name), "_dlpatch_has_run")
+
+
+class _Loader:
+    """Stands in for a spec's loader until the module runs, and leaves no trace after."""
+
+    def __init__(self, hook: ImportHook, spec: ModuleSpec) -> None:
+        self._hook = hook
+        self._spec = spec
+        self._loader: Any = spec.loader
+        self._announced = False
+        self._imported_meanwhile: ModuleSpec | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_loader"), name)
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        # Announced here, before the module is in sys.modules, so that a pack may import the engine.
+        before = sys.modules.get(spec.name)
+        self._announced = True
+        self._hook.listener.before_import(spec.name)
+        if sys.modules.get(spec.name) is not before:
+            self._imported_meanwhile = loaded_spec(spec.name)
+            return sys.modules[spec.name]
+        if self._loader is not None:
+            return self._loader.create_module(spec)  # type: ignore[no-any-return]
+        # Python makes a namespace package's loader along with its module.
+        outer, spec.loader = spec.loader, None
+        module = importlib.util.module_from_spec(spec)
+        self._loader, spec.loader = spec.loader, outer
+        return module
+
+    def exec_module(self, module: ModuleType) -> None:
+        if self._imported_meanwhile is not None:
+            module.__spec__ = self._imported_meanwhile
+            return
+        if not self._announced:
+            self._hook.listener.before_import(self._spec.name)
+        if self._spec.loader is self:
+            self._spec.loader = self._loader
+        if vars(module).get("__loader__") is self:
+            module.__loader__ = self._loader
+        self._hook.run(self._spec.name, self._loader, module)
+
+
+def when_imported(name: str, callback: Callable[[str], None]) -> bool:
+    """Calls back when an import that is under way succeeds; an error fails it. False if none is under way.
+
+    The loader is running already, so the one event left is importlib's clearing of `_initializing`.
+    """
+    spec = loaded_spec(name)
+    if spec is None or not is_importing(name):
+        return False
+    if "_dlpatch_callbacks" not in vars(spec):
+        vars(spec)["_dlpatch_callbacks"] = []
+        spec.__class__ = type(type(spec).__name__, (type(spec),), {"__setattr__": _notice_the_end})
+    callbacks = vars(spec).get("_dlpatch_callbacks", [])
+    if callback not in callbacks:
+        callbacks.append(callback)
+    return True
+
+
+def _notice_the_end(spec: Any, attribute: str, value: object) -> None:
+    object.__setattr__(spec, attribute, value)
+    if attribute != "_initializing" or value:
+        return
+    object.__setattr__(spec, "__class__", type(spec).__base__)
+    callbacks = vars(spec).pop("_dlpatch_callbacks")
+    if spec.name in sys.modules:
+        try:
+            for callback in callbacks:
+                callback(spec.name)
+        except BaseException:
+            sys.modules.pop(spec.name, None)
+            raise

@@ -1,0 +1,79 @@
+"""What can be told about a module without importing it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib.machinery import FileFinder, ModuleSpec, PathFinder
+
+__all__ = ["import_root", "is_importing", "locate", "within"]
+
+
+def within(module: str, package: str) -> bool:
+    return module == package or module.startswith(package + ".")
+
+
+def loaded_spec(name: str) -> ModuleSpec | None:
+    """The spec of an imported module, read so that a lazy module stays asleep."""
+    try:
+        spec = object.__getattribute__(sys.modules.get(name), "__spec__")
+    except AttributeError:
+        return None
+    return spec if isinstance(spec, ModuleSpec) else None
+
+
+def is_importing(name: str) -> bool:
+    """Whether the module's first execution has begun and not ended."""
+    return bool(getattr(loaded_spec(name), "_initializing", False))
+
+
+def locate(name: str) -> ModuleSpec | None:
+    """Finds a module. Unlike `importlib.util.find_spec`, it imports no parent package."""
+    if name in sys.modules:
+        module = sys.modules[name]
+        return None if module is None else loaded_spec(name) or ModuleSpec(name, None)
+    parent = name.rpartition(".")[0]
+    if not parent:
+        return _find(name, None)
+    if parent in sys.modules:
+        path = getattr(sys.modules[parent], "__path__", None)
+    else:
+        path = getattr(locate(parent), "submodule_search_locations", None)
+    return None if path is None else _find(name, list(path))
+
+
+def _find(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    for finder in list(sys.meta_path):
+        if getattr(finder, "belongs_to_dlpatch", False) or not hasattr(finder, "find_spec"):
+            continue
+        try:
+            spec = finder.find_spec(name, path)
+        except KeyError:
+            if finder is not PathFinder:
+                raise
+            # PathFinder looks a namespace package's parent up in sys.modules, where it is not yet.
+            spec = _namespace(name, path or ())
+        if spec is not None:
+            return spec
+    return None
+
+
+def _namespace(name: str, path: Sequence[str]) -> ModuleSpec:
+    spec = ModuleSpec(name, None, is_package=True)
+    portions = (FileFinder(entry).find_spec(name) for entry in path)
+    spec.submodule_search_locations = [
+        folder for portion in portions if portion for folder in portion.submodule_search_locations or ()
+    ]
+    return spec
+
+
+def import_root(module: str, file: str | None) -> str | None:
+    """The entry of `sys.path` under which the module would be found at this file."""
+    if file is None:
+        return None
+    root = os.path.abspath(file)
+    is_package = os.path.basename(root).startswith("__init__.")
+    for _ in range(module.count(".") + 1 + is_package):
+        root = os.path.dirname(root)
+    return root

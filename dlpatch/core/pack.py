@@ -1,0 +1,216 @@
+"""`Pack`: the decorators with which patches are declared."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
+
+from dlpatch.core import registry
+from dlpatch.core.errors import DeclarationError, suggestion
+from dlpatch.core.patch import Condition, Kind, ModelRegistry, Patch, Target, Undo, Watch
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["Pack"]
+
+Declared = TypeVar("Declared")
+Register = TypeVar("Register", bound=Callable[[Any, str, str], Undo])
+
+
+class Options(TypedDict, total=False):
+    """What every kind of patch takes beside its target and reason."""
+
+    #: The engine's releases, such as ">=0.27,<0.35".
+    versions: str | None
+    vendors: Iterable[str] | None
+    #: Ranges of other distributions, or values of the vendor's facts.
+    requires: Mapping[str, str] | None
+    remove_when: str | None
+    #: Among the wrappers of one target, lower is outer.
+    order: int
+    #: False: off until named in DLPATCH_ENABLE. A callable is asked when patches are selected.
+    enabled: bool | Callable[[], bool]
+    #: Stands for the function's name in the id.
+    name: str
+
+
+class Pack:
+    """A named set of patches for one engine. Making one registers it.
+
+    `engine` is the import name of the distribution that activates and versions the pack. Every method
+    raises `DeclarationError` for a malformed declaration, and the decorators return what they were given.
+    """
+
+    def __init__(self, name: str, engine: str) -> None:
+        if not isinstance(name, str) or not name.replace("-", "_").isidentifier():
+            raise DeclarationError(f"{name!r} is not a pack name; use letters, digits, '_' and '-'")
+        if not isinstance(engine, str) or not all(part.isidentifier() for part in engine.split(".")):
+            raise DeclarationError(f"pack {name}: engine={engine!r} is not an import name such as 'vllm'")
+        declaring = _declaring_namespace()
+        self.name = name
+        self.engine = engine
+        self.module: str = declaring.get("__name__", "__main__")
+        self.file: str | None = declaring.get("__file__")
+        self.patches: list[Patch] = []
+        self.watches: list[Watch] = []
+        self.registries: list[ModelRegistry] = []
+        registry.register(self)
+
+    def __repr__(self) -> str:
+        return f"Pack({self.name!r}, engine={self.engine!r})"
+
+    def wrap(self, target: str, *, reason: str, **options: Unpack[Options]) -> Callable[[Declared], Declared]:
+        """Runs `function(original, *arguments)` in place of a function, method or property getter."""
+        return self._decorator("wrap", Target.parse(target), reason, options)
+
+    def replace(
+        self, target: str, *, reason: str, **options: Unpack[Options]
+    ) -> Callable[[Declared], Declared]:
+        """Puts the decorated function or class in the target's place."""
+        return self._decorator("replace", Target.parse(target), reason, options)
+
+    def build(
+        self, target: str, *, reason: str, **options: Unpack[Options]
+    ) -> Callable[[Declared], Declared]:
+        """Puts `function(original)` in the target's place, once the target's module is imported."""
+        return self._decorator("build", Target.parse(target), reason, options)
+
+    def add(self, target: str, *, reason: str, **options: Unpack[Options]) -> Callable[[Declared], Declared]:
+        """Gives a module or class a new name. It is an error if the name exists."""
+        return self._decorator("add", Target.parse(target), reason, options)
+
+    def setup(
+        self, subject: str, *, reason: str, **options: Unpack[Options]
+    ) -> Callable[[Declared], Declared]:
+        """Calls the function just before the engine is imported. It may return a callable that undoes it.
+
+        Provisional. `subject` is what reports show as the target.
+        """
+        return self._decorator("setup", Target(subject), reason, options)
+
+    def model(
+        self, architecture: str, implementation: str, *, reason: str, **options: Unpack[Options]
+    ) -> None:
+        """Adds an architecture, or overrides the engine's class for one, with a lazy `module:Class`."""
+        Target.parse(implementation)
+        if not isinstance(architecture, str) or not architecture.strip():
+            raise DeclarationError(f"pack {self.name}: {architecture!r} is not the name of an architecture")
+        name = options.get("name", architecture)
+        self._declare("model", Target(architecture), implementation, name, reason, options)
+
+    def model_registry(self, target: str, *, versions: str | None = None) -> Callable[[Register], Register]:
+        """Declares how models reach the engine: `register(registry, architecture, implementation) -> undo`.
+
+        Provisional. `registry` is the object that `target` names.
+        """
+        parsed, condition = Target.parse(target), _condition(versions, None, None)
+
+        def declare(register: Register) -> Register:
+            self.registries.append(ModelRegistry(parsed, register, condition))
+            return register
+
+        return declare
+
+    def watch(self, target: str, *, versions: str | None = None, reason: str = "") -> None:
+        """Makes a name a seam, so that a change in its code counts as drift."""
+        self.watches.append(Watch(Target.parse(target), _condition(versions, None, None), reason))
+
+    def _decorator(
+        self, kind: Kind, target: Target, reason: str, options: Options
+    ) -> Callable[[Declared], Declared]:
+        def declare(declared: Declared) -> Declared:
+            inner = _undecorated(declared)
+            name = options.get("name", getattr(inner, "__name__", None))
+            if not callable(inner) or not name:
+                raise DeclarationError(
+                    f"pack {self.name}: the patch of {target} is {declared!r}; expected a function or class "
+                    "with a name. Decorate one, or pass name="
+                )
+            self._declare(
+                kind, target, declared if kind in ("add", "replace") else inner, name, reason, options
+            )
+            return declared
+
+        return declare
+
+    def _declare(
+        self, kind: Kind, target: Target, function: object, name: str, reason: str, options: Options
+    ) -> None:
+        patch_id = f"{self.name}.{name}"
+        module = _declaring_namespace().get("__name__", self.module)
+        try:
+            _check(reason, options)
+            patch = Patch(
+                id=patch_id,
+                kind=kind,
+                target=target,
+                function=function,
+                engine=self.engine,
+                module=module,
+                reason=reason,
+                condition=_condition(
+                    options.get("versions"), options.get("vendors"), options.get("requires")
+                ),
+                remove_when=options.get("remove_when"),
+                order=options.get("order", 0),
+                enabled=options.get("enabled", True),
+            )
+            registry.add_patch(self, patch)
+        except DeclarationError as error:
+            raise DeclarationError(f"cannot declare {patch_id} for {target}: {error}") from None
+
+
+def _declaring_namespace() -> dict[str, Any]:
+    """The globals of the code that called into this module."""
+    frame = sys._getframe(1)
+    while frame.f_globals is globals() and frame.f_back:
+        frame = frame.f_back
+    return frame.f_globals
+
+
+def _undecorated(declared: object) -> object:
+    if isinstance(declared, property):
+        return declared.fget
+    return declared.__func__ if isinstance(declared, (staticmethod, classmethod)) else declared
+
+
+def _check(reason: str, options: Options) -> None:
+    known = Options.__annotations__
+    for option in options:
+        if option not in known:
+            raise DeclarationError(f"unknown option {option}{suggestion(option, known)}")
+    if not isinstance(reason, str) or not reason.strip():
+        raise DeclarationError("reason= must say why the patch exists")
+    if not isinstance(options.get("order", 0), (int, float)):
+        raise DeclarationError(f"order={options['order']!r} is not a number")
+    enabled = options.get("enabled", True)
+    if not isinstance(enabled, bool) and not callable(enabled):
+        raise DeclarationError(f"enabled={enabled!r} is neither a bool nor a callable")
+
+
+def _condition(
+    versions: str | None, vendors: Iterable[str] | None, requires: Mapping[str, str] | None
+) -> Condition:
+    if versions is vendors is requires is None:
+        return Condition()
+    from dlpatch.core.versions import VersionRange
+
+    names = None if vendors is None else (vendors,) if isinstance(vendors, str) else tuple(vendors)
+    if versions is not None and not isinstance(versions, str):
+        raise DeclarationError(f"versions={versions!r} is not a range such as '>=0.27,<0.35'")
+    if names is not None and not (names and all(isinstance(name, str) for name in names)):
+        raise DeclarationError(f"vendors={vendors!r} names no vendor; leave it out to mean every vendor")
+    if not isinstance(requires or {}, Mapping):
+        raise DeclarationError(f"requires={requires!r} is not a mapping such as {{'torch': '<2.9'}}")
+    for name, wanted in (requires or {}).items():
+        if not isinstance(wanted, str):
+            raise DeclarationError(f"requires[{name!r}] is {wanted!r}; expected a string")
+        if wanted.lstrip().startswith(("<", ">", "~")):
+            VersionRange(wanted)
+    return Condition(
+        None if versions is None else VersionRange(versions),
+        None if names is None else tuple(name.strip().lower() for name in names),
+        dict(requires or {}),
+    )

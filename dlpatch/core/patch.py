@@ -1,0 +1,89 @@
+"""What a pack declares, as data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from dlpatch.core.errors import DeclarationError
+
+if TYPE_CHECKING:
+    from packaging.version import Version
+
+    from dlpatch.core.versions import VersionRange
+
+__all__ = ["Condition", "Kind", "ModelRegistry", "Patch", "Target", "Undo", "Watch"]
+
+Kind = Literal["wrap", "replace", "build", "add", "setup", "model"]
+Undo = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Target:
+    """`module:attribute.path`. The subject of a setup or a model has no path."""
+
+    module: str
+    path: str = ""
+
+    @classmethod
+    def parse(cls, text: object) -> Target:
+        module, _, path = text.partition(":") if isinstance(text, str) else ("", "", "")
+        names = [*module.split("."), *path.split(".")]
+        if not all(name.isidentifier() for name in names):
+            raise DeclarationError(f"{text!r} is not a target; expected 'module:attribute.path'")
+        return cls(module, path)
+
+    def __str__(self) -> str:
+        return f"{self.module}:{self.path}" if self.path else self.module
+
+
+@dataclass(frozen=True)
+class Condition:
+    """The cells of the matrix in which a declaration holds."""
+
+    versions: VersionRange | None = None
+    vendors: tuple[str, ...] | None = None
+    requires: Mapping[str, str] = field(default_factory=dict)
+
+    def admits(self, version: str | Version) -> bool:
+        """Whether this release of the engine is in range, whatever the vendor."""
+        return self.versions is None or version in self.versions
+
+
+@dataclass(frozen=True, eq=False)
+class Patch:
+    id: str
+    kind: Kind
+    target: Target
+    #: What was decorated; for a model, its `module:Class`.
+    function: Any
+    engine: str
+    #: The module that holds the declaration.
+    module: str
+    reason: str
+    condition: Condition = field(default_factory=Condition)
+    remove_when: str | None = None
+    order: int = 0
+    enabled: bool | Callable[[], bool] = True
+
+    @property
+    def is_action(self) -> bool:
+        """Whether it does something that is undone later, rather than setting an attribute."""
+        return self.kind in ("setup", "model")
+
+
+@dataclass(frozen=True)
+class Watch:
+    target: Target
+    condition: Condition
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class ModelRegistry:
+    """How an engine learns of a model class."""
+
+    target: Target
+    register: Callable[[Any, str, str], Undo]
+    condition: Condition

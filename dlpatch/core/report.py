@@ -1,0 +1,74 @@
+"""What `apply` and `status` return."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+__all__ = ["EngineRecord", "PatchRecord", "Report", "State"]
+
+State = Literal["applied", "pending", "skipped", "failed"]
+
+
+@dataclass(frozen=True)
+class PatchRecord:
+    id: str
+    target: str
+    state: State
+    #: Why the patch is in that state.
+    detail: str
+
+
+@dataclass(frozen=True)
+class EngineRecord:
+    name: str
+    #: None: it is not installed, or nothing states its version.
+    version: str | None
+    #: Which layer drives the device.
+    driver: str
+
+
+@dataclass
+class Report:
+    """`print` it for a table, or take `to_dict()` for JSON."""
+
+    patches: list[PatchRecord] = field(default_factory=list)
+    #: None: it could not be chosen, and `errors` says why.
+    vendor: str | None = None
+    vendor_detail: str = ""
+    engines: list[EngineRecord] = field(default_factory=list)
+    #: Of dlpatch, Python and torch, and the vendor's facts.
+    versions: dict[str, str] = field(default_factory=dict)
+    #: Each has an `op` that ran on the reference, and the `reason`.
+    fallbacks: list[dict[str, str]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        heading = [
+            (
+                "vendor",
+                f"{self.vendor or 'unknown'}" + (f" ({self.vendor_detail})" if self.vendor_detail else ""),
+            ),
+            ("versions", ", ".join(f"{name} {version}" for name, version in self.versions.items())),
+            *((e.name, f"{e.version}: {e.driver}" if e.version else e.driver) for e in self.engines),
+        ]
+        sections = [_table(heading)]
+        if self.patches:
+            rows = [(patch.id, patch.state, patch.target, patch.detail) for patch in self.patches]
+            sections.append(_table([("PATCH", "STATE", "TARGET", "DETAIL"), *rows]))
+        if self.fallbacks:
+            rows_of_two = [(fallback["op"], fallback["reason"]) for fallback in self.fallbacks]
+            sections.append(_table([("FALLBACK", "REASON"), *rows_of_two]))
+        notes = [*(f"warning: {line}" for line in self.warnings), *(f"error: {line}" for line in self.errors)]
+        return "\n\n".join(filter(None, [*sections, "\n".join(notes)]))
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
+    return "\n".join(line.rstrip() for line in lines)

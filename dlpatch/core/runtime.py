@@ -1,0 +1,283 @@
+"""The state of this process: which engines are armed, and what happens as their modules are imported."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from dlpatch.core import announcements, launchers, registry
+from dlpatch.core.errors import DlpatchError, PatchError
+from dlpatch.core.family import Family
+from dlpatch.core.hook import ImportHook, when_imported
+from dlpatch.core.modules import is_importing, within
+from dlpatch.core.settings import logger
+
+if TYPE_CHECKING:
+    from dlpatch.core.pack import Pack
+    from dlpatch.core.patcher import Patcher
+    from dlpatch.core.selection import Selection
+
+__all__ = ["Runtime", "runtime"]
+
+_LOCK_PATIENCE_SECONDS = 30
+
+
+class Runtime:
+    def __init__(self) -> None:
+        self.family = Family()
+        self.hook = ImportHook(self)
+        #: What applies to each active engine.
+        self.selections: dict[str, Selection] = {}
+        #: The last error of each engine's activation or patches.
+        self.failures: dict[str, list[DlpatchError]] = {}
+        #: The command line examines packs and engines, and patches nothing in itself.
+        self.is_passive = False
+        # The selections to go back to: a pack that is declared late counts only once it has proved sound.
+        self._settled: dict[str, Selection] = {}
+        self._begun: set[str] = set()
+        self._stale: set[str] = set()
+        # An engine may swallow an error; these make it surface again, by module and by engine.
+        self._swallowed: dict[str, DlpatchError] = {}
+        self._fatal: dict[str, DlpatchError] = {}
+        self._watched: set[str] = set()
+        self._selecting = 0
+        self._patcher: Patcher | None = None
+        self._lock = threading.RLock()
+        os.register_at_fork(after_in_child=self._renew_lock)
+        registry.listeners.append(self._declared)
+
+    @property
+    def patcher(self) -> Patcher:
+        if self._patcher is None:
+            from dlpatch.core.patcher import Patcher
+
+            self._patcher = Patcher(self.hook.is_ready)
+        return self._patcher
+
+    def activate(self, engine: str, *, begins: bool = False, tentative: bool = False) -> None:
+        """Selects the engine's patches anew and applies those that can be. On an error, nothing of it stays."""
+        with self._locked():
+            was_begun = engine in self._begun
+            try:
+                self.selections[engine] = selection = self._select(engine, tentative)
+                if begins or engine in sys.modules:
+                    self._begun.add(engine)
+                self._follow_imports()
+                self._stale.discard(engine)
+                self.patcher.reconcile(self._live())
+            except BaseException as error:
+                self._roll_back(engine, was_begun, error)
+                raise
+            self.failures.pop(engine, None)
+            self._fatal.pop(engine, None)
+            if not tentative:
+                self._settled[engine] = selection
+            announcements.announce(selection, self.family.heritage.said)
+            self.publish()
+
+    def deactivate(self, engine: str) -> None:
+        with self._locked():
+            for table in (self.selections, self._settled, self.failures, self._fatal):
+                table.pop(engine, None)
+            self._swallowed.clear()
+            self._begun.discard(engine)
+            self._stale.discard(engine)
+            if self._patcher is not None:
+                self._patcher.withdraw(self._live())
+
+    def publish(self, *, keep_hook: bool = True) -> None:
+        """Brings the import hook and what children inherit in line with the armed engines."""
+        is_needed = self.family.publish(has_active_engine=bool(self.selections))
+        launchers.reach_children(is_needed)
+        if is_needed or (keep_hook and self.family.heritage.armed):
+            self.hook.install()
+        else:
+            self.hook.remove()
+
+    @contextlib.contextmanager
+    def selecting(self) -> Iterator[None]:
+        """While packs load, their declarations and their imports of an engine activate nothing."""
+        with self._locked():
+            self._selecting += 1
+            try:
+                yield
+            finally:
+                self._selecting -= 1
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Takes back the activations inside it, also those that succeeded, if it ends in an error."""
+        with self._locked():
+            settled, begun = dict(self._settled), set(self._begun)
+            try:
+                yield
+            except BaseException:
+                self._stale.update(self.selections)
+                self._settled, self.selections, self._begun = settled, dict(settled), begun
+                self._restore()
+                self.publish()
+                raise
+
+    def raise_if_fatal(self, engine: str) -> None:
+        if engine in self._fatal:
+            raise self._fatal[engine]
+
+    def wants(self, name: str) -> bool:
+        return name in self._watched or name in launchers.MODULES or bool(self._engines_of(name))
+
+    def before_import(self, name: str) -> None:
+        for engine in self._engines_of(name):
+            self.raise_if_fatal(engine)
+            if engine not in self._begun or engine in self._stale:
+                with self._locked():
+                    if not self._selecting and (engine not in self._begun or engine in self._stale):
+                        self.activate(engine, begins=True)
+
+    def after_import(self, name: str) -> None:
+        if name in launchers.MODULES:
+            launchers.imported(name)
+        if name in self._swallowed:
+            raise self._swallowed.pop(name)
+        if self._patcher is None:
+            return
+        self._patcher.sites.rebind_aliases(name)
+        if name in self._watched:
+            with self._locked():
+                self._patcher.sites.forget(name)
+                try:
+                    self._patcher.reconcile(self._live())
+                except BaseException as error:
+                    self._patch_failed(name, error)
+                    raise
+                self._clear_mended_failures()
+
+    def import_failed(self, name: str) -> None:
+        self._swallowed.pop(name, None)
+
+    def _select(self, engine: str, tentative: bool) -> Selection:
+        from dlpatch.core import remote, selection
+
+        with self.selecting():
+            self.family.load_packs(engine)
+            result = selection.select(engine, self.family.choice_for(engine))
+            if not tentative:
+                self.family.check_patterns()
+            remote.check_against_driver(result, self.family.heritage)
+            selection.check(result)
+            return result
+
+    def _roll_back(self, engine: str, was_begun: bool, error: BaseException) -> None:
+        if isinstance(error, DlpatchError):
+            self.failures[engine] = [error]
+        self._stale.add(engine)
+        self.selections.pop(engine, None)
+        if engine in self._settled:
+            self.selections[engine] = self._settled[engine]
+        if not was_begun:
+            self._begun.discard(engine)
+        self._restore()
+
+    def _restore(self) -> None:
+        if self._patcher is not None:
+            self._patcher.withdraw(self._live())
+            # Brings back what the failed selection had dropped. A patch that was failing before still fails.
+            try:
+                self._patcher.reconcile(self._live())
+            except PatchError as again:
+                self._withdraw_failed(again, None)
+
+    def _patch_failed(self, module: str, error: BaseException) -> None:
+        self._withdraw_failed(error, module)
+        if not isinstance(error, PatchError):
+            return
+        for selection in self._live():
+            failed = [patch for patch in selection.patches if patch.id in error.patch_ids]
+            if not failed:
+                continue
+            self.failures.setdefault(selection.engine, []).append(error)
+            if selection.drives and any(registry.is_built_in(patch.module) for patch in failed):
+                self._fatal[selection.engine] = error
+            for name in list(sys.modules):
+                if name != module and within(name, selection.engine) and not self.hook.is_ready(name):
+                    self._swallowed[name] = error
+
+    def _withdraw_failed(self, error: BaseException, module: str | None) -> None:
+        ids = getattr(error, "patch_ids", ())
+        doomed = [
+            patch
+            for selection in self._live()
+            for patch in selection.patches
+            if patch.id in ids or (module is not None and selection.waits_for(patch) == module)
+        ]
+        self.patcher.withdraw(self._live(), without=doomed)
+
+    def _clear_mended_failures(self) -> None:
+        for engine in self.failures.keys() & self.selections.keys():
+            held = {patch.id for patch in self.selections[engine].patches if self.patcher.holds(patch)}
+            self.failures[engine] = [
+                error
+                for error in self.failures[engine]
+                if not held.issuperset(getattr(error, "patch_ids", [""]))
+            ]
+
+    def _declared(self, pack: Pack, module: str) -> None:
+        if self._selecting or self.is_passive or not self.family.heritage.is_armed(pack.engine):
+            return
+        if registry.is_built_in(module) and pack.engine not in self.selections:
+            return
+        self._stale.add(pack.engine)
+        self.publish()
+        if pack.engine not in sys.modules and pack.engine not in self.selections:
+            return
+        # A pack is applied whole, when the module that declares it has run.
+        if not when_imported(pack.module if is_importing(pack.module) else module, self._apply_late):
+            self._apply_late(module)
+
+    def _apply_late(self, module: str) -> None:
+        for engine in sorted(self._stale):
+            if self.family.heritage.is_armed(engine) and (engine in sys.modules or engine in self.selections):
+                try:
+                    self.activate(engine, tentative=True)
+                except DlpatchError as error:
+                    # `apply` and the engine's next import raise it; the pack's own import is not at fault.
+                    logger.error("the patches that %s declares are not applied: %s", module, error)
+
+    def _follow_imports(self) -> None:
+        self._watched = {
+            module
+            for selection in self.selections.values()
+            for module in map(selection.waits_for, selection.patches)
+            if module is not None
+        } | self._watched
+        self.hook.install()
+        for name in list(sys.modules):
+            if is_importing(name) and self.wants(name):
+                self.hook.follow(name)
+
+    def _engines_of(self, module: str) -> list[str]:
+        return [engine for engine in self.family.armed_engines if within(module, engine)]
+
+    def _live(self) -> list[Selection]:
+        return [selection for engine, selection in self.selections.items() if engine in self._begun]
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        # The holder may be waiting to import a module that this thread is importing. Going on then is the
+        # same as the nested call that a single thread would make.
+        lock = self._lock
+        acquired = lock.acquire(timeout=_LOCK_PATIENCE_SECONDS)
+        try:
+            yield
+        finally:
+            if acquired:
+                lock.release()
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()
+
+
+runtime = Runtime()

@@ -1,0 +1,1 @@
+"""One adapter an engine: each maps its engine's seams onto `dlpatch.kernels`."""

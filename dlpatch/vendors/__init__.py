@@ -1,0 +1,1 @@
+"""Devices, with their kernels, limits and workarounds."""
