@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.kernels.limits import Limits
-from dlpatch.vendors.cpu import library
+from dlpatch.vendors.cpu import library, openmp
 from dlpatch.vendors.interface import Vendor
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ class CpuVendor(Vendor):
 
     def check(self) -> None:
         library.load()
+        openmp.survive_fork()
 
     def facts(self) -> Mapping[str, str]:
         native = library.load()
@@ -36,7 +37,7 @@ class CpuVendor(Vendor):
             yield f"every op runs the plain-torch reference, which is slow: {native.reason}"
 
     def limits(self) -> Limits:
-        return Limits(captures_graphs=False)
+        return Limits(captures_graphs=isinstance(library.load(), library.Library))
 
     def device(self) -> Device:
         from dlpatch.vendors.cpu.device import CpuDevice
@@ -44,7 +45,11 @@ class CpuVendor(Vendor):
         return CpuDevice()
 
     def kernels(self) -> Iterable[type[Op[Any]]]:
-        return ()
+        if isinstance(library.load(), library.Unavailable):
+            return ()
+        from dlpatch.vendors.cpu.kernels import KERNELS
+
+        return KERNELS
 
 
 vendor = CpuVendor()

@@ -6,7 +6,9 @@ import os
 
 import torch
 
+from dlpatch.kernels.graph import Graph
 from dlpatch.vendors.cpu import host
+from dlpatch.vendors.cpu.graph import CpuGraph
 from dlpatch.vendors.device import Device
 
 # The cache shares memory with everything else on the machine, so by default it takes little.
@@ -34,3 +36,6 @@ class CpuDevice(Device):
 
     def default_cache_bytes(self) -> int:
         return min(_LARGEST_DEFAULT_CACHE // self._local_ranks, int(self.memory()[0] * _SHARE_OF_FREE_MEMORY))
+
+    def new_graph(self) -> Graph:
+        return CpuGraph()

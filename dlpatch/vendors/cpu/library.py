@@ -9,17 +9,13 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from dlpatch import DlpatchError
+from dlpatch.core.errors import ConfigurationError
 
 PATH = Path(__file__).with_name("_kernels.so")
 #: From slowest to fastest, numbered as in native/api.c.
 ISAS = ("portable", "avx2", "avx512", "avx512_bf16")
 #: As in native/launch.h. A library built from other sources is not used.
 INTERFACE = 1
-
-
-class CpuSettingError(DlpatchError):
-    """DLPATCH_CPU_ISA names something that this machine cannot run."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +57,7 @@ def load() -> Library | Unavailable:
     runnable = [] if isinstance(functions, Unavailable) else runnable_isas(functions)
     if wanted and wanted not in runnable:
         cause = functions.reason if isinstance(functions, Unavailable) else "this machine cannot run it"
-        raise CpuSettingError(
+        raise ConfigurationError(
             f"DLPATCH_CPU_ISA={wanted}: {cause if wanted in ISAS else 'no such instruction set'}. "
             f"Unset it, or choose from: {', '.join([*runnable, 'none'])}."
         )

@@ -1,0 +1,100 @@
+"""Native launches for the small torch ops that engines run between kernels.
+
+Each takes the op's result tensor and its arguments, and returns None for a case that it does not cover.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dlpatch.vendors.cpu.launch import DTYPES, FLOATS, MAX_RANK, Kernel, header
+
+#: Settings and operands, as `launch.run` takes them.
+Launches = list[tuple[bytes, Sequence[Tensor]]]
+
+
+def _dense_rows(tensor: Tensor) -> bool:
+    return tensor.dim() == 0 or tensor.shape[-1] == 1 or tensor.stride(-1) == 1
+
+
+def _full_rank(tensor: Tensor) -> Tensor:
+    return tensor.view(*[1] * (MAX_RANK - tensor.dim()), *tensor.shape)
+
+
+def _copy(output: Tensor, source: Any, *_: Any, **__: Any) -> Launches | None:
+    if not isinstance(source, Tensor) or source.dtype not in DTYPES:
+        return None
+    if source.dtype != output.dtype and not (source.dtype in FLOATS and output.dtype in FLOATS):
+        return None
+    source = source.expand(output.shape)
+    if output.dim() > MAX_RANK or not (_dense_rows(source) and _dense_rows(output)):
+        return None
+    return [(header(Kernel.COPY), (_full_rank(source), _full_rank(output)))]
+
+
+def _copy_into(output: Tensor, _: Tensor, source: Any, non_blocking: bool = False) -> Launches | None:
+    return _copy(output, source)
+
+
+def _concatenate(output: Tensor, parts: Sequence[Tensor], dim: int = 0) -> Launches | None:
+    parts = [part for part in parts if part.numel()]
+    launches: Launches = []
+    for place, part in zip(output.split([part.shape[dim] for part in parts], dim), parts, strict=True):
+        copy = _copy(place, part)
+        if copy is None:
+            return None
+        launches += copy
+    return launches
+
+
+def _gather(output: Tensor, table: Tensor, index: Tensor, wraps: bool = False) -> Launches | None:
+    if table.dim() != 2 or table.dtype not in DTYPES or index.dtype not in (torch.int32, torch.int64):
+        return None
+    if not (_dense_rows(table) and index.is_contiguous() and output.is_contiguous()):
+        return None
+    return [(header(Kernel.GATHER, [wraps]), (table, output.view(-1, table.shape[1]), index.view(-1)))]
+
+
+def _embedding(output: Tensor, table: Tensor, index: Tensor, *_: Any, **__: Any) -> Launches | None:
+    return _gather(output, table, index)
+
+
+def _index_select(output: Tensor, table: Tensor, dim: int, index: Tensor) -> Launches | None:
+    return _gather(output, table, index) if dim == 0 else None
+
+
+def _index(output: Tensor, table: Tensor, indices: Sequence[Tensor]) -> Launches | None:
+    return _gather(output, table, indices[0], wraps=True) if len(indices) == 1 else None
+
+
+def _arithmetic(multiply: bool, output: Tensor, left: Any, right: Any, alpha: float = 1) -> Launches | None:
+    if alpha != 1 or output.dtype not in FLOATS or output.dim() > MAX_RANK or not _dense_rows(output):
+        return None
+    operands = []
+    for value in (left, right):
+        operand = value if isinstance(value, Tensor) else output.new_tensor(value, dtype=torch.float32)
+        if operand.dtype not in FLOATS or not _dense_rows(operand):
+            return None
+        operands.append(_full_rank(operand.expand(output.shape)))
+    return [(header(Kernel.ARITHMETIC, [multiply]), (*operands, _full_rank(output)))]
+
+
+MOVES: dict[str, Callable[..., Launches | None]] = {
+    "aten::clone": _copy,
+    "aten::_to_copy": _copy,
+    "aten::lift_fresh": _copy,
+    "aten::copy_": _copy_into,
+    "aten::cat": _concatenate,
+    "aten::embedding": _embedding,
+    "aten::index_select": _index_select,
+    "aten::index.Tensor": _index,
+    "aten::add.Tensor": partial(_arithmetic, False),
+    "aten::add_.Tensor": partial(_arithmetic, False),
+    "aten::mul.Tensor": partial(_arithmetic, True),
+    "aten::mul_.Tensor": partial(_arithmetic, True),
+}

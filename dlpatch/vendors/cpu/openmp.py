@@ -1,0 +1,32 @@
+"""The OpenMP runtime that torch has loaded. The kernels run on its threads."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from functools import cache
+from typing import Any
+
+_PAUSE_SOFTLY = 1
+
+
+def find(name: str) -> Any | None:
+    """The function that torch's own code would call, or None if torch is not loaded or has no OpenMP."""
+    extension = getattr(sys.modules.get("torch._C"), "__file__", None)
+    if extension is None:
+        return None
+    # A preloaded runtime wins over the one that torch links, as it does for torch.
+    return getattr(ctypes.CDLL(None), name, None) or getattr(ctypes.CDLL(extension), name, None)
+
+
+def _stop_threads() -> None:
+    pause = find("omp_pause_resource_all")
+    if pause is not None:
+        pause(_PAUSE_SOFTLY)
+
+
+@cache
+def survive_fork() -> None:
+    """Engines fork their workers, where GNU OpenMP would wait for ever on threads that the parent had."""
+    os.register_at_fork(before=_stop_threads)

@@ -1,0 +1,46 @@
+"""Adds the cpu vendor's native library to the build. Everything else is in pyproject.toml."""
+
+import runpy
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+
+VENDOR = Path("dlpatch/vendors/cpu")
+compiler = runpy.run_path(str(VENDOR / "compiler.py"))
+
+
+class BuildKernels(build_ext):
+    """Without a working compiler the installation goes on, and the reference ops run."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        return str(Path(*fullname.split(".")).with_suffix(".so"))
+
+    def run(self) -> None:
+        # Built beside the sources, so that installing a checkout again does not compile it again.
+        library = VENDOR / compiler["LIBRARY_NAME"]
+        try:
+            compiler["build"](library)
+        except compiler["BuildFailed"] as error:
+            print(f"warning: dlpatch is installed without its cpu kernels: {error}", file=sys.stderr)
+            self.extensions = []
+            return
+        if not self.inplace:
+            target = Path(self.build_lib, library)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            self.copy_file(str(library), str(target))
+
+
+class AnyPythonWheel(bdist_wheel):
+    """The library is loaded by ctypes, so one wheel serves every Python."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    ext_modules=[Extension("dlpatch.vendors.cpu._kernels", sources=[], optional=True)],
+    cmdclass={"build_ext": BuildKernels, "bdist_wheel": AnyPythonWheel},
+)

@@ -1,0 +1,90 @@
+"""Seeded shapes on both sides of every tile, vector, chunk and block size of the native kernels."""
+
+import random
+
+import torch
+
+from dlpatch.kernels import contracts as ops
+from dlpatch.kernels.conformance.call import Call
+from dlpatch.kernels.conformance.inputs import Inputs
+from dlpatch.kernels.limits import Limits
+
+TOKENS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 17, 24, 25, 33, 48, 49, 97, 193, 289, 600)
+
+
+def linear(make, pick):
+    for tokens in TOKENS:
+        width, out = pick((1, 15, 32, 63, 129, 256, 258, 515)), pick((1, 3, 31, 32, 33, 64, 70))
+        spec = ops.LinearSpec(dtype=make.dtype, in_features=width, out_features=out)
+        x, bias = make.normal(tokens, width), pick((None, make.normal(out)))
+        yield ops.Linear, spec, {"x": x, "weight": make.normal(out, width), "bias": bias}
+        packed = make.integers(-128, 127, out, width, dtype=torch.int8), torch.rand(out) / 50 + 0.01
+        yield ops.W8A8Linear, spec, {"x": x, "packed": packed, "bias": bias}
+
+        group, groups = pick((32, 64, 96, 160)), pick((1, 2, 5))
+        spec = ops.W4A16Spec(dtype=make.dtype, in_features=group * groups, out_features=out, group_size=group)
+        nibbles = (make.integers(0, 15, out, n, dtype=torch.uint8) for n in (group * groups, groups))
+        packed = *nibbles, make.normal(out, groups, scale=0.05)
+        yield (
+            ops.W4A16Linear,
+            spec,
+            {"x": make.normal(tokens, group * groups), "packed": packed, "bias": bias},
+        )
+
+
+def attention(make, pick):
+    for group in (1, 2, 3, 4, 5, 7, 16, 50):
+        kv_heads, dim, block_size = pick((1, 2)), pick((1, 7, 32, 72, 130)), pick((1, 3, 16, 128))
+        lengths = [(pick((0, 31, 64, 200)), pick((1, 1, 2, 17, 65))) for _ in range(3)] + [
+            (pick((0, 333)), 1)
+        ]
+        spec = ops.AttentionSpec(
+            dtype=make.dtype,
+            heads=group * kv_heads,
+            kv_heads=kv_heads,
+            head_dim=dim,
+            scale=dim**-0.5,
+            sliding_window=pick((None, None, 1, 33, 100)),
+            soft_cap=pick((None, 50.0)),
+        )
+        batch = make.batch(lengths, block_size)
+        query, key, value = make.fused(len(batch.slots), (spec.heads, kv_heads, kv_heads), dim)
+        caches = {name: make.cache(batch, block_size, kv_heads, dim) for name in ops.PagedAttention.caches}
+        for cache in caches.values():
+            cache[cache == 100] = torch.nan
+        for row, length in zip(batch.block_table, batch.kv_lens, strict=True):
+            row[-(-length // block_size) :] = -7
+        yield ops.PagedAttention, spec, {"query": query, "key": key, "value": value, **caches, "batch": batch}
+
+        spec = ops.LatentAttentionSpec(dtype=make.dtype, heads=group, latent_dim=dim, rope_dim=6, scale=0.1)
+        queries = {"latent": make.normal(len(key), group, dim), "rope": make.normal(len(key), group, 6)}
+        arguments = {f"query_{name}": rows for name, rows in queries.items()}
+        for name, rows in queries.items():
+            arguments[f"{name}_cache"] = make.cache(batch, block_size, 1, rows.shape[-1])
+        yield ops.LatentAttention, spec, {**arguments, "batch": batch}
+
+
+def experts(make, pick):
+    for tokens, count in ((1, 1), (5, 3), (400, 2), (30, 40)):
+        top_k, hidden, inner = min(count, 2), pick((5, 64)), pick((9, 32))
+        local = (1, 2) if count == 3 else None
+        spec = ops.ExpertsSpec(
+            dtype=make.dtype, experts=count, hidden_size=hidden, intermediate_size=inner, local=local
+        )
+        arguments = {
+            "x": make.normal(tokens, hidden),
+            "weights": torch.rand(tokens, top_k),
+            "ids": make.shuffled(tokens, count)[:, :top_k].int(),
+            "gate_up": make.normal(len(spec.held), 2 * inner, hidden, scale=0.2),
+            "down": make.normal(len(spec.held), hidden, inner, scale=0.2),
+        }
+        yield ops.Experts, spec, arguments
+
+
+FAMILIES = (linear, attention, experts)
+
+
+def calls(family, dtype, seed=0):
+    torch.manual_seed(seed)
+    for contract, spec, arguments in family(Inputs(dtype, Limits()), random.Random(seed).choice):
+        yield Call(contract, spec, arguments, f"{len(next(iter(arguments.values())))} tokens")

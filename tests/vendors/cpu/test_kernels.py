@@ -1,0 +1,105 @@
+"""Every instruction set against the reference, on one thread and on several."""
+
+import threading
+
+import pytest
+import torch
+
+from dlpatch.kernels import contracts as ops
+from dlpatch.kernels.conformance.call import difference
+from dlpatch.kernels.conformance.cases import cases
+from dlpatch.kernels.limits import Limits
+from dlpatch.vendors.cpu.kernels import KERNELS
+from tests.vendors.cpu import ragged
+
+NATIVE = {kernel.name: kernel for kernel in KERNELS}
+DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+
+
+def native(contract, spec):
+    return NATIVE[contract.name](spec, Limits())
+
+
+@pytest.fixture
+def assert_match(isas, choose_isa):
+    def check(calls):
+        torch.set_num_threads(1)
+        expected = [(call, call.to("cpu").run(call.contract(call.spec, Limits()))) for call in calls]
+        assert expected
+        for isa in isas:
+            choose_isa(isa)
+            for threads in (1, 3):
+                for call, wanted in expected:
+                    placed = call.to("cpu")
+                    torch.set_num_threads(threads)
+                    actual = placed.run(native(call.contract, call.spec))
+                    torch.set_num_threads(1)
+                    error, problem = difference(actual, wanted)
+                    assert error <= call.tolerance, (isa, threads, call.label, call.spec, problem)
+
+    return check
+
+
+@DTYPES
+@pytest.mark.parametrize("name", ops.CONTRACTS)
+def test_the_cases_of_verify(name, dtype, assert_match):
+    assert_match(cases(ops.CONTRACTS[name], dtype, Limits()))
+
+
+@DTYPES
+@pytest.mark.parametrize("family", ragged.FAMILIES)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 6))])
+def test_ragged_shapes(family, dtype, seed, assert_match):
+    assert_match(ragged.calls(family, dtype, seed))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_rounding_is_torchs_for_every_16_bit_value(dtype, isas, choose_isa):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)[None]
+    if dtype == torch.bfloat16:  # the conversion instruction flushes subnormals
+        values = values[:, ~(values[0].abs() < 1e-35)]
+    norm = native(ops.AddRmsNorm, ops.NormSpec(dtype=dtype, size=values.shape[1], eps=1e-5))
+    for isa in isas:
+        choose_isa(isa)
+        _, total = norm(values * 0.37, values.clone(), values[0])
+        torch.testing.assert_close(total, values * 0.37 + values, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
+def test_activations_far_from_zero(activation, isas, choose_isa):
+    gates = torch.tensor([-1e4, -200, -88.5, -20, -1e-6, 0, 1e-6, 20, 88.5, 200, 1e4, torch.nan])
+    x = torch.cat((gates, torch.ones_like(gates)))[None]
+    spec = ops.ActivationSpec(dtype=torch.float32, size=len(gates), activation=activation)
+    for isa in isas:
+        choose_isa(isa)
+        expected = ops.GatedActivation(spec, Limits())(x)
+        torch.testing.assert_close(native(ops.GatedActivation, spec)(x), expected, equal_nan=True)
+
+
+def test_an_argument_passed_twice_is_not_overwritten_twice():
+    x, weight = torch.randn(3, 8), torch.randn(8)
+    spec = ops.NormSpec(dtype=torch.float32, size=8, eps=1e-5)
+    expected = ops.AddRmsNorm(spec, Limits())(x, x, weight)
+    torch.testing.assert_close(native(ops.AddRmsNorm, spec)(x, x, weight), expected)
+
+    heads, cos, sin = torch.randn(3, 2, 8), torch.randn(3, 4), torch.randn(3, 4)
+    spec = ops.RotarySpec(dtype=torch.float32, head_dim=8, rotary_dim=8)
+    expected = ops.Rotary(spec, Limits())(heads, heads, cos, sin)
+    torch.testing.assert_close(native(ops.Rotary, spec)(heads, heads, cos, sin), expected)
+
+
+def test_python_threads_may_call_at_once():
+    linear = native(ops.Linear, ops.LinearSpec(dtype=torch.float32, in_features=200, out_features=300))
+    weight, inputs, results = torch.randn(300, 200), [torch.randn(n, 200) for n in (1, 20, 70)], {}
+
+    def work(x):
+        torch.set_num_threads(2)
+        results[len(x)] = [linear(x, weight) for _ in range(20)]
+
+    threads = [threading.Thread(target=work, args=(x,)) for x in inputs]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for x in inputs:
+        torch.testing.assert_close(results[len(x)], [x @ weight.T] * 20, rtol=1e-4, atol=1e-4)
