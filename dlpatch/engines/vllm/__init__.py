@@ -1,0 +1,1 @@
+"""The vLLM adapter. `pack` declares the patches; every other module is loaded through them."""

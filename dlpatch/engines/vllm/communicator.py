@@ -1,0 +1,71 @@
+"""Collectives between ranks, on the vendor's backend of torch.distributed."""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional
+from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
+from vllm.forward_context import get_forward_context
+
+from dlpatch.engines.vllm import overlap
+from dlpatch.kernels.graph import refuse_capture
+from dlpatch.vendors import active
+
+
+class Communicator(DeviceCommunicatorBase):
+    def all_reduce(self, input_: Tensor) -> Tensor:
+        _keep_gloo_out_of_graphs()
+        total = input_.contiguous()
+        if overlap.is_overlapping():
+            work = dist.all_reduce(total, group=self.device_group, async_op=True)
+            overlap.let_other_half_run()
+            work.wait()
+        else:
+            dist.all_reduce(total, group=self.device_group)
+        return total
+
+    def dispatch_router_logits(
+        self,
+        hidden_states: Tensor,
+        router_logits: Tensor,
+        is_sequence_parallel: bool = False,
+        extra_tensors: list[Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Under data parallelism, every rank's experts see every rank's tokens."""
+        _keep_gloo_out_of_graphs()
+        counts = _rows_by_rank()
+        return self._gather(hidden_states, counts), self._gather(router_logits, counts)
+
+    def combine(self, hidden_states: Tensor, is_sequence_parallel: bool = False) -> Tensor:
+        """Sums the ranks' results, and returns this rank's tokens."""
+        own = _tokens_by_rank()[self.rank_in_group]
+        return self.all_reduce(hidden_states).split(_rows_by_rank())[self.rank_in_group][:own]
+
+    def _gather(self, rows: Tensor, counts: list[int]) -> Tensor:
+        gathered = rows.new_empty(sum(counts), *rows.shape[1:])
+        if len(set(counts)) == 1:
+            padded = functional.pad(rows, (0, 0, 0, counts[0] - len(rows)))
+            dist.all_gather_into_tensor(gathered, padded, group=self.device_group)
+        else:
+            shares = torch.split(gathered, counts)
+            shares[self.rank_in_group].copy_(rows)
+            for rank, share in zip(self.ranks, shares, strict=True):
+                dist.broadcast(share, rank, group=self.device_group)
+        return gathered
+
+
+def _tokens_by_rank() -> list[int]:
+    return list(get_forward_context().dp_metadata.num_tokens_across_dp_cpu.tolist())
+
+
+def _rows_by_rank() -> list[int]:
+    """Ranks meet only in the experts' collectives, so that is where the vendor's limit pads them."""
+    counts = _tokens_by_rank()
+    return [max(counts)] * len(counts) if active.limits().equal_tokens_across_ranks else counts
+
+
+def _keep_gloo_out_of_graphs() -> None:
+    if active.vendor().collective_backend == "gloo":
+        refuse_capture("collectives over gloo cannot be recorded")

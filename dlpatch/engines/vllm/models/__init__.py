@@ -1,0 +1,1 @@
+"""Model classes made of vLLM's layers."""

@@ -1,0 +1,106 @@
+"""vLLM's view of the vendor's device. The front end loads this too, so it must not initialise the device."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+import vllm.platforms
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from dlpatch.core.errors import UnsupportedError
+from dlpatch.engines.vllm import refusals
+from dlpatch.vendors import active
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+_vendor = active.vendor()
+# Teaches torch the name of the device.
+active.device()
+
+
+class DlpatchPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    # vLLM makes torch devices of both.
+    device_name = device_type = _vendor.device_type
+    dispatch_key = {"cpu": "CPU", "cuda": "CUDA"}.get(_vendor.device_type, "PrivateUse1")
+    dist_backend = _vendor.collective_backend
+    ray_device_key = _vendor.ray_resource or ""
+    device_control_env_var = _vendor.visible_devices_variable or Platform.device_control_env_var
+    # Collectives need to see every device of their node.
+    ray_noset_device_env_vars = (f"RAY_EXPERIMENTAL_NOSET_{device_control_env_var}",)
+    # vLLM compiles some helpers on their own. This needs no C++ compiler or Triton.
+    simple_compile_backend = "eager"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return [getattr(torch, name) for name in active.limits().dtypes]
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return _vendor.name
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's compiled kernels are for NVIDIA GPUs."""
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        """`torch.manual_seed`, which vLLM has just called, seeds every device."""
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
+        from vllm.config import CompilationMode
+
+        # The kernels are fused already, and the runner has graphs of its own.
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
+        if vllm_config.model_config is None:
+            return
+        refusals.check_config(vllm_config)
+        cache = vllm_config.cache_config
+        cache.block_size = active.limits().block_size(cache.block_size)
+        # The runner has a step's tokens on the host when it returns, so there is nothing to overlap.
+        vllm_config.scheduler_config.async_scheduling = False
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "dlpatch.engines.vllm.worker.Worker"
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: VllmConfig) -> None:
+        """The vendor's limits have settled it."""
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        refusals.check_attention(attn_selector_config)
+        return (
+            f"dlpatch.engines.vllm.attention.{'LatentBackend' if attn_selector_config.use_mla else 'Backend'}"
+        )
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "dlpatch.engines.vllm.communicator.Communicator"
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        refusals.check_request(params)
+
+
+def adopt_current_platform() -> None:
+    """Turns the platform that vLLM chose before it was patched into ours, in place."""
+    current = vllm.platforms.current_platform
+    if current.is_unspecified():
+        current.__class__ = DlpatchPlatform
+    elif not isinstance(current, DlpatchPlatform):
+        raise UnsupportedError(
+            f"vllm.platform: vLLM set itself up for {type(current).__name__} before dlpatch was imported, "
+            f"so vendor {_vendor.name} cannot take over. Import dlpatch first, or use `dlpatch run`."
+        )

@@ -1,0 +1,137 @@
+"""vLLM's sampling options, in the order in which vLLM applies them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dlpatch.engines.shared import sampling
+from dlpatch.engines.vllm import logprobs
+from dlpatch.engines.vllm.sequences import Part, Sequence
+
+if TYPE_CHECKING:
+    from vllm.sampling_params import SamplingParams
+    from vllm.v1.core.sched.output import GrammarOutput
+    from vllm.v1.outputs import LogprobsLists
+
+_NEVER = float("-inf")
+# Below this temperature vLLM takes a request for greedy.
+_GREEDY = 1e-5
+
+
+class _Row(NamedTuple):
+    """One row of the logits: the next token of `sequence`, supposing that `drafts` are accepted."""
+
+    sequence: Sequence
+    drafts: list[int]
+
+
+def sample(
+    parts: list[Part], logits: Tensor, grammars: GrammarOutput | None, logprobs_mode: str
+) -> tuple[list[list[int]], LogprobsLists | None]:
+    """The new tokens of each part, and their logprobs.
+
+    Drafts are accepted for as long as they equal what is sampled in their place. That keeps the
+    distribution exact, and the tokens of a greedy or seeded request what they are without speculation.
+    """
+    rows = [_Row(part.sequence, part.drafts[:depth]) for part in parts for depth in range(part.samples)]
+    logits = logits.float()
+    if grammars is not None:
+        _apply_grammars(logits, parts, grammars)
+    wanted = any(row.sequence.params.num_logprobs is not None for row in rows)
+    scored = logits.clone() if wanted and logprobs_mode.startswith("raw") else logits
+    for index, row in enumerate(rows):
+        if _has_adjustments(row.sequence.params):
+            _adjust(logits[index], row)
+    chosen = _choose(logits, rows)
+
+    answers, first = [], 0
+    for part in parts:
+        accepted = 0
+        while accepted < len(part.drafts) and chosen[first + accepted] == part.drafts[accepted]:
+            accepted += 1
+        answers.append(chosen[first : first + min(accepted + 1, part.samples)])
+        first += part.samples
+    return answers, logprobs.of_answers(parts, answers, scored, logprobs_mode) if wanted else None
+
+
+def _apply_grammars(logits: Tensor, parts: list[Part], grammars: GrammarOutput) -> None:
+    rows_of, first = {}, 0
+    for part in parts:
+        rows_of[part.sequence.id] = range(first, first + part.samples)
+        first += part.samples
+    groups = [rows_of[request] for request in grammars.structured_output_request_ids]
+    rows = [row for group in groups for row in group]
+    masks = grammars.grammar_bitmask
+    if len(masks) > len(rows):
+        # Newer releases give every request as many masks as the most drafts need.
+        stride = len(masks) // len(groups)
+        masks = np.concatenate([masks[i * stride :][: len(group)] for i, group in enumerate(groups)])
+    allowed = np.unpackbits(masks.view(np.uint8), axis=-1, count=logits.shape[-1], bitorder="little")
+    index = torch.tensor(rows, device=logits.device)
+    logits[index] = logits[index].masked_fill_(torch.from_numpy(allowed == 0).to(logits.device), _NEVER)
+
+
+def _has_adjustments(params: SamplingParams) -> bool:
+    return bool(
+        params.repetition_penalty != 1
+        or params.frequency_penalty
+        or params.presence_penalty
+        or params.allowed_token_ids
+        or params.logit_bias
+        or params.min_tokens
+        or params.bad_words_token_ids
+    )
+
+
+def _adjust(logits: Tensor, row: _Row) -> None:
+    def upload(values: list[int] | list[float]) -> Tensor:
+        return torch.tensor(values, device=logits.device)
+
+    sequence, params = row.sequence, row.sequence.params
+    prompt = sequence.tokens[: sequence.prompt_length]
+    answer = sequence.tokens[sequence.prompt_length :] + [max(draft, 0) for draft in row.drafts]
+    if params.allowed_token_ids:
+        logits += torch.full_like(logits, _NEVER).index_fill_(0, upload(params.allowed_token_ids), 0)
+    if params.logit_bias:
+        logits[upload(list(params.logit_bias))] += upload([float(b) for b in params.logit_bias.values()])
+    sampling.penalise(
+        logits, prompt, answer, params.repetition_penalty, params.frequency_penalty, params.presence_penalty
+    )
+    banned = [word[-1] for word in params.bad_words_token_ids or () if _ends_with(answer, word[:-1])]
+    if len(answer) < params.min_tokens:
+        banned += params.all_stop_token_ids
+    if banned := [token for token in banned if 0 <= token < len(logits)]:
+        logits.index_fill_(0, upload(banned), _NEVER)
+
+
+def _ends_with(tokens: list[int], tail: list[int]) -> bool:
+    return not tail or tokens[-len(tail) :] == tail
+
+
+def _choose(logits: Tensor, rows: list[_Row]) -> list[int]:
+    """Leaves in `logits` what the random rows were drawn from."""
+    random_rows = [index for index, row in enumerate(rows) if row.sequence.params.temperature >= _GREEDY]
+    chosen = _argmax(logits)
+    if random_rows:
+        drawing = [rows[index] for index in random_rows]
+        params = [row.sequence.params for row in drawing]
+        index = torch.tensor(random_rows, device=logits.device)
+        scaled = logits[index] / torch.tensor([[p.temperature] for p in params], device=logits.device)
+        sampling.keep_min_p(scaled, [p.min_p for p in params])
+        sampling.keep_top_k(scaled, [p.top_k for p in params])
+        sampling.keep_top_p(scaled, [p.top_p for p in params])
+        logits[index] = scaled
+        uniforms = [sampling.uniform(each.seed, len(each.tokens) + len(drafts)) for each, drafts in drawing]
+        for row, token in zip(random_rows, sampling.draw(scaled, uniforms).tolist(), strict=True):
+            chosen[row] = token
+    return chosen
+
+
+def _argmax(logits: Tensor) -> list[int]:
+    # On the host, NumPy's is vectorised and torch's is not.
+    best = logits.numpy().argmax(-1) if logits.is_cpu else logits.argmax(-1)
+    return list(best.tolist())

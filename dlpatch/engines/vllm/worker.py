@@ -1,0 +1,103 @@
+"""One rank: its device, its place in the process group, and the calls that vLLM's executors make."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.distributed.parallel_state import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+from dlpatch.engines.vllm import memory, ranks
+from dlpatch.engines.vllm.refusals import refuse
+from dlpatch.engines.vllm.runner import Runner
+from dlpatch.vendors import active
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+    from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+
+
+class Worker(WorkerBase):
+    model_runner: Runner
+
+    def init_device(self) -> None:
+        parallel = self.parallel_config
+        self.local_rank = ranks.bind_device(parallel, self.local_rank)
+        self.device = active.device().torch_device
+        seconds = parallel.distributed_timeout_seconds
+        init_distributed_environment(
+            parallel.world_size,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            active.vendor().collective_backend,
+            None if seconds is None else timedelta(seconds=seconds),
+        )
+        ensure_model_parallel_initialized(parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
+        set_random_seed(self.model_config.seed)
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        with set_current_vllm_config(self.vllm_config):
+            self.model_runner = Runner(self.vllm_config)
+
+    def get_model(self) -> torch.nn.Module:
+        return self.model_runner.model
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def get_kv_cache_spec(self) -> dict[str, Any]:
+        layers = self.model_runner.attention_layers.items()
+        return {name: layer.get_kv_cache_spec(self.vllm_config) for name, layer in layers}
+
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        """Takes the place of `get_kv_cache_spec` from 0.35 on."""
+        layers = self.model_runner.attention_layers.items()
+        return {name: layer.get_kv_cache_config(self.vllm_config) for name, layer in layers}
+
+    def determine_available_memory(self) -> int:
+        return memory.cache_bytes(self.vllm_config, self.get_model())
+
+    def update_max_model_len(self, max_model_len: int) -> None:
+        self.model_config.max_model_len = max_model_len
+
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        if len(kv_cache_config.kv_cache_groups) != 1:
+            refuse("models whose layers need different kinds of cache")
+        self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
+        self.model_runner.allocate_cache(kv_cache_config.num_blocks)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        # A layer that cannot run on this device must stop the start, not the first request.
+        self.model_runner.run_idle_step()
+        return CompilationTimes(0.0, 0.0)
+
+    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        return self.model_runner.execute(scheduler_output)
+
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput:
+        return self.model_runner.sample(grammar_output)
+
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        drafts, self.model_runner.drafts = self.model_runner.drafts, None
+        return drafts
+
+    def execute_dummy_batch(self) -> None:
+        self.model_runner.run_idle_step()
+
+    def synchronize_device(self) -> None:
+        active.device().synchronize()
+
+    def reset_encoder_cache(self) -> None:
+        self.model_runner.images.clear()
+
+    def profile(self, *args: Any, **kwargs: Any) -> None:
+        refuse("the built-in profiler")
+
+    def sleep(self, level: int = 1) -> None:
+        refuse("sleep mode")

@@ -1,0 +1,136 @@
+"""How the shared suite starts vLLM and speaks to it."""
+
+import json
+import re
+import urllib.request
+
+from tests.engines.harness.protocol import Completion, Driver, Refused, StartRefusal
+
+RESERVED_BLOCKS = 1
+BY_THE_RUNNER = "dlpatch's model runner does not have it."
+
+
+def refusal(feature, message, why=BY_THE_RUNNER, model="llama", **arguments):
+    return StartRefusal(feature, message, why, arguments, model)
+
+
+class VllmDriver(Driver):
+    gaps = {  # noqa: RUF012
+        "smooth_quant": Refused("smooth_quant", "It is lmdeploy's own format."),
+        "fp8": Refused("FP8 checkpoints", "No op contract covers FP8 linear."),
+    }
+    start_refusals = (
+        refusal("LoRA", "does not support LoRA", "Its kernels are Triton.", enable_lora=True),
+        refusal("Pipeline parallelism", "pipeline parallelism", pipeline_parallel_size=2),
+        refusal("Pooling models", "pooling models", runner="pooling"),
+        refusal("Prompt embeddings", "prompt embeddings", enable_prompt_embeds=True),
+        refusal("Quantised KV cache", "a KV cache in fp8", "No op contract covers it.", kv_cache_dtype="fp8"),
+        refusal("Weight offloading", "weight offloading", cpu_offload_gb=1),
+        refusal("KV cache transfer and offloading", "KV cache transfer", kv_offloading_size=1),
+        refusal(
+            "Speculative decoding other than MTP",
+            "speculative decoding by ngram",
+            speculative_config={"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3},
+        ),
+        refusal(
+            "Dual-batch overlap without tensor parallelism",
+            "DeepEP, NIXL or Mooncake",
+            "Those libraries need CUDA.",
+            model="qwen3_moe",
+            enable_dbo=True,
+        ),
+    )
+    own_features = {  # noqa: RUF012
+        "Allowed tokens, named logprobs, `logprobs_mode`": "test_options.py::test_logprobs_modes",
+        "Speculative decoding with DeepSeek's MTP": "test_mtp.py::test_drafts_are_accepted_and_rejected",
+        "PanguProMoE": "test_pangu.py::test_tokens_equal_plain_torch",
+        "Data and expert parallelism": "test_data_parallel.py::test_unequal_loads",
+        "Dual-batch overlap (`enable_dbo`)": "test_overlap.py::test_split_batches_give_the_same_tokens",
+    }
+
+    def start(self, options):
+        from vllm import LLM
+
+        from dlpatch.vendors import active
+
+        block_size = active.limits().block_size(16)
+        return LLM(options.model, **arguments(options, block_size) | options.engine_arguments)
+
+    def generate(self, engine, requests):
+        prompts = [{"prompt_token_ids": request.prompt} for request in requests]
+        outputs = engine.generate(prompts, [parameters(r.sampling) for r in requests], use_tqdm=False)
+        return [[completion(answer, output) for answer in output.outputs] for output in outputs]
+
+    def stop(self, engine):
+        engine.llm_engine.engine_core.shutdown()
+
+    def server_command(self, options, port):
+        command = ["vllm", "serve", options.model, "--host", "127.0.0.1", "--port", str(port)]
+        # The vendor's blocks may be larger, which only makes a server's cache roomier.
+        for name, value in arguments(options, block_size=16).items():
+            flag = name.replace("_", "-")
+            is_switch = isinstance(value, bool)
+            command += [f"--{'' if value else 'no-'}{flag}"] if is_switch else [f"--{flag}", str(value)]
+        return [*command, *options.server_arguments]
+
+    def cache_in_use(self, url):
+        return sum(metric(url, "vllm:kv_cache_usage_perc")) + sum(metric(url, "vllm:num_requests_running"))
+
+    def environment(self, options):
+        return {"VLLM_WORKER_MULTIPROC_METHOD": options.start_method} if options.start_method else {}
+
+    def request_body(self, sampling, chat):
+        body = super().request_body(sampling, chat)
+        if regex := body.pop("regex", None):
+            body["structured_outputs"] = {"regex": regex}
+        return body
+
+
+def arguments(options, block_size):
+    given = {
+        "dtype": options.dtype,
+        "enforce_eager": options.eager or None,
+        "enable_prefix_caching": options.prefix_caching,
+        "max_num_batched_tokens": options.chunk_tokens,
+        "max_model_len": options.max_length,
+        "max_num_seqs": options.max_batch,
+        "tensor_parallel_size": options.ranks if options.ranks > 1 else None,
+    }
+    if options.cache_tokens:
+        given["num_gpu_blocks_override"] = options.cache_tokens // block_size + RESERVED_BLOCKS
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def parameters(sampling):
+    from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+
+    given = sampling.given()
+    schema, regex = given.pop("json_schema", None), given.pop("regex", None)
+    if schema or regex:
+        given["structured_outputs"] = StructuredOutputsParams(json=schema and json.dumps(schema), regex=regex)
+    return SamplingParams(**given)
+
+
+def completion(answer, output):
+    def plain(row):
+        return {token: entry.logprob for token, entry in row.items()}
+
+    rows = list(zip(output.prompt_token_ids, output.prompt_logprobs or (), strict=False))[1:]
+    return Completion(
+        tokens=list(answer.token_ids),
+        text=answer.text,
+        finish_reason=answer.finish_reason,
+        logprobs=answer.logprobs and [plain(row) for row in answer.logprobs],
+        prompt_logprobs=[row[token].logprob for token, row in rows] or None,
+    )
+
+
+def metric(url, name):
+    """Its value for each set of labels."""
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/metrics") as answer:
+        values = re.findall(rf"^{name}{{.*}} (\S+)$", answer.read().decode(), re.MULTILINE)
+    assert values, f"the server has no metric {name}"
+    return [float(value) for value in values]
+
+
+driver = VllmDriver()
