@@ -1,4 +1,4 @@
-"""The vendor of this process: all that an engine adapter may know of it. Only `device` and `build` load torch."""
+"""All that an adapter may know of this process's vendor. `vendor` and `limits` do not load torch."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from dlpatch.core import vendor_name
+from dlpatch.core import current_vendor
+from dlpatch.core.errors import VendorError
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.limits import Limits
-from dlpatch.vendors import journal, registry
+from dlpatch.vendors import journal
 from dlpatch.vendors.interface import Vendor
 
 if TYPE_CHECKING:
@@ -24,7 +25,10 @@ OpT = TypeVar("OpT", bound="Op[Any]")
 
 
 def vendor() -> Vendor:
-    return registry.load(vendor_name())
+    chosen = current_vendor()
+    if chosen is None:
+        raise VendorError("the device is left to the engine; set DLPATCH_VENDOR to use dlpatch's kernels")
+    return chosen
 
 
 def limits() -> Limits:
@@ -63,6 +67,7 @@ def _limits(chosen: Vendor) -> Limits:
 
 @cache
 def _device(chosen: Vendor) -> Device:
+    chosen.check()
     return chosen.device()
 
 

@@ -19,6 +19,8 @@ class Vendor(ABC):
     name: ClassVar[str]
     #: torch's name for the device.
     device_type: ClassVar[str]
+    #: Distributions that the kernels call. `verify` records their versions.
+    libraries: ClassVar[tuple[str, ...]] = ()
     #: The backend of torch.distributed.
     collective_backend: ClassVar[str] = "gloo"
     #: The Ray resource that counts devices. None: a worker needs only CPUs.

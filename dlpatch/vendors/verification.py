@@ -1,0 +1,69 @@
+"""What `dlpatch verify` runs on a vendor's device, and the record that it makes."""
+
+from __future__ import annotations
+
+import math
+import platform
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dlpatch.core.versions import installed_version
+from dlpatch.kernels.conformance import saved
+from dlpatch.kernels.conformance.cases import cases
+from dlpatch.kernels.conformance.checker import Checker, Result
+from dlpatch.kernels.conformance.graphs import check_graphs
+from dlpatch.kernels.contracts import CONTRACTS
+from dlpatch.kernels.dispatch import Dispatcher, Switches, op_names
+from dlpatch.vendors.interface import Vendor
+
+
+class Verification:
+    def __init__(self, vendor: Vendor) -> None:
+        self._vendor = vendor
+        self._device = vendor.device()
+        self._device.bind(0)
+        self._limits = vendor.limits()
+        switches = Switches(reference=Switches.from_environment().reference)
+        dispatcher = Dispatcher(vendor.name, vendor.kernels(), self._limits, switches)
+        self._checker = Checker(dispatcher, self._device.torch_device, self._device.synchronize)
+
+    def run(self, ops: str, timed: bool) -> list[Result]:
+        """The ops named, or all of them and graph replay, in each of the vendor's dtypes."""
+        names = op_names(ops, "--op")
+        dtypes = [getattr(torch, name) for name in self._limits.dtypes]
+        results = [
+            self._checker.check(cases(contract, dtype, self._limits), timed)
+            for name, contract in CONTRACTS.items()
+            if name in names or not names
+            for dtype in dtypes
+        ]
+        if self._limits.captures_graphs and not names:
+            results += [check_graphs(self._checker, self._device.new_graph, dtype) for dtype in dtypes]
+        return results
+
+    def replay(self, path: Path) -> list[Result]:
+        return [self._checker.check([saved.load(path, self._limits.cache_layout)])]
+
+    def record(self, results: list[Result]) -> dict[str, Any]:
+        """JSON-ready. An error that is no number (a crash, a wrong shape, NaN) is null."""
+        return {
+            "vendor": self._vendor.name,
+            "device": self._device.name(),
+            "facts": dict(self._vendor.facts()),
+            "caveats": list(self._vendor.caveats()),
+            "versions": {
+                "dlpatch": installed_version("dlpatch") or "unknown",
+                "python": platform.python_version(),
+                **{name: installed_version(name) or "unknown" for name in ("torch", *self._vendor.libraries)},
+            },
+            "machine": platform.machine(),
+            "limits": asdict(self._limits),
+            "results": [
+                {**asdict(r), "worst_error": r.worst_error if math.isfinite(r.worst_error) else None}
+                for r in results
+            ],
+            "passed": not any(result.failures for result in results),
+        }
