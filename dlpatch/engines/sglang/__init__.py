@@ -1,0 +1,1 @@
+"""The SGLang adapter. `pack` declares its patches; what needs torch or the engine is imported lazily."""

@@ -1,0 +1,47 @@
+"""Stands where SGLang expects its decode graph runner."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from torch import Tensor
+
+from dlpatch.kernels.batch import Batch
+from dlpatch.vendors import active
+
+
+class DecodeGraphRunner:
+    def __init__(self, runner: Any) -> None:
+        self._runner = runner
+        self._step: Any = None
+        self._graphs = active.decode_graphs(
+            self._forward,
+            max_batch=runner.max_running_requests,
+            max_blocks=-(-runner.model_config.context_len // runner.page_size),
+            block_size=runner.page_size,
+            # SGLang keeps its first page for padding.
+            spare_block=0,
+        )
+
+    def can_run_graph(self, forward_batch: Any) -> bool:
+        wants_hidden_states = (
+            forward_batch.capture_hidden_mode and forward_batch.capture_hidden_mode.need_capture()
+        )
+        return bool(forward_batch.forward_mode.is_decode() and not wants_hidden_states)
+
+    def execute(self, forward_batch: Any, pp_proxy_tensors: Any = None) -> Any:
+        self._step = forward_batch
+        batch = self._runner.attn_backend.describe(forward_batch)
+        logits = self._graphs(batch, forward_batch.input_ids, forward_batch.positions)
+        return LogitsProcessorOutput(next_token_logits=logits)
+
+    def _forward(self, batch: Batch, input_ids: Tensor, positions: Tensor) -> Tensor:
+        step = copy.copy(self._step)
+        step.batch_size, step.input_ids, step.positions = len(batch), input_ids, positions
+        # A replay would not see these change. A model that reads them must fail, not go wrong.
+        step.seq_lens = step.seq_lens_cpu = step.req_pool_indices = step.out_cache_loc = None
+        self._runner.attn_backend.batch = batch
+        logits: Tensor = self._runner.model.forward(input_ids, positions, step).next_token_logits
+        return logits

@@ -1,0 +1,1 @@
+"""The declarations. None imports torch or SGLang until one of its patches runs."""

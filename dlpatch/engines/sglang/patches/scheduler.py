@@ -1,0 +1,29 @@
+"""A prefill that reads the cache runs alone, for kernels that cannot batch one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dlpatch.engines.sglang.pack import Original, pack
+from dlpatch.vendors import active
+
+
+def _vendor_needs_it() -> bool:
+    return active.limits().cached_prefill_runs_alone
+
+
+def _cached_tokens(request: Any) -> int:
+    return request.prefix_len if hasattr(request, "prefix_len") else len(request.prefix_indices)
+
+
+@pack.wrap(
+    "sglang.srt.managers.scheduler:PrefillAdder.add_one_req",
+    enabled=_vendor_needs_it,
+    reason="Some attention kernels cannot batch a prefill that reads the cache.",
+)
+def isolate_cached_prefill(original: Original, self: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
+    # The prefix was matched just before, and a later chunk is already first in the list. The verdict ends
+    # the batch, so a request that is turned away heads the next one.
+    if self.can_run_list and (_cached_tokens(req) or _cached_tokens(self.can_run_list[0])):
+        return type(self.budget_state()).OTHER
+    return original(self, req, *args, **kwargs)

@@ -1,0 +1,101 @@
+"""The active vendor's device, as an SGLang platform."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from sglang.srt.platforms.device_mixin import PlatformEnum
+from sglang.srt.platforms.interface import SRTPlatform
+
+from dlpatch.engines.sglang import options
+from dlpatch.vendors import active
+
+
+class KernelPlatform(SRTPlatform):
+    """Claims no capability, which keeps SGLang away from Triton, FlashInfer, NCCL and its own graphs."""
+
+    _enum = PlatformEnum.OOT
+
+    def __init__(self) -> None:
+        self.device_name = active.vendor().name
+        self.device_type = active.device().type
+
+    def apply_server_args_defaults(self, server_args: Any) -> None:
+        options.set_defaults(server_args)
+
+    def init_backend(self) -> None:
+        from sglang.srt.layers.attention.attention_registry import register_attention_backend
+
+        from dlpatch.engines.sglang.attention import KernelAttentionBackend
+
+        register_attention_backend(options.BACKEND)(KernelAttentionBackend)
+
+    def get_default_attention_backend(self) -> str:
+        return options.BACKEND
+
+    def get_dispatch_key_name(self) -> str:
+        return options.BACKEND
+
+    def get_compile_backend(self, mode: str | None = None) -> str:
+        return "eager"
+
+    def get_quantization_config(self, quantization: str) -> type:
+        from dlpatch.engines.sglang.quantisation import config_class
+
+        return config_class(quantization)
+
+    def get_torch_distributed_backend_str(self) -> str:
+        return active.vendor().collective_backend
+
+    def get_device(self, device_id: int | None = None) -> str:
+        bare = device_id is None or active.device().is_host
+        return self.device_type if bare else f"{self.device_type}:{device_id}"
+
+    def get_group_coordinator_device(self, local_rank: int) -> torch.device:
+        return torch.device(self.get_device(local_rank))
+
+    def get_device_name(self, device_id: int = 0) -> str:
+        return active.device().name()
+
+    def get_device_capability(self, device_id: int = 0) -> None:
+        return None
+
+    def get_device_total_memory(self, device_id: int = 0) -> int:
+        return active.device().memory()[1]
+
+    def is_pin_memory_available(self, device: Any = None) -> bool:
+        return not active.device().is_host and str(device) != "cpu"
+
+    def get_torch_profiler_activity_str(self) -> str:
+        return "CPU" if active.device().is_host else "GPU"
+
+    def get_torch_profiler_activity(self) -> Any:
+        return getattr(torch.profiler.ProfilerActivity, self.device_type.upper(), None) or (
+            torch.profiler.ProfilerActivity.PrivateUse1
+        )
+
+    def empty_cache(self) -> None:
+        active.device().empty_cache()
+
+    def synchronize(self) -> None:
+        active.device().synchronize()
+
+
+class PlatformBeforeDefaultPools(KernelPlatform):
+    """Before 0.5.22, an out-of-tree platform has to name SGLang's own cache classes."""
+
+    def get_mha_kv_pool_cls(self) -> Any:
+        from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+
+        return MHATokenToKVPool
+
+    def get_mla_kv_pool_cls(self) -> Any:
+        from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
+
+        return MLATokenToKVPool
+
+    def get_paged_allocator_cls(self) -> Any:
+        from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
+
+        return PagedTokenToKVPoolAllocator

@@ -1,0 +1,117 @@
+"""SGLang for the shared suite."""
+
+import json
+import urllib.request
+
+from ..harness.protocol import Absent, Completion, Driver, Refused, StartRefusal
+
+_SPELLING = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
+_NO_VISION = Refused("a vision or audio encoder", "The adapter does not map SGLang's vision towers.")
+_REFUSED_AT_START = {
+    "speculative decoding": {"speculative_algorithm": "NGRAM"},
+    "LoRA": {"enable_lora": True},
+    "pipeline parallelism": {"pp_size": 2},
+    "data parallelism": {"dp_size": 2},
+    "expert parallelism": {"ep_size": 2},
+    "prefill/decode disaggregation": {"disaggregation_mode": "prefill"},
+    "a quantised cache": {"kv_cache_dtype": "fp8_e4m3"},
+}
+
+
+def server_arguments(options):
+    arguments = {
+        "model_path": options.model,
+        "dtype": options.dtype,
+        "disable_decode_cuda_graph": options.eager or None,
+        "disable_radix_cache": options.prefix_caching is False or None,
+        "chunked_prefill_size": options.chunk_tokens,
+        "max_total_tokens": options.cache_tokens,
+        "context_length": options.max_length,
+        "max_running_requests": options.max_batch,
+        "tp_size": options.ranks,
+    }
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _sampling_params(sampling):
+    given = sampling.given()
+    for name in ("logprobs", "prompt_logprobs"):
+        given.pop(name, None)
+    if sampling.json_schema:
+        given["json_schema"] = json.dumps(sampling.json_schema)
+    if sampling.logit_bias:
+        given["logit_bias"] = {str(token): bias for token, bias in sampling.logit_bias.items()}
+    return {_SPELLING.get(name, name): value for name, value in given.items()}
+
+
+def _completion(result, sampling):
+    meta = result["meta_info"]
+    logprobs = prompt_logprobs = None
+    if sampling.logprobs:
+        steps = zip(meta["output_token_logprobs"], meta["output_top_logprobs"], strict=True)
+        logprobs = [{token: value for value, token, _ in [chosen, *best]} for chosen, best in steps]
+    if sampling.prompt_logprobs:
+        prompt_logprobs = [value for value, _, _ in meta["input_token_logprobs"][1:]]
+    reason = meta["finish_reason"]
+    if reason["type"] == "abort":
+        raise RuntimeError(reason["message"])
+    return Completion(list(result["output_ids"]), result["text"], reason["type"], logprobs, prompt_logprobs)
+
+
+class SglangDriver(Driver):
+    repetition_counts_prompt = False
+    gaps = {  # noqa: RUF012
+        "bad_words": Absent("SGLang has no such option; `logit_bias` bars single tokens."),
+        "fork": Absent("SGLang always spawns its workers."),
+        "smooth_quant": Absent("The format is lmdeploy's own."),
+        "fp8": Refused("fp8", "There is no FP8 linear op."),
+        "qwen2_vl": _NO_VISION,
+        "qwen2_5_vl": _NO_VISION,
+    }
+    start_refusals = tuple(
+        StartRefusal(feature[0].upper() + feature[1:], feature, "The adapter does not map it.", arguments)
+        for feature, arguments in _REFUSED_AT_START.items()
+    )
+
+    def start(self, options):
+        import sglang
+
+        return sglang.Engine(**server_arguments(options), **options.engine_arguments)
+
+    def generate(self, engine, requests):
+        import asyncio
+
+        async def answer(request):
+            sampling = request.sampling
+            results = await engine.async_generate(
+                input_ids=request.prompt,
+                sampling_params=_sampling_params(sampling),
+                return_logprob=bool(sampling.logprobs or sampling.prompt_logprobs),
+                top_logprobs_num=sampling.logprobs or 0,
+                logprob_start_len=0 if sampling.prompt_logprobs else -1,
+            )
+            return [
+                _completion(result, sampling)
+                for result in (results if isinstance(results, list) else [results])
+            ]
+
+        async def answer_all():
+            return await asyncio.gather(*map(answer, requests))
+
+        return engine.loop.run_until_complete(answer_all())
+
+    def stop(self, engine):
+        engine.shutdown()
+
+    def server_command(self, options, port):
+        command = ["python", "-m", "sglang.launch_server", "--host", "127.0.0.1", "--port", str(port)]
+        for name, value in server_arguments(options).items():
+            command += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
+        return [*command, *options.server_arguments]
+
+    def cache_in_use(self, url):
+        with urllib.request.urlopen(f"{url}/v1/loads", timeout=60) as answer:
+            return sum(rank["num_used_tokens"] for rank in json.load(answer)["loads"])
+
+
+driver = SglangDriver()
