@@ -77,6 +77,7 @@ class Row:
     torch: str | None = None
     pytest_args: Sequence[str] = ()
     in_make_test: bool = False
+    short_args: Sequence[str] = ()  # more pytest arguments, for `make test` alone
 
 
 @dataclass(frozen=True)

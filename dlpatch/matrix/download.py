@@ -1,0 +1,130 @@
+"""Fetching part of a remote wheel into the cache, by range requests where the server allows them."""
+
+import contextlib
+import copy
+import io
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import IO, cast
+
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from dlpatch.matrix.cache import cache_folder, digest, replacing
+from dlpatch.matrix.errors import NetworkError, SourceError
+from dlpatch.matrix.index import Index, Link
+from dlpatch.matrix.wheels import Wheel, is_compiled, is_source, refuse_oversized, reporting_damage
+
+_TAIL = 1 << 20  # holds the whole directory of most wheels
+_GAP = 256 << 10  # a gap this small is cheaper to fetch than another request
+_PIECE = 4 << 20
+_CONNECTIONS = 8
+
+
+def fetch_sources(index: Index, project: str, version: Version | None) -> Wheel:
+    """The Python files of a release (None: the newest). A cached version needs no network."""
+    version = version or index.wheel(project, None).version
+    label = f"{project} {version}"
+    path = cache_folder("releases", digest(str(index)), f"{canonicalize_name(project)}-{version}.zip")
+    with contextlib.suppress(OSError, SourceError):
+        return Wheel(path, f"{label} (cached in {path})")
+    link = index.wheel(project, version)
+    if link.local_path:
+        return Wheel(link.local_path)
+    with replacing(path) as scratch:
+        copy_members(index, link, is_source, scratch)
+    return Wheel(path, label)
+
+
+def copy_members(index: Index, link: Link, wanted: Callable[[str], bool], destination: Path) -> None:
+    """Copy members into a new archive as they are, still compressed, and verify them."""
+    with _open(index, link, destination.parent) as file, reporting_damage(link.filename):
+        with zipfile.ZipFile(file) as wheel:
+            members = sorted(wheel.infolist(), key=lambda info: info.header_offset)
+            ends = [*(info.header_offset for info in members[1:]), wheel.start_dir]
+        chosen = [(info, end) for info, end in zip(members, ends, strict=False) if wanted(info.filename)]
+        for info, end in chosen:
+            if is_source(info.filename):
+                refuse_oversized(link.filename, info.filename, max(info.file_size, end - info.header_offset))
+        if isinstance(file, _RemoteFile):
+            file.prefetch([(info.header_offset, end) for info, end in chosen])
+        with destination.open("wb") as output, zipfile.ZipFile(output, "w") as archive:
+            for info, end in chosen:
+                file.seek(info.header_offset)
+                moved = copy.copy(info)
+                moved.header_offset = output.tell()
+                output.write(file.read(end - info.header_offset))
+                archive.filelist.append(moved)
+            archive.start_dir = output.tell()
+            if wanted is is_source:  # only their names matter: they explain what cannot be read
+                for info in members:
+                    if is_compiled(info.filename):
+                        archive.writestr(info.filename, b"")
+        with zipfile.ZipFile(destination) as archive:
+            if broken := archive.testzip():
+                raise zipfile.BadZipFile(f"bad checksum of {broken}")
+
+
+@contextlib.contextmanager
+def _open(index: Index, link: Link, scratch_folder: Path) -> Iterator[IO[bytes]]:
+    if link.local_path:
+        with link.local_path.open("rb") as file:
+            yield file
+        return
+    with tempfile.TemporaryFile(dir=scratch_folder) as whole:
+        with index.get(link.url, {"Range": "bytes=0-0"}) as response:
+            size = response.headers.get("Content-Range", "").rpartition("/")[2]
+            if response.status != 206:
+                shutil.copyfileobj(response, whole)
+        yield cast(IO[bytes], _RemoteFile(index, link.url, int(size))) if size.isdigit() else whole
+
+
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, index: Index, url: str, size: int) -> None:
+        self._index, self._url, self._size = index, url, size
+        self._position = 0
+        self._pieces = [self._fetch((max(size - _TAIL, 0), size))]
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._size)[whence], 0)
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        start, end = self._position, self._size if size < 0 else min(self._position + size, self._size)
+        if end <= start:
+            return b""
+        if not self._holding(start, end):
+            self._pieces.append(self._fetch((start, end)))
+        offset, data = self._holding(start, end)[0]
+        self._position = end
+        return data[start - offset : end - offset]
+
+    def prefetch(self, spans: list[tuple[int, int]]) -> None:
+        merged: list[tuple[int, int]] = []
+        for start, end in spans:
+            if merged and start - merged[-1][1] <= _GAP and end - merged[-1][0] <= _PIECE:
+                merged[-1] = (merged[-1][0], end)
+            elif not self._holding(start, end):
+                merged.append((start, end))
+        with ThreadPoolExecutor(_CONNECTIONS) as pool:
+            self._pieces += pool.map(self._fetch, merged)
+
+    def _holding(self, start: int, end: int) -> list[tuple[int, bytes]]:
+        return [
+            (offset, data) for offset, data in self._pieces if offset <= start and end <= offset + len(data)
+        ]
+
+    def _fetch(self, span: tuple[int, int]) -> tuple[int, bytes]:
+        start, end = span
+        with self._index.get(self._url, {"Range": f"bytes={start}-{end - 1}"}) as response:
+            data = response.read(end - start) if response.status == 206 else b""
+        if len(data) != end - start:
+            raise NetworkError(f"{self._url} gave {len(data)} of {end - start} bytes asked for; try again")
+        return start, data

@@ -1,0 +1,73 @@
+"""A release's Python files, in a wheel or in folders. Paths are relative to the import root."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from dlpatch.matrix.cache import Stamp, stamp
+from dlpatch.matrix.errors import SourceError
+from dlpatch.matrix.wheels import Wheel, is_compiled, refuse_oversized
+
+
+class Files(Protocol):
+    def read(self, path: str) -> bytes | None: ...
+
+    def has_folder(self, path: str) -> bool: ...
+
+    def has_compiled(self, stem: str) -> bool: ...
+
+    def python_files(self, folder: str) -> Iterator[str]: ...
+
+
+def has_package(files: Files, package: str) -> bool:
+    stem = package.replace(".", "/")
+    return files.read(f"{stem}.py") is not None or any(files.python_files(stem))
+
+
+class WheelFiles:
+    def __init__(self, wheel: Wheel) -> None:
+        self._wheel = wheel
+        self._members = {re.sub(r"^[^/]+\.data/(pure|plat)lib/", "", name): name for name in wheel.members}
+
+    def read(self, path: str) -> bytes | None:
+        return self._wheel.read(self._members[path]) if path in self._members else None
+
+    def has_folder(self, path: str) -> bool:
+        return any(self.python_files(path))
+
+    def has_compiled(self, stem: str) -> bool:
+        return any(name.startswith(f"{stem}.") and is_compiled(name) for name in self._members)
+
+    def python_files(self, folder: str) -> Iterator[str]:
+        return (name for name in self._members if name.startswith(f"{folder}/") and name.endswith(".py"))
+
+
+class FolderFiles:
+    """Keeps a stamp of every file that it was asked for, so that a verdict can tell when it is stale."""
+
+    def __init__(self, roots: Sequence[Path]) -> None:
+        self._roots = roots
+        self.stamps: dict[str, Stamp] = {}
+
+    def read(self, path: str) -> bytes | None:
+        for file in (root / path for root in self._roots):
+            found = self.stamps[str(file)] = stamp(str(file))
+            if found:
+                refuse_oversized(str(file.parent), file.name, found[0])
+                try:
+                    return file.read_bytes()
+                except OSError as error:
+                    raise SourceError(f"cannot read {file}: {error.strerror}") from error
+        return None
+
+    def has_folder(self, path: str) -> bool:
+        return any(self.python_files(path))
+
+    def has_compiled(self, stem: str) -> bool:
+        candidates = (file.name for root in self._roots for file in root.glob(f"{stem}.*"))
+        return any(is_compiled(name) or name.endswith((".pyx", ".pyi", ".pyc")) for name in candidates)
+
+    def python_files(self, folder: str) -> Iterator[str]:
+        for root in self._roots:
+            yield from (file.relative_to(root).as_posix() for file in (root / folder).rglob("*.py"))

@@ -1,0 +1,93 @@
+"""Whether every call, patch and override still fits a seam whose signature changed."""
+
+import ast
+import inspect
+from collections.abc import Iterator
+from inspect import Parameter, Signature
+
+from dlpatch.core.signatures import after_first, misfit
+from dlpatch.matrix.reading import signatures
+from dlpatch.matrix.seams import Lean, Seam
+
+
+def misfits(seam: Seam, old_texts: tuple[str, ...], new_texts: tuple[str, ...]) -> list[str]:
+    """What no longer fits; nothing if all does."""
+    pairs = [(old, new) for old in old_texts for new in new_texts]
+    if len(old_texts) == len(new_texts):
+        pairs = list(zip(old_texts, new_texts, strict=True))
+    return list(dict.fromkeys(problem for old, new in pairs for problem in _misfits(seam, old, new)))
+
+
+def _misfits(seam: Seam, old_text: str, new_text: str) -> Iterator[str]:
+    old, new = signatures.read(old_text), signatures.read(new_text)
+    if old is None or new is None:
+        if seam.roles != {"imported"} and old_text != new_text:
+            yield "it is another kind of object"
+        return
+    calls = _own_calls(seam, old_text)
+    if signatures.is_async(old_text) != signatures.is_async(new_text):
+        yield "its callers no longer fit"
+    elif calls is None:
+        if misfit(old, new) or _shifts(old, new):
+            yield "not every call of the old signature fits the new one"
+    else:
+        yield from (
+            f"the pack's call `{ast.unparse(c)}` no longer fits" for c in calls if _breaks(c, old, new)
+        )
+    grew = bool(new.parameters.keys() - old.parameters.keys())
+    for lean in seam.leans:
+        ours = _signature_of(lean)
+        # One that was narrower than the engine's all along fails only by a parameter that is new.
+        if ours and (call := misfit(new, ours)) and (grew or not misfit(old, ours)):
+            who = "the pack's override" if lean.override or not lean.patch else lean.patch.id
+            yield f"{who} does not accept {call}"
+
+
+def _own_calls(seam: Seam, old_text: str) -> list[ast.Call] | None:
+    """The calls of a name that the pack only imports and calls; None where any call may occur."""
+    uses = [lean.use for lean in seam.leans if lean.use]
+    if seam.roles != {"imported"}:
+        return None
+    # `Class.member` says nothing about the constructor.
+    direct = [use for use in uses if use.name.parts[-1] == seam.name.rpartition(":")[2]]
+    calls = [use.call for use in direct if use.call]
+    unpacks = any(isinstance(a, ast.Starred) for call in calls for a in call.args)
+    unpacks |= any(keyword.arg is None for call in calls for keyword in call.keywords)
+    if unpacks or any(use.passed_on for use in direct) or not (calls or old_text.startswith("class")):
+        return None
+    return calls
+
+
+def _shifts(old: Signature, new: Signature, count: int | None = None) -> bool:
+    """Whether a positional argument, among the first `count`, now lands in another parameter."""
+    before, after = signatures.positional_names(old), signatures.positional_names(new)
+    if any(p.kind is Parameter.VAR_POSITIONAL for p in old.parameters.values()):
+        before = before + [""] * len(after)
+    pairs = list(zip(before, after, strict=False))[:count]
+    return any(was != now and (was in after or now in before or not was) for was, now in pairs)
+
+
+def _breaks(call: ast.Call, old: Signature, new: Signature) -> bool:
+    def binds(signature: Signature) -> bool:
+        try:
+            signature.bind(*call.args, **{str(keyword.arg): None for keyword in call.keywords})
+        except TypeError:
+            return False
+        return True
+
+    return binds(old) and (not binds(new) or _shifts(old, new, len(call.args)))
+
+
+def _signature_of(lean: Lean) -> Signature | None:
+    if lean.override:
+        return signatures.read(lean.override)
+    if not lean.patch or lean.role not in ("wrapped", "replaced"):
+        return None
+    function = lean.patch.function
+    try:
+        signature = inspect.signature(
+            getattr(function, "fget", None) or getattr(function, "__func__", function)
+        )
+    except (TypeError, ValueError):
+        return None
+    return after_first(signature) if lean.role == "wrapped" else signature

@@ -1,0 +1,99 @@
+"""Carrying out an install plan with pip or uv, in the running interpreter's environment."""
+
+import base64
+import csv
+import hashlib
+import importlib.metadata
+import importlib.util
+import io
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from dlpatch.matrix.download import copy_members
+from dlpatch.matrix.errors import InstallError
+from dlpatch.matrix.index import Index, Link
+from dlpatch.matrix.plan import Plan
+from dlpatch.matrix.settings import IndexSettings
+from dlpatch.matrix.wheels import is_compiled
+
+
+def install(plan: Plan, index: Index, say: Callable[[str], None]) -> None:
+    """The engine goes in last, so a failed install never looks complete. Raises InstallError."""
+    command, variables = installer_command(index.settings)
+
+    def run(step: str, *arguments: str) -> None:
+        say(step)
+        if code := subprocess.run([*command, *arguments], env=os.environ | variables).returncode:
+            raise InstallError(
+                f"{plan.engine} {plan.version} was not installed: the installer exited with {code}, see above"
+            )
+
+    with tempfile.TemporaryDirectory(prefix="dlpatch-") as folder:
+        engine = f"{plan.engine}=={plan.version}"
+        if plan.foreign_wheel:
+            say(f"No wheel fits this host: taking the Python files of {plan.foreign_wheel.filename}")
+            engine = str(portable_wheel(index, plan.foreign_wheel, Path(folder)))
+        run(f"[1/2] Installing what {plan.engine} needs", *plan.packages)
+        run(f"[2/2] Installing {plan.engine} {plan.version}", "--no-deps", *plan.without_dependencies, engine)
+
+
+def installed_versions() -> dict[str, str]:
+    """By canonical name. Of two copies, the one that would be imported."""
+    found = reversed([distribution.metadata for distribution in importlib.metadata.distributions()])
+    return {canonicalize_name(data["Name"]): data["Version"] for data in found if data and "Name" in data}
+
+
+def installer_command(settings: IndexSettings) -> tuple[list[str], dict[str, str]]:
+    """The tool that belongs to this environment, and the variables that give it the user's settings."""
+    uv = shutil.which(os.environ.get("UV") or "uv", path=_tool_path())
+    has_pip = importlib.util.find_spec("pip") is not None
+    if uv and (_made_by_uv() or not has_pip):
+        command = [uv, "pip", "install", "--python", sys.executable]
+        command += ["--compile-bytecode"] * ("UV_COMPILE_BYTECODE" not in os.environ)
+        return command + ["--no-index"] * settings.no_index, settings.uv_environment()
+    # The engine's own metadata asks for CUDA packages, which pip would report as conflicts.
+    options = ["install", "--compile", "--no-warn-conflicts"]
+    if has_pip:
+        return [sys.executable, "-m", "pip", *options], settings.pip_environment()
+    if pip := shutil.which("pip") or shutil.which("pip3"):
+        return [pip, "--python", sys.executable, *options], settings.pip_environment()
+    raise InstallError(f"found neither pip nor uv; run `{sys.executable} -m ensurepip`, or put uv on PATH")
+
+
+def portable_wheel(index: Index, link: Link, folder: Path) -> Path:
+    """The official wheel without its compiled files, tagged for any host."""
+    partial = folder / "members.zip"
+    copy_members(index, link, lambda name: not is_compiled(name) and not name.endswith("/"), partial)
+    path = folder / ("-".join(link.filename.split("-")[:2]) + "-py3-none-any.whl")
+    record = io.StringIO()
+    with zipfile.ZipFile(partial) as official, zipfile.ZipFile(path, "w") as wheel:
+        for info in official.infolist():
+            content = official.read(info)
+            if info.filename.endswith(".dist-info/WHEEL"):
+                content = re.sub(rb"(?m)(^Tag: .*\n)+", b"Tag: py3-none-any\n", content)
+            if info.filename.endswith(".dist-info/RECORD"):
+                record_name = info.filename
+            elif not content.startswith(b"\x7fELF"):
+                checksum = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
+                csv.writer(record).writerow([info.filename, f"sha256={checksum}", len(content)])
+                wheel.writestr(info.filename, content)
+        wheel.writestr(record_name, f"{record.getvalue()}{record_name},,\r\n")
+    return path
+
+
+def _tool_path() -> str:
+    return os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
+
+
+def _made_by_uv() -> bool:
+    config = Path(sys.prefix, "pyvenv.cfg")
+    return config.is_file() and bool(re.search(r"(?m)^uv\s*=", config.read_text(encoding="utf-8")))

@@ -1,0 +1,150 @@
+"""Lock files. Each seam lists only the releases in which it changes, so a quiet upgrade changes one line."""
+
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from packaging.version import Version
+
+from dlpatch.core.pack import Pack
+from dlpatch.matrix.cache import replacing
+from dlpatch.matrix.errors import LockError
+from dlpatch.matrix.reading import signatures
+from dlpatch.matrix.toml import read_toml
+
+FORMAT = 1
+_UNUSED = "unused"
+_HEADER = "# Written by `dlpatch lock`. An entry holds from its release on; what it leaves out is as before."
+
+
+@dataclass(frozen=True)
+class Record:
+    """A seam in one release."""
+
+    state: Literal["found", "missing", "unresolved"]
+    signatures: tuple[str, ...] = ()
+    code: str = ""
+    also_in: tuple[str, ...] = ()  # other modules that define the same name, so it did not move there
+
+
+@dataclass
+class Lock:
+    engine: str
+    releases: dict[Version, dict[str, Record]] = field(default_factory=dict)
+
+    def baseline(self, version: Version) -> Version:
+        """The highest locked release not above `version`, else the lowest."""
+        return max((locked for locked in self.releases if locked <= version), default=min(self.releases))
+
+    def text(self) -> str:
+        versions = sorted(self.releases)
+        lines = [_HEADER, f"format = {FORMAT}", f"engine = {json.dumps(self.engine)}", "releases = ["]
+        lines += [*(f'    "{version}",' for version in versions), "]"]
+        for seam in sorted({seam for records in self.releases.values() for seam in records}):
+            lines += ["", f"[{json.dumps(seam, ensure_ascii=False)}]"]
+            previous, last_found = None, Record("found")
+            for version in versions:
+                record = self.releases[version].get(seam)
+                if record != previous:
+                    lines.append(f'"{version}" = {_entry(record, last_found)}')
+                previous = record
+                last_found = record if record and record.state == "found" else last_found
+        return "\n".join(lines) + "\n"
+
+    def write(self, path: Path) -> bool:
+        """Whether the file changed. Raises LockError."""
+        content = self.text().encode()
+        try:
+            if path.is_file() and path.read_bytes() == content:
+                return False
+            with replacing(path) as scratch:
+                scratch.write_bytes(content)
+        except OSError as error:
+            raise LockError(f"cannot write {path}: {error.strerror}") from error
+        return True
+
+
+def lock_path(pack: Pack) -> Path:
+    return Path(pack.file or "pack.py").with_name(f"{pack.name}.lock")
+
+
+def read_lock(pack: Pack) -> Lock:
+    """Raises LockError if the pack has no lock or a damaged one."""
+    path = lock_path(pack)
+    try:
+        data = read_toml(path)
+        if isinstance(data["format"], int) and data["format"] > FORMAT:
+            raise LockError(
+                f"{path} has format {data['format']}, and this dlpatch reads {FORMAT}; upgrade dlpatch"
+            )
+        lock = _parse(data)
+        if lock.engine != pack.engine:
+            raise ValueError(f"it is for {lock.engine}, and the pack is for {pack.engine}")
+    except FileNotFoundError:
+        raise LockError(
+            f"pack {pack.name} has no lock ({path}); make one from a release that you tested: "
+            f"dlpatch lock {pack.engine}==VERSION --pack {pack.module}"
+        ) from None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, SyntaxError) as error:
+        problem = f"{error} is lacking" if isinstance(error, KeyError) else error
+        raise LockError(
+            f"the lock {path} is damaged ({problem}); restore it, or delete it and run `dlpatch lock` again"
+        ) from error
+    return lock
+
+
+def _entry(record: Record | None, last_found: Record) -> str:
+    if not record or record.state != "found":
+        return json.dumps(record.state if record else _UNUSED)
+    fields: dict[str, object] = {"code": record.code} if record.code or last_found.code else {}
+    if record.signatures != last_found.signatures:
+        fields["signature"] = record.signatures[0] if len(record.signatures) == 1 else record.signatures
+    if record.also_in != last_found.also_in:
+        fields["also_in"] = record.also_in
+    return (
+        "{ " + ", ".join(f"{key} = {json.dumps(v, ensure_ascii=False)}" for key, v in fields.items()) + " }"
+    )
+
+
+def _parse(data: dict[str, Any]) -> Lock:
+    if data.pop("format") != FORMAT:
+        raise ValueError("its format is unknown")
+    lock = Lock(data.pop("engine"), {Version(version): {} for version in data.pop("releases")})
+    if not lock.releases:
+        raise ValueError("it names no release")
+    for seam, table in data.items():
+        entries = {Version(version): entry for version, entry in table.items()}
+        if not entries or entries.keys() - lock.releases.keys():
+            raise ValueError(f"the entries of {seam} do not match its list of releases")
+        record, last_found = None, Record("found")
+        for version in sorted(lock.releases):
+            entry = entries.get(version)
+            if isinstance(entry, dict):
+                record = last_found = _found(entry, last_found, seam)
+            elif entry in ("missing", "unresolved", _UNUSED):
+                record = None if entry == _UNUSED else Record(entry)
+            elif entry is not None:
+                raise ValueError(f"{seam} has the entry {entry!r}")
+            if record:
+                lock.releases[version][seam] = record
+    return lock
+
+
+def _found(entry: dict[str, Any], before: Record, seam: str) -> Record:
+    written = entry.get("signature", before.signatures)
+    record = replace(
+        before,
+        code=entry.get("code", before.code),
+        signatures=(written,) if isinstance(written, str) else tuple(written),
+        also_in=tuple(entry.get("also_in", before.also_in)),
+    )
+    if (
+        not record.signatures
+        or not isinstance(record.code, str)
+        or entry.keys() - {"code", "signature", "also_in"}
+    ):
+        raise ValueError(f"{seam} has the entry {entry!r}")
+    for text in record.signatures if "signature" in entry else ():
+        signatures.read(text)
+    return record

@@ -1,0 +1,90 @@
+"""Recording the seams of tested releases."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+from dlpatch.core.pack import Pack
+from dlpatch.core.settings import logger
+from dlpatch.matrix.cache import cache_folder, replacing
+from dlpatch.matrix.compare import EVERYWHERE, seam_name, unreadable
+from dlpatch.matrix.errors import LockError
+from dlpatch.matrix.lockfile import Lock, Record, lock_path, read_lock
+from dlpatch.matrix.reading.reader import MODULE, OUTSIDE, Reader, Reading
+from dlpatch.matrix.seams import DECLARED, Leans, Seam
+from dlpatch.matrix.sources import Source, open_source
+
+_MOST_NAMESAKES = 8
+
+
+def lock_releases(sources: list[str], packs: list[Pack], afresh: bool) -> Iterator[str]:
+    """Yields a line for each lock. Raises SourceError or LockError before anything is written."""
+    engines = sorted({pack.engine for pack in packs})
+    locks: dict[Pack, tuple[Leans, Lock]] = {}
+    for text in sources:
+        source = open_source(text, engines)
+        reader = Reader(source.files, source.engine)
+        for pack in (pack for pack in packs if pack.engine == source.engine):
+            if pack not in locks:
+                kept = not afresh and lock_path(pack).exists()
+                locks[pack] = Leans(pack), read_lock(pack) if kept else Lock(pack.engine)
+            _record_release(*locks[pack], source, reader)
+    for pack, (leans, lock) in locks.items():
+        path = lock_path(pack)
+        if not leans.all and not path.exists() and len(packs) > 1:
+            continue  # all its targets lie outside the engine
+        used = {name for lean in leans.all for name in lean.names}
+        for version, records in lock.releases.items():
+            lock.releases[version] = {name: record for name, record in records.items() if name in used}
+        count = len({name for records in lock.releases.values() for name in records})
+        done = "Wrote" if lock.write(path) else "Unchanged:"
+        yield f"{done} {path} (seams: {count}; {pack.engine} {', '.join(map(str, sorted(lock.releases)))})"
+
+
+def _record_release(leans: Leans, lock: Lock, source: Source, reader: Reader) -> None:
+    seams = leans.seams(source.version, functools.partial(seam_name, reader=reader))
+    if problems := list(_problems(seams, reader)):
+        raise LockError(
+            f"cannot lock {source.label} for pack {leans.pack.name}: {'; '.join(problems)}. "
+            "Correct the target, or give the declaration a `versions=` range"
+        )
+    lock.releases[source.version] = {seam.name: _record(seam.name, reader) for seam in seams}
+    for seam in seams:
+        reading = reader.read(seam.name)
+        if reason := unreadable(seam, reading):
+            logger.warning("%s is unresolved in %s: %s", seam.name, source.label, reason)
+        if not source.project:
+            _keep_text(reading)
+
+
+def _problems(seams: list[Seam], reader: Reader) -> Iterator[str]:
+    for seam in seams:
+        state = reader.read(seam.name).state
+        who = ", ".join(
+            sorted(
+                {lean.patch.id if lean.patch else "watched" for lean in seam.leans if lean.role in DECLARED}
+            )
+        )
+        if "added" in seam.roles:
+            if state == "found":
+                yield f"{seam.name} ({who}) is added, but exists"
+        elif state == "missing" and who:
+            yield f"{seam.name} ({who}) is missing"
+
+
+def _record(name: str, reader: Reader) -> Record:
+    reading = reader.read(name)
+    if reading.state != "found":
+        return Record(reading.state)
+    others = () if reading.signatures in ((MODULE,), (OUTSIDE,)) else reader.namesakes(name)
+    return Record(
+        "found", reading.signatures, reading.code, others if len(others) <= _MOST_NAMESAKES else EVERYWHERE
+    )
+
+
+def _keep_text(reading: Reading) -> None:
+    """A lock holds only hashes. A release that is on no index leaves its code here, for later diffs."""
+    path = cache_folder("code", reading.code)
+    if reading.code and not path.exists():
+        with contextlib.suppress(OSError), replacing(path) as scratch:
+            scratch.write_text(reading.text, encoding="utf-8")

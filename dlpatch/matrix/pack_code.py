@@ -1,0 +1,201 @@
+"""A pack's own source, read to find what it imports from the engine and what it overrides."""
+
+import ast
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dlpatch.matrix.errors import LockError
+from dlpatch.matrix.files import FolderFiles
+from dlpatch.matrix.reading.names import absolute_module
+from dlpatch.matrix.reading.syntax import Function, dotted, last_name, parse
+
+_SHARED_BY_ADAPTERS = "dlpatch.engines.shared"
+
+
+@dataclass(frozen=True)
+class Name:
+    """A dotted path, of which the first `depth` parts are known to be a module."""
+
+    parts: tuple[str, ...]
+    depth: int
+
+    def __add__(self, more: list[str]) -> "Name":
+        return Name((*self.parts, *more), self.depth)
+
+    def within(self, package: str) -> bool:
+        return f"{'.'.join(self.parts)}.".startswith(f"{package}.")
+
+
+@dataclass(frozen=True)
+class Use:
+    name: Name
+    call: ast.Call | None = None
+    passed_on: bool = False  # stored, passed or subclassed, so that calls cannot be seen
+
+
+@dataclass(eq=False)
+class Unit:
+    """One top-level name of a module: its statements, and the imports in force in them."""
+
+    module: str
+    statements: list[ast.stmt] = field(default_factory=list)
+    imports: dict[str, list[Name]] = field(default_factory=dict)
+
+    def nodes(self) -> Iterator[tuple[ast.AST, ast.AST | None]]:
+        for statement in self.statements:
+            yield from _running(statement, None)
+
+    def meanings(self, node: ast.AST) -> list[Name]:
+        """What a dotted expression may stand for: something imported, else a name of this module."""
+        head, *rest = dotted(node) or [""]
+        own = self.module.split(".")
+        return (
+            [name + rest for name in self.imports.get(head, [Name((*own, head), len(own))])] if head else []
+        )
+
+
+class PackCode:
+    """The modules of the package that a pack lives in; for a pack in a lone file, the files beside it."""
+
+    def __init__(self, module: str, file: str, engine: str) -> None:
+        self._module, self._file, self._engine = module, Path(file).absolute(), engine
+        self._package = module if self._file.stem == "__init__" else module.rpartition(".")[0]
+        self._root = self._file.parents[len(self._package.split(".")) if self._package else 0]
+        self.files = FolderFiles([self._root])
+        self._units: dict[str, dict[str, Unit]] = {}
+
+    def entry_modules(self) -> list[str]:
+        """A `pack.py` or `__init__.py` speaks for its whole folder: engines load some modules by name."""
+        if not self._package or self._file.stem not in ("pack", "__init__"):
+            return [self._module]
+        paths = sorted(self.files.python_files(self._package.replace(".", "/")))
+        modules = [path.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for path in paths]
+        return [
+            m for m in modules if not any(part.startswith(("test", "conftest")) for part in self._below(m))
+        ]
+
+    def locate(self, name: Name) -> tuple[str, str] | None:
+        """The pack's own module that a name lies in, and the top-level name within it, if any."""
+        for length in range(len(name.parts), 0, -1):
+            if self.units(module := ".".join(name.parts[:length])):
+                return module, "".join(name.parts[length : length + 1])
+        return None
+
+    def units(self, module: str) -> dict[str, Unit]:
+        """Nothing for a module that is not the pack's. Raises LockError if it cannot be parsed."""
+        if module not in self._units:
+            self._units[module] = self._read(module) if self._is_own(module) else {}
+        return self._units[module]
+
+    def uses(self, unit: Unit) -> Iterator[Use]:
+        for node, parent in unit.nodes():
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                yield from (Use(name) for _, _, name in self._imports(node, unit.module))
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+                parts = node.value.replace(":", ".").split(".")
+                names_module = len(parts) > 1 and all(part.isidentifier() for part in parts)
+                if names_module and self.locate(name := Name(tuple(parts), 1)):
+                    yield Use(name)
+            elif not isinstance(parent, ast.Attribute):
+                call = parent if isinstance(parent, ast.Call) and parent.func is node else None
+                tested = isinstance(parent, ast.Call) and last_name(parent) in ("isinstance", "issubclass")
+                yield from (Use(name, call, not call and not tested) for name in unit.meanings(node))
+
+    def _below(self, module: str) -> list[str]:
+        return module.removeprefix(self._package).split(".")
+
+    def _is_own(self, module: str) -> bool:
+        name = Name(tuple(module.split(".")), 1)
+        if module == self._module or name.within(self._engine):
+            return module == self._module
+        if self._module.startswith("dlpatch."):
+            return name.within(self._package) or name.within(_SHARED_BY_ADAPTERS)
+        if self._package:
+            return name.within(self._package.partition(".")[0])
+        installed = self._root.name in ("site-packages", "dist-packages")
+        return not installed and name.parts[0] not in ("dlpatch", *sys.stdlib_module_names)
+
+    def _source(self, module: str) -> tuple[bytes, bool] | None:
+        if module == self._module:
+            return self.files.read(
+                self._file.relative_to(self._root).as_posix()
+            ) or b"", module == self._package
+        stem = module.replace(".", "/")
+        for path in (f"{stem}/__init__.py", f"{stem}.py"):
+            if (source := self.files.read(path)) is not None:
+                return source, path != f"{stem}.py"
+        return None
+
+    def _read(self, module: str) -> dict[str, Unit]:
+        if not (found := self._source(module)):
+            return {}
+        try:
+            body = parse(found[0]).body
+        except SyntaxError as error:
+            raise LockError(f"cannot parse {module}, which is part of the pack: {error}") from error
+        units = {"": Unit(module)}
+        shared: dict[str, list[Name]] = defaultdict(list)
+        for statement in _split_imports(body):
+            if isinstance(statement, Function | ast.ClassDef):
+                key = statement.name
+            else:
+                key = _bound_name(statement)
+                for bound, name, _ in self._imports_in([statement], module):
+                    shared[bound].append(name)
+            units.setdefault(key, Unit(module)).statements.append(statement)
+        for unit in units.values():
+            local: dict[str, list[Name]] = defaultdict(list)
+            for bound, name, _ in self._imports_in(unit.statements, module):
+                local[bound].append(name)
+            unit.imports = {**shared, **local}
+        return units
+
+    def _imports_in(self, statements: list[ast.stmt], module: str) -> Iterator[tuple[str, Name, Name]]:
+        for node, _ in Unit(module, statements).nodes():
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                yield from self._imports(node, module)
+
+    def _imports(self, node: ast.Import | ast.ImportFrom, module: str) -> Iterator[tuple[str, Name, Name]]:
+        """The name that each import binds, what that name stands for, and what must exist."""
+        for alias in node.names:
+            if isinstance(node, ast.Import):
+                parts = tuple(alias.name.split("."))
+                whole = Name(parts, len(parts))
+                yield alias.asname or parts[0], whole if alias.asname else Name(parts[:1], 1), whole
+            else:
+                is_package = bool(node.level and (self._source(module) or (b"", False))[1])
+                parts = tuple(absolute_module(node, module, is_package).split("."))
+                name = Name(parts, len(parts)) + [alias.name] * (alias.name != "*")
+                yield alias.asname or alias.name, name, name
+
+
+def _split_imports(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    for node in body:
+        if isinstance(node, ast.ImportFrom):
+            yield from (ast.ImportFrom(node.module, [alias], node.level) for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (ast.Import([alias]) for alias in node.names)
+        else:
+            yield node
+
+
+def _bound_name(node: ast.stmt) -> str:
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        return node.names[0].asname or node.names[0].name.partition(".")[0]
+    if isinstance(node, ast.Assign | ast.AnnAssign):
+        return "".join(dotted(node.targets[0] if isinstance(node, ast.Assign) else node.target)[:1])
+    return ""
+
+
+def _running(node: ast.AST, parent: ast.AST | None) -> Iterator[tuple[ast.AST, ast.AST | None]]:
+    """Each node with its parent, except annotations and what only a type checker sees."""
+    yield node, parent
+    only_for_types = isinstance(node, ast.If) and last_name(node.test) == "TYPE_CHECKING"
+    for name, value in ast.iter_fields(node):
+        if name not in ("annotation", "returns") and not (only_for_types and name == "body"):
+            for child in value if isinstance(value, list) else [value]:
+                if isinstance(child, ast.AST):
+                    yield from _running(child, node)

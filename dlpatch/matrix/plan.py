@@ -1,0 +1,184 @@
+"""Deciding what `dlpatch install` installs."""
+
+import platform
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from dlpatch.core.settings import logger
+from dlpatch.matrix.download import fetch_sources
+from dlpatch.matrix.errors import InstallError, NetworkError
+from dlpatch.matrix.index import Index, Link
+from dlpatch.matrix.releases import Engine, load_matrix, torch_warning
+
+CPU_TORCH_PAGE = "https://download.pytorch.org/whl/cpu/torch/"
+_CPU_TORCH_VENDORS = ("cpu", "ascend")
+_OWN_TORCH_VENDORS = ("maca", "camb")
+
+
+@dataclass(frozen=True)
+class Plan:
+    engine: str
+    version: str
+    vendor: str
+    packages: list[str]  # with their dependencies; torch comes first
+    without_dependencies: list[str]  # these would replace torch or bring CUDA libraries
+    kept: list[str]
+    foreign_wheel: Link | None  # where no wheel fits this host: the one whose Python files are taken
+
+    def text(self) -> str:
+        lines = [
+            f"# {self.engine} {self.version} for {self.vendor}",
+            *(f"# keeps {kept}" for kept in self.kept),
+        ]
+        lines += [*self.packages, "# without their dependencies:", *self.without_dependencies]
+        if self.foreign_wheel:
+            lines.append(
+                f"# no wheel fits this host, so only the Python files of {self.foreign_wheel.filename}:"
+            )
+        return "\n".join([*lines, f"{self.engine}=={self.version}"])
+
+
+def choose_release(request: str, force: bool) -> tuple[Engine, str]:
+    """Read ENGINE[==VERSION]. Raises InstallError with the valid choices."""
+    engines = load_matrix().engines
+    name, equals, wanted = (part.strip() for part in request.lower().partition("=="))
+    if name not in engines:
+        raise InstallError(
+            f"unknown engine {request!r}; give ENGINE[==VERSION] with one of: {', '.join(engines)}"
+        )
+    engine = engines[name]
+    if not equals:
+        return engine, engine.newest
+    choices = f"choose from: {', '.join(engine.releases)}"
+    try:
+        version = Version(wanted)
+    except InvalidVersion:
+        raise InstallError(f"{wanted!r} is not a version of {name}; {choices}") from None
+    for release in engine.releases:
+        if Version(release) == version:
+            return engine, release
+    seams = [
+        seam for release, found in engine.kept_out.items() if Version(release) == version for seam in found
+    ]
+    if seams or version < Version(engine.newest):
+        problem = f"{name} {version} is not supported" + (
+            f" (kept out by {', '.join(seams)})" if seams else ""
+        )
+        if not force:
+            raise InstallError(f"{problem}; {choices}")
+        logger.warning("%s; going on because DLPATCH_FORCE is set", problem)
+    return engine, str(version)
+
+
+def make_plan(
+    engine: Engine, version: str, vendor: str, torch: str | None, index: Index, installed: Mapping[str, str]
+) -> Plan:
+    """`installed` maps the environment's canonical names to versions. Raises InstallError."""
+    if torch and not re.fullmatch(r"\d+\.\d+\.\d+(\+\w+)?", torch := torch.strip().lower()):
+        raise InstallError(f"--torch {torch!r} is not a version such as {load_matrix().default_torch}")
+    declared: dict[str, SpecifierSet] = {}
+    foreign_wheel = None
+    try:
+        foreign_wheel = _foreign_wheel(engine, version, index)
+        declared = _declared_bounds(engine.name, version, index)
+        torch = _choose_torch(engine.name, version, vendor, torch, installed, index)
+    except NetworkError as error:  # pip may know more ways to log in
+        logger.warning("%s. Going on without the release's own bounds on its requirements", error)
+        torch = _choose_torch(engine.name, version, vendor, torch, installed, None)
+    if Version(version) > Version(engine.newest):
+        logger.warning(
+            f"{engine.name} {version} is newer than the newest supported release: taking the requirements of "
+            f"{engine.newest}. `dlpatch check {engine.name}=={version}` tells whether it can run"
+        )
+    elif warning := torch_warning(engine.name, version, vendor, torch):
+        logger.warning(warning)
+
+    release = Version(torch)
+    numbers = {"torch": release.base_version, "torchvision": f"0.{release.minor + 15}"}
+    selector = min(version, engine.newest, key=Version)
+    needs = [n for n in load_matrix().needs if n.applies(engine.name, selector, vendor, release.base_version)]
+
+    def bounded(groups: Iterable[Iterable[str]]) -> list[Requirement]:
+        chosen = {}
+        for requirement in (Requirement(text.format(**numbers)) for group in groups for text in group):
+            name = canonicalize_name(requirement.name)
+            requirement.specifier = requirement.specifier or declared.get(name, SpecifierSet())
+            chosen[name] = requirement
+        return [chosen[name] for name in sorted(chosen)]
+
+    if installed.get("torch", torch) != torch:  # what was built for the old torch goes with it
+        installed = {}
+    companions = {canonicalize_name(r.name): str(r) for r in bounded(n.beside_torch for n in needs)}
+    return Plan(
+        engine=engine.name,
+        version=version,
+        vendor=vendor,
+        packages=[f"torch=={torch}", *map(str, bounded(n.packages for n in needs))],
+        without_dependencies=[
+            *map(str, bounded(n.without_dependencies for n in needs)),
+            *(requirement for name, requirement in companions.items() if name not in installed),
+        ],
+        kept=[f"{name} {installed[name]}" for name in ("torch", *companions) if name in installed],
+        foreign_wheel=foreign_wheel,
+    )
+
+
+def _foreign_wheel(engine: Engine, version: str, index: Index) -> Link | None:
+    everything = index.wheels(engine.name)
+    links = [link for link in everything if Version(version) in (link.version, Version(link.version.public))]
+    if everything and not links:
+        choices = ", ".join(engine.releases)
+        raise InstallError(f"{engine.name} has no release {version} on {index}; choose from: {choices}")
+    if any(link.installs_here for link in links):
+        return None
+    link = index.wheel(engine.name, Version(version))
+    if engine.runs_without_compiled_files:
+        return link
+    host = " ".join([f"Python {platform.python_version()} on {platform.machine()}", *platform.libc_ver()])
+    tags = ", ".join(sorted({f"{tag.interpreter}-{tag.platform}" for link in links for tag in link.tags}))
+    raise InstallError(f"{engine.name} {version} has no wheel for {host.strip()}; it has: {tags}")
+
+
+def _declared_bounds(engine: str, version: str, index: Index) -> dict[str, SpecifierSet]:
+    bounds: dict[str, SpecifierSet] = {}
+    for line in fetch_sources(index, engine, Version(version)).metadata().get_all("Requires-Dist", []):
+        try:
+            requirement = Requirement(line)
+        except InvalidRequirement:
+            continue
+        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+            bounds[canonicalize_name(requirement.name)] = requirement.specifier
+    return bounds
+
+
+def _choose_torch(
+    engine: str,
+    version: str,
+    vendor: str,
+    asked: str | None,
+    installed: Mapping[str, str],
+    index: Index | None,
+) -> str:
+    present = installed.get("torch")
+    if present and (not asked or SpecifierSet(f"=={asked}").contains(present, prereleases=True)):
+        return present
+    if vendor in _OWN_TORCH_VENDORS and not asked:
+        logger.warning(f"{vendor} needs its maker's own build of torch, and this environment has none yet")
+    torch = asked or load_matrix().tried_torch(engine, version, vendor)[0]
+    if index is None or "+" in torch or sys.platform != "linux":
+        return torch
+    if any(link.version == Version(f"{torch}+cpu") and link.installs_here for link in index.wheels("torch")):
+        return f"{torch}+cpu"
+    if vendor in _CPU_TORCH_VENDORS:
+        logger.warning(
+            f"your index has no CPU build of torch {torch}, and the default build may bring several GB "
+            f"of CUDA libraries. To avoid them, set PIP_FIND_LINKS={CPU_TORCH_PAGE}"
+        )
+    return torch

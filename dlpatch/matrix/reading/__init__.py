@@ -1,0 +1,1 @@
+"""What a name means in a release, read from its syntax trees alone."""

@@ -1,0 +1,98 @@
+"""A class's signature: its constructor's, written out or made from its fields."""
+
+import ast
+from inspect import Parameter
+
+from dlpatch.matrix.reading import signatures
+from dlpatch.matrix.reading.names import Definition, Names, Outside
+from dlpatch.matrix.reading.syntax import Function, last_name
+
+_FIELD_DECORATORS = {"dataclass", "define", "frozen", "mutable"}
+_FIELD_BASES = {"NamedTuple", "Struct", "BaseModel", "BaseSettings", "TypedDict"}
+_KEYWORD_ONLY_BASES = {"BaseModel", "BaseSettings", "TypedDict"}
+
+
+def constructor(names: Names, owner: Definition) -> tuple[list[Parameter], bool]:
+    """Its parameters after `self`, and whether they are made from fields."""
+    lineage = names.lineage(owner)
+    classes = [ancestor for ancestor in lineage if isinstance(ancestor, Definition)]
+    outside = {ancestor.name.rpartition(".")[2] for ancestor in lineage if isinstance(ancestor, Outside)}
+
+    def has_fields(cls: Definition) -> bool:
+        return bool(outside & _FIELD_BASES or _field_decorator(names, cls))
+
+    for method in ("__init__", "__new__"):
+        for cls in classes:
+            for member in reversed(names.own_member(cls, method)):
+                if isinstance(member, Definition) and isinstance(member.node, Function):
+                    parameters = signatures.parameters_of(member.node.args)
+                    takes_self = bool(member.node.args.posonlyargs or member.node.args.args)
+                    return parameters[takes_self:], False
+            if has_fields(cls) and _option(_field_decorator(names, cls), "init") is not False:
+                fields: dict[str, Parameter | None] = {}
+                for ancestor in filter(has_fields, reversed(classes[classes.index(cls) :])):
+                    by_keyword = _option(_field_decorator(names, ancestor), "kw_only")
+                    by_keyword = (
+                        by_keyword or _option(ancestor.node, "kw_only") or outside & _KEYWORD_ONLY_BASES
+                    )
+                    _add_fields(fields, ancestor, bool(by_keyword))
+                return sorted((p for p in fields.values() if p), key=lambda parameter: parameter.kind), True
+    return signatures.ANY_ARGUMENTS if outside else [], False
+
+
+def _field_decorator(names: Names, cls: Definition) -> ast.expr | None:
+    """The decorator that makes a dataclass of it: a known one, or the engine's own `dataclass_transform`."""
+    assert isinstance(cls.node, ast.ClassDef)
+    for decorator in cls.node.decorator_list:
+        known = {last_name(decorator)}
+        for meaning in names.expression(
+            decorator.func if isinstance(decorator, ast.Call) else decorator, cls
+        ):
+            if isinstance(meaning, Outside):
+                known.add(meaning.name.rpartition(".")[2])
+            elif isinstance(meaning, Definition) and isinstance(meaning.node, Function):
+                known.update(map(last_name, meaning.node.decorator_list))
+        if known & {*_FIELD_DECORATORS, "dataclass_transform"}:
+            return decorator
+    return None
+
+
+def _add_fields(fields: dict[str, Parameter | None], cls: Definition, by_keyword: bool) -> None:
+    for name, binding in cls.members.in_order():
+        node = binding.statement
+        if not isinstance(node, ast.AnnAssign) or not name.isidentifier():
+            continue
+        marker = ast.unparse(node.annotation).strip("'").partition("[")[0].rpartition(".")[2]
+        if marker == "KW_ONLY":
+            by_keyword = True
+        elif marker == "ClassVar" or _option(_field_call(node.value), "init") is False:
+            fields[name] = None
+        else:
+            keyword = _option(_field_call(node.value), "kw_only")
+            keyword = by_keyword if keyword is None else keyword
+            kind = Parameter.KEYWORD_ONLY if keyword else Parameter.POSITIONAL_OR_KEYWORD
+            inherited = fields.get(name)
+            default = inherited.default if inherited and not node.value else _default(node.value)
+            fields[name] = Parameter(name, kind, default=default)
+
+
+def _field_call(value: ast.expr | None) -> ast.Call | None:
+    return value if isinstance(value, ast.Call) and last_name(value) in ("field", "Field") else None
+
+
+def _default(value: ast.expr | None) -> object:
+    if call := _field_call(value):
+        options = {keyword.arg: keyword.value for keyword in call.keywords}
+        if factory := options.get("default_factory") or options.get("factory"):
+            value = factory.body if isinstance(factory, ast.Lambda) else ast.Call(factory, [], [])
+        else:
+            value = options.get("default") or next(iter(call.args), None)
+            if isinstance(value, ast.Constant) and value.value is ...:
+                value = None
+    return signatures.default_of(value)
+
+
+def _option(node: ast.AST | None, name: str) -> object:
+    """The constant that a call or a class statement passes under this keyword."""
+    values = [keyword.value for keyword in getattr(node, "keywords", ()) if keyword.arg == name]
+    return next((value.value for value in values if isinstance(value, ast.Constant)), None)

@@ -1,0 +1,241 @@
+"""Following a name through a release's imports, aliases and base classes to what defines it."""
+
+import ast
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from dlpatch.matrix.files import Files
+from dlpatch.matrix.reading.scopes import STAR, Binding, Scope
+from dlpatch.matrix.reading.syntax import dotted, last_name, parse
+
+_MAKES_NAMES = re.compile(
+    rb"\b(globals|vars)\(\)\s*(\[|\.update|\.setdefault)|\bexec\(|sys\.modules\[__name__\]"
+)
+_BASES_WITHOUT_METHODS = {"object", "ABC", "Generic", "Protocol"}
+
+
+@dataclass(eq=False)
+class Module:
+    name: str
+    is_package: bool
+    source: bytes
+    scope: Scope
+
+
+@dataclass(eq=False)
+class Definition:
+    """A function, a class, or the statement that gives a name its value."""
+
+    module: Module
+    scope: Scope  # the module's, or that of the class around it
+    binding: Binding
+
+    @property
+    def node(self) -> ast.AST:
+        return self.binding.value or self.binding.statement
+
+    @cached_property
+    def members(self) -> Scope:
+        return Scope(self.node.body if isinstance(self.node, ast.ClassDef) else [])
+
+
+@dataclass(frozen=True)
+class Outside:
+    """A name of another distribution."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Unknown:
+    reason: str
+    inherited: bool = False  # the class does not have it, unless from a base that cannot be read
+
+
+Meaning = Module | Definition | Outside | Unknown
+
+
+class Names:
+    """Every lookup returns a name's possible meanings: none if it is missing, several under `if` or `try`."""
+
+    def __init__(self, files: Files, package: str) -> None:
+        self.files = files
+        self.package = package
+        self._modules: dict[str, list[Meaning]] = {}
+        self._definitions: dict[Binding, Definition] = {}
+        self._following: set[object] = set()
+
+    def resolve(self, module: str, path: list[str]) -> list[Meaning]:
+        return self._descend(self.module(module), path)
+
+    def module(self, name: str) -> list[Meaning]:
+        if not f"{name}.".startswith(f"{self.package}."):
+            return [Outside(name)]
+        if name not in self._modules:
+            self._modules[name] = self._load(name)
+        return self._modules[name]
+
+    def expression(self, node: ast.expr, at: Definition) -> list[Meaning]:
+        """The meaning of a dotted name that is used in a definition's own statement."""
+        if not (parts := dotted(node)):
+            return []
+        head = self._lookup(at.module, at.scope, parts[0], at.binding.position)
+        if not head and at.scope is not at.module.scope:
+            head = self._lookup(at.module, at.module.scope, parts[0])
+        return self._descend(head, parts[1:])
+
+    def lineage(self, owner: Definition) -> list[Definition | Outside]:
+        """A class and its ancestors, in method resolution order."""
+        assert isinstance(owner.node, ast.ClassDef)
+        lines: list[list[Definition | Outside]] = []
+        with self._once(("bases", owner)) as first:
+            for base in owner.node.bases if first else ():
+                found = self.expression(base.value if isinstance(base, ast.Subscript) else base, owner)
+                if classes := [
+                    m for m in found if isinstance(m, Definition) and isinstance(m.node, ast.ClassDef)
+                ]:
+                    lines.append(self.lineage(classes[0]))
+                elif last_name(base) not in _BASES_WITHOUT_METHODS:
+                    lines.append(
+                        [next((m for m in found if isinstance(m, Outside)), Outside(ast.unparse(base)))]
+                    )
+        return [owner, *_merge([*lines, [line[0] for line in lines]])]
+
+    def own_member(self, owner: Definition, name: str) -> list[Meaning]:
+        assert isinstance(owner.node, ast.ClassDef)
+        assigned_later = self._lookup(owner.module, owner.module.scope, f"{owner.node.name}.{name}")
+        return assigned_later or self._lookup(owner.module, owner.members, name)
+
+    def _load(self, name: str) -> list[Meaning]:
+        folder = name.replace(".", "/")
+        for path in (f"{folder}/__init__.py", f"{folder}.py"):
+            if (source := self.files.read(path)) is not None:
+                try:
+                    return [Module(name, path != f"{folder}.py", source, Scope(parse(source).body))]
+                except SyntaxError as error:
+                    return [Unknown(f"this Python cannot parse {path} ({error})")]
+        if self.files.has_compiled(folder):
+            return [Unknown(f"{name} is a compiled module")]
+        return [Module(name, True, b"", Scope([]))] if self.files.has_folder(folder) else []
+
+    def _descend(self, meanings: list[Meaning], path: list[str]) -> list[Meaning]:
+        for name in path:
+            meanings = [found for meaning in meanings for found in self._attribute(meaning, name)]
+        return list(dict.fromkeys(meanings))
+
+    def _attribute(self, owner: Meaning, name: str) -> list[Meaning]:
+        if isinstance(owner, Unknown):
+            return [owner]
+        if isinstance(owner, Outside):
+            return [Outside(f"{owner.name}.{name}")]
+        if isinstance(owner, Module):
+            return self._global(owner, name)
+        if not isinstance(owner.node, ast.ClassDef):
+            return [Unknown(f"`{name}` belongs to an object that is made at run time")]
+        lineage = self.lineage(owner)
+        for ancestor in lineage:
+            if isinstance(ancestor, Definition) and (found := self.own_member(ancestor, name)):
+                return found
+        outside = ", ".join(ancestor.name for ancestor in lineage if isinstance(ancestor, Outside))
+        return (
+            [Unknown(f"it is not defined there, but may be inherited from {outside}", True)]
+            if outside
+            else []
+        )
+
+    def _global(self, module: Module, name: str) -> list[Meaning]:
+        found = self._lookup(module, module.scope, name)
+        if not found and module.is_package:
+            found = self.module(f"{module.name}.{name}")
+        if found:
+            return found
+        if module.scope.is_lazy or _MAKES_NAMES.search(module.source):
+            return [Unknown(f"{module.name} makes names at run time")]
+        for star in module.scope.latest_first(STAR):
+            with self._once(("unread", star)) as first:
+                for origin in self.module(_imported_module(module, star)) if first else ():
+                    if not isinstance(origin, Module) or any_unknown(self._global(origin, name)):
+                        return [Unknown(f"it may come from `{ast.unparse(star.statement)}` in {module.name}")]
+        return []
+
+    def _lookup(self, module: Module, scope: Scope, name: str, before: int | None = None) -> list[Meaning]:
+        meanings: list[Meaning] = []
+        for binding in scope.latest_first(name, before):
+            if isinstance(binding.statement, ast.Delete):
+                if binding.conditions:
+                    continue
+                break
+            with self._once((binding, name)) as first:
+                found = self._follow(module, scope, binding, name) if first else []
+            meanings = found + meanings
+            passes_on = binding.amends or (binding.alias and not found)
+            if not binding.conditions and not passes_on:
+                break
+        return meanings
+
+    def _follow(self, module: Module, scope: Scope, binding: Binding, name: str) -> list[Meaning]:
+        if alias := binding.alias:
+            if isinstance(binding.statement, ast.Import):
+                return self.module(alias.name if alias.asname else name)
+            origins = self.module(_imported_module(module, binding))
+            if alias.name != STAR:
+                return self._descend(origins, [alias.name])
+            exporters = [
+                origin for origin in origins if isinstance(origin, Module) and _exports(origin, name)
+            ]
+            return [found for origin in exporters for found in self._lookup(origin, origin.scope, name)]
+        definition = self._definitions.setdefault(binding, Definition(module, scope, binding))
+        aliased = self.expression(binding.value, definition) if binding.value else []
+        if aliased and (isinstance(binding.value, ast.Name) or not any_unknown(aliased)):
+            return aliased
+        return [definition]
+
+    @contextlib.contextmanager
+    def _once(self, step: object) -> Iterator[bool]:
+        """Yields False where imports or bases go round in a circle."""
+        first = step not in self._following
+        self._following.add(step)
+        try:
+            yield first
+        finally:
+            if first:
+                self._following.remove(step)
+
+
+def any_unknown(meanings: list[Meaning]) -> bool:
+    return any(isinstance(meaning, Unknown) for meaning in meanings)
+
+
+def absolute_module(node: ast.ImportFrom, importer: str, is_package: bool) -> str:
+    package = importer.split(".")[: None if is_package else -1]
+    parents = package[: max(len(package) - node.level + 1, 0)] if node.level else []
+    return ".".join([*parents, *([node.module] if node.module else [])])
+
+
+def _imported_module(module: Module, binding: Binding) -> str:
+    assert isinstance(binding.statement, ast.ImportFrom)
+    return absolute_module(binding.statement, module.name, module.is_package)
+
+
+def _exports(module: Module, name: str) -> bool:
+    """Whether `import *` takes this name."""
+    statements = [b.statement for b in module.scope.latest_first("__all__") if not b.alias]
+    parts = [part for statement in statements for part in ast.walk(statement)]
+    if any(isinstance(part, ast.Constant) and part.value == name for part in parts):
+        return True
+    computed = any(isinstance(part, ast.Name) and part.id not in ("__all__", "list", "str") for part in parts)
+    computed |= any(isinstance(part, ast.Attribute) and part.attr == "__all__" for part in parts)
+    return (computed or not statements) and not name.startswith("_")
+
+
+def _merge(lines: list[list[Definition | Outside]]) -> list[Definition | Outside]:
+    """The C3 merge, which takes the first head where Python would refuse the bases."""
+    merged = []
+    while lines := [line for line in lines if line]:
+        heads = (line[0] for line in lines if not any(line[0] in other[1:] for other in lines))
+        merged.append(head := next(heads, lines[0][0]))
+        lines = [[entry for entry in line if entry != head] for line in lines]
+    return merged

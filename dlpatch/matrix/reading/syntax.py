@@ -1,0 +1,123 @@
+"""Syntax trees without what does not run, and their hash, which is the same on every Python."""
+
+import ast
+import hashlib
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+# Annotations, spelling (the `u` of a string), and fields that only some Pythons have.
+_IGNORED_FIELDS = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx", "simple"}
+
+
+def parse(source: bytes | str) -> ast.Module:
+    """Raises SyntaxError for whatever this Python cannot parse."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return ast.parse(source)
+        except (ValueError, RecursionError, MemoryError) as error:
+            raise SyntaxError(str(error) or "too deeply nested") from error
+
+
+def dotted(node: ast.AST | None) -> list[str]:
+    """The parts of `a.b.c`; nothing for any other expression."""
+    if isinstance(node, ast.Name):
+        return [node.id]
+    if isinstance(node, ast.Attribute) and (head := dotted(node.value)):
+        return [*head, node.attr]
+    return []
+
+
+def last_name(node: ast.AST | None) -> str:
+    """`c` of `a.b.c`, of `a.b.c(...)` and of `a.b.c[...]`."""
+    if isinstance(node, ast.Call):
+        return last_name(node.func)
+    if isinstance(node, ast.Subscript):
+        return last_name(node.value)
+    return "".join(dotted(node)[-1:])
+
+
+def is_accessor(node: Function | ast.ClassDef) -> bool:
+    """Whether it is a property's setter or deleter."""
+    return any(dotted(decorator)[:-1] == [node.name] for decorator in node.decorator_list)
+
+
+def code_hash(nodes: Iterable[ast.AST]) -> str:
+    """Blind to comments, docstrings, formatting, annotations, and a definition's name and parameters."""
+    tokens: list[str] = []
+    for node in nodes:
+        _dump(node, tokens, skip=("name", "args") if isinstance(node, Function | ast.ClassDef) else ())
+    return hashlib.sha256(" ".join(tokens).encode()).hexdigest()[:12]
+
+
+def code_text(nodes: Iterable[ast.AST]) -> str:
+    """What the hash sees, as source, for a diff."""
+    return "\n".join(ast.unparse(ast.fix_missing_locations(_plain(node))) for node in nodes)
+
+
+def _fields(node: ast.AST) -> Iterator[tuple[str, Any]]:
+    for name in node._fields:
+        value = getattr(node, name, None)
+        if name in _IGNORED_FIELDS or (value is None and not isinstance(node, ast.Constant)):
+            continue
+        if name in ("body", "orelse", "finalbody") and isinstance(value, list):
+            value = list(_statements(value, in_class=isinstance(node, ast.ClassDef)))
+        elif isinstance(node, ast.JoinedStr):
+            value = _string_parts(node.values)
+        yield name, value
+
+
+def _statements(body: list[ast.stmt], in_class: bool) -> Iterator[ast.stmt]:
+    for node in body:
+        if isinstance(node, ast.AnnAssign):
+            if node.value:
+                yield ast.Assign([node.target], node.value)
+            elif in_class:  # declares a field
+                yield ast.Expr(node.target)
+        elif isinstance(node, ast.Expr):
+            if not isinstance(node.value, ast.Constant):
+                yield node
+        elif not isinstance(node, ast.Pass):
+            yield node
+
+
+def _string_parts(values: list[ast.expr]) -> list[ast.expr]:
+    """Python 3.12 cuts an f-string's text into other pieces than 3.11."""
+    parts: list[ast.expr] = []
+    for value in values:
+        if not isinstance(value, ast.Constant):
+            parts.append(value)
+        elif parts and isinstance(previous := parts[-1], ast.Constant):
+            parts[-1] = ast.Constant(str(previous.value) + str(value.value))
+        elif value.value:
+            parts.append(value)
+    return parts
+
+
+def _dump(node: Any, tokens: list[str], skip: tuple[str, ...] = ()) -> None:
+    if isinstance(node, ast.AST):
+        tokens.append(type(node).__name__)
+        for name, value in _fields(node):
+            if name not in skip and value != []:
+                tokens.append(name)
+                _dump(value, tokens)
+        tokens.append(")")
+    elif isinstance(node, list):
+        for item in node:
+            _dump(item, tokens)
+    else:
+        tokens.append(ascii(node))
+
+
+def _plain(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_plain(item) for item in node]
+    if not isinstance(node, ast.AST):
+        return node
+    fields = {name: _plain(value) for name, value in _fields(node)}
+    if fields.get("body") == []:
+        fields["body"] = [ast.Pass()]
+    return type(node)(**fields)

@@ -1,0 +1,189 @@
+"""Everything of its engine that a pack leans on, and which patch leans on what."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from packaging.version import Version
+
+from dlpatch.core.pack import Pack
+from dlpatch.core.patch import Condition, Patch, Target
+from dlpatch.matrix.errors import LockError
+from dlpatch.matrix.pack_code import Name, PackCode, Unit, Use
+from dlpatch.matrix.reading import signatures
+from dlpatch.matrix.reading.syntax import Function, dotted, is_accessor
+
+Role = Literal["wrapped", "replaced", "built", "added", "watched", "imported", "overridden"]
+
+_ROLES: dict[str, Role] = {"wrap": "wrapped", "replace": "replaced", "build": "built", "add": "added"}
+DECLARED: frozenset[Role] = frozenset({*_ROLES.values(), "watched"})
+
+
+@dataclass(frozen=True)
+class Lean:
+    """One way in which a patch, or with None the pack as a whole, depends on one name."""
+
+    names: tuple[str, ...]  # `a.b.c` is `a:b` or `a.b:c`; only a release can tell
+    role: Role
+    patch: Patch | None
+    condition: Condition = field(default_factory=Condition)
+    use: Use | None = None
+    override: str | None = None  # the signature of the overriding method
+
+
+@dataclass
+class Seam:
+    name: str
+    leans: list[Lean]
+
+    @property
+    def roles(self) -> set[Role]:
+        return {lean.role for lean in self.leans}
+
+
+class Leans:
+    """Raises LockError if the pack's source cannot be read."""
+
+    def __init__(self, pack: Pack) -> None:
+        if not pack.file:
+            raise LockError(f"pack {pack.name} is not declared in a file, so it can have no lock")
+        self.pack = pack
+        self.code = PackCode(pack.module, pack.file, pack.engine)
+        self._homes = {patch: _home(patch.function) for patch in pack.patches}
+        self._declaring = {module for patch, (module, _) in self._homes.items() if patch.kind != "model"}
+        self._uses: dict[Unit, list[Use]] = {}
+        self.all = [*self._declared(), *self._in_code()]
+
+    def seams(
+        self, version: Version, choose: Callable[[Lean], str | None], patches: Collection[Patch] | None = None
+    ) -> list[Seam]:
+        """Those of some patches, by default all that the version selects. `choose` names a lean's seam."""
+        if patches is None:
+            patches = [patch for patch in self.pack.patches if patch.condition.admits(version)]
+        in_use = bool(patches) or not self.pack.patches
+        grouped = defaultdict(list)
+        for lean in self.all:
+            selected = lean.patch in patches if lean.patch else in_use or lean.role == "watched"
+            if selected and lean.condition.admits(version) and (name := choose(lean)):
+                grouped[name].append(lean)
+        return [Seam(name, leans) for name, leans in sorted(grouped.items())]
+
+    def _declared(self) -> Iterator[Lean]:
+        declared: list[tuple[Target, Role, Patch | None, Condition]] = [
+            *((watch.target, "watched", None, watch.condition) for watch in self.pack.watches),
+            *((registry.target, "imported", None, registry.condition) for registry in self.pack.registries),
+        ]
+        for patch in self.pack.patches:
+            if patch.kind in _ROLES:
+                declared.append((patch.target, _ROLES[patch.kind], patch, Condition()))
+            if patch.kind == "add":
+                owner = Target(patch.target.module, patch.target.path.rpartition(".")[0])
+                declared.append((owner, "imported", patch, Condition()))
+        for target, role, leaning, condition in declared:
+            if f"{target.module}.".startswith(f"{self.pack.engine}."):
+                yield Lean((str(target),), role, leaning, condition)
+
+    def _in_code(self) -> Iterator[Lean]:
+        reached = {patch: self._reach(self._units_at(*home)) for patch, home in self._homes.items()}
+        taken = {unit for units in reached.values() for unit in units}
+        modules = [*self.code.entry_modules(), *sorted(self._declaring)]
+        rest = [unit for module in modules for unit in self.code.units(module).values() if unit not in taken]
+        for patch, units in (*reached.items(), (None, self._reach(rest))):
+            for unit in units:
+                for use in self._uses[unit]:
+                    if use.name.within(self.pack.engine):
+                        yield Lean(_spellings(use.name), "imported", patch, use=use)
+                yield from self._overrides(unit, patch)
+
+    def _units_at(self, module: str, name: str) -> list[Unit]:
+        """Importing a module runs all of it. One that declares patches is shared by them, name by name."""
+        units = self.code.units(module)
+        if module in self._declaring:
+            return [units[name]] if name and name in units else []
+        return list(units.values())
+
+    def _reach(self, start: Iterable[Unit]) -> list[Unit]:
+        reached = dict.fromkeys(start)
+        queue = list(reached)
+        for unit in queue:
+            if unit not in self._uses:
+                self._uses[unit] = list(self.code.uses(unit))
+            for name in dict.fromkeys(use.name for use in self._uses[unit]):
+                place = self.code.locate(name)
+                new = [other for other in (self._units_at(*place) if place else ()) if other not in reached]
+                reached.update(dict.fromkeys(new))
+                queue += new
+        return queue
+
+    def _overrides(self, unit: Unit, patch: Patch | None) -> Iterator[Lean]:
+        for node, _ in unit.nodes():
+            if isinstance(node, ast.ClassDef):
+                bases, methods = self._ancestry(node, unit, patch, ())
+                for base in bases:
+                    for method, signature in methods.items():
+                        yield Lean((f"{base}.{method}",), "overridden", patch, override=signature)
+
+    def _ancestry(
+        self, node: ast.ClassDef, unit: Unit, patch: Patch | None, below: tuple[ast.ClassDef, ...]
+    ) -> tuple[list[str], dict[str, str | None]]:
+        """The engine's classes that a class derives from, and the methods that the pack gives it."""
+        bases: list[str] = []
+        methods: dict[str, str | None] = {}
+        for base in reversed(node.bases if node not in below else []):
+            base = base.value if isinstance(base, ast.Subscript) else base
+            if patch and patch.kind == "build" and dotted(base) == _first_parameter(patch, unit):
+                bases += [str(patch.target)] * f"{patch.target.module}.".startswith(f"{self.pack.engine}.")
+            for name in unit.meanings(base):
+                for origin in self._origins(name, unit, ()):
+                    if isinstance(origin, Name):
+                        bases.append(_spellings(origin)[-1])
+                    else:
+                        more_bases, more_methods = self._ancestry(*origin, patch, (*below, node))
+                        bases += more_bases
+                        methods |= more_methods
+        for member in node.body:
+            if isinstance(member, Function) and not is_accessor(member):
+                methods[member.name] = signatures.of_function(member)
+        return bases, methods
+
+    def _origins(
+        self, name: Name, near: Unit, seen: tuple[Name, ...]
+    ) -> Iterator[Name | tuple[ast.ClassDef, Unit]]:
+        """The engine's name or the pack's class that a base stands for."""
+        if name.within(self.pack.engine):
+            yield name
+        elif name not in seen and (place := self.code.locate(name)):
+            module, top = place
+            unit = self.code.units(module).get(top, near)
+            for node, _ in unit.nodes():
+                if isinstance(node, ast.ClassDef) and node.name == top:
+                    yield node, unit
+                elif isinstance(node, ast.Assign) and dotted(node.targets[0]) == [top]:
+                    for aliased in unit.meanings(node.value):
+                        yield from self._origins(aliased, unit, (*seen, name))
+            for imported in unit.imports.get(top, []):
+                yield from self._origins(imported, unit, (*seen, name))
+
+
+def _spellings(name: Name) -> tuple[str, ...]:
+    parts = name.parts
+    splits = tuple(f"{'.'.join(parts[:cut])}:{parts[cut]}" for cut in range(name.depth, len(parts)))
+    return splits or (".".join(parts),)
+
+
+def _home(function: object) -> tuple[str, str]:
+    """The module and the top-level name that hold a patch's code."""
+    if isinstance(function, str):
+        module, _, path = function.partition(":")
+    else:
+        function = getattr(function, "fget", None) or getattr(function, "__func__", function)
+        module, path = getattr(function, "__module__", None) or "", getattr(function, "__qualname__", "")
+    return module, path.partition(".")[0]
+
+
+def _first_parameter(patch: Patch, unit: Unit) -> list[str] | None:
+    """What a `build` patch calls the original, where `unit` is that patch's own code."""
+    code = getattr(patch.function, "__code__", None)
+    return list(code.co_varnames[:1]) if code and unit.module == _home(patch.function)[0] else None

@@ -1,0 +1,169 @@
+"""The user's package index settings, from pip's and uv's variables and files."""
+
+import configparser
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dlpatch.matrix.errors import SourceError
+from dlpatch.matrix.toml import read_toml
+
+PYPI = "https://pypi.org/simple"
+
+# pip's option, and uv's variables for it, strongest first.
+_UV_VARIABLES = {
+    "index-url": ("UV_DEFAULT_INDEX", "UV_INDEX_URL"),
+    "extra-index-url": ("UV_INDEX", "UV_EXTRA_INDEX_URL"),
+    "find-links": ("UV_FIND_LINKS",),
+    "trusted-host": ("UV_INSECURE_HOST",),
+    "constraint": ("UV_CONSTRAINT",),
+    "timeout": ("UV_HTTP_TIMEOUT",),
+    "cert": ("SSL_CERT_FILE",),
+    "proxy": ("ALL_PROXY",),
+}
+_LISTS = ("extra-index-url", "find-links", "trusted-host", "constraint")
+
+
+@dataclass(frozen=True)
+class IndexSettings:
+    """Options under pip's names. Variables beat files, and pip's beat uv's."""
+
+    options: dict[str, str]
+
+    def values(self, option: str) -> list[str]:
+        return self.options.get(option, "").split()
+
+    @property
+    def no_index(self) -> bool:
+        return self.options.get("no-index", "").lower() in ("1", "true", "yes", "on")
+
+    @property
+    def indexes(self) -> list[str]:
+        return [] if self.no_index else [self.options.get("index-url", PYPI), *self.values("extra-index-url")]
+
+    def pip_environment(self) -> dict[str, str]:
+        shared = ("index-url", "extra-index-url", "find-links", "trusted-host", "no-index")
+        return {
+            "PIP_" + option.upper().replace("-", "_"): " ".join(self.values(option))
+            for option in shared
+            if option in self.options
+        }
+
+    def uv_environment(self) -> dict[str, str]:
+        """uv reads none of pip's settings, so they are restated in its variables."""
+        pip = _pip_files() | _pip_variables()
+        environment = {
+            variables[-1]: ("," if option == "find-links" else " ").join(self.values(option))
+            for option, variables in _UV_VARIABLES.items()
+            if option in pip and option != "proxy"
+        }
+        if "index-url" in pip:
+            environment["UV_DEFAULT_INDEX"] = environment.pop("UV_INDEX_URL")
+        if "proxy" in pip:
+            environment |= dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), pip["proxy"])
+        if "extra-index-url" in pip:
+            # pip takes the best release of all its indexes; uv would stop at the first that knows the name.
+            environment["UV_INDEX_STRATEGY"] = os.environ.get("UV_INDEX_STRATEGY", "unsafe-best-match")
+        return environment
+
+
+def read_settings() -> IndexSettings:
+    """Raises SourceError if one of the files is damaged."""
+    pip = _pip_files() | _pip_variables()
+    uv = _uv_files() | _uv_variables()
+    options = uv | pip
+    if "index-url" not in _pip_variables() and "index-url" in _uv_variables():
+        options["index-url"] = uv["index-url"]
+    for option in _LISTS:
+        if option in options:
+            options[option] = " ".join(dict.fromkeys(f"{pip.get(option, '')} {uv.get(option, '')}".split()))
+    return IndexSettings(options)
+
+
+def _pip_variables() -> dict[str, str]:
+    return {
+        _option(name.removeprefix("PIP_")): value.strip()
+        for name, value in os.environ.items()
+        if name.startswith("PIP_") and value.strip()
+    }
+
+
+def _uv_variables() -> dict[str, str]:
+    options = {}
+    for option, variables in _UV_VARIABLES.items():
+        values = [value for name in variables if (value := os.environ.get(name, "").strip())]
+        if values and option != "proxy":
+            entries = " ".join(values if option in _LISTS else values[:1]).replace(",", " ").split()
+            options[option] = " ".join(_without_index_name(entry) for entry in entries)
+    return options
+
+
+def _without_index_name(entry: str) -> str:
+    name, equals, url = entry.partition("=")
+    return url if equals and "/" not in name else entry
+
+
+def _option(name: str) -> str:
+    option = name.lower().replace("_", "-")
+    return "timeout" if option == "default-timeout" else option
+
+
+def _config_folders() -> Iterator[Path]:
+    """Weakest first."""
+    yield from map(Path, (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep))
+    yield Path("/etc")
+    yield Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
+
+
+def _pip_files() -> dict[str, str]:
+    named = os.environ.get("PIP_CONFIG_FILE", "")
+    if named == os.devnull:
+        return {}
+    *system, etc, user = _config_folders()
+    files = [*(folder / "pip/pip.conf" for folder in system), etc / "pip.conf"]
+    if not os.path.isfile(named):
+        files += [Path(os.path.expanduser("~/.pip/pip.conf")), user / "pip/pip.conf"]
+    parser = configparser.RawConfigParser()
+    try:
+        parser.read([*files, Path(sys.prefix, "pip.conf"), named], encoding="utf-8-sig")
+    except (configparser.Error, UnicodeError) as error:
+        raise SourceError(f"pip's configuration cannot be read: {' '.join(str(error).split())}") from error
+    sections = [parser[name] for name in ("global", "install") if parser.has_section(name)]
+    return {_option(key): value for section in sections for key, value in section.items() if value}
+
+
+def _uv_files() -> dict[str, str]:
+    if os.environ.get("UV_NO_CONFIG"):
+        return {}
+    files = [folder / "uv/uv.toml" for folder in _config_folders()]
+    folders = (Path.cwd(), *Path.cwd().parents)
+    project = (folder / name for folder in folders for name in ("uv.toml", "pyproject.toml"))
+    files += next(([path] for path in project if _uv_table(path)), [])
+    if named := os.environ.get("UV_CONFIG_FILE"):
+        files = [Path(named)]
+    options: dict[str, str] = {}
+    for table in map(_uv_table, files):
+        for key, value in (table | table.get("pip", {})).items():
+            if key in ("index-url", "extra-index-url", "find-links", "no-index"):
+                options[key] = " ".join(value) if isinstance(value, list) else str(value)
+        for index in table.get("index", []):
+            if index.get("default"):
+                options["index-url"] = index["url"]
+            elif not index.get("explicit"):
+                options["extra-index-url"] = f"{options.get('extra-index-url', '')} {index['url']}"
+    return options
+
+
+def _uv_table(path: Path) -> dict[str, Any]:
+    try:
+        table = read_toml(path)
+    except OSError:
+        return {}
+    except ValueError as error:
+        if path.name == "pyproject.toml":  # may have nothing to do with uv
+            return {}
+        raise SourceError(f"uv's configuration {path} cannot be read: {error}") from error
+    return table.get("tool", {}).get("uv", {}) if path.name == "pyproject.toml" else table

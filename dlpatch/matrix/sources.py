@@ -1,0 +1,118 @@
+"""A SOURCE of the command line: `name==version`, `name`, a wheel file or a source folder."""
+
+import contextlib
+import email.parser
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from dlpatch.core import settings
+from dlpatch.core.versions import release
+from dlpatch.matrix.download import fetch_sources
+from dlpatch.matrix.errors import SourceError
+from dlpatch.matrix.files import Files, FolderFiles, WheelFiles, has_package
+from dlpatch.matrix.index import Index
+from dlpatch.matrix.releases import load_matrix
+from dlpatch.matrix.settings import read_settings
+from dlpatch.matrix.toml import read_toml
+from dlpatch.matrix.wheels import Wheel
+
+_REQUIREMENT = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:==\s*(\S+))?")
+_VERSION_LINE = re.compile(rb"""(?m)^__version__\b[^'"\n]*['"]([^'"\n]+)['"]""")
+_IMPORT_ROOTS = (".", "src", "python")
+
+
+@dataclass(frozen=True)
+class Source:
+    label: str
+    engine: str
+    version: Version
+    files: Files
+    project: str | None = None  # its name on the index, if it came from there
+
+
+def open_source(text: str, engines: list[str]) -> Source:
+    """Open a release of one of these engines, which are import names. Raises SourceError."""
+    text = text.strip()
+    path = Path(os.path.expanduser(text))
+    requirement = _REQUIREMENT.fullmatch(text)
+    is_path = os.sep in text or text.endswith(".whl") or not requirement
+    # A bare engine name means its newest release, even beside a checkout of the same name.
+    if text and os.path.exists(path) and (is_path or text.lower() not in engines):
+        return _from_folder(path, engines) if path.is_dir() else _from_wheel(Wheel(path), engines)
+    if is_path or not requirement:
+        raise SourceError(
+            f"{text!r} is not name==version, a name, or a wheel file or source folder that exists"
+        )
+    project, wanted = requirement.groups()
+    try:
+        version = Version(wanted) if wanted else None
+    except InvalidVersion:
+        raise SourceError(f"{wanted!r} in {text!r} is not a version") from None
+    return _from_wheel(fetch_sources(Index(read_settings()), project, version), engines, project)
+
+
+def supported_releases(names: list[str]) -> list[str]:
+    engines = load_matrix().engines
+    names = [name.strip().lower() for name in names]
+    if unknown := [name for name in names if name not in engines]:
+        raise SourceError(
+            f"--supported takes engine names ({', '.join(engines)}), and {unknown[0]!r} is none"
+        )
+    return [f"{name}=={version}" for name in names for version in engines[name].releases]
+
+
+def _from_wheel(wheel: Wheel, engines: list[str], project: str | None = None) -> Source:
+    files, metadata = WheelFiles(wheel), wheel.metadata()
+    name = canonicalize_name(metadata["Name"])
+    found = [engine for engine in engines if has_package(files, engine)]
+    engine = _only([e for e in found if canonicalize_name(e) == name] or found, wheel.label, engines)
+    # DLPATCH_VERSIONS is about builds at hand, not about the releases on an index.
+    declared = None if project else settings.declared_version(engine)
+    version = _version(declared or metadata["Version"], wheel.label, engine)
+    return Source(f"{name} {version}", engine, version, files, project)
+
+
+def _from_folder(folder: Path, engines: list[str]) -> Source:
+    folder = folder.resolve()
+    places = [(folder / root, engine) for root in _IMPORT_ROOTS for engine in engines]
+    places += [(folder.parent, engine) for engine in engines if engine == folder.name]
+    roots = {engine: root for root, engine in reversed(places) if has_package(FolderFiles([root]), engine)}
+    engine = _only(list(roots), str(folder), engines)
+    stated = settings.declared_version(engine) or next(_stated_versions(folder, roots[engine], engine), "")
+    version = _version(stated, str(folder), engine)
+    return Source(f"{engine} {version} ({folder})", engine, version, FolderFiles([roots[engine]]))
+
+
+def _stated_versions(folder: Path, root: Path, engine: str) -> Iterator[str]:
+    for metadata in (*root.glob(f"{engine}-*.dist-info/METADATA"), *folder.glob("PKG-INFO")):
+        yield email.parser.BytesHeaderParser().parsebytes(metadata.read_bytes()).get("Version", "")
+    for project in (root, folder):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            yield str(read_toml(project / "pyproject.toml")["project"]["version"])
+    for suffix in ("/_version.py", "/version.py", "/__init__.py", ".py"):
+        if line := _VERSION_LINE.search(FolderFiles([root]).read(engine.replace(".", "/") + suffix) or b""):
+            yield line[1].decode(errors="replace")
+
+
+def _only(found: list[str], label: str, engines: list[str]) -> str:
+    if not found:
+        raise SourceError(
+            f"{label} holds no engine that a pack is for ({', '.join(engines)}); name your pack with --pack"
+        )
+    if len(found) > 1:
+        raise SourceError(f"{label} holds {' and '.join(sorted(found))}; give the folder of one of them")
+    return found[0]
+
+
+def _version(text: str, label: str, engine: str) -> Version:
+    with contextlib.suppress(InvalidVersion):
+        if any(Version(text).release):
+            return release(text)
+    stated = f"states the version {text!r}, which says nothing" if text else "states no version"
+    raise SourceError(f"{label} {stated}; say which release it is with DLPATCH_VERSIONS={engine}=VERSION")

@@ -1,0 +1,73 @@
+"""Reading a wheel's members in memory. Nothing is ever unpacked or run."""
+
+import contextlib
+import email.parser
+import zipfile
+import zlib
+from collections.abc import Iterator
+from email.message import Message
+from pathlib import Path
+
+from dlpatch.matrix.errors import SourceError
+
+# Far above any module written by hand, and small enough to parse.
+MEMBER_LIMIT = 16 << 20
+
+
+def is_source(member: str) -> bool:
+    """Whether the static check may need this member."""
+    return member.endswith((".py", ".dist-info/METADATA"))
+
+
+def is_compiled(member: str) -> bool:
+    name = member.rpartition("/")[2]
+    return name.endswith((".so", ".pyd", ".dylib", ".dll")) or ".so." in name
+
+
+@contextlib.contextmanager
+def reporting_damage(label: str) -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError) as error:
+        raise SourceError(f"{label} is a damaged wheel ({error}); get it again") from error
+
+
+def refuse_oversized(label: str, member: str, size: int) -> None:
+    if size > MEMBER_LIMIT:
+        raise SourceError(
+            f"{member} in {label} is oversized: {size >> 20} MiB, and the limit is {MEMBER_LIMIT >> 20} MiB"
+        )
+
+
+class Wheel:
+    """A wheel file, or the cached part of one. Every method raises SourceError if it is damaged."""
+
+    def __init__(self, path: Path, label: str | None = None) -> None:
+        self.path = path
+        self.label = label or str(path)
+        with reporting_damage(self.label), zipfile.ZipFile(path) as archive:
+            self.members = {info.filename: info for info in archive.infolist()}
+        for name, info in self.members.items():
+            if is_source(name):
+                refuse_oversized(self.label, name, max(info.file_size, info.compress_size))
+        self._archive: zipfile.ZipFile | None = None
+
+    def __del__(self) -> None:
+        if archive := getattr(self, "_archive", None):
+            archive.close()
+
+    def read(self, member: str) -> bytes:
+        with reporting_damage(self.label):
+            self._archive = self._archive or zipfile.ZipFile(self.path)
+            with self._archive.open(member) as file:
+                # The size is given so that a member that understates it is not inflated further.
+                return file.read(self.members[member].file_size + 1)
+
+    def metadata(self) -> Message:
+        names = [
+            name for name in self.members if name.endswith(".dist-info/METADATA") and name.count("/") == 1
+        ]
+        headers = email.parser.BytesHeaderParser().parsebytes(self.read(names[0]) if names else b"")
+        if "Name" not in headers or "Version" not in headers:
+            raise SourceError(f"{self.label} is a damaged wheel (no METADATA with a name and a version)")
+        return headers
