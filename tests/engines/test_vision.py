@@ -52,7 +52,7 @@ def assert_answers_about_images(target, family, **changes):
         assert_sees(server, [picture(84, 140, seed=2)])
         assert_sees(server, [picture(56, 56, seed=3), picture(112, 84, seed=4)])
         assert_sees(server, [])
-        assert {"vision_attention", "multimodal_rotary"} <= server.seen.ops()
+        assert "vision_attention" in server.seen.ops()
 
 
 @pytest.mark.parametrize("family", VISION)

@@ -13,7 +13,7 @@ from .protocol import Options, load_driver
 from .running import Offline, Server
 
 STAND_INS = ROOT / "tests" / "vendors" / "stand_ins"
-SIXTEEN_BIT_VENDORS = ("ascend", "maca", "camb")
+SIXTEEN_BIT_VENDORS = ("ascend", "maca")
 
 
 class Target:

@@ -1,0 +1,60 @@
+"""Routing, and experts as grouped GEMMs over the tokens sorted by expert."""
+
+from __future__ import annotations
+
+import torch_mlu_ops as tmo
+from torch import Tensor
+
+from dlpatch.kernels import contracts
+from dlpatch.vendors.camb.dense import unsupported_activation
+
+
+class MoeRouting(contracts.MoeRouting):
+    @classmethod
+    def unsupported(cls, spec: contracts.RoutingSpec) -> str | None:
+        if spec.scoring == "softmax":
+            return "moe_softmax_topk takes no bias" if spec.biased else None
+        if not hasattr(tmo, "moe_sigmoid_topk"):
+            return "this torch_mlu_ops has no moe_sigmoid_topk"
+        return None if spec.biased else "moe_sigmoid_topk is known only with a bias"
+
+    def __call__(self, logits: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        if not len(logits):
+            return super().__call__(logits, bias)
+        spec = self.spec
+        groups = (spec.groups, spec.top_groups) if spec.top_groups < spec.groups else (-1, 0)
+        arguments = logits.float().contiguous(), spec.top_k, spec.renormalize, *groups
+        if spec.scoring == "softmax":
+            weights, ids = tmo.moe_softmax_topk(*arguments)
+        else:
+            weights, ids = tmo.moe_sigmoid_topk(*arguments, score_bias=bias)
+        return weights if spec.scale == 1 else weights * spec.scale, ids
+
+
+class Experts(contracts.Experts):
+    @classmethod
+    def unsupported(cls, spec: contracts.ExpertsSpec) -> str | None:
+        return unsupported_activation(spec.activation)
+
+    def __call__(self, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        if not len(x):
+            return x
+        held = self.spec.held
+        by_expert, by_token, counts, starts = tmo.moe_gen_idx(ids.contiguous(), self.spec.experts)
+        share = starts, held.start, len(held)
+
+        def multiply(rows: Tensor, matrices: Tensor) -> Tensor:
+            product: Tensor = tmo.group_gemm(
+                rows, matrices, counts[held.start : held.stop], None, None, None, None, len(x)
+            )
+            return product
+
+        rows = multiply(tmo.moe_expand_input(x.contiguous(), by_expert, *share), gate_up)
+        inner = tmo.moe_active(rows, "silu", True, rows[:, : down.shape[-1]], None, *share)
+        result: Tensor = tmo.moe_combine_result(
+            multiply(inner, down), weights.contiguous(), by_token, None, *share
+        )
+        return result
+
+
+KERNELS = (MoeRouting, Experts)

@@ -1,0 +1,72 @@
+"""For devices that follow CUDA's conventions: graphs of a stream, and attention over cumulative lengths."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dlpatch.core.errors import VendorError
+from dlpatch.kernels.batch import Batch
+from dlpatch.kernels.graph import CannotCapture, Graph
+from dlpatch.vendors.device import Device
+
+
+class GraphDevice(Device):
+    """A device whose torch module has `graph`, `graph_pool_handle` and the class named `graph_class`."""
+
+    def __init__(self, device_type: str, graph_class: str) -> None:
+        super().__init__(device_type)
+        self._graph_class = graph_class
+        self._pool: object = None
+
+    def require_one(self, remedy: str) -> None:
+        if not self.count():
+            raise VendorError(f"torch {torch.__version__} sees no {self.type} device. {remedy}")
+
+    def new_graph(self) -> Graph:
+        # Only one graph runs at a time, so all of them can share their working memory.
+        self._pool = self._pool or self.api.graph_pool_handle()
+        return _StreamGraph(self.api, getattr(self.api, self._graph_class)(), self._pool)
+
+
+class _StreamGraph(Graph):
+    """The kernels must read lengths from `Batch.device_kv_lens`: a host number is frozen at capture."""
+
+    def __init__(self, api: Any, graph: Any, pool: object) -> None:
+        self._api = api
+        self._graph = graph
+        self._pool = pool
+
+    def capture(self, step: Callable[[], Tensor], batch: Batch) -> Tensor:
+        try:
+            # The engine's other threads go on using the device.
+            with self._api.graph(self._graph, pool=self._pool, capture_error_mode="thread_local"):
+                return step()
+        except RuntimeError as error:
+            raise CannotCapture(str(error).partition("\n")[0]) from error
+
+    def replay(self, batch: Batch) -> None:
+        self._graph.replay()
+
+
+def starts_on_device(lengths: Sequence[int], device: torch.device) -> Tensor:
+    """Cumulative int32 lengths with a leading zero."""
+    starts = torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32, device="cpu")
+    return starts.to(device, non_blocking=True)
+
+
+def kv_starts(batch: Batch) -> Tensor:
+    """`starts_on_device` of the cached lengths, made once a step."""
+    if kv_starts not in batch.memo:
+        batch.memo[kv_starts] = starts_on_device(batch.kv_lens, batch.slots.device)
+    starts: Tensor = batch.memo[kv_starts]
+    return starts
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """[..., width] as a contiguous matrix."""
+    return x.reshape(-1, x.shape[-1]).contiguous()

@@ -1,0 +1,65 @@
+"""MetaX GPUs, on mcoplib and MetaX's flash_attn. Importing this loads neither them nor torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from dlpatch.kernels.limits import Limits
+from dlpatch.vendors.interface import Vendor
+from dlpatch.vendors.libraries import installed_versions, require_libraries
+
+if TYPE_CHECKING:
+    from dlpatch.kernels.op import Op
+    from dlpatch.vendors.device import Device
+
+__all__ = ["vendor"]
+
+DRIVER_NODE = "/dev/mxcd"
+# mcoplib has offered its MoE kernel under one name since 0.4.3.
+_OLDEST = {"mcoplib": "0.4.3", "flash_attn": "2.6"}
+
+
+class MacaVendor(Vendor):
+    name = "maca"
+    device_type = "cuda"
+    collective_backend = "nccl"  # MetaX's torch puts MCCL behind this name
+    ray_resource = "GPU"
+    visible_devices_variable = "CUDA_VISIBLE_DEVICES"
+    rivals: ClassVar[Mapping[str, tuple[str, ...]]] = {"lmdeploy": ("dlinfer",), "vllm": ("vllm_metax",)}
+
+    def detect(self) -> bool:
+        """By the driver's node, since to torch the device looks like NVIDIA's."""
+        return os.path.exists(DRIVER_NODE) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+
+    def check(self) -> None:
+        require_libraries(self.name, _OLDEST, "MetaX's package index, in the builds for your MACA release")
+
+    def facts(self) -> Mapping[str, str]:
+        return installed_versions(_OLDEST)
+
+    def caveats(self) -> Iterable[str]:
+        yield "never run on a MetaX GPU, only against stand-ins for its libraries: run `dlpatch verify` first"
+
+    def limits(self) -> Limits:
+        return Limits(
+            dtypes=("bfloat16", "float16"), block_sizes=(16, 32, 64, 128, 256), captures_graphs=True
+        )
+
+    def device(self) -> Device:
+        from dlpatch.vendors.cuda_like import GraphDevice
+
+        device = GraphDevice(self.device_type, graph_class="CUDAGraph")
+        device.require_one(
+            "Install MetaX's build of torch (its version has +metax), and see that mx-smi works."
+        )
+        return device
+
+    def kernels(self) -> Iterable[type[Op[Any]]]:
+        from dlpatch.vendors.maca import attention, dense, moe, quantised
+
+        return [*dense.KERNELS, *attention.KERNELS, *moe.KERNELS, *quantised.KERNELS]
+
+
+vendor = MacaVendor()

@@ -1,0 +1,90 @@
+"""`torch.cuda` or `torch.mlu`, with graphs that freeze what real ones freeze: addresses and host numbers."""
+
+import functools
+import threading
+from contextlib import contextmanager
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+MEMORY = 1 << 30
+READS_ON_THE_HOST = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "masked_select", "lift_fresh"}
+
+_thread = threading.local()
+
+
+class Graph(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.launches = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket.__name__ in READS_ON_THE_HOST:
+            raise RuntimeError(f"{op} passes data between host and device, which a graph cannot capture")
+        if torch.Tag.inplace_view in op.tags:
+            return op(*args, **kwargs or {})
+        return self.launch(op, args, kwargs or {})
+
+    def launch(self, function, args, kwargs):
+        with _disable_current_modes():
+            frozen = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
+            result = function(*args, **kwargs)
+            outputs = [leaf.detach() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        self.launches.append((function, *frozen, outputs))
+        return result
+
+    def replay(self):
+        for function, args, kwargs, outputs in self.launches:
+            results = [
+                leaf for leaf in tree_leaves(function(*args, **kwargs)) if isinstance(leaf, torch.Tensor)
+            ]
+            for output, result in zip(outputs, results, strict=True):
+                if output.data_ptr() != result.data_ptr():
+                    output.copy_(result)
+
+
+class Runtime:
+    def __init__(self, graph_class):
+        setattr(self, graph_class, Graph)
+
+    def __getattr__(self, name):
+        return getattr(torch.cpu, name)
+
+    def device_count(self):
+        return 2
+
+    def mem_get_info(self):
+        return MEMORY, MEMORY
+
+    def graph_pool_handle(self):
+        return object()
+
+    @contextmanager
+    def graph(self, graph, pool=None, stream=None, capture_error_mode="global"):
+        assert capture_error_mode in ("global", "thread_local", "relaxed")
+        _thread.capturing = graph
+        try:
+            with graph:
+                yield
+        finally:
+            _thread.capturing = None
+
+
+def kernel(function):
+    """One launch, which a graph records whole. It refuses to run on nothing."""
+
+    def run(*args, **kwargs):
+        first = next(value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
+        assert first.numel(), f"{function.__name__} was launched on an empty tensor"
+        return function(*args, **kwargs)
+
+    @functools.wraps(function)
+    def launch(*args, **kwargs):
+        graph, _thread.capturing = getattr(_thread, "capturing", None), None
+        try:
+            return graph.launch(run, args, kwargs) if graph else run(*args, **kwargs)
+        finally:
+            _thread.capturing = graph
+
+    return launch
