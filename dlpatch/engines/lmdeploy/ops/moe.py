@@ -1,0 +1,99 @@
+"""Mixture of experts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from lmdeploy.pytorch.backends.moe import FusedMoEImpl
+from torch import Tensor
+
+from dlpatch.engines.lmdeploy.refusals import refuse
+from dlpatch.kernels import moe
+from dlpatch.vendors import active
+
+__all__ = ["BiasedRouter", "Experts", "Router", "SoftmaxTopK"]
+
+
+class Router:
+    """Takes the fields of `RoutingSpec` that the logits do not show."""
+
+    def __init__(self, **routing: Any) -> None:
+        self._kernel = cache(
+            lambda dtype, experts: active.build(
+                moe.MoeRouting, moe.RoutingSpec(dtype=dtype, experts=experts, **routing)
+            )
+        )
+
+    def forward(self, logits: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return self._kernel(logits.dtype, logits.shape[-1])(logits, None if bias is None else bias.float())
+
+
+def _refuse_fixed_groups(groups: int) -> None:
+    if groups > 0:
+        raise refuse("this model, for want of routing with router_n_groups,", "Choose another model.")
+
+
+class SoftmaxTopK(Router):
+    def __init__(self, top_k: int, dim: int = -1, n_groups: int = -1) -> None:
+        _refuse_fixed_groups(n_groups)
+        super().__init__(top_k=top_k)
+
+
+class BiasedRouter(Router):
+    def __init__(
+        self,
+        scoring_func: str,
+        top_k: int,
+        n_group: int,
+        topk_group: int,
+        n_routed_experts: int,
+        routed_scaling_factor: float,
+        renormalize: bool = True,
+        router_n_groups: int = -1,
+    ) -> None:
+        _refuse_fixed_groups(router_n_groups)
+        super().__init__(
+            top_k=top_k,
+            scoring=scoring_func,
+            renormalize=renormalize,
+            scale=routed_scaling_factor,
+            groups=n_group,
+            top_groups=topk_group,
+            biased=True,
+        )
+
+
+class Experts(FusedMoEImpl):
+    def __init__(self, top_k: int, num_experts: int, renormalize: bool = False, **parallelism: Any) -> None:
+        self._renormalize = renormalize
+        self._kernel = cache(
+            lambda dtype, hidden, inner: active.build(
+                moe.Experts,
+                moe.ExpertsSpec(
+                    dtype=dtype, experts=num_experts, hidden_size=hidden, intermediate_size=inner
+                ),
+            )
+        )
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        gate_up_weights: Tensor,
+        down_weights: Tensor,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        expert_list: list[int] | None = None,
+        act_func: Callable[..., Tensor] | None = None,
+    ) -> Tensor:
+        if gate_up_bias is not None or down_bias is not None or act_func is not None:
+            what = "this model, for want of experts with biases or an activation of their own,"
+            raise refuse(what, "Choose another model.")
+        weights = topk_weights.float()
+        if self._renormalize:
+            weights = weights / weights.sum(-1, keepdim=True)
+        kernel = self._kernel(hidden_states.dtype, *down_weights.shape[1:])
+        return kernel(hidden_states, weights, topk_ids.int(), gate_up_weights, down_weights)

@@ -1,0 +1,1 @@
+"""Declarations by topic. They import neither torch nor lmdeploy until a patch runs."""

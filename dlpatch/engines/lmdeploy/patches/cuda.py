@@ -1,0 +1,119 @@
+"""Sending lmdeploy's uses of CUDA to the vendor's device. `torch` itself is left as it is."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.vendors import active
+
+_ENGINE = "lmdeploy.pytorch.engine"
+_NEUTRAL = "lmdeploy takes streams, events and the device's name from its backend."
+_STREAMS = "This module uses CUDA streams and events on every device. Only its own name `torch` changes."
+_COPY = "Each step's inputs are copied to CUDA."
+
+
+def _torch_view() -> object:
+    from dlpatch.engines.shared.cuda import TorchView
+
+    return TorchView()
+
+
+def _to_device(value: Any) -> Any:
+    # Blocking, because the engine may free or reuse host memory as soon as the (finished) event says so.
+    if value is None:
+        return None
+    device = active.device().torch_device
+    return value.to_device(device) if hasattr(value, "to_device") else value.to(device)
+
+
+@pack.build(f"{_ENGINE}.model_agent.agent:torch", versions=">=0.12", reason=_STREAMS, remove_when=_NEUTRAL)
+def agent_streams(original: ModuleType) -> object:
+    return _torch_view()
+
+
+@pack.build(f"{_ENGINE}.model_agent:torch", versions="<0.12", reason=_STREAMS)
+def flat_agent_streams(original: ModuleType) -> object:
+    return _torch_view()
+
+
+@pack.build(f"{_ENGINE}.cache_engine.engine:torch", versions=">=0.18", reason=_STREAMS, remove_when=_NEUTRAL)
+def cache_streams(original: ModuleType) -> object:
+    return _torch_view()
+
+
+@pack.build(f"{_ENGINE}.cache_engine:torch", versions="<0.18", reason=_STREAMS)
+def flat_cache_streams(original: ModuleType) -> object:
+    return _torch_view()
+
+
+@pack.build(f"{_ENGINE}.logits_process:torch", reason=_STREAMS, remove_when=_NEUTRAL)
+def sampler_streams(original: ModuleType) -> object:
+    return _torch_view()
+
+
+@pack.replace(
+    f"{_ENGINE}.model_agent.agent:_try_to_cuda", versions=">=0.12", reason=_COPY, remove_when=_NEUTRAL
+)
+def inputs_to_device(val: Any, non_blocking: bool = False) -> Any:
+    return _to_device(val)
+
+
+@pack.replace(f"{_ENGINE}.model_agent:_try_to_cuda", versions="<0.12", reason=_COPY)
+def flat_inputs_to_device(val: Any, non_blocking: bool = False) -> Any:
+    return _to_device(val)
+
+
+@pack.replace(
+    "lmdeploy.pytorch.utils:get_gpu_memory",
+    reason="The cache is sized by CUDA's free memory.",
+    remove_when=_NEUTRAL,
+)
+def device_memory(device_id: int | None = None) -> tuple[int, int]:
+    return active.device().memory()
+
+
+@pack.wrap(
+    f"{_ENGINE}.model_agent:BaseModelAgent.build_model",
+    reason="Weights are made on 'cuda'. For this call and thread, that names the vendor's device.",
+    remove_when=_NEUTRAL,
+)
+def weights_on_device(original: Callable[[Any], None], self: Any) -> None:
+    from dlpatch.engines.shared.cuda import CudaMeansDevice
+
+    self.device = active.device().torch_device
+    with CudaMeansDevice():
+        original(self)
+
+
+@pack.wrap(
+    f"{_ENGINE}.model_agent:BaseModelAgent.build_cache_engine",
+    reason="Caches are made on 'cuda'. For this call and thread, that names the vendor's device.",
+    remove_when=_NEUTRAL,
+)
+def cache_on_device(original: Callable[[Any], None], self: Any) -> None:
+    from dlpatch.engines.shared.cuda import CudaMeansDevice
+
+    with CudaMeansDevice():
+        original(self)
+
+
+@pack.wrap(
+    f"{_ENGINE}.model_agent:BaseModelAgent.warmup",
+    reason="The warm-up makes its inputs on 'cuda', and writes a full batch into one cache slot. One "
+    "sequence is enough to try every kernel; graphs are captured when first needed.",
+    remove_when=_NEUTRAL,
+)
+def warm_up_one_sequence(original: Callable[[Any], None], self: Any) -> None:
+    from dlpatch.engines.shared.cuda import CudaMeansDevice
+
+    config, self.cache_config = self.cache_config, copy.copy(self.cache_config)
+    self.cache_config.max_batches = 1
+    try:
+        with CudaMeansDevice():
+            original(self)
+    finally:
+        self.cache_config = config

@@ -1,0 +1,113 @@
+"""Choosing the engine, the device and the dtype."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from dlpatch.engines.lmdeploy.options import DEFAULT_DEVICE, device_type_for, fitted
+from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.engines.lmdeploy.refusals import refuse
+from dlpatch.vendors import active
+
+if TYPE_CHECKING:
+    from argparse import Action
+
+_OPEN_DEVICE_LIST = "lmdeploy lets a package register a device type."
+_FLOAT32 = "lmdeploy accepts dtype='float32'."
+_BATCH_SIZE_OF_UNKNOWN_DEVICE = 128
+
+
+@pack.wrap(
+    "lmdeploy.archs:autoget_backend",
+    reason="lmdeploy prefers TurboMind, which runs only on NVIDIA GPUs, wherever its library loads.",
+    remove_when="lmdeploy looks for a GPU before it chooses TurboMind.",
+)
+def choose_pytorch_engine(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+    return "pytorch"
+
+
+@pack.wrap(
+    "lmdeploy.messages:PytorchEngineConfig.__post_init__",
+    reason="The config knows four device types and no float32, and its default device is CUDA.",
+    remove_when=_OPEN_DEVICE_LIST,
+)
+def accept_vendor(original: Callable[[Any], None], self: Any) -> None:
+    device_type, dtype = device_type_for(self.device_type), self.dtype
+    self.device_type, self.dtype = DEFAULT_DEVICE, "auto" if dtype == "float32" else dtype
+    original(self)
+    self.device_type, self.dtype = device_type, dtype
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.engine.engine:Engine.from_pretrained",
+    reason="Options must fit the vendor's limits, or be refused, before a process starts or a model loads.",
+)
+def fit_options(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from lmdeploy.messages import PytorchEngineConfig
+
+    call = inspect.signature(original).bind(*args, **kwargs)
+    if call.arguments.get("speculative_config") is not None:
+        raise refuse("speculative decoding (speculative_config)", "Leave that option out.")
+    call.arguments["engine_config"] = fitted(call.arguments.get("engine_config") or PytorchEngineConfig())
+    return original(*call.args, **call.kwargs)
+
+
+def _with_choice(option: Action, choice: str) -> Action:
+    option.choices = list(dict.fromkeys([*(option.choices or ()), choice]))
+    return option
+
+
+@pack.wrap(
+    "lmdeploy.cli.utils:ArgumentHelper.device",
+    reason="--device has a fixed list of choices.",
+    remove_when=_OPEN_DEVICE_LIST,
+)
+def offer_vendor(original: Callable[..., Action], *args: Any, **kwargs: Any) -> Action:
+    return _with_choice(original(*args, **kwargs), active.vendor().name)
+
+
+@pack.wrap("lmdeploy.cli.utils:ArgumentHelper.dtype", reason="--dtype has no float32.", remove_when=_FLOAT32)
+def offer_float32(original: Callable[..., Action], *args: Any, **kwargs: Any) -> Action:
+    return _with_choice(original(*args, **kwargs), "float32")
+
+
+@pack.wrap(
+    "lmdeploy.utils:get_max_batch_size",
+    reason="It asks CUDA for the GPU's name, and asserts that it knows the device type.",
+    remove_when=_OPEN_DEVICE_LIST,
+)
+def default_batch_size(original: Callable[[str], int], device_type: str) -> int:
+    try:
+        return original(device_type_for(device_type))
+    except AssertionError:
+        return _BATCH_SIZE_OF_UNKNOWN_DEVICE
+
+
+@pack.replace(
+    "lmdeploy.utils:is_bf16_supported",
+    reason="It asks CUDA, or answers from a fixed list that ignores the chip.",
+    remove_when=_OPEN_DEVICE_LIST,
+)
+def bfloat16_from_limits(device_type: str = DEFAULT_DEVICE) -> bool:
+    return "bfloat16" in active.limits().dtypes
+
+
+@pack.replace(
+    "lmdeploy.utils:try_import_deeplink",
+    reason="lmdeploy exits without dlinfer on the devices that it knows; with it, two layers would patch.",
+    remove_when=_OPEN_DEVICE_LIST,
+)
+def leave_dlinfer_out(device_type: str) -> None:
+    active.device()
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.check_env.torch:TorchChecker.check",
+    reason="The start-up check adds two tensors on CUDA, whatever the device.",
+    remove_when="The check runs on the configured device.",
+)
+def check_vendor_device(original: Callable[[Any], None], self: Any) -> None:
+    self.device = active.device().torch_device
+    original(self)

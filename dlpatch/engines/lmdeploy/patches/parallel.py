@@ -1,0 +1,82 @@
+"""Tensor parallelism with lmdeploy's `mp` executor."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from types import ModuleType
+from typing import Any
+
+from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.vendors import active
+
+logger = logging.getLogger("dlpatch")
+
+_EXECUTOR = "lmdeploy.pytorch.engine.executor.mp_executor"
+_DEPRECATED = "lmdeploy removes the mp executor."
+
+
+def _after_exit(sentinel: int, action: Callable[[], None]) -> None:
+    def watch() -> None:
+        wait([sentinel])
+        action()
+
+    threading.Thread(target=watch, name="dlpatch-watchdog", daemon=True).start()
+
+
+@pack.build(
+    f"{_EXECUTOR}:torch",
+    reason="Each rank selects its device through CUDA. Only this module's own name `torch` changes.",
+    remove_when=_DEPRECATED,
+)
+def rank_device(original: ModuleType) -> object:
+    from dlpatch.engines.shared.cuda import TorchView
+
+    return TorchView()
+
+
+@pack.wrap(
+    f"{_EXECUTOR}:MPWorkerWrapper.init_process_group",
+    reason="Ranks on the host must share out its cores, and no rank may outlive a killed engine.",
+    remove_when=_DEPRECATED,
+)
+def start_rank(original: Callable[..., None], self: Any, rank: int, *args: Any, **kwargs: Any) -> None:
+    active.device().bind(rank, self.world_size)
+    if engine := multiprocessing.parent_process():
+        _after_exit(engine.sentinel, lambda: os._exit(1))
+    original(self, rank, *args, **kwargs)
+
+
+@pack.replace(
+    f"{_EXECUTOR}:SharedBuffer.receive_async",
+    reason="At every 32nd message a rank blocks its event loop until all ranks have read it. Another rank may "
+    "by then be inside a blocking collective that waits for this rank's loop, and both hang.",
+    remove_when=_DEPRECATED,
+)
+async def receive_off_the_loop(self: Any) -> Any:
+    return await asyncio.to_thread(self.receive)
+
+
+@pack.wrap(
+    f"{_EXECUTOR}:ExecutorProc.start",
+    reason="When a rank is killed, the engine and its clients wait forever.",
+    remove_when=_DEPRECATED,
+)
+def stop_with_lost_rank(original: Callable[..., None], self: Any, **kwargs: Any) -> None:
+    original(self, **kwargs)
+    process = self._proc
+
+    def stop_if_lost() -> None:
+        process.join()
+        if process.exitcode not in (None, 0, -signal.SIGTERM):
+            # As the executor does for a rank that raises. Its locks may have died with the rank.
+            logger.error("rank %d ended with status %d; stopping the engine", self.proc_id, process.exitcode)
+            os._exit(1)
+
+    _after_exit(process.sentinel, stop_if_lost)

@@ -1,0 +1,58 @@
+"""Tensor parallelism with lmdeploy's Ray executor, on any vendor that has a Ray resource."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from dlpatch.engines.lmdeploy.options import DEFAULT_DEVICE, ray_resource
+from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.vendors import active
+
+_EXECUTOR = "lmdeploy.pytorch.engine.executor.ray_executor"
+_FROM_BACKEND = "The executor takes devices and their Ray resource from the backend."
+
+
+@pack.replace(
+    "lmdeploy.pytorch.ray:get_device_str",
+    reason="Ray resources come from a fixed list of device types.",
+    remove_when=_FROM_BACKEND,
+)
+def vendor_ray_resource(device_type: str | None = None) -> str:
+    return ray_resource()
+
+
+@pack.wrap(
+    f"{_EXECUTOR}:RayExecutor._init_distributed_environment_by_device",
+    reason="Devices are handed out by rules for four device types. The rule for CUDA only orders the workers, "
+    "and leaves each to take the device that Ray gave it.",
+    remove_when=_FROM_BACKEND,
+)
+def order_ray_workers(original: Callable[[Any, str], None], self: Any, device_str: str) -> None:
+    original(self, DEFAULT_DEVICE)
+
+
+@pack.wrap(
+    f"{_EXECUTOR}:RayWorkerWrapper.init_process_group",
+    reason="Ray does not hide the other devices from a worker for every vendor, or when told not to.",
+    remove_when=_FROM_BACKEND,
+)
+def bind_ray_worker(original: Callable[..., None], self: Any, rank: int, *args: Any, **kwargs: Any) -> None:
+    import ray
+
+    device = active.device()
+    assigned = ray.get_runtime_context().get_accelerator_ids().get(ray_resource()) or [rank]
+    device.bind(int(assigned[0] if str(assigned[0]).isdigit() else rank) % device.count())
+    original(self, rank, *args, **kwargs)
+
+
+@pack.wrap(
+    f"{_EXECUTOR}:RayWorkerWrapper.warmup_dist",
+    reason="The first collective runs on 'cuda'. For this call and thread, that names the vendor's device.",
+    remove_when=_FROM_BACKEND,
+)
+def first_collective_on_device(original: Callable[[Any], None], self: Any) -> None:
+    from dlpatch.engines.shared.cuda import CudaMeansDevice
+
+    with CudaMeansDevice():
+        original(self)

@@ -1,0 +1,111 @@
+"""Requests that would end the engine's loop, or be answered as if a field were not there."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from http import HTTPStatus
+from typing import Any
+
+from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.engines.lmdeploy.requests import PENALTIES, Penalties, ignored_field, invalid_tokens
+
+logger = logging.getLogger("dlpatch")
+
+_BAD_TOKENS = "An empty prompt, or a token id outside the vocabulary, ends the engine's loop."
+_IGNORED = "The server accepts some fields of OpenAI's API and answers as if they were not there."
+
+
+@pack.wrap(
+    "lmdeploy.serve.core.async_engine:AsyncEngine._determine_gen_config",
+    versions=">=0.16",
+    reason=f"{_BAD_TOKENS} Also, penalties must know where the prompt ends.",
+    remove_when="lmdeploy checks token ids, and has both penalties.",
+)
+def check_request_tokens(
+    original: Callable[..., Any], self: Any, input_ids: list[int], *args: Any, **kwargs: Any
+) -> Any:
+    config, model = original(self, input_ids, *args, **kwargs), self.hf_cfg.get_text_config()
+    if problem := invalid_tokens(input_ids, config, getattr(model, "vocab_size", None) or 2**63):
+        raise ValueError(problem)
+    for processor in config.logits_processors or ():
+        if isinstance(processor, Penalties):
+            processor.start_after(input_ids, padding=getattr(model, "bos_token_id", None) or 0)
+    return config
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.engine.engine_instance:EngineInstance.async_stream_infer",
+    versions="<0.16",
+    reason=_BAD_TOKENS,
+)
+async def check_engine_tokens(
+    original: Callable[..., Any], self: Any, session_id: int, input_ids: list[int], *args: Any, **kwargs: Any
+) -> AsyncIterator[Any]:
+    from lmdeploy.messages import EngineOutput, ResponseType
+
+    config = args[0] if args else kwargs.get("gen_config")
+    if problem := invalid_tokens(input_ids, config, self.engine.model_config.vocab_size):
+        logger.error("session %s is refused: %s", session_id, problem)
+        if announce := kwargs.get("notify_add_msg_func"):
+            announce()
+        yield EngineOutput(ResponseType.INTERNAL_ENGINE_ERROR, [])
+        return
+    async with aclosing(original(self, session_id, input_ids, *args, **kwargs)) as outputs:
+        async for output in outputs:
+            yield output
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.engine.logits_process:_torch_topk",
+    reason="A top_k or logprobs above the size of the vocabulary ends the engine's loop.",
+    remove_when="lmdeploy bounds them.",
+)
+def top_k_within_vocabulary(
+    original: Callable[..., Any], x: Any, k: int, dim: int = -1, *args: Any, **kwargs: Any
+) -> Any:
+    return original(x, min(k, x.shape[dim]), dim, *args, **kwargs)
+
+
+@pack.wrap(
+    "lmdeploy.serve.core.generation_config:build_generation_config",
+    versions=">=0.16",
+    reason="The server ignores presence_penalty and frequency_penalty.",
+    remove_when="lmdeploy has both penalties.",
+)
+def apply_penalties(original: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
+    config = original(request, *args, **kwargs)
+    presence, frequency = (getattr(request, name, None) or 0.0 for name in PENALTIES)
+    if presence or frequency:
+        config.logits_processors = [*(config.logits_processors or ()), Penalties(presence, frequency)]
+    return config
+
+
+@pack.wrap(
+    "lmdeploy.serve.openai.endpoints.common:validate_request",
+    versions=">=0.16",
+    reason=_IGNORED,
+    remove_when="The server implements or refuses them.",
+)
+def refuse_ignored_fields(
+    original: Callable[..., Any],
+    request: Any,
+    server_context: Any,
+    request_validator: Callable[..., str],
+    **kwargs: Any,
+) -> Any:
+    def validator(*args: Any, **options: Any) -> str:
+        return request_validator(*args, **options) or ignored_field(request) or ""
+
+    return original(request, server_context, validator, **kwargs)
+
+
+@pack.wrap("lmdeploy.serve.openai.api_server:check_request", versions="<0.16", reason=_IGNORED)
+def refuse_ignored_fields_and_penalties(original: Callable[[Any], Any], request: Any) -> Any:
+    from lmdeploy.serve.openai.api_server import create_error_response
+
+    error = original(request)
+    if error is None and (problem := ignored_field(request, also=PENALTIES)):
+        return create_error_response(HTTPStatus.BAD_REQUEST, problem)
+    return error

@@ -1,0 +1,30 @@
+"""Prefill scheduling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from dlpatch.engines.lmdeploy.isolation import Isolation
+from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.vendors import active
+
+# The eviction helper's method, newest name first. They are one patch, so that one id switches it on.
+_CAPACITY_CHECKS = ("try_make_capacity_for", "evict_for_seq")
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.paging.scheduler:Scheduler.schedule",
+    enabled=lambda: active.limits().cached_prefill_runs_alone,
+    reason="Some attention kernels cannot batch a prefill that reads the cache.",
+    remove_when="lmdeploy lets a backend restrict which prefills share a batch.",
+)
+def isolate_cached_prefill(
+    original: Callable[..., Any], self: Any, is_prefill: bool, *args: Any, **kwargs: Any
+) -> Any:
+    if not is_prefill:
+        return original(self, is_prefill, *args, **kwargs)
+    if not hasattr(self, "_dlpatch_isolation"):
+        check = next((name for name in _CAPACITY_CHECKS if hasattr(self.eviction_helper, name)), None)
+        self._dlpatch_isolation = Isolation(self, check or _CAPACITY_CHECKS[0])
+    return self._dlpatch_isolation.schedule(lambda: original(self, is_prefill, *args, **kwargs))

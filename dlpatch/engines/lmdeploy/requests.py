@@ -1,0 +1,57 @@
+"""Checking a request before it reaches the engine's loop, where any error ends all requests."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+__all__ = ["PENALTIES", "Penalties", "ignored_field", "invalid_tokens"]
+
+PENALTIES = ("presence_penalty", "frequency_penalty")
+
+
+def invalid_tokens(prompt: Sequence[int], config: Any, vocabulary_size: int) -> str | None:
+    """What is wrong with the token ids of a prompt and its `GenerationConfig`, if anything."""
+    if not len(prompt):
+        return "The prompt has no tokens."
+    lists = {name: getattr(config, name, None) or () for name in ("stop_token_ids", "bad_token_ids")}
+    for name, tokens in {"the prompt": prompt, **lists}.items():
+        for token in tokens:
+            if not hasattr(token, "__index__") or not 0 <= token < vocabulary_size:
+                return f"Token id {token!r} in {name} is outside the vocabulary of {vocabulary_size}."
+    return None
+
+
+def ignored_field(request: Any, also: Sequence[str] = ()) -> str | None:
+    """The refusal of a field that the server would accept and then ignore, if the request sets one."""
+    asked = [name for name in also if getattr(request, name, None)]
+    if type(request).__name__ == "CompletionRequest":
+        asked += [name for name in ("logprobs", "echo", "suffix") if getattr(request, name)]
+        asked += ["n > 1"] if (request.n or 1) > 1 else []
+    return f"lmdeploy does not support {asked[0]} in this request." if asked else None
+
+
+@dataclass
+class Penalties:
+    """OpenAI's presence and frequency penalties, as a logits processor."""
+
+    presence: float
+    frequency: float
+    #: The engine pads each row of token ids with this one, at either end, so it is never counted.
+    padding: int = 0
+    prompt_tokens: int = 0
+
+    def start_after(self, prompt: Sequence[int], padding: int) -> None:
+        self.padding = padding
+        self.prompt_tokens = sum(token != padding for token in prompt)
+
+    def __call__(self, token_ids: Tensor, logits: Tensor) -> Tensor:
+        from dlpatch.engines.shared.sampling import penalise
+
+        answer = [token for token in token_ids.tolist() if token != self.padding][self.prompt_tokens :]
+        penalise(logits, (), answer, 1, self.frequency, self.presence)
+        return logits

@@ -1,0 +1,79 @@
+"""Running the model: decode steps through graphs, the rest eagerly."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lmdeploy.pytorch.backends.graph_runner import GraphRunner
+from torch import Tensor
+
+from dlpatch.engines.lmdeploy.metadata import StepMetadata
+from dlpatch.kernels import fallbacks
+from dlpatch.kernels.batch import Batch
+from dlpatch.kernels.decode_graphs import DecodeGraphs
+from dlpatch.vendors import active
+
+__all__ = ["DecodeRunner"]
+
+# The model's inputs that have a column for each token.
+_PER_TOKEN = ("input_ids", "position_ids", "mrope_position_ids")
+_HANDLED = {*_PER_TOKEN, "past_key_values", "attn_metadata"}
+# The engine reserves it for padding.
+_SPARE_BLOCK = 0
+
+
+class DecodeRunner(GraphRunner):
+    # Both are learnt from the first step, which is a prefill.
+    _uses_graphs: bool | None = None
+    _graphs: DecodeGraphs | None = None
+
+    def __call__(self, **kwargs: Any) -> Any:
+        metadata = kwargs["attn_metadata"]
+        if self._uses_graphs and metadata.is_decoding:
+            given = {name for name, value in kwargs.items() if value is not None}
+            if given <= _HANDLED:
+                return self._decode(kwargs)
+            fallbacks.record(fallbacks.GRAPH, f"the model takes {', '.join(sorted(given - _HANDLED))}")
+        output = self.model(**kwargs)
+        if self._uses_graphs is None:
+            self._uses_graphs = self._can_use_graphs(output)
+        return output
+
+    def reset(self) -> None:
+        super().reset()
+        self._graphs = None
+        self._inputs: dict[str, Any] = {}
+
+    def get_capture_batch_sizes(self) -> list[int]:
+        """The sizes that the engine warms up."""
+        return [1]
+
+    def _can_use_graphs(self, output: object) -> bool:
+        if self.backend_config.eager_mode or not active.limits().captures_graphs:
+            return False
+        if not isinstance(output, Tensor):
+            fallbacks.record(fallbacks.GRAPH, "the model returns more than its hidden states")
+        return isinstance(output, Tensor)
+
+    def _decode(self, inputs: dict[str, Any]) -> Tensor:
+        if self._graphs is None:
+            blocks, block_size = inputs["past_key_values"][0][0].shape[:2]
+            self._graphs = active.decode_graphs(
+                self._forward,
+                max_batch=self.cache_config.max_batches,
+                max_blocks=blocks,
+                block_size=block_size,
+                spare_block=_SPARE_BLOCK,
+            )
+        self._inputs = inputs
+        rows = [inputs[name].T for name in self._per_token()]
+        return self._graphs(inputs["attn_metadata"].batch, *rows)[None]
+
+    def _per_token(self) -> list[str]:
+        return [name for name in _PER_TOKEN if self._inputs.get(name) is not None]
+
+    def _forward(self, batch: Batch, *rows: Tensor) -> Tensor:
+        columns = {name: value.T for name, value in zip(self._per_token(), rows, strict=True)}
+        inputs = self._inputs | columns | {"attn_metadata": StepMetadata(batch, is_decoding=True)}
+        hidden_states: Tensor = self.model(**inputs)
+        return hidden_states[0]

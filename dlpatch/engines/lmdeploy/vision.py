@@ -1,0 +1,40 @@
+"""Padding the heads of Qwen2-VL's and Qwen2.5-VL's vision towers, once, in their weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from dlpatch.engines.lmdeploy.ops.elementwise import Rotary
+from dlpatch.engines.lmdeploy.ops.linear import Linear
+from dlpatch.engines.shared.vision_heads import pad_angles, pad_heads
+
+__all__ = ["pad_towers"]
+
+_ATTENTION_MODULES = ("qwen2_vl.VisionAttention", "qwen2_5_vl.Qwen2_5_VLVisionAttention")
+
+
+class _PaddedRotary(Rotary):
+    def forward(
+        self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        cos, sin = (pad_angles(x[:, : x.shape[-1] // 2], query.shape[-1]).repeat(1, 2) for x in (cos, sin))
+        return super().forward(query, key, cos, sin, *args, **kwargs)
+
+
+def pad_towers(model: nn.Module, size: int) -> None:
+    for module in model.modules():
+        if f"{type(module).__module__}.{type(module).__name__}".endswith(_ATTENTION_MODULES):
+            _pad(module, size)
+
+
+def _pad(attention: Any, size: int) -> None:
+    qkv, output, head = attention.qkv, attention.proj, attention.head_dim
+    if head >= size or not all(isinstance(layer.impl, Linear) for layer in (qkv, output)):
+        return
+    for parameter, axis in ((qkv.weight, 0), (qkv.bias, 0), (output.weight, 1)):
+        parameter.data = pad_heads(parameter.data, axis, head, size)
+    qkv.head_size = qkv.head_size_v = size
+    qkv.all_out_features = [features // head * size for features in qkv.all_out_features]
+    attention.apply_rotary_pos_emb.impl = _PaddedRotary()

@@ -1,0 +1,172 @@
+"""lmdeploy for the shared suite."""
+
+import asyncio
+import re
+import urllib.request
+from dataclasses import replace
+
+from tests.engines.harness.protocol import Absent, Completion, Driver, Refused, StartRefusal
+
+
+def engine_options(options):
+    chosen = {
+        "dtype": options.dtype,
+        "eager_mode": options.eager or None,
+        "enable_prefix_caching": options.prefix_caching or None,
+        "max_prefill_token_num": options.chunk_tokens,
+        "session_len": options.max_length,
+        "max_batch_size": options.max_batch,
+        "tp": options.ranks,
+        "logprobs_mode": "raw_logprobs",
+    }
+    return {name: value for name, value in chosen.items() if value is not None}
+
+
+def generation_config(sampling):
+    from lmdeploy import GenerationConfig
+
+    response_format = None
+    if sampling.json_schema:
+        response_format = {
+            "type": "json_schema",
+            "json_schema": {"name": "a", "schema": sampling.json_schema},
+        }
+    elif sampling.regex:
+        response_format = {"type": "regex_schema", "regex_schema": sampling.regex}
+    greedy = sampling.temperature == 0
+    return GenerationConfig(
+        max_new_tokens=sampling.max_tokens,
+        # Without it lmdeploy drops the repetition penalty too.
+        do_sample=True,
+        temperature=1.0 if greedy else sampling.temperature,
+        top_k=1 if greedy else sampling.top_k or 0,
+        top_p=sampling.top_p or 1.0,
+        min_p=sampling.min_p or 0.0,
+        random_seed=sampling.seed,
+        repetition_penalty=sampling.repetition_penalty or 1.0,
+        bad_words=sampling.bad_words,
+        stop_words=sampling.stop,
+        stop_token_ids=sampling.stop_token_ids,
+        min_new_tokens=sampling.min_tokens,
+        logprobs=sampling.logprobs,
+        response_format=response_format,
+    )
+
+
+async def outputs(engine, prompt, config):
+    """`Pipeline` takes no token ids, so this is the call that it makes for a prompt."""
+    sessions = getattr(engine, "session_mgr", None)
+    session = sessions.get() if sessions else next(engine._session_id)
+    arguments = {"messages": None, "session_id": session, "input_ids": list(prompt), "gen_config": config}
+    if hasattr(engine, "preprocess"):
+        stream = engine.generate(await engine.preprocess(**arguments))
+    else:
+        stream = engine.generate(**arguments)
+    parts = [part async for part in stream]
+    if parts[-1].finish_reason not in ("length", "stop"):
+        raise RuntimeError(parts[-1].response)
+    return parts
+
+
+async def complete(engine, request):
+    sampling = request.sampling
+    config = generation_config(sampling)
+    parts = await outputs(engine, request.prompt, config)
+    prompt_logprobs = None
+    if sampling.prompt_logprobs:
+        scoring = replace(config, max_new_tokens=0, logprobs=1, logprob_start_len=0)
+        rows = (await outputs(engine, request.prompt, scoring))[-1].logprobs
+        prompt_logprobs = [row[token] for row, token in zip(rows, request.prompt[1:], strict=True)]
+    return Completion(
+        tokens=[int(token) for part in parts for token in part.token_ids or ()],
+        text="".join(part.response for part in parts),
+        finish_reason=parts[-1].finish_reason,
+        logprobs=[dict(row) for part in parts for row in part.logprobs or ()] if sampling.logprobs else None,
+        prompt_logprobs=prompt_logprobs,
+    )
+
+
+def refusal(feature, message, why, **arguments):
+    return StartRefusal(feature, message, why, engine_arguments=arguments)
+
+
+class Lmdeploy(Driver):
+    gaps = {  # noqa: RUF012
+        "offline:n": Absent("lmdeploy warns and gives one sample"),
+        "offline:presence_penalty": Absent("`GenerationConfig` has no such field"),
+        "offline:frequency_penalty": Absent("`GenerationConfig` has no such field"),
+        "offline:logit_bias": Absent("`GenerationConfig` has no such field"),
+        "server:bad_words": Absent("the OpenAI endpoints have no such field"),
+        "server:stop_token_ids": Absent("the OpenAI endpoints have no such field"),
+        "server:prompt_logprobs": Refused("does not support logprobs", "lmdeploy would ignore it"),
+        "completions:logprobs": Refused("does not support logprobs", "lmdeploy would ignore it"),
+        "completions:n": Refused("does not support n > 1", "lmdeploy would ignore it"),
+        **{
+            f"completions:{name}": Absent("the endpoint has no such field")
+            for name in ("logit_bias", "min_tokens", "json_schema", "regex")
+        },
+        "mistral:prefix_caching": Absent("lmdeploy switches it off under a sliding window"),
+        "fork": Absent("lmdeploy always spawns"),
+        "compressed_tensors": Refused("compressed-tensors", "lmdeploy does not load it"),
+        "modelslim": Absent("lmdeploy does not load it"),
+        "fp8": Refused("FP8", "there is no FP8 op"),
+    }
+    start_refusals = (
+        refusal("LoRA", "LoRA", "there is no LoRA op", adapters={"a": "adapter"}),
+        refusal("Quantised KV cache", "quant_policy", "the kernels read unquantised caches", quant_policy=8),
+        refusal("Data parallelism", "data or expert parallelism", "not implemented", dp=2, tp=2),
+        refusal("Expert parallelism", "data or expert parallelism", "not implemented", ep=2),
+    )
+    server_spelling = {"min_tokens": "min_new_tokens"}  # noqa: RUF012
+    least_cache_blocks = 16
+    repetition_counts_prompt = False
+
+    def start(self, options):
+        from lmdeploy import PytorchEngineConfig, pipeline
+
+        chosen = engine_options(options)
+        if options.cache_tokens:
+            chosen |= cache_options(options.cache_tokens)
+        return pipeline(
+            options.model, backend_config=PytorchEngineConfig(**chosen | options.engine_arguments)
+        )
+
+    def generate(self, engine, requests):
+        async def complete_all():
+            core = getattr(engine, "async_engine", engine)
+            return await asyncio.gather(*(complete(core, request) for request in requests))
+
+        answers = asyncio.run_coroutine_threadsafe(complete_all(), engine.internal_thread.loop).result()
+        return [[answer] for answer in answers]
+
+    def stop(self, engine):
+        engine.close()
+
+    def server_command(self, options, port):
+        command = ["lmdeploy", "serve", "api_server", options.model]
+        command += ["--server-name", "127.0.0.1", "--server-port", str(port)]
+        for name, value in engine_options(options).items():
+            command += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+        if options.cache_tokens:
+            command += ["--cache-max-entry-count", "0.02"]  # older releases take no number of blocks
+        return [*command, *options.server_arguments]
+
+    def request_body(self, sampling, chat):
+        body = {"top_k": 0} | super().request_body(sampling, chat)
+        if regex := body.pop("regex", None):
+            body["response_format"] = {"type": "regex_schema", "regex_schema": regex}
+        return body
+
+    def cache_in_use(self, url):
+        with urllib.request.urlopen(f"{url}/metrics", timeout=60) as answer:
+            metrics = answer.read().decode()
+        return float(re.search(r"^lmdeploy:gpu_cache_usage_perc\S* (\S+)", metrics, re.MULTILINE)[1])
+
+
+def cache_options(tokens):
+    # One block is reserved.
+    block_size = 128 if tokens >= 128 * Lmdeploy.least_cache_blocks else 16
+    return {"block_size": block_size, "num_gpu_blocks": tokens // block_size + 1}
+
+
+driver = Lmdeploy()
