@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = ["vendor"]
 
+_AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 _BATCHES_CACHED_PREFILLS = (2, 9)
 #: Before it, the lengths of a captured attention call cannot be updated safely.
 _UPDATES_GRAPHS = Version("2.8.0.post1")
@@ -29,6 +30,7 @@ class Ascend(Vendor):
     name = "ascend"
     device_type = "npu"
     collective_backend = "hccl"
+    libraries = ("torch_npu",)
     ray_resource = "NPU"
     visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
     workarounds: ClassVar[Mapping[str, str]] = {}
@@ -44,7 +46,7 @@ class Ascend(Vendor):
             self.check()
             return True
         # Without this, the user would meet torch's own failure to load its backend.
-        if installation.installed_version("torch_npu") and os.environ.get(simulator.AUTOLOAD) != "0":
+        if installation.installed_version("torch_npu") and os.environ.get(_AUTOLOAD) != "0":
             installation.require_cann()
         return False
 

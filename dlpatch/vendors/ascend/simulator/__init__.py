@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 __all__ = ["counts_so_far"]
 
-AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 # The launch thread would run a kernel's entry point after its model.
 _TORCH_NPU_VARIABLES = {"TASK_QUEUE_ENABLE": "0"}
 
@@ -29,7 +28,7 @@ def prepare(chip: str, torch_npu: Path) -> dict[str, str]:
     """Builds the runtime, and returns the variables that put a new process on it."""
     settings = parse(chip, os.environ.get(OPTIONS_VARIABLE, ""))
     _libraries(torch_npu)
-    return {CHIP_VARIABLE: settings.chip, AUTOLOAD: "0", **_TORCH_NPU_VARIABLES}
+    return {CHIP_VARIABLE: settings.chip, **_TORCH_NPU_VARIABLES}
 
 
 @cache

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import mmap
 import os
 import re
 import shlex
@@ -63,7 +62,9 @@ def _compile(torch_npu: Path, folder: Path) -> None:
     own = _symbols("-D", "--defined-only", *map(str, libraries), folder=folder)
     missing = {name for name in wanted - own - defined if _CANN_SYMBOL.fullmatch(name)}
     aliases = [f"{name} = sim_missing;" for name in sorted(missing)]
-    aliases += [f"{name} = sim_launch;" for name in sorted(_kernel_names(torch_npu) - missing)]
+    for kernel in sorted(_kernel_names(torch_npu)):
+        aliases += [f"{kernel} = sim_launch;", f"{kernel}GetWorkspaceSize = sim_launch;"]
+        aliases += [f"{kernel}GetMaxWorkspaceSize = sim_workspace_size;"]
     (folder / "aliases.ld").write_text("\n".join(aliases))
     link = [*compiler, "-shared", "-pthread"]
     _run([*link, f"-Wl,-soname,{RUNTIME}", "-o", RUNTIME, *objects, "aliases.ld"], folder)
@@ -73,11 +74,9 @@ def _compile(torch_npu: Path, folder: Path) -> None:
 
 def _kernel_names(torch_npu: Path) -> set[str]:
     """Kernels are looked up by name, so they show only as strings."""
-    with (torch_npu / "lib" / "libtorch_npu.so").open("rb") as file:
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
-            found = {name.decode() for name in re.findall(rb"(aclnn[A-Z]\w+)\0", image)}
-    kernels = {name.removesuffix("GetWorkspaceSize") for name in found}
-    return {name + suffix for name in kernels for suffix in ("", "GetWorkspaceSize")}
+    image = (torch_npu / "lib" / "libtorch_npu.so").read_bytes()
+    found = {name.decode() for name in re.findall(rb"(aclnn[A-Z]\w+)\0", image)}
+    return {re.sub("Get(Max)?WorkspaceSize$", "", name) for name in found}
 
 
 def _symbols(*arguments: str, folder: Path) -> set[str]:

@@ -1,4 +1,4 @@
-"""torch_npu's fused ops: the real wrapper checks the call and allocates the results, and a model fills them."""
+"""torch_npu's fused ops: the real wrapper checks the call and allocates the results; a model fills them."""
 
 from __future__ import annotations
 

@@ -47,7 +47,7 @@ def _kv_heads(heads: int, kv_heads: int, largest_group: int = 64) -> int:
     require(0 < heads <= 256, "num_heads must be at most 256")
     require(
         heads % kv_heads == 0 and heads // kv_heads <= largest_group,
-        f"num_heads {heads} must be a multiple of num_key_value_heads {kv_heads}, at most {largest_group} times",
+        f"num_heads {heads} must be 1 to {largest_group} times num_key_value_heads {kv_heads}",
     )
     return kv_heads
 

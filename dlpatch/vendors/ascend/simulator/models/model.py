@@ -25,7 +25,7 @@ class OutsideLimits(Exception):
 class Model:
     name: str
     chips: tuple[str, ...]
-    #: Takes the machine, then the op's arguments by name. Those that it does not name must keep their default.
+    #: Takes the machine, then the op's arguments by name. Any other must keep its default.
     compute: Callable[..., Results]
     overloads: tuple[str, ...]
 
