@@ -7,7 +7,7 @@ import logging
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ class Shadow:
             raise DlpatchError(f"DLPATCH_COMPARE must name a folder for saved inputs: {error}") from None
         self._kernel: Any = kernel
         self._reference: Any = CONTRACTS[kernel.name](kernel.spec, kernel.limits)
-        self._signature = inspect.signature(self._reference.__call__)
+        self._signature = inspect.signature(cast(Any, self._reference))
         self._folder = folder
         self._unprepared = 0
 
@@ -113,5 +113,5 @@ def _calling_layer() -> str:
         names = {id(module): name for name, module in model.named_modules()}
         for module in modules:
             if names.get(id(module)):
-                return names[id(module)]
+                return str(names[id(module)])
     return type(modules[0]).__name__ if modules else "no module"

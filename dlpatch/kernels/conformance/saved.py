@@ -81,11 +81,9 @@ def _call(description: dict[str, Any], file: Any) -> Call:
             return Batch(*restore(value["batch"]))
         return tuple(restore(part) for part in value["tuple"])
 
-    fields = {
-        key: tuple(value) if isinstance(value, list) else value for key, value in description["spec"].items()
-    }
-    spec = getattr(contracts, description["spec_class"])(
-        **{**fields, "dtype": getattr(torch, fields["dtype"])}
-    )
+    stated = description["spec"]
+    fields = {key: tuple(value) if isinstance(value, list) else value for key, value in stated.items()}
+    fields["dtype"] = getattr(torch, stated["dtype"])
+    spec = getattr(contracts, description["spec_class"])(**fields)
     arguments = {name: restore(value) for name, value in description["arguments"].items()}
     return Call(contracts.CONTRACTS[description["op"]], spec, arguments, description["label"])
