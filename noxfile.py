@@ -26,7 +26,7 @@ LINTERS = ["import-linter", "mypy", "ruff"]
 
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
-nox.options.sessions = ["lint", "unit", "test"]
+nox.options.sessions = ["lint", "unit", "simulator", "test"]
 
 
 def install_torch(session: nox.Session, *packages: str) -> None:
@@ -70,6 +70,15 @@ def unit(session: nox.Session) -> None:
 
 
 @nox.session
+def simulator(session: nox.Session) -> None:
+    """The Ascend kernels and simulator, on the real torch_npu. It breaks torch for other tests."""
+    install_torch(session, *TEST_TOOLS, "pyyaml")
+    session.install("--no-deps", f"torch_npu=={MATRIX.default_torch}")
+    session.env["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    session.run("pytest", "tests/vendors/ascend", *(session.posargs or ["-m", "not long"]))
+
+
+@nox.session
 def long(session: nox.Session) -> None:
     """The slow tests that need no engine."""
     install_torch(session, *TEST_TOOLS, "build", "setuptools")
@@ -80,7 +89,7 @@ def long(session: nox.Session) -> None:
 @nox.parametrize("row", [nox.param(row, id=row.name) for row in MATRIX.rows if row.in_make_test])
 def test(session: nox.Session, row: Row) -> None:
     """The short part of the engine suite."""
-    run_row(session, row, "-m", "not long")
+    run_row(session, row, "-m", "not long", *row.short_args)
 
 
 @nox.session

@@ -65,4 +65,8 @@ class Batch:
         return self._to_device(self.kv_lens)
 
     def _to_device(self, values: Sequence[int]) -> torch.Tensor:
-        return torch.tensor(values, dtype=torch.int32, device="cpu").to(self.slots.device, non_blocking=True)
+        return self.stage(values).to(self.slots.device, non_blocking=True)
+
+    def stage(self, values: Sequence[int]) -> torch.Tensor:
+        """int32 on the host, pinned where there is a device: a copy from pageable memory waits for it."""
+        return torch.tensor(values, dtype=torch.int32, device="cpu", pin_memory=not self.slots.is_cpu)

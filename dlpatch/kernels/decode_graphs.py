@@ -97,8 +97,7 @@ class DecodeGraphs:
         static, used = bucket.batch, len(batch)
         padding = len(static) - used
         static.kv_lens = [*batch.kv_lens, *[1] * padding]
-        lengths = torch.tensor(static.kv_lens, dtype=torch.int32, device="cpu")
-        static.device_kv_lens.copy_(lengths, non_blocking=True)
+        static.device_kv_lens.copy_(static.stage(static.kv_lens), non_blocking=True)
         width = -(-max(batch.kv_lens) // self._block_size)
         static.block_table[:used, :width] = batch.block_table[:, :width]
         static.slots[:used] = batch.slots
