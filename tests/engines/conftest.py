@@ -19,6 +19,7 @@ MARKERS = [
     "smoke_moe: the same for a mixture of experts",
     "needs(feature, scope=''): left out for an engine whose driver lists a gap for the feature",
     "vendor(*names): only for these vendors",
+    "engine(*names): only for these engines",
     "simulator: only with --simulate",
 ]
 
@@ -78,6 +79,7 @@ def _applies(item, target):
     return not (
         any(gap(*need.args) or gap(need.args[0], family or "") for need in item.iter_markers("needs"))
         or any(target.vendor not in only.args for only in item.iter_markers("vendor"))
+        or any(target.engine not in only.args for only in item.iter_markers("engine"))
         or (item.get_closest_marker("simulator") and not target.simulate)
         or (item.path.parent == HERE and family and gap(family))
         or (item.path.parent == HERE and option and isinstance(gap(option, interface), Absent))

@@ -123,12 +123,23 @@ def test_sampling(engine, option):
     sampling_checks.check(engine, option)
 
 
+@pytest.mark.vendor("maca", "camb")
+@on([MAIN, Start("qwen3_moe")], smoke=True)
+def test_the_vendors_kernels_serve_every_op_and_decode_is_captured(target, engine):
+    situations.generate(engine, [text.random_prompt(20, "served")], [6])
+    assert engine.seen.fallbacks() == {}
+    assert {op["module"].rpartition(".")[0] for op in engine.seen.read("ops")} == {
+        f"dlpatch.vendors.{target.vendor}"
+    }
+    assert engine.seen.read("replays")
+
+
 @pytest.mark.vendor("ascend")
 @pytest.mark.simulator
-@on([MAIN, EAGER, Start("qwen3"), Start("qwen3_moe"), ROUNDED[0]], smoke=True)
+@on([MAIN, EAGER, Start("qwen3"), Start("qwen3_moe"), Start("deepseek_v3"), ROUNDED[0]], smoke=True)
 def test_fused_ops_do_the_work_and_decode_never_synchronises(target, engine, start):
     situations.generate(engine, [text.random_prompt(20, "fused")], [6])
-    fused_ops.assert_fused(target, engine, engine.seen.ops() & (fused_ops.DENSE_OPS | {"experts"}))
+    fused_ops.assert_fused(target, engine, engine.seen.ops())
     if start.family in DENSE or not fused_ops.is_310p(target):
         fused_ops.assert_decode_never_synchronised(engine)
     fused_ops.assert_graphs_as_asked(target, engine)

@@ -6,7 +6,7 @@ import io
 import numpy as np
 import pytest
 
-from tests.engines.harness import compare, text
+from tests.engines.harness import compare, fused_ops, text
 from tests.engines.harness.features import VISION
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.models.tokenizer import SPECIAL_IDS
@@ -53,6 +53,8 @@ def assert_answers_about_images(target, family, **changes):
         assert_sees(server, [picture(56, 56, seed=3), picture(112, 84, seed=4)])
         assert_sees(server, [])
         assert "vision_attention" in server.seen.ops()
+        if target.simulate and not changes:
+            fused_ops.assert_fused(target, server, {"vision_attention"})
 
 
 @pytest.mark.parametrize("family", VISION)

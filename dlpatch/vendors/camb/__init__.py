@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.interface import Vendor
-from dlpatch.vendors.libraries import installed_versions, require_libraries
+from dlpatch.vendors.libraries import require_libraries
 
 if TYPE_CHECKING:
     from dlpatch.kernels.op import Op
@@ -24,9 +24,11 @@ _OLDEST = {"torch_mlu": "1.0", "torch_mlu_ops": "1.5.0"}
 class CambVendor(Vendor):
     name = "camb"
     device_type = "mlu"
+    libraries = tuple(_OLDEST)
     collective_backend = "cncl"
     ray_resource = "MLU"
     visible_devices_variable = "MLU_VISIBLE_DEVICES"
+    workarounds: ClassVar[Mapping[str, str]] = {"sglang": "dlpatch.vendors.camb.sglang_workarounds"}
     rivals: ClassVar[Mapping[str, tuple[str, ...]]] = {"lmdeploy": ("dlinfer",), "vllm": ("vllm_mlu",)}
 
     def detect(self) -> bool:
@@ -34,9 +36,6 @@ class CambVendor(Vendor):
 
     def check(self) -> None:
         require_libraries(self.name, _OLDEST, "Cambricon's SDK, in the builds for your torch")
-
-    def facts(self) -> Mapping[str, str]:
-        return installed_versions(_OLDEST)
 
     def caveats(self) -> Iterable[str]:
         yield "never run on an MLU, only against stand-ins for its libraries: run `dlpatch verify` first"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.interface import Vendor
-from dlpatch.vendors.libraries import installed_versions, require_libraries
+from dlpatch.vendors.libraries import require_libraries
 
 if TYPE_CHECKING:
     from dlpatch.kernels.op import Op
@@ -24,6 +24,7 @@ _OLDEST = {"mcoplib": "0.4.3", "flash_attn": "2.6"}
 class MacaVendor(Vendor):
     name = "maca"
     device_type = "cuda"
+    libraries = tuple(_OLDEST)
     collective_backend = "nccl"  # MetaX's torch puts MCCL behind this name
     ray_resource = "GPU"
     visible_devices_variable = "CUDA_VISIBLE_DEVICES"
@@ -35,9 +36,6 @@ class MacaVendor(Vendor):
 
     def check(self) -> None:
         require_libraries(self.name, _OLDEST, "MetaX's package index, in the builds for your MACA release")
-
-    def facts(self) -> Mapping[str, str]:
-        return installed_versions(_OLDEST)
 
     def caveats(self) -> Iterable[str]:
         yield "never run on a MetaX GPU, only against stand-ins for its libraries: run `dlpatch verify` first"

@@ -7,6 +7,9 @@ FUSED = {
     "gated_activation": "npu_swiglu",
     "cache_write": "npu_scatter_nd_update_",
     "paged_attention": "npu_fused_infer_attention_score",
+    "latent_attention": "npu_fused_infer_attention_score",
+    "vision_attention": "npu_fused_infer_attention_score",
+    "moe_routing": "npu_moe_gating_top_k",
     "experts": "npu_grouped_matmul",
     "w8a8_linear": "npu_quant_matmul",
     "w4a16_linear": "npu_weight_quant_batchmatmul",
@@ -17,7 +20,11 @@ FUSED_ON_310P = {
     "rotary": "npu_apply_rotary_pos_emb",
     "paged_attention": "npu_incre_flash_attention",
 }
-DENSE_OPS = {"rms_norm", "add_rms_norm", "rotary", "gated_activation", "cache_write", "paged_attention"}
+BY_CHIP = {
+    "A2": FUSED,
+    "A3": {op: name for op, name in FUSED.items() if op != "gated_activation"},  # documented for A2 alone
+    "310P": FUSED_ON_310P,
+}
 
 
 def is_310p(target):
@@ -26,10 +33,11 @@ def is_310p(target):
 
 def assert_fused(target, engine, ops):
     """The vendor's own op ran for each of `ops`, and none of them took the reference."""
-    fused = FUSED_ON_310P if is_310p(target) else FUSED
+    fused = BY_CHIP[(target.chip or "A2").upper()]
     counts, fallbacks = engine.seen.device_counts(), engine.seen.fallbacks()
     for op in ops & fused.keys():
-        assert counts[fused[op]], f"{fused[op]} never ran: {dict(counts)}"
+        ran = any(count for name, count in counts.items() if name.startswith(fused[op]))
+        assert ran, f"{fused[op]} never ran: {dict(counts)}"
         assert op not in fallbacks, f"{op} took the reference: {fallbacks[op]}"
 
 

@@ -45,6 +45,16 @@ def note_fallback(original, op, reason, *args, **kwargs):
     return original(op, reason, *args, **kwargs)
 
 
+@pack.wrap(
+    "dlpatch.vendors.cuda_like:_StreamGraph.replay",
+    vendors=["maca", "camb"],
+    reason="Tests check that decode steps are replayed.",
+)
+def note_replay(original, self, batch):
+    note("replays", len(batch))
+    original(self, batch)
+
+
 def refusing_mixed_batches(kernel):
     def attend(self, *args, **kwargs):
         batch = kwargs["batch"] if "batch" in kwargs else args[-1]

@@ -1,6 +1,8 @@
-"""Stands in for torch_mlu, whose `multinomial` cannot draw with replacement."""
+"""Stands in for torch_mlu, which torch loads unasked. Its `multinomial` cannot draw with replacement."""
 
 import torch
+
+from tests.vendors.stand_ins.runtime import Runtime
 
 _multinomial = torch.multinomial
 
@@ -10,4 +12,9 @@ def multinomial(weights, num_samples, replacement=False, **options):
     return _multinomial(weights, num_samples, **options)
 
 
+def autoload():
+    """Importing the module has done it all."""
+
+
+torch.mlu = Runtime("MLUGraph")
 torch.multinomial = multinomial
