@@ -1,4 +1,7 @@
-"""What engines, pytest and Ray load on their own. Nothing here imports dlpatch unless it was asked for."""
+"""What engines, pytest and Ray load on their own. Nothing here imports dlpatch unless it was asked for.
+
+PYTEST_DONT_REWRITE: an engine may import this package before pytest does, which would warn.
+"""
 
 from __future__ import annotations
 

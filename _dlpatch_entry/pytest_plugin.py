@@ -1,1 +1,156 @@
-"""The pytest plugin."""
+"""Applies a pack around a test, and can fail a run in which an applied patch was never called.
+
+pytest loads this in every run, so it imports dlpatch only for a test that asks for a pack.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from dlpatch import Pack, Report
+
+_CALLS = "_DLPATCH_CALLS"
+_UNCALLED = pytest.StashKey[dict[str, str]]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("dlpatch").addoption(
+        "--dlpatch-require-calls",
+        action="store_true",
+        help="fail the run if a patch was applied and never called, in any process",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "dlpatch(*packs, vendor=None): apply packs, or their modules, for this test only"
+    )
+    if _judges_calls(config):
+        folder, environment = tempfile.TemporaryDirectory(prefix="dlpatch-calls-"), pytest.MonkeyPatch()
+        environment.setenv(_CALLS, folder.name)
+        config.add_cleanup(folder.cleanup)
+        config.add_cleanup(environment.undo)
+        if "dlpatch" in sys.modules:
+            # A conftest or `dlpatch run` may have applied patches that note no calls.
+            from dlpatch.core.runtime import runtime
+
+            runtime.reapply()
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    # Importing a pack arms its engine, so tests before the first marked one would otherwise run patched.
+    markers = [marker for item in session.items for marker in item.iter_markers("dlpatch")]
+    for wanted in dict.fromkeys(argument for marker in markers for argument in marker.args):
+        try:
+            engines = {pack.engine for pack in _packs([wanted])}
+        except Exception:
+            # The tests that need the pack report this.
+            continue
+        for engine in engines:
+            sys.modules["dlpatch"].revert(engine)
+
+
+@pytest.fixture
+def apply_pack() -> Iterator[Callable[..., Report]]:
+    """`apply_pack(*packs, vendor=None)` applies packs, or their modules, until the test ends."""
+    with ExitStack() as stack:
+        applied: list[Pack] = []
+
+        def apply(*wanted: Pack | str, vendor: str | None = None) -> Report:
+            packs = _packs(wanted)
+            applied.extend(packs)
+            return _apply(stack, packs, applied, vendor)
+
+        yield apply
+
+
+@pytest.fixture(autouse=True)
+def _dlpatch_marker(request: pytest.FixtureRequest) -> None:
+    for marker in request.node.iter_markers("dlpatch"):
+        request.getfixturevalue("apply_pack")(*marker.args, **marker.kwargs)
+
+
+def _packs(wanted: Iterable[Pack | str]) -> list[Pack]:
+    if "dlpatch" not in sys.modules:
+        # This import must not patch the engines of other tests.
+        importlib.import_module("dlpatch").revert()
+    from dlpatch.core import discovery, registry
+    from dlpatch.core.errors import ConfigurationError
+
+    packs = []
+    for item in wanted:
+        if not isinstance(item, str):
+            packs.append(item)
+            continue
+        if not any(pack.name == item for pack in registry.packs()):
+            discovery.load_module(item, "a test")
+        found = [pack for pack in registry.packs() if item in (pack.name, pack.module)]
+        found = found or [pack for pack in registry.packs() if pack.module.startswith(item + ".")]
+        if not found:
+            raise ConfigurationError(f"the module {item} declares no pack")
+        packs += found
+    if not packs:
+        raise ConfigurationError('name a pack or its module, as in @pytest.mark.dlpatch("my_patches")')
+    return packs
+
+
+def _apply(stack: ExitStack, packs: list[Pack], allowed: list[Pack], vendor: str | None) -> Report:
+    import dlpatch
+    from dlpatch.core import registry, settings
+
+    engines = sorted({pack.engine for pack in packs})
+    others = [
+        pack.name
+        for pack in registry.packs()
+        if pack.engine in engines and pack not in allowed and not registry.is_built_in(pack.module)
+    ]
+    names = {pack.name for pack in allowed}
+    disabled = [item for item in settings.items("DLPATCH_DISABLE") if item not in names]
+    stack.enter_context(pytest.MonkeyPatch.context()).setenv("DLPATCH_DISABLE", ",".join(disabled + others))
+    if _CALLS in os.environ:
+        for pack in packs:
+            Path(os.environ[_CALLS], f"{pack.name}.tested").touch()
+    for engine in engines:
+        stack.callback(dlpatch.revert, engine)
+    reports = [dlpatch.apply(engine, vendor) for engine in engines]
+    reports[-1].patches = [patch for report in reports for patch in report.patches]
+    return reports[-1]
+
+
+def _judges_calls(config: pytest.Config) -> bool:
+    """Workers of pytest-xdist leave their marks in the controller's folder."""
+    return bool(config.getoption("dlpatch_require_calls")) and not hasattr(config, "workerinput")
+
+
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    if not _judges_calls(session.config):
+        return
+    folder = Path(os.environ[_CALLS])
+    tested = {mark.stem for mark in folder.glob("*.tested")}
+    session.config.stash[_UNCALLED] = uncalled = {
+        mark.stem: mark.read_text(encoding="utf-8")
+        for mark in sorted(folder.glob("*.applied"))
+        if not mark.with_suffix(".called").exists() and (not tested or mark.name.partition(".")[0] in tested)
+    }
+    if uncalled and session.exitstatus == pytest.ExitCode.OK:
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    uncalled = config.stash.get(_UNCALLED, {})
+    if uncalled:
+        terminalreporter.section("dlpatch: applied and never called", red=True)
+        for patch_id, target in uncalled.items():
+            terminalreporter.line(
+                f"{patch_id} ({target}): no test reaches it, or the engine no longer calls it"
+            )

@@ -1,4 +1,7 @@
-"""Importing dlpatch patches the engines that it knows, whenever they are imported, for the detected vendor."""
+"""Importing dlpatch patches the engines that it knows, for the detected vendor.
+
+PYTEST_DONT_REWRITE: under `dlpatch run` this package is imported before pytest, which would warn.
+"""
 
 from dlpatch.core.api import apply, revert, status
 from dlpatch.core.api import start as _start

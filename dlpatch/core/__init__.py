@@ -1,4 +1,4 @@
-"""Packs, targets, import hooks, aliases, child processes and reports. It knows neither torch nor an engine."""
+"""Packs, targets, import hooks, aliases, child processes and reports. It knows no engine."""
 
 from dlpatch.core.api import current_vendor, drives, vendor_name
 

@@ -12,7 +12,7 @@ from dlpatch.core.settings import logger
 if TYPE_CHECKING:
     from dlpatch.core.selection import Selection
 
-__all__ = ["announce", "driver_of"]
+__all__ = ["announce", "driver_of", "say_once"]
 
 
 def driver_of(selection: Selection) -> str:
@@ -21,7 +21,7 @@ def driver_of(selection: Selection) -> str:
     if selection.left_because:
         return f"the device is left to {engine}: {selection.left_because}"
     if not selection.drives:
-        return f"the device is left to {engine}, with patches for {choice.name}: no adapter is on"
+        return f"patched for {choice.name}; no adapter is on, so the device is left to {engine}"
     rival = choice.rival(engine)
     return f"dlpatch drives {choice.name}" + (f" in place of {rival}" if rival else "") + f" ({choice.why})"
 
@@ -34,16 +34,16 @@ def announce(selection: Selection, said: list[str]) -> None:
         gave_way and any(patch.condition.vendors for patch in selection.skipped)
     )
     heading = f"{selection.engine} {selection.version or '(no version)'}"
-    _say_once(logging.INFO if is_news else logging.DEBUG, f"{heading}: {line}", said)
+    say_once(logging.INFO if is_news else logging.DEBUG, f"{heading}: {line}", said)
     for warning in selection.warnings:
-        _say_once(logging.WARNING, warning, said)
+        say_once(logging.WARNING, warning, said)
     for patch in selection.patches:
         logger.debug("%s is selected for %s", patch.id, patch.target)
     for patch, reason in selection.skipped.items():
         logger.debug("%s is skipped: %s", patch.id, reason)
 
 
-def _say_once(level: int, line: str, said: list[str]) -> None:
+def say_once(level: int, line: str, said: list[str]) -> None:
     digest = f"{zlib.crc32(line.encode()):x}"
     if digest not in said:
         said.append(digest)

@@ -16,6 +16,7 @@ from dlpatch.core.runtime import runtime
 
 if TYPE_CHECKING:
     from dlpatch.vendors.interface import Vendor
+    from dlpatch.vendors.registry import Choice
 
 __all__ = [
     "adopt",
@@ -28,6 +29,8 @@ __all__ = [
     "status",
     "vendor_name",
 ]
+
+_BY_APPLY = "named in dlpatch.apply"
 
 
 def apply(engine: str | None = None, vendor: str | None = None) -> Report:
@@ -42,16 +45,18 @@ def apply(engine: str | None = None, vendor: str | None = None) -> Report:
     with runtime.selecting():
         runtime.family.load_packs(None)
     engines = _installed_engines() if engine is None else [installed_engine(engine)]
-    before, were_active = copy.deepcopy(runtime.family.heritage), list(runtime.selections)
+    choice = _named_vendor(vendor)
+    before = copy.deepcopy(runtime.family.heritage)
+    if choice is not None:
+        runtime.family.set_choice(choice)
     runtime.is_passive = False
-    with runtime.transaction():
+    with runtime.transaction(engines):
         try:
-            # Patches that were chosen for another vendor are chosen again.
-            affected = were_active if _name_vendor(vendor) else []
             for name in engines:
                 runtime.family.heritage.arm(name, True)
             runtime.publish()
-            for name in dict.fromkeys([*engines, *affected]):
+            # Other engines' patches may have been chosen for another vendor.
+            for name in dict.fromkeys([*engines, *(runtime.selections if choice else ())]):
                 runtime.activate(name)
         except BaseException:
             runtime.family.heritage = before
@@ -140,31 +145,22 @@ def _is_command_line() -> bool:
     return sys.orig_argv[-len(arguments)] in ("dlpatch", "-mdlpatch")
 
 
-_BY_APPLY = "named in dlpatch.apply"
-
-
-def _name_vendor(vendor: str | None) -> bool:
-    """Makes it the vendor of this process. True if that is a change."""
+def _named_vendor(vendor: str | None) -> Choice | None:
+    """Raises `VendorError` for a vendor that is unknown, or that the process can no longer change to."""
     from dlpatch.vendors import registry as vendors
 
-    if vendor is not None and not isinstance(vendor, str):
-        raise VendorError(f"vendor={vendor!r} is not a name; choose from {', '.join(vendors.names())}, none")
-    if vendor is None or not vendor.strip():
-        return False
-    name = vendors.choose(vendor).name
+    if vendor is None or not str(vendor).strip():
+        return None
+    name = vendors.choose(str(vendor)).name
     held = runtime.family.heritage.vendor
-    driven = [engine for engine in runtime.selections if _runs_on_the_device(engine)]
-    if held is not None and held[0] != name and (driven or (runtime.selections and held[2] == _BY_APPLY)):
-        raise VendorError(
-            f"cannot change the vendor to {name}: {', '.join(driven or runtime.selections)} is patched for "
-            f"{held[0]} already. Name the vendor before the engine is imported, or call dlpatch.revert() first."
-        )
-    runtime.family.set_choice(vendors.Choice(name, True, _BY_APPLY))
-    return held is None or tuple(held[:2]) != (name, True)
-
-
-def _runs_on_the_device(engine: str) -> bool:
-    return engine in sys.modules and runtime.selections[engine].drives
+    if held is not None and held[0] != name:
+        for engine, chosen in runtime.selections.items():
+            if held[2] == _BY_APPLY or (chosen.drives and engine in sys.modules):
+                raise VendorError(
+                    f"cannot change the vendor to {name}: {engine} is patched for {held[0]} already. "
+                    "Name the vendor before the engine is imported, or call dlpatch.revert() first."
+                )
+    return vendors.Choice(name, True, _BY_APPLY)
 
 
 def _known(engine: str) -> str:

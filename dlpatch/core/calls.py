@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from typing import Any
 
 from dlpatch.core.functions import Function
 from dlpatch.core.patch import Patch
 
-__all__ = ["FOLDER_VARIABLE", "counted", "read"]
+__all__ = ["FOLDER_VARIABLE", "counted"]
 
-#: Names a folder, so that children report to the same place.
+#: Names a folder, in which every process leaves the files ID.applied and ID.called.
 FOLDER_VARIABLE = "_DLPATCH_CALLS"
 
 
@@ -33,17 +34,6 @@ def counted(patch: Patch, function: Function) -> Function:
     return counting
 
 
-def read(folder: str, event: str) -> dict[str, str]:
-    """The target of each patch that was `applied` or `called` in any process, by id."""
-    marks = {}
-    for name in sorted(os.listdir(folder)):
-        patch_id, _, suffix = name.rpartition(".")
-        if suffix == event:
-            with open(os.path.join(folder, name), encoding="utf-8") as file:
-                marks[patch_id] = file.read()
-    return marks
-
-
 def _mark(folder: str, patch: Patch, event: str) -> None:
     # A child may outlive the test run and its folder.
     if os.path.isdir(folder):
@@ -52,7 +42,5 @@ def _mark(folder: str, patch: Patch, event: str) -> None:
 
 
 def _is_compiling() -> bool:
-    import sys
-
     compiler = sys.modules.get("torch.compiler")
     return compiler is not None and bool(compiler.is_compiling())

@@ -28,7 +28,7 @@ def adapters() -> dict[str, str]:
 
 def entry_points(group: str) -> dict[str, str]:
     """The `module:attribute` of each entry point in the group, by name."""
-    # importlib.metadata alone takes longer to import than all of dlpatch, and most environments have no packs.
+    # importlib.metadata takes longer to import than all of dlpatch, and most environments have no packs.
     if not any(_mentions(folder, f"[{group}]".encode()) for folder in sys.path):
         return {}
     import importlib.metadata

@@ -14,7 +14,7 @@ __all__ = ["check_fit"]
 
 
 def check_fit(patch: Patch, candidate: Any, original: Any, *, has_receiver: bool) -> None:
-    """Raises `PatchError` unless `candidate` accepts every call that `original` accepts, in the same manner."""
+    """Raises `PatchError` unless `candidate` accepts every call that `original` accepts."""
     _check_nature(patch, candidate, original)
     offered = _signature(candidate)
     if offered is None:

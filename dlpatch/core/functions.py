@@ -88,8 +88,11 @@ def _call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _plain(wrapper: Function, original: Function) -> Function:
+    # The hot path: a partial prepends `original` in C, and passing an empty dict would copy it.
+    call = functools.partial(wrapper, original)
+
     def patched(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
+        return call(*args, **kwargs) if kwargs else call(*args)
 
     return patched
 

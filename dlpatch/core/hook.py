@@ -29,6 +29,9 @@ class Listener(Protocol):
 
     def import_failed(self, name: str) -> None: ...
 
+    def run_as_script(self, name: str) -> None:
+        """`python -m` is about to run the module as `__main__`, which is no import."""
+
 
 class ImportHook:
     """A finder that finds nothing itself, and wraps the loaders of the modules that the listener wants."""
@@ -112,7 +115,7 @@ class ImportHook:
 
 
 def _has_run(name: str) -> bool:
-    """True in the moment between our return and Python's clearing of its own mark, as other threads see it."""
+    """Other threads may look in the moment between our return and Python's clearing of its own mark."""
     return hasattr(loaded_spec(name), "_dlpatch_has_run")
 
 
@@ -128,6 +131,10 @@ class _Loader:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_loader"), name)
+
+    def get_code(self, name: str) -> Any:
+        self._hook.listener.run_as_script(name)
+        return self._loader.get_code(name)
 
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:
         # Announced here, before the module is in sys.modules, so that a pack may import the engine.

@@ -25,7 +25,7 @@ class Patcher:
         return self.sites.holds(patch) or self._actions.holds(patch)
 
     def reconcile(self, selections: Collection[Selection], without: Collection[Patch] = ()) -> None:
-        """Applies what can be applied now, and removes everything else. Raises `PatchError` part of the way."""
+        """Applies what can be applied now and removes all else. Raises `PatchError` part of the way."""
         wanted = [patch for selection in selections for patch in selection.patches if patch not in without]
         self._pack_modules.update(
             module for module, _ in registry.declaring_modules() if module in sys.modules

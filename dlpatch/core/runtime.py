@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import sys
 import threading
@@ -40,6 +41,8 @@ class Runtime:
         self._settled: dict[str, Selection] = {}
         self._begun: set[str] = set()
         self._stale: set[str] = set()
+        # Imported engines whose `apply` raised. The caller knows, and may go on without the patches.
+        self._excused: set[str] = set()
         # An engine may swallow an error; these make it surface again, by module and by engine.
         self._swallowed: dict[str, DlpatchError] = {}
         self._fatal: dict[str, DlpatchError] = {}
@@ -59,9 +62,10 @@ class Runtime:
         return self._patcher
 
     def activate(self, engine: str, *, begins: bool = False, tentative: bool = False) -> None:
-        """Selects the engine's patches anew and applies those that can be. On an error, nothing of it stays."""
+        """Selects the engine's patches anew and applies those that can be. On an error, nothing stays."""
         with self._locked():
             was_begun = engine in self._begun
+            self._excused.discard(engine)
             try:
                 self.selections[engine] = selection = self._select(engine, tentative)
                 if begins or engine in sys.modules:
@@ -89,6 +93,12 @@ class Runtime:
             if self._patcher is not None:
                 self._patcher.withdraw(self._live())
 
+    def reapply(self) -> None:
+        """Takes every patch off and puts it on again."""
+        with self._locked():
+            self.patcher.withdraw([])
+            self.patcher.reconcile(self._live())
+
     def publish(self, *, keep_hook: bool = True) -> None:
         """Brings the import hook and what children inherit in line with the armed engines."""
         is_needed = self.family.publish(has_active_engine=bool(self.selections))
@@ -109,7 +119,7 @@ class Runtime:
                 self._selecting -= 1
 
     @contextlib.contextmanager
-    def transaction(self) -> Iterator[None]:
+    def transaction(self, engines: list[str]) -> Iterator[None]:
         """Takes back the activations inside it, also those that succeeded, if it ends in an error."""
         with self._locked():
             settled, begun = dict(self._settled), set(self._begun)
@@ -117,6 +127,7 @@ class Runtime:
                 yield
             except BaseException:
                 self._stale.update(self.selections)
+                self._excused.update(engine for engine in engines if engine in sys.modules)
                 self._settled, self.selections, self._begun = settled, dict(settled), begun
                 self._restore()
                 self.publish()
@@ -132,10 +143,12 @@ class Runtime:
     def before_import(self, name: str) -> None:
         for engine in self._engines_of(name):
             self.raise_if_fatal(engine)
-            if engine not in self._begun or engine in self._stale:
+            if self._is_due(engine):
                 with self._locked():
-                    if not self._selecting and (engine not in self._begun or engine in self._stale):
+                    if not self._selecting and self._is_due(engine):
                         self.activate(engine, begins=True)
+            # A finder that was put before ours could load the engine's other modules unseen.
+            self.hook.install()
 
     def after_import(self, name: str) -> None:
         if name in launchers.MODULES:
@@ -157,6 +170,21 @@ class Runtime:
 
     def import_failed(self, name: str) -> None:
         self._swallowed.pop(name, None)
+
+    def run_as_script(self, name: str) -> None:
+        for selection in self._live():
+            for patch in selection.patches:
+                if selection.waits_for(patch) == name:
+                    logger.warning(
+                        "%s does not reach the copy of %s that runs as __main__; import it instead",
+                        patch.id,
+                        name,
+                    )
+
+    def _is_due(self, engine: str) -> bool:
+        if engine in self._excused and engine in sys.modules:
+            return False
+        return engine not in self._begun or engine in self._stale
 
     def _select(self, engine: str, tentative: bool) -> Selection:
         from dlpatch.core import remote, selection
@@ -225,12 +253,18 @@ class Runtime:
             ]
 
     def _declared(self, pack: Pack, module: str) -> None:
-        if self._selecting or self.is_passive or not self.family.heritage.is_armed(pack.engine):
-            return
-        if registry.is_built_in(module) and pack.engine not in self.selections:
+        is_armed = self.family.heritage.is_armed(pack.engine)
+        if (
+            self.is_passive
+            or not is_armed
+            or (registry.is_built_in(pack.module) and registry.is_built_in(module))
+        ):
             return
         self._stale.add(pack.engine)
+        self._excused.discard(pack.engine)
         self.publish()
+        if self._selecting:
+            return
         if pack.engine not in sys.modules and pack.engine not in self.selections:
             return
         # A pack is applied whole, when the module that declares it has run.
@@ -238,13 +272,16 @@ class Runtime:
             self._apply_late(module)
 
     def _apply_late(self, module: str) -> None:
-        for engine in sorted(self._stale):
+        for engine in sorted(self._stale - self._excused):
             if self.family.heritage.is_armed(engine) and (engine in sys.modules or engine in self.selections):
                 try:
                     self.activate(engine, tentative=True)
                 except DlpatchError as error:
                     # `apply` and the engine's next import raise it; the pack's own import is not at fault.
-                    logger.error("the patches that %s declares are not applied: %s", module, error)
+                    line = (
+                        f"the patches that were declared after {engine} was imported are not applied: {error}"
+                    )
+                    announcements.say_once(logging.ERROR, line, self.family.heritage.said)
 
     def _follow_imports(self) -> None:
         self._watched = {

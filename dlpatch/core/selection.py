@@ -58,7 +58,7 @@ class Selection:
 
 
 def select(engine: str, choice: vendors.Choice) -> Selection:
-    """Loads the engine's adapter and the vendor's workarounds, and sorts the patches. Raises `DlpatchError`."""
+    """Loads the adapter and the vendor's workarounds, and sorts the patches. Raises `DlpatchError`."""
     selection = Selection(engine, installed_version(engine), choice, _left_because(engine, choice))
     if engine in discovery.adapters():
         discovery.load_module(discovery.adapters()[engine], "dlpatch")
@@ -80,7 +80,7 @@ def select(engine: str, choice: vendors.Choice) -> Selection:
 
 
 def check(selection: Selection) -> None:
-    """Raises what can be known without importing the engine: an unusable vendor, drift, conflicts, missing modules."""
+    """Raises what is known without an import: an unusable vendor, drift, conflicts, missing modules."""
     force = settings.force()
     if selection.drives and selection.choice.vendor is not None:
         selection.choice.vendor.check()
@@ -222,10 +222,14 @@ def _judge(selection: Selection, pack: Pack, force: bool) -> None:
     try:
         version = str(release(selection.version or ""))
     except VersionError:
-        raise VersionError(
-            f"cannot hold {selection.engine} against the lock of the pack {pack.name}: found no release number. "
-            f"Say what to take it for with DLPATCH_VERSIONS={selection.engine}=VERSION."
-        ) from None
+        refusal = (
+            f"cannot hold {selection.engine} against the lock of the pack {pack.name}: found no release "
+            f"number. Say what to take it for with DLPATCH_VERSIONS={selection.engine}=VERSION."
+        )
+        if not force:
+            raise VersionError(refusal) from None
+        selection.warnings.append(f"going on because of DLPATCH_FORCE: {refusal}")
+        return
     judgement = judge(pack, patches, version)
     if judgement.refusal and not force:
         raise DriftError(judgement.refusal)

@@ -32,7 +32,7 @@ class _Site:
     value: Any = ABSENT
     #: Attributes that hold `value`, and what each held of its own before.
     written: dict[tuple[int, str], tuple[Any, Any]] = field(default_factory=dict)
-    #: Names that held `value` on their own, before it was this site's: a patch may point to an engine's class.
+    #: Names that held `value` before it was this site's, since a patch may point to an engine's class.
     held_before: set[tuple[str, str]] = field(default_factory=set)
     #: Earlier values, so that going back to a set of patches gives the very same object.
     values: dict[frozenset[Patch], Any] = field(default_factory=dict)
@@ -53,6 +53,11 @@ class Sites:
 
     def holds(self, patch: Patch) -> bool:
         return patch in self._placed and patch in self._placed[patch].applied
+
+    def is_overwritten(self, patch: Patch) -> bool:
+        """Whether other code has since put a value of its own in the target's place."""
+        site = self._placed.get(patch)
+        return site is not None and _own(*site.members[patch]) is not site.value
 
     def forget(self, module: str) -> None:
         """The module ran again, so its names are resolved anew. Its earlier objects stay patched."""

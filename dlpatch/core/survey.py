@@ -95,7 +95,8 @@ def _state(
     runtime: Runtime, chosen: Selection, patch: Patch, errors: list[DlpatchError], is_armed: bool
 ) -> tuple[State, str]:
     if runtime.patcher.holds(patch):
-        return "applied", patch.reason
+        is_covered = runtime.patcher.sites.is_overwritten(patch)
+        return "applied", "other code has since put its own value over it" if is_covered else patch.reason
     if patch in chosen.skipped:
         return "skipped", chosen.skipped[patch]
     for error in reversed(errors):

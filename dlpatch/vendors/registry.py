@@ -72,7 +72,7 @@ def load(name: str) -> Vendor:
         vendor = getattr(importlib.import_module(module), attribute or "vendor")
     except Exception as error:
         raise VendorError(
-            f"cannot load the vendor {name} from {sources[name]}: {error!r}. Reinstall or uninstall its package."
+            f"cannot load the vendor {name} from {sources[name]}: {error!r}. Reinstall its package."
         ) from error
     if not isinstance(vendor, Vendor) or getattr(vendor, "name", None) != name:
         raise VendorError(f"{sources[name]} is {vendor!r}; expected an instance of Vendor named {name!r}")
