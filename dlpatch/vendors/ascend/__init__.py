@@ -33,7 +33,11 @@ class Ascend(Vendor):
     libraries = ("torch_npu",)
     ray_resource = "NPU"
     visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
-    workarounds: ClassVar[Mapping[str, str]] = {}
+    workarounds: ClassVar[Mapping[str, str]] = {
+        "lmdeploy": "dlpatch.vendors.ascend.workarounds.lmdeploy",
+        "vllm": "dlpatch.vendors.ascend.workarounds.vllm",
+        "sglang": "dlpatch.vendors.ascend.workarounds.sglang",
+    }
     rivals: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "lmdeploy": ("dlinfer",),
         "vllm": ("vllm_ascend",),
