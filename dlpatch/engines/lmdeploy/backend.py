@@ -9,7 +9,7 @@ from lmdeploy.pytorch.backends.default import DefaultOpsBackend
 
 from dlpatch.engines.lmdeploy.metadata import StepMetadata
 from dlpatch.engines.lmdeploy.ops import attention, elementwise, linear, moe, sampling
-from dlpatch.engines.lmdeploy.refusals import refuse
+from dlpatch.engines.lmdeploy.refusals import lacking
 from dlpatch.engines.lmdeploy.runner import DecodeRunner
 from dlpatch.vendors import active
 
@@ -38,10 +38,9 @@ _PORTABLE = {"RotaryEmbedding", "LayerNorm", "Embedding", "RouterGemm", "CacheBl
 
 
 def implementation(op: str) -> Callable[..., Any] | None:
-    """What builds `op`, or None for the engine's own. Raises `Unsupported` if neither will do."""
+    """What builds `op`, or None for the engine's own. Raises `UnsupportedError` if neither will do."""
     if op not in _IMPLEMENTATIONS and op not in _PORTABLE:
-        kind = "FP8 checkpoints" if "F8" in op or "FP8" in op else "this model"
-        raise refuse(f"{kind}, for want of the op {op},", "Choose another checkpoint.")
+        raise lacking(f"the {'FP8 ' if 'F8' in op else ''}op {op}")
     return _IMPLEMENTATIONS.get(op)
 
 

@@ -7,7 +7,8 @@ import logging
 import os
 from typing import Any
 
-from dlpatch.engines.lmdeploy.refusals import Unsupported, refuse
+from dlpatch.core.errors import UnsupportedError
+from dlpatch.engines.lmdeploy.refusals import refuse
 from dlpatch.vendors import active
 
 __all__ = ["DEFAULT_DEVICE", "device_type_for", "fitted", "ray_resource"]
@@ -31,10 +32,10 @@ _SWITCHES = {
 
 
 def device_type_for(requested: str) -> str:
-    """The vendor's name. Raises `Unsupported` if `requested` names another device."""
+    """The vendor's name. Raises `UnsupportedError` if `requested` names another device."""
     name = active.vendor().name
     if requested not in (DEFAULT_DEVICE, name):
-        raise Unsupported(
+        raise UnsupportedError(
             f"lmdeploy was given device_type={requested!r}, but dlpatch drives the vendor {name!r}. Leave "
             f"the option out, or choose the vendor with DLPATCH_VENDOR or `dlpatch run --vendor`."
         )
@@ -42,7 +43,7 @@ def device_type_for(requested: str) -> str:
 
 
 def ray_resource() -> str:
-    """The Ray resource that counts the vendor's devices. Raises `Unsupported` if there is none."""
+    """The Ray resource that counts the vendor's devices. Raises `UnsupportedError` if there is none."""
     vendor = active.vendor()
     if vendor.ray_resource is None:
         raise refuse(f"the Ray executor on {vendor.name}", "Use distributed_executor_backend='mp'.")
@@ -50,7 +51,7 @@ def ray_resource() -> str:
 
 
 def fitted(config: Any) -> Any:
-    """A copy within the vendor's limits. Raises `Unsupported` for an option that cannot work."""
+    """A copy within the vendor's limits. Raises `UnsupportedError` for an option that cannot work."""
     _refuse_features(config)
     config = copy.copy(config)
     config.device_type = device_type_for(config.device_type)
@@ -64,13 +65,13 @@ def fitted(config: Any) -> Any:
 def _refuse_features(config: Any) -> None:
     for option, feature in _SWITCHES.items():
         if getattr(config, option, None):
-            raise refuse(f"{feature} ({option})", "Leave that option out.")
+            raise refuse(f"{feature} ({option})")
     if config.dp > 1 or config.ep > 1:
         raise refuse("data or expert parallelism (dp, ep)", "Use tp, or start several servers.")
     if config.role.name != "Hybrid":
-        raise refuse("prefill/decode disaggregation (role)", "Leave that option out.")
+        raise refuse("prefill/decode disaggregation (role)")
     if config.enable_mp_engine and config.mp_engine_backend != "mp":
-        raise refuse(f"mp_engine_backend={config.mp_engine_backend!r}", "Leave that option out.")
+        raise refuse(f"mp_engine_backend={config.mp_engine_backend!r}")
     if "memory_model_path" in (config.hf_overrides or ()):
         raise refuse("MemDecode (memory_model_path)", "Leave it out of hf_overrides.")
 
@@ -84,7 +85,7 @@ def _choose_executor(config: Any) -> None:
     if executor == "ray":
         ray_resource()
     elif config.tp > devices:
-        raise Unsupported(f"tp={config.tp} needs {config.tp} devices, and this machine has {devices}.")
+        raise UnsupportedError(f"tp={config.tp} needs {config.tp} devices, and this machine has {devices}.")
     config.distributed_executor_backend = executor
 
 

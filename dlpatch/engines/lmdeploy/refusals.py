@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dlpatch import DlpatchError
+from dlpatch.core.errors import UnsupportedError
 
-__all__ = ["Unsupported", "refuse"]
-
-
-class Unsupported(DlpatchError):
-    """An option, model or call that lmdeploy offers and dlpatch does not run."""
+__all__ = ["lacking", "refuse"]
 
 
-def refuse(what: str, remedy: str) -> Unsupported:
-    return Unsupported(f"dlpatch does not support {what} in lmdeploy. {remedy}")
+def refuse(what: str, remedy: str = "Leave that option out.") -> UnsupportedError:
+    return UnsupportedError(f"dlpatch does not support {what} in lmdeploy. {remedy}")
+
+
+def lacking(op: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"This model needs {op}, which dlpatch lacks. Choose another model or checkpoint."
+    )

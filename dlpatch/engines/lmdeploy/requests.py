@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import Tensor
 
-__all__ = ["PENALTIES", "Penalties", "ignored_field", "invalid_tokens"]
+__all__ = ["PENALTIES", "LogitBias", "Penalties", "ignored_field", "invalid_tokens"]
 
 PENALTIES = ("presence_penalty", "frequency_penalty")
 
@@ -26,12 +26,13 @@ def invalid_tokens(prompt: Sequence[int], config: Any, vocabulary_size: int) -> 
     return None
 
 
-def ignored_field(request: Any, also: Sequence[str] = ()) -> str | None:
+def ignored_field(request: Any, ignored: Sequence[str] = ()) -> str | None:
     """The refusal of a field that the server would accept and then ignore, if the request sets one."""
-    asked = [name for name in also if getattr(request, name, None)]
     if type(request).__name__ == "CompletionRequest":
-        asked += [name for name in ("logprobs", "echo", "suffix") if getattr(request, name)]
-        asked += ["n > 1"] if (request.n or 1) > 1 else []
+        ignored = (*ignored, "logprobs", "echo", "suffix", "n")
+    asked = [name for name in ignored if name != "n" and getattr(request, name, None)]
+    if "n" in ignored and (getattr(request, "n", None) or 1) > 1:
+        asked.append("n > 1")
     return f"lmdeploy does not support {asked[0]} in this request." if asked else None
 
 
@@ -54,4 +55,15 @@ class Penalties:
 
         answer = [token for token in token_ids.tolist() if token != self.padding][self.prompt_tokens :]
         penalise(logits, (), answer, 1, self.frequency, self.presence)
+        return logits
+
+
+@dataclass
+class LogitBias:
+    """A logits processor that can be sent to the engine's process."""
+
+    biases: dict[int, float]
+
+    def __call__(self, token_ids: Tensor, logits: Tensor) -> Tensor:
+        logits[list(self.biases)] += logits.new_tensor(list(self.biases.values()))
         return logits

@@ -4,8 +4,32 @@ import asyncio
 import re
 import urllib.request
 from dataclasses import replace
+from importlib.metadata import PackageNotFoundError, version
+
+from packaging.version import Version
 
 from tests.engines.harness.protocol import Absent, Completion, Driver, Refused, StartRefusal
+
+
+def before(release):
+    """Whether the installed lmdeploy is older. The docs' tables, made without it, describe the newest."""
+    try:
+        return Version(version("lmdeploy")) < Version(release)
+    except PackageNotFoundError:
+        return False
+
+
+def gaps_of_older_releases():
+    ignored = {
+        f"server:{name}": Refused(f"does not support {name}", "lmdeploy would ignore it")
+        for name in ("presence_penalty", "frequency_penalty")
+    }
+    since = {
+        "0.16": ignored,
+        "0.17": {"chat:n": Refused("does not support n > 1", "lmdeploy would ignore it")},
+        "0.18": {"offline:prompt_logprobs": Absent("`GenerationConfig` has no such field")},
+    }
+    return {name: gap for release, gaps in since.items() if before(release) for name, gap in gaps.items()}
 
 
 def engine_options(options):
@@ -110,6 +134,7 @@ class Lmdeploy(Driver):
         "compressed_tensors": Refused("compressed-tensors", "lmdeploy does not load it"),
         "modelslim": Absent("lmdeploy does not load it"),
         "fp8": Refused("FP8", "there is no FP8 op"),
+        **gaps_of_older_releases(),
     }
     start_refusals = (
         refusal("LoRA", "LoRA", "there is no LoRA op", adapters={"a": "adapter"}),
@@ -119,7 +144,7 @@ class Lmdeploy(Driver):
     )
     server_spelling = {"min_tokens": "min_new_tokens"}  # noqa: RUF012
     least_cache_blocks = 16
-    repetition_counts_prompt = False
+    repetition_counts_prompt = before("0.12.2")
 
     def start(self, options):
         from lmdeploy import PytorchEngineConfig, pipeline

@@ -11,7 +11,7 @@ from lmdeploy.pytorch.backends.flash_attention import FlashAttentionImpl
 from torch import Tensor
 
 from dlpatch.engines.lmdeploy.metadata import StepMetadata
-from dlpatch.engines.lmdeploy.refusals import refuse
+from dlpatch.engines.lmdeploy.refusals import lacking
 from dlpatch.kernels import attention
 from dlpatch.kernels import cache as paged
 from dlpatch.vendors import active
@@ -22,7 +22,7 @@ __all__ = ["VisionAttention", "paged_attention"]
 def _refuse_any(asked: dict[str, object]) -> None:
     for feature, is_asked in asked.items():
         if is_asked:
-            raise refuse(f"this model, for want of attention with {feature},", "Choose another model.")
+            raise lacking(f"attention with {feature}")
 
 
 def _soft_cap(options: dict[str, Any]) -> float | None:

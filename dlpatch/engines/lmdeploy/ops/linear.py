@@ -11,7 +11,7 @@ from lmdeploy.pytorch.backends.linear import LinearImpl
 from lmdeploy.pytorch.backends.qmodules import LinearW8A8Impl
 from torch import Tensor
 
-from dlpatch.engines.lmdeploy.refusals import refuse
+from dlpatch.engines.lmdeploy.refusals import lacking
 from dlpatch.engines.shared.quantised import unpack_awq
 from dlpatch.kernels import linear
 from dlpatch.vendors import active
@@ -59,7 +59,7 @@ class W8A8Linear(LinearW8A8Impl):
         quant_dtype: torch.dtype | None = torch.int8,
     ) -> None:
         if quant_dtype not in (None, torch.int8):
-            raise refuse(f"FP8 checkpoints (smooth_quant with {quant_dtype})", "Quantise to int8.")
+            raise lacking(f"an FP8 linear op ({quant_dtype})")
         spec = linear.LinearSpec(dtype=dtype, in_features=in_features, out_features=out_features)
         self._kernel = active.build(linear.W8A8Linear, spec)
 

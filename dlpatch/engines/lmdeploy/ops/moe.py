@@ -9,7 +9,7 @@ from typing import Any
 from lmdeploy.pytorch.backends.moe import FusedMoEImpl
 from torch import Tensor
 
-from dlpatch.engines.lmdeploy.refusals import refuse
+from dlpatch.engines.lmdeploy.refusals import lacking
 from dlpatch.kernels import moe
 from dlpatch.vendors import active
 
@@ -32,7 +32,7 @@ class Router:
 
 def _refuse_fixed_groups(groups: int) -> None:
     if groups > 0:
-        raise refuse("this model, for want of routing with router_n_groups,", "Choose another model.")
+        raise lacking("routing with router_n_groups")
 
 
 class SoftmaxTopK(Router):
@@ -90,8 +90,7 @@ class Experts(FusedMoEImpl):
         act_func: Callable[..., Tensor] | None = None,
     ) -> Tensor:
         if gate_up_bias is not None or down_bias is not None or act_func is not None:
-            what = "this model, for want of experts with biases or an activation of their own,"
-            raise refuse(what, "Choose another model.")
+            raise lacking("experts with biases or an activation of their own")
         weights = topk_weights.float()
         if self._renormalize:
             weights = weights / weights.sum(-1, keepdim=True)

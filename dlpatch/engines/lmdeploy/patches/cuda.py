@@ -12,59 +12,32 @@ from dlpatch.vendors import active
 
 _ENGINE = "lmdeploy.pytorch.engine"
 _NEUTRAL = "lmdeploy takes streams, events and the device's name from its backend."
-_STREAMS = "This module uses CUDA streams and events on every device. Only its own name `torch` changes."
+_STREAMS = "This module uses CUDA's streams or devices on any device. Only its own name `torch` changes."
 _COPY = "Each step's inputs are copied to CUDA."
 
 
-def _torch_view() -> object:
+@pack.build(f"{_ENGINE}.model_agent.agent:torch", versions=">=0.12", reason=_STREAMS, remove_when=_NEUTRAL)
+@pack.build(f"{_ENGINE}.model_agent:torch", versions="<0.12", reason=_STREAMS)
+@pack.build(f"{_ENGINE}.cache_engine.engine:torch", versions=">=0.18", reason=_STREAMS, remove_when=_NEUTRAL)
+@pack.build(f"{_ENGINE}.cache_engine:torch", versions="<0.18", reason=_STREAMS)
+@pack.build(f"{_ENGINE}.logits_process:torch", reason=_STREAMS, remove_when=_NEUTRAL)
+@pack.build(f"{_ENGINE}.executor.mp_executor:torch", reason=_STREAMS, remove_when=_NEUTRAL)
+def redirect_cuda(original: ModuleType) -> object:
     from dlpatch.engines.shared.cuda import TorchView
 
     return TorchView()
 
 
-def _to_device(value: Any) -> Any:
-    # Blocking, because the engine may free or reuse host memory as soon as the (finished) event says so.
-    if value is None:
-        return None
-    device = active.device().torch_device
-    return value.to_device(device) if hasattr(value, "to_device") else value.to(device)
-
-
-@pack.build(f"{_ENGINE}.model_agent.agent:torch", versions=">=0.12", reason=_STREAMS, remove_when=_NEUTRAL)
-def agent_streams(original: ModuleType) -> object:
-    return _torch_view()
-
-
-@pack.build(f"{_ENGINE}.model_agent:torch", versions="<0.12", reason=_STREAMS)
-def flat_agent_streams(original: ModuleType) -> object:
-    return _torch_view()
-
-
-@pack.build(f"{_ENGINE}.cache_engine.engine:torch", versions=">=0.18", reason=_STREAMS, remove_when=_NEUTRAL)
-def cache_streams(original: ModuleType) -> object:
-    return _torch_view()
-
-
-@pack.build(f"{_ENGINE}.cache_engine:torch", versions="<0.18", reason=_STREAMS)
-def flat_cache_streams(original: ModuleType) -> object:
-    return _torch_view()
-
-
-@pack.build(f"{_ENGINE}.logits_process:torch", reason=_STREAMS, remove_when=_NEUTRAL)
-def sampler_streams(original: ModuleType) -> object:
-    return _torch_view()
-
-
 @pack.replace(
     f"{_ENGINE}.model_agent.agent:_try_to_cuda", versions=">=0.12", reason=_COPY, remove_when=_NEUTRAL
 )
-def inputs_to_device(val: Any, non_blocking: bool = False) -> Any:
-    return _to_device(val)
-
-
 @pack.replace(f"{_ENGINE}.model_agent:_try_to_cuda", versions="<0.12", reason=_COPY)
-def flat_inputs_to_device(val: Any, non_blocking: bool = False) -> Any:
-    return _to_device(val)
+def inputs_to_device(val: Any, non_blocking: bool = False) -> Any:
+    # Always blocking: events count as done at once, and the engine then frees the host's copy.
+    if val is None:
+        return None
+    device = active.device().torch_device
+    return val.to_device(device) if hasattr(val, "to_device") else val.to(device)
 
 
 @pack.replace(

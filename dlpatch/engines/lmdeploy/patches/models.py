@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dlpatch.engines.lmdeploy.pack import pack
-from dlpatch.engines.lmdeploy.refusals import refuse
+from dlpatch.engines.lmdeploy.refusals import lacking
 from dlpatch.vendors import active
 
 _BUILD_MODEL = "lmdeploy.pytorch.engine.model_agent:BaseModelAgent.build_model"
@@ -37,8 +37,8 @@ def no_flash_mla() -> bool:
 
 @pack.wrap(
     "lmdeploy.pytorch.models.deepseek_v2:MoEGate.__init__",
-    reason="For DeepSeek-V2's group_limited_greedy, lmdeploy sets the logits of barred groups to 0 before the "
-    "softmax, which changes every weight and can choose a barred expert. The model bars them after it.",
+    reason="For DeepSeek-V2's group_limited_greedy, lmdeploy sets the logits of barred groups to 0 before "
+    "the softmax, which changes every weight and can choose a barred expert. The model bars them after it.",
     remove_when="lmdeploy's routing equals transformers'.",
 )
 def route_within_groups(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
@@ -73,14 +73,14 @@ def refuse_awq_variants(original: Callable[[Any], None], self: Any) -> None:
 
     quantisation = getattr(self.model_config.hf_config, "quantization_config", None) or {}
     if quantisation.get("quant_method") == "awq" and (op := awq_lacks({"bits": 4} | quantisation)):
-        raise refuse(f"this checkpoint, for want of {op},", "Use 4-bit AWQ in the gemm layout.")
+        raise lacking(op)
     original(self)
 
 
 @pack.wrap(
     _BUILD_MODEL,
     enabled=lambda: active.limits().vision_head_size is not None,
-    reason="The vendor's vision attention takes one head size. Switch this off to keep the checkpoint's shapes.",
+    reason="The vendor's vision attention takes one head size. Off, the weights keep their shapes.",
     remove_when="The kernels take heads of 80.",
 )
 def pad_vision_heads(original: Callable[[Any], None], self: Any) -> None:

@@ -49,7 +49,7 @@ def fit_options(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
     call = inspect.signature(original).bind(*args, **kwargs)
     if call.arguments.get("speculative_config") is not None:
-        raise refuse("speculative decoding (speculative_config)", "Leave that option out.")
+        raise refuse("speculative decoding (speculative_config)")
     call.arguments["engine_config"] = fitted(call.arguments.get("engine_config") or PytorchEngineConfig())
     return original(*call.args, **call.kwargs)
 

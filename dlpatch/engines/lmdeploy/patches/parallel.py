@@ -10,7 +10,6 @@ import signal
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import wait
-from types import ModuleType
 from typing import Any
 
 from dlpatch.engines.lmdeploy.pack import pack
@@ -30,17 +29,6 @@ def _after_exit(sentinel: int, action: Callable[[], None]) -> None:
     threading.Thread(target=watch, name="dlpatch-watchdog", daemon=True).start()
 
 
-@pack.build(
-    f"{_EXECUTOR}:torch",
-    reason="Each rank selects its device through CUDA. Only this module's own name `torch` changes.",
-    remove_when=_DEPRECATED,
-)
-def rank_device(original: ModuleType) -> object:
-    from dlpatch.engines.shared.cuda import TorchView
-
-    return TorchView()
-
-
 @pack.wrap(
     f"{_EXECUTOR}:MPWorkerWrapper.init_process_group",
     reason="Ranks on the host must share out its cores, and no rank may outlive a killed engine.",
@@ -55,8 +43,8 @@ def start_rank(original: Callable[..., None], self: Any, rank: int, *args: Any, 
 
 @pack.replace(
     f"{_EXECUTOR}:SharedBuffer.receive_async",
-    reason="At every 32nd message a rank blocks its event loop until all ranks have read it. Another rank may "
-    "by then be inside a blocking collective that waits for this rank's loop, and both hang.",
+    reason="At every 32nd message a rank blocks its event loop until all ranks have read it. Another rank "
+    "may by then be inside a blocking collective that waits for this rank's loop, and both hang.",
     remove_when=_DEPRECATED,
 )
 async def receive_off_the_loop(self: Any) -> Any:

@@ -24,8 +24,8 @@ def vendor_ray_resource(device_type: str | None = None) -> str:
 
 @pack.wrap(
     f"{_EXECUTOR}:RayExecutor._init_distributed_environment_by_device",
-    reason="Devices are handed out by rules for four device types. The rule for CUDA only orders the workers, "
-    "and leaves each to take the device that Ray gave it.",
+    reason="Devices are handed out by rules for four device types. The rule for CUDA only orders the "
+    "workers, and leaves each to take the device that Ray gave it.",
     remove_when=_FROM_BACKEND,
 )
 def order_ray_workers(original: Callable[[Any, str], None], self: Any, device_str: str) -> None:

@@ -9,11 +9,12 @@ from http import HTTPStatus
 from typing import Any
 
 from dlpatch.engines.lmdeploy.pack import pack
-from dlpatch.engines.lmdeploy.requests import PENALTIES, Penalties, ignored_field, invalid_tokens
+from dlpatch.engines.lmdeploy.requests import PENALTIES, LogitBias, Penalties, ignored_field, invalid_tokens
 
 logger = logging.getLogger("dlpatch")
 
 _BAD_TOKENS = "An empty prompt, or a token id outside the vocabulary, ends the engine's loop."
+_LOCAL = "Its result is a local function, which cannot be sent to the engine's process (error 500)."
 _IGNORED = "The server accepts some fields of OpenAI's API and answers as if they were not there."
 
 
@@ -83,22 +84,22 @@ def apply_penalties(original: Callable[..., Any], request: Any, *args: Any, **kw
 
 
 @pack.wrap(
-    "lmdeploy.serve.openai.endpoints.common:validate_request",
+    "lmdeploy.serve.openai.endpoints.completions:check_request",
     versions=">=0.16",
     reason=_IGNORED,
     remove_when="The server implements or refuses them.",
 )
-def refuse_ignored_fields(
-    original: Callable[..., Any],
-    request: Any,
-    server_context: Any,
-    request_validator: Callable[..., str],
-    **kwargs: Any,
-) -> Any:
-    def validator(*args: Any, **options: Any) -> str:
-        return request_validator(*args, **options) or ignored_field(request) or ""
+def refuse_ignored_fields(original: Callable[..., str], request: Any, *args: Any, **kwargs: Any) -> str:
+    return original(request, *args, **kwargs) or ignored_field(request) or ""
 
-    return original(request, server_context, validator, **kwargs)
+
+@pack.wrap(
+    "lmdeploy.serve.openai.chat_completions.validation:check_request",
+    versions=">=0.16,<0.17",
+    reason=_IGNORED,
+)
+def refuse_several_samples(original: Callable[..., str], request: Any, *args: Any, **kwargs: Any) -> str:
+    return original(request, *args, **kwargs) or ignored_field(request, ["n"]) or ""
 
 
 @pack.wrap("lmdeploy.serve.openai.api_server:check_request", versions="<0.16", reason=_IGNORED)
@@ -106,6 +107,34 @@ def refuse_ignored_fields_and_penalties(original: Callable[[Any], Any], request:
     from lmdeploy.serve.openai.api_server import create_error_response
 
     error = original(request)
-    if error is None and (problem := ignored_field(request, also=PENALTIES)):
+    if error is None and (problem := ignored_field(request, (*PENALTIES, "n"))):
         return create_error_response(HTTPStatus.BAD_REQUEST, problem)
     return error
+
+
+@pack.wrap(
+    "lmdeploy.serve.openai.chat_completions.logits_processors:logit_bias_logits_processor",
+    versions=">=0.16",
+    reason=_LOCAL,
+    remove_when="Its result pickles.",
+)
+@pack.wrap("lmdeploy.serve.openai.api_server:logit_bias_logits_processor", versions="<0.16", reason=_LOCAL)
+def send_logit_bias(original: Callable[..., Any], *args: Any, **kwargs: Any) -> LogitBias:
+    # The original has checked and clamped the biases, and bound them to that function.
+    return LogitBias(*original(*args, **kwargs).args)
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.engine.model_agent:BaseModelAgent._get_inputs_from_delta",
+    versions=">=0.12.2",
+    reason="A step is prepared before the last has ended, so the repetition penalty misses the newest token.",
+    remove_when="The generated ids include it.",
+)
+def penalise_newest_token(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    inputs, *_, sampling = prepared = original(self, *args, **kwargs)
+    # The penalty does not mind a token that is there twice, but the count of repeated n-grams would.
+    if sampling.repetition_penalty is not None and not sampling.max_repetition_ngram_size:
+        sampling.generated_ids = torch.cat((sampling.generated_ids, inputs.input_ids.T), 1)
+    return prepared

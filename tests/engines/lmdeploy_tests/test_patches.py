@@ -1,0 +1,117 @@
+"""Each patch has a scenario that comes about with it, and fails without it."""
+
+import pytest
+
+from tests.engines.harness import sampling_checks
+from tests.engines.harness.models import checkpoint
+from tests.engines.harness.protocol import Options
+
+from .child import scenario_runner
+from .driver import before
+
+pytestmark = pytest.mark.vendor("cpu")
+
+SCENARIOS = {
+    **dict.fromkeys(
+        (
+            *("select_backend", "select_builder_backend", "contiguous_caches", "redirect_cuda"),
+            *("inputs_to_device", "device_memory", "weights_on_device", "cache_on_device"),
+            *("warm_up_one_sequence", "accept_vendor", "check_vendor_device", "default_batch_size"),
+        ),
+        "generates",
+    ),
+    "eager_rotary_angles": "compiles_nothing",
+    "no_flash_mla": "deepseek_generates",
+    "route_within_groups": "deepseek_generates",
+    "choose_pytorch_engine": "turbomind_is_not_tried",
+    "offer_vendor": "command_line_takes_vendor_and_float32",
+    "offer_float32": "command_line_takes_vendor_and_float32",
+    "bfloat16_from_limits": "bfloat16_is_kept",
+    "leave_dlinfer_out": "dlinfer_is_not_needed",
+    "float32_images": "images_may_be_float32",
+    "torchvision_schemas": "torchvision_imports",
+    "fit_options": "options_are_refused_by_name",
+    "refuse_awq_variants": "awq_variants_are_refused_by_name",
+    "check_request_tokens": "bad_tokens_leave_the_engine_running",
+    "check_engine_tokens": "bad_tokens_leave_the_engine_running",
+    "top_k_within_vocabulary": "top_k_may_exceed_the_vocabulary",
+    "penalise_newest_token": "the_newest_token_is_penalised",
+    "receive_off_the_loop": "a_rank_keeps_running_at_the_barrier",
+}
+# The endpoint and option whose check in the shared suite needs the patch.
+SERVED = {
+    "apply_penalties": ("chat", "presence_penalty"),
+    "send_logit_bias": ("chat", "logit_bias"),
+    "refuse_ignored_fields": ("completions", "n"),
+    "refuse_several_samples": ("chat", "n"),
+    "refuse_ignored_fields_and_penalties": ("chat", "frequency_penalty"),
+}
+IN_OTHER_FILES = {
+    *("start_rank", "stop_with_lost_rank"),  # test_ranks.py
+    *(
+        "vendor_ray_resource",
+        "order_ray_workers",
+        "bind_ray_worker",
+        "first_collective_on_device",
+    ),  # test_ray.py
+}
+ONLY_SOME_RELEASES = {"images_may_be_float32": "0.14"}
+
+
+@pytest.fixture(scope="module")
+def child(target):
+    with scenario_runner(target) as child:
+        yield child
+
+
+@pytest.fixture(scope="module")
+def in_force(child):
+    ids = child.call("run", "scenarios.patches_in_force")
+    return {name.removeprefix("lmdeploy.") for name in ids if name.startswith("lmdeploy.")}
+
+
+def test_every_patch_has_a_test(in_force):
+    assert "redirect_cuda" in in_force
+    assert in_force <= {*SCENARIOS, *SERVED, *IN_OTHER_FILES}
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        *(
+            name
+            for name in dict.fromkeys(SCENARIOS.values())
+            if not before(ONLY_SOME_RELEASES.get(name, "0"))
+        ),
+        "torch_is_as_it_was",
+        "a_missing_op_is_refused_by_name",
+    ],
+)
+def test_with_the_patches(child, scenario):
+    child.call("run", f"scenarios.{scenario}")
+
+
+@pytest.mark.long
+def test_each_scenario_fails_without_its_patch(target, in_force):
+    with scenario_runner(target) as forks:
+        assert forks.call("run_afresh", "scenarios.generates", {}) == 0, forks.output()
+        statuses = {
+            patch: forks.call("run_afresh", f"scenarios.{scenario}", {"DLPATCH_DISABLE": f"lmdeploy.{patch}"})
+            for patch, scenario in SCENARIOS.items()
+            if patch in in_force
+        }
+    assert [patch for patch, status in statuses.items() if status == 0] == []
+
+
+@pytest.mark.long
+def test_the_servers_checks_fail_without_their_patches(target, in_force):
+    patches = [patch for patch in SERVED if patch in in_force]
+    environment = {"DLPATCH_DISABLE": ",".join(f"lmdeploy.{patch}" for patch in patches)}
+    options = Options(
+        checkpoint("llama"), "float32", cache_tokens=4096, max_length=1024, environment=environment
+    )
+    with target.serve(options) as server:
+        sampling_checks.check(server.endpoint("chat"), "temperature")
+        for interface, option in (SERVED[patch] for patch in patches):
+            with pytest.raises((Exception, pytest.fail.Exception)):
+                sampling_checks.check(server.endpoint(interface), option)

@@ -1,0 +1,53 @@
+"""The Ray executor on a two-node cluster that was started beforehand."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from tests.engines import ray_cluster
+from tests.engines.harness import compare, situations
+from tests.engines.harness.processes import EngineError, python_path
+from tests.engines.harness.text import random_prompt
+
+from .test_verdict import copy_of_lmdeploy
+
+pytestmark = [pytest.mark.long, pytest.mark.vendor("ascend"), pytest.mark.simulator]
+
+
+@contextmanager
+def on_ray(target, cluster, **variables):
+    options = situations.small_options(
+        target,
+        "llama",
+        "float16",
+        ranks=2,
+        engine_arguments={"distributed_executor_backend": "ray"},
+        environment=cluster | variables,
+    )
+    with target.offline(options) as engine:
+        yield engine
+
+
+def nodes_of_workers(engine):
+    import ray
+
+    workers = getattr(engine, "async_engine", engine).engine.executor.workers
+    return ray.get([worker.get_node_ip.remote() for worker in workers])
+
+
+def test_two_nodes_give_transformers_tokens(target):
+    with ray_cluster.two_nodes(target, "NPU") as cluster, on_ray(target, cluster) as engine:
+        assert engine.run(nodes_of_workers) == [ray_cluster.HEAD, ray_cluster.WORKER]
+        answers = situations.answer(engine, [random_prompt(n, "ray") for n in (9, 150)], [40, 8], logprobs=3)
+        compare.assert_all_greedy(engine.model, answers, "float16")
+        assert engine.seen.device_counts()["HcclAllReduce"]
+
+
+def test_a_worker_with_another_release_stops_the_start(target, tmp_path):
+    copy_of_lmdeploy(tmp_path, "0.18.99")
+    with (
+        ray_cluster.two_nodes(target, "NPU", {"PYTHONPATH": python_path(tmp_path)}) as cluster,
+        pytest.raises(EngineError, match=r"it has lmdeploy 0\.18\.99 and the driver"),
+        on_ray(target, cluster),
+    ):
+        pass
