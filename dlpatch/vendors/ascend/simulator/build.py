@@ -23,6 +23,7 @@ ALIASES = (
     "libgraph.so",
     "libatb.so",
     "libopapi.so",
+    "libnnopbase.so",
 )
 
 _SOURCES = Path(__file__).parent / "cann"
@@ -62,7 +63,7 @@ def _compile(torch_npu: Path, folder: Path) -> None:
     own = _symbols("-D", "--defined-only", *map(str, libraries), folder=folder)
     missing = {name for name in wanted - own - defined if _CANN_SYMBOL.fullmatch(name)}
     aliases = [f"{name} = sim_missing;" for name in sorted(missing)]
-    for kernel in sorted(_kernel_names(torch_npu)):
+    for kernel in sorted(_kernel_names(torch_npu) - defined):
         aliases += [f"{kernel} = sim_launch;", f"{kernel}GetWorkspaceSize = sim_launch;"]
         aliases += [f"{kernel}GetMaxWorkspaceSize = sim_workspace_size;"]
     (folder / "aliases.ld").write_text("\n".join(aliases))

@@ -68,6 +68,7 @@ class Collectives:
             "HcclBroadcast": self._broadcast,
             "HcclSend": self._send,
             "HcclRecv": self._receive,
+            "pad_row": self._pad_row,
         }
 
     def _get_root_info(self, root_info: int) -> None:
@@ -110,6 +111,8 @@ class Collectives:
 
     def _all_reduce(self, comm: int, source: int, target: int, count: int, dtype: int, op: int) -> None:
         values, result = _buffer(source, count, dtype), _buffer(target, count, dtype)
+        if self._machine.chip == "310P" and values.dtype is torch.int64:
+            raise SimulatorRefusal("an all-reduce of int64, which 310P does not have")
         self._launch("HcclAllReduce", lambda: result.copy_(self._reduced(comm, values, op)))
 
     def _reduce(
@@ -131,6 +134,8 @@ class Collectives:
         self._launch("HcclAllGather", lambda: result.copy_(self._gathered(comm, values).flatten()))
 
     def _broadcast(self, comm: int, address: int, count: int, dtype: int, root: int) -> None:
+        if self._machine.chip == "310P":
+            raise SimulatorRefusal("a broadcast, which 310P does not have")
         values = _as_bytes(address, count, dtype)
         self._launch("HcclBroadcast", lambda: self._groups[comm].broadcast(values, root).wait())
 
@@ -141,3 +146,8 @@ class Collectives:
     def _receive(self, comm: int, target: int, count: int, dtype: int, peer: int) -> None:
         values = _as_bytes(target, count, dtype)
         self._launch("HcclRecv", lambda: self._groups[comm].recv([values], peer, 0).wait())
+
+    def _pad_row(self, source: int, size: int, target: int, padded_size: int) -> None:
+        values = at_address(source, torch.uint8, (size,), (1,))
+        padded = at_address(target, torch.uint8, (padded_size,), (1,))
+        self._machine.tasks.launch(lambda: padded.zero_()[:size].copy_(values))

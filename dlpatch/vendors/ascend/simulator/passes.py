@@ -14,6 +14,7 @@ from types import FrameType
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from dlpatch.vendors.ascend.simulator.counts import DECODE_PASSES, DECODE_SYNCS, Counts
 
@@ -34,9 +35,11 @@ class Passes:
         self._host_waits = host_waits
         self._pass = _Pass()
 
-    def watch(self) -> None:
-        register_module_forward_pre_hook(self._enter)
-        register_module_forward_hook(self._leave, always_call=True)
+    def watch(self) -> list[RemovableHandle]:
+        return [
+            register_module_forward_pre_hook(self._enter),
+            register_module_forward_hook(self._leave, always_call=True),
+        ]
 
     def attended(self, decode: bool) -> None:
         if self._pass.module is not None:

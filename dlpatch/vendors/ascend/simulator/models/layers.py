@@ -1,4 +1,4 @@
-"""Norms, rotary embedding, the gated activation, scatter and casts."""
+"""Norms, rotary embedding, the gated activation and scatter."""
 
 from __future__ import annotations
 

@@ -1,0 +1,34 @@
+import pytest
+import torch
+import torch_npu
+
+from dlpatch.vendors.ascend import vendor
+
+CHIP = vendor.facts()["chip"]
+only_310p = pytest.mark.skipif(CHIP != "310P", reason="a limit of 310P")
+not_310p = pytest.mark.skipif(CHIP == "310P", reason="310P lacks the op")
+with_graphs = pytest.mark.skipif(
+    not vendor.limits().captures_graphs, reason="the chip or release has no graphs"
+)
+
+
+def half(*shape, device="npu"):
+    return torch.randn(shape).half().to(device)
+
+
+def paged_attention(query_lens, kv_lens, *, head_size=128, block_size=128, dtype=torch.float16, **changes):
+    """A call of the fused op that is valid unless changed, with a block for each sequence."""
+    cache = half(len(kv_lens), block_size, 2 * head_size).to(dtype)
+    arguments = {
+        "input_layout": "TND",
+        "num_heads": 4,
+        "num_key_value_heads": 2,
+        "actual_seq_lengths": torch.tensor(query_lens).cumsum(0).tolist(),
+        "actual_seq_lengths_kv": kv_lens,
+        "block_table": torch.arange(len(kv_lens), dtype=torch.int32, device="npu")[:, None],
+        "block_size": block_size,
+        "sparse_mode": 3,
+        "atten_mask": torch.ones(2048, 2048, dtype=torch.bool, device="npu").triu_(1),
+    }
+    query = half(sum(query_lens), 4, head_size).to(dtype)
+    return torch_npu.npu_fused_infer_attention_score(query, cache, cache, **arguments | changes)[0]
