@@ -16,6 +16,17 @@ from dlpatch.vendors import active
 _PLAIN_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
 
 
+class _KernelMethod(UnquantizedFusedMoEMethod):
+    kernel: Experts
+    # Routing is a step of its own.
+    is_monolithic = False
+
+    def apply(
+        self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any
+    ) -> Tensor:
+        return self.kernel(x, topk_weights, topk_ids, layer.w13_weight, layer.w2_weight)
+
+
 def is_mixture(layer: Any) -> bool:
     return hasattr(layer, "moe_config") and hasattr(layer, "router")
 
@@ -78,12 +89,8 @@ def _bind_experts(layer: Any, name: str, dtype: torch.dtype) -> None:
         activation=layer.activation.value,
         local=_held_range(layer.expert_map, name),
     )
-    run = active.build(Experts, spec)
-
-    def apply(layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any) -> Tensor:
-        return run(x, topk_weights, topk_ids, layer.w13_weight, layer.w2_weight)
-
-    layer.quant_method.apply = apply
+    layer.quant_method.__class__ = _KernelMethod
+    layer.quant_method.kernel = active.build(Experts, spec)
 
 
 def _held_range(expert_map: Tensor | None, name: str) -> tuple[int, int] | None:

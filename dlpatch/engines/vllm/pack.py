@@ -45,9 +45,21 @@ def skip_rival_plugins(original: Callable[[str], dict[str, Any]], group: str) ->
 
 
 @pack.wrap(
+    "vllm.utils.import_utils:_has_module",
+    reason="vLLM logs an error when its bundled Triton kernels do not load, and a traceback when it probes "
+    "inside an absent package. Neither is needed here, and both look like a failed start.",
+)
+def quiet_optional_modules(original: Callable[[str], bool], module_name: str) -> bool:
+    package = module_name.partition(".")[0]
+    if module_name.endswith("triton_kernels") or (package != module_name and not original(package)):
+        return False
+    return original(module_name)
+
+
+@pack.wrap(
     "torch.accelerator:empty_cache",
     requires={"torch": ">=2.9"},
-    reason="vLLM's loader and shutdown call it on every platform, and it raises where torch has no accelerator.",
+    reason="vLLM's loader and shutdown call it on any platform, and it raises without an accelerator.",
     remove_when="vLLM asks the platform.",
 )
 def empty_device_cache(original: Callable[[], None]) -> None:
@@ -90,7 +102,7 @@ def latent_prefill(original: Callable[[Any], type], vllm_config: Any) -> type:
 
 @pack.wrap(
     "vllm.config.vllm:VllmConfig._get_quantization_config",
-    reason="vLLM's quantisation methods end in CUDA kernels, and it does not recognise ModelSlim checkpoints.",
+    reason="vLLM's quantisation methods end in CUDA kernels, and it does not know ModelSlim's format.",
 )
 def quantised_checkpoints(original: Callable[[Any, Any], Any], model_config: Any, load_config: Any) -> Any:
     from dlpatch.engines.vllm.quantisation import read_config

@@ -81,9 +81,8 @@ class DlpatchPlatform(Platform):
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
         refusals.check_attention(attn_selector_config)
-        return (
-            f"dlpatch.engines.vllm.attention.{'LatentBackend' if attn_selector_config.use_mla else 'Backend'}"
-        )
+        backend = "LatentBackend" if attn_selector_config.use_mla else "Backend"
+        return f"dlpatch.engines.vllm.attention.{backend}"
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from vllm import envs
 from vllm.exceptions import VLLMValidationError
 
 from dlpatch.core.errors import UnsupportedError
@@ -80,6 +81,10 @@ def check_config(config: VllmConfig) -> None:
     for setting, feature in _PARALLELISMS.items():
         if getattr(config.parallel_config, setting, 1) > 1:
             refuse(feature, f"Leave `{setting}` at 1.")
+    if envs.VLLM_COMPUTE_NANS_IN_LOGITS:
+        refuse("counting NaNs", "Unset VLLM_COMPUTE_NANS_IN_LOGITS.")
+    if envs.VLLM_BATCH_INVARIANT:
+        refuse("batch invariance", "Unset VLLM_BATCH_INVARIANT.")
     if config.model_config.runner_type != "generate":
         refuse("pooling models (embedding, scoring, classification)")
     _check_limits(config)

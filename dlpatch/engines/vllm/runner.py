@@ -51,7 +51,7 @@ class Runner:
 
     @torch.inference_mode()
     def execute(self, scheduled: SchedulerOutput) -> ModelRunnerOutput | None:
-        """Returns None if the model ran: vLLM then calls `sample`, with the grammars that it made meanwhile."""
+        """Returns None if the model ran: vLLM then calls `sample`, with the step's grammars."""
         parts = self._sequences.schedule(scheduled)
         for source, destination in getattr(scheduled, "kv_cache_block_copies", None) or ():
             attention.copy_block(self.attention_layers.values(), source, destination)

@@ -3,8 +3,10 @@
 import json
 import re
 import urllib.request
+from importlib.metadata import version
 
 from tests.engines.harness.protocol import Completion, Driver, Refused, StartRefusal
+from tests.engines.harness.storage import cache_folder
 
 RESERVED_BLOCKS = 1
 BY_THE_RUNNER = "dlpatch's model runner does not have it."
@@ -36,12 +38,11 @@ class VllmDriver(Driver):
             "Dual-batch overlap without tensor parallelism",
             "DeepEP, NIXL or Mooncake",
             "Those libraries need CUDA.",
-            model="qwen3_moe",
             enable_dbo=True,
         ),
     )
     own_features = {  # noqa: RUF012
-        "Allowed tokens, named logprobs, `logprobs_mode`": "test_options.py::test_logprobs_modes",
+        "Allowed tokens, named logprobs, `logprobs_mode`": "test_in_process.py::test_logprobs_modes",
         "Speculative decoding with DeepSeek's MTP": "test_mtp.py::test_drafts_are_accepted_and_rejected",
         "PanguProMoE": "test_pangu.py::test_tokens_equal_plain_torch",
         "Data and expert parallelism": "test_data_parallel.py::test_unequal_loads",
@@ -54,7 +55,8 @@ class VllmDriver(Driver):
         from dlpatch.vendors import active
 
         block_size = active.limits().block_size(16)
-        return LLM(options.model, **arguments(options, block_size) | options.engine_arguments)
+        sized = {"block_size": block_size} if options.cache_tokens else {}
+        return LLM(options.model, **arguments(options, block_size) | sized | options.engine_arguments)
 
     def generate(self, engine, requests):
         prompts = [{"prompt_token_ids": request.prompt} for request in requests]
@@ -66,7 +68,7 @@ class VllmDriver(Driver):
 
     def server_command(self, options, port):
         command = ["vllm", "serve", options.model, "--host", "127.0.0.1", "--port", str(port)]
-        # The vendor's blocks may be larger, which only makes a server's cache roomier.
+        # The default blocks may be larger, which only makes a server's cache roomier.
         for name, value in arguments(options, block_size=16).items():
             flag = name.replace("_", "-")
             is_switch = isinstance(value, bool)
@@ -77,7 +79,11 @@ class VllmDriver(Driver):
         return sum(metric(url, "vllm:kv_cache_usage_perc")) + sum(metric(url, "vllm:num_requests_running"))
 
     def environment(self, options):
-        return {"VLLM_WORKER_MULTIPROC_METHOD": options.start_method} if options.start_method else {}
+        # vLLM notes there what it learnt of each model class, which saves a process at later starts.
+        cache = {"VLLM_CACHE_ROOT": str(cache_folder() / f"vllm-{version('vllm')}")}
+        return cache | (
+            {"VLLM_WORKER_MULTIPROC_METHOD": options.start_method} if options.start_method else {}
+        )
 
     def request_body(self, sampling, chat):
         body = super().request_body(sampling, chat)

@@ -1,0 +1,27 @@
+"""A pack that writes down what data-parallel ranks exchange, and can give the vendor the limit that pads."""
+
+import os
+from dataclasses import replace
+
+import dlpatch
+from tests.engines.harness.probe import note
+
+pack = dlpatch.Pack("replica_probe", engine="vllm")
+
+
+@pack.wrap("dlpatch.engines.vllm.forward:_agree", reason="Tests check what the ranks agreed on.")
+def note_agreement(original, tokens, prefilling):
+    counts, any_prefill = original(tokens, prefilling)
+    note("agreements", {"counts": counts, "prefilling": prefilling, "any_prefill": any_prefill})
+    return counts, any_prefill
+
+
+@pack.wrap("dlpatch.engines.vllm.communicator:Communicator._gather", reason="Tests check the padding.")
+def note_gather(original, self, rows, counts):
+    note("gathers", counts)
+    return original(self, rows, counts)
+
+
+@pack.wrap("dlpatch.vendors.active:limits", reason="Tests choose whether ranks must be padded.")
+def pad_ranks(original):
+    return replace(original(), equal_tokens_across_ranks=os.environ["SUITE_PAD_RANKS"] == "True")

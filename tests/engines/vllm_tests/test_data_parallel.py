@@ -1,0 +1,78 @@
+"""Data parallelism over two ranks with a mixture of experts, with and without expert parallelism."""
+
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy
+from typing import NamedTuple
+
+import pytest
+
+from tests.engines.harness import compare
+from tests.engines.harness.models import checkpoint
+from tests.engines.harness.protocol import Options, Sampling
+from tests.engines.harness.text import random_prompt
+
+from .starts import since
+
+
+class Start(NamedTuple):
+    expert_parallel: bool
+    padded: bool
+
+
+STARTS = [Start(expert_parallel=True, padded=False), Start(expert_parallel=False, padded=True)]
+pytestmark = [pytest.mark.long, since("0.35"), pytest.mark.parametrize("start", STARTS, ids=str)]
+
+
+@pytest.fixture
+def server(target, start):
+    flags = ["--data-parallel-size", "2", "--api-server-count", "1"]
+    options = Options(
+        checkpoint("qwen3_moe"),
+        target.dtypes[0],
+        cache_tokens=4096,
+        max_length=1024,
+        server_arguments=flags + ["--enable-expert-parallel"] * start.expert_parallel,
+        environment={"DLPATCH_PACKS": f"{__package__}.replica_probe", "SUITE_PAD_RANKS": str(start.padded)},
+    )
+    return target.shared(target.serve, options)
+
+
+def on_rank(server, rank):
+    pinned = copy(server)
+    pinned.client = server.client.with_options(default_headers={"X-data-parallel-rank": str(rank)})
+    return pinned.endpoint("completions")
+
+
+def ask(server, rank, length, max_tokens):
+    prompt = random_prompt(length, f"rank {rank}")
+    return prompt, on_rank(server, rank).complete(prompt, Sampling(max_tokens, logprobs=3))[0]
+
+
+def check(server, answers):
+    compare.assert_all_greedy(server.model, answers, server.dtype)
+
+
+def test_an_idle_rank(server):
+    check(server, [ask(server, 1, length=30, max_tokens=8)])
+    assert [1, 30] in [step["counts"] for step in server.seen.read("agreements")]
+
+
+def test_unequal_loads(server):
+    with ThreadPoolExecutor(6) as pool:
+        asked = [pool.submit(ask, server, int(index == 0), 5 + 7 * index, 40) for index in range(6)]
+    check(server, [future.result() for future in asked])
+    decodes = [step["counts"] for step in server.seen.read("agreements") if not step["any_prefill"]]
+    assert any(first > second for first, second in decodes)
+
+
+def test_one_rank_prefills_while_the_other_decodes(server, start):
+    prompts = [random_prompt(5 + index, "decoding") for index in range(2)]
+    streams = [on_rank(server, 0).create(prompt, Sampling(1000), stream=True) for prompt in prompts]
+    with streams[0], streams[1]:
+        for stream in streams:
+            next(stream)
+        answer = ask(server, 1, length=77, max_tokens=8)
+    check(server, [answer])
+    assert {"counts": [2, 77], "prefilling": False, "any_prefill": True} in server.seen.read("agreements")
+    assert ([77, 77] if start.padded else [2, 77]) in server.seen.read("gathers")
+    server.wait_until_cache_is_free()

@@ -1,0 +1,75 @@
+"""Speculative decoding with DeepSeek's MTP layer."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.engines.harness import compare, situations
+from tests.engines.harness.models import architectures, custom_checkpoint
+from tests.engines.harness.models.weights import to_16_bits
+from tests.engines.harness.protocol import Request, Sampling
+from tests.engines.harness.text import random_prompt
+
+from . import in_engine
+from .starts import since, small
+
+pytestmark = [pytest.mark.long, since("0.35"), pytest.mark.parametrize("family", ["deepseek_mtp"])]
+
+#: Layers are turned down to this, so that the next token depends mostly, but not only, on the last one.
+CONTEXT_WEIGHT = 0.15
+
+
+def checkpoints():
+    """A model whose MTP layer guesses from the last token, and the same model without the layer."""
+    config, weights = architectures.deepseek_v3()
+    layer, hidden = f"model.layers.{config['num_hidden_layers']}", config["hidden_size"]
+    architectures.add_latent_attention(weights, f"{layer}.self_attn", config)
+    architectures.add_deepseek_experts(weights, f"{layer}.mlp", config)
+    for name in weights:
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            weights[name] = to_16_bits(weights[name] * (0.02 if layer in name else CONTEXT_WEIGHT))
+    for norm in ("enorm", "hnorm", "input_layernorm", "post_attention_layernorm"):
+        weights[f"{layer}.{norm}.weight"] = np.ones(hidden, np.float16)
+    weights[f"{layer}.eh_proj.weight"] = np.eye(hidden, 2 * hidden, dtype=np.float16)
+    weights[f"{layer}.embed_tokens.weight"] = weights["model.embed_tokens.weight"]
+    weights[f"{layer}.shared_head.norm.weight"] = weights["model.norm.weight"]
+    weights[f"{layer}.shared_head.head.weight"] = weights["lm_head.weight"]
+    plain = {name: weight for name, weight in weights.items() if layer not in name}
+    with_layer = custom_checkpoint("mtp", config | {"num_nextn_predict_layers": 1}, weights)
+    return with_layer, custom_checkpoint("mtp_plain", config, plain)
+
+
+@pytest.fixture
+def engine(target):
+    with_layer, plain = checkpoints()
+    speculation = {"method": "mtp", "num_speculative_tokens": 2}
+    arguments = {"speculative_config": speculation, "disable_log_stats": False}
+    options = replace(small(target, "deepseek_v3", engine_arguments=arguments), model=with_layer)
+    running = target.shared(target.offline, options)
+    running.model = plain
+    return running
+
+
+def test_drafts_are_accepted_and_rejected(engine, family):
+    prompts = [random_prompt(length, "mtp") for length in (1, 20, 45, 200)]
+    compare.assert_all_greedy(engine.model, situations.answer(engine, prompts, [40] * 4, 3), engine.dtype)
+    counters = engine.run(in_engine.counters)
+    drafted, accepted = (counters[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted"))
+    assert 0.1 * drafted < accepted < 0.9 * drafted
+
+
+def test_prefix_hits_preemption_and_the_end_of_the_context(engine, family):
+    situations.cached_prefills_in_a_crowd(engine)
+    situations.preemption(engine)
+    situations.generate(engine, [random_prompt(500, "end")], [12])
+
+
+def test_penalties_and_grammars_see_the_drafts(engine, family):
+    prompt = random_prompt(10, "options")
+    requests = [Request(prompt, Sampling(40, presence_penalty=2.0, repetition_penalty=100.0))]
+    requests += [Request(prompt, Sampling(30, regex="[a-m]{5} [n-z]{5}")), Request(prompt, Sampling(30))]
+    (penalised,), (constrained,), (plain,) = engine.generate(requests)
+    assert len(set(penalised.tokens)) == 40
+    assert [len(word) for word in constrained.text.split()] == [5, 5]
+    compare.assert_greedy(engine.model, prompt, plain, engine.dtype)
