@@ -65,7 +65,8 @@ class W4A16Linear(ops.W4A16Linear):
         return None
 
     def prepare(self, weight: Tensor, zeros: Tensor, scales: Tensor) -> ops.Packed:
-        low, high = weight.unflatten(1, (-1, 2, _NIBBLE_UNIT // 2)).unbind(2)
+        # The order of native/nibbles.h: [unit, word, byte of the word, nibble of the byte].
+        low, high = weight.unflatten(1, (-1, 2, 2, 8)).permute(0, 1, 4, 2, 3).unbind(-1)
         groups = torch.stack((scales.float(), -scales.float() * zeros), -1)
         return (low + high * 16).flatten(1).contiguous(), groups.contiguous()
 

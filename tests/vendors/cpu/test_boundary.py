@@ -1,0 +1,123 @@
+"""Bad arguments raise an error that names them. They never crash, and never write."""
+
+import random
+
+import pytest
+import torch
+
+from dlpatch.kernels import contracts as ops
+from dlpatch.kernels.conformance.cases import cases
+from dlpatch.kernels.limits import Limits
+from dlpatch.vendors.cpu import kernels, launch
+from dlpatch.vendors.cpu.launch import KernelError
+
+F32 = torch.float32
+linear = kernels.Linear(ops.LinearSpec(dtype=F32, in_features=8, out_features=4), Limits())
+write = kernels.CacheWrite(ops.CacheSpec(dtype=F32, kv_heads=2, head_dim=32), Limits())
+attend = kernels.PagedAttention(
+    ops.AttentionSpec(dtype=F32, heads=4, kv_heads=2, head_dim=32, scale=1), Limits()
+)
+X, WEIGHT = torch.ones(3, 8), torch.ones(4, 8)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((X.double(), WEIGHT.double()), "x must be float32 or bfloat16 or float16"),
+        ((X, WEIGHT.bfloat16()), "weight must be float32, not bfloat16"),
+        ((X, WEIGHT[:, :7]), "axis 1 of weight must have size 8, not 7"),
+        ((X, torch.ones(8, 4).T), "axis 1 of weight must have stride 1, not 4"),
+        ((torch.ones(3, 16)[:, ::2], WEIGHT), "axis 1 of x must have stride 1, not 2"),
+        ((X, WEIGHT[None]), "weight must have 2 axes, not 3"),
+        ((X, WEIGHT, torch.ones(5)), "axis 0 of bias must have size 4, not 5"),
+        ((X, WEIGHT.to("meta")), "on meta"),
+    ],
+)
+def test_linear(arguments, message):
+    with pytest.raises(KernelError, match=message):
+        linear(*arguments)
+
+
+def test_a_tensor_whose_memory_was_released():
+    weight = WEIGHT.clone()
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(KernelError, match="weight has no memory"):
+        linear(X, weight)
+
+
+@pytest.mark.parametrize("slot", [-1, 48, 2**31 - 1])
+def test_a_bad_slot_leaves_the_cache_as_it_was(slot):
+    caches, rows = (torch.zeros(3, 16, 2, 32), torch.zeros(3, 16, 2, 32)), torch.ones(2, 2, 32)
+    with pytest.raises(KernelError, match=f"slot {slot} is outside the cache of 48"):
+        write(rows, rows, *caches, ops.Batch([2], [2], ints([[0]]), ints([0, slot])))
+    assert not any(cache.any() for cache in caches)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("new", [1, 5])
+@pytest.mark.parametrize(
+    ("table", "kv_len", "extra_tokens", "message"),
+    [
+        (ints([[0, 1, 3]]), 40, 0, "block 3 of sequence 0 is outside the cache of 3"),
+        (ints([[-1, 1, 2]]), 40, 0, "block -1 of sequence 0"),
+        (ints([[0, 1]]), 33, 0, "longer than its row of the block table"),
+        (ints([[0, 1]]), 0, 0, "more new tokens than kv_lens"),
+        (ints([[0, 1]]), 20, 1, "must add up to the number of tokens"),
+        (ints([[0], [1]]), 9, 0, "kv_lens must have size 2"),
+        (ints([[0, 1]]).long(), 20, 0, "block_table must be int32, not int64"),
+    ],
+)
+def test_attention(table, kv_len, extra_tokens, message, new, threads):
+    torch.set_num_threads(threads)
+    cache, query = torch.ones(3, 16, 2, 32), torch.ones(new + extra_tokens, 4, 32)
+    with pytest.raises(KernelError, match=message):
+        attend(query, None, None, cache, cache, ops.Batch([new], [kv_len], table, ints([0] * new)))
+    good = ops.Batch([len(query)], [40], ints([[0, 1, 2]]), ints([0] * len(query)))
+    torch.testing.assert_close(attend(query, None, None, cache, cache, good), query)
+
+
+def test_an_unknown_op():
+    with pytest.raises(KernelError, match="no op 99"):
+        launch.run(launch.header(99))
+
+
+def spoil(tensor, pick):
+    """A tensor that differs in one way. It owns no more memory than it shows, for AddressSanitizer."""
+    axis = pick(range(tensor.dim()))
+    return pick(
+        (
+            lambda: tensor.narrow(axis, 0, tensor.shape[axis] // 2).clone(),
+            lambda: torch.cat((tensor, tensor), axis),
+            lambda: tensor.to(pick((torch.float16, torch.float64, torch.int8, torch.int32, torch.int64))),
+            lambda: tensor.transpose(0, -1).contiguous().transpose(0, -1),
+            lambda: tensor.narrow(axis, 0, min(1, tensor.shape[axis])).clone().expand(tensor.shape),
+            lambda: tensor.select(axis, 0).clone() if tensor.numel() else None,
+            lambda: tensor * pick((-1, 100, torch.nan)) if tensor.is_floating_point() else tensor * 100 - 50,
+            lambda: None,
+        )
+    )()
+
+
+@pytest.mark.parametrize("kernel", kernels.KERNELS, ids=lambda kernel: kernel.name)
+def test_spoilt_operands_are_refused_or_harmless(kernel, monkeypatch):
+    pick, refusals = random.Random(0).choice, []
+
+    def run_spoilt(settings, *operands):
+        launch.run(settings, *operands)
+        for _ in range(12):
+            spoilt = [None if each is None else each.clone() for each in operands]
+            index = pick([index for index, each in enumerate(operands) if each is not None])
+            spoilt[index] = spoil(operands[index], pick)
+            try:
+                launch.run(settings, *spoilt)
+            except KernelError as error:
+                refusals.append(str(error))
+
+    monkeypatch.setattr(kernels, "run", run_spoilt)
+    for call in list(cases(ops.CONTRACTS[kernel.name], F32, Limits()))[:7]:
+        call.run(kernel(call.spec, Limits()))
+    assert len(set(refusals)) > 5

@@ -1,0 +1,92 @@
+"""Memory and cores under cgroups, read from a made-up file tree."""
+
+import os
+
+import pytest
+import torch
+
+from dlpatch.vendors.cpu import host, vendor
+
+GIB = 1 << 30
+MEMINFO = {"proc/meminfo": f"MemTotal: {16 << 20} kB\nMemAvailable: {10 << 20} kB\nHugePages_Total: 0\n"}
+VERSION_2 = {
+    "proc/self/cgroup": "0::/pod/job\n",
+    "proc/self/mountinfo": "30 25 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw\n",
+    "sys/fs/cgroup/pod/job/memory.max": "max\n",
+    "sys/fs/cgroup/pod/job/cpu.max": "max 100000\n",
+}
+# As Docker mounts it: the container's own group is the root of the mount.
+VERSION_1 = {
+    "proc/self/cgroup": "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n",
+    "proc/self/mountinfo": (
+        "40 36 0:36 /docker/abc /sys/fs/cgroup/memory ro - cgroup cgroup rw,memory\n"
+        "41 36 0:37 /docker/abc /sys/fs/cgroup/cpu ro - cgroup cgroup rw,cpu,cpuacct\n"
+    ),
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": "9223372036854771712\n",
+    "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1\n",
+    "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000\n",
+}
+PARENT_LIMITED = VERSION_2 | {
+    "sys/fs/cgroup/pod/memory.max": f"{4 * GIB}\n",
+    "sys/fs/cgroup/pod/memory.current": f"{3 * GIB}\n",
+    "sys/fs/cgroup/pod/memory.stat": f"anon {GIB}\nactive_file {GIB}\ninactive_file {GIB}\n",
+    "sys/fs/cgroup/pod/cpu.max": "250000 100000\n",
+}
+CONTAINER_LIMITED = VERSION_1 | {
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": f"{2 * GIB}\n",
+    "sys/fs/cgroup/memory/memory.usage_in_bytes": f"{GIB}\n",
+    "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "50000\n",
+}
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+
+    def make(files):
+        for name, text in (MEMINFO | files).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        return tmp_path
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("files", "available", "total", "cores"),
+    [
+        ({}, 10, 16, 8),
+        (VERSION_1, 10, 16, 8),
+        (VERSION_2, 10, 16, 8),
+        (PARENT_LIMITED, 3, 4, 3),
+        (CONTAINER_LIMITED, 1, 2, 1),
+    ],
+)
+def test_the_tightest_limit_counts(machine, files, available, total, cores):
+    root = machine(files)
+    assert (host.memory(root), host.cores(root)) == ((available * GIB, total * GIB), cores)
+
+
+def test_hyperthreads_count_once(machine):
+    folder = "sys/devices/system/cpu"
+    root = machine(
+        {f"{folder}/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}\n" for n in range(8)}
+    )
+    assert host.physical_cores(root) == 4
+
+
+@pytest.mark.parametrize(("available", "ranks", "cache"), [(4, 1, 1), (4, 2, 0.5), (500, 1, 2), (500, 2, 1)])
+def test_the_default_cache_leaves_the_machine_usable(available, ranks, cache, monkeypatch):
+    monkeypatch.setattr(host, "memory", lambda: (available * GIB, 512 * GIB))
+    device = vendor.device()
+    device.bind(0, ranks)
+    assert device.default_cache_bytes() == cache * GIB
+
+
+@pytest.mark.parametrize(("variable", "threads"), [("", 3), ("1", 1)])
+def test_ranks_share_the_cores_unless_the_user_has_chosen(variable, threads, monkeypatch):
+    monkeypatch.setattr(host, "physical_cores", lambda: 6)
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    torch.set_num_threads(1)
+    vendor.device().bind(1, 2)
+    assert torch.get_num_threads() == threads
