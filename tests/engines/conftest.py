@@ -116,7 +116,7 @@ def pytest_runtestloop(session):
 def pytest_runtest_makereport(item, call):
     report = yield
     target = item.config.stash.get(TARGET, None)
-    if target and call.when == "call" and _family(item) and not report.skipped:
+    if target and call.when == "call" and item.path.parent == HERE and _family(item) and not report.skipped:
         cell = (target.engine, version(target.engine), target.vendor, target.evidence, _family(item))
         results.note(*cell, f"{item.nodeid} {target.chip or ''}", report.passed)
     if target and report.failed and call.when != "teardown":
