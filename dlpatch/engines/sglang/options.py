@@ -10,14 +10,15 @@ from dlpatch.vendors import active
 BACKEND = "dlpatch"
 
 _PAGE_SIZE = 16
-# SGLang's own rule holds back several GB for activations, which is more than a small host has.
-_HOST_MEMORY_FRACTION = 0.9
-# The request table takes four bytes a token of context for each, and SGLang would make 2,048 or more.
-_HOST_REQUESTS = 256
+# SGLang's defaults are for large cards: it holds back several GB for activations, and its request table
+# takes four bytes a token of context for each of 2,048 requests or more.
+_LARGE_DEVICE_BYTES = 16 << 30
+_MODEST_MEMORY_FRACTION = 0.8
+_MODEST_REQUESTS = 256
 
 
 def set_defaults(args: Any) -> None:
-    limits = active.limits()
+    limits, device = active.limits(), active.device()
     args.attention_backend = BACKEND
     args.sampling_backend = "pytorch"
     args.page_size = args.page_size or limits.block_size(_PAGE_SIZE)
@@ -30,6 +31,6 @@ def set_defaults(args: Any) -> None:
     args.disable_shared_experts_fusion = True
     # Every layer keeps all its tokens, so one block table serves them all.
     args.disable_hybrid_swa_memory = True
-    if active.device().is_host:
-        args.mem_fraction_static = args.mem_fraction_static or _HOST_MEMORY_FRACTION
-        args.max_running_requests = args.max_running_requests or _HOST_REQUESTS
+    if device.is_host or device.memory()[1] < _LARGE_DEVICE_BYTES:
+        args.mem_fraction_static = args.mem_fraction_static or _MODEST_MEMORY_FRACTION
+        args.max_running_requests = args.max_running_requests or _MODEST_REQUESTS

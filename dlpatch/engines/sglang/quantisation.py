@@ -45,6 +45,8 @@ class _Method(LinearMethodBase):
             if tensor.is_floating_point() and tensor.isnan().any():
                 refuse("this checkpoint", f"its config calls {self._prefix} quantised, but {name} is missing")
             delattr(layer, name)
+        # SGLang answers a request to update weights with this, before it writes any.
+        layer._derived_weight_cache_error = "dlpatch does not support updating quantised weights in SGLang."
         return tensors
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import dlpatch
 from dlpatch.core.errors import UnsupportedError
 from dlpatch.vendors import active
 
@@ -75,6 +76,11 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _isolates_cached_prefills() -> bool:
+    patches = dlpatch.status().patches
+    return any(patch.id == "sglang.isolate_cached_prefill" and patch.state != "skipped" for patch in patches)
+
+
 def check_options(args: Any) -> None:
     """`args` is a ServerArgs as the user gave it. An option that a release lacks counts as unset."""
     defaults = type(args)(model_path=args.model_path)
@@ -96,6 +102,8 @@ def check_options(args: Any) -> None:
         if value not in accepted:
             takes = ", ".join(str(choice) for choice in accepted if choice is not None)
             refuse(f"{_flag(name)} {value}", f"on {active.vendor().name} the choices are {takes}")
+    if args.enable_mixed_chunk and _isolates_cached_prefills():
+        refuse("--enable-mixed-chunk", "a prefill that reads the cache has to run alone here")
     if args.tp_size > device.count():
         refuse(f"--tp-size {args.tp_size}", f"this machine holds {device.count()} ranks")
 

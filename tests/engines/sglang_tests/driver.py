@@ -29,6 +29,8 @@ def server_arguments(options):
         "context_length": options.max_length,
         "max_running_requests": options.max_batch,
         "tp_size": options.ranks,
+        # SGLang reserves room for whole answers, and would never preempt.
+        "schedule_conservativeness": 0.01 if options.cache_tokens else None,
     }
     return {name: value for name, value in arguments.items() if value is not None}
 

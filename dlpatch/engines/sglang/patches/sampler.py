@@ -72,7 +72,6 @@ def merge_seeds(original: Original, self: Any, other: Any) -> None:
 @pack.build("sglang.srt.sampling.penalties:apply_scaling_penalties", versions=">=1", reason=_WHY_UNCOMPILED)
 @pack.build(
     "sglang.srt.sampling.penaltylib.repetition_penalty:apply_scaling_penalties",
-    name="uncompiled_early_repetition_penalty",
     versions="<1",
     reason=_WHY_UNCOMPILED,
 )

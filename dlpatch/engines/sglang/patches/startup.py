@@ -41,16 +41,20 @@ def offer_early_platform(original: Original) -> Any:
 
 @pack.wrap(
     "sglang.srt.arg_groups.pipeline:run_resolution_pipeline",
-    reason="An option or model that needs CUDA-only code would fail deep in a worker, or be ignored.",
+    reason="An option that needs CUDA-only code would fail deep in a worker, or be ignored.",
 )
-def refuse_unsupported(original: Original, server_args: Any) -> None:
+def refuse_options(original: Original, server_args: Any) -> None:
+    refusals.check_options(server_args)
+    original(server_args)
+
+
+@pack.wrap(
+    "sglang.srt.arg_groups.platform_hook:handle_platform_defaults",
+    reason="A model that needs an op which the kernels lack would fail in a worker, or give wrong tokens.",
+)
+def refuse_models(original: Original, server_args: Any) -> None:
     from sglang.srt.arg_groups.model_override_base import model_config_of
 
-    # SGLang's own marks for arguments that will start nothing.
-    if server_args.model_path.lower() in ("none", "dummy"):
-        original(server_args)
-        return
-    refusals.check_options(server_args)
     original(server_args)
     refusals.check_model(model_config_of(server_args))
 

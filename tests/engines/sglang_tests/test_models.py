@@ -1,0 +1,68 @@
+"""Model overrides, and weights that change while the engine runs."""
+
+import sys
+
+import pytest
+
+from ..harness import compare, situations
+from ..harness.models import checkpoint, custom_checkpoint
+from ..harness.models.architectures import ARCHITECTURES
+from ..harness.text import random_prompt
+
+pytestmark = pytest.mark.vendor("cpu")
+
+PACK = f"{__package__}.override_pack"
+
+
+def class_for(scheduler, architecture):
+    from sglang.srt.models.registry import ModelRegistry
+
+    return ModelRegistry.resolve_model_cls([architecture])[0].__name__
+
+
+def override_is_imported(scheduler):
+    return f"{__package__}.override_model" in sys.modules
+
+
+def test_an_override_is_lazy_selected_like_a_patch_and_undone(bench):
+    assert not bench(override_is_imported, DLPATCH_PACKS=PACK)
+    assert bench(class_for, "AcmeForCausalLM", DLPATCH_PACKS=PACK) == "StubbornLlama"
+    assert bench(class_for, "LlamaForCausalLM", DLPATCH_ENABLE="acme.LlamaForCausalLM") == "StubbornLlama"
+    assert bench(class_for, "LlamaForCausalLM") == "LlamaForCausalLM"
+
+
+@pytest.mark.long
+def test_an_override_reaches_the_worker(target):
+    environment = {"DLPATCH_PACKS": PACK, "DLPATCH_ENABLE": "acme.LlamaForCausalLM"}
+    with target.offline(
+        situations.small_options(target, "llama", "float32", environment=environment)
+    ) as engine:
+        ((_, completion),) = situations.answer(engine, [random_prompt(9, "override")], [4])
+    assert completion.tokens == [42] * 4
+
+
+def update_weights(engine, model):
+    return engine.update_weights_from_disk(model)[:2]
+
+
+@pytest.mark.long
+def test_updated_weights_are_used_by_captured_graphs(target):
+    config, weights = ARCHITECTURES["llama"]()
+    other = custom_checkpoint(
+        "mirrored", config, {name: value[::-1].copy() for name, value in weights.items()}
+    )
+    with target.offline(situations.small_options(target, "llama", "float32")) as engine:
+        situations.alone(engine)
+        assert engine.run(update_weights, other)[0]
+        compare.assert_all_greedy(
+            other, situations.answer(engine, [random_prompt(9, "new")], [12]), "float32"
+        )
+
+
+@pytest.mark.long
+def test_updating_quantised_weights_is_refused_and_the_engine_lives(target):
+    with target.offline(situations.small_options(target, "awq", "float16")) as engine:
+        succeeded, message = engine.run(update_weights, checkpoint("awq"))
+        assert not succeeded and "updating quantised weights" in message
+        answers = situations.answer(engine, [random_prompt(9, "kept")], [8])
+    compare.assert_all_greedy(checkpoint("awq_dequantised"), answers, "float16")

@@ -1,0 +1,37 @@
+"""Each patch of the installed release does something that SGLang does not do without it."""
+
+import subprocess
+import sys
+
+import pytest
+
+from ..harness.processes import EngineError
+from . import patch_checks
+from .patch_list import selected_patches
+
+pytestmark = pytest.mark.vendor("cpu")
+
+
+def torchvision_loads_its_operators():
+    script = "import torchvision.extension as e; assert e._has_ops()"
+    return subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+
+
+def pytest_generate_tests(metafunc):
+    slow = {"torchvision_schemas": [pytest.mark.long]}
+    metafunc.parametrize(
+        "name", [pytest.param(name, marks=slow.get(name, [])) for name in selected_patches()]
+    )
+
+
+def test_the_check_passes_with_the_patch(bench, name):
+    bench(getattr(patch_checks, name))
+
+
+def test_the_check_fails_without_it(bench, name):
+    if name == "torchvision_schemas" and torchvision_loads_its_operators():
+        pytest.skip("this torchvision fits this torch")
+    check = getattr(patch_checks, name)
+    with pytest.raises(EngineError) as failure:
+        bench(check, DLPATCH_DISABLE=f"sglang.{name}")
+    assert f"in {check.__name__}\n" in str(failure.value).partition("--- the end of its output")[0]
