@@ -21,9 +21,10 @@ def cache_bytes(config: VllmConfig, model: torch.nn.Module) -> int:
     cache, device = config.cache_config, active.device()
     if cache.kv_cache_memory_bytes:
         return int(cache.kv_cache_memory_bytes)
-    share = cache.gpu_memory_utilization
+    # From 0.35 on, None stands for the default.
+    share = getattr(cache, "resolved_gpu_memory_utilization", cache.gpu_memory_utilization)
     default = device.default_cache_bytes()
-    if default is not None and share == type(cache)().gpu_memory_utilization:
+    if default is not None and cache.gpu_memory_utilization == type(cache)().gpu_memory_utilization:
         return default
     device.empty_cache()
     free, total = device.memory()
