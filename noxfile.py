@@ -114,3 +114,10 @@ def answer(session: nox.Session, engine: str) -> None:
     """`demo`, in one engine's environment."""
     install_engine(session, engine)
     session.run("python", "examples/demo.py", engine)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """The serving benchmark. It makes an environment for each contender under build/bench."""
+    install_torch(session, "gguf", "huggingface_hub", "psutil", "safetensors")
+    session.run("python", "-m", "benchmarks.serving", *session.posargs)
