@@ -22,7 +22,7 @@ os.environ.setdefault("UV_COMPILE_BYTECODE", "0")
 MATRIX = load_matrix()
 TEST_TOOLS = ["hypothesis", "numpy", "psutil", "pytest", "pytest-timeout", "safetensors"]
 ENGINE_TEST_TOOLS = [*TEST_TOOLS, "openai", "pillow"]
-LINTERS = ["import-linter", "mypy", "ruff"]
+LINTERS = ["import-linter>=2.18", "mypy", "ruff"]
 
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
