@@ -74,10 +74,11 @@ def pass_on(wrapped: Callable[..., Any], instance: object, args: Any, kwargs: An
 
 def measure_calls(rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        for name, source in dict(overhead_engine=ENGINE, overhead_peer=ENGINE, overhead_pack=PACK).items():
+        sources = {"overhead_pack": PACK, "overhead_engine": ENGINE, "overhead_peer": ENGINE}
+        for name, source in sources.items():
             Path(folder, f"{name}.py").write_text(source)
         sys.path.insert(0, folder)
-        _, ours, peer = map(importlib.import_module, ("overhead_pack", "overhead_engine", "overhead_peer"))
+        _, ours, peer = map(importlib.import_module, sources)
     assert hasattr(ours.function, "__wrapped__"), "the patch was not applied"
     for name in ("function", "Layer.method"):
         wrapt.wrap_function_wrapper(peer, name, pass_on)

@@ -15,7 +15,7 @@ def _run_the_users_own():  # type: () -> None
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     this = sys.modules.pop("sitecustomize")
     try:
-        import sitecustomize  # noqa: F401
+        __import__("sitecustomize")
     except ImportError as error:
         if "sitecustomize" not in str(error):
             raise

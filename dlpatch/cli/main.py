@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 
 from dlpatch.core import settings
 from dlpatch.core.errors import DlpatchError
-from dlpatch.core.modules import locate
 
 __all__ = ["main"]
 
@@ -54,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return 2
     # As under `python -m dlpatch`, a pack in the working directory can be named.
-    if os.getcwd() not in sys.path:
+    if settings.items("DLPATCH_PACKS") or getattr(options, "pack", None):
         sys.path.append(os.getcwd())
     try:
         settings.configure_logging()
@@ -82,6 +81,5 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show dlpatch's version and exit")
     subparsers = parser.add_subparsers(dest="subcommand", title="commands", metavar="COMMAND")
     for command in COMMANDS:
-        if locate(f"dlpatch.cli.{command}"):
-            importlib.import_module(f"dlpatch.cli.{command}").add_parser(subparsers)
+        importlib.import_module(f"dlpatch.cli.{command}").add_parser(subparsers)
     return parser

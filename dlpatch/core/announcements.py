@@ -12,7 +12,7 @@ from dlpatch.core.settings import logger
 if TYPE_CHECKING:
     from dlpatch.core.selection import Selection
 
-__all__ = ["announce", "driver_of", "say_once"]
+__all__ = ["announce", "driver_of", "say_once", "warn_of_script"]
 
 
 def driver_of(selection: Selection) -> str:
@@ -41,6 +41,12 @@ def announce(selection: Selection, said: list[str]) -> None:
         logger.debug("%s is selected for %s", patch.id, patch.target)
     for patch, reason in selection.skipped.items():
         logger.debug("%s is skipped: %s", patch.id, reason)
+
+
+def warn_of_script(selection: Selection, module: str) -> None:
+    for patch in selection.patches:
+        if selection.waits_for(patch) == module:
+            logger.warning("%s does not reach the copy of %s that runs as __main__", patch.id, module)
 
 
 def say_once(level: int, line: str, said: list[str]) -> None:

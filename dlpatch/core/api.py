@@ -139,7 +139,7 @@ def _arm() -> None:
 
 def _is_command_line() -> bool:
     """Whether this process is `dlpatch ...` or `python -m dlpatch ...`."""
-    arguments = getattr(sys, "argv", None) or [""]
+    arguments: list[str] = getattr(sys, "argv", None) or [""]
     if arguments[0] != "-m":
         return os.path.basename(arguments[0]) == "dlpatch"
     return sys.orig_argv[-len(arguments)] in ("dlpatch", "-mdlpatch")

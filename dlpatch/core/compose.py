@@ -15,9 +15,7 @@ from dlpatch.core.errors import ConflictError, DlpatchError, PatchError, patch_e
 from dlpatch.core.fit import check_fit
 from dlpatch.core.patch import Patch
 
-__all__ = ["ABSENT", "Slot", "compose"]
-
-ABSENT: Any = object()
+__all__ = ["Slot", "compose"]
 
 
 @dataclass(eq=False)
@@ -160,16 +158,19 @@ def _check_not_subclassed(
 ) -> None:
     def stranded() -> list[str]:
         ours = getattr(new, "__mro__", ())
+        subclasses: list[type] = type.__subclasses__(original)
         return sorted(
             f"{subclass.__module__}:{subclass.__qualname__}"
-            for subclass in type.__subclasses__(original)
+            for subclass in subclasses
             if subclass not in ours
             and is_engine_code(subclass.__module__)
             and not _is_built(subclass, original)
         )
 
     # A failed import or a reload leaves dead classes behind until they are collected.
-    if stranded() and (gc.collect() or True) and (names := stranded()):
+    if stranded():
+        gc.collect()
+    if names := stranded():
         raise patch_error(
             [patch.id],
             patch.target,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import sys
 from typing import TYPE_CHECKING
@@ -83,27 +84,32 @@ class Family:
         self.heritage.vendor_variable = settings.value("DLPATCH_VENDOR")
 
     def bequest(self) -> Heritage:
-        """The heritage, brought up to date with the packs that are declared now."""
+        """The heritage of a child that is started now."""
         modules = {name: (file, list(engines)) for name, (file, engines) in self._inherited_modules.items()}
         for module, engine in registry.declaring_modules():
             if registry.can_travel(module) and not registry.is_built_in(module):
                 file = os.path.abspath(str(sys.modules[module].__file__))
                 engines = modules.setdefault(module, (file, []))[1]
                 engines.extend({engine} - set(engines))
-        self.heritage.modules = modules
-        self.heritage.engines = [engine for engine in self.engines() if self.heritage.is_armed(engine)]
-        return self.heritage
+        engines = self.engines()
+        armed = [engine for engine in engines if self.heritage.is_armed(engine)]
+        # What was reverted here stays off in a child, but a pack of the child's own is not held back.
+        reverted = [engine for engine in engines if engine not in armed]
+        return dataclasses.replace(
+            self.heritage, armed=True, exceptions=reverted, engines=armed, modules=modules
+        )
 
     def publish(self, *, has_active_engine: bool) -> bool:
         """Exports the heritage if a child could have use for it, and else leaves the environment clean."""
-        self.armed_engines = list(self.bequest().engines)
+        bequest = self.bequest()
+        self.armed_engines = bequest.engines
         self.vendor_is_fixed = has_active_engine
         is_needed = has_active_engine or any(
             engine not in discovery.adapters() or locate(engine) is not None for engine in self.armed_engines
         )
         # A launcher may stand between two processes that have the engine, and lack it itself.
         if is_needed or (self.is_relaying and self.heritage.armed):
-            heritage.export(self.heritage)
+            heritage.export(bequest)
         else:
             heritage.unexport()
         return is_needed

@@ -61,6 +61,7 @@ class ImportHook:
         """Reports the end of an import that began before the listener wanted it."""
         if name not in self._running and name not in self._finishing and not _has_run(name):
             when_imported(name, self._finish)
+            when_imported(name, self.listener.import_failed, fails=True)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -124,7 +125,7 @@ class _Loader:
 
     def __init__(self, hook: ImportHook, spec: ModuleSpec) -> None:
         self._hook = hook
-        self._spec = spec
+        self._spec: Any = spec
         self._loader: Any = spec.loader
         self._announced = False
         self._imported_meanwhile: ModuleSpec | None = None
@@ -165,8 +166,10 @@ class _Loader:
         self._hook.run(self._spec.name, self._loader, module)
 
 
-def when_imported(name: str, callback: Callable[[str], None]) -> bool:
-    """Calls back when an import that is under way succeeds; an error fails it. False if none is under way.
+def when_imported(name: str, callback: Callable[[str], None], *, fails: bool = False) -> bool:
+    """Calls back when an import that is under way succeeds, or else fails. False if none is under way.
+
+    An error in the callback fails the import.
 
     The loader is running already, so the one event left is importlib's clearing of `_initializing`.
     """
@@ -177,8 +180,8 @@ def when_imported(name: str, callback: Callable[[str], None]) -> bool:
         vars(spec)["_dlpatch_callbacks"] = []
         spec.__class__ = type(type(spec).__name__, (type(spec),), {"__setattr__": _notice_the_end})
     callbacks = vars(spec).get("_dlpatch_callbacks", [])
-    if callback not in callbacks:
-        callbacks.append(callback)
+    if (callback, fails) not in callbacks:
+        callbacks.append((callback, fails))
     return True
 
 
@@ -188,10 +191,11 @@ def _notice_the_end(spec: Any, attribute: str, value: object) -> None:
         return
     object.__setattr__(spec, "__class__", type(spec).__base__)
     callbacks = vars(spec).pop("_dlpatch_callbacks")
-    if spec.name in sys.modules:
-        try:
-            for callback in callbacks:
+    has_failed = spec.name not in sys.modules
+    try:
+        for callback, fails in callbacks:
+            if fails == has_failed:
                 callback(spec.name)
-        except BaseException:
-            sys.modules.pop(spec.name, None)
-            raise
+    except BaseException:
+        sys.modules.pop(spec.name, None)
+        raise

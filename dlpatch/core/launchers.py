@@ -63,9 +63,10 @@ def reach_children(is_on: bool) -> None:
             imported(name)
         elif not is_on and name in _installed and not (name != "ray" and _is_fork_server_in_use()):
             # A running fork server has the old state, so its children must still be told of a revert.
-            wrapper = _installed.pop(name)
+            wrapper: Any = _installed.pop(name)
+            original = wrapper.__wrapped__
             if getattr(sys.modules.get(name), attribute, None) is wrapper:
-                setattr(sys.modules[name], attribute, wrapper.__wrapped__)
+                setattr(sys.modules[name], attribute, original)
 
 
 def imported(name: str) -> None:

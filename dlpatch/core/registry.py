@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from dlpatch.core import discovery
 from dlpatch.core.errors import DeclarationError
-from dlpatch.core.modules import loaded_spec, locate, within
+from dlpatch.core.hook import when_imported
+from dlpatch.core.modules import loaded_spec, within
 from dlpatch.core.patch import Patch
 from dlpatch.core.settings import logger
 
@@ -63,8 +64,17 @@ def add_patch(pack: Pack, patch: Patch) -> None:
 
 
 def _announce(pack: Pack, module: str) -> None:
+    when_imported(module, _forget, fails=True)
     for listener in listeners:
         listener(pack, module)
+
+
+def _forget(module: str) -> None:
+    """The module's import failed part of the way, and half a pack must not be applied."""
+    for name, pack in list(_packs.items()):
+        if pack.module == module:
+            del _packs[name]
+        pack.patches[:] = [patch for patch in pack.patches if patch.module != module]
 
 
 def can_travel(module: str) -> bool:
@@ -94,8 +104,7 @@ def load_all() -> list[Pack]:
     modules = discovery.requested_modules()
     modules.update(dict.fromkeys(discovery.adapters().values(), "dlpatch"))
     for name in vendors.names():
-        if name not in vendors.BUILT_IN or locate(f"dlpatch.vendors.{name}"):
-            modules.update(dict.fromkeys(vendors.load(name).workarounds.values(), f"the vendor {name}"))
+        modules.update(dict.fromkeys(vendors.load(name).workarounds.values(), f"the vendor {name}"))
     for module, asker in modules.items():
         discovery.load_module(module, asker)
     return packs()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import hashlib
 import os
 import socket
@@ -35,7 +34,7 @@ def worker_variables() -> dict[str, str]:
             if locate(engine) is not None:
                 runtime.family.load_packs(engine)
                 selections[engine] = selection.select(engine, runtime.family.choice_for(engine))
-    bequest = copy.deepcopy(runtime.family.bequest())
+    bequest = runtime.family.bequest()
     bequest.driver = {engine: (chosen.version, _digests(chosen)) for engine, chosen in selections.items()}
     variables = {name: value for name, value in os.environ.items() if "DLPATCH_" in name}
     variables.update({name: os.environ[name] for name in bequest.simulator_variables if name in os.environ})

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING
 
 from dlpatch.core import announcements, launchers, registry
 from dlpatch.core.errors import DlpatchError, PatchError
+from dlpatch.core.failures import Failures
 from dlpatch.core.family import Family
 from dlpatch.core.hook import ImportHook, when_imported
 from dlpatch.core.modules import is_importing, within
-from dlpatch.core.settings import logger
 
 if TYPE_CHECKING:
     from dlpatch.core.pack import Pack
+    from dlpatch.core.patch import Patch
     from dlpatch.core.patcher import Patcher
     from dlpatch.core.selection import Selection
 
@@ -33,8 +34,7 @@ class Runtime:
         self.hook = ImportHook(self)
         #: What applies to each active engine.
         self.selections: dict[str, Selection] = {}
-        #: The last error of each engine's activation or patches.
-        self.failures: dict[str, list[DlpatchError]] = {}
+        self.failures = Failures()
         #: The command line examines packs and engines, and patches nothing in itself.
         self.is_passive = False
         # The selections to go back to: a pack that is declared late counts only once it has proved sound.
@@ -43,11 +43,10 @@ class Runtime:
         self._stale: set[str] = set()
         # Imported engines whose `apply` raised. The caller knows, and may go on without the patches.
         self._excused: set[str] = set()
-        # An engine may swallow an error; these make it surface again, by module and by engine.
-        self._swallowed: dict[str, DlpatchError] = {}
-        self._fatal: dict[str, DlpatchError] = {}
         self._watched: set[str] = set()
         self._selecting = 0
+        # Engines that a pack imported while it was being loaded.
+        self._missed: set[str] = set()
         self._patcher: Patcher | None = None
         self._lock = threading.RLock()
         os.register_at_fork(after_in_child=self._renew_lock)
@@ -76,18 +75,20 @@ class Runtime:
             except BaseException as error:
                 self._roll_back(engine, was_begun, error)
                 raise
-            self.failures.pop(engine, None)
-            self._fatal.pop(engine, None)
+            self.failures.clear(engine)
             if not tentative:
                 self._settled[engine] = selection
             announcements.announce(selection, self.family.heritage.said)
             self.publish()
+            while self._missed and not self._selecting:
+                if (other := self._missed.pop()) in sys.modules and self._is_due(other):
+                    self.activate(other)
 
     def deactivate(self, engine: str) -> None:
         with self._locked():
-            for table in (self.selections, self._settled, self.failures, self._fatal):
-                table.pop(engine, None)
-            self._swallowed.clear()
+            self.selections.pop(engine, None)
+            self._settled.pop(engine, None)
+            self.failures.clear(engine)
             self._begun.discard(engine)
             self._stale.discard(engine)
             if self._patcher is not None:
@@ -133,19 +134,17 @@ class Runtime:
                 self.publish()
                 raise
 
-    def raise_if_fatal(self, engine: str) -> None:
-        if engine in self._fatal:
-            raise self._fatal[engine]
-
     def wants(self, name: str) -> bool:
         return name in self._watched or name in launchers.MODULES or bool(self._engines_of(name))
 
     def before_import(self, name: str) -> None:
         for engine in self._engines_of(name):
-            self.raise_if_fatal(engine)
+            self.failures.raise_if_fatal(engine)
             if self._is_due(engine):
                 with self._locked():
-                    if not self._selecting and self._is_due(engine):
+                    if self._selecting:
+                        self._missed.add(engine)
+                    elif self._is_due(engine):
                         self.activate(engine, begins=True)
             # A finder that was put before ours could load the engine's other modules unseen.
             self.hook.install()
@@ -153,8 +152,8 @@ class Runtime:
     def after_import(self, name: str) -> None:
         if name in launchers.MODULES:
             launchers.imported(name)
-        if name in self._swallowed:
-            raise self._swallowed.pop(name)
+        if name in self.failures.enclosing:
+            raise self.failures.enclosing.pop(name)
         if self._patcher is None:
             return
         self._patcher.sites.rebind_aliases(name)
@@ -164,22 +163,21 @@ class Runtime:
                 try:
                     self._patcher.reconcile(self._live())
                 except BaseException as error:
-                    self._patch_failed(name, error)
+                    for engine in {patch.engine for patch in self._withdraw_failed(error, name)}:
+                        if isinstance(error, PatchError):
+                            self.failures.record(engine, error, self.hook.is_ready)
                     raise
-                self._clear_mended_failures()
+                for engine, selection in self.selections.items():
+                    self.failures.forget_mended(
+                        engine, {p.id for p in selection.patches if self.patcher.holds(p)}
+                    )
 
     def import_failed(self, name: str) -> None:
-        self._swallowed.pop(name, None)
+        self.failures.enclosing.pop(name, None)
 
     def run_as_script(self, name: str) -> None:
         for selection in self._live():
-            for patch in selection.patches:
-                if selection.waits_for(patch) == name:
-                    logger.warning(
-                        "%s does not reach the copy of %s that runs as __main__; import it instead",
-                        patch.id,
-                        name,
-                    )
+            announcements.warn_of_script(selection, name)
 
     def _is_due(self, engine: str) -> bool:
         if engine in self._excused and engine in sys.modules:
@@ -200,7 +198,7 @@ class Runtime:
 
     def _roll_back(self, engine: str, was_begun: bool, error: BaseException) -> None:
         if isinstance(error, DlpatchError):
-            self.failures[engine] = [error]
+            self.failures.by_engine[engine] = [error]
         self._stale.add(engine)
         self.selections.pop(engine, None)
         if engine in self._settled:
@@ -218,22 +216,7 @@ class Runtime:
             except PatchError as again:
                 self._withdraw_failed(again, None)
 
-    def _patch_failed(self, module: str, error: BaseException) -> None:
-        self._withdraw_failed(error, module)
-        if not isinstance(error, PatchError):
-            return
-        for selection in self._live():
-            failed = [patch for patch in selection.patches if patch.id in error.patch_ids]
-            if not failed:
-                continue
-            self.failures.setdefault(selection.engine, []).append(error)
-            if selection.drives and any(registry.is_built_in(patch.module) for patch in failed):
-                self._fatal[selection.engine] = error
-            for name in list(sys.modules):
-                if name != module and within(name, selection.engine) and not self.hook.is_ready(name):
-                    self._swallowed[name] = error
-
-    def _withdraw_failed(self, error: BaseException, module: str | None) -> None:
+    def _withdraw_failed(self, error: BaseException, module: str | None) -> list[Patch]:
         ids = getattr(error, "patch_ids", ())
         doomed = [
             patch
@@ -242,23 +225,11 @@ class Runtime:
             if patch.id in ids or (module is not None and selection.waits_for(patch) == module)
         ]
         self.patcher.withdraw(self._live(), without=doomed)
-
-    def _clear_mended_failures(self) -> None:
-        for engine in self.failures.keys() & self.selections.keys():
-            held = {patch.id for patch in self.selections[engine].patches if self.patcher.holds(patch)}
-            self.failures[engine] = [
-                error
-                for error in self.failures[engine]
-                if not held.issuperset(getattr(error, "patch_ids", [""]))
-            ]
+        return doomed
 
     def _declared(self, pack: Pack, module: str) -> None:
-        is_armed = self.family.heritage.is_armed(pack.engine)
-        if (
-            self.is_passive
-            or not is_armed
-            or (registry.is_built_in(pack.module) and registry.is_built_in(module))
-        ):
+        is_ours = registry.is_built_in(pack.module) and registry.is_built_in(module)
+        if is_ours or self.is_passive or not self.family.heritage.is_armed(pack.engine):
             return
         self._stale.add(pack.engine)
         self._excused.discard(pack.engine)

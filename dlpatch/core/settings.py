@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 
 from dlpatch.core.errors import ConfigurationError
 
@@ -51,9 +52,12 @@ class _StandardError(logging.Handler):
     """Shows our lines where the program has set up no logging that would."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        import sys
-
-        shown_elsewhere = len(logger.handlers) > 1 or (logger.propagate and logging.root.handlers)
+        others = [*logger.handlers, *(logging.root.handlers if logger.propagate else ())]
+        # Engines raise the level of the root's handlers, which must not hide a warning.
+        shown_elsewhere = any(
+            handler is not self and (handler.level <= record.levelno or record.levelno < logging.WARNING)
+            for handler in others
+        )
         if not shown_elsewhere and sys.stderr is not None:
             level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
             print(f"dlpatch: {level}{self.format(record)}", file=sys.stderr, flush=True)

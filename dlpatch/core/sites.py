@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
 import wrapt
 
-from dlpatch.core.compose import ABSENT, Slot, compose
-from dlpatch.core.errors import PatchError, patch_error, suggestion
+from dlpatch.core.attributes import (
+    ABSENT,
+    is_definition,
+    module_names,
+    no_attribute,
+    own_value,
+    pickle_home,
+    resolve,
+)
+from dlpatch.core.compose import Slot, compose
+from dlpatch.core.errors import PatchError, patch_error
 from dlpatch.core.modules import within
 from dlpatch.core.patch import Patch, Target
 
-__all__ = ["Sites", "resolve"]
+__all__ = ["Sites"]
 
 
 @dataclass(eq=False)
@@ -57,7 +65,7 @@ class Sites:
     def is_overwritten(self, patch: Patch) -> bool:
         """Whether other code has since put a value of its own in the target's place."""
         site = self._placed.get(patch)
-        return site is not None and _own(*site.members[patch]) is not site.value
+        return site is not None and own_value(*site.members[patch]) is not site.value
 
     def forget(self, module: str) -> None:
         """The module ran again, so its names are resolved anew. Its earlier objects stay patched."""
@@ -110,7 +118,7 @@ class Sites:
     def rebind_aliases(self, module_name: str) -> None:
         """Gives a module that was just imported the patched values of what it copied."""
         if self._by_original:
-            for name, value in _names(module_name):
+            for name, value in module_names(module_name):
                 site = self._by_original.get(id(value))
                 if site and site.applied and self._is_engine_code(module_name, site.applied):
                     self._write(site, sys.modules[module_name], name)
@@ -134,7 +142,7 @@ class Sites:
                 remedy="Give the patch a versions= range that ends before this release, use pack.replace",
             )
         if patch.kind != "add" and value is ABSENT and not (site and site.members):
-            raise _no_attribute(patch.id, patch.target, owner, name)
+            raise no_attribute(patch.id, patch.target, owner, name)
         if site is None:
             site = self._new_site(patch, owner, name, value)
         site.members[patch] = (owner, name)
@@ -149,15 +157,17 @@ class Sites:
                 return shared
         for site in self._sites:
             if site.slot.owner is owner and site.slot.name == name:
-                own = _own(owner, name)
+                own = own_value(owner, name)
                 if (own is site.value) if site.applied else (site.members or value is site.slot.original):
                     return site
         return None
 
     def _new_site(self, patch: Patch, owner: Any, name: str, value: Any) -> _Site:
-        is_shared = isinstance(owner, ModuleType) and _is_definition(value)
+        if patch.target.module == "torch":
+            _keep_device_contexts_working(owner)
+        is_shared = isinstance(owner, ModuleType) and is_definition(value)
         inherited = isinstance(owner, type) and value is not ABSENT and name not in vars(owner)
-        site = _Site(Slot(owner, name, value, inherited, _home(patch, owner, name, value)), is_shared)
+        site = _Site(Slot(owner, name, value, inherited, pickle_home(patch, owner, name, value)), is_shared)
         if (patch, id(value)) in self._kept_classes:
             site.slot.built[patch] = self._kept_classes.pop((patch, id(value)))[1]
         self._sites.append(site)
@@ -186,7 +196,7 @@ class Sites:
         site.applied, site.value = patches, site.values[patches]
         if site.is_shared and site.value is not site.slot.original:
             site.held_before = set(self._engine_names(site, site.value))
-            if _is_definition(site.value) and not site.held_before:
+            if is_definition(site.value) and not site.held_before:
                 self._by_value[id(site.value)] = site
             for module_name, name in self._engine_names(site, site.slot.original):
                 self._write(site, sys.modules[module_name], name)
@@ -201,12 +211,12 @@ class Sites:
             (module, name)
             for module in list(sys.modules)
             if module.startswith(prefixes) and self._is_engine_code(module, site.applied)
-            for name, value in _names(module)
+            for name, value in module_names(module)
             if value is wanted
         ]
 
     def _write(self, site: _Site, owner: Any, name: str) -> None:
-        before = _own(owner, name)
+        before = own_value(owner, name)
         if before is site.value:
             return
         try:
@@ -227,7 +237,7 @@ class Sites:
             return
         for (_, name), (owner, before) in site.written.items():
             # Something else may have been put there since, by a reload for one.
-            if _own(owner, name) is not site.value:
+            if own_value(owner, name) is not site.value:
                 continue
             if before is ABSENT:
                 delattr(owner, name)
@@ -236,7 +246,7 @@ class Sites:
         if site.is_shared and site.value is not site.slot.original:
             # Modules that were imported while the patch was on copied the patched value.
             for module_name, name in self._engine_names(site, site.value):
-                if (module_name, name) not in site.held_before and _is_definition(site.value):
+                if (module_name, name) not in site.held_before and is_definition(site.value):
                     vars(sys.modules[module_name])[name] = site.slot.original
         self._by_value.pop(id(site.value), None)
         site.applied, site.value, site.written = frozenset(), ABSENT, {}
@@ -254,32 +264,11 @@ class Sites:
         return any(within(module, patch.engine) for patch in patches) and not self._is_pack_code(module)
 
 
-def resolve(patch_id: str, target: Target, *, may_be_absent: bool = False) -> tuple[Any, str, Any]:
-    """The owner, name and unbound value of a target in an imported module. Raises `PatchError`."""
-    owner: Any = sys.modules[target.module]
-    *holders, name = target.path.split(".")
-    for holder in holders:
-        if not hasattr(owner, holder):
-            raise _no_attribute(patch_id, target, owner, holder)
-        owner = getattr(owner, holder)
-    if isinstance(owner, type):
-        value = next((vars(base)[name] for base in owner.__mro__ if name in vars(base)), ABSENT)
-    else:
-        value = getattr(owner, name, ABSENT)
-    if value is ABSENT and not may_be_absent:
-        raise _no_attribute(patch_id, target, owner, name)
-    return owner, name, value
-
-
-def _no_attribute(patch_id: str, target: Target, owner: Any, name: str) -> PatchError:
-    holder = getattr(owner, "__name__", type(owner).__name__)
-    return patch_error(
-        [patch_id],
-        target,
-        found=f"no attribute {name} in {holder}{suggestion(name, dir(owner))}",
-        expected="it to exist",
-        remedy="Correct the target, give the patch a versions= range without this release",
-    )
+def _keep_device_contexts_working(torch: Any) -> None:
+    """`with torch.device(...)` lists torch's factories on first use, and would miss one that is patched."""
+    if isinstance(torch, ModuleType) and hasattr(getattr(torch, "device", None), "__enter__"):
+        with torch.device("cpu"):
+            torch.empty(0)
 
 
 def _depth(patch: Patch) -> int:
@@ -290,43 +279,7 @@ def _placing_order(patch: Patch) -> tuple[bool, str]:
     return patch.kind != "add", patch.id
 
 
-def _own(owner: Any, name: str) -> Any:
-    if hasattr(owner, "__dict__") and (name in vars(owner) or not _is_slot(owner, name)):
-        return vars(owner).get(name, ABSENT)
-    return getattr(owner, name, ABSENT)
-
-
-def _is_slot(owner: Any, name: str) -> bool:
-    return not isinstance(owner, type) and inspect.isdatadescriptor(getattr(type(owner), name, None))
-
-
 def _is_stale(site: _Site, owner: Any, name: str) -> bool:
     """Whether a reload has put a newer object where the site's was."""
-    own = _own(owner, name)
+    own = own_value(owner, name)
     return own is not ABSENT and own is not site.slot.original
-
-
-def _is_definition(value: Any) -> bool:
-    """Functions (also decorated ones) and classes have aliases. Constants and bound methods have copies."""
-    if inspect.ismethod(value) or not callable(value):
-        return False
-    return isinstance(value, type) or inspect.isroutine(value) or hasattr(value, "__name__")
-
-
-def _home(patch: Patch, owner: Any, name: str, value: Any) -> tuple[str, str] | None:
-    """Where pickle will find the patched value. None: under the original's own name."""
-    if isinstance(owner, type):
-        return owner.__module__, f"{owner.__qualname__}.{name}"
-    module, qualname = getattr(value, "__module__", None), getattr(value, "__qualname__", "")
-    is_rebound = isinstance(module, str) and within(module, patch.engine)
-    if is_rebound and dict(_names(str(module))).get(qualname) is value:
-        return None
-    return patch.target.module, patch.target.path
-
-
-def _names(module_name: str) -> Sequence[tuple[str, Any]]:
-    module = sys.modules.get(module_name)
-    if not issubclass(type(module), ModuleType):
-        return ()
-    # Not vars(): that would wake a lazy module.
-    return list(object.__getattribute__(module, "__dict__").items())

@@ -63,7 +63,7 @@ def _add_vendor(report: Report, runtime: Runtime) -> None:
 
 def _add_engine(report: Report, runtime: Runtime, engine: str) -> None:
     is_armed = runtime.is_passive or runtime.family.heritage.is_armed(engine)
-    errors = list(runtime.failures.get(engine, ()))
+    errors = list(runtime.failures.by_engine.get(engine, ()))
     report.errors.extend(dict.fromkeys(str(error) for error in errors if str(error) not in report.errors))
     active = runtime.selections.get(engine)
     if active is None and locate(engine) is None:

@@ -93,8 +93,7 @@ def choose(name: str | None = None) -> Choice:
 def _detect() -> Choice:
     from dlpatch.vendors.foreign import native_accelerator
 
-    present = [name for name in names() if name not in BUILT_IN or locate(f"dlpatch.vendors.{name}")]
-    found = [name for name in present if name != "cpu" and load(name).detect()]
+    found = [name for name in names() if name != "cpu" and load(name).detect()]
     native = native_accelerator()
     if len(found) + (native is not None) > 1:
         raise VendorError(

@@ -32,7 +32,8 @@ def test_models_are_selected_registered_lazily_shown_and_undone(project, imports
         assert toy.models.MODELS == expected == importlib.reload(toy.models).MODELS
         assert states() == {{"acme.Llama": "applied", "acme.Pangu": "applied", "acme.Old": "skipped"}}
         assert records()["acme.Llama"].target == "Llama -> acme_models:Llama"
-        subprocess.run([sys.executable, "-c", f"import toy.models; assert toy.models.MODELS == {{expected}}"], check=True)
+        code = f"import toy.models; assert toy.models.MODELS == {{expected}}"
+        subprocess.run([sys.executable, "-c", code], check=True)
         dlpatch.revert()
         assert toy.models.MODELS == {{"Llama": "toy:Llama"}}
     """

@@ -163,3 +163,19 @@ def test_a_worker_that_differs_from_the_driver_is_refused(project, change, words
         code=1 if words else 0,
     )
     assert (words or "") in result.stderr
+
+
+def test_a_child_may_patch_another_engine_after_its_parent_reverted(project):
+    project.write({"second.py": "import toy"})
+    project.pack('@pack.add("second:f", reason="r")\ndef f(): return 7', name="other", engine="second")
+    code = "import other, second; print(second.f())"
+    project.python(
+        parent("dlpatch.revert()", "dlpatch.apply('toy')", f"assert work.in_subprocess(code={code!r}) == 7")
+    )
+
+
+def test_a_pack_may_import_another_patched_engine(project):
+    project.write({"second.py": ""})
+    project.pack("import toy", name="other", engine="second")
+    code = "import second, toy; print(toy.scale(1))"
+    project.python(parent("import other", f"assert work.in_subprocess(code={code!r}) == 3"))

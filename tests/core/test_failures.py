@@ -182,3 +182,14 @@ def test_malformed_declarations(project):
             dlpatch.Pack("a.b", engine="toy")
         assert states() == {"acme.plus_one": "pending"}
     """)
+
+
+def test_half_a_pack_is_not_applied(project):
+    project.pack(PLUS_ONE, "import absent")
+    project.python("""
+        import contextlib
+        with contextlib.suppress(ImportError):
+            import acme
+        import toy
+        assert toy.scale(1) == 2 and states() == {}
+    """)

@@ -10,9 +10,7 @@ from tests.core.project import PLUS_ONE
 
 pytestmark = [
     pytest.mark.long,
-    pytest.mark.skipif(
-        importlib.util.find_spec("ray") is None, reason="Ray comes with an engine's environment"
-    ),
+    pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="Ray is optional"),
 ]
 
 DRIVER = """
@@ -20,7 +18,8 @@ DRIVER = """
     import ray
     from ray.cluster_utils import Cluster
 
-    cluster = Cluster(True, head_node_args=dict(num_cpus=1, include_dashboard=False, object_store_memory=10**8))
+    node = dict(node_ip_address="127.0.0.1", num_cpus=1, include_dashboard=False, object_store_memory=10**8)
+    cluster = Cluster(True, head_node_args=node)
     try:
         sys.path.append("private")
         import acme, toy
@@ -60,4 +59,5 @@ def test_workers_get_the_drivers_patches_or_refuse(project, site_folder):
     project.pack(PLUS_ONE, folder=project.root / "private")
     project.write({"driver.py": "    from helpers import *" + DRIVER}, project.root)
     command = [*isolated, sys.executable, "-c", LOOPBACK_UP, "driver.py", site_folder]
-    project.run(*command, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    inward = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    project.run(*command, HOME=str(project.root), **inward)

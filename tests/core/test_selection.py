@@ -51,7 +51,8 @@ def test_the_matrix_selects_and_says_why(project):
     )
     project.python("""
         import acme, toy
-        assert {name for name, state in states().items() if state == "applied"} == {"acme.new", "acme.here", "acme.met"}
+        applied = {name for name, state in states().items() if state == "applied"}
+        assert applied == {"acme.new", "acme.here", "acme.met"}
         details = {name: record.detail for name, record in records().items()}
         assert details["acme.old"] == "for toy <1.2, not 1.2.0"
         assert details["acme.there"] == "for the vendor ascend, not cpu"

@@ -151,7 +151,8 @@ def test_replacements_take_the_name_and_binding_and_show_their_own_signature(pro
         thing = Sub()
         thing.value = 4
         assert (thing.of_class(1), thing.static(1), thing.value, thing.added()) == ((Sub, 2), -1, -4, Sub)
-        assert (str(inspect.signature(Thing.of_class)), Thing.of_class.__name__) == ("(x, extra=1)", "of_class")
+        assert str(inspect.signature(Thing.of_class)) == "(x, extra=1)"
+        assert Thing.of_class.__name__ == "of_class"
         assert inspect.isgeneratorfunction(generator) and list(generator(0)) == [0, 1]
         assert str(inspect.signature(generator)) == "(x, extra=1)"
         for function in (Thing.of_class, Thing.static, Thing.added, generator, acme.new_generator):
@@ -168,7 +169,7 @@ def test_a_plain_replacement_of_an_async_function_is_refused(project):
 
 
 @pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="the core also runs without torch")
-def test_patches_hold_under_torch_compile(project):
+def test_patches_hold_under_torch_compile_and_device_contexts(project):
     # More wrappers than Dynamo's recompile limit allows one code object.
     functions = "".join(f"def f{index}(x): return x + {index}\n" for index in range(10))
     project.write({"toy/many.py": functions + "from toy.ops import Layer\nclass Child(Layer): ..."})
@@ -182,10 +183,13 @@ def test_patches_hold_under_torch_compile(project):
 
         @pack.wrap("torch.nn.functional:softsign", reason="r")
         @pack.wrap("torch:neg", reason="r")
+        @pack.wrap("torch:zeros", reason="r")
         def plus_one(original, *args, **kwargs): return original(*args, **kwargs) + 1
     """)
     project.python("""
         import torch, acme, toy.many, toy.user
+        with torch.device("meta"):
+            assert torch.zeros(1).is_meta
         child, x = toy.many.Child(), torch.ones(())
         cases = {getattr(toy.many, f"f{index}"): 10 + 10 * index for index in range(10)}
         cases |= {lambda x: child.forward(x): 10, toy.user.run: -1, lambda x: torch.neg(x): 0}

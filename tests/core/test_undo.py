@@ -98,7 +98,8 @@ WALK = """
                 importlib.import_module(name)
             elif step == "reload" and name in sys.modules:
                 importlib.reload(sys.modules[name])
-                outdated = (outdated | {"toy", "toy.user"} & sys.modules.keys()) if name == "toy.ops" else outdated - {name}
+                holders = {"toy", "toy.user"} & sys.modules.keys()
+                outdated = holders if name == "toy.ops" else outdated - {name}
             elif step == "pack":
                 importlib.reload(sys.modules["acme"]) if declared else importlib.import_module("acme")
                 declared = True

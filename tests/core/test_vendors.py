@@ -143,6 +143,7 @@ def test_apply_names_the_vendor_until_revert(project):
 def test_requires_reads_the_facts_of_the_vendor(project):
     project.pack("""
         for name, wanted in dict(a="x1", b="X2, X3", c="!=X1", d="X3,X1").items():
-            pack.add(f"toy:{name}", reason="r", requires={"chip": wanted, "runtime": ">=8.3"}, name=name)(print)
+            requires = {"chip": wanted, "runtime": ">=8.3"}
+            pack.add(f"toy:{name}", reason="r", requires=requires, name=name)(print)
     """)
     detect(project, "assert applied() == {'acme.a', 'acme.d', 'other.workaround'}", CARDS="card")
