@@ -13,6 +13,7 @@ from dlpatch.matrix.compare import Finding, compare
 from dlpatch.matrix.errors import SourceError
 from dlpatch.matrix.lockfile import lock_path, read_lock
 from dlpatch.matrix.reading.reader import Reader
+from dlpatch.matrix.reading.syntax import holding_trees
 from dlpatch.matrix.releases import load_matrix
 from dlpatch.matrix.seams import Leans
 from dlpatch.matrix.sources import Source, open_source
@@ -73,6 +74,7 @@ def check(sources: list[str], packs: list[Pack]) -> Check:
     return result
 
 
+@holding_trees()
 def _compare(source: Source, reader: Reader, leans: Leans) -> Comparison:
     lock = read_lock(leans.pack)
     baseline = lock.baseline(source.version)

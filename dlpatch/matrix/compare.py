@@ -11,7 +11,7 @@ from dlpatch.core.patch import Patch
 from dlpatch.matrix.fit import misfits
 from dlpatch.matrix.lockfile import Lock, Record
 from dlpatch.matrix.reading import signatures
-from dlpatch.matrix.reading.reader import OUTSIDE, VALUE, Reader, Reading
+from dlpatch.matrix.reading.reader import MODULE, OUTSIDE, VALUE, Reader, Reading
 from dlpatch.matrix.seams import DECLARED, Lean, Leans, Seam
 
 Verdict = Literal["ok", "body", "signature", "moved", "missing", "unresolved"]
@@ -64,10 +64,11 @@ def compare(
     def choose(lean: Lean) -> str | None:
         if lean.role in DECLARED:
             return lean.names[0]
-        for name in lean.names:
-            if name in baseline:  # what the baseline ran without is code for other releases
-                return name if baseline[name].state != "missing" else None
         here = seam_name(lean, reader)
+        for name in lean.names:
+            if name in baseline and (name == here or baseline[name].signatures != (MODULE,)):
+                # What the baseline ran without is code for other releases.
+                return name if baseline[name].state != "missing" else None
         patch_is_new = lean.patch and not lean.patch.condition.admits(lock.baseline(version))
         return here if here not in later or patch_is_new else None
 

@@ -1,8 +1,10 @@
 """Fetching part of a remote wheel into the cache, by range requests where the server allows them."""
 
+import atexit
 import contextlib
 import copy
 import io
+import os
 import shutil
 import tempfile
 import zipfile
@@ -14,6 +16,7 @@ from typing import IO, cast
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from dlpatch.core.settings import logger
 from dlpatch.matrix.cache import cache_folder, digest, replacing
 from dlpatch.matrix.errors import NetworkError, SourceError
 from dlpatch.matrix.index import Index, Link
@@ -31,13 +34,23 @@ def fetch_sources(index: Index, project: str, version: Version | None) -> Wheel:
     label = f"{project} {version}"
     path = cache_folder("releases", digest(str(index)), f"{canonicalize_name(project)}-{version}.zip")
     with contextlib.suppress(OSError, SourceError):
-        return Wheel(path, f"{label} (cached in {path})")
+        return Wheel(path, label)
     link = index.wheel(project, version)
     if link.local_path:
         return Wheel(link.local_path)
+    if not _is_writable(path.parent):
+        logger.warning("cannot write to %s, so nothing is cached; set XDG_CACHE_HOME", path.parent)
+        path = Path(tempfile.mkdtemp(prefix="dlpatch-"), path.name)
+        atexit.register(shutil.rmtree, path.parent, ignore_errors=True)
     with replacing(path) as scratch:
         copy_members(index, link, is_source, scratch)
     return Wheel(path, label)
+
+
+def _is_writable(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return os.access(folder, os.W_OK)
 
 
 def copy_members(index: Index, link: Link, wanted: Callable[[str], bool], destination: Path) -> None:

@@ -9,6 +9,9 @@ from dlpatch.core.signatures import after_first, misfit
 from dlpatch.matrix.reading import signatures
 from dlpatch.matrix.seams import Lean, Seam
 
+# Anywhere else, a class that is not called is only compared, or handed back to the engine.
+_GIVES_ANOTHER_NAME = (ast.ClassDef, ast.Assign, ast.AnnAssign, ast.IfExp, ast.Return)
+
 
 def misfits(seam: Seam, old_texts: tuple[str, ...], new_texts: tuple[str, ...]) -> list[str]:
     """What no longer fits; nothing if all does."""
@@ -45,17 +48,20 @@ def _misfits(seam: Seam, old_text: str, new_text: str) -> Iterator[str]:
 
 def _own_calls(seam: Seam, old_text: str) -> list[ast.Call] | None:
     """The calls of a name that the pack only imports and calls; None where any call may occur."""
-    uses = [lean.use for lean in seam.leans if lean.use]
     if seam.roles != {"imported"}:
         return None
-    # `Class.member` says nothing about the constructor.
-    direct = [use for use in uses if use.name.parts[-1] == seam.name.rpartition(":")[2]]
-    calls = [use.call for use in direct if use.call]
-    unpacks = any(isinstance(a, ast.Starred) for call in calls for a in call.args)
-    unpacks |= any(keyword.arg is None for call in calls for keyword in call.keywords)
-    if unpacks or any(use.passed_on for use in direct) or not (calls or old_text.startswith("class")):
-        return None
-    return calls
+    is_class, own_name = old_text.startswith("class"), seam.name.rpartition(":")[2]
+    calls = []
+    for use in (lean.use for lean in seam.leans):
+        if not use or not use.node or use.name.parts[-1] != own_name:  # the import, or `Class.member`
+            continue
+        if isinstance(call := use.parent, ast.Call) and call.func is use.node:
+            if any(isinstance(a, ast.Starred) for a in call.args) or any(not k.arg for k in call.keywords):
+                return None
+            calls.append(call)
+        elif not is_class or isinstance(use.parent, _GIVES_ANOTHER_NAME):
+            return None
+    return calls if calls or is_class else None
 
 
 def _shifts(old: Signature, new: Signature, count: int | None = None) -> bool:

@@ -18,11 +18,19 @@ from packaging.tags import Tag, sys_tags
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
+from dlpatch.core.settings import logger
 from dlpatch.matrix.errors import NetworkError, SourceError
 from dlpatch.matrix.settings import IndexSettings
 
 _PAGE_TYPES = "application/vnd.pypi.simple.v1+json, text/html;q=0.1"
 _ATTEMPTS = 3
+_NETWORK_FAULTS = (
+    urllib.error.URLError,
+    http.client.HTTPException,
+    ssl.SSLError,
+    ConnectionError,
+    TimeoutError,
+)
 
 
 @dataclass(frozen=True)
@@ -61,12 +69,21 @@ class Index:
         return ", ".join(self._indexes + self._find_links) or "no index at all"
 
     def wheels(self, project: str) -> list[Link]:
-        """Every wheel of a project. Raises NetworkError if an index does not answer."""
+        """Every wheel of a project. Raises NetworkError if there is none and an index does not answer."""
         name = canonicalize_name(project)
         if name not in self._wheels:
             pages = [*self._find_links, *(f"{index.rstrip('/')}/{name}/" for index in self._indexes)]
-            found = (_link(name, url, yanked) for page in pages for url, yanked in self._files(page))
-            self._wheels[name] = [link for link in found if link]
+            links, failures = [], []
+            for page in pages:
+                try:
+                    links += [link for url, yanked in self._files(page) if (link := _link(name, url, yanked))]
+                except NetworkError as error:
+                    failures.append(error)
+            if failures and not links:
+                raise failures[0]
+            for failure in failures:
+                logger.warning("%s", failure)
+            self._wheels[name] = links
         return self._wheels[name]
 
     def wheel(self, project: str, version: Version | None) -> Link:
@@ -94,7 +111,7 @@ class Index:
         except urllib.error.HTTPError as error:
             kind = NotFound if error.code == 404 else NetworkError
             raise kind(f"{url} answered {error.code} {error.reason}; check your index settings") from error
-        except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
+        except _NETWORK_FAULTS as error:
             reason = getattr(error, "reason", error)
             raise NetworkError(
                 f"cannot reach {url} ({reason}); check the network and your index settings"
@@ -109,8 +126,13 @@ class Index:
             )
         trusted = not {parts.netloc, parts.hostname}.isdisjoint(self.settings.values("trusted-host"))
         try:
-            timeout = float(self.settings.options.get("timeout", 30))
-            response: http.client.HTTPResponse = self._opener(trusted).open(request, timeout=timeout)
+            opener, timeout = self._opener(trusted), float(self.settings.options.get("timeout", 30))
+        except (OSError, ValueError) as error:
+            raise SourceError(
+                f"the cert, client-cert or timeout in your index settings is unusable: {error}"
+            ) from error
+        try:
+            response: http.client.HTTPResponse = opener.open(request, timeout=timeout)
         except (urllib.error.HTTPError, ConnectionResetError) as error:
             if attempts == 1 or getattr(error, "code", 500) < 500:
                 raise

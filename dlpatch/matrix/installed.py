@@ -7,6 +7,7 @@ from packaging.version import Version
 
 from dlpatch.core.pack import Pack
 from dlpatch.core.patch import Patch
+from dlpatch.core.registry import is_adapter
 from dlpatch.core.versions import release
 from dlpatch.matrix.cache import Stamp, stamp
 from dlpatch.matrix.compare import Finding, compare
@@ -14,12 +15,15 @@ from dlpatch.matrix.errors import LockError, SourceError
 from dlpatch.matrix.files import FolderFiles, has_package
 from dlpatch.matrix.lockfile import lock_path, read_lock
 from dlpatch.matrix.reading.reader import Reader
+from dlpatch.matrix.reading.syntax import holding_trees
 from dlpatch.matrix.releases import DATA_FILE, load_matrix
 from dlpatch.matrix.seams import Leans
 
 _MOST_NAMED = 5
+_MOST_LINES = 12
 
 
+@holding_trees()
 def judge_installed(
     pack: Pack, patches: Sequence[Patch], version: str, roots: list[Path]
 ) -> tuple[str | None, str | None, dict[str, Stamp]]:
@@ -44,12 +48,15 @@ def judge_installed(
         command = f"`dlpatch check {roots[0] / pack.engine} --pack {pack.module}`"
         problems = [_line(finding, pack) for finding in findings if finding.is_refused]
         if problems := problems or _kept_out(pack, installed):
+            if len(problems) > _MOST_LINES:
+                problems[_MOST_LINES:] = [f"and {len(problems) - _MOST_LINES} more seams"]
             refusal = "\n".join(
                 [
                     f"{subject} does not fit pack {pack.name}, which expected the code of {baseline}:",
                     *(f"  {problem}" for problem in problems),
                     f"Install a locked release ({', '.join(map(str, sorted(lock.releases)))}), see the whole "
                     f"report with {command}, or set DLPATCH_FORCE=1 to run it anyway.",
+                    *[f"DLPATCH_VENDOR=none runs {pack.engine} without this pack."] * is_adapter(pack),
                 ]
             )
         changed = [f"{f.seam.name} ({f.verdict})" for f in findings if f.verdict != "ok" and not f.is_refused]
@@ -75,6 +82,6 @@ def _line(finding: Finding, pack: Pack) -> str:
 
 def _kept_out(pack: Pack, version: Version) -> list[str]:
     engine = load_matrix().engines.get(pack.engine)
-    if not engine or pack.module != f"dlpatch.engines.{pack.engine}.pack":
+    if not engine or not is_adapter(pack):
         return []
     return [f"{seam} keeps this release out" for seam in engine.kept_out.get(str(version), ())]

@@ -11,6 +11,7 @@ from dlpatch.matrix.compare import EVERYWHERE, seam_name, unreadable
 from dlpatch.matrix.errors import LockError
 from dlpatch.matrix.lockfile import Lock, Record, lock_path, read_lock
 from dlpatch.matrix.reading.reader import MODULE, OUTSIDE, Reader, Reading
+from dlpatch.matrix.reading.syntax import holding_trees
 from dlpatch.matrix.seams import DECLARED, Leans, Seam
 from dlpatch.matrix.sources import Source, open_source
 
@@ -41,6 +42,7 @@ def lock_releases(sources: list[str], packs: list[Pack], afresh: bool) -> Iterat
         yield f"{done} {path} (seams: {count}; {pack.engine} {', '.join(map(str, sorted(lock.releases)))})"
 
 
+@holding_trees()
 def _record_release(leans: Leans, lock: Lock, source: Source, reader: Reader) -> None:
     seams = leans.seams(source.version, functools.partial(seam_name, reader=reader))
     if problems := list(_problems(seams, reader)):

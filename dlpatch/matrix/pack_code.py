@@ -5,6 +5,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from dlpatch.matrix.errors import LockError
@@ -32,8 +33,8 @@ class Name:
 @dataclass(frozen=True)
 class Use:
     name: Name
-    call: ast.Call | None = None
-    passed_on: bool = False  # stored, passed or subclassed, so that calls cannot be seen
+    node: ast.AST | None = None  # the expression, unless this is the import itself
+    parent: ast.AST | None = None
 
 
 @dataclass(eq=False)
@@ -44,9 +45,18 @@ class Unit:
     statements: list[ast.stmt] = field(default_factory=list)
     imports: dict[str, list[Name]] = field(default_factory=dict)
 
-    def nodes(self) -> Iterator[tuple[ast.AST, ast.AST | None]]:
-        for statement in self.statements:
-            yield from _running(statement, None)
+    @cached_property
+    def nodes(self) -> list[tuple[ast.AST, ast.AST | None]]:
+        """Each node with its parent, except annotations and what only a type checker sees."""
+        found: list[tuple[ast.AST, ast.AST | None]] = [(statement, None) for statement in self.statements]
+        for node, _ in found:
+            only_for_types = isinstance(node, ast.If) and last_name(node.test) == "TYPE_CHECKING"
+            for name in node._fields:
+                if name not in ("annotation", "returns", "ctx") and not (only_for_types and name == "body"):
+                    value = getattr(node, name, None)
+                    children = value if isinstance(value, list) else [value]
+                    found += [(child, node) for child in children if isinstance(child, ast.AST)]
+        return found
 
     def meanings(self, node: ast.AST) -> list[Name]:
         """What a dotted expression may stand for: something imported, else a name of this module."""
@@ -91,7 +101,7 @@ class PackCode:
         return self._units[module]
 
     def uses(self, unit: Unit) -> Iterator[Use]:
-        for node, parent in unit.nodes():
+        for node, parent in unit.nodes:
             if isinstance(node, ast.Import | ast.ImportFrom):
                 yield from (Use(name) for _, _, name in self._imports(node, unit.module))
             elif isinstance(node, ast.Constant) and isinstance(node.value, str):
@@ -99,10 +109,8 @@ class PackCode:
                 names_module = len(parts) > 1 and all(part.isidentifier() for part in parts)
                 if names_module and self.locate(name := Name(tuple(parts), 1)):
                     yield Use(name)
-            elif not isinstance(parent, ast.Attribute):
-                call = parent if isinstance(parent, ast.Call) and parent.func is node else None
-                tested = isinstance(parent, ast.Call) and last_name(parent) in ("isinstance", "issubclass")
-                yield from (Use(name, call, not call and not tested) for name in unit.meanings(node))
+            elif isinstance(node, ast.Name | ast.Attribute) and not isinstance(parent, ast.Attribute):
+                yield from (Use(name, node, parent) for name in unit.meanings(node))
 
     def _below(self, module: str) -> list[str]:
         return module.removeprefix(self._package).split(".")
@@ -143,20 +151,20 @@ class PackCode:
                 key = statement.name
             else:
                 key = _bound_name(statement)
-                for bound, name, _ in self._imports_in([statement], module):
+                for bound, name, _ in self._imports_in(Unit(module, [statement])):
                     shared[bound].append(name)
             units.setdefault(key, Unit(module)).statements.append(statement)
         for unit in units.values():
             local: dict[str, list[Name]] = defaultdict(list)
-            for bound, name, _ in self._imports_in(unit.statements, module):
+            for bound, name, _ in self._imports_in(unit):
                 local[bound].append(name)
             unit.imports = {**shared, **local}
         return units
 
-    def _imports_in(self, statements: list[ast.stmt], module: str) -> Iterator[tuple[str, Name, Name]]:
-        for node, _ in Unit(module, statements).nodes():
+    def _imports_in(self, unit: Unit) -> Iterator[tuple[str, Name, Name]]:
+        for node, _ in unit.nodes:
             if isinstance(node, ast.Import | ast.ImportFrom):
-                yield from self._imports(node, module)
+                yield from self._imports(node, unit.module)
 
     def _imports(self, node: ast.Import | ast.ImportFrom, module: str) -> Iterator[tuple[str, Name, Name]]:
         """The name that each import binds, what that name stands for, and what must exist."""
@@ -188,14 +196,3 @@ def _bound_name(node: ast.stmt) -> str:
     if isinstance(node, ast.Assign | ast.AnnAssign):
         return "".join(dotted(node.targets[0] if isinstance(node, ast.Assign) else node.target)[:1])
     return ""
-
-
-def _running(node: ast.AST, parent: ast.AST | None) -> Iterator[tuple[ast.AST, ast.AST | None]]:
-    """Each node with its parent, except annotations and what only a type checker sees."""
-    yield node, parent
-    only_for_types = isinstance(node, ast.If) and last_name(node.test) == "TYPE_CHECKING"
-    for name, value in ast.iter_fields(node):
-        if name not in ("annotation", "returns") and not (only_for_types and name == "body"):
-            for child in value if isinstance(value, list) else [value]:
-                if isinstance(child, ast.AST):
-                    yield from _running(child, node)

@@ -18,7 +18,10 @@ from dlpatch.matrix.index import Index, Link
 from dlpatch.matrix.releases import Engine, load_matrix, torch_warning
 
 CPU_TORCH_PAGE = "https://download.pytorch.org/whl/cpu/torch/"
-_CPU_TORCH_VENDORS = ("cpu", "ascend")
+_WITHOUT_CPU_TORCH = {
+    "cpu": "the default build may bring several GB of CUDA libraries",
+    "ascend": "torch_npu refuses a CUDA build",
+}
 _OWN_TORCH_VENDORS = ("maca", "camb")
 
 
@@ -100,6 +103,9 @@ def make_plan(
     elif warning := torch_warning(engine.name, version, vendor, torch):
         logger.warning(warning)
 
+    if vendor in _OWN_TORCH_VENDORS:
+        logger.info(f"the torch build and kernel libraries for {vendor} come from its maker, not from here")
+
     release = Version(torch)
     numbers = {"torch": release.base_version, "torchvision": f"0.{release.minor + 15}"}
     selector = min(version, engine.newest, key=Version)
@@ -169,16 +175,14 @@ def _choose_torch(
     present = installed.get("torch")
     if present and (not asked or SpecifierSet(f"=={asked}").contains(present, prereleases=True)):
         return present
-    if vendor in _OWN_TORCH_VENDORS and not asked:
-        logger.warning(f"{vendor} needs its maker's own build of torch, and this environment has none yet")
     torch = asked or load_matrix().tried_torch(engine, version, vendor)[0]
     if index is None or "+" in torch or sys.platform != "linux":
         return torch
     if any(link.version == Version(f"{torch}+cpu") and link.installs_here for link in index.wheels("torch")):
         return f"{torch}+cpu"
-    if vendor in _CPU_TORCH_VENDORS:
+    if vendor in _WITHOUT_CPU_TORCH:
         logger.warning(
-            f"your index has no CPU build of torch {torch}, and the default build may bring several GB "
-            f"of CUDA libraries. To avoid them, set PIP_FIND_LINKS={CPU_TORCH_PAGE}"
+            f"your index has no CPU build of torch {torch}, and {_WITHOUT_CPU_TORCH[vendor]}. "
+            f"To get one, set PIP_FIND_LINKS={CPU_TORCH_PAGE}"
         )
     return torch

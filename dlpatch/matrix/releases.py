@@ -76,6 +76,7 @@ class Row:
     chip: str | None = None
     torch: str | None = None
     pytest_args: Sequence[str] = ()
+    test_packages: Sequence[str] = ()  # what only this row's tests need
     in_make_test: bool = False
     short_args: Sequence[str] = ()  # more pytest arguments, for `make test` alone
 

@@ -118,7 +118,7 @@ class Leans:
         return queue
 
     def _overrides(self, unit: Unit, patch: Patch | None) -> Iterator[Lean]:
-        for node, _ in unit.nodes():
+        for node, _ in unit.nodes:
             if isinstance(node, ast.ClassDef):
                 bases, methods = self._ancestry(node, unit, patch, ())
                 for base in bases:
@@ -157,7 +157,7 @@ class Leans:
         elif name not in seen and (place := self.code.locate(name)):
             module, top = place
             unit = self.code.units(module).get(top, near)
-            for node, _ in unit.nodes():
+            for node, _ in unit.nodes:
                 if isinstance(node, ast.ClassDef) and node.name == top:
                     yield node, unit
                 elif isinstance(node, ast.Assign) and dotted(node.targets[0]) == [top]:

@@ -13,12 +13,9 @@ from packaging.version import InvalidVersion, Version
 
 from dlpatch.core import settings
 from dlpatch.core.versions import release
-from dlpatch.matrix.download import fetch_sources
 from dlpatch.matrix.errors import SourceError
 from dlpatch.matrix.files import Files, FolderFiles, WheelFiles, has_package
-from dlpatch.matrix.index import Index
 from dlpatch.matrix.releases import load_matrix
-from dlpatch.matrix.settings import read_settings
 from dlpatch.matrix.toml import read_toml
 from dlpatch.matrix.wheels import Wheel
 
@@ -54,7 +51,7 @@ def open_source(text: str, engines: list[str]) -> Source:
         version = Version(wanted) if wanted else None
     except InvalidVersion:
         raise SourceError(f"{wanted!r} in {text!r} is not a version") from None
-    return _from_wheel(fetch_sources(Index(read_settings()), project, version), engines, project)
+    return _from_wheel(_fetch(project, version), engines, project)
 
 
 def supported_releases(names: list[str]) -> list[str]:
@@ -65,6 +62,15 @@ def supported_releases(names: list[str]) -> list[str]:
             f"--supported takes engine names ({', '.join(engines)}), and {unknown[0]!r} is none"
         )
     return [f"{name}=={version}" for name in names for version in engines[name].releases]
+
+
+def _fetch(project: str, version: Version | None) -> Wheel:
+    # Imported late: a local source needs no HTTP.
+    from dlpatch.matrix.download import fetch_sources
+    from dlpatch.matrix.index import Index
+    from dlpatch.matrix.settings import read_settings
+
+    return fetch_sources(Index(read_settings()), project, version)
 
 
 def _from_wheel(wheel: Wheel, engines: list[str], project: str | None = None) -> Source:

@@ -2,6 +2,7 @@
 
 import contextlib
 import email.parser
+import errno
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from pathlib import Path
 from dlpatch.matrix.errors import SourceError
 
 # Far above any module written by hand, and small enough to parse.
-MEMBER_LIMIT = 16 << 20
+MEMBER_LIMIT = 8 << 20
 
 
 def is_source(member: str) -> bool:
@@ -25,11 +26,16 @@ def is_compiled(member: str) -> bool:
 
 
 @contextlib.contextmanager
-def reporting_damage(label: str) -> Iterator[None]:
+def reporting_damage(label: str, discard: Path | None = None) -> Iterator[None]:
     try:
         yield
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError) as error:
-        raise SourceError(f"{label} is a damaged wheel ({error}); get it again") from error
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise SourceError(f"cannot read {label}: {error}") from error
+        if discard:
+            discard.unlink(missing_ok=True)
+        remedy = "the cached copy is now removed, so try again" if discard else "get it again"
+        raise SourceError(f"{label} is a damaged wheel ({error}); {remedy}") from error
 
 
 def refuse_oversized(label: str, member: str, size: int) -> None:
@@ -42,10 +48,11 @@ def refuse_oversized(label: str, member: str, size: int) -> None:
 class Wheel:
     """A wheel file, or the cached part of one. Every method raises SourceError if it is damaged."""
 
-    def __init__(self, path: Path, label: str | None = None) -> None:
+    def __init__(self, path: Path, cached_as: str | None = None) -> None:
         self.path = path
-        self.label = label or str(path)
-        with reporting_damage(self.label), zipfile.ZipFile(path) as archive:
+        self.label = cached_as or str(path)
+        self._discard = path if cached_as else None
+        with reporting_damage(self.label, self._discard), zipfile.ZipFile(path) as archive:
             self.members = {info.filename: info for info in archive.infolist()}
         for name, info in self.members.items():
             if is_source(name):
@@ -57,7 +64,7 @@ class Wheel:
             archive.close()
 
     def read(self, member: str) -> bytes:
-        with reporting_damage(self.label):
+        with reporting_damage(self.label, self._discard):
             self._archive = self._archive or zipfile.ZipFile(self.path)
             with self._archive.open(member) as file:
                 # The size is given so that a member that understates it is not inflated further.

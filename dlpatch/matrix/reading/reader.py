@@ -17,7 +17,9 @@ from dlpatch.matrix.reading.syntax import Function, code_hash, code_text
 VALUE, MODULE, OUTSIDE = "value", "module", "outside"
 
 # Finds the modules worth parsing when a name is looked for everywhere.
-_DEFINES = [re.compile(pattern) for pattern in (rb"def (\w+)", rb"class (\w+)", rb"\n(?:    )?(\w+) ?[:=]")]
+_DEFINES = [
+    re.compile(p) for p in (rb"def (\w+)", rb"class (\w+)", rb"\n(?:    (?=\w+ = (?!None)))?(\w+) ?[:=]")
+]
 
 
 @dataclass(frozen=True)

@@ -25,9 +25,12 @@ class Default(str):
 def default_of(node: ast.expr | None) -> object:
     if node is None:
         return Parameter.empty
-    if all(isinstance(part, _PORTABLE) for part in ast.walk(node)):
+    parts = list(ast.walk(node))
+    # Which characters `repr` escapes depends on the Python's Unicode tables.
+    strings = [part.value for part in parts if isinstance(part, ast.Constant) and isinstance(part.value, str)]
+    if all(isinstance(part, _PORTABLE) for part in parts) and all(map(str.isascii, strings)):
         text = code_text([node])
-        if len(text) <= _LONGEST_DEFAULT and text.isascii():
+        if len(text) <= _LONGEST_DEFAULT:
             return Default(text)
     return Default(f"expression_{code_hash([node])[:8]}")
 

@@ -1,6 +1,8 @@
 """Syntax trees without what does not run, and their hash, which is the same on every Python."""
 
 import ast
+import contextlib
+import gc
 import hashlib
 import warnings
 from collections.abc import Iterable, Iterator
@@ -10,6 +12,18 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 # Annotations, spelling (the `u` of a string), and fields that only some Pythons have.
 _IGNORED_FIELDS = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx", "simple"}
+
+
+@contextlib.contextmanager
+def holding_trees() -> Iterator[None]:
+    """Pause the garbage collector, which would spend half the time searching syntax trees for cycles."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def parse(source: bytes | str) -> ast.Module:

@@ -1,0 +1,44 @@
+"""How many upgrades would have run on the lock of the release before: python benchmarks/upgrades.py [ENGINE]
+
+Each supported release is judged as at run time, with a lock and the patches of its predecessor alone. A patch
+that was written for the newer release did not exist on the day, so it can neither help nor count.
+"""
+
+import argparse
+import importlib
+from itertools import pairwise
+
+from packaging.version import Version
+
+from dlpatch.matrix.compare import compare
+from dlpatch.matrix.lockfile import Lock, read_lock
+from dlpatch.matrix.reading.reader import Reader
+from dlpatch.matrix.releases import load_matrix
+from dlpatch.matrix.seams import Leans
+from dlpatch.matrix.sources import open_source
+
+
+def main() -> None:
+    engines = load_matrix().engines
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("engine", nargs="?", default="lmdeploy", choices=engines)
+    engine = parser.parse_args().engine
+    pack = importlib.import_module(f"dlpatch.engines.{engine}.pack").pack
+    leans, lock = Leans(pack), read_lock(pack)
+    upgrades = list(pairwise(map(Version, engines[engine].releases)))
+    ran = 0
+    for old, new in upgrades:
+        reader = Reader(open_source(f"{engine}=={new}", [engine]).files, engine)
+        findings = compare(leans, Lock(engine, {old: lock.releases[old]}), reader, old)
+        refused = [f"{finding.seam.name} ({finding.verdict})" for finding in findings if finding.is_refused]
+        ran += not refused
+        print(
+            f"{old} to {new}: {len(findings)} seams, {'refused for' if refused else 'runs'}",
+            *refused,
+            sep="\n    ",
+        )
+    print(f"{ran} of {len(upgrades)} upgrades would have run")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,17 @@
+"""The generated part of docs/matrix.md. `python -m tests.matrix.docs_table` writes it."""
+
+from dlpatch.matrix.releases import load_matrix
+from dlpatch.matrix.table import as_markdown
+from tests.matrix.workshop import ROOT
+
+PAGE = ROOT / "docs/matrix.md"
+BEGIN, END = "<!-- matrix:begin -->", "<!-- matrix:end -->"
+
+
+def current_page():
+    text = PAGE.read_text(encoding="utf-8")
+    return f"{text[: text.index(BEGIN)]}{BEGIN}\n{as_markdown(load_matrix())}\n{text[text.index(END) :]}"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current_page(), encoding="utf-8")

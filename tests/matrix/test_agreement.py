@@ -1,0 +1,123 @@
+"""The data file, the locks, the real releases, `dlpatch matrix`, the docs and the workflows agree."""
+
+import json
+import os
+import re
+import shutil
+import sys
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+
+from dlpatch.matrix.releases import EVIDENCE, load_matrix
+from dlpatch.matrix.toml import read_toml
+from tests.matrix import docs_table
+from tests.matrix.workshop import ROOT, dlpatch, run
+
+MATRIX = load_matrix()
+LOCKS = sorted((ROOT / "dlpatch").rglob("*.lock"))
+RELOCK = "run `dlpatch lock --supported ENGINE`"
+
+
+@pytest.mark.parametrize("path", LOCKS, ids=lambda path: path.stem)
+def test_the_locked_releases_are_the_supported_ones(path):
+    lock = read_toml(path)
+    assert lock["releases"] == list(MATRIX.engines[lock["engine"]].releases), RELOCK
+
+
+@pytest.mark.parametrize("engine", MATRIX.engines)
+def test_the_release_of_every_row_is_as_it_was_locked(engine):
+    releases = sorted({f"{engine}=={row.version}" for row in MATRIX.rows if row.engine == engine})
+    done = dlpatch("check", *releases, "--json", cwd=ROOT)
+    seams = json.loads(done.stdout)["seams"]
+    assert [(s["version"], s["seam"], s["detail"]) for s in seams if s["verdict"] != "ok"] == [], RELOCK
+    assert done.returncode == 0, done.stderr
+    assert sorted({f"{engine}=={seam['version']}" for seam in seams if seam["pack"] == engine}) == releases
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("engine", MATRIX.engines)
+def test_locking_every_supported_release_again_changes_nothing(engine, tmp_path):
+    shutil.copytree(ROOT / "dlpatch", tmp_path / "dlpatch")
+    done = dlpatch("lock", "--supported", engine, cwd=tmp_path)
+    assert {line.split()[0] for line in done.stdout.splitlines()} == {"Unchanged:"}, RELOCK
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("engine", MATRIX.engines.values(), ids=MATRIX.engines)
+def test_the_seams_that_keep_a_release_out_are_refused_in_it(engine):
+    assert not engine.kept_out.keys() & engine.releases.keys()
+    for version, named in engine.kept_out.items():
+        seams = json.loads(dlpatch("check", f"{engine.name}=={version}", "--json", cwd=ROOT).stdout)["seams"]
+        assert named
+        assert set(named) <= {seam["seam"] for seam in seams if seam["refused"]}, version
+
+
+def test_every_supported_release_has_run_and_no_cell_claims_too_much():
+    most = {"cpu": "hardware", "ascend": "simulated", "maca": "contract", "camb": "contract"}
+    for engine in MATRIX.engines.values():
+        for version, cells in engine.releases.items():
+            assert "cpu" in cells, f"{engine.name} {version}"
+            for vendor, cell in cells.items():
+                assert (cell.evidence, bool(cell.torch)) == (most[vendor], True)
+
+
+@pytest.mark.parametrize("row", MATRIX.rows, ids=lambda row: row.name)
+def test_a_row_is_a_cell_that_ran(row):
+    cell = MATRIX.engines[row.engine].cell(row.version, row.vendor)
+    assert cell.evidence == (
+        "simulated" if row.chip else "contract" if "--stand-ins" in row.pytest_args else "hardware"
+    )
+    assert row.torch in (None, *cell.torch)
+    assert [other.name for other in MATRIX.rows].count(row.name) == 1
+
+
+def test_make_test_runs_the_newest_release_of_each_engine():
+    short = {(row.engine, row.version) for row in MATRIX.rows if row.in_make_test and row.vendor == "cpu"}
+    assert short == {(name, engine.newest) for name, engine in MATRIX.engines.items()}
+
+
+@pytest.mark.parametrize("needs", MATRIX.needs, ids=range(len(MATRIX.needs)))
+def test_every_list_of_requirements_is_well_formed_and_in_use(needs):
+    for text in (*needs.packages, *needs.without_dependencies, *needs.beside_torch):
+        assert Requirement(text.format(torch="2.0.0", torchvision="0.15")).name != "torch"
+    releases = [v for name, e in MATRIX.engines.items() for v in e.releases if needs.engine in (None, name)]
+    assert list(SpecifierSet(needs.versions).filter(releases))
+    assert needs.vendor in (None, *MATRIX.vendors)
+
+
+def test_the_command_shows_every_cell():
+    cells = json.loads(dlpatch("matrix", "--json").stdout)["cells"]
+    lines = [line.split() for line in dlpatch("matrix").stdout.splitlines()]
+    assert {cell["evidence"] for cell in cells} <= EVIDENCE.keys()
+    for engine in MATRIX.engines.values():
+        for version in engine.releases:
+            evidence = [engine.cell(version, vendor).evidence for vendor in MATRIX.vendors]
+            assert [
+                c["evidence"] for c in cells if (c["engine"], c["version"]) == (engine.name, version)
+            ] == evidence
+            assert [engine.name, version, *evidence] in [line[: 2 + len(evidence)] for line in lines]
+
+
+def test_the_table_in_the_docs_is_current():
+    page = docs_table.PAGE.read_text(encoding="utf-8")
+    assert page == docs_table.current_page(), "run `python -m tests.matrix.docs_table`"
+
+
+@pytest.mark.parametrize(
+    ("workflow", "names"),
+    [
+        ("matrix", json.dumps([row.name for row in MATRIX.rows])),
+        ("upstream", " ".join(sorted(MATRIX.engines))),
+    ],
+    ids=["matrix", "upstream"],
+)
+def test_the_workflows_take_their_jobs_from_the_data_file(tmp_path, workflow, names):
+    text = (ROOT / f".github/workflows/{workflow}.yml").read_text(encoding="utf-8")
+    assert not re.search("|".join(MATRIX.engines), text)
+    (step,) = re.findall(r"dlpatch matrix .*", text)
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.defpath])
+    run("sh", "-c", step, env=os.environ | {"GITHUB_OUTPUT": str(tmp_path / "output"), "PATH": path})
+    assert (tmp_path / "output").read_text() == f"names={names}\n"

@@ -1,0 +1,66 @@
+"""Verdicts on real releases, from the configured index."""
+
+import json
+import re
+
+import pytest
+
+from tests.matrix.workshop import ROOT, dlpatch, write_files
+
+SCHEDULE_PREFILL = "lmdeploy.pytorch.paging.scheduler:Scheduler._schedule_prefill"
+
+
+@pytest.mark.parametrize(
+    ("seam", "old", "new", "verdict", "code", "words"),
+    [
+        (
+            "sglang.api:gen",
+            "0.4.4",
+            "0.4.4.post2",
+            "signature",
+            1,
+            "`n` is inserted in the middle; positional callers break",
+        ),
+        ("sglang.api:gen", "0.4.4", "0.4.4.post1", "ok", 0, ""),
+        ("sglang.lang.chat_template:match_chat_minicpm", "0.4.4", "0.4.4.post2", "missing", 1, ""),
+        (
+            "sglang.srt._custom_ops:use_vllm_custom_allreduce",
+            "0.4.4",
+            "0.4.4.post2",
+            "body",
+            1,
+            "default='false'",
+        ),
+        (SCHEDULE_PREFILL, "0.14.0", "0.15.0", "signature", 1, "is new"),
+        (SCHEDULE_PREFILL, "0.17.0", "0.18.0", "missing", 1, ""),
+    ],
+)
+def test_verdicts_on_real_upgrades(tmp_path, seam, old, new, verdict, code, words):
+    engine = seam.partition(".")[0]
+    pack = f"import dlpatch\ndlpatch.Pack('history', engine={engine!r}).watch({seam!r})"
+    options = {"cwd": write_files(tmp_path, {"history.py": pack})}
+    locked = dlpatch("lock", f"{engine}=={old}", "--pack", "history", **options)
+    assert locked.returncode == 0, locked.stderr
+    done = dlpatch("check", f"{engine}=={new}", "--pack", "history", "--json", **options)
+    (record,) = json.loads(done.stdout)["seams"]
+    assert (record["seam"], record["verdict"], done.returncode) == (seam, verdict, code)
+    assert words in record["detail"] + (record["diff"] or "")
+
+
+def test_the_walk_through_in_the_docs(tmp_path):
+    page = (ROOT / "docs/upgrading.md").read_text(encoding="utf-8")
+    pack, mended = re.findall(r"(?s)```python\n(.*?)```", page)
+    (report,) = re.findall(r"(?s)```console\n\$ .*?\n(.*?)```", page)
+    (diff,) = re.findall(r"(?s)```diff\n(.*?)```", page)
+
+    def command(name, version):
+        return dlpatch(name, f"lmdeploy=={version}", "--pack", "step_budget", cwd=tmp_path)
+
+    write_files(tmp_path, {"step_budget.py": pack})
+    command("lock", "0.14.0")
+    assert command("check", "0.15.0").stdout == report
+    write_files(tmp_path, {"step_budget.py": pack[: pack.index("@pack")] + mended})
+    assert command("check", "0.15.0").stdout.endswith("Drift: 1 signature. It would run.\n")
+    command("lock", "0.15.0")
+    assert (tmp_path / "step_budget.lock").read_text().endswith(re.sub(r"(?m)^[ +]", "", diff))
+    assert command("check", "0.15.0").returncode == 0

@@ -1,0 +1,135 @@
+"""`dlpatch install`, with real pip and uv, from an index of empty wheels on loopback."""
+
+import importlib.util
+import shutil
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+from dlpatch.matrix.releases import load_matrix
+from tests.matrix.workshop import dlpatch, metadata_files, run, write_files, write_wheel
+
+MATRIX = load_matrix()
+NEWEST = MATRIX.engines["lmdeploy"].newest
+TORCH = MATRIX.default_torch
+UV = shutil.which("uv")
+
+
+@pytest.fixture
+def python(shop, server):
+    """A bare environment that sees only dlpatch and its requirements, and an index for lmdeploy."""
+    venv.create(shop.root / "env", symlinks=True)
+    (shop.root / "site").mkdir()
+    for name in ("packaging", "wrapt", *["tomli"] * (sys.version_info < (3, 11))):
+        (shop.root / "site" / name).symlink_to(Path(importlib.util.find_spec(name).origin).parent)
+    server.html = True
+    cuda = ["triton", "torch==9.0"]
+    write_wheel(shop.wheels, "lmdeploy", NEWEST, {"lmdeploy/__init__.py": ""}, [*cuda, "xgrammar<2"])
+    for version in (TORCH, f"{TORCH}+cpu", "9.0"):
+        write_wheel(shop.wheels, "torch", version, {"torch.py": ""})
+    for needs in (n for n in MATRIX.needs if n.applies("lmdeploy", NEWEST, "cpu", TORCH)):
+        for text in (*needs.packages, *needs.without_dependencies, *needs.beside_torch):
+            wanted = Requirement(text.format(torch=TORCH, torchvision=f"0.{int(TORCH.split('.')[1]) + 15}"))
+            bounds = [s.version.removesuffix(".*") for s in wanted.specifier if s.operator in ("==", ">=")]
+            requires = ["torch"] if text in needs.packages else cuda
+            write_wheel(shop.wheels, wanted.name, next(iter(bounds), "1"), {}, requires)
+    write_wheel(shop.wheels, "xgrammar", "2", {})
+    return shop.root / "env/bin/python"
+
+
+def install(shop, python, *arguments, **variables):
+    return dlpatch("install", *arguments, python=python, env=shop.env | variables, cwd=shop.root)
+
+
+def installed(python):
+    return dict(
+        info.stem.lower().split("-") for info in python.parents[1].glob("lib/*/site-packages/*.dist-info")
+    )
+
+
+def with_torch(python, version):
+    write_files(next(python.parents[1].glob("lib/*/site-packages")), metadata_files("torch", version))
+
+
+def tool(shop, python, name):
+    """The variables under which this environment has only that installer."""
+    if name == "pip":
+        run(python, "-m", "ensurepip", env=shop.env)
+        return {"PATH": ""}
+    assert UV, "these tests need uv on PATH"
+    return {"PATH": "", "UV": UV, "UV_CACHE_DIR": str(shop.root / "uv")}
+
+
+@pytest.mark.parametrize("name", ["pip", "uv"])
+def test_it_installs_the_engine_beside_a_cpu_torch(shop, python, name):
+    done = install(shop, python, " LMDeploy", **tool(shop, python, name))
+    assert done.returncode == 0, done.stderr
+    found = installed(python)
+    assert (found["lmdeploy"], found["torch"], found["xgrammar"]) == (NEWEST, f"{TORCH}+cpu", "1")
+    assert "transformers" in found
+    assert "[2/2]" in done.stderr
+    assert list(python.parents[1].glob("lib/*/site-packages/lmdeploy/__pycache__/*.pyc"))
+
+
+def test_a_torch_that_is_there_is_kept_with_a_warning_if_untried(shop, python):
+    with_torch(python, "2.1.0+own")
+    done = install(shop, python, "lmdeploy", **tool(shop, python, "uv"))
+    assert (done.returncode, installed(python)["torch"]) == (0, "2.1.0+own"), done.stderr
+    assert f"has not been tried with torch 2.1.0+own (tried: {TORCH}" in done.stderr
+
+
+def test_a_host_without_a_wheel_gets_the_python_files(shop, python):
+    next(shop.wheels.glob("lmdeploy-*")).unlink()
+    files = {"lmdeploy/__init__.py": "", "lmdeploy/data.json": "{}", "lmdeploy/lib/_turbomind.so": b"\x7fELF"}
+    write_wheel(shop.wheels, "lmdeploy", NEWEST, files, tag="cp311-cp311-manylinux2014_s390x")
+    done = install(shop, python, "lmdeploy", **tool(shop, python, "uv"))
+    assert done.returncode == 0, done.stderr
+    package = next(python.parents[1].glob("lib/*/site-packages/lmdeploy"))
+    assert sorted(path.name for path in package.iterdir()) == ["__init__.py", "__pycache__", "data.json"]
+
+
+def test_a_failure_leaves_no_engine(shop, python):
+    next(shop.wheels.glob("transformers-*")).unlink()
+    done = install(shop, python, "lmdeploy", **tool(shop, python, "uv"))
+    assert (done.returncode, installed(python)) == (2, {})
+    assert "was not installed" in done.stderr.splitlines()[-1]
+
+
+def test_a_dry_run_prints_the_requirements_of_the_vendor(shop, python):
+    lines = install(shop, python, "lmdeploy", "--vendor", "Ascend", "--dry-run").stdout.splitlines()
+    assert {f"torch=={TORCH}+cpu", f"torch_npu=={TORCH}.*", "xgrammar<2", f"lmdeploy=={NEWEST}"} <= set(lines)
+    assert "torch_npu" not in install(shop, python, "lmdeploy", "--dry-run").stdout
+    assert installed(python) == {}
+
+
+def test_a_newer_release_takes_the_newest_requirements(shop, python):
+    write_wheel(shop.wheels, "lmdeploy", "99.0", {"lmdeploy/__init__.py": ""}, ["xgrammar<2"])
+    known, newer = (
+        install(shop, python, f"lmdeploy=={version}", "--dry-run") for version in (NEWEST, "99.0")
+    )
+    assert newer.stdout == known.stdout.replace(NEWEST, "99.0")
+    assert "newer than the newest supported release" in newer.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["tgi"], "one of: lmdeploy, vllm, sglang"),
+        (["lmdeploy>=0.12"], "ENGINE[==VERSION]"),
+        (["lmdeploy=="], NEWEST),
+        (["lmdeploy==0.1.0"], NEWEST),
+        (["lmdeploy==99"], NEWEST),
+        (["lmdeploy", "--vendor", "nvidia"], "cpu, ascend"),
+        (["lmdeploy", "--vendor", "none"], "cpu, ascend"),
+        (["lmdeploy", "--torch", "new"], TORCH),
+        (["vllm"], "no wheel of 'vllm'"),
+        (["lmdeploy"], "neither pip nor uv"),
+    ],
+)
+def test_what_cannot_be_installed_gets_one_line(shop, python, arguments, words):
+    done = install(shop, python, *arguments, PATH="", UV="")
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
+    assert words in done.stderr
