@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from dlpatch import Pack, Report
 
 _CALLS = "_DLPATCH_CALLS"
-_UNCALLED = pytest.StashKey[dict[str, str]]()
+_uncalled: dict[pytest.Config, dict[str, str]] = {}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -137,7 +137,7 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
         return
     folder = Path(os.environ[_CALLS])
     tested = {mark.stem for mark in folder.glob("*.tested")}
-    session.config.stash[_UNCALLED] = uncalled = {
+    _uncalled[session.config] = uncalled = {
         mark.stem: mark.read_text(encoding="utf-8")
         for mark in sorted(folder.glob("*.applied"))
         if not mark.with_suffix(".called").exists() and (not tested or mark.name.partition(".")[0] in tested)
@@ -147,7 +147,7 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
-    uncalled = config.stash.get(_UNCALLED, {})
+    uncalled = _uncalled.pop(config, {})
     if uncalled:
         terminalreporter.section("dlpatch: applied and never called", red=True)
         for patch_id, target in uncalled.items():

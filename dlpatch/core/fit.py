@@ -93,4 +93,7 @@ def _receiver_unnamed(signature: inspect.Signature) -> inspect.Signature:
     parameters = list(signature.parameters.values())
     if parameters and parameters[0].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD:
         parameters[0] = parameters[0].replace(kind=inspect.Parameter.POSITIONAL_ONLY)
+    elif parameters and parameters[0].kind is inspect.Parameter.VAR_POSITIONAL:
+        # A decorator's (*args, **kwargs) is still always given one.
+        parameters.insert(0, inspect.Parameter("_receiver", inspect.Parameter.POSITIONAL_ONLY))
     return signature.replace(parameters=parameters)

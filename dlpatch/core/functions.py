@@ -5,6 +5,7 @@ They are closures, not proxies: `torch.compile` skips a `wrapt.FunctionWrapper`,
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import AsyncGenerator, Callable, Generator
@@ -32,7 +33,7 @@ def wrapped(wrapper: Function, original: Function, like: object, label: str) -> 
     """A function that looks like `like` and calls `wrapper(original, ...)`."""
     function = _copy(_TEMPLATES[nature(like)](_original_by_position(wrapper), original), label)
     _take_identity(function, like)
-    function.__wrapped__ = like  # type: ignore[attr-defined]
+    _show_signature(function, like)
     return function
 
 
@@ -40,7 +41,7 @@ def forward(function: Function, *, like: object, label: str) -> FunctionType:
     """A function with the nature of `like` and the signature of `function`, which it calls."""
     result = _copy(_TEMPLATES[nature(like)](_call, function), label)
     _take_identity(result, like)
-    result.__wrapped__ = function  # type: ignore[attr-defined]
+    _show_signature(result, function)
     return result
 
 
@@ -63,6 +64,15 @@ def _take_identity(function: FunctionType, like: Any) -> None:
     for name in _CACHE_METHODS:
         if hasattr(like, name):
             setattr(function, name, getattr(like, name))
+
+
+def _show_signature(function: Any, of: Any) -> None:
+    function.__wrapped__ = of
+    vars(function).pop("__signature__", None)
+    # `getfullargspec` reads only `__signature__`. That would keep string annotations from being evaluated.
+    if not any(isinstance(hint, str) for hint in getattr(of, "__annotations__", {}).values()):
+        with contextlib.suppress(TypeError, ValueError):
+            function.__signature__ = inspect.signature(of)
 
 
 def _copy(function: Any, label: str | None, **code_changes: Any) -> FunctionType:

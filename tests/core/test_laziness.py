@@ -31,14 +31,17 @@ def test_installing_changes_nothing_for_a_process_that_does_not_ask(project):
 def test_apply_and_status_import_no_target_and_no_torch(project):
     project.write({"toy/space/inner/deep.py": "def f(): ...\n"})
     project.pack(PLUS_ONE, '@pack.wrap("toy.space.inner.deep:f", reason="r")\ndef deep(original): return 7')
-    project.python("""
+    project.python(
+        """
         import sys, acme, dlpatch
         assert {patch.state for patch in dlpatch.apply(engine="toy").patches} == {"pending"}
         assert records()["acme.deep"].detail == "toy is not imported yet"
         assert [name for name in sys.modules if name.startswith(("toy", "torch"))] == []
         import toy.space.inner.deep
         assert toy.space.inner.deep.f() == 7
-    """)
+    """,
+        DLPATCH_VENDOR=None,
+    )
 
 
 def test_looking_for_an_engine_activates_nothing(project):

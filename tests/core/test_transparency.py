@@ -85,6 +85,7 @@ def test_wrapped_callables_look_the_same_and_pickle(project):
             assert patched != original and looks(patched) == looks(original), original
             assert pickle.loads(pickle.dumps(patched)) == patched
         assert toy.shapes.plain.marker == "kept"
+        assert inspect.getfullargspec(toy.shapes.plain) == inspect.getfullargspec(originals[0])
         assert len({{id(function.__code__) for function in functions()}}) == len(originals)
     """)
 

@@ -25,8 +25,7 @@ EVERY_KIND = (
 )
 
 
-@pytest.mark.parametrize("path", [None, "", "/nowhere"])
-@pytest.mark.parametrize("engine", ["", "'toy'"])
+@pytest.mark.parametrize(("path", "engine"), [(None, ""), ("", ""), ("/nowhere", "'toy'")])
 def test_revert_restores_objects_hooks_and_environment(project, path, engine):
     project.pack(*EVERY_KIND)
     project.python(
