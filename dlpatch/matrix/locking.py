@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Iterator
 
 from dlpatch.core.pack import Pack
@@ -37,9 +38,16 @@ def lock_releases(sources: list[str], packs: list[Pack], afresh: bool) -> Iterat
         used = {name for lean in leans.all for name in lean.names}
         for version, records in lock.releases.items():
             lock.releases[version] = {name: record for name, record in records.items() if name in used}
-        count = len({name for records in lock.releases.values() for name in records})
+        states = defaultdict(set)
+        for records in lock.releases.values():
+            for name, record in records.items():
+                states[name].add(record.state)
+        added = {lean.names[0] for lean in leans.all if lean.role == "added"}
+        for name in (name for name in states if states[name] == {"missing"} and name not in added):
+            logger.warning("pack %s imports %s, which no locked release has", pack.name, name)
         done = "Wrote" if lock.write(path) else "Unchanged:"
-        yield f"{done} {path} (seams: {count}; {pack.engine} {', '.join(map(str, sorted(lock.releases)))})"
+        releases = ", ".join(map(str, sorted(lock.releases)))
+        yield f"{done} {path} (seams: {len(states)}; {pack.engine} {releases})"
 
 
 @holding_trees()

@@ -41,7 +41,13 @@ def open_source(text: str, engines: list[str]) -> Source:
     is_path = os.sep in text or text.endswith(".whl") or not requirement
     # A bare engine name means its newest release, even beside a checkout of the same name.
     if text and os.path.exists(path) and (is_path or text.lower() not in engines):
-        return _from_folder(path, engines) if path.is_dir() else _from_wheel(Wheel(path), engines)
+        if path.is_dir():
+            return _from_folder(path, engines)
+        if path.suffix.lower() != ".whl":
+            raise SourceError(
+                f"{path} is not a wheel file; if it holds source, unpack it and give the folder"
+            )
+        return _from_wheel(Wheel(path), engines)
     if is_path or not requirement:
         raise SourceError(
             f"{text!r} is not name==version, a name, or a wheel file or source folder that exists"

@@ -179,6 +179,13 @@ def test_a_subclass_of_a_built_target_and_an_added_name_are_seams(shop):
     }
 
 
+def test_an_import_that_a_tested_release_lacks_is_taken_for_code_of_other_releases(shop):
+    shop.pack("def for_version_two(): from toy.core import later")
+    assert "imports toy.core:later, which no locked release has" in shop.lock(shop.wheel("1.0", "")).stderr
+    assert shop.lock(shop.wheel("2.0", "later = 1")).stderr == ""
+    assert [shop.check(shop.wheel(version, "")).returncode for version in ("1.5", "2.5")] == [0, 1]
+
+
 def test_a_seam_that_was_never_locked_is_not_ok(locked):
     locked.pack(PACK + '    pack.watch("toy.core:Base.untouched")')
     done = locked.check(locked.wheel("1.0", CORE), "--json")

@@ -119,7 +119,7 @@ def test_no_network(shop, server):
         ("gone.whl", "that exists"),
         ("", "that exists"),
         ("wheels", "holds no engine"),
-        ("acme.py", "damaged wheel"),
+        ("acme.py", "not a wheel file"),
     ],
 )
 def test_an_unknown_source(shop, server, source, message):

@@ -68,8 +68,12 @@ def _refuse_features(config: Any) -> None:
             raise refuse(f"{feature} ({option})")
     if config.dp > 1 or config.ep > 1:
         raise refuse("data or expert parallelism (dp, ep)", "Use tp, or start several servers.")
-    if config.role.name != "Hybrid":
-        raise refuse("prefill/decode disaggregation (role)")
+    if config.role.name != "Hybrid" and (
+        config.tp > 1 or config.distributed_executor_backend not in (None, "uni")
+    ):
+        raise refuse("disaggregation with several ranks a node (role with tp)", "Use one rank for each node.")
+    if config.role.name != "Hybrid" and config.migration_backend.name == "Mooncake":
+        raise refuse("migration by Mooncake", "Leave it out, and give the proxy --migration-protocol TCP.")
     if config.enable_mp_engine and config.mp_engine_backend != "mp":
         raise refuse(f"mp_engine_backend={config.mp_engine_backend!r}")
     if "memory_model_path" in (config.hf_overrides or ()):
@@ -112,6 +116,3 @@ def _fit_cache_share(config: Any) -> None:
     if budget is not None and config.cache_max_entry_count == _DEFAULT_CACHE_SHARE:
         free, _ = device.memory()
         config.cache_max_entry_count = min(_DEFAULT_CACHE_SHARE, budget / max(free, 1))
-    if device.is_host:
-        # Every rank sees all of the host's free memory as its own.
-        config.cache_max_entry_count /= config.tp

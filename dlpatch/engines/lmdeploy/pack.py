@@ -11,9 +11,11 @@ declare_torchvision_schemas(pack)
 from dlpatch.engines.lmdeploy.patches import (  # noqa: E402, F401 - they declare on `pack`
     backend,
     cuda,
+    disaggregation,
     models,
     options,
     parallel,
+    proxy,
     ray,
     requests,
     scheduler,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
@@ -75,8 +76,11 @@ class _Latent:
         return self.attend(query_latent, query_rope, self.latents, self.ropes, batch).flatten(1)
 
 
-def configured_window(config: Any, layer_id: int) -> int | None:
+def _configured_window(config: Any, layer_id: int) -> int | None:
     """The sliding window that transformers gives a layer."""
+    # Some checkpoints carry the key for an architecture that has no window.
+    if "sliding_window" not in inspect.signature(type(config)).parameters:
+        return None
     kinds = getattr(config, "layer_types", None)
     slides = kinds[layer_id] == "sliding_attention" if kinds else getattr(config, "use_sliding_window", True)
     return getattr(config, "sliding_window", None) if slides else None
@@ -89,9 +93,11 @@ def _paged_layers(runner: Any) -> dict[Any, _Paged]:
 
     def window(layer: Any) -> int | None:
         if not model_states_windows:
-            return configured_window(runner.model_config.hf_text_config, layer.layer_id)
+            return _configured_window(runner.model_config.hf_text_config, layer.layer_id)
         return layer.sliding_window_size + 1 if layer.sliding_window_size > 0 else None
 
+    if not layers:
+        refuse("this model", "it has none of SGLang's attention layers for paged_attention to serve")
     for layer in layers:
         if layer.is_cross_attention or layer.attn_type.name != "DECODER":
             refuse("this model", "it needs attention that is not causal, and paged_attention is")

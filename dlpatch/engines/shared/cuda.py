@@ -75,7 +75,11 @@ class TorchView:
     cuda = _Cuda()
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(torch, name)
+        value = getattr(torch, name)
+        # Engines test `isinstance(x, torch.Tensor)` a hundred times a step. Functions may be patched later.
+        if isinstance(value, type):
+            setattr(self, name, value)
+        return value
 
 
 def _is_cuda(value: object) -> bool:

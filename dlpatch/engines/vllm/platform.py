@@ -90,7 +90,7 @@ class DlpatchPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        refusals.check_request(params)
+        refusals.check_request(processed_inputs, params)
 
 
 def adopt_current_platform() -> None:

@@ -99,8 +99,11 @@ def check_attention(selector: Any) -> None:
             refuse_op(op, "its attention")
 
 
-def check_request(params: Any) -> None:
+def check_request(prompt: Any, params: Any) -> None:
     """Raises the error that vLLM's server answers with status 400."""
+    # Older releases check only the upper bound, and the lookup of a negative id would end the engine.
+    if (lowest := min(prompt.get("prompt_token_ids") or (), default=0)) < 0:
+        raise VLLMValidationError(f"Token id {lowest} is out of vocabulary")
     for option in _REQUEST_OPTIONS:
         if getattr(params, option, None) is not None:
             raise VLLMValidationError(_sentence(f"`{option}`"), parameter=option)

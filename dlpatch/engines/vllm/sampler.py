@@ -101,7 +101,8 @@ def _adjust(logits: Tensor, row: _Row) -> None:
     sampling.penalise(
         logits, prompt, answer, params.repetition_penalty, params.frequency_penalty, params.presence_penalty
     )
-    banned = [word[-1] for word in params.bad_words_token_ids or () if _ends_with(answer, word[:-1])]
+    words = filter(None, params.bad_words_token_ids or ())
+    banned = [word[-1] for word in words if _ends_with(answer, word[:-1])]
     if len(answer) < params.min_tokens:
         banned += params.all_stop_token_ids
     if banned := [token for token in banned if 0 <= token < len(logits)]:

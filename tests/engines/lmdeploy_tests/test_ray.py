@@ -7,11 +7,14 @@ import pytest
 from tests.engines import ray_cluster
 from tests.engines.harness import compare, situations
 from tests.engines.harness.processes import EngineError, python_path
+from tests.engines.harness.target import Target
 from tests.engines.harness.text import random_prompt
 
 from .test_verdict import copy_of_lmdeploy
 
 pytestmark = [pytest.mark.long, pytest.mark.vendor("ascend"), pytest.mark.simulator]
+
+RAY_PATCHES = ["vendor_ray_resource", "order_ray_workers", "bind_ray_worker", "first_collective_on_device"]
 
 
 @contextmanager
@@ -51,3 +54,22 @@ def test_a_worker_with_another_release_stops_the_start(target, tmp_path):
         on_ray(target, cluster),
     ):
         pass
+
+
+def test_a_vendor_that_lmdeploy_does_not_know_needs_each_patch(target, tmp_path):
+    installed = tmp_path / "acme-1.dist-info"
+    installed.mkdir()
+    (installed / "METADATA").write_text("Name: acme\nVersion: 1\n")
+    (installed / "entry_points.txt").write_text(
+        f"[dlpatch.vendors]\nacme = {__package__}.ray_vendor:vendor\n"
+    )
+    acme = Target("lmdeploy", "acme")
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setenv("PYTHONPATH", python_path(tmp_path))
+        patched.setenv("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+        with ray_cluster.two_nodes(acme, "ACME") as cluster:
+            with on_ray(acme, cluster) as engine:
+                situations.answer(engine, [random_prompt(9, "ray")], [4])
+            for patch in RAY_PATCHES:
+                with pytest.raises(EngineError), on_ray(acme, cluster, DLPATCH_DISABLE=f"lmdeploy.{patch}"):
+                    pass

@@ -112,7 +112,7 @@ class Bench:
         )
 
     def run(self, function, arguments, variables):
-        """`function(scheduler, *arguments)`, patched as `variables` say. It must be importable by its name."""
+        """`function(scheduler, *arguments)`, patched as `variables` say. It must be importable."""
         import pytest
 
         import dlpatch

@@ -75,6 +75,11 @@ class SglangDriver(Driver):
         for feature, arguments in _REFUSED_AT_START.items()
     )
 
+    own_features = {  # noqa: RUF012
+        "Model overrides (`pack.model`)": "test_models.py::test_an_override_reaches_the_worker",
+        "Updating unquantised weights": "test_models.py::test_updated_weights_are_used_by_captured_graphs",
+    }
+
     def start(self, options):
         import sglang
 

@@ -11,6 +11,9 @@ from .patch_list import selected_patches
 
 pytestmark = pytest.mark.vendor("cpu")
 
+# These act outside the scheduler's process. See test_seeds.py.
+IN_THE_FRONT_END = ("seed_each_sample",)
+
 
 def torchvision_loads_its_operators():
     script = "import torchvision.extension as e; assert e._has_ops()"
@@ -18,10 +21,9 @@ def torchvision_loads_its_operators():
 
 
 def pytest_generate_tests(metafunc):
+    names = [name for name in selected_patches() if name not in IN_THE_FRONT_END]
     slow = {"torchvision_schemas": [pytest.mark.long]}
-    metafunc.parametrize(
-        "name", [pytest.param(name, marks=slow.get(name, [])) for name in selected_patches()]
-    )
+    metafunc.parametrize("name", [pytest.param(name, marks=slow.get(name, [])) for name in names])
 
 
 def test_the_check_passes_with_the_patch(bench, name):

@@ -153,6 +153,8 @@ def test_a_seeded_request_ignores_its_neighbours_and_preemption(engine):
 def test_a_refused_request_leaves_the_engine_serving(engine):
     with pytest.raises(EngineError, match="does not support prompt logprobs with"):
         engine.run(in_engine.sample, PROMPT, {"prompt_logprobs": 1, "skip_reading_prefix_cache": False})
+    with pytest.raises(EngineError, match="Token id -5 is out of vocabulary"):
+        engine.run(in_engine.sample, [300, -5], {})
     situations.generate(engine, [PROMPT], [4])
 
 

@@ -27,7 +27,7 @@ class Graph(TorchDispatchMode):
         return self.launch(op, args, kwargs or {})
 
     def launch(self, function, args, kwargs):
-        with _disable_current_modes():
+        with _disable_current_modes(), _capturing(None):
             frozen = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
             result = function(*args, **kwargs)
             outputs = [leaf.detach() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
@@ -63,12 +63,17 @@ class Runtime:
     @contextmanager
     def graph(self, graph, pool=None, stream=None, capture_error_mode="global"):
         assert capture_error_mode in ("global", "thread_local", "relaxed")
-        _thread.capturing = graph
-        try:
-            with graph:
-                yield
-        finally:
-            _thread.capturing = None
+        with _capturing(graph), graph:
+            yield
+
+
+@contextmanager
+def _capturing(graph):
+    outer, _thread.capturing = getattr(_thread, "capturing", None), graph
+    try:
+        yield
+    finally:
+        _thread.capturing = outer
 
 
 def kernel(function):
@@ -81,10 +86,7 @@ def kernel(function):
 
     @functools.wraps(function)
     def launch(*args, **kwargs):
-        graph, _thread.capturing = getattr(_thread, "capturing", None), None
-        try:
-            return graph.launch(run, args, kwargs) if graph else run(*args, **kwargs)
-        finally:
-            _thread.capturing = graph
+        graph = getattr(_thread, "capturing", None)
+        return graph.launch(run, args, kwargs) if graph else run(*args, **kwargs)
 
     return launch

@@ -114,11 +114,13 @@ class LatentAttention(PagedAttention):
     def _run(self, write: Any, attend: Any, query: Tensor, *stored: Any) -> Tensor:
         key, _, joined, _, batch = stored
         sizes = [self.v_head_size, self.head_size - self.v_head_size]
-        blocks, block_size = joined.shape[:2]
-        # The layer's memory is cut in two: all latents, then all rope keys. A block of `joined` is therefore
-        # not a block of the cache, which is safe while the engine copies none.
-        parts = joined.view(-1).split_with_sizes([blocks * block_size * size for size in sizes])
-        caches = [part.view(blocks, block_size, 1, -1) for part in parts]
+        if not hasattr(joined, "latent_parts"):
+            # The layer's memory is cut in two: all latents, then all rope keys. Whoever copies blocks must
+            # therefore take them from these parts.
+            blocks, block_size = joined.shape[:2]
+            parts = joined.view(-1).split_with_sizes([blocks * block_size * size for size in sizes])
+            joined.latent_parts = [part.view(blocks, block_size, 1, -1) for part in parts]
+        caches = joined.latent_parts
         write(*key[:, 0].split_with_sizes(sizes, -1), *caches, batch)
         output: Tensor = attend(*query.split_with_sizes(sizes, -1), *caches, batch)
         return output
@@ -163,7 +165,7 @@ class VisionAttention(FlashAttentionImpl):
         max_q_seqlen: int | None = None,
     ) -> Tensor:
         _refuse_any({"keys of other tokens and no cache": key.shape != query.shape})
-        heads = [x.flatten(0, -3) for x in (query, key, value)]
+        queries, keys, values = (x.flatten(0, -3) for x in (query, key, value))
         # The size is the tensors', because the heads may have been padded since the layer was built.
-        output: Tensor = self._kernel(query.dtype, query.shape[-1])(*heads, q_seqlens.tolist())
+        output: Tensor = self._kernel(query.dtype, query.shape[-1])(queries, keys, values, q_seqlens.tolist())
         return output.view(query.shape)

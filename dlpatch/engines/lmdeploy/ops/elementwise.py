@@ -78,8 +78,8 @@ class Rotary(ApplyRotaryEmbImpl):
             cos, sin = cos[:, ::2].contiguous(), sin[:, ::2].contiguous()
         if not inplace:
             query, key = query.clone(), key.clone()
-        heads = [x if x.dim() == 3 else x.flatten(0, -3) for x in (query, key)]
-        turned = self._kernel(query.dtype, head_dim, 2 * cos.shape[-1], complex_mode)(*heads, cos, sin)
+        queries, keys = (x if x.dim() == 3 else x.flatten(0, -3) for x in (query, key))
+        turned = self._kernel(query.dtype, head_dim, 2 * cos.shape[-1], complex_mode)(queries, keys, cos, sin)
         # Some models turn a slice of their heads and never look at the result.
         for target, result in zip((query, key), turned, strict=True):
             if result is not target:

@@ -52,3 +52,16 @@ def contiguous_caches(
 )
 def eager_rotary_angles(original: Any) -> Any:
     return original.__wrapped__
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.engine.logits_process:FusedLogitsProcessor.sampling",
+    reason="On the host, torch's argmax is not vectorised, and takes a tenth of a small model's step.",
+    remove_when="It is as fast as NumPy's.",
+)
+def fast_greedy_sampling(original: Callable[[Any, Any], Any], self: Any, logits: Any) -> Any:
+    import torch
+
+    if self.sampling_inputs.max_top_k == 1 and logits.is_cpu:
+        return torch.from_numpy(logits.float().numpy().argmax(-1))
+    return original(self, logits)

@@ -57,7 +57,10 @@ def device_memory(device_id: int | None = None) -> tuple[int, int]:
 def weights_on_device(original: Callable[[Any], None], self: Any) -> None:
     from dlpatch.engines.shared.cuda import CudaMeansDevice
 
-    self.device = active.device().torch_device
+    device = active.device()
+    if device.is_host and self.dist_config.world_size == 1:
+        device.bind(0)
+    self.device = device.torch_device
     with CudaMeansDevice():
         original(self)
 

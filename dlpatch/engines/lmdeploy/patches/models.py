@@ -51,6 +51,20 @@ def route_within_groups(original: Callable[..., None], self: Any, *args: Any, **
 
 
 @pack.wrap(
+    "lmdeploy.pytorch.models.qwen2_vl:VisionMlp.__init__",
+    reason="lmdeploy runs Qwen2-VL's tower with GELU, though the model was trained with quick GELU.",
+    remove_when="It takes the config's activation.",
+)
+def vision_activation(
+    original: Callable[..., None], self: Any, config: Any, *args: Any, **kwargs: Any
+) -> None:
+    from transformers.activations import ACT2FN
+
+    original(self, config, *args, **kwargs)
+    self.act = ACT2FN[config.hidden_act]
+
+
+@pack.wrap(
     "lmdeploy.vl.engine:_resolve_mm_feature_dtype",
     versions=">=0.14",
     reason="It looks the dtype of image features up in a table without float32.",

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from dlpatch.engines.lmdeploy.disaggregation import responses
 from dlpatch.engines.lmdeploy.options import DEFAULT_DEVICE, device_type_for, fitted
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.lmdeploy.refusals import refuse
@@ -50,7 +51,9 @@ def fit_options(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     if call.arguments.get("speculative_config") is not None:
         raise refuse("speculative decoding (speculative_config)")
-    call.arguments["engine_config"] = fitted(call.arguments.get("engine_config") or PytorchEngineConfig())
+    config = fitted(call.arguments.get("engine_config") or PytorchEngineConfig())
+    call.arguments["engine_config"] = config
+    responses.node.is_prefill = config.role.name == "Prefill"
     return original(*call.args, **call.kwargs)
 
 

@@ -1,4 +1,4 @@
-"""Tensor parallelism with lmdeploy's `mp` executor."""
+"""The processes of one machine: the server's engine, and the ranks of the `mp` executor."""
 
 from __future__ import annotations
 
@@ -29,6 +29,21 @@ def _after_exit(sentinel: int, action: Callable[[], None]) -> None:
     threading.Thread(target=watch, name="dlpatch-watchdog", daemon=True).start()
 
 
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        _after_exit(parent.sentinel, lambda: os._exit(1))
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.engine.mp_engine.zmq_rpc:AsyncRPCServer.__init__",
+    reason="A server's engine process outlives a server that is killed, and keeps the device.",
+    remove_when="It watches its parent.",
+)
+def exit_with_server(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    _exit_with_parent()
+    original(self, *args, **kwargs)
+
+
 @pack.wrap(
     f"{_EXECUTOR}:MPWorkerWrapper.init_process_group",
     reason="Ranks on the host must share out its cores, and no rank may outlive a killed engine.",
@@ -36,8 +51,7 @@ def _after_exit(sentinel: int, action: Callable[[], None]) -> None:
 )
 def start_rank(original: Callable[..., None], self: Any, rank: int, *args: Any, **kwargs: Any) -> None:
     active.device().bind(rank, self.world_size)
-    if engine := multiprocessing.parent_process():
-        _after_exit(engine.sentinel, lambda: os._exit(1))
+    _exit_with_parent()
     original(self, rank, *args, **kwargs)
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
+import random
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang.pack import Original, pack
@@ -67,6 +69,20 @@ def merge_seeds(original: Original, self: Any, other: Any) -> None:
         unseeded = self if self.sampling_seed is None else other
         unseeded.sampling_seed = sampling.seeds_for([None] * len(unseeded), unseeded.device)
     original(self, other)
+
+
+@pack.wrap(
+    "sglang.srt.managers.tokenizer_manager:TokenizerManager._send_one_request",
+    versions="<1",
+    reason="The n samples of a request share its seed, and would all be the same.",
+)
+async def seed_each_sample(original: Original, self: Any, tokenized_obj: Any) -> Any:
+    shared = tokenized_obj.sampling_params
+    # The samples are sent in turn with one object, after a request for no tokens that caches the prompt.
+    if shared.n > 1 and shared.sampling_seed is not None and shared.max_new_tokens != 0:
+        tokenized_obj.sampling_params = copy.copy(shared)
+        shared.sampling_seed = random.Random(shared.sampling_seed).getrandbits(63)
+    return await original(self, tokenized_obj)
 
 
 @pack.build("sglang.srt.sampling.penalties:apply_scaling_penalties", versions=">=1", reason=_WHY_UNCOMPILED)

@@ -52,7 +52,22 @@ def start(settings: Settings, torch_npu: Path) -> None:
 
         _machines.append(assemble(settings, runtime, module.__version__))
 
+    register_post_import_hook(_hide_other_accelerator, "torch._C")
     register_post_import_hook(attach, "torch_npu")
+
+
+def _hide_other_accelerator(torch_c: Any) -> None:
+    """torch_npu refuses to load beside a CUDA build of torch, which is what PyPI has for x86-64."""
+    from wrapt import register_post_import_hook
+
+    real = torch_c._get_accelerator
+
+    def get_accelerator(*arguments: Any, **keywords: Any) -> Any:
+        found = real(*arguments, **keywords)
+        return sys.modules["torch"].device("cpu") if found.type == "cuda" else found
+
+    torch_c._get_accelerator = get_accelerator
+    register_post_import_hook(lambda _: setattr(torch_c, "_get_accelerator", real), "torch_npu")
 
 
 def counts_so_far() -> Counter[str]:

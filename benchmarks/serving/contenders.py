@@ -1,0 +1,161 @@
+"""Who runs, with which settings, and how one is measured."""
+
+import contextlib
+import os
+import random
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from tests.engines.harness.network import STAY_LOCAL
+from tests.engines.harness.processes import Remote, python_path
+
+OURS, VLLM_CPU, LLAMA_CPP = "vLLM on dlpatch", "vLLM's CPU backend", "llama.cpp"
+PEERS = (VLLM_CPU, LLAMA_CPP)
+PREFILL_TOKENS, DECODE_PROMPT = 512, 32
+WORKLOADS = ("prefill", "decode 1", "decode 16")
+# Both vLLMs get the same cache, so that their memory can be compared. It changes no speed.
+CACHE_BYTES = 512 << 20
+_TOKENS = range(1000, 40000)
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    environment: str
+    setting: str = ""
+    format: str = "hf"
+    options: dict = field(default_factory=dict)
+    variables: dict = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.setting})" if self.setting else self.name
+
+
+def _vllm_cpu(dtype: str, compiled: bool, one_process: bool) -> Contender:
+    # Left alone, it keeps a core free for its scheduler's process. In one process it computes on all.
+    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    options = {"dtype": dtype, "enforce_eager": not compiled, "kv_cache_memory_bytes": CACHE_BYTES}
+    options |= {"max_model_len": 2048, "gpu_memory_utilization": 0.1}
+    setting = f"{dtype}, {'compiled' if compiled else 'eager'}{', one process' if one_process else ''}"
+    return Contender(VLLM_CPU, "vllm-cpu", setting, "hf", options, variables if one_process else {})
+
+
+def everyone(threads: int) -> list[Contender]:
+    cache = {"kv_cache_memory_bytes": CACHE_BYTES}
+    return [
+        Contender(OURS, "vllm", options=cache),
+        Contender("lmdeploy on dlpatch", "lmdeploy"),
+        Contender("SGLang on dlpatch", "sglang"),
+        *(Contender(f"{OURS}, {kind.upper()}", "vllm", "", kind, cache) for kind in ("w8a8", "w4a16")),
+        _vllm_cpu("bfloat16", compiled=True, one_process=False),
+        *(
+            _vllm_cpu(dtype, compiled, True)
+            for dtype in ("bfloat16", "float32")
+            for compiled in (False, True)
+        ),
+        *(
+            Contender(
+                LLAMA_CPP,
+                "llama.cpp",
+                f"{dtype}{', flash attention' if flash else ''}",
+                f"{dtype}.gguf",
+                {"threads": threads, "flash_attention": flash},
+            )
+            for dtype in ("bf16", "f16")
+            for flash in (True, False)
+        ),
+    ]
+
+
+def _random_prompts(count: int, length: int) -> list[list[int]]:
+    """New each time, so that no prefix cache helps."""
+    return [random.choices(_TOKENS, k=length) for _ in range(count)]
+
+
+class Running:
+    """A contender's processes. They are suspended between turns, because idle engines spin."""
+
+    def __init__(self, contender: Contender, python: Path, model: Path) -> None:
+        self.contender = contender
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("OMP_")}
+        variables = inherited | STAY_LOCAL | contender.variables | {"PYTHONPATH": python_path()}
+        variables["PATH"] = f"{python.parent}{os.pathsep}{variables['PATH']}"
+        command = [str(python), "-m", "benchmarks.serving.worker"]
+        if contender.name not in PEERS:
+            command = [str(python), "-m", "dlpatch", "run", "--vendor", "cpu", "--", *command]
+        elif (intel_openmp := python.parents[1] / "lib/libiomp5.so").exists():
+            variables["LD_PRELOAD"] = str(intel_openmp)  # as vLLM's guide to its CPU backend asks
+        self._remote = Remote(command, variables)
+        distribution = "llama-cpp-python" if contender.name == LLAMA_CPP else contender.environment
+        try:
+            self.version = (
+                f"{distribution} {self._remote.call('start', distribution, str(model), contender.options)}"
+            )
+            for batch in (1, 16):
+                self._seconds(_random_prompts(batch, DECODE_PROMPT), 4)
+        except BaseException:
+            self.close()
+            raise
+        self._each_process("suspend")
+
+    def close(self) -> None:
+        self._remote.close()
+
+    def _each_process(self, action: str) -> None:
+        for process in self._remote.family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                getattr(process, action)()
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        self._each_process("resume")
+        self._seconds(_random_prompts(1, DECODE_PROMPT), 2)
+        yield
+        self._each_process("suspend")
+
+    def _seconds(self, prompts: list[list[int]], count: int) -> float:
+        return self._remote.call("generate", prompts, count)[0]
+
+    def rates(self, steps: int) -> dict[str, float]:
+        """Tokens a second in each workload. Decode is what `steps` more tokens add to a request's time."""
+        with self._turn():
+            rates = {
+                "prefill": PREFILL_TOKENS
+                / min(self._seconds(_random_prompts(1, PREFILL_TOKENS), 1) for _ in "ab")
+            }
+            for batch in (1, 16):
+                short, long = (
+                    self._seconds(_random_prompts(batch, DECODE_PROMPT), n) for n in (1, 1 + steps)
+                )
+                rates[f"decode {batch}"] = batch * steps / (long - short)
+        return rates
+
+    def answer(self, prompt: list[int], count: int) -> list[int]:
+        with self._turn():
+            return self._remote.call("generate", [prompt], count)[1][0]
+
+    def resident_bytes(self) -> int:
+        """Of all its processes, with shared pages counted once."""
+        return sum(process.memory_full_info().pss for process in self._remote.family())
+
+    def at_context(self, length: int, steps: int) -> dict[str, float]:
+        """Seconds a decoded token, and how far the prefill raised any process's resident memory."""
+        prompts, family = _random_prompts(1, length - steps - 1), self._remote.family()
+        with self._turn():
+            for process in family:
+                Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak
+            before = [_peak_bytes(process) for process in family]
+            self._seconds(prompts, 1)
+            growth = max(_peak_bytes(process) - start for process, start in zip(family, before, strict=True))
+            # The prefix cache now holds the prompt.
+            short, long = (min(self._seconds(prompts, count) for _ in "abc") for count in (1, 1 + steps))
+        return {"context": length, "seconds": (long - short) / steps, "growth": growth}
+
+
+def _peak_bytes(process: psutil.Process) -> int:
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])

@@ -1,0 +1,1 @@
+"""Prefill/decode disaggregation over TCP."""

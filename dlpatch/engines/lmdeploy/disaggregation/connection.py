@@ -1,0 +1,170 @@
+"""An engine's end of disaggregation: the handshake, holding a prefill's cache, and fetching one."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import Any
+from urllib.parse import urlparse
+
+import numpy as np
+import torch
+from lmdeploy.pytorch.disagg.conn import protocol
+
+from dlpatch.core.errors import ConfigurationError
+from dlpatch.engines.lmdeploy.disaggregation.transport import Blocks, CacheServer, Peer, TransferError, pull
+from dlpatch.engines.lmdeploy.refusals import refuse
+from dlpatch.vendors import active
+
+__all__ = ["TcpConnection"]
+
+logger = logging.getLogger("dlpatch")
+
+#: Seconds for which a prefill's cache is held when nobody fetches or frees it.
+HOLD_SECONDS = 60.0
+_ADDRESS_VARIABLE = "DLPATCH_TRANSPORT_ADDRESS"
+
+
+def _digest(prompt: Sequence[int]) -> bytes:
+    return hashlib.sha256(np.asarray(prompt, "<i8").tobytes()).digest()
+
+
+def _listening_address() -> tuple[str, int]:
+    text = os.environ.get(_ADDRESS_VARIABLE, "").strip() or "127.0.0.1"
+    try:
+        address = urlparse(f"//{text}")
+        return address.hostname or "127.0.0.1", address.port or 0
+    except ValueError:
+        raise ConfigurationError(f"{_ADDRESS_VARIABLE}={text} is not HOST or HOST:PORT.") from None
+
+
+class TcpConnection:
+    """Stands for lmdeploy's `EngineP2PConnection`, whose backends want RDMA and raw device addresses."""
+
+    def __init__(self, engine: Any) -> None:
+        self.engine = engine
+        self._peers: dict[str, Peer] = {}
+        self._server: CacheServer | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        if engine.engine_config.role.name == "Prefill":
+            self._server = CacheServer(*_listening_address(), self._cache, self)
+
+    @cached_property
+    def _cache(self) -> Blocks:
+        layers = self.engine.executor.model_agent.cache_engine.gpu_cache
+        return Blocks(part for layer in layers for c in layer for part in getattr(c, "latent_parts", [c]))
+
+    def _layout(self) -> list[str]:
+        return [active.limits().cache_layout, *self._cache.layout()]
+
+    def p2p_initialize(self, init_request: Any) -> Any:
+        if init_request.protocol.name != "TCP":
+            what = f"the migration protocol {init_request.protocol.name}"
+            raise refuse(what, "Start the proxy with --migration-protocol TCP.")
+        offer: dict[str, Any] = {"layout": self._layout()}
+        if self._server:
+            peer = self._server.invite(init_request.remote_engine_id)
+            if peer.host in ("0.0.0.0", "::"):
+                peer = replace(peer, host=urlparse(init_request.local_engine_id).hostname)
+            offer["peer"] = asdict(peer)
+        endpoint = {"protocol": init_request.protocol, "endpoint_info": json.dumps(offer)}
+        return protocol.DistServeInitResponse(
+            status=protocol.DistServeConnectionStatus.SUCCESS,
+            engine_endpoint_info={"zmq_address": ""},
+            kvtransfer_endpoint_info=[endpoint],
+        )
+
+    def p2p_connect(self, conn_request: Any) -> Any:
+        offer = json.loads(conn_request.remote_kvtransfer_endpoint_info[0].endpoint_info)
+        if offer["layout"] != self._layout():
+            raise ConfigurationError(
+                f"The cache of {conn_request.remote_engine_id} has blocks of {offer['layout'][:3]}, and "
+                f"this one of {self._layout()[:3]}. "
+                "Give both nodes the same model, dtype, block size and vendor."
+            )
+        if "peer" in offer:
+            self._peers[conn_request.remote_engine_id] = Peer(**offer["peer"])
+        return protocol.DistServeConnectionResponse(status=protocol.DistServeConnectionStatus.SUCCESS)
+
+    def p2p_drop_connect(self, drop_conn_request: Any) -> dict[str, bool]:
+        self._peers.pop(drop_conn_request.remote_engine_id, None)
+        if self._server:
+            self._server.forget(drop_conn_request.remote_engine_id)
+        return {"success": True}
+
+    def held_sequence(self, session: int) -> Any:
+        found = self.engine.scheduler.sessions.get(session)
+        sequences = list(found.sequences.values()) if found else []
+        return next((seq for seq in sequences if seq.status.name == "TO_BE_MIGRATED"), None)
+
+    def hold(self, session: int) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._loop.call_later(HOLD_SECONDS, self._end, session)
+
+    def holds(self, session: int, digest: bytes, blocks: Sequence[int]) -> bool:
+        seq = self.held_sequence(session)
+        return (
+            seq is not None
+            and digest == _digest(seq.all_ids[: seq.num_history_ids])
+            and list(blocks) == self._block_table(seq)
+        )
+
+    def release(self, session: int) -> None:
+        if self._loop:
+            self._loop.call_soon_threadsafe(self._end, session)
+
+    def _end(self, session: int) -> None:
+        if self.held_sequence(session) is not None:
+            self.engine.end_session(session)
+
+    def _block_table(self, seq: Any) -> list[int]:
+        return list(self.engine.scheduler.block_manager.get_block_table(seq).tolist())
+
+    async def fetch(self, seq: Any) -> None:
+        """Gives `seq` all of its prompt but the last token as history, or none if the transfer fails.
+
+        This node thus samples every token, and stop words, grammars and logprobs need no second path.
+        """
+        if seq.status.name != "MIGRATION_READY":
+            return
+        allocator = self.engine.scheduler.block_manager.allocator
+        # A request that is cancelled meanwhile must not pass its blocks on while they are written.
+        pinned = seq.logical_blocks.get_real_blocks().copy()
+        allocator.add_ref_count(pinned, 1)
+        try:
+            if not seq.migration_request.is_dummy_prefill:
+                await self._copy(seq.migration_request, _digest(seq.all_ids), self._block_table(seq))
+            if seq.status.name == "MIGRATION_READY":
+                seq.set_step(seq.num_all_ids - 1)
+        except OSError as error:
+            source = seq.migration_request.remote_engine_id
+            logger.warning(
+                "session %s prefills here, as no cache came from %s: %s", seq.session_id, source, error
+            )
+        finally:
+            allocator.free(pinned)
+
+    async def _copy(self, request: Any, digest: bytes, blocks: list[int]) -> None:
+        peer, cache, theirs = self._peers.get(request.remote_engine_id), self._cache, request.remote_block_ids
+        if peer is None:
+            raise TransferError("there was no handshake with it")
+        if len(theirs) != len(blocks):
+            raise TransferError(f"it offers {len(theirs)} blocks, and the prompt has {len(blocks)}")
+        if not all(0 <= number < 2**63 for number in (request.remote_session_id, *theirs)):
+            raise TransferError("the request names no session or blocks of it")
+        staged = cache if cache.on_host else cache.staging(len(blocks))
+        memory = staged.in_place(blocks if cache.on_host else range(len(blocks)))
+        await asyncio.to_thread(pull, peer, request.remote_session_id, digest, theirs, memory)
+        if not cache.on_host:
+            # Between steps and in their thread, because a copy from another would break a graph's capture.
+            index = torch.tensor(blocks).to(cache.regions[0].device)
+            for region, arrived in zip(cache.regions, staged.regions, strict=True):
+                with torch.inference_mode():
+                    region.index_copy_(0, index, arrived.to(region.device))
+                await asyncio.sleep(0)

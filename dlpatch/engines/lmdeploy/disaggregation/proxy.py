@@ -1,0 +1,48 @@
+"""What the proxy does when a node fails or a client leaves."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any
+
+__all__ = ["error_in", "free_prefill"]
+
+_FREE_SECONDS = 10
+# The loop keeps only weak references to its tasks.
+_freeing: set[asyncio.Task[None]] = set()
+
+
+def error_in(answer: str | bytes, node_url: str) -> tuple[int, dict[str, Any]] | None:
+    """The status and OpenAI error for a node's answer, unless that is a completion."""
+    try:
+        body = dict(json.loads(answer))
+    except (TypeError, ValueError):
+        body = {}
+    if "choices" in body:
+        return None
+    error = body["error"] if isinstance(body.get("error"), dict) else body
+    status = error["code"] if error.get("code") in range(400, 600) else HTTPStatus.BAD_GATEWAY
+    message = error.get("message") or f"The node {node_url} did not answer."
+    return int(status), {"message": message, "type": error.get("type", "server_error"), "code": int(status)}
+
+
+def free_prefill(request: dict[str, Any]) -> None:
+    """In the background, for a request whose decode node may not have fetched the cache."""
+    migration = request.get("migration_request")
+    if migration and not migration["is_dummy_prefill"]:
+        task = asyncio.create_task(_free(migration["remote_engine_id"], migration["remote_session_id"]))
+        _freeing.add(task)
+        task.add_done_callback(_freeing.discard)
+
+
+async def _free(node_url: str, session: int) -> None:
+    import aiohttp
+
+    body = {"remote_engine_id": node_url, "remote_session_id": session}
+    # A node that misses this frees the cache by itself, later.
+    with suppress(aiohttp.ClientError, asyncio.TimeoutError):
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_FREE_SECONDS)) as client:
+            await client.post(f"{node_url}/distserve/free_cache", json=body)

@@ -1,0 +1,106 @@
+"""Prefill/decode disaggregation: the proxy."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Callable
+from http import HTTPStatus
+from typing import Any
+
+from dlpatch.engines.lmdeploy.disaggregation.proxy import error_in, free_prefill
+from dlpatch.engines.lmdeploy.pack import pack
+
+_MANAGER = "lmdeploy.serve.proxy.proxy:NodeManager"
+_POOL = "lmdeploy.pytorch.disagg.conn.proxy_conn:PDConnectionPool"
+_FAILURES = "The proxy passes a node's failure on, and frees what the request held."
+
+
+@pack.wrap(
+    "lmdeploy.cli.serve:SubCliServe.add_parser_proxy",
+    reason="--migration-protocol leaves out TCP, which the engine's enum has.",
+    remove_when="It offers TCP.",
+)
+def offer_tcp(original: Callable[[], None]) -> None:
+    from lmdeploy.cli.serve import SubCliServe
+
+    original()
+    option = SubCliServe.subparsers.choices["proxy"]._option_string_actions["--migration-protocol"]
+    option.choices = [*option.choices, "TCP"]
+
+
+@pack.wrap(
+    f"{_MANAGER}.generate",
+    reason="A node's error or death becomes an answer with status 200, or a 500 that leaves the counts "
+    "wrong. A prefill whose token is a stop token fails too.",
+    remove_when=_FAILURES,
+)
+async def report_node_errors(
+    original: Callable[..., Any], self: Any, request: dict[str, Any], node_url: str, endpoint: str
+) -> Any:
+    from fastapi import HTTPException
+
+    if request.get("with_cache"):
+        # The decode node samples every token, so this one only has to exist.
+        request = request | {"ignore_eos": True, "response_format": None}
+    start = time.time()
+    answer = await original(self, request, node_url, endpoint)
+    if failure := error_in(answer, node_url):
+        self.post_call(node_url, start)
+        free_prefill(request)
+        raise HTTPException(*failure)
+    return answer
+
+
+@pack.wrap(
+    f"{_MANAGER}.stream_generate",
+    reason="A node's error or death ends the stream with a line that clients skip: the answer looks whole.",
+    remove_when=_FAILURES,
+)
+async def report_stream_errors(
+    original: Callable[..., Any], self: Any, request: dict[str, Any], node_url: str, endpoint: str
+) -> AsyncIterator[bytes]:
+    has_answered = False
+    try:
+        async for line in original(self, request, node_url, endpoint):
+            if not line.startswith(b"data:") and (failure := error_in(line, node_url)):
+                line = f"data: {json.dumps({'error': failure[1]})}\n\n".encode()
+            else:
+                has_answered = True
+            yield line
+    finally:
+        if not has_answered:
+            free_prefill(request)
+
+
+@pack.wrap(
+    f"{_POOL}.connect",
+    reason="Requests that meet during a handshake can wait for ever, and a failed one is a bare 500.",
+    remove_when="Handshakes of one pair of nodes are serialised.",
+)
+async def one_handshake_at_a_time(original: Callable[..., Any], self: Any, conn_req: Any) -> None:
+    from fastapi import HTTPException
+
+    locks = vars(self).setdefault("_dlpatch_locks", {})
+    async with locks.setdefault((conn_req.p_url, conn_req.d_url), asyncio.Lock()):
+        try:
+            await original(self, conn_req)
+        except TimeoutError as error:
+            message = (
+                f"{conn_req.p_url} and {conn_req.d_url} did not connect over {conn_req.protocol.name}; "
+                "their logs say why. Nodes under dlpatch need --migration-protocol TCP."
+            )
+            raise HTTPException(HTTPStatus.BAD_GATEWAY, {"message": message}) from error
+
+
+@pack.wrap(
+    f"{_POOL}.dereg_instance",
+    reason="The links of a prefill node outlive it, so it gets no new handshake when it is back.",
+    remove_when="They are dropped like a decode node's.",
+)
+def forget_links(original: Callable[[Any, str], None], self: Any, endpoint: str) -> None:
+    original(self, endpoint)
+    for table in (self.pool, self.migration_session_shelf):
+        for link in [link for link in table if endpoint in link]:
+            del table[link]
