@@ -41,7 +41,7 @@ def install_engine(session: nox.Session, request: str, *options: str) -> None:
 def run_row(session: nox.Session, row: Row, *selection: str) -> None:
     torch = ["--torch", row.torch] if row.torch else []
     install_engine(session, f"{row.engine}=={row.version}", "--vendor", row.vendor, *torch)
-    session.install(*ENGINE_TEST_TOOLS)
+    session.install(*ENGINE_TEST_TOOLS, *row.test_packages)
     target = [
         "--engine",
         row.engine,

@@ -101,7 +101,8 @@ def tables(results: dict) -> str:
     versions = dict.fromkeys(entry["version"] for entry in models["small"]["contenders"].values())
     parts = [
         f"{about['processor']}, {about['threads']} cores, kernels on `{about['isa']}`. Its limits: "
-        f"{about['flops'] / 1e9:.0f} GFLOP/s and {about['bytes'] / 1e9:.0f} GB/s. Versions: {', '.join(versions)}."
+        f"{about['flops'] / 1e9:.0f} GFLOP/s and {about['bytes'] / 1e9:.0f} GB/s. "
+        f"Versions: {', '.join(versions)}."
     ]
     for model, each in models.items():
         parts += _speed(model, each)

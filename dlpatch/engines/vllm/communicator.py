@@ -41,7 +41,8 @@ class Communicator(DeviceCommunicatorBase):
     def combine(self, hidden_states: Tensor, is_sequence_parallel: bool = False) -> Tensor:
         """Sums the ranks' results, and returns this rank's tokens."""
         own = _tokens_by_rank()[self.rank_in_group]
-        return self.all_reduce(hidden_states).split(_rows_by_rank())[self.rank_in_group][:own]
+        rows: Tensor = self.all_reduce(hidden_states).split(_rows_by_rank())[self.rank_in_group]
+        return rows[:own]
 
     def _gather(self, rows: Tensor, counts: list[int]) -> Tensor:
         gathered = rows.new_empty(sum(counts), *rows.shape[1:])

@@ -33,7 +33,8 @@ class Drafter:
 
     def propose(self, parts: list[Part], hidden: Tensor) -> DraftTokenIds:
         """Call it after the sequences have taken this step's tokens. Prefills only fill the layer's cache."""
-        shifted, rows = [], []
+        shifted: list[Part] = []
+        rows: list[int] = []
         for part in parts:
             # This leaves out the rows of rejected drafts.
             following = part.sequence.tokens[part.start + 1 : part.start + 1 + len(part.tokens)]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed.parallel_state import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.utils.torch_utils import set_random_seed
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
 
 class Worker(WorkerBase):
     model_runner: Runner
+    local_rank: int
 
     def init_device(self) -> None:
         parallel = self.parallel_config
@@ -45,7 +45,7 @@ class Worker(WorkerBase):
         with set_current_vllm_config(self.vllm_config):
             self.model_runner = Runner(self.vllm_config)
 
-    def get_model(self) -> torch.nn.Module:
+    def get_model(self) -> Any:
         return self.model_runner.model
 
     def get_supported_tasks(self) -> tuple[str, ...]:

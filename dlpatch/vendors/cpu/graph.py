@@ -68,7 +68,7 @@ class _Recorder(TorchDispatchMode):
     """Runs a step, and notes each launch and each torch op that computes something."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.pool = Pool()
         self.steps: list[bytes | _TorchCall] = []
         self.kept: dict[int, torch.UntypedStorage] = {}

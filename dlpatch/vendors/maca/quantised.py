@@ -33,7 +33,7 @@ class W8A8Linear(contracts.W8A8Linear):
 
 def _as_awq(levels: Tensor) -> Tensor:
     """uint8 [out, n] as int32 [n, out / 8]. A word holds outputs 0, 2, 4, 6, 1, 3, 5, 7, lowest first."""
-    nibbles = levels.t().unflatten(1, (-1, 4, 2)).transpose(2, 3).flatten(1)
+    nibbles: Tensor = levels.t().unflatten(1, (-1, 4, 2)).transpose(2, 3).flatten(1)
     return (nibbles[:, 0::2] + nibbles[:, 1::2] * 16).contiguous().view(torch.int32)
 
 

@@ -6,6 +6,8 @@ import os
 import sys
 from contextlib import contextmanager
 
+import pytest
+
 from tests.engines.harness.processes import PATIENCE, Remote, answer_calls
 
 
@@ -25,7 +27,10 @@ class Scenarios:
     def run(self, name, *arguments):
         importlib.import_module("dlpatch")
         module, function = name.split(".")
-        return getattr(importlib.import_module(f"{__package__}.{module}"), function)(*arguments)
+        try:
+            return getattr(importlib.import_module(f"{__package__}.{module}"), function)(*arguments)
+        except (SystemExit, pytest.fail.Exception) as failure:  # neither may end the later scenarios
+            raise AssertionError(str(failure)) from failure
 
     def run_afresh(self, name, variables):
         """In a fork, which is spared the slow imports. Returns the exit status."""

@@ -8,6 +8,7 @@ import multiprocessing
 import threading
 import time
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import lmdeploy
 import pytest
@@ -113,7 +114,7 @@ def options_are_refused_by_name():
         "quantised KV cache": {"quant_policy": 8},
         "expert parallelism": {"ep": 2},
         "speculative decoding": {"speculation": SpeculativeConfig(method="eagle")},
-        "disaggregation": {"role": EngineRole.Prefill},
+        "disaggregation with several ranks": {"role": EngineRole.Prefill, "tp": 2},
         "Ray executor on cpu": {"distributed_executor_backend": "ray"},
         "needs 4096 devices": {"tp": 4096},
         "device_type='camb', but dlpatch drives the vendor 'cpu'": {"device_type": "camb"},
@@ -176,6 +177,37 @@ def torch_is_as_it_was():
         answer(engine)
         assert state() == before
     assert state() == before and torch.cuda.is_available() != no_gpu
+
+
+def greedy_sampling_avoids_torchs_argmax():
+    def refuse(*arguments, **options):
+        raise SystemExit("torch's argmax ran")
+
+    from lmdeploy.pytorch.engine.logits_process import FusedLogitsProcessor, SamplingInputs
+
+    logits = torch.tensor([[0.0, 3.0, 3.0], [5.0, 1.0, 2.0]])
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr(torch.Tensor, "argmax", refuse)
+        assert FusedLogitsProcessor(SamplingInputs(max_top_k=1)).sampling(logits).tolist() == [1, 0]
+
+
+def the_vision_tower_takes_the_configs_activation():
+    from lmdeploy.pytorch.models.qwen2_vl import VisionMlp
+
+    config = SimpleNamespace(embed_dim=32, mlp_ratio=2, hidden_act="quick_gelu")
+    x = torch.linspace(-3, 3, 7)
+    torch.testing.assert_close(VisionMlp(config, torch.float32, "cpu").act(x), x * (1.702 * x).sigmoid())
+
+
+def the_engine_process_survives_its_handshake():
+    """It must get as far as loading the model, though the manager has gone as soon as it was notified."""
+    from lmdeploy.pytorch.engine.mp_engine.zmq_engine import ZMQMPEngine
+
+    with multiprocessing.get_context("spawn").Manager() as manager:
+        condition = manager.Condition()
+        condition.notify = manager.shutdown
+        with pytest.raises(dlpatch.DlpatchError, match="expert parallelism"):
+            ZMQMPEngine._mp_proc({}, condition, checkpoint("qwen2"), lmdeploy.PytorchEngineConfig(ep=2))
 
 
 def a_rank_keeps_running_at_the_barrier():

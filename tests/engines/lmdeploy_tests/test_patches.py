@@ -8,6 +8,7 @@ from tests.engines.harness.protocol import Options
 
 from .child import scenario_runner
 from .driver import before
+from .test_ray import RAY_PATCHES
 
 pytestmark = pytest.mark.vendor("cpu")
 
@@ -37,6 +38,24 @@ SCENARIOS = {
     "top_k_within_vocabulary": "top_k_may_exceed_the_vocabulary",
     "penalise_newest_token": "the_newest_token_is_penalised",
     "receive_off_the_loop": "a_rank_keeps_running_at_the_barrier",
+    "finish_handshake": "the_engine_process_survives_its_handshake",
+    "fast_greedy_sampling": "greedy_sampling_avoids_torchs_argmax",
+    "vision_activation": "the_vision_tower_takes_the_configs_activation",
+}
+OF_DISAGGREGATION = {
+    "tcp_connection": "a_prefill_is_held_for_a_limited_time",
+    "hold_prefilled_cache": "a_prefill_is_held_for_a_limited_time",
+    "fetch_caches": "a_failed_transfer_prefills_on_the_decode_node",
+    "clear_migration_event": "a_failed_transfer_prefills_on_the_decode_node",
+    **dict.fromkeys(("note_session", "chat_session_id", "completion_session_id"), "ids_name_the_session"),
+    "offer_tcp": "the_proxy_offers_tcp",
+    "report_node_errors": "a_dead_node_is_an_error",
+    "report_stream_errors": "a_dead_node_is_an_error_in_a_stream",
+    "one_handshake_at_a_time": "failed_handshakes_all_end",
+    "forget_links": "a_prefill_node_takes_its_links_with_it",
+}
+SCENARIOS = {patch: f"scenarios.{name}" for patch, name in SCENARIOS.items()} | {
+    patch: f"disaggregation_scenarios.{name}" for patch, name in OF_DISAGGREGATION.items()
 }
 # The endpoint and option whose check in the shared suite needs the patch.
 SERVED = {
@@ -47,15 +66,13 @@ SERVED = {
     "refuse_ignored_fields_and_penalties": ("chat", "frequency_penalty"),
 }
 IN_OTHER_FILES = {
-    *("start_rank", "stop_with_lost_rank"),  # test_ranks.py
-    *(
-        "vendor_ray_resource",
-        "order_ray_workers",
-        "bind_ray_worker",
-        "first_collective_on_device",
-    ),  # test_ray.py
+    *("start_rank", "stop_with_lost_rank", "exit_with_server"),  # test_ranks.py
+    *RAY_PATCHES,
 }
-ONLY_SOME_RELEASES = {"images_may_be_float32": "0.14"}
+ONLY_SOME_RELEASES = {
+    "scenarios.images_may_be_float32": "0.14",
+    "disaggregation_scenarios.ids_name_the_session": "0.15",
+}
 
 
 @pytest.fixture(scope="module")
@@ -83,12 +100,12 @@ def test_every_patch_has_a_test(in_force):
             for name in dict.fromkeys(SCENARIOS.values())
             if not before(ONLY_SOME_RELEASES.get(name, "0"))
         ),
-        "torch_is_as_it_was",
-        "a_missing_op_is_refused_by_name",
+        "scenarios.torch_is_as_it_was",
+        "scenarios.a_missing_op_is_refused_by_name",
     ],
 )
 def test_with_the_patches(child, scenario):
-    child.call("run", f"scenarios.{scenario}")
+    child.call("run", scenario)
 
 
 @pytest.mark.long
@@ -96,7 +113,7 @@ def test_each_scenario_fails_without_its_patch(target, in_force):
     with scenario_runner(target) as forks:
         assert forks.call("run_afresh", "scenarios.generates", {}) == 0, forks.output()
         statuses = {
-            patch: forks.call("run_afresh", f"scenarios.{scenario}", {"DLPATCH_DISABLE": f"lmdeploy.{patch}"})
+            patch: forks.call("run_afresh", scenario, {"DLPATCH_DISABLE": f"lmdeploy.{patch}"})
             for patch, scenario in SCENARIOS.items()
             if patch in in_force
         }

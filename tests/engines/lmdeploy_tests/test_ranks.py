@@ -34,3 +34,15 @@ def test_a_killed_process_takes_the_others_with_it(target, victim, patch, patche
         engine.child.family()
         (engine.child.process if victim == "engine" else ranks[1]).kill()
         assert (ranks[0] not in engine.child.survivors(PATIENCE)) == patched
+
+
+@pytest.mark.parametrize("patched", [True, False])
+def test_a_killed_server_takes_its_engine_with_it(target, patched):
+    environment = {} if patched else {"DLPATCH_DISABLE": "lmdeploy.exit_with_server"}
+    with target.serve(
+        situations.small_options(target, "qwen2", "float32", environment=environment)
+    ) as server:
+        engine = psutil.Process(*server.seen.ranks())
+        server.child.family()
+        server.child.process.kill()
+        assert (engine not in server.child.survivors(PATIENCE if patched else 5)) == patched

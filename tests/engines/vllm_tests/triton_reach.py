@@ -4,12 +4,15 @@ A kernel counts as reachable if a function that ran names it, whether or not tha
 """
 
 import ast
+import re
 import sys
 from functools import cache
 from pathlib import Path
 
 #: The parts of vLLM that a worker's runner and sampler are made of.
 RUNNER_FOLDERS = ("v1/worker", "v1/sample", "v1/spec_decode", "v1/structured_output")
+#: The decorator of a kernel, or of a function that stands for one.
+_LAUNCHES = re.compile(r"triton\.jit|triton_kernel_dispatcher")
 
 
 def runner_kernels(llm):
@@ -61,7 +64,7 @@ def _kernels(path):
     if "triton.jit" not in path.read_text():
         return set()
     functions = [node for node in ast.walk(_tree(path)) if isinstance(node, ast.FunctionDef)]
-    return {f.name for f in functions if any("triton.jit" in ast.unparse(d) for d in f.decorator_list)}
+    return {f.name for f in functions if any(_LAUNCHES.search(ast.unparse(d)) for d in f.decorator_list)}
 
 
 def _tree(path):

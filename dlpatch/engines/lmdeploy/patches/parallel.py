@@ -9,6 +9,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -18,6 +19,7 @@ from dlpatch.vendors import active
 logger = logging.getLogger("dlpatch")
 
 _EXECUTOR = "lmdeploy.pytorch.engine.executor.mp_executor"
+_ENGINE_PROCESS = "lmdeploy.pytorch.engine.mp_engine.zmq_engine:ZMQMPEngine._mp_proc"
 _DEPRECATED = "lmdeploy removes the mp executor."
 
 
@@ -34,14 +36,40 @@ def _exit_with_parent() -> None:
         _after_exit(parent.sentinel, lambda: os._exit(1))
 
 
+class _Handshake:
+    """A manager's condition whose release may find the manager gone."""
+
+    def __init__(self, condition: Any) -> None:
+        self.notify, self._condition = condition.notify, condition
+
+    def __enter__(self) -> None:
+        self._condition.acquire()
+
+    def __exit__(self, *error: object) -> None:
+        with suppress(EOFError, ConnectionError):
+            self._condition.release()
+
+
 @pack.wrap(
-    "lmdeploy.pytorch.engine.mp_engine.zmq_rpc:AsyncRPCServer.__init__",
+    _ENGINE_PROCESS,
+    reason="The server shuts their manager down as soon as it has the engine's port. On a busy machine the "
+    "engine then gets no reply to releasing the lock, and dies.",
+    remove_when="The manager outlives the handshake.",
+)
+def finish_handshake(
+    original: Callable[..., None], shared_dict: Any, condition: Any, *args: Any, **kwargs: Any
+) -> None:
+    original(shared_dict, _Handshake(condition), *args, **kwargs)
+
+
+@pack.wrap(
+    _ENGINE_PROCESS,
     reason="A server's engine process outlives a server that is killed, and keeps the device.",
     remove_when="It watches its parent.",
 )
-def exit_with_server(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def exit_with_server(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     _exit_with_parent()
-    original(self, *args, **kwargs)
+    original(*args, **kwargs)
 
 
 @pack.wrap(

@@ -121,7 +121,7 @@ class NpuExperts(Experts):
         ends = ends.long()
         outputs = _grouped_linear(self._gate(_grouped_linear(rows, gate_up, ends)), down, ends)
         if "npu_moe_finalize_routing" not in chip().ops:
-            by_token = outputs.index_select(0, places).unflatten(0, ids.shape)
+            by_token: Tensor = outputs.index_select(0, places).unflatten(0, ids.shape)
             return (by_token.float() * weights[..., None]).sum(1).to(x.dtype)
         total: Tensor = torch_npu.npu_moe_finalize_routing(
             outputs, None, None, None, weights.to(x.dtype), places, None, drop_pad_mode=_PLACES_BY_TOKEN

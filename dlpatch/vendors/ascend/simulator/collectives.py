@@ -76,7 +76,7 @@ class Collectives:
         _write_text(root_info, os.path.join(tempfile.gettempdir(), f"dlpatch-hccl-{uuid.uuid4().hex}"))
 
     def _init(self, ranks: int, root_info: int, rank: int, result: int) -> None:
-        store = distributed.FileStore(os.fsdecode(ctypes.string_at(root_info)), ranks)
+        store = torch._C._distributed_c10d.FileStore(os.fsdecode(ctypes.string_at(root_info)), ranks)
         gloo: Any = distributed.ProcessGroupGloo
         options = gloo._Options()
         options._timeout = _TIMEOUT
