@@ -76,7 +76,9 @@ def test_it_installs_the_engine_beside_a_cpu_torch(shop, python, name):
 
 def test_a_torch_that_is_there_is_kept_with_a_warning_if_untried(shop, python):
     with_torch(python, "2.1.0+own")
+    write_wheel(shop.wheels, "torchvision", "0.16.0", {})
     done = install(shop, python, "lmdeploy", **tool(shop, python, "uv"))
+    assert installed(python)["torchvision"] == "0.16.0"
     assert (done.returncode, installed(python)["torch"]) == (0, "2.1.0+own"), done.stderr
     assert f"has not been tried with torch 2.1.0+own (tried: {TORCH}" in done.stderr
 

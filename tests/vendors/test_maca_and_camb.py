@@ -18,7 +18,11 @@ both_vendors = pytest.mark.parametrize("vendor", ["maca", "camb"])
 
 def python(*arguments, path=(), **variables):
     environment = {name: value for name, value in os.environ.items() if "VISIBLE_DEVICES" not in name}
-    environment |= {"PYTHONPATH": os.pathsep.join(map(str, [*path, ROOT])), **variables}
+    environment |= {
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join(map(str, [*path, ROOT])),
+        **variables,
+    }
     return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parents[3]
-PATIENCE = 900  # seconds; only a hang on a busy machine takes this long
+PATIENCE = 300  # seconds; only a hang on a busy machine takes this long
 
 
 class EngineError(Exception):

@@ -56,6 +56,12 @@ def a_prefill_is_held_for_a_limited_time():
             time.sleep(0.1)
 
 
+def a_prefill_node_finishes_a_long_prompt():
+    role = {"role": EngineRole.Prefill}
+    with started(checkpoint("qwen2"), chunk_tokens=16, engine_arguments=role) as pipeline:
+        assert list(ask(pipeline, 1)[0].token_ids) == reference.greedy(checkpoint("qwen2"), PROMPT, 1)
+
+
 def a_failed_transfer_prefills_on_the_decode_node():
     migration = MigrationRequest(
         protocol=MigrationProtocol.TCP,

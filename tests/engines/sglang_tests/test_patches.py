@@ -6,7 +6,6 @@ import sys
 import pytest
 
 from ..harness.processes import EngineError
-from . import patch_checks
 from .patch_list import selected_patches
 
 pytestmark = pytest.mark.vendor("cpu")
@@ -26,14 +25,21 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("name", [pytest.param(name, marks=slow.get(name, [])) for name in names])
 
 
-def test_the_check_passes_with_the_patch(bench, name):
-    bench(getattr(patch_checks, name))
+@pytest.fixture
+def check(name):
+    # It imports torch, which this process cannot do beside torch_npu.
+    from . import patch_checks
+
+    return getattr(patch_checks, name)
 
 
-def test_the_check_fails_without_it(bench, name):
+def test_the_check_passes_with_the_patch(bench, check):
+    bench(check)
+
+
+def test_the_check_fails_without_it(bench, name, check):
     if name == "torchvision_schemas" and torchvision_loads_its_operators():
         pytest.skip("this torchvision fits this torch")
-    check = getattr(patch_checks, name)
     with pytest.raises(EngineError) as failure:
         bench(check, DLPATCH_DISABLE=f"sglang.{name}")
     assert f"in {check.__name__}\n" in str(failure.value).partition("--- the end of its output")[0]

@@ -54,6 +54,19 @@ async def clear_migration_event(original: Callable[[Any], Any], self: Any) -> No
 
 
 @pack.wrap(
+    "lmdeploy.pytorch.engine.inputs_maker:InputsMakerAsync.update_running_seqs",
+    versions=">=0.12",
+    reason="A prefill node never moves past the first chunk of a long prompt, and computes it for ever.",
+    remove_when="It advances the chunker in every role.",
+)
+def advance_prefill_chunks(original: Callable[..., None], self: Any, running: list[Any], inputs: Any) -> None:
+    original(self, running, inputs)
+    chunker = self.long_context_chunker
+    if self.config.role.name == "Prefill" and chunker.enabled() and inputs is not None and inputs.is_chunk:
+        chunker.update_step(inputs)
+
+
+@pack.wrap(
     "lmdeploy.pytorch.engine.engine:Engine._on_end_session",
     reason="A finished prefill can be evicted before it is fetched, or else is kept for ever; a cancelled "
     "one ends the engine.",

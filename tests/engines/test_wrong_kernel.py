@@ -1,0 +1,38 @@
+"""Finding a planted fault inside a real engine, with DLPATCH_COMPARE and DLPATCH_REFERENCE."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.engines.harness import situations
+from tests.engines.harness.processes import python_path
+from tests.engines.harness.target import Target
+from tests.kernels import faulty_vendor
+
+pytestmark = [pytest.mark.long, pytest.mark.vendor("cpu")]
+
+
+def test_the_fault_is_named_saved_replayed_and_avoided(target, tmp_path):
+    """The vendor's linear kernel drops the bias, which in Qwen2 only the attention's projection has."""
+    faulty_vendor.install(tmp_path)
+    faulty, installed = Target(target.engine, "faulty"), {"PYTHONPATH": python_path(tmp_path)}
+
+    def started(**switch):
+        return faulty.offline(
+            situations.small_options(faulty, "qwen2", "float32", environment=installed | switch)
+        )
+
+    with started(DLPATCH_COMPARE=str(tmp_path / "calls")) as engine:
+        with pytest.raises(AssertionError):
+            situations.alone(engine)
+        (report,) = re.findall(r"\w+ parts from the reference in \S+", engine.child.output())
+    assert re.fullmatch(r"linear .* in \S*layers\.0\.self_attn\.qkv_proj", report)
+
+    (saved,) = (tmp_path / "calls").iterdir()
+    command = [sys.executable, "-m", "dlpatch", "verify", "--replay", saved]
+    assert subprocess.run(command, env=faulty.environment(**installed)).returncode == 1
+
+    with started(DLPATCH_REFERENCE="linear") as engine:
+        situations.alone(engine)
