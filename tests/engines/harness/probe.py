@@ -12,6 +12,8 @@ import dlpatch
 from .observations import MIXED_BATCH
 
 pack = dlpatch.Pack("suite_probe", engine=os.environ["SUITE_ENGINE"])
+# Most of a start is imports, and a sixth of that is the collector.
+gc.set_threshold(20_000)
 _wants_census = bool(os.environ.get("SUITE_CENSUS"))
 
 

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
-from fastapi import HTTPException
 from lmdeploy.pytorch.disagg.config import EngineRole
 from lmdeploy.pytorch.disagg.conn.protocol import MigrationProtocol, MigrationRequest
 from lmdeploy.pytorch.disagg.conn.proxy_conn import PDConnectionPool
 from lmdeploy.pytorch.disagg.messages import PDConnectionMessage
 
+from dlpatch.engines.lmdeploy.disaggregation.proxy import NodeError
 from tests.engines.harness import reference
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.network import free_port
@@ -124,7 +124,7 @@ def run(coroutine):
 def a_dead_node_is_an_error():
     manager = manager_with(node := dead_node())
     manager.pre_call(node)
-    with pytest.raises(HTTPException, match="did not answer"):
+    with pytest.raises(NodeError, match="did not answer"):
         run(manager.generate({}, node, "/v1/completions"))
     assert manager.nodes[node].unfinished == 0
 
@@ -145,7 +145,7 @@ def failed_handshakes_all_end():
         await pool.conn_sess.close()
         return errors
 
-    assert [error.status_code for error in run(meet())] == [502] * 3
+    assert [failure.error["code"] for failure in run(meet())] == [502] * 3
 
 
 def a_prefill_node_takes_its_links_with_it():

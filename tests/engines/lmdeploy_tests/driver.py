@@ -142,6 +142,10 @@ class Lmdeploy(Driver):
         refusal("Data parallelism", "data or expert parallelism", "not implemented", dp=2, tp=2),
         refusal("Expert parallelism", "data or expert parallelism", "not implemented", ep=2),
     )
+    own_features = {  # noqa: RUF012
+        "Prefill/decode disaggregation": "test_disaggregation.py::test_answers_equal_a_single_servers",
+        "Ray executor": "test_ray.py::test_two_nodes_give_transformers_tokens",
+    }
     server_spelling = {"min_tokens": "min_new_tokens"}  # noqa: RUF012
     least_cache_blocks = 16
     repetition_counts_prompt = before("0.12.2")

@@ -68,6 +68,7 @@ SERVED = {
 }
 IN_OTHER_FILES = {
     *("start_rank", "stop_with_lost_rank", "exit_with_server"),  # test_ranks.py
+    "answer_with_openai_errors",  # test_disaggregation.py
     *RAY_PATCHES,
 }
 ONLY_SOME_RELEASES = {

@@ -8,15 +8,29 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
-__all__ = ["error_in", "free_prefill"]
+__all__ = ["NodeError", "error_in", "free_prefill", "openai_error"]
 
 _FREE_SECONDS = 10
 # The loop keeps only weak references to its tasks.
 _freeing: set[asyncio.Task[None]] = set()
 
 
-def error_in(answer: str | bytes, node_url: str) -> tuple[int, dict[str, Any]] | None:
-    """The status and OpenAI error for a node's answer, unless that is a completion."""
+class NodeError(Exception):
+    """Ends a request to the proxy with this OpenAI error."""
+
+    def __init__(self, error: dict[str, Any]) -> None:
+        super().__init__(error["message"])
+        self.error = error
+
+
+def openai_error(
+    message: str, status: int = HTTPStatus.BAD_GATEWAY, kind: str = "server_error"
+) -> dict[str, Any]:
+    return {"message": message, "type": kind, "code": int(status)}
+
+
+def error_in(answer: str | bytes, node_url: str) -> dict[str, Any] | None:
+    """The OpenAI error for a node's answer, unless that is a completion."""
     try:
         body = dict(json.loads(answer))
     except (TypeError, ValueError):
@@ -26,7 +40,7 @@ def error_in(answer: str | bytes, node_url: str) -> tuple[int, dict[str, Any]] |
     error = body["error"] if isinstance(body.get("error"), dict) else body
     status = error["code"] if error.get("code") in range(400, 600) else HTTPStatus.BAD_GATEWAY
     message = error.get("message") or f"The node {node_url} did not answer."
-    return int(status), {"message": message, "type": error.get("type", "server_error"), "code": int(status)}
+    return openai_error(message, status, error.get("type", "server_error"))
 
 
 def free_prefill(request: dict[str, Any]) -> None:

@@ -6,10 +6,9 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Callable
-from http import HTTPStatus
 from typing import Any
 
-from dlpatch.engines.lmdeploy.disaggregation.proxy import error_in, free_prefill
+from dlpatch.engines.lmdeploy.disaggregation.proxy import NodeError, error_in, free_prefill, openai_error
 from dlpatch.engines.lmdeploy.pack import pack
 
 _MANAGER = "lmdeploy.serve.proxy.proxy:NodeManager"
@@ -31,6 +30,19 @@ def offer_tcp(original: Callable[[], None]) -> None:
 
 
 @pack.wrap(
+    "lmdeploy.serve.proxy.proxy:proxy",
+    reason="FastAPI would send a node's failure in a shape whose message OpenAI's clients drop.",
+    remove_when=_FAILURES,
+)
+def answer_with_openai_errors(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    from fastapi.responses import JSONResponse
+    from lmdeploy.serve.proxy.proxy import app
+
+    app.add_exception_handler(NodeError, lambda _, it: JSONResponse({"error": it.error}, it.error["code"]))
+    original(*args, **kwargs)
+
+
+@pack.wrap(
     f"{_MANAGER}.generate",
     reason="A node's error or death becomes an answer with status 200, or a 500 that leaves the counts "
     "wrong. A prefill whose token is a stop token fails too.",
@@ -39,17 +51,15 @@ def offer_tcp(original: Callable[[], None]) -> None:
 async def report_node_errors(
     original: Callable[..., Any], self: Any, request: dict[str, Any], node_url: str, endpoint: str
 ) -> Any:
-    from fastapi import HTTPException
-
     if request.get("with_cache"):
         # The decode node samples every token, so this one only has to exist.
         request = request | {"ignore_eos": True, "response_format": None}
     start = time.time()
     answer = await original(self, request, node_url, endpoint)
-    if failure := error_in(answer, node_url):
+    if error := error_in(answer, node_url):
         self.post_call(node_url, start)
         free_prefill(request)
-        raise HTTPException(*failure)
+        raise NodeError(error)
     return answer
 
 
@@ -64,8 +74,8 @@ async def report_stream_errors(
     has_answered = False
     try:
         async for line in original(self, request, node_url, endpoint):
-            if not line.startswith(b"data:") and (failure := error_in(line, node_url)):
-                line = f"data: {json.dumps({'error': failure[1]})}\n\n".encode()
+            if not line.startswith(b"data:") and (error := error_in(line, node_url)):
+                line = f"data: {json.dumps({'error': error})}\n\n".encode()
             else:
                 has_answered = True
             yield line
@@ -80,8 +90,6 @@ async def report_stream_errors(
     remove_when="Handshakes of one pair of nodes are serialised.",
 )
 async def one_handshake_at_a_time(original: Callable[..., Any], self: Any, conn_req: Any) -> None:
-    from fastapi import HTTPException
-
     locks = vars(self).setdefault("_dlpatch_locks", {})
     async with locks.setdefault((conn_req.p_url, conn_req.d_url), asyncio.Lock()):
         try:
@@ -91,7 +99,7 @@ async def one_handshake_at_a_time(original: Callable[..., Any], self: Any, conn_
                 f"{conn_req.p_url} and {conn_req.d_url} did not connect over {conn_req.protocol.name}; "
                 "their logs say why. Nodes under dlpatch need --migration-protocol TCP."
             )
-            raise HTTPException(HTTPStatus.BAD_GATEWAY, {"message": message}) from error
+            raise NodeError(openai_error(message)) from error
 
 
 @pack.wrap(
