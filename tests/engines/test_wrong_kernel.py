@@ -9,14 +9,14 @@ import pytest
 from tests.engines.harness import situations
 from tests.engines.harness.processes import python_path
 from tests.engines.harness.target import Target
-from tests.kernels import faulty_vendor
+from tests.vendors.example import announce_vendor
 
 pytestmark = [pytest.mark.long, pytest.mark.vendor("cpu")]
 
 
 def test_the_fault_is_named_saved_replayed_and_avoided(target, tmp_path):
     """The vendor's linear kernel drops the bias, which in Qwen2 only the attention's projection has."""
-    faulty_vendor.install(tmp_path)
+    announce_vendor(tmp_path, "faulty", "tests.kernels.faulty_vendor")
     faulty, installed = Target(target.engine, "faulty"), {"PYTHONPATH": python_path(tmp_path)}
 
     def started(**switch):

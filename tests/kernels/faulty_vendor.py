@@ -27,11 +27,3 @@ class Faulty(Vendor):
 
 
 vendor = Faulty()
-
-
-def install(folder):
-    """Makes the vendor known to every Python that has `folder` and the checkout on its path."""
-    metadata = folder / "faulty-1.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Name: faulty\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text(f"[dlpatch.vendors]\nfaulty = {__name__}:vendor\n")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from dlpatch.kernels.contracts import CONTRACTS
-from tests.kernels import faulty_vendor
+from tests.vendors.example import announce_vendor
 
 ONE_LAYER = """
 import torch, dlpatch
@@ -22,7 +22,7 @@ linear(torch.ones(3, 4), torch.ones(2, 4), torch.ones(2))
 
 @pytest.fixture
 def python(tmp_path):
-    faulty_vendor.install(tmp_path)
+    announce_vendor(tmp_path, "faulty", "tests.kernels.faulty_vendor")
 
     def run(*arguments, **variables):
         environment = {key: value for key, value in os.environ.items() if "DLPATCH" not in key}

@@ -18,3 +18,11 @@ def install_example(folder: Path) -> Path:
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder / "site")
     return folder / "site"
+
+
+def announce_vendor(folder, name, module):
+    """Makes `module.vendor` known to every Python that has `folder` and the checkout on its path."""
+    metadata = folder / f"{name}-1.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(f"[dlpatch.vendors]\n{name} = {module}:vendor\n")

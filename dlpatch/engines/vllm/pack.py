@@ -79,9 +79,9 @@ def empty_pinned_cache(original: Callable[[], None]) -> None:
 @pack.wrap(
     "vllm.model_executor.model_loader.utils:_get_model_architecture",
     versions=">=0.35",
-    reason="vLLM runs Llama and Qwen2 through transformers' modules and leaves their rotary embedding and "
-    "residuals to torch.compile. Its own layers for them reach the vendor's kernels.",
-    remove_when="The transformers backend uses vLLM's rotary and fused residual ops.",
+    reason="vLLM runs Llama and Qwen2 through transformers' modules and leaves their rotary embedding "
+    "to torch.compile. Its own layers for them reach the vendor's kernels.",
+    remove_when="The transformers backend uses vLLM's rotary op.",
 )
 def native_dense_models(original: Callable[[Any], tuple[type, str]], model_config: Any) -> tuple[type, str]:
     from dlpatch.engines.vllm.models.dense import native_class

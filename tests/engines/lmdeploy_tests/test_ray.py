@@ -9,6 +9,7 @@ from tests.engines.harness import compare, situations
 from tests.engines.harness.processes import EngineError, python_path
 from tests.engines.harness.target import Target
 from tests.engines.harness.text import random_prompt
+from tests.vendors.example import announce_vendor
 
 from .test_verdict import copy_of_lmdeploy
 
@@ -57,12 +58,7 @@ def test_a_worker_with_another_release_stops_the_start(target, tmp_path):
 
 
 def test_a_vendor_that_lmdeploy_does_not_know_needs_each_patch(target, tmp_path):
-    installed = tmp_path / "acme-1.dist-info"
-    installed.mkdir()
-    (installed / "METADATA").write_text("Name: acme\nVersion: 1\n")
-    (installed / "entry_points.txt").write_text(
-        f"[dlpatch.vendors]\nacme = {__package__}.ray_vendor:vendor\n"
-    )
+    announce_vendor(tmp_path, "acme", f"{__package__}.ray_vendor")
     acme = Target("lmdeploy", "acme")
     with pytest.MonkeyPatch.context() as patched:
         patched.setenv("PYTHONPATH", python_path(tmp_path))

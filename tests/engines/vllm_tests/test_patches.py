@@ -57,7 +57,7 @@ def test_llama_misses_kernels_without_native_dense_models(target):
         situations.batched(engine)
         assert engine.run(in_engine.model_class) == "TransformersForCausalLM"
         assert {"linear", "paged_attention"} <= engine.seen.ops()
-        assert not {"rotary", "add_rms_norm"} & engine.seen.ops()
+        assert "rotary" not in engine.seen.ops()
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,10 @@ def test_dlpatch_may_come_after_vllm_has_chosen_its_platform(target):
         print(len(llm.generate("a b", vllm.SamplingParams(max_tokens=5))[0].outputs[0].token_ids), "tokens")
     """
     assert "5 tokens" in run(target, script)[1]
-    assert "Failed to infer device" in run(target, script, DLPATCH_DISABLE="vllm.adopt_early_platform")[1]
+    assert (
+        "Device string must not be empty"
+        in run(target, script, DLPATCH_DISABLE="vllm.adopt_early_platform")[1]
+    )
 
 
 def test_vllm_is_untouched_unless_dlpatch_is_asked_for(target):
@@ -114,6 +117,7 @@ def test_a_rival_layers_plugins_are_not_run(target, tmp_path):
 
 
 def test_a_model_override_is_lazy_and_undone_by_revert(target, tmp_path):
+    (tmp_path / "acme_models.py").write_text("raise SystemExit('it was imported too soon')")
     (tmp_path / "overrides.py").write_text(
         "import dlpatch\n"
         "pack = dlpatch.Pack('acme', engine='vllm')\n"
