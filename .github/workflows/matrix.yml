@@ -15,7 +15,7 @@ concurrency:
 
 env:
   # The CPU build of torch. PyPI has only the CUDA one.
-  PIP_FIND_LINKS: https://download.pytorch.org/whl/cpu/torch/
+  PIP_FIND_LINKS: https://download.pytorch.org/whl/cpu/torch/ https://download.pytorch.org/whl/cpu/torchvision/
 
 jobs:
   test:

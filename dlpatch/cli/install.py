@@ -42,6 +42,8 @@ def install(arguments: argparse.Namespace) -> int:
     for kept in chosen.kept:
         _say(f"Keeping {kept}")
     installer.install(chosen, index, _say)
+    if warning := plan.torchvision_warning(engine.name, installer.installed_versions()):
+        settings.logger.warning(warning)
     _say(f"Installed {engine.name} {version} for {vendor}. `dlpatch status` shows what will be patched.")
     return 0
 

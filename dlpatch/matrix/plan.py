@@ -17,7 +17,7 @@ from dlpatch.matrix.errors import InstallError, NetworkError
 from dlpatch.matrix.index import Index, Link
 from dlpatch.matrix.releases import Engine, load_matrix, torch_warning
 
-CPU_TORCH_PAGE = "https://download.pytorch.org/whl/cpu/torch/"
+_CPU_PAGES = "https://download.pytorch.org/whl/cpu/torch/ https://download.pytorch.org/whl/cpu/torchvision/"
 _WITHOUT_CPU_TORCH = {
     "cpu": "the default build may bring several GB of CUDA libraries",
     "ascend": "torch_npu refuses a CUDA build",
@@ -136,6 +136,15 @@ def make_plan(
     )
 
 
+def torchvision_warning(engine: str, installed: Mapping[str, str]) -> str | None:
+    if not installed.get("torch", "").endswith("+cpu") or "+" in installed.get("torchvision", "+"):
+        return None
+    return (
+        "this torchvision is built for CUDA, so it and transformers' models load only after "
+        f"`import dlpatch, {engine}`. To lift that, reinstall it with PIP_FIND_LINKS='{_CPU_PAGES}'"
+    )
+
+
 def _foreign_wheel(engine: Engine, version: str, index: Index) -> Link | None:
     everything = index.wheels(engine.name)
     links = [link for link in everything if Version(version) in (link.version, Version(link.version.public))]
@@ -183,6 +192,6 @@ def _choose_torch(
     if vendor in _WITHOUT_CPU_TORCH:
         logger.warning(
             f"your index has no CPU build of torch {torch}, and {_WITHOUT_CPU_TORCH[vendor]}. "
-            f"To get one, set PIP_FIND_LINKS={CPU_TORCH_PAGE}"
+            f"To get one, set PIP_FIND_LINKS='{_CPU_PAGES}'"
         )
     return torch

@@ -71,7 +71,16 @@ def test_it_installs_the_engine_beside_a_cpu_torch(shop, python, name):
     assert (found["lmdeploy"], found["torch"], found["xgrammar"]) == (NEWEST, f"{TORCH}+cpu", "1")
     assert "transformers" in found
     assert "[2/2]" in done.stderr
+    assert "this torchvision is built for CUDA" in done.stderr
     assert list(python.parents[1].glob("lib/*/site-packages/lmdeploy/__pycache__/*.pyc"))
+
+
+def test_a_cpu_build_of_torchvision_is_preferred(shop, python):
+    version = next(shop.wheels.glob("torchvision-*")).name.split("-")[1]
+    write_wheel(shop.wheels, "torchvision", f"{version}+cpu", {})
+    done = install(shop, python, "lmdeploy", **tool(shop, python, "uv"))
+    assert installed(python)["torchvision"] == f"{version}+cpu"
+    assert "built for CUDA" not in done.stderr
 
 
 def test_a_torch_that_is_there_is_kept_with_a_warning_if_untried(shop, python):

@@ -34,7 +34,7 @@ class Scenarios:
 
     def run_afresh(self, name, variables):
         """In a fork, which is spared the slow imports. Returns the exit status."""
-        for slow in ("torch._dynamo", "transformers.modeling_utils"):
+        for slow in ("torch._dynamo", "transformers"):
             importlib.import_module(slow)
 
         def run():
@@ -48,7 +48,7 @@ class Scenarios:
 
         fork = multiprocessing.get_context("fork").Process(target=run)
         fork.start()
-        fork.join(PATIENCE / 3)
+        fork.join(PATIENCE / 5)
         fork.kill()
         fork.join()
         return fork.exitcode

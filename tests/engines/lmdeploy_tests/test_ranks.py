@@ -33,7 +33,7 @@ def test_a_killed_process_takes_the_others_with_it(target, victim, patch, patche
         ranks = [psutil.Process(pid) for pid in engine.seen.ranks()]
         engine.child.family()
         (engine.child.process if victim == "engine" else ranks[1]).kill()
-        assert (ranks[0] not in engine.child.survivors(PATIENCE)) == patched
+        assert (ranks[0] not in engine.child.survivors(PATIENCE if patched else 5)) == patched
 
 
 @pytest.mark.parametrize("patched", [True, False])
