@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 import sys
 import time
 from contextlib import ExitStack
@@ -12,7 +13,7 @@ from benchmarks.serving import checkpoints, environments, machine, report
 from benchmarks.serving.contenders import OURS, PEERS, WORKLOADS, Contender, Running, everyone
 from tests.engines.harness.network import enter_loopback_namespace
 
-DECODE_STEPS = {"small": 96, "large": 16}
+DECODE_STEPS = {"small": 64, "large": 16}
 CONTEXTS = (512, 2048, 8192)
 # "The capital of France is", for SmolLM2.
 PROMPT = [504, 3575, 282, 4649, 314]
@@ -95,7 +96,7 @@ def run(options: argparse.Namespace) -> dict:
     for model, field in fields.items():
         if model == "large":
             field = [each for each in field if models["small"]["contenders"][each.label]["rounds"]]
-        rounds = options.rounds if model == "small" else min(options.rounds, 3)
+        rounds = options.rounds if model == "small" else min(options.rounds, 2)
         models[model] = {"contenders": measure(model, field, pythons, files[model], rounds)}
         limits = {
             key: max(limits[key], value) for key, value in machine.measure_limits(threads, folder).items()
@@ -109,7 +110,7 @@ def run(options: argparse.Namespace) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
     add = parser.add_argument
-    add("--rounds", type=int, default=5, choices=range(1, 100), metavar="N", help="turns of each contender")
+    add("--rounds", type=int, default=3, choices=range(1, 100), metavar="N", help="turns of each contender")
     add("--small-only", action="store_true", help="leave out the model of 1B parameters")
     add(
         "--skip", action="append", default=[], metavar="TEXT", help="leave out contenders whose name has TEXT"
@@ -125,6 +126,8 @@ def main() -> None:
     add("--folder", type=Path, default=environments.ROOT / "build/bench", help="for environments and models")
     add("--publish", action="store_true", help="write the figures and the chart into the docs")
     options = parser.parse_args()
+    # Being ended must not leave suspended contenders behind.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     if any(word in OURS for word in options.skip):
         parser.error(f"--skip cannot leave out {OURS}: every ratio is to it")
     results = run(options)

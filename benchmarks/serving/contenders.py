@@ -15,7 +15,7 @@ from tests.engines.harness.processes import Remote, python_path
 
 OURS, VLLM_CPU, LLAMA_CPP = "vLLM on dlpatch", "vLLM's CPU backend", "llama.cpp"
 PEERS = (VLLM_CPU, LLAMA_CPP)
-PREFILL_TOKENS, DECODE_PROMPT = 512, 32
+PREFILL_TOKENS, DECODE_PROMPT = 512, 16
 WORKLOADS = ("prefill", "decode 1", "decode 16")
 # Both vLLMs get the same cache, so that their memory can be compared. It changes no speed.
 CACHE_BYTES = 512 << 20
@@ -36,13 +36,13 @@ class Contender:
         return f"{self.name} ({self.setting})" if self.setting else self.name
 
 
-def _vllm_cpu(dtype: str, compiled: bool, one_process: bool) -> Contender:
+def _vllm_cpu(dtype: str, compiled: bool) -> Contender:
     # Left alone, it keeps a core free for its scheduler's process. In one process it computes on all.
     variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     options = {"dtype": dtype, "enforce_eager": not compiled, "kv_cache_memory_bytes": CACHE_BYTES}
     options |= {"max_model_len": 2048, "gpu_memory_utilization": 0.1}
-    setting = f"{dtype}, {'compiled' if compiled else 'eager'}{', one process' if one_process else ''}"
-    return Contender(VLLM_CPU, "vllm-cpu", setting, "hf", options, variables if one_process else {})
+    setting = f"{dtype}, {'compiled' if compiled else 'eager'}"
+    return Contender(VLLM_CPU, "vllm-cpu", setting, "hf", options, variables)
 
 
 def everyone(threads: int) -> list[Contender]:
@@ -52,12 +52,7 @@ def everyone(threads: int) -> list[Contender]:
         Contender("lmdeploy on dlpatch", "lmdeploy"),
         Contender("SGLang on dlpatch", "sglang"),
         *(Contender(f"{OURS}, {kind.upper()}", "vllm", "", kind, cache) for kind in ("w8a8", "w4a16")),
-        _vllm_cpu("bfloat16", compiled=True, one_process=False),
-        *(
-            _vllm_cpu(dtype, compiled, True)
-            for dtype in ("bfloat16", "float32")
-            for compiled in (False, True)
-        ),
+        *(_vllm_cpu(dtype, compiled) for dtype in ("bfloat16", "float32") for compiled in (False, True)),
         *(
             Contender(
                 LLAMA_CPP,
