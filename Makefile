@@ -5,13 +5,21 @@ ROWS ?=
 
 NOX := PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/nox
 
-.PHONY: demo test lint matrix bench clean prerequisites
+.PHONY: demo test test-rest test-cpu-rows lint matrix bench clean prerequisites
 
 demo: .venv/ready
 	@$(NOX) --session demo -- "$(ENGINE)"
 
+# Two halves of about equal length, side by side: starting an engine keeps only one core busy.
 test: .venv/ready
-	@$(NOX)
+	@$(MAKE) --no-print-directory --keep-going --jobs=2 test-rest test-cpu-rows
+
+test-rest: .venv/ready
+	@$(NOX) --tags rest
+
+# Its output comes in one piece, at its end.
+test-cpu-rows: .venv/ready
+	@output=$$($(NOX) --tags cpu-rows 2>&1); status=$$?; printf '%s\n' "$$output"; exit $$status
 
 lint: .venv/ready
 	@$(NOX) --session lint

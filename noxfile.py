@@ -52,7 +52,7 @@ def run_row(session: nox.Session, row: Row, *selection: str) -> None:
     session.run("pytest", "tests/engines", *target, *selection, *row.pytest_args, *session.posargs)
 
 
-@nox.session
+@nox.session(tags=["rest"])
 def lint(session: nox.Session) -> None:
     """ruff on all code, mypy on the source, and the rules between layers."""
     install_torch(session, *TEST_TOOLS, *LINTERS, "nox")
@@ -62,14 +62,14 @@ def lint(session: nox.Session) -> None:
     session.run("lint-imports", "--no-cache")
 
 
-@nox.session
+@nox.session(tags=["rest"])
 def unit(session: nox.Session) -> None:
     """The tests that need no engine."""
     install_torch(session, *TEST_TOOLS, "build", "setuptools")
     session.run("pytest", "-m", "not long", *session.posargs)
 
 
-@nox.session
+@nox.session(tags=["rest"])
 def simulator(session: nox.Session) -> None:
     """The Ascend kernels and simulator, on the real torch_npu. It breaks torch for other tests."""
     install_torch(session, *TEST_TOOLS, "pyyaml")
@@ -86,7 +86,14 @@ def long(session: nox.Session) -> None:
 
 
 @nox.session
-@nox.parametrize("row", [nox.param(row, id=row.name) for row in MATRIX.rows if row.in_make_test])
+@nox.parametrize(
+    "row",
+    [
+        nox.param(row, id=row.name, tags=["cpu-rows" if row.vendor == "cpu" else "rest"])
+        for row in MATRIX.rows
+        if row.in_make_test
+    ],
+)
 def test(session: nox.Session, row: Row) -> None:
     """The short part of the engine suite."""
     run_row(session, row, "-m", "not long", *row.short_args)
