@@ -1,6 +1,7 @@
 """A Ray cluster of two nodes in two network namespaces, started without any of dlpatch's variables."""
 
 import json
+import secrets
 import shutil
 import socket
 import subprocess
@@ -52,7 +53,7 @@ def is_up(link):
 def two_nodes(target, resource, worker_environment=None):
     """Each node has one of `resource`. Yields the variables that a driver in this namespace needs."""
     plain = {name: value for name, value in target.environment().items() if not name.startswith("DLPATCH_")}
-    plain["GLOO_SOCKET_IFNAME"] = LINK
+    shared = {"GLOO_SOCKET_IFNAME": LINK, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
     address = f"{HEAD}:{free_port()}"
     ray = [str(Path(sys.executable).with_name("ray")), "start", "--block", "--disable-usage-stats"]
     ray += ["--num-cpus=1", "--object-store-memory=100000000", f"--resources={json.dumps({resource: 1})}"]
@@ -71,10 +72,10 @@ def two_nodes(target, resource, worker_environment=None):
             ([*ray, *head, f"--node-ip-address={HEAD}"], {}),
             ([*there, *ray, f"--address={address}", f"--node-ip-address={WORKER}"], worker_environment or {}),
         ):
-            node = Child(command, plain | more)
+            node = Child(command, plain | shared | more)
             stack.callback(node.close)
             node.wait_for(lambda node=node: has_started(node), "Ray started")
-        yield {"RAY_ADDRESS": address, "GLOO_SOCKET_IFNAME": LINK}
+        yield shared | {"RAY_ADDRESS": address}
 
 
 def has_started(node):

@@ -11,14 +11,14 @@ import dlpatch
 
 from .observations import MIXED_BATCH
 
-pack = dlpatch.Pack("suite_probe", engine=os.environ["SUITE_ENGINE"])
+pack = dlpatch.Pack("suite_probe", engine=os.environ["DLPATCH_SUITE_ENGINE"])
 # Most of a start is imports, and a sixth of that is the collector.
 gc.set_threshold(20_000)
 _wants_census = bool(os.environ.get("SUITE_CENSUS"))
 
 
 def note(kind, value):
-    with open(f"{os.environ['SUITE_NOTES']}/{os.getpid()}.{kind}", "a") as notes:
+    with open(f"{os.environ['DLPATCH_SUITE_NOTES']}/{os.getpid()}.{kind}", "a") as notes:
         notes.write(json.dumps(value) + "\n")
 
 

@@ -108,7 +108,8 @@ class Target:
     def _start(self, kind, command, options):
         self.release()
         with tempfile.TemporaryDirectory(prefix="dlpatch-notes-") as notes:
-            environment = self.environment(SUITE_ENGINE=self.engine, SUITE_NOTES=notes)
+            # The prefix takes them to Ray's workers.
+            environment = self.environment(DLPATCH_SUITE_ENGINE=self.engine, DLPATCH_SUITE_NOTES=notes)
             environment |= self.driver.environment(options) | options.environment
             _append(environment, "DLPATCH_PACKS", f"{__package__}.probe")
             if self.simulate:

@@ -72,8 +72,8 @@ class Cluster:
         notes = self.folder / f"{role}-{time.monotonic_ns()}"
         notes.mkdir()
         probe = {
-            "SUITE_ENGINE": "lmdeploy",
-            "SUITE_NOTES": str(notes),
+            "DLPATCH_SUITE_ENGINE": "lmdeploy",
+            "DLPATCH_SUITE_NOTES": str(notes),
             "DLPATCH_PACKS": "tests.engines.harness.probe",
         }
         command = self.target.command(*self.target.driver.server_command(options, port))

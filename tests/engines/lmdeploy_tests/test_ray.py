@@ -13,7 +13,7 @@ from tests.vendors.example import announce_vendor
 
 from .test_verdict import copy_of_lmdeploy
 
-pytestmark = [pytest.mark.long, pytest.mark.vendor("ascend"), pytest.mark.simulator]
+pytestmark = pytest.mark.long
 
 RAY_PATCHES = ["vendor_ray_resource", "order_ray_workers", "bind_ray_worker", "first_collective_on_device"]
 
@@ -39,6 +39,8 @@ def nodes_of_workers(engine):
     return ray.get([worker.get_node_ip.remote() for worker in workers])
 
 
+@pytest.mark.vendor("ascend")
+@pytest.mark.simulator
 def test_two_nodes_give_transformers_tokens(target):
     with ray_cluster.two_nodes(target, "NPU") as cluster, on_ray(target, cluster) as engine:
         assert engine.run(nodes_of_workers) == [ray_cluster.HEAD, ray_cluster.WORKER]
@@ -47,6 +49,8 @@ def test_two_nodes_give_transformers_tokens(target):
         assert engine.seen.device_counts()["HcclAllReduce"]
 
 
+@pytest.mark.vendor("ascend")
+@pytest.mark.simulator
 def test_a_worker_with_another_release_stops_the_start(target, tmp_path):
     copy_of_lmdeploy(tmp_path, "0.18.99")
     with (
@@ -57,12 +61,12 @@ def test_a_worker_with_another_release_stops_the_start(target, tmp_path):
         pass
 
 
+@pytest.mark.vendor("cpu")
 def test_a_vendor_that_lmdeploy_does_not_know_needs_each_patch(target, tmp_path):
     announce_vendor(tmp_path, "acme", f"{__package__}.ray_vendor")
     acme = Target("lmdeploy", "acme")
     with pytest.MonkeyPatch.context() as patched:
         patched.setenv("PYTHONPATH", python_path(tmp_path))
-        patched.setenv("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
         with ray_cluster.two_nodes(acme, "ACME") as cluster:
             with on_ray(acme, cluster) as engine:
                 situations.answer(engine, [random_prompt(9, "ray")], [4])
