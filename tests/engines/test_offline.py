@@ -149,7 +149,7 @@ def test_fused_ops_do_the_work_and_decode_never_synchronises(target, engine, sta
 @pytest.mark.simulator
 @on([SMOLLM2], short=[SMOLLM2])
 def test_heads_outside_the_limits_take_a_named_fallback(target, engine):
-    situations.generate(engine, [text.random_prompt(9, "fallback")], [2])
+    situations.generate(engine, [text.random_prompt(9, "fallback")], [16])
     if not fused_ops.is_310p(target):
         assert "64" in engine.seen.fallbacks()["paged_attention"]
         assert "paged_attention runs the reference" in engine.child.output()

@@ -3,6 +3,8 @@
 They hold for any block size up to 128, on an engine started with `small_options`.
 """
 
+import time
+
 from . import compare
 from .models import checkpoint
 from .observations import prefills
@@ -69,6 +71,7 @@ def eviction(engine):
     shared = random_prompt(150, "evicted")
     generate(engine, [shared], [2])
     hit = prefills(generate(engine, [shared + random_prompt(5, "hit")], [2]))[0].cached
+    time.sleep(1)  # lmdeploy notes a block's last use in whole seconds, and breaks ties at random
     for index in range(engine.options.cache_tokens // 256 + 1):
         generate(engine, [random_prompt(270, f"flood {index}")], [1])
     steps = generate(engine, [shared + random_prompt(6, "miss")], [8])

@@ -73,7 +73,7 @@ def _support(driver, feature):
     states = [_verdict(gap) + SCOPES[scope] for scope, gap in gaps.items()]
     nowhere = all(driver.gap(feature, interface) for interface in ("offline", "chat", "completions"))
     reasons = dict.fromkeys(gap.why for gap in gaps.values())
-    return "; ".join(states if nowhere else ["works", *states]), " ".join(reasons)
+    return "; ".join(states if nowhere else ["works", *states]), "; ".join(reasons)
 
 
 def _verdict(gap):
