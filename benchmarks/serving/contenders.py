@@ -5,6 +5,7 @@ import os
 import random
 import re
 from collections.abc import Iterator
+from ctypes.util import find_library
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,6 +21,8 @@ WORKLOADS = ("prefill", "decode 1", "decode 16")
 # Both vLLMs get the same cache, so that their memory can be compared. It changes no speed.
 CACHE_BYTES = 512 << 20
 _TOKENS = range(1000, 40000)
+# The CPU backend compiles for many minutes on two cores.
+_PATIENCE = 3600
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,10 @@ class Contender:
         return f"{self.name} ({self.setting})" if self.setting else self.name
 
 
-def _vllm_cpu(dtype: str, compiled: bool) -> Contender:
+def _vllm_cpu(dtype: str, compiled: bool, threads: int) -> Contender:
     # Left alone, it keeps a core free for its scheduler's process. In one process it computes on all.
     variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    variables["OMP_NUM_THREADS"] = str(threads)
     options = {"dtype": dtype, "enforce_eager": not compiled, "kv_cache_memory_bytes": CACHE_BYTES}
     options |= {"max_model_len": 2048, "gpu_memory_utilization": 0.1}
     setting = f"{dtype}, {'compiled' if compiled else 'eager'}"
@@ -52,7 +56,11 @@ def everyone(threads: int) -> list[Contender]:
         Contender("lmdeploy on dlpatch", "lmdeploy"),
         Contender("SGLang on dlpatch", "sglang"),
         *(Contender(f"{OURS}, {kind.upper()}", "vllm", "", kind, cache) for kind in ("w8a8", "w4a16")),
-        *(_vllm_cpu(dtype, compiled) for dtype in ("bfloat16", "float32") for compiled in (False, True)),
+        *(
+            _vllm_cpu(dtype, compiled, threads)
+            for dtype in ("bfloat16", "float32")
+            for compiled in (False, True)
+        ),
         *(
             Contender(
                 LLAMA_CPP,
@@ -84,13 +92,13 @@ class Running:
         if contender.name not in PEERS:
             command = [str(python), "-m", "dlpatch", "run", "--vendor", "cpu", "--", *command]
         elif (intel_openmp := python.parents[1] / "lib/libiomp5.so").exists():
-            variables["LD_PRELOAD"] = str(intel_openmp)  # as vLLM's guide to its CPU backend asks
+            # As vLLM's guide to its CPU backend asks.
+            variables["LD_PRELOAD"] = f"{find_library('tcmalloc_minimal') or ''} {intel_openmp}".strip()
         self._remote = Remote(command, variables)
         distribution = "llama-cpp-python" if contender.name == LLAMA_CPP else contender.environment
         try:
-            self.version = (
-                f"{distribution} {self._remote.call('start', distribution, str(model), contender.options)}"
-            )
+            found = self._remote.call("start", distribution, str(model), contender.options, timeout=_PATIENCE)
+            self.version = f"{distribution} {found}"
             for batch in (1, 16):
                 self._seconds(_random_prompts(batch, DECODE_PROMPT), 4)
         except BaseException:
@@ -114,7 +122,7 @@ class Running:
         self._each_process("suspend")
 
     def _seconds(self, prompts: list[list[int]], count: int) -> float:
-        return self._remote.call("generate", prompts, count)[0]
+        return self._remote.call("generate", prompts, count, timeout=_PATIENCE)[0]
 
     def rates(self, steps: int) -> dict[str, float]:
         """Tokens a second in each workload. Decode is what `steps` more tokens add to a request's time."""
