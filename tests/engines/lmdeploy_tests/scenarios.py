@@ -51,6 +51,13 @@ def deepseek_generates():
     generates("deepseek_v2")
 
 
+def a_latent_cache_keeps_its_block_size():
+    engine = driver.start(Options(checkpoint("deepseek_v3"), "float32", max_length=256, cache_tokens=2048))
+    block_size = getattr(engine, "async_engine", engine).engine.cache_config.block_size
+    driver.stop(engine)
+    assert block_size == 128
+
+
 def compiles_nothing():
     compiled = []
 

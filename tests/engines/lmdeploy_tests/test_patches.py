@@ -24,6 +24,7 @@ SCENARIOS = {
     "eager_rotary_angles": "compiles_nothing",
     "no_flash_mla": "deepseek_generates",
     "route_within_groups": "deepseek_generates",
+    "keep_block_size": "a_latent_cache_keeps_its_block_size",
     "choose_pytorch_engine": "turbomind_is_not_tried",
     "offer_vendor": "command_line_takes_vendor_and_float32",
     "offer_float32": "command_line_takes_vendor_and_float32",

@@ -57,6 +57,17 @@ def fit_options(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return original(*call.args, **call.kwargs)
 
 
+@pack.wrap(
+    "lmdeploy.pytorch.engine.executor.base:ExecutorBase._adjust_block_size",
+    reason="Wide heads get blocks of 32 for the sake of Triton kernels, whatever the vendor's kernels take.",
+    remove_when="The executor asks the backend for its block sizes.",
+)
+def keep_block_size(original: Callable[[Any], None], self: Any) -> None:
+    has_own_cache_rules = getattr(self.model_config, "update_cache_config_func", None) is not None
+    if has_own_cache_rules:
+        original(self)
+
+
 def _with_choice(option: Action, choice: str) -> Action:
     option.choices = list(dict.fromkeys([*(option.choices or ()), choice]))
     return option
