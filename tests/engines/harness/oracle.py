@@ -1,6 +1,7 @@
 """The process that runs transformers for `reference`. It has no dlpatch, and no device but the CPU."""
 
 import inspect
+import math
 import sys
 from functools import lru_cache
 
@@ -29,6 +30,10 @@ def load(folder, dtype, attention_scale):
         folder, dtype=getattr(torch, dtype), attn_implementation="eager", output_loading_info=True
     )
     assert not any(loading.values()), f"{folder} is not a checkpoint of its architecture: {loading}"
+    yarn = getattr(model.config, "rope_scaling", None)
+    if model.config.model_type == "deepseek_v2" and yarn and transformers.__version__.startswith("4."):
+        # Unlike the model's own code and transformers 5, it leaves YaRN out of the attention scale.
+        attention_scale *= (0.1 * yarn.get("mscale_all_dim", 0) * math.log(yarn["factor"]) + 1) ** 2
     for name, module in model.named_modules():
         if name.endswith("self_attn"):
             module.scaling *= attention_scale

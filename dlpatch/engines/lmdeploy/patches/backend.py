@@ -62,6 +62,7 @@ def eager_rotary_angles(original: Any) -> Any:
 def fast_greedy_sampling(original: Callable[[Any, Any], Any], self: Any, logits: Any) -> Any:
     import torch
 
-    if self.sampling_inputs.max_top_k == 1 and logits.is_cpu:
+    # Older releases advance their grammars inside this method.
+    if self.sampling_inputs.max_top_k == 1 and logits.is_cpu and not getattr(self, "guided_processors", None):
         return torch.from_numpy(logits.float().numpy().argmax(-1))
     return original(self, logits)
