@@ -30,8 +30,8 @@ def patches_in_force():
 
 
 @contextlib.contextmanager
-def started(model, **options):
-    engine = driver.start(Options(model, "float32", max_length=256, cache_tokens=512, **options))
+def started(model, cache_tokens=512, **options):
+    engine = driver.start(Options(model, "float32", max_length=256, cache_tokens=cache_tokens, **options))
     yield engine
     driver.stop(engine)
 
@@ -52,10 +52,8 @@ def deepseek_generates():
 
 
 def a_latent_cache_keeps_its_block_size():
-    engine = driver.start(Options(checkpoint("deepseek_v3"), "float32", max_length=256, cache_tokens=2048))
-    block_size = getattr(engine, "async_engine", engine).engine.cache_config.block_size
-    driver.stop(engine)
-    assert block_size == 128
+    with started(checkpoint("deepseek_v3"), cache_tokens=2048) as engine:
+        assert getattr(engine, "async_engine", engine).engine.cache_config.block_size == 128
 
 
 def compiles_nothing():
