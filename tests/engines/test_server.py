@@ -19,8 +19,9 @@ both_endpoints = pytest.mark.parametrize("interface", ["chat", "completions"])
 @pytest.fixture
 def server(target):
     sizes = {"chunk_tokens": 128, "cache_tokens": 4096, "max_length": 1024, "max_batch": 32}
+    prefix_caching = not target.driver.cache_in_use_counts_prefixes
     return target.shared(
-        target.serve, Options(checkpoint("llama"), target.dtypes[0], prefix_caching=True, **sizes)
+        target.serve, Options(checkpoint("llama"), target.dtypes[0], prefix_caching=prefix_caching, **sizes)
     )
 
 

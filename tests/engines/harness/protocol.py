@@ -116,6 +116,8 @@ class Driver(ABC):
     least_cache_blocks = 1  # the engine does not start with fewer
     # Engines disagree on whether the repetition penalty counts the tokens of the prompt.
     repetition_counts_prompt = True
+    # Whether `cache_in_use` counts the prefixes that are kept for later requests.
+    cache_in_use_counts_prefixes = False
 
     # These three run in a child process that has asked for dlpatch already.
 

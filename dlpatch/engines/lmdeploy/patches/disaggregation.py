@@ -37,6 +37,18 @@ async def fetch_caches(self: Any, migration_ready: list[Any]) -> None:
         self.has_runable_event.set()
 
 
+@pack.replace(
+    "lmdeploy.pytorch.paging.seq_states.states:MigrationDoneState.activate",
+    versions="<0.12",
+    reason="A sequence goes from its transfer straight to decoding, even if the transfer failed.",
+    remove_when="lmdeploy 0.11 is no longer supported.",
+)
+def prefill_after_transfer(self: Any) -> None:
+    from lmdeploy.pytorch.paging.seq_states.states import WaitingState
+
+    self.to_state(WaitingState)
+
+
 @pack.wrap(
     f"{_LOOP}.migration_loop",
     reason="A request cancelled before its transfer leaves the loop's event set, so it never yields again.",
