@@ -13,8 +13,11 @@ TOKENS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 17, 24, 25, 33, 48, 49, 97, 193, 289, 6
 
 
 def linear(make, pick):
-    for tokens in TOKENS:
-        width, out = pick((1, 15, 32, 63, 129, 256, 258, 515)), pick((1, 3, 31, 32, 33, 64, 70))
+    narrow = [(tokens, pick((1, 3, 31, 32, 33, 64, 70))) for tokens in TOKENS]
+    # Only these have enough rows for strips to be taken in bands.
+    wide = [(50, 1101), (150, 1610)]
+    for tokens, out in narrow + wide:
+        width = pick((1, 15, 32, 63, 129, 256, 258, 515) if out < 1000 else (129, 258, 515))
         spec = ops.LinearSpec(dtype=make.dtype, in_features=width, out_features=out)
         x, bias = make.normal(tokens, width), pick((None, make.normal(out)))
         yield ops.Linear, spec, {"x": x, "weight": make.normal(out, width), "bias": bias}

@@ -32,6 +32,7 @@ def ints(values):
         ((X, WEIGHT[:, :7]), "axis 1 of weight must have size 8, not 7"),
         ((X, torch.ones(8, 4).T), "axis 1 of weight must have stride 1, not 4"),
         ((torch.ones(3, 16)[:, ::2], WEIGHT), "axis 1 of x must have stride 1, not 2"),
+        ((X[:, :0], WEIGHT[:, :0]), "axis 1 of x cannot have size 0"),
         ((X, WEIGHT[None]), "weight must have 2 axes, not 3"),
         ((X, WEIGHT, torch.ones(5)), "axis 0 of bias must have size 4, not 5"),
         ((X, WEIGHT.to("meta")), "on meta"),
