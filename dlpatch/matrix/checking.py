@@ -66,15 +66,15 @@ def check(sources: list[str], packs: list[Pack]) -> Check:
         reader = Reader(source.files, source.engine)
         for pack in (pack for pack in packs if pack.engine == source.engine):
             try:
-                leans[pack] = leans.get(pack) or Leans(pack)
-                if leans[pack].all or lock_path(pack).exists() or len(packs) == 1:
-                    result.comparisons.append(_compare(source, reader, leans[pack]))
+                with holding_trees():
+                    leans[pack] = leans.get(pack) or Leans(pack)
+                    if leans[pack].all or lock_path(pack).exists() or len(packs) == 1:
+                        result.comparisons.append(_compare(source, reader, leans[pack]))
             except (DlpatchError, OSError) as error:
                 result.errors += [str(error)] * (str(error) not in result.errors)
     return result
 
 
-@holding_trees()
 def _compare(source: Source, reader: Reader, leans: Leans) -> Comparison:
     lock = read_lock(leans.pack)
     baseline = lock.baseline(source.version)
