@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
@@ -18,7 +19,10 @@ def strict_options(target, switch):
     environment = {"SUITE_REFUSE_MIXED": "1", switch: f"{target.engine}.isolate_cached_prefill"}
     if target.simulate:
         environment["DLPATCH_SIMULATOR_OPTIONS"] = "refuse_mixed_batch=1"
-    return situations.small_options(target, "qwen3_moe", target.dtypes[0], environment=environment)
+    options = situations.small_options(target, "qwen3_moe", target.dtypes[0], environment=environment)
+    # SGLang charges each prefill whole blocks: a step needs room for two, and the cache for six steps.
+    chunk = max(options.chunk_tokens, 2 * target.smallest_block)
+    return replace(options, chunk_tokens=chunk, cache_tokens=max(options.cache_tokens, 6 * chunk))
 
 
 @pytest.fixture

@@ -79,8 +79,9 @@ def test_chunked_prefill(engine):
 
 @pytest.mark.needs("prefix_caching")
 @on([*TINY, SMOLLM2])
-def test_eviction(engine):
-    situations.eviction(engine)
+def test_eviction(engine, start):
+    # Only the block that a sliding window reaches stays cached.
+    situations.eviction(engine, kept_by_a_prompt=128 if start.family == "mistral" else 256)
 
 
 @pytest.mark.needs("preemption")

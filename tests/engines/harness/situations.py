@@ -66,13 +66,13 @@ def chunked_prefill(engine):
     assert len(chunks) > 2 and max(chunk.new for chunk in chunks) <= CHUNK_TOKENS, chunks
 
 
-def eviction(engine):
+def eviction(engine, kept_by_a_prompt=256):
     """A prefix that was cached, and then pushed out, is computed again."""
     shared = random_prompt(150, "evicted")
     generate(engine, [shared], [2])
     hit = prefills(generate(engine, [shared + random_prompt(5, "hit")], [2]))[0].cached
     time.sleep(1)  # lmdeploy notes a block's last use in whole seconds, and breaks ties at random
-    for index in range(engine.options.cache_tokens // 256 + 1):
+    for index in range(engine.options.cache_tokens // kept_by_a_prompt + 1):
         generate(engine, [random_prompt(270, f"flood {index}")], [1])
     steps = generate(engine, [shared + random_prompt(6, "miss")], [8])
     assert prefills(steps)[0].cached < hit, "the whole prefix is still cached"
@@ -96,7 +96,7 @@ def cached_prefills_in_a_crowd(engine):
         known + random_prompt(5, "hit"),
         new + random_prompt(4, "sibling"),
         new + random_prompt(8, "sibling"),
-        random_prompt(200, "long"),
+        random_prompt(engine.options.chunk_tokens + 72, "long"),
     ]
     prompts = [*fresh[:2], *cached, fresh[2]]
     return generate(engine, prompts, [12] * len(prompts))

@@ -18,8 +18,9 @@ import sglang.srt.layers.layernorm
 args = ServerArgs(model_path=sys.argv[1])
 args.resolve_once()
 chosen = resolving_view(args)
-assert chosen.device == "npu" and chosen.attention_backend == "dlpatch"
-assert chosen.prefill_attention_backend is None, "the NPU backend's attention was chosen"
+assert chosen.device == "npu"
+backends = chosen.attention_backend, chosen.prefill_attention_backend
+assert backends == ("dlpatch", None), f"the NPU backend's attention was chosen: {backends}"
 modules = [module for name, module in sys.modules.items() if name.startswith("sglang.")]
 assert not [module for module in modules if vars(module).get("_is_npu")]
 """
