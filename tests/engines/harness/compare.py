@@ -28,6 +28,8 @@ TOLERANCES = {
     "int8": Tolerance(median=0.12, worst=0.9),
 }
 FLOAT32_TIE = 1e-4
+# The logprobs of one or two tokens err together, so their median says no more than their worst.
+FEWEST_FOR_A_MEDIAN = 8
 # Rounding can send a token to another expert, which moves its logits far more than rounding does.
 REROUTED_SHARE = 0.08
 # In bfloat16 a 2% error in the attention scale is no larger than rounding, but it has a direction.
@@ -77,7 +79,8 @@ def assert_best(model, shortfalls, dtype):
 def assert_close(model, errors, dtype):
     _assert_within(model, errors, TOLERANCES[dtype].worst, dtype, "logprobs are not transformers'")
     median = np.median(np.abs(errors))
-    assert median <= TOLERANCES[dtype].median, f"the median logprob error is {median:.5f} in {dtype}"
+    if len(errors) >= FEWEST_FOR_A_MEDIAN:
+        assert median <= TOLERANCES[dtype].median, f"the median logprob error is {median:.5f} in {dtype}"
 
 
 def attention_scale_error(model, answers) -> float:
