@@ -28,7 +28,9 @@ class _KernelMethod(UnquantizedFusedMoEMethod):
 
 
 def is_mixture(layer: Any) -> bool:
-    return hasattr(layer, "moe_config") and hasattr(layer, "router")
+    """The runner inside a layer of 0.23 has a router too, but no experts."""
+    has_experts = hasattr(layer, "routed_experts") or hasattr(layer, "runner")
+    return has_experts and hasattr(layer, "moe_config") and hasattr(layer, "router")
 
 
 def bind_mixture(layer: Any, dtype: torch.dtype) -> None:
