@@ -20,7 +20,7 @@ from tests.engines.harness.models import architectures, checkpoint, custom_check
 from tests.engines.harness.protocol import Options, Request, Sampling
 from tests.engines.harness.text import random_prompt
 
-from .driver import driver
+from .driver import driver, generation_config, outputs
 
 PROMPT = random_prompt(20, "scenario")
 
@@ -165,6 +165,13 @@ def the_newest_token_is_penalised():
         rewarded = answer(engine, max_tokens=3, repetition_penalty=0.01).tokens
         assert set(rewarded[1:]) <= {rewarded[0], *PROMPT}
         assert driver.repetition_counts_prompt or rewarded == [first] * 3
+
+
+def an_answer_comes_in_parts():
+    with started(checkpoint("qwen2")) as engine:
+        call = outputs(getattr(engine, "async_engine", engine), PROMPT, generation_config(Sampling(80)))
+        parts = asyncio.run_coroutine_threadsafe(call, engine.internal_thread.loop).result()
+        assert len(parts) > 4
 
 
 def torch_is_as_it_was():

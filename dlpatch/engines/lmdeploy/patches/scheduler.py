@@ -1,4 +1,4 @@
-"""Prefill scheduling."""
+"""What is scheduled with what, and when."""
 
 from __future__ import annotations
 
@@ -28,3 +28,15 @@ def isolate_cached_prefill(
         check = next((name for name in _CAPACITY_CHECKS if hasattr(self.eviction_helper, name)), None)
         self._dlpatch_isolation = Isolation(self, check or _CAPACITY_CHECKS[0])
     return self._dlpatch_isolation.schedule(lambda: original(self, is_prefill, *args, **kwargs))
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.engine.executor.uni_executor:UniExecutor.start",
+    versions="<0.12",
+    reason="Answers, cancellations and new requests wait until the model has run ahead of the scheduler. "
+    "On a synchronous device it never does.",
+    remove_when="lmdeploy 0.11 is no longer supported.",
+)
+def answer_between_steps(original: Callable[..., None], self: Any, forward_event: Any) -> None:
+    # As under the other executors, whose models do not hold the event either.
+    original(self, None)
