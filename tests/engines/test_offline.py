@@ -80,8 +80,8 @@ def test_chunked_prefill(engine):
 @pytest.mark.needs("prefix_caching")
 @on([*TINY, SMOLLM2])
 def test_eviction(engine, start):
-    # Only the block that a sliding window reaches stays cached.
-    situations.eviction(engine, kept_by_a_prompt=128 if start.family == "mistral" else 256)
+    # Only the blocks that a sliding window reaches stay cached.
+    situations.eviction(engine, kept_by_a_prompt=48 if start.family == "mistral" else 256)
 
 
 @pytest.mark.needs("preemption")

@@ -68,7 +68,10 @@ def cancelled(api, number):
 
 def too_long(api, number):
     words = random_prompt(api.server.options.max_length + 50, "too long")
-    assert_client_error(api, words, stream=bool(number % 2))
+    if api.server.driver.too_long_is_a_finish_reason:
+        assert api.create(words, Sampling()).choices[0].finish_reason == "error"
+    else:
+        assert_client_error(api, words, stream=bool(number % 2))
 
 
 def malformed(api, number):

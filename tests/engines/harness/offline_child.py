@@ -9,13 +9,14 @@ from .protocol import load_driver
 
 class Script:
     def start(self, engine, way_in, options):
+        self.driver = load_driver(engine)
         # Not at the top of the file: spawned workers must get their patches from dlpatch, not from here.
         if way_in == "import":
             importlib.import_module("dlpatch")
         elif way_in == "apply":
-            importlib.import_module(engine)
+            if self.driver.imports_unpatched:
+                importlib.import_module(engine)
             importlib.import_module("dlpatch").apply(engine=engine)
-        self.driver = load_driver(engine)
         self.engine = self.driver.start(options)
 
     def generate(self, requests):

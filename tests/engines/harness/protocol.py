@@ -118,6 +118,12 @@ class Driver(ABC):
     repetition_counts_prompt = True
     # Whether `cache_in_use` counts the prefixes that are kept for later requests.
     cache_in_use_counts_prefixes = False
+    # Whether it counts a reserved block too, from its first update on.
+    cache_in_use_counts_a_reserve = False
+    # Whether the server tells of a prompt that is too long by a finish reason, and not by its status.
+    too_long_is_a_finish_reason = False
+    # Whether the engine can be imported before dlpatch beside a torchvision that does not fit torch.
+    imports_unpatched = True
 
     # These three run in a child process that has asked for dlpatch already.
 

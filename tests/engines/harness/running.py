@@ -61,12 +61,16 @@ class Server(Running):
             base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE
         )
         self.name = self.client.models.list().data[0].id
+        self._reserve = 0
+        if driver.cache_in_use_counts_a_reserve:
+            child.wait_for(self.cache_in_use, "the cache's metric was updated")
+            self._reserve = self.cache_in_use()
 
     def endpoint(self, interface):
         return Endpoint(self, interface)
 
     def cache_in_use(self):
-        return self.driver.cache_in_use(self.url)
+        return self.driver.cache_in_use(self.url) - self._reserve
 
     def wait_until_cache_is_free(self):
         self.child.wait_for(lambda: time.sleep(0.3) or not self.cache_in_use(), "the cache was free", 120)

@@ -149,7 +149,8 @@ class Lmdeploy(Driver):
     server_spelling = {"min_tokens": "min_new_tokens"}  # noqa: RUF012
     least_cache_blocks = 16
     repetition_counts_prompt = before("0.12.2")
-    cache_in_use_counts_prefixes = before("0.18")
+    cache_in_use_counts_prefixes = cache_in_use_counts_a_reserve = before("0.18")
+    too_long_is_a_finish_reason = before("0.16")
 
     def start(self, options):
         from lmdeploy import PytorchEngineConfig, pipeline

@@ -2,6 +2,7 @@
 
 import json
 import urllib.request
+from importlib.metadata import distributions
 
 from ..harness.protocol import Absent, Completion, Driver, Refused, StartRefusal
 
@@ -62,6 +63,7 @@ def _completion(result, sampling):
 
 class SglangDriver(Driver):
     repetition_counts_prompt = False
+    imports_unpatched = not any(found.version.startswith("0.") for found in distributions(name="sglang"))
     gaps = {  # noqa: RUF012
         "bad_words": Absent("SGLang has no such option; `logit_bias` bars single tokens."),
         "fork": Absent("SGLang always spawns its workers."),
