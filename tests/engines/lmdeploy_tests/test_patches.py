@@ -1,10 +1,13 @@
 """Each patch has a scenario that comes about with it, and fails without it."""
 
+from contextlib import suppress
+
 import pytest
 
 from tests.engines.harness import sampling_checks
 from tests.engines.harness.models import checkpoint
-from tests.engines.harness.protocol import Options
+from tests.engines.harness.protocol import Options, Sampling
+from tests.engines.harness.text import random_prompt
 
 from .child import scenario_runner
 from .driver import before
@@ -71,6 +74,7 @@ SERVED = {
 }
 IN_OTHER_FILES = {
     *("start_rank", "stop_with_lost_rank", "exit_with_server"),  # test_ranks.py
+    "leave_control_c_to_server",  # below
     "answer_with_openai_errors",  # test_disaggregation.py
     *RAY_PATCHES,
 }
@@ -137,3 +141,22 @@ def test_the_servers_checks_fail_without_their_patches(target, in_force):
         for interface, option in (SERVED[patch] for patch in patches):
             with pytest.raises((Exception, pytest.fail.Exception)):
                 sampling_checks.check(server.endpoint(interface), option)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not before("0.14"), reason="later servers notice that their engine has ended")
+@pytest.mark.parametrize("patched", [True, False])
+def test_the_engine_outlasts_control_c_while_a_request_is_open(target, patched):
+    environment = {} if patched else {"DLPATCH_DISABLE": "lmdeploy.leave_control_c_to_server"}
+    options = Options(
+        checkpoint("llama"), "float32", cache_tokens=4096, max_length=1024, environment=environment
+    )
+    with target.serve(options) as server:
+        server.client = server.client.with_options(timeout=15)
+        chunks = server.endpoint("chat").create(random_prompt(10, "interrupted"), Sampling(300), stream=True)
+        next(chunks)
+        server.press_control_c()
+        endings = []
+        with suppress(Exception):  # the stream times out
+            endings = [choice.finish_reason for chunk in chunks for choice in chunk.choices]
+        assert ("length" in endings) == patched

@@ -73,6 +73,16 @@ def exit_with_server(original: Callable[..., None], *args: Any, **kwargs: Any) -
 
 
 @pack.wrap(
+    _ENGINE_PROCESS,
+    versions="<0.14",
+    reason="Ctrl-C ends the engine's process first, and the server then waits for ever for open requests.",
+)
+def leave_control_c_to_server(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    os.setsid()
+    original(*args, **kwargs)
+
+
+@pack.wrap(
     f"{_EXECUTOR}:MPWorkerWrapper.init_process_group",
     reason="Ranks on the host must share out its cores, and no rank may outlive a killed engine.",
     remove_when=_DEPRECATED,

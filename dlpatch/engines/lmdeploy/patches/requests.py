@@ -109,6 +109,9 @@ def refuse_ignored_fields_and_penalties(original: Callable[[Any], Any], request:
     error = original(request)
     if error is None and (problem := ignored_field(request, (*PENALTIES, "n"))):
         return create_error_response(HTTPStatus.BAD_REQUEST, problem)
+    for name in ("max_tokens", "max_completion_tokens"):
+        if error is None and (getattr(request, name, None) or 0) < 0:
+            return create_error_response(HTTPStatus.BAD_REQUEST, f"{name} must not be negative.")
     return error
 
 
