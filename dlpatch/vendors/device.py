@@ -57,6 +57,9 @@ class Device:
         if not self.is_host:
             self.api.empty_cache()
 
+    def release_threads(self) -> None:
+        """The calling thread has loaded the model, and another will run it."""
+
     def new_graph(self) -> Graph:
         """Needed where `Limits.captures_graphs` is set."""
         raise CannotCapture(f"the {self.type} device has no graphs")

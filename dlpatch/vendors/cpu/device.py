@@ -7,7 +7,7 @@ import os
 import torch
 
 from dlpatch.kernels.graph import Graph
-from dlpatch.vendors.cpu import host
+from dlpatch.vendors.cpu import host, openmp
 from dlpatch.vendors.cpu.graph import CpuGraph
 from dlpatch.vendors.device import Device
 
@@ -36,6 +36,9 @@ class CpuDevice(Device):
 
     def default_cache_bytes(self) -> int:
         return min(_LARGEST_DEFAULT_CACHE // self._local_ranks, int(self.memory()[0] * _SHARE_OF_FREE_MEMORY))
+
+    def release_threads(self) -> None:
+        openmp.stop_threads()
 
     def new_graph(self) -> Graph:
         return CpuGraph()

@@ -20,7 +20,8 @@ def find(name: str) -> Any | None:
     return getattr(ctypes.CDLL(None), name, None) or getattr(ctypes.CDLL(extension), name, None)
 
 
-def _stop_threads() -> None:
+def stop_threads() -> None:
+    """Ends the calling thread's helpers. Its next parallel op starts new ones."""
     pause = find("omp_pause_resource_all")
     if pause is not None:
         pause(_PAUSE_SOFTLY)
@@ -29,4 +30,4 @@ def _stop_threads() -> None:
 @cache
 def survive_fork() -> None:
     """Engines fork their workers, where GNU OpenMP would wait for ever on threads that the parent had."""
-    os.register_at_fork(before=_stop_threads)
+    os.register_at_fork(before=stop_threads)

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from types import SimpleNamespace
 
 import lmdeploy
+import psutil
 import pytest
 import torch
 
@@ -172,6 +173,23 @@ def an_answer_comes_in_parts():
         call = outputs(getattr(engine, "async_engine", engine), PROMPT, generation_config(Sampling(80)))
         parts = asyncio.run_coroutine_threadsafe(call, engine.internal_thread.loop).result()
         assert len(parts) > 4
+
+
+def the_loading_thread_keeps_no_helpers():
+    def threads_started_by_a_parallel_op():
+        known = {thread.id for thread in psutil.Process().threads()}
+        torch.set_num_threads(2)
+        torch.ones(1 << 20).sum()
+        return {thread.id for thread in psutil.Process().threads()} - known
+
+    threads = torch.get_num_threads()
+    threads_started_by_a_parallel_op()
+    torch.set_num_threads(threads)
+    with started(checkpoint("qwen2")) as engine:
+        answer(engine)
+        new = threads_started_by_a_parallel_op()
+    torch.set_num_threads(threads)
+    assert new
 
 
 def torch_is_as_it_was():

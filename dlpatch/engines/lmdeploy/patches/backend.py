@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.vendors import active
 
 _SELECTOR = "lmdeploy.pytorch.backends.selector:_get_backend"
 _FIXED_CHAIN = "The backend is chosen from a fixed chain of devices."
@@ -66,3 +67,15 @@ def fast_greedy_sampling(original: Callable[[Any, Any], Any], self: Any, logits:
     if self.sampling_inputs.max_top_k == 1 and logits.is_cpu and not getattr(self, "guided_processors", None):
         return torch.from_numpy(logits.float().numpy().argmax(-1))
     return original(self, logits)
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.engine.engine:Engine.from_pretrained",
+    reason="A pipeline loads in one thread and runs in another. With both threads' helpers alive, GNU OpenMP "
+    "sees more threads than cores, and puts them to sleep between any two ops.",
+    remove_when="One thread loads and runs the model.",
+)
+def release_loading_threads(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    engine = original(*args, **kwargs)
+    active.device().release_threads()
+    return engine
