@@ -1,4 +1,4 @@
-"""The folder for what can be made again: fetched releases and verdicts."""
+"""The folder for what can be made again: fetched releases, what was read of them, and verdicts."""
 
 import contextlib
 import hashlib

@@ -15,6 +15,7 @@ from dlpatch.matrix.lockfile import lock_path, read_lock
 from dlpatch.matrix.reading.reader import Reader
 from dlpatch.matrix.reading.syntax import holding_trees
 from dlpatch.matrix.releases import load_matrix
+from dlpatch.matrix.remembered import remembering_reader
 from dlpatch.matrix.seams import Leans
 from dlpatch.matrix.sources import Source, open_source
 
@@ -63,15 +64,14 @@ def check(sources: list[str], packs: list[Pack]) -> Check:
         except (DlpatchError, OSError) as error:
             result.errors.append(str(error))
             continue
-        reader = Reader(source.files, source.engine)
-        for pack in (pack for pack in packs if pack.engine == source.engine):
-            try:
-                with holding_trees():
+        with remembering_reader(source) as reader, holding_trees():
+            for pack in (pack for pack in packs if pack.engine == source.engine):
+                try:
                     leans[pack] = leans.get(pack) or Leans(pack)
                     if leans[pack].all or lock_path(pack).exists() or len(packs) == 1:
                         result.comparisons.append(_compare(source, reader, leans[pack]))
-            except (DlpatchError, OSError) as error:
-                result.errors += [str(error)] * (str(error) not in result.errors)
+                except (DlpatchError, OSError) as error:
+                    result.errors += [str(error)] * (str(error) not in result.errors)
     return result
 
 
@@ -85,9 +85,8 @@ def _compare(source: Source, reader: Reader, leans: Leans) -> Comparison:
         if (before := old_code.text(finding)) is None:
             finding.details.append(f"no diff: the code of {baseline} is neither cached nor on the index")
         else:
-            lines = list(
-                difflib.unified_diff(before.splitlines(), finding.new.text.splitlines(), n=1, lineterm="")
-            )
+            after = reader.text(finding.seam.name)
+            lines = list(difflib.unified_diff(before.splitlines(), after.splitlines(), n=1, lineterm=""))
             lines = ["..." if line.startswith("@@") else line for line in lines[3:]]
             finding.diff = lines[:_DIFF_LINES]
             finding.diff += [f"... {len(lines) - _DIFF_LINES} more lines"] * (len(lines) > _DIFF_LINES)
@@ -112,6 +111,6 @@ class _OldCode:
             if release := self._release:
                 self._release = None
                 self._reader = Reader(open_source(release, [self._engine]).files, self._engine)
-            if self._reader and (reading := self._reader.read(finding.seam.name)).code == finding.old.code:
-                return reading.text
+            if self._reader and self._reader.read(finding.seam.name).code == finding.old.code:
+                return self._reader.text(finding.seam.name)
         return None

@@ -1,6 +1,5 @@
 """The verdict on each seam of a release, against its baseline in the lock."""
 
-import ast
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
@@ -92,8 +91,7 @@ def unreadable(seam: Seam, reading: Reading) -> str | None:
         return reading.reason
     if reading.signatures == (OUTSIDE,) and seam.roles & {"wrapped", "replaced", "watched"}:
         return f"it is {reading.place}, which is not part of this release"
-    computed = any(isinstance(node, ast.Call | ast.Subscript | ast.Attribute) for node in reading.nodes[:1])
-    if reading.signatures == (VALUE,) and computed and seam.roles & {"wrapped", "replaced"}:
+    if reading.signatures == (VALUE,) and reading.is_computed and seam.roles & {"wrapped", "replaced"}:
         return "it is made at run time, so its signature is not in the source"
     return None
 

@@ -11,7 +11,7 @@ from dlpatch.matrix.cache import cache_folder, replacing
 from dlpatch.matrix.compare import EVERYWHERE, seam_name, unreadable
 from dlpatch.matrix.errors import LockError
 from dlpatch.matrix.lockfile import Lock, Record, lock_path, read_lock
-from dlpatch.matrix.reading.reader import MODULE, OUTSIDE, Reader, Reading
+from dlpatch.matrix.reading.reader import MODULE, OUTSIDE, Reader
 from dlpatch.matrix.reading.syntax import holding_trees
 from dlpatch.matrix.seams import DECLARED, Leans, Seam
 from dlpatch.matrix.sources import Source, open_source
@@ -64,7 +64,7 @@ def _record_release(leans: Leans, lock: Lock, source: Source, reader: Reader) ->
         if reason := unreadable(seam, reading):
             logger.warning("%s is unresolved in %s: %s", seam.name, source.label, reason)
         if not source.project:
-            _keep_text(reading)
+            _keep_text(seam.name, reader)
 
 
 def _problems(seams: list[Seam], reader: Reader) -> Iterator[str]:
@@ -92,9 +92,10 @@ def _record(name: str, reader: Reader) -> Record:
     )
 
 
-def _keep_text(reading: Reading) -> None:
+def _keep_text(name: str, reader: Reader) -> None:
     """A lock holds only hashes. A release that is on no index leaves its code here, for later diffs."""
-    path = cache_folder("code", reading.code)
-    if reading.code and not path.exists():
+    code = reader.read(name).code
+    path = cache_folder("code", code)
+    if code and not path.exists():
         with contextlib.suppress(OSError), replacing(path) as scratch:
-            scratch.write_text(reading.text, encoding="utf-8")
+            scratch.write_text(reader.text(name), encoding="utf-8")

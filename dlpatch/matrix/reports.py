@@ -79,7 +79,7 @@ def _leaning(comparison: Comparison, finding: Finding) -> str:
 
 def _explanation(comparison: Comparison, finding: Finding) -> Iterator[str]:
     yield _leaning(comparison, finding)
-    if finding.new.place and finding.new.nodes:
+    if finding.new.place and finding.new.code:
         yield f"at {finding.new.place}"
     if finding.verdict == "signature" and finding.old and finding.old.signatures:
         yield from (f"old: {signature}" for signature in finding.old.signatures)

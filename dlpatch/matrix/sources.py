@@ -31,6 +31,7 @@ class Source:
     version: Version
     files: Files
     project: str | None = None  # its name on the index, if it came from there
+    fetched: Path | None = None  # the file that it was fetched into
 
 
 def open_source(text: str, engines: list[str]) -> Source:
@@ -87,7 +88,7 @@ def _from_wheel(wheel: Wheel, engines: list[str], project: str | None = None) ->
     # DLPATCH_VERSIONS is about builds at hand, not about the releases on an index.
     declared = None if project else settings.declared_version(engine)
     version = _version(declared or metadata["Version"], wheel.label, engine)
-    return Source(f"{name} {version}", engine, version, files, project)
+    return Source(f"{name} {version}", engine, version, files, project, wheel.path if project else None)
 
 
 def _from_folder(folder: Path, engines: list[str]) -> Source:

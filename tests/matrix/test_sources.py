@@ -163,6 +163,22 @@ def test_a_damaged_cache_is_fetched_again(shop, server):
     assert shop.check("toy==1.0").returncode == 0
 
 
+def test_what_was_read_is_remembered_until_the_fetched_file_changes(shop, server):
+    shop.wheel("1.1", "def f(a): return -a")
+    first = shop.check("toy==1.1", "--json").stdout
+    assert "return -a" in first
+    (remembered,) = shop.root.glob("cache/dlpatch/readings/*")
+    kept = remembered.read_text()
+    for content in (kept, kept[:-9], "[]", kept.replace('"signatures"', '"other"')):
+        remembered.write_text(content)
+        assert shop.check("toy==1.1", "--json").stdout == first
+    remembered.write_text(kept.replace("def(a)", "def(planted)"))
+    assert "def(planted)" in shop.check("toy==1.1").stdout
+    (fetched,) = shop.root.glob("cache/dlpatch/releases/*/*")
+    fetched.write_bytes(shop.wheel("1.1", CORE).read_bytes())
+    assert shop.check("toy==1.1").returncode == 0
+
+
 def test_no_member_is_written_as_a_file(shop, server):
     members = {"toy/core.py": CORE, "../../../../outside.py": "", str(shop.root / "outside.py"): ""}
     write_wheel(shop.wheels, "toy", "1.1", members)

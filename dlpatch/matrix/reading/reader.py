@@ -26,37 +26,32 @@ _DEFINES = [
 class Reading:
     state: Literal["found", "missing", "unresolved"]
     signatures: tuple[str, ...] = ()  # several where `if` or `try` chooses between definitions
-    nodes: tuple[ast.AST, ...] = ()
+    code: str = ""  # its hash
     place: str = ""  # file:line of the definition, or the name of the module that it is
     reason: str = ""
     maybe_inherited: bool = False
-
-    @cached_property
-    def code(self) -> str:
-        return code_hash(self.nodes) if self.nodes else ""
-
-    @property
-    def text(self) -> str:
-        return code_text(self.nodes)
+    is_computed: bool = False
 
 
 class Reader:
     def __init__(self, files: Files, package: str) -> None:
         self._names = Names(files, package)
-        self._readings: dict[str, Reading] = {}
+        self.readings: dict[str, Reading] = {}
 
     def read(self, seam: str) -> Reading:
         """`seam` is `module:attribute.path`, or a module alone. Raises SourceError if a file is damaged."""
-        if seam not in self._readings:
-            module, _, path = seam.partition(":")
+        if seam not in self.readings:
+            module, path = _split(seam)
             try:
-                parts = path.split(".") if path else []
-                reading = self._generated(module, parts) or self._describe(self._names.resolve(module, parts))
-                reading.code  # noqa: B018 (hashed here, where too deep a tree is caught)
+                reading = self._generated(module, path) or self._describe(self._names.resolve(module, path))
             except (RecursionError, ValueError) as error:
                 reading = Reading("unresolved", reason=f"its source cannot be followed ({error})")
-            self._readings[seam] = reading
-        return self._readings[seam]
+            self.readings[seam] = reading
+        return self.readings[seam]
+
+    def text(self, seam: str) -> str:
+        """What the seam's hash was taken of, as source."""
+        return code_text(self._nodes(self._names.resolve(*_split(seam)))) if self.read(seam).code else ""
 
     def namesakes(self, seam: str) -> tuple[str, ...]:
         """The other modules that define the seam's qualified name themselves."""
@@ -101,16 +96,24 @@ class Reader:
         for meaning in meanings:
             if isinstance(meaning, Unknown):
                 return Reading("unresolved", reason=meaning.reason, maybe_inherited=meaning.inherited)
-        choices = [m for m in meanings if not (isinstance(m, Definition) and m.binding.amends)] or meanings
+        choices, nodes = _choices(meanings), self._nodes(meanings)
+        return Reading(
+            "found",
+            tuple(dict.fromkeys(map(self._signature, choices))),
+            code_hash(nodes) if nodes else "",
+            _place(choices[0]),
+            is_computed=any(isinstance(node, ast.Call | ast.Subscript | ast.Attribute) for node in nodes[:1]),
+        )
+
+    def _nodes(self, meanings: list[Meaning]) -> list[ast.AST]:
+        is_chosen = len(_choices(meanings)) > 1
         nodes: list[ast.AST] = []
         for meaning in meanings:
             if isinstance(meaning, Definition):
-                nodes += [*(meaning.binding.conditions if len(choices) > 1 else ()), *self._code(meaning)]
+                nodes += [*(meaning.binding.conditions if is_chosen else ()), *self._code(meaning)]
             elif isinstance(meaning, Outside):
                 nodes.append(ast.Name(meaning.name))
-        return Reading(
-            "found", tuple(dict.fromkeys(map(self._signature, choices))), tuple(nodes), _place(choices[0])
-        )
+        return nodes
 
     def _signature(self, meaning: Meaning) -> str:
         if not isinstance(meaning, Definition):
@@ -131,6 +134,15 @@ class Reader:
         passed = [m for argument in node.args for m in self._names.expression(argument, definition)]
         functions = [m.node for m in passed if isinstance(m, Definition) and isinstance(m.node, Function)]
         return [node, *(part for function in functions for part in (function, function.args))]
+
+
+def _split(seam: str) -> tuple[str, list[str]]:
+    module, _, path = seam.partition(":")
+    return module, path.split(".") if path else []
+
+
+def _choices(meanings: list[Meaning]) -> list[Meaning]:
+    return [m for m in meanings if not (isinstance(m, Definition) and m.binding.amends)] or meanings
 
 
 def _place(meaning: Meaning) -> str:
