@@ -22,7 +22,7 @@ from dlpatch.engines.lmdeploy.disaggregation.transport import Blocks, CacheServe
 from dlpatch.engines.lmdeploy.refusals import refuse
 from dlpatch.vendors import active
 
-__all__ = ["TcpConnection"]
+__all__ = ["AwaitedTcpConnection", "TcpConnection"]
 
 logger = logging.getLogger("dlpatch")
 
@@ -168,3 +168,10 @@ class TcpConnection:
                 with torch.inference_mode():
                     region.index_copy_(0, index, arrived.to(region.device))
                 await asyncio.sleep(0)
+
+
+class AwaitedTcpConnection(TcpConnection):
+    """For the releases that await the handshake's first step."""
+
+    async def p2p_initialize(self, init_request: Any) -> Any:
+        return super().p2p_initialize(init_request)

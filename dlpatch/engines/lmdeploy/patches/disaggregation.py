@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -17,10 +18,10 @@ _REAL_IDS = "The response of a prefill node names its session."
     reason="lmdeploy moves a cache by RDMA or NVLink, and gives its backends only raw device addresses.",
     remove_when="lmdeploy has a TCP backend for any device.",
 )
-def tcp_connection(original: type) -> type:
-    from dlpatch.engines.lmdeploy.disaggregation.connection import TcpConnection
+def tcp_connection(original: Any) -> type:
+    from dlpatch.engines.lmdeploy.disaggregation.connection import AwaitedTcpConnection, TcpConnection
 
-    return TcpConnection
+    return AwaitedTcpConnection if inspect.iscoroutinefunction(original.p2p_initialize) else TcpConnection
 
 
 @pack.replace(
