@@ -6,6 +6,7 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from threading import Event
 
 import pytest
 from lmdeploy.pytorch.disagg.config import EngineRole
@@ -19,7 +20,7 @@ from tests.engines.harness.models import checkpoint
 from tests.engines.harness.network import free_port
 from tests.engines.harness.protocol import Sampling
 
-from .driver import generation_config, outputs
+from .driver import before, generation_config, outputs
 from .scenarios import PROMPT, started
 
 PATIENCE = 30
@@ -62,14 +63,50 @@ def a_prefill_node_finishes_a_long_prompt():
         assert list(ask(pipeline, 1)[0].token_ids) == reference.greedy(checkpoint("qwen2"), PROMPT, 1)
 
 
-def a_failed_transfer_prefills_on_the_decode_node():
-    migration = MigrationRequest(
+def from_a_dead_node():
+    return MigrationRequest(
         protocol=MigrationProtocol.TCP,
         remote_engine_id=dead_node(),
         remote_session_id=1,
         remote_token_id=7,
         remote_block_ids=[1, 2],
     )
+
+
+def a_transfer_waits_for_the_steps_already_sent():
+    """Such a step may write to a block that has been freed since, and that the transfer now fills."""
+    with (
+        started(checkpoint("qwen2"), engine_arguments={"role": EngineRole.Decode}) as pipeline,
+        ThreadPoolExecutor(2) as clients,
+    ):
+        engine = getattr(pipeline, "async_engine", pipeline).engine
+        agent, fetch = engine.executor.model_agent, engine.engine_conn.fetch
+        name = "_async_step_background" if before("0.12") else "_async_step"
+        step, held, allowed, fetched = getattr(agent, name), Event(), Event(), Event()
+
+        async def held_step(**inputs):
+            held.set()
+            while not allowed.is_set():
+                await asyncio.sleep(0.01)
+            await step(**inputs)
+
+        async def noted_fetch(seq):
+            fetched.set()
+            await fetch(seq)
+
+        setattr(agent, name, held_step)
+        engine.engine_conn.fetch = noted_fetch
+        first = clients.submit(ask, pipeline, 3)
+        assert held.wait(PATIENCE)
+        second = clients.submit(ask, pipeline, 3, migration_request=from_a_dead_node())
+        was_early = fetched.wait(2)
+        allowed.set()
+        assert first.result() and second.result() and fetched.is_set()
+        assert not was_early
+
+
+def a_failed_transfer_prefills_on_the_decode_node():
+    migration = from_a_dead_node()
     expected = reference.greedy(checkpoint("qwen2"), PROMPT, 3)
     with started(checkpoint("qwen2"), engine_arguments={"role": EngineRole.Decode}) as pipeline:
         engine = getattr(pipeline, "async_engine", pipeline).engine

@@ -53,6 +53,7 @@ OF_DISAGGREGATION = {
     "hold_prefilled_cache": "a_prefill_is_held_for_a_limited_time",
     "advance_prefill_chunks": "a_prefill_node_finishes_a_long_prompt",
     "fetch_caches": "a_failed_transfer_prefills_on_the_decode_node",
+    "finish_steps_before_transfer": "a_transfer_waits_for_the_steps_already_sent",
     "prefill_after_transfer": "a_failed_transfer_prefills_on_the_decode_node",
     "clear_migration_event": "a_failed_transfer_prefills_on_the_decode_node",
     **dict.fromkeys(("note_session", "chat_session_id", "completion_session_id"), "ids_name_the_session"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,12 @@ from dlpatch.engines.lmdeploy.disaggregation import responses
 from dlpatch.engines.lmdeploy.pack import pack
 
 _LOOP = "lmdeploy.pytorch.engine.engine_loop:EngineLoop"
+_AGENT = "lmdeploy.pytorch.engine.model_agent:BaseModelAgent"
+_STALE_STEPS = (
+    "A step that is already queued writes to the blocks of a request that has ended since, "
+    "and so into a cache that arrives there."
+)
+_MARK = "dlpatch_reached"
 _REAL_IDS = "The response of a prefill node names its session."
 
 
@@ -31,11 +38,31 @@ def tcp_connection(original: Any) -> type:
     remove_when="lmdeploy has a TCP backend for any device.",
 )
 async def fetch_caches(self: Any, migration_ready: list[Any]) -> None:
+    # The model takes its inputs in order, so no step after this mark knows the blocks' former owners.
+    reached = asyncio.Event()
+    self.executor.model_agent.set_forward_inputs({_MARK: reached})
+    await reached.wait()
     for seq in migration_ready:
         await self.engine_conn.fetch(seq)
         with self.scheduler.seqs_migration_activation([seq]):
             pass
         self.has_runable_event.set()
+
+
+@pack.wrap(
+    f"{_AGENT}._async_step",
+    versions=">=0.12",
+    reason=_STALE_STEPS,
+    remove_when="lmdeploy orders a transfer after the steps before it.",
+)
+@pack.wrap(f"{_AGENT}._async_step_background", versions="<0.12", reason=_STALE_STEPS)
+async def finish_steps_before_transfer(
+    original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
+) -> None:
+    if _MARK in kwargs:
+        kwargs[_MARK].set()
+    else:
+        await original(self, *args, **kwargs)
 
 
 @pack.replace(
