@@ -7,9 +7,20 @@ import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from importlib.metadata import PackageNotFoundError, version
 from types import MappingProxyType
 
+from packaging.version import Version
+
 ENGINES = ("lmdeploy", "vllm", "sglang")
+
+
+def is_before(engine: str, release: str) -> bool:
+    """Whether the installed engine is older. The docs' tables, made without it, describe the newest."""
+    try:
+        return Version(version(engine)) < Version(release)
+    except PackageNotFoundError:
+        return False
 
 
 @dataclass(frozen=True)

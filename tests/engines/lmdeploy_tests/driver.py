@@ -4,19 +4,12 @@ import asyncio
 import re
 import urllib.request
 from dataclasses import replace
-from importlib.metadata import PackageNotFoundError, version
 
-from packaging.version import Version
-
-from tests.engines.harness.protocol import Absent, Completion, Driver, Refused, StartRefusal
+from tests.engines.harness.protocol import Absent, Completion, Driver, Refused, StartRefusal, is_before
 
 
 def before(release):
-    """Whether the installed lmdeploy is older. The docs' tables, made without it, describe the newest."""
-    try:
-        return Version(version("lmdeploy")) < Version(release)
-    except PackageNotFoundError:
-        return False
+    return is_before("lmdeploy", release)
 
 
 def gaps_of_older_releases():

@@ -5,7 +5,7 @@ import re
 import urllib.request
 from importlib.metadata import version
 
-from tests.engines.harness.protocol import Completion, Driver, Refused, StartRefusal
+from tests.engines.harness.protocol import Absent, Completion, Driver, Refused, StartRefusal, is_before
 from tests.engines.harness.storage import cache_folder
 
 RESERVED_BLOCKS = 1
@@ -17,10 +17,10 @@ def refusal(feature, message, why=BY_THE_RUNNER, model="llama", **arguments):
 
 
 class VllmDriver(Driver):
-    gaps = {  # noqa: RUF012
+    gaps = {
         "smooth_quant": Refused("smooth_quant", "It is lmdeploy's own format."),
         "fp8": Refused("FP8 checkpoints", "No op contract covers FP8 linear."),
-    }
+    } | ({"completions:bad_words": Absent("It has no such field.")} if is_before("vllm", "0.26") else {})
     start_refusals = (
         refusal("LoRA", "does not support LoRA", "Its kernels are Triton.", enable_lora=True),
         refusal("Pipeline parallelism", "pipeline parallelism", pipeline_parallel_size=2),

@@ -1,11 +1,9 @@
 """Options that several of vLLM's own tests share."""
 
-from importlib.metadata import version
-
 import pytest
-from packaging.version import Version
 
 from tests.engines.harness import situations
+from tests.engines.harness.protocol import is_before
 
 #: The scheduler and the worker live in the process that tests can call into.
 IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
@@ -17,4 +15,4 @@ def small(target, family, **changes):
 
 def since(release):
     """Leaves a test out for the releases that lack what it tests."""
-    return pytest.mark.skipif(Version(version("vllm")) < Version(release), reason=f"needs vLLM {release}")
+    return pytest.mark.skipif(is_before("vllm", release), reason=f"needs vLLM {release}")
