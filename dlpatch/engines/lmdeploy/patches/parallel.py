@@ -78,7 +78,8 @@ def exit_with_server(original: Callable[..., None], *args: Any, **kwargs: Any) -
     reason="Ctrl-C ends the engine's process first, and the server then waits for ever for open requests.",
 )
 def leave_control_c_to_server(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    os.setsid()
+    if os.getpgrp() != os.getpid():
+        os.setsid()
     original(*args, **kwargs)
 
 
