@@ -10,6 +10,7 @@ declare_torchvision_schemas(pack)
 
 from dlpatch.engines.lmdeploy.patches import (  # noqa: E402, F401 - they declare on `pack`
     backend,
+    cancellation,
     cuda,
     disaggregation,
     models,

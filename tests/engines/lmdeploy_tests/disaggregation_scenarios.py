@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from threading import Event
+from types import SimpleNamespace
 
 import pytest
 from lmdeploy.pytorch.disagg.config import EngineRole
@@ -61,6 +62,16 @@ def a_prefill_node_finishes_a_long_prompt():
     role = {"role": EngineRole.Prefill}
     with started(checkpoint("qwen2"), chunk_tokens=16, engine_arguments=role) as pipeline:
         assert list(ask(pipeline, 1)[0].token_ids) == reference.greedy(checkpoint("qwen2"), PROMPT, 1)
+
+
+def a_node_drops_its_link():
+    from lmdeploy.pytorch.disagg.conn.protocol import DistServeDropConnectionRequest
+    from lmdeploy.pytorch.engine.mp_engine.base_worker import EngineWorkerBase
+
+    with started(checkpoint("qwen2"), engine_arguments={"role": EngineRole.Decode}) as pipeline:
+        worker = SimpleNamespace(engine=getattr(pipeline, "async_engine", pipeline).engine)
+        request = DistServeDropConnectionRequest(engine_id="decode", remote_engine_id="prefill")
+        assert EngineWorkerBase.p2p_drop_connect(worker, request) == {"success": True}
 
 
 def from_a_dead_node():

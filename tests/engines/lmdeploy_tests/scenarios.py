@@ -240,6 +240,37 @@ def the_engine_process_survives_its_handshake():
             ZMQMPEngine._mp_proc({}, condition, checkpoint("qwen2"), lmdeploy.PytorchEngineConfig(ep=2))
 
 
+def a_request_cancelled_as_it_starts_frees_its_cache():
+    """The web framework cancels with a scope, which also cancels every later await of the task."""
+    import anyio
+
+    with started(checkpoint("qwen2"), engine_arguments={"enable_mp_engine": True}) as pipeline:
+        server = pipeline.async_engine
+        client, send = server.engine.rpc_client, server.engine.rpc_client._async_call_impl
+
+        async def ask_and_leave():
+            async def send_and_cancel(method, streaming, *args, **kwargs):
+                if streaming:
+                    scope.cancel()
+                return await send(method, streaming, *args, **kwargs)
+
+            with pytest.MonkeyPatch.context() as patched, contextlib.suppress(IndexError):  # it has no parts
+                patched.setattr(client, "_async_call_impl", send_and_cancel)
+                with anyio.CancelScope() as scope:
+                    await outputs(server, PROMPT, generation_config(Sampling(50)))
+
+        async def check():
+            free = (await client.async_call("get_schedule_metrics")).free_blocks
+            await ask_and_leave()
+            await outputs(server, PROMPT, generation_config(Sampling(3)))
+            while (await client.async_call("get_schedule_metrics")).free_blocks < free:
+                await asyncio.sleep(0.1)
+
+        asyncio.run_coroutine_threadsafe(
+            asyncio.wait_for(check(), 20), pipeline.internal_thread.loop
+        ).result()
+
+
 def a_rank_keeps_running_at_the_barrier():
     """The hang: rank 1 must run its forward pass before rank 0, inside a collective, can read message 32."""
     from lmdeploy.pytorch.engine.executor.mp_executor import NUM_SHARED_BLOCK, Notifier, SharedBuffer

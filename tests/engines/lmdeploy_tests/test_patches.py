@@ -6,6 +6,7 @@ import pytest
 
 from tests.engines.harness import sampling_checks
 from tests.engines.harness.models import checkpoint
+from tests.engines.harness.processes import EngineError
 from tests.engines.harness.protocol import Options, Sampling
 from tests.engines.harness.text import random_prompt
 
@@ -52,6 +53,7 @@ OF_DISAGGREGATION = {
     "tcp_connection": "a_prefill_is_held_for_a_limited_time",
     "hold_prefilled_cache": "a_prefill_is_held_for_a_limited_time",
     "advance_prefill_chunks": "a_prefill_node_finishes_a_long_prompt",
+    "drop_link_at_once": "a_node_drops_its_link",
     "fetch_caches": "a_failed_transfer_prefills_on_the_decode_node",
     "finish_steps_before_transfer": "a_transfer_waits_for_the_steps_already_sent",
     "prefill_after_transfer": "a_failed_transfer_prefills_on_the_decode_node",
@@ -76,7 +78,7 @@ SERVED = {
 }
 IN_OTHER_FILES = {
     *("start_rank", "stop_with_lost_rank", "exit_with_server"),  # test_ranks.py
-    "leave_control_c_to_server",  # below
+    *("leave_control_c_to_server", "end_cancelled_session"),  # below
     "answer_with_openai_errors",  # test_disaggregation.py
     *RAY_PATCHES,
 }
@@ -162,3 +164,17 @@ def test_the_engine_outlasts_control_c_while_a_request_is_open(target, patched):
         with suppress(Exception):  # the stream times out
             endings = [choice.finish_reason for chunk in chunks for choice in chunk.choices]
         assert ("length" in endings) == patched
+
+
+@pytest.mark.long
+@pytest.mark.skipif(before("0.12") or not before("0.14"), reason="the others do not have the fault")
+def test_a_cancelled_request_frees_its_cache_only_with_the_patch(target, in_force):
+    scenario = "scenarios.a_request_cancelled_as_it_starts_frees_its_cache"
+    with scenario_runner(target) as child:
+        child.call("run", scenario)
+    if "end_cancelled_session" in in_force:
+        with (
+            scenario_runner(target, DLPATCH_DISABLE="lmdeploy.end_cancelled_session") as child,
+            pytest.raises(EngineError, match="TimeoutError"),
+        ):
+            child.call("run", scenario)

@@ -32,6 +32,16 @@ def tcp_connection(original: Any) -> type:
 
 
 @pack.replace(
+    "lmdeploy.pytorch.engine.mp_engine.base_worker:EngineWorkerBase.p2p_drop_connect",
+    versions="<0.12",
+    reason="It returns a coroutine, which ends the engine's RPC server when the other node is lost.",
+    remove_when="lmdeploy 0.11 is no longer supported.",
+)
+def drop_link_at_once(self: Any, drop_conn_request: Any) -> Any:
+    return self.engine.engine_conn.p2p_drop_connect(drop_conn_request)
+
+
+@pack.replace(
     f"{_LOOP}._migration_loop_process_ready",
     reason="A failed transfer ends the engine, and the prefill node's token bypasses stop words, max_tokens, "
     "grammars and logprobs.",

@@ -1,0 +1,42 @@
+"""A client that leaves while its answer is under way."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from typing import Any
+
+from dlpatch.engines.lmdeploy.pack import pack
+
+# The loop keeps only weak references to its tasks.
+_ending: set[asyncio.Task[None]] = set()
+
+
+async def _end_session(engine: Any, session_id: int) -> None:
+    for step in ("instance_async_cancel", "instance_async_end"):
+        await engine._collective_rpc_async(step, session_id)
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.engine.mp_engine.base:MPEngineInstance.async_stream_infer",
+    versions=">=0.12,!=0.12.3,<0.14",
+    reason="A cancelled request keeps its cache for ever: the server's clean-up is itself cancelled, or "
+    "waits for a start that never comes.",
+    remove_when="lmdeploy 0.13 is no longer supported.",
+)
+async def end_cancelled_session(
+    original: Callable[..., Any], self: Any, session_id: int, *args: Any, **kwargs: Any
+) -> AsyncIterator[Any]:
+    try:
+        async with aclosing(original(self, session_id, *args, **kwargs)) as outputs:
+            async for output in outputs:
+                yield output
+    except asyncio.CancelledError:
+        # Without its state, the server's own clean-up has nothing to wait for.
+        self.session_states.pop(session_id, None)
+        getattr(self.engine, "pending_cancel_sessions", set()).discard(session_id)
+        task = asyncio.create_task(_end_session(self.engine, session_id))
+        _ending.add(task)
+        task.add_done_callback(_ending.discard)
+        raise
