@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 class Worker(WorkerBase):
     model_runner: Runner
     local_rank: int
+    block_size: int
 
     def init_device(self) -> None:
         parallel = self.parallel_config
@@ -42,6 +44,7 @@ class Worker(WorkerBase):
         set_random_seed(self.model_config.seed)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        self.block_size = self.cache_config.block_size
         with set_current_vllm_config(self.vllm_config):
             self.model_runner = Runner(self.vllm_config)
 
@@ -53,7 +56,9 @@ class Worker(WorkerBase):
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
         layers = self.model_runner.attention_layers.items()
-        return {name: layer.get_kv_cache_spec(self.vllm_config) for name, layer in layers}
+        specs = {name: layer.get_kv_cache_spec(self.vllm_config) for name, layer in layers}
+        # In some releases a sliding-window layer picks a block size of its own.
+        return {name: replace(spec, block_size=self.block_size) for name, spec in specs.items()}
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         """Takes the place of `get_kv_cache_spec` from 0.35 on."""
@@ -69,6 +74,9 @@ class Worker(WorkerBase):
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         if len(kv_cache_config.kv_cache_groups) != 1:
             refuse("models whose layers need different kinds of cache")
+        (group,) = kv_cache_config.kv_cache_groups
+        if (size := getattr(group, "kv_cache_spec", group).block_size) != self.block_size:
+            refuse(f"a model whose cache needs blocks of {size} tokens instead of {self.block_size}")
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
         self.model_runner.allocate_cache(kv_cache_config.num_blocks)
 
