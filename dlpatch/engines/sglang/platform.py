@@ -9,6 +9,7 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 
 from dlpatch.engines.sglang import options
+from dlpatch.engines.sglang.refusals import refuse
 from dlpatch.vendors import active
 
 
@@ -93,7 +94,14 @@ class PlatformBeforeDefaultPools(KernelPlatform):
     def get_mla_kv_pool_cls(self) -> Any:
         from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
 
-        return MLATokenToKVPool
+        class LatentPool(MLATokenToKVPool):
+            # Some releases pass the keyword to a platform's pool, though their own does not take it.
+            def __init__(self, *args: Any, index_head_dim: int | None = None, **kwargs: Any) -> None:
+                if index_head_dim is not None:
+                    refuse("sparse latent attention", "no op contract covers it")
+                super().__init__(*args, **kwargs)
+
+        return LatentPool
 
     def get_paged_allocator_cls(self) -> Any:
         from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
