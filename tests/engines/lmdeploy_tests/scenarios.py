@@ -221,6 +221,22 @@ def greedy_sampling_avoids_torchs_argmax():
         assert FusedLogitsProcessor(SamplingInputs(max_top_k=1)).sampling(logits).tolist() == [1, 0]
 
 
+def blocks_reserved_ahead_leave_the_window_whole():
+    from lmdeploy.pytorch.paging.block_manager.window_block_manager import WindowBlockManager
+
+    from tests.engines.harness.scheduling import Capacity
+
+    from .scheduler_rig import Rig
+
+    capacity = Capacity(block_size=16, cache_tokens=512, step_tokens=128, step_sequences=4)
+    seq = Rig(capacity, prefix_caching=False).add(0, list(range(81)), max_tokens=50)
+    blocks = WindowBlockManager(32, 0, window_size=48)
+    blocks.allocate(seq, 16)
+    seq.set_step(80)
+    blocks.allocate(seq, 16)
+    assert seq.num_ignored_history == 80 - 48
+
+
 def the_vision_tower_takes_the_configs_activation():
     from lmdeploy.pytorch.models.qwen2_vl import VisionMlp
 

@@ -43,6 +43,7 @@ SCENARIOS = {
     "top_k_within_vocabulary": "top_k_may_exceed_the_vocabulary",
     "penalise_newest_token": "the_newest_token_is_penalised",
     "answer_between_steps": "an_answer_comes_in_parts",
+    "keep_window_blocks": "blocks_reserved_ahead_leave_the_window_whole",
     "release_loading_threads": "the_loading_thread_keeps_no_helpers",
     "receive_off_the_loop": "a_rank_keeps_running_at_the_barrier",
     "finish_handshake": "the_engine_process_survives_its_handshake",
