@@ -115,6 +115,8 @@ def test_the_model_runs_on_the_op_contracts(engine, start):
     else:
         expected |= {"rotary", "cache_write", "paged_attention"}
     expected |= {"gated_activation"} if start.family in DENSE else {"moe_routing", "experts"}
+    if start.family in engine.driver.routed_by_the_model:
+        expected.remove("moe_routing")
     assert expected <= engine.seen.ops()
 
 

@@ -37,6 +37,8 @@ def load(folder, dtype, attention_scale):
     for name, module in model.named_modules():
         if name.endswith("self_attn"):
             module.scaling *= attention_scale
+        if type(module).__name__ == "DeepseekV2Moe" and not hasattr(module, "num_experts"):
+            module.num_experts = model.config.n_routed_experts  # some releases read it and never set it
     return model.eval()
 
 

@@ -135,6 +135,8 @@ class Driver(ABC):
     too_long_is_a_finish_reason = False
     # Whether the engine can be imported before dlpatch beside a torchvision that does not fit torch.
     imports_unpatched = True
+    # The families whose model chooses its experts in plain torch.
+    routed_by_the_model: Sequence[str] = ()
 
     # These three run in a child process that has asked for dlpatch already.
 

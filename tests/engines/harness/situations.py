@@ -92,6 +92,8 @@ def cached_prefills_in_a_crowd(engine):
     ((_, turn),) = answer(engine, [known], [4])
     fresh = [random_prompt(length, "crowd") for length in (7, 12, 9)]
     cached = [
+        # Short, for a scheduler that fits a prompt into the step before it looks for its prefix.
+        known[:33] + random_prompt(3, "short hit"),
         known + turn.tokens + random_prompt(6, "turn"),
         known + random_prompt(5, "hit"),
         new + random_prompt(4, "sibling"),

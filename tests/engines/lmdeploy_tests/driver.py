@@ -144,6 +144,7 @@ class Lmdeploy(Driver):
     repetition_counts_prompt = before("0.12.2")
     cache_in_use_counts_prefixes = cache_in_use_counts_a_reserve = before("0.18")
     too_long_is_a_finish_reason = before("0.16")
+    routed_by_the_model = ("deepseek_v3",) if before("0.12.1") else ()
 
     def start(self, options):
         from lmdeploy import PytorchEngineConfig, pipeline
