@@ -31,11 +31,12 @@ def load(folder, dtype, attention_scale):
     )
     assert not any(loading.values()), f"{folder} is not a checkpoint of its architecture: {loading}"
     yarn = getattr(model.config, "rope_scaling", None)
-    if model.config.model_type == "deepseek_v2" and yarn and transformers.__version__.startswith("4."):
-        # Unlike the model's own code and transformers 5, it leaves YaRN out of the attention scale.
-        attention_scale *= (0.1 * yarn.get("mscale_all_dim", 0) * math.log(yarn["factor"]) + 1) ** 2
+    has_yarn = model.config.model_type == "deepseek_v2" and yarn and "factor" in yarn
     for name, module in model.named_modules():
         if name.endswith("self_attn"):
+            if has_yarn and math.isclose(module.scaling, module.qk_head_dim**-0.5):
+                # Unlike the model's own code and later releases, this one leaves YaRN out of the scale.
+                module.scaling *= (0.1 * yarn.get("mscale_all_dim", 0) * math.log(yarn["factor"]) + 1) ** 2
             module.scaling *= attention_scale
         if type(module).__name__ == "DeepseekV2Moe" and not hasattr(module, "num_experts"):
             module.num_experts = model.config.n_routed_experts  # some releases read it and never set it
