@@ -81,6 +81,7 @@ IN_OTHER_FILES = {
     *("start_rank", "stop_with_lost_rank", "exit_with_server"),  # test_ranks.py
     *("leave_control_c_to_server", "end_cancelled_session"),  # below
     "answer_with_openai_errors",  # test_disaggregation.py
+    "stop_with_lost_engine",  # ../test_two_ranks.py, on the releases that need it
     *RAY_PATCHES,
 }
 ONLY_SOME_RELEASES = {

@@ -84,6 +84,24 @@ def leave_control_c_to_server(original: Callable[..., None], *args: Any, **kwarg
 
 
 @pack.wrap(
+    "lmdeploy.pytorch.engine.mp_engine.zmq_engine:ZMQMPEngine._start_mp_proc",
+    versions="<0.14",
+    reason="When the engine's process is lost, the server and its clients wait for ever.",
+    remove_when="lmdeploy 0.13 is no longer supported.",
+)
+def stop_with_lost_engine(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+
+    def stop_if_lost() -> None:
+        # An orderly close shuts the client's sockets before it ends the process.
+        if not (hasattr(self, "rpc_client") and self.rpc_client.sync_socket.closed):
+            logger.error("the engine's process has ended; stopping the server")
+            os._exit(1)
+
+    _after_exit(self.proc.sentinel, stop_if_lost)
+
+
+@pack.wrap(
     f"{_EXECUTOR}:MPWorkerWrapper.init_process_group",
     reason="Ranks on the host must share out its cores, and no rank may outlive a killed engine.",
     remove_when=_DEPRECATED,
