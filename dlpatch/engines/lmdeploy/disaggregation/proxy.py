@@ -8,11 +8,11 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
+from dlpatch.engines.lmdeploy.background import in_background
+
 __all__ = ["NodeError", "error_in", "free_prefill", "openai_error"]
 
 _FREE_SECONDS = 10
-# The loop keeps only weak references to its tasks.
-_freeing: set[asyncio.Task[None]] = set()
 
 
 class NodeError(Exception):
@@ -47,9 +47,7 @@ def free_prefill(request: dict[str, Any]) -> None:
     """In the background, for a request whose decode node may not have fetched the cache."""
     migration = request.get("migration_request")
     if migration and not migration["is_dummy_prefill"]:
-        task = asyncio.create_task(_free(migration["remote_engine_id"], migration["remote_session_id"]))
-        _freeing.add(task)
-        task.add_done_callback(_freeing.discard)
+        in_background(_free(migration["remote_engine_id"], migration["remote_session_id"]))
 
 
 async def _free(node_url: str, session: int) -> None:

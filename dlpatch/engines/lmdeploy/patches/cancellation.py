@@ -7,10 +7,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from typing import Any
 
+from dlpatch.engines.lmdeploy.background import in_background
 from dlpatch.engines.lmdeploy.pack import pack
-
-# The loop keeps only weak references to its tasks.
-_ending: set[asyncio.Task[None]] = set()
 
 
 async def _end_session(engine: Any, session_id: int) -> None:
@@ -36,7 +34,5 @@ async def end_cancelled_session(
         # Without its state, the server's own clean-up has nothing to wait for.
         self.session_states.pop(session_id, None)
         getattr(self.engine, "pending_cancel_sessions", set()).discard(session_id)
-        task = asyncio.create_task(_end_session(self.engine, session_id))
-        _ending.add(task)
-        task.add_done_callback(_ending.discard)
+        in_background(_end_session(self.engine, session_id))
         raise
