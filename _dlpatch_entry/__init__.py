@@ -17,7 +17,7 @@ def asked_for(engine: str) -> bool:
     """Whether dlpatch drives this engine here. Raises the error, if any, that keeps it from doing so."""
     if "dlpatch" not in sys.modules and _HERITAGE not in os.environ:
         return False
-    from dlpatch.core import drives
+    from dlpatch.api import drives
 
     return drives(engine)
 
@@ -36,6 +36,6 @@ def catch_up(variables: dict[str, str]) -> None:
     if "dlpatch" not in sys.modules:
         join()
         return
-    from dlpatch.core.api import adopt
+    from dlpatch.api import adopt
 
     adopt(variables.get(_HERITAGE))

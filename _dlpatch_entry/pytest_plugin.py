@@ -85,7 +85,7 @@ def _packs(wanted: Iterable[Pack | str]) -> list[Pack]:
         # This import must not patch the engines of other tests.
         importlib.import_module("dlpatch").revert()
     from dlpatch.core import discovery, registry
-    from dlpatch.core.errors import ConfigurationError
+    from dlpatch.errors import ConfigurationError
 
     packs = []
     for item in wanted:
@@ -106,7 +106,8 @@ def _packs(wanted: Iterable[Pack | str]) -> list[Pack]:
 
 def _apply(stack: ExitStack, packs: list[Pack], allowed: list[Pack], vendor: str | None) -> Report:
     import dlpatch
-    from dlpatch.core import registry, settings
+    from dlpatch import env
+    from dlpatch.core import registry
 
     engines = sorted({pack.engine for pack in packs})
     others = [
@@ -115,7 +116,7 @@ def _apply(stack: ExitStack, packs: list[Pack], allowed: list[Pack], vendor: str
         if pack.engine in engines and pack not in allowed and not registry.is_built_in(pack.module)
     ]
     names = {pack.name for pack in allowed}
-    disabled = [item for item in settings.items("DLPATCH_DISABLE") if item not in names]
+    disabled = [item for item in env.items("DLPATCH_DISABLE") if item not in names]
     stack.enter_context(pytest.MonkeyPatch.context()).setenv("DLPATCH_DISABLE", ",".join(disabled + others))
     if _CALLS in os.environ:
         for pack in packs:

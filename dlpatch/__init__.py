@@ -3,11 +3,11 @@
 PYTEST_DONT_REWRITE: under `dlpatch run` this package is imported before pytest, which would warn.
 """
 
-from dlpatch.core.api import apply, revert, status
-from dlpatch.core.api import start as _start
-from dlpatch.core.errors import DlpatchError
+from dlpatch.api import apply, revert, status
+from dlpatch.api import start as _start
 from dlpatch.core.pack import Pack
 from dlpatch.core.report import Report
+from dlpatch.errors import DlpatchError
 
 __all__ = ["DlpatchError", "Pack", "Report", "apply", "revert", "status"]
 

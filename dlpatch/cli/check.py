@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from dlpatch.cli.lock import add_source_arguments
-from dlpatch.core.errors import DlpatchError
+from dlpatch.errors import DlpatchError
 
 
 def add_parser(subparsers: Any) -> None:

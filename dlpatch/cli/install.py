@@ -6,8 +6,8 @@ import argparse
 import sys
 from typing import Any
 
-from dlpatch.core import settings
-from dlpatch.core.errors import ConfigurationError
+from dlpatch import env
+from dlpatch.errors import ConfigurationError
 
 
 def add_parser(subparsers: Any) -> None:
@@ -32,7 +32,7 @@ def install(arguments: argparse.Namespace) -> int:
     from dlpatch.matrix.index import Index
     from dlpatch.matrix.settings import read_settings
 
-    engine, version = plan.choose_release(arguments.engine, settings.force())
+    engine, version = plan.choose_release(arguments.engine, env.force())
     vendor = _vendor(arguments.vendor, engine.name)
     index = Index(read_settings())
     chosen = plan.make_plan(engine, version, vendor, arguments.torch, index, installer.installed_versions())
@@ -43,7 +43,7 @@ def install(arguments: argparse.Namespace) -> int:
         _say(f"Keeping {kept}")
     installer.install(chosen, index, _say)
     if warning := plan.torchvision_warning(engine.name, installer.installed_versions()):
-        settings.logger.warning(warning)
+        env.logger.warning(warning)
     _say(f"Installed {engine.name} {version} for {vendor}. `dlpatch status` shows what will be patched.")
     return 0
 

@@ -6,7 +6,7 @@ import argparse
 import sys
 from typing import Any
 
-from dlpatch.core.errors import DlpatchError
+from dlpatch.errors import DlpatchError
 
 
 def add_parser(subparsers: Any) -> None:

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from dlpatch.core import settings
-from dlpatch.core.errors import DlpatchError
+from dlpatch import env
+from dlpatch.errors import DlpatchError
 
 __all__ = ["main"]
 
@@ -53,10 +53,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return 2
     # As under `python -m dlpatch`, a pack in the working directory can be named.
-    if settings.items("DLPATCH_PACKS") or getattr(options, "pack", None):
+    if env.items("DLPATCH_PACKS") or getattr(options, "pack", None):
         sys.path.append(os.getcwd())
     try:
-        settings.configure_logging()
+        env.configure_logging()
         code = int(options.handler(options))
         sys.stdout.flush()
     except DlpatchError as error:

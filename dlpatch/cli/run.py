@@ -11,7 +11,7 @@ from typing import Any
 
 from dlpatch.cli.vendor_options import add_vendor_arguments, child_environment
 from dlpatch.core import discovery
-from dlpatch.core.errors import ConfigurationError
+from dlpatch.errors import ConfigurationError
 
 __all__ = ["add_parser"]
 
@@ -67,8 +67,8 @@ def _run(options: argparse.Namespace) -> int:
 
 def _check_engine(command: list[str]) -> None:
     """Where the command is an engine of this environment, turns its certain failure into one line."""
+    from dlpatch.api import installed_engine
     from dlpatch.core import selection
-    from dlpatch.core.api import installed_engine
     from dlpatch.core.runtime import runtime
 
     is_module = os.path.basename(command[0]).startswith("python") and command[1:2] == ["-m"]

@@ -7,8 +7,8 @@ import json
 import os
 from typing import Any
 
-from dlpatch.core import settings
-from dlpatch.core.api import status
+from dlpatch import env
+from dlpatch.api import status
 from dlpatch.vendors import registry as vendors
 
 __all__ = ["add_parser"]
@@ -31,7 +31,7 @@ def add_parser(subparsers: Any) -> None:
 def _status(options: argparse.Namespace) -> int:
     if options.vendor:
         os.environ["DLPATCH_VENDOR"] = options.vendor
-    if settings.value("DLPATCH_VENDOR"):
+    if env.value("DLPATCH_VENDOR"):
         # A typo gets one line, not a report.
         vendors.choose()
     report = status()

@@ -6,8 +6,8 @@ import argparse
 import os
 
 from dlpatch.core import heritage
-from dlpatch.core.errors import VendorError
 from dlpatch.core.runtime import runtime
+from dlpatch.errors import VendorError
 from dlpatch.vendors import registry as vendors
 
 __all__ = ["add_vendor_arguments", "child_environment"]

@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dlpatch.api import current_vendor
 from dlpatch.cli.vendor_options import add_vendor_arguments, child_environment
-from dlpatch.core import current_vendor
-from dlpatch.core.errors import ConfigurationError, VendorError
 from dlpatch.core.modules import locate
+from dlpatch.errors import ConfigurationError, VendorError
 
 if TYPE_CHECKING:
     from dlpatch.kernels.conformance.checker import Result

@@ -7,7 +7,7 @@ import zlib
 from typing import TYPE_CHECKING
 
 from dlpatch.core import discovery
-from dlpatch.core.settings import logger
+from dlpatch.env import logger
 
 if TYPE_CHECKING:
     from dlpatch.core.selection import Selection

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from dlpatch.core.errors import PatchError, patch_error, suggestion
 from dlpatch.core.modules import within
 from dlpatch.core.patch import Patch, Target
+from dlpatch.errors import PatchError, patch_error, suggestion
 
 __all__ = ["ABSENT", "is_definition", "module_names", "no_attribute", "own_value", "pickle_home", "resolve"]
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from dlpatch.core import calls, functions
 from dlpatch.core.binding import Binding, take_apart, through_bases
-from dlpatch.core.errors import ConflictError, DlpatchError, PatchError, patch_error
 from dlpatch.core.fit import check_fit
 from dlpatch.core.patch import Patch
+from dlpatch.errors import ConflictError, DlpatchError, PatchError, patch_error
 
 __all__ = ["Slot", "compose"]
 

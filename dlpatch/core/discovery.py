@@ -8,9 +8,9 @@ import importlib.util
 import os
 import sys
 
-from dlpatch.core import settings
-from dlpatch.core.errors import ConfigurationError, DlpatchError
+from dlpatch import env
 from dlpatch.core.modules import import_root, locate
+from dlpatch.errors import ConfigurationError, DlpatchError
 
 __all__ = ["adapters", "entry_points", "load_module", "requested_modules"]
 
@@ -65,7 +65,7 @@ def requested_modules() -> dict[str, str]:
         value.partition(":")[0]: f"the dlpatch.packs entry point {name}"
         for name, value in entry_points("dlpatch.packs").items()
     }
-    return modules | {_as_spelled(name): "DLPATCH_PACKS" for name in settings.items("DLPATCH_PACKS")}
+    return modules | {_as_spelled(name): "DLPATCH_PACKS" for name in env.items("DLPATCH_PACKS")}
 
 
 def _as_spelled(name: str) -> str:

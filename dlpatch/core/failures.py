@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable
 
 from dlpatch.core import registry
-from dlpatch.core.errors import DlpatchError, PatchError
 from dlpatch.core.modules import within
+from dlpatch.errors import DlpatchError, PatchError
 
 __all__ = ["Failures"]
 

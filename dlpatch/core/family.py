@@ -7,10 +7,11 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from dlpatch.core import discovery, heritage, registry, settings
-from dlpatch.core.errors import VendorError
+from dlpatch import env
+from dlpatch.core import discovery, heritage, registry
 from dlpatch.core.heritage import Heritage
 from dlpatch.core.modules import is_importing, locate
+from dlpatch.errors import VendorError
 
 if TYPE_CHECKING:
     from dlpatch.vendors.registry import Choice
@@ -52,14 +53,14 @@ class Family:
         from dlpatch.core import switches
 
         # A pack that imports its engine has not declared its patches yet.
-        if not any(map(is_importing, [*settings.items("DLPATCH_PACKS"), *self._inherited_modules])):
+        if not any(map(is_importing, [*env.items("DLPATCH_PACKS"), *self._inherited_modules])):
             self.heritage.patterns = switches.check_patterns(self.heritage.patterns)
 
     def choice(self) -> Choice:
         """The vendor of this process, chosen once. Raises `VendorError`."""
         from dlpatch.vendors import registry as vendors
 
-        variable = settings.value("DLPATCH_VENDOR")
+        variable = env.value("DLPATCH_VENDOR")
         has_changed = variable != self.heritage.vendor_variable and not self.vendor_is_fixed
         if self.heritage.vendor is None or has_changed:
             self.set_choice(vendors.choose())
@@ -75,13 +76,13 @@ class Family:
         except VendorError as error:
             patches = [patch for pack in registry.packs(engine) for patch in pack.patches]
             matters = engine in discovery.adapters() or any(patch.condition.vendors for patch in patches)
-            if matters or settings.value("DLPATCH_VENDOR"):
+            if matters or env.value("DLPATCH_VENDOR"):
                 raise
             return vendors.Choice(vendors.NONE, False, str(error))
 
     def set_choice(self, choice: Choice | None) -> None:
         self.heritage.vendor = None if choice is None else (choice.name, choice.named, choice.why)
-        self.heritage.vendor_variable = settings.value("DLPATCH_VENDOR")
+        self.heritage.vendor_variable = env.value("DLPATCH_VENDOR")
 
     def bequest(self) -> Heritage:
         """The heritage of a child that is started now."""

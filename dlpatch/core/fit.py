@@ -5,10 +5,10 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from dlpatch.core.errors import patch_error
 from dlpatch.core.functions import nature
 from dlpatch.core.patch import Patch
 from dlpatch.core.signatures import after_first, bare, misfit
+from dlpatch.errors import patch_error
 
 __all__ = ["check_fit"]
 

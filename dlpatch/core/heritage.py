@@ -7,7 +7,7 @@ import os
 from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 
-from dlpatch.core.errors import ConfigurationError
+from dlpatch.errors import ConfigurationError
 
 __all__ = ["SITE_FOLDER", "VARIABLE", "Heritage", "export", "unexport"]
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 from dlpatch.core import registry
-from dlpatch.core.errors import DeclarationError, suggestion
 from dlpatch.core.patch import Condition, Kind, ModelRegistry, Patch, Target, Undo, Watch
+from dlpatch.errors import DeclarationError, suggestion
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from dlpatch.core.errors import DeclarationError
+from dlpatch.errors import DeclarationError
 
 if TYPE_CHECKING:
     from packaging.version import Version

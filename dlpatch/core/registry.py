@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from dlpatch.core import discovery
-from dlpatch.core.errors import DeclarationError
 from dlpatch.core.hook import when_imported
 from dlpatch.core.modules import loaded_spec, within
 from dlpatch.core.patch import Patch
-from dlpatch.core.settings import logger
+from dlpatch.env import logger
+from dlpatch.errors import DeclarationError
 
 if TYPE_CHECKING:
     from dlpatch.core.pack import Pack

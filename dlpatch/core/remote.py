@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.core import heritage
-from dlpatch.core.errors import DlpatchError, DriftError
 from dlpatch.core.modules import locate
+from dlpatch.errors import DlpatchError, DriftError
 
 if TYPE_CHECKING:
     from dlpatch.core.selection import Selection

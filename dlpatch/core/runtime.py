@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from dlpatch.core import announcements, launchers, registry
-from dlpatch.core.errors import DlpatchError, PatchError
 from dlpatch.core.failures import Failures
 from dlpatch.core.family import Family
 from dlpatch.core.hook import ImportHook, when_imported
 from dlpatch.core.modules import is_importing, within
+from dlpatch.errors import DlpatchError, PatchError
 
 if TYPE_CHECKING:
     from dlpatch.core.pack import Pack

@@ -7,8 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from dlpatch.core import discovery, registry, settings, switches
-from dlpatch.core.errors import (
+from dlpatch import env
+from dlpatch.core import discovery, registry, switches
+from dlpatch.core.modules import locate
+from dlpatch.core.patch import ModelRegistry, Patch
+from dlpatch.core.versions import VersionRange, installed_version, release
+from dlpatch.errors import (
     ConflictError,
     DeclarationError,
     DlpatchError,
@@ -16,9 +20,6 @@ from dlpatch.core.errors import (
     VersionError,
     patch_error,
 )
-from dlpatch.core.modules import locate
-from dlpatch.core.patch import ModelRegistry, Patch
-from dlpatch.core.versions import VersionRange, installed_version, release
 from dlpatch.vendors import registry as vendors
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ def select(engine: str, choice: vendors.Choice) -> Selection:
 
 def check(selection: Selection) -> None:
     """Raises what is known without an import: an unusable vendor, drift, conflicts, missing modules."""
-    force = settings.force()
+    force = env.force()
     if selection.drives and selection.choice.vendor is not None:
         selection.choice.vendor.check()
     for pack in registry.packs(selection.engine):

@@ -20,9 +20,9 @@ from dlpatch.core.attributes import (
     resolve,
 )
 from dlpatch.core.compose import Slot, compose
-from dlpatch.core.errors import PatchError, patch_error
 from dlpatch.core.modules import within
 from dlpatch.core.patch import Patch, Target
+from dlpatch.errors import PatchError, patch_error
 
 __all__ = ["Sites"]
 

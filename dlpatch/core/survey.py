@@ -9,13 +9,13 @@ from collections.abc import Iterator
 
 from dlpatch.core import discovery, registry, selection
 from dlpatch.core.announcements import driver_of
-from dlpatch.core.errors import DlpatchError
 from dlpatch.core.modules import locate
 from dlpatch.core.patch import Patch
 from dlpatch.core.report import EngineRecord, PatchRecord, Report, State
 from dlpatch.core.runtime import Runtime
 from dlpatch.core.selection import Selection
 from dlpatch.core.versions import installed_version
+from dlpatch.errors import DlpatchError
 
 __all__ = ["survey"]
 

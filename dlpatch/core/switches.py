@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 
-from dlpatch.core import registry, settings
-from dlpatch.core.errors import ConfigurationError, suggestion
+from dlpatch import env
+from dlpatch.core import registry
+from dlpatch.errors import ConfigurationError, suggestion
 
 __all__ = ["DISABLE", "ENABLE", "check_patterns", "names"]
 
@@ -15,12 +16,12 @@ ENABLE, DISABLE = "DLPATCH_ENABLE", "DLPATCH_DISABLE"
 
 def names(variable: str, patch_id: str) -> bool:
     """Whether the variable names the patch, by its id, its pack or a glob."""
-    return any(_matches(pattern, patch_id) for pattern in settings.items(variable))
+    return any(_matches(pattern, patch_id) for pattern in env.items(variable))
 
 
 def check_patterns(trusted: Collection[str]) -> list[str]:
     """Returns every pattern. Raises `ConfigurationError` for one that matches no known pack or patch."""
-    patterns = [(variable, item) for variable in (ENABLE, DISABLE) for item in settings.items(variable)]
+    patterns = [(variable, item) for variable in (ENABLE, DISABLE) for item in env.items(variable)]
     for variable, pattern in patterns:
         if pattern in trusted or _is_known(pattern):
             continue

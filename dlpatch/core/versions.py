@@ -7,9 +7,9 @@ import importlib.metadata
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from dlpatch.core import settings
-from dlpatch.core.errors import DeclarationError, VersionError
+from dlpatch import env
 from dlpatch.core.modules import locate
+from dlpatch.errors import DeclarationError, VersionError
 
 __all__ = ["VersionRange", "installed_version", "release"]
 
@@ -53,7 +53,7 @@ class VersionRange:
 
 def installed_version(name: str) -> str | None:
     """The version of a distribution or import name, after DLPATCH_VERSIONS. None when nothing states one."""
-    declared = settings.declared_version(name)
+    declared = env.declared_version(name)
     if declared is not None:
         return declared
     found = _distribution_version(name)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from dlpatch.core.errors import ConfigurationError, VendorError, suggestion
+from dlpatch.errors import ConfigurationError, VendorError, suggestion
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.contracts import CONTRACTS
 from dlpatch.kernels.limits import Limits

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor
 
-from dlpatch.core.errors import DlpatchError
+from dlpatch.errors import DlpatchError
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.conformance import saved
 from dlpatch.kernels.conformance.call import Call, copy_to, difference

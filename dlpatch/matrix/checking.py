@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 
 from packaging.version import Version
 
-from dlpatch.core.errors import DlpatchError
 from dlpatch.core.pack import Pack
+from dlpatch.errors import DlpatchError, SourceError
 from dlpatch.matrix.cache import cache_folder
 from dlpatch.matrix.compare import Finding, compare
-from dlpatch.matrix.errors import SourceError
 from dlpatch.matrix.lockfile import lock_path, read_lock
 from dlpatch.matrix.reading.reader import Reader
 from dlpatch.matrix.reading.syntax import holding_trees

@@ -18,8 +18,8 @@ from packaging.tags import Tag, sys_tags
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
-from dlpatch.core.settings import logger
-from dlpatch.matrix.errors import NetworkError, SourceError
+from dlpatch.env import logger
+from dlpatch.errors import NetworkError, SourceError
 from dlpatch.matrix.settings import IndexSettings
 
 _PAGE_TYPES = "application/vnd.pypi.simple.v1+json, text/html;q=0.1"

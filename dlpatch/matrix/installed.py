@@ -9,9 +9,9 @@ from dlpatch.core.pack import Pack
 from dlpatch.core.patch import Patch
 from dlpatch.core.registry import is_adapter
 from dlpatch.core.versions import release
+from dlpatch.errors import LockError, SourceError
 from dlpatch.matrix.cache import Stamp, stamp
 from dlpatch.matrix.compare import Finding, compare
-from dlpatch.matrix.errors import LockError, SourceError
 from dlpatch.matrix.files import FolderFiles, has_package
 from dlpatch.matrix.lockfile import lock_path, read_lock
 from dlpatch.matrix.reading.reader import Reader

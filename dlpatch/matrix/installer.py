@@ -18,8 +18,8 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from dlpatch.errors import InstallError
 from dlpatch.matrix.download import copy_members
-from dlpatch.matrix.errors import InstallError
 from dlpatch.matrix.index import Index, Link
 from dlpatch.matrix.plan import Plan
 from dlpatch.matrix.settings import IndexSettings

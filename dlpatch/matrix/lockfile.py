@@ -8,8 +8,8 @@ from typing import Any, Literal
 from packaging.version import Version
 
 from dlpatch.core.pack import Pack
+from dlpatch.errors import LockError
 from dlpatch.matrix.cache import replacing
-from dlpatch.matrix.errors import LockError
 from dlpatch.matrix.reading import signatures
 from dlpatch.matrix.toml import read_toml
 

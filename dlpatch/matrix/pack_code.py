@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from dlpatch.matrix.errors import LockError
+from dlpatch.errors import LockError
 from dlpatch.matrix.files import FolderFiles
 from dlpatch.matrix.reading.names import absolute_module
 from dlpatch.matrix.reading.syntax import Function, dotted, last_name, parse

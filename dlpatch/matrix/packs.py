@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 from dlpatch.core import registry
-from dlpatch.core.errors import ConfigurationError, DlpatchError
 from dlpatch.core.modules import within
 from dlpatch.core.pack import Pack
+from dlpatch.errors import ConfigurationError, DlpatchError
 
 
 def find_packs(modules: list[str]) -> list[Pack]:

@@ -11,9 +11,9 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from dlpatch.core.settings import logger
+from dlpatch.env import logger
+from dlpatch.errors import InstallError, NetworkError
 from dlpatch.matrix.download import fetch_sources
-from dlpatch.matrix.errors import InstallError, NetworkError
 from dlpatch.matrix.index import Index, Link
 from dlpatch.matrix.releases import Engine, load_matrix, torch_warning
 

@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from dlpatch.core.pack import Pack
 from dlpatch.core.patch import Condition, Patch, Target
-from dlpatch.matrix.errors import LockError
+from dlpatch.errors import LockError
 from dlpatch.matrix.pack_code import Name, PackCode, Unit, Use
 from dlpatch.matrix.reading import signatures
 from dlpatch.matrix.reading.syntax import Function, dotted, is_accessor

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dlpatch.matrix.errors import SourceError
+from dlpatch.errors import SourceError
 from dlpatch.matrix.toml import read_toml
 
 PYPI = "https://pypi.org/simple"

@@ -11,9 +11,9 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from dlpatch.core import settings
+from dlpatch import env
 from dlpatch.core.versions import release
-from dlpatch.matrix.errors import SourceError
+from dlpatch.errors import SourceError
 from dlpatch.matrix.files import Files, FolderFiles, WheelFiles, has_package
 from dlpatch.matrix.releases import load_matrix
 from dlpatch.matrix.toml import read_toml
@@ -86,7 +86,7 @@ def _from_wheel(wheel: Wheel, engines: list[str], project: str | None = None) ->
     found = [engine for engine in engines if has_package(files, engine)]
     engine = _only([e for e in found if canonicalize_name(e) == name] or found, wheel.label, engines)
     # DLPATCH_VERSIONS is about builds at hand, not about the releases on an index.
-    declared = None if project else settings.declared_version(engine)
+    declared = None if project else env.declared_version(engine)
     version = _version(declared or metadata["Version"], wheel.label, engine)
     return Source(f"{name} {version}", engine, version, files, project, wheel.path if project else None)
 
@@ -97,7 +97,7 @@ def _from_folder(folder: Path, engines: list[str]) -> Source:
     places += [(folder.parent, engine) for engine in engines if engine == folder.name]
     roots = {engine: root for root, engine in reversed(places) if has_package(FolderFiles([root]), engine)}
     engine = _only(list(roots), str(folder), engines)
-    stated = settings.declared_version(engine) or next(_stated_versions(folder, roots[engine], engine), "")
+    stated = env.declared_version(engine) or next(_stated_versions(folder, roots[engine], engine), "")
     version = _version(stated, str(folder), engine)
     return Source(f"{engine} {version} ({folder})", engine, version, FolderFiles([roots[engine]]))
 

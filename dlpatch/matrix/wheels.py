@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from email.message import Message
 from pathlib import Path
 
-from dlpatch.matrix.errors import SourceError
+from dlpatch.errors import SourceError
 
 # Far above any module written by hand, and small enough to parse.
 MEMBER_LIMIT = 8 << 20

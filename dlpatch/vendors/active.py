@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from dlpatch.core import current_vendor
-from dlpatch.core.errors import VendorError
+from dlpatch.api import current_vendor
+from dlpatch.errors import VendorError
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.limits import Limits
 from dlpatch.vendors import journal

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dlpatch.core.errors import VendorError
+from dlpatch.errors import VendorError
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.graph import CannotCapture, Graph
 from dlpatch.vendors.device import Device

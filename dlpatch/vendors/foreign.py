@@ -6,8 +6,8 @@ import glob
 import os
 import re
 
-from dlpatch.core.errors import VendorError
 from dlpatch.core.modules import locate
+from dlpatch.errors import VendorError
 
 __all__ = ["native_accelerator"]
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from packaging.version import InvalidVersion, Version
 
-from dlpatch.core.errors import VendorError
 from dlpatch.core.versions import installed_version
+from dlpatch.errors import VendorError
 
 
 def require_libraries(vendor: str, oldest: Mapping[str, str], source: str) -> None:

@@ -6,9 +6,10 @@ import importlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from dlpatch.core import discovery, settings
-from dlpatch.core.errors import VendorError, suggestion
+from dlpatch import env
+from dlpatch.core import discovery
 from dlpatch.core.modules import locate
+from dlpatch.errors import VendorError, suggestion
 
 if TYPE_CHECKING:
     from dlpatch.vendors.interface import Vendor
@@ -82,7 +83,7 @@ def load(name: str) -> Vendor:
 def choose(name: str | None = None) -> Choice:
     """The vendor given, else the one in DLPATCH_VENDOR, else the one detected. Raises `VendorError`."""
     given = (name or "").strip().lower()
-    wanted = given or settings.value("DLPATCH_VENDOR")
+    wanted = given or env.value("DLPATCH_VENDOR")
     if wanted is None:
         return _detect()
     if wanted != NONE:

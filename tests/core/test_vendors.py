@@ -2,7 +2,7 @@
 
 import pytest
 
-from dlpatch.core.errors import VendorError
+from dlpatch.errors import VendorError
 from dlpatch.vendors import foreign
 
 VENDOR = """

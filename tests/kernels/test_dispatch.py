@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dlpatch.core.errors import DlpatchError
+from dlpatch.errors import DlpatchError
 from dlpatch.kernels import contracts as ops
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.dispatch import Dispatcher, Switches

@@ -3,7 +3,7 @@ import logging
 import pytest
 import torch
 
-from dlpatch.core.errors import DlpatchError
+from dlpatch.errors import DlpatchError
 from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.conformance import saved
 from dlpatch.kernels.conformance.call import difference

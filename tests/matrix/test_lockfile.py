@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from packaging.version import Version
 
-from dlpatch.matrix.errors import LockError
+from dlpatch.errors import LockError
 from dlpatch.matrix.lockfile import Lock, Record, read_lock
 
 TEXT = """\

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from dlpatch.matrix.errors import SourceError
+from dlpatch.errors import SourceError
 from dlpatch.matrix.sources import open_source
 from dlpatch.matrix.wheels import MEMBER_LIMIT
 from tests.matrix.workshop import write_files, write_wheel

@@ -7,8 +7,8 @@ import logging
 import os
 from typing import Any
 
-from dlpatch.core.errors import UnsupportedError
 from dlpatch.engines.lmdeploy.refusals import refuse
+from dlpatch.errors import UnsupportedError
 from dlpatch.vendors import active
 
 __all__ = ["DEFAULT_DEVICE", "device_type_for", "fitted", "ray_resource"]

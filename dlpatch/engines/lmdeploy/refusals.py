@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dlpatch.core.errors import UnsupportedError
+from dlpatch.errors import UnsupportedError
 
 __all__ = ["lacking", "refuse"]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import dlpatch
-from dlpatch.core.errors import UnsupportedError
+from dlpatch.errors import UnsupportedError
 from dlpatch.vendors import active
 
 #: Options that must keep SGLang's default, by the feature that they turn on.

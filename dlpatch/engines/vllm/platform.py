@@ -8,8 +8,8 @@ import torch
 import vllm.platforms
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from dlpatch.core.errors import UnsupportedError
 from dlpatch.engines.vllm import refusals
+from dlpatch.errors import UnsupportedError
 from dlpatch.vendors import active
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from dlpatch.core.errors import UnsupportedError
+from dlpatch.errors import UnsupportedError
 from dlpatch.vendors import active
 
 if TYPE_CHECKING:

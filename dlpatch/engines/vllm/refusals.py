@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from vllm import envs
 from vllm.exceptions import VLLMValidationError
 
-from dlpatch.core.errors import UnsupportedError
+from dlpatch.errors import UnsupportedError
 from dlpatch.vendors import active
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dlpatch.core.errors import DlpatchError
+from dlpatch.errors import DlpatchError
 from dlpatch.kernels import contracts
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.conformance.call import Call, span

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dlpatch.core.errors import DlpatchError, VendorError
+from dlpatch.errors import DlpatchError, VendorError
 
 
 class AscendSetupError(VendorError):

@@ -12,7 +12,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from dlpatch.core.errors import DlpatchError, VendorError
+from dlpatch.errors import DlpatchError, VendorError
 from dlpatch.vendors.cpu import library, openmp
 
 Operands = Sequence[Tensor | None]

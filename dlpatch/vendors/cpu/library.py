@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from dlpatch.core.errors import ConfigurationError
+from dlpatch.errors import ConfigurationError
 
 PATH = Path(__file__).with_name("_kernels.so")
 #: From slowest to fastest, numbered as in native/api.c.

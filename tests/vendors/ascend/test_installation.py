@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from packaging.version import Version
 
-from dlpatch.core.errors import VendorError
+from dlpatch.errors import VendorError
 from dlpatch.vendors.ascend import chips, installation, vendor
 from dlpatch.vendors.ascend.simulator import settings
 

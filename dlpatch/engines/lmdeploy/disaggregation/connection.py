@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from lmdeploy.pytorch.disagg.conn import protocol
 
-from dlpatch.core.errors import ConfigurationError
 from dlpatch.engines.lmdeploy.disaggregation.transport import Blocks, CacheServer, Peer, TransferError, pull
 from dlpatch.engines.lmdeploy.refusals import refuse
+from dlpatch.errors import ConfigurationError
 from dlpatch.vendors import active
 
 __all__ = ["AwaitedTcpConnection", "TcpConnection"]

@@ -10,7 +10,11 @@ __all__ = [
     "DeclarationError",
     "DlpatchError",
     "DriftError",
+    "InstallError",
+    "LockError",
+    "NetworkError",
     "PatchError",
+    "SourceError",
     "UnsupportedError",
     "VendorError",
     "VersionError",
@@ -55,6 +59,22 @@ class PatchError(DlpatchError):
 
 class ConflictError(PatchError):
     """Two patches each want to be the value of one target."""
+
+
+class SourceError(DlpatchError):
+    """A release cannot be found or read."""
+
+
+class NetworkError(SourceError):
+    """A package index does not answer."""
+
+
+class LockError(DlpatchError):
+    """A lock file cannot be read, or a release cannot be locked."""
+
+
+class InstallError(DlpatchError):
+    """An engine cannot be installed."""
 
 
 def patch_error(

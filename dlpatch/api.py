@@ -7,12 +7,13 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from dlpatch.core import discovery, heritage, settings
-from dlpatch.core.errors import ConfigurationError, VendorError, suggestion
+from dlpatch import env
+from dlpatch.core import discovery, heritage
 from dlpatch.core.heritage import Heritage
 from dlpatch.core.modules import locate
 from dlpatch.core.report import Report
 from dlpatch.core.runtime import runtime
+from dlpatch.errors import ConfigurationError, VendorError, suggestion
 
 if TYPE_CHECKING:
     from dlpatch.vendors.interface import Vendor
@@ -41,7 +42,7 @@ def apply(engine: str | None = None, vendor: str | None = None) -> Report:
     """
     from dlpatch.core.survey import survey
 
-    settings.configure_logging()
+    env.configure_logging()
     with runtime.selecting():
         runtime.family.load_packs(None)
     engines = _installed_engines() if engine is None else [installed_engine(engine)]
@@ -114,7 +115,7 @@ def start() -> None:
     if _is_command_line():
         runtime.is_passive = True
         return
-    settings.configure_logging()
+    env.configure_logging()
     _arm()
 
 

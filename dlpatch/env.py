@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 
-from dlpatch.core.errors import ConfigurationError
+from dlpatch.errors import ConfigurationError
 
 __all__ = ["configure_logging", "declared_version", "force", "items", "logger", "value"]
 
