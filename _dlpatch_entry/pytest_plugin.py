@@ -84,7 +84,8 @@ def _packs(wanted: Iterable[Pack | str]) -> list[Pack]:
     if "dlpatch" not in sys.modules:
         # This import must not patch the engines of other tests.
         importlib.import_module("dlpatch").revert()
-    from dlpatch.core import discovery, registry
+    from dlpatch.base import plugins
+    from dlpatch.core import registry
     from dlpatch.errors import ConfigurationError
 
     packs = []
@@ -93,7 +94,7 @@ def _packs(wanted: Iterable[Pack | str]) -> list[Pack]:
             packs.append(item)
             continue
         if not any(pack.name == item for pack in registry.packs()):
-            discovery.load_module(item, "a test")
+            plugins.load_module(item, "a test")
         found = [pack for pack in registry.packs() if item in (pack.name, pack.module)]
         found = found or [pack for pack in registry.packs() if pack.module.startswith(item + ".")]
         if not found:

@@ -8,9 +8,10 @@ import sys
 from typing import TYPE_CHECKING
 
 from dlpatch import env
-from dlpatch.core import discovery, heritage
+from dlpatch.base import plugins
+from dlpatch.base.modules import locate
+from dlpatch.core import heritage
 from dlpatch.core.heritage import Heritage
-from dlpatch.core.modules import locate
 from dlpatch.core.report import Report
 from dlpatch.core.runtime import runtime
 from dlpatch.errors import ConfigurationError, VendorError, suggestion
@@ -180,7 +181,7 @@ def _known(engine: str) -> str:
 def installed_engine(engine: str) -> str:
     engine = _known(engine)
     if locate(engine) is None:
-        remedy = f"Run `dlpatch install {engine}`" if engine in discovery.adapters() else "Install it"
+        remedy = f"Run `dlpatch install {engine}`" if engine in plugins.adapters() else "Install it"
         raise ConfigurationError(f"the engine {engine} is not installed for {sys.executable}. {remedy}.")
     return engine
 

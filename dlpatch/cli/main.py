@@ -39,7 +39,7 @@ class _Parser(argparse.ArgumentParser):
 
 class _ShowVersion(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
-        from dlpatch.core.versions import installed_version
+        from dlpatch.base.versions import installed_version
 
         print("dlpatch", installed_version("dlpatch"))
         parser.exit()

@@ -9,8 +9,8 @@ import signal
 import sys
 from typing import Any
 
+from dlpatch.base import plugins
 from dlpatch.cli.vendor_options import add_vendor_arguments, child_environment
-from dlpatch.core import discovery
 from dlpatch.errors import ConfigurationError
 
 __all__ = ["add_parser"]
@@ -49,7 +49,7 @@ def _run(options: argparse.Namespace) -> int:
     beside_python = os.path.dirname(sys.executable)
     program = shutil.which(command[0]) or shutil.which(command[0], path=beside_python)
     if program is None and not os.path.exists(command[0]):
-        hint = f"; `dlpatch install {command[0]}` installs it" if command[0] in discovery.adapters() else ""
+        hint = f"; `dlpatch install {command[0]}` installs it" if command[0] in plugins.adapters() else ""
         print(f"dlpatch: error: command not found: {command[0]}{hint}", file=sys.stderr)
         return 127
     if program is not None and os.path.dirname(program) == beside_python and not options.simulate:
@@ -73,7 +73,7 @@ def _check_engine(command: list[str]) -> None:
 
     is_module = os.path.basename(command[0]).startswith("python") and command[1:2] == ["-m"]
     engine = "".join(command[2:3]).partition(".")[0] if is_module else os.path.basename(command[0])
-    if engine in discovery.adapters():
+    if engine in plugins.adapters():
         with runtime.selecting():
             runtime.family.load_packs(installed_engine(engine))
             chosen = selection.select(engine, runtime.family.choice())

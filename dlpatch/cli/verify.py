@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.api import current_vendor
+from dlpatch.base.modules import locate
 from dlpatch.cli.vendor_options import add_vendor_arguments, child_environment
-from dlpatch.core.modules import locate
 from dlpatch.errors import ConfigurationError, VendorError
 
 if TYPE_CHECKING:

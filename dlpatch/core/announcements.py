@@ -6,7 +6,7 @@ import logging
 import zlib
 from typing import TYPE_CHECKING
 
-from dlpatch.core import discovery
+from dlpatch.base import plugins
 from dlpatch.env import logger
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def announce(selection: Selection, said: list[str]) -> None:
     vendor = selection.choice.vendor if selection.drives else None
     line = "; ".join([driver_of(selection), *(vendor.caveats() if vendor else ())])
     gave_way = selection.left_because and not selection.choice.named
-    is_news = selection.engine in discovery.adapters() or (
+    is_news = selection.engine in plugins.adapters() or (
         gave_way and any(patch.condition.vendors for patch in selection.skipped)
     )
     heading = f"{selection.engine} {selection.version or '(no version)'}"

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from dlpatch.core.modules import within
+from dlpatch.base.modules import within
 from dlpatch.core.patch import Patch, Target
 from dlpatch.errors import PatchError, patch_error, suggestion
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 
+from dlpatch.base.modules import within
 from dlpatch.core import registry
-from dlpatch.core.modules import within
 from dlpatch.errors import DlpatchError, PatchError
 
 __all__ = ["Failures"]

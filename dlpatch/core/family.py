@@ -8,9 +8,10 @@ import sys
 from typing import TYPE_CHECKING
 
 from dlpatch import env
-from dlpatch.core import discovery, heritage, registry
+from dlpatch.base import plugins
+from dlpatch.base.modules import is_importing, locate
+from dlpatch.core import heritage, registry
 from dlpatch.core.heritage import Heritage
-from dlpatch.core.modules import is_importing, locate
 from dlpatch.errors import VendorError
 
 if TYPE_CHECKING:
@@ -37,17 +38,17 @@ class Family:
     def engines(self) -> list[str]:
         """Every engine for which a pack is known."""
         inherited = (engine for _, engines in self._inherited_modules.values() for engine in engines)
-        return sorted({*discovery.adapters(), *(pack.engine for pack in registry.packs()), *inherited})
+        return sorted({*plugins.adapters(), *(pack.engine for pack in registry.packs()), *inherited})
 
     def load_packs(self, engine: str | None) -> None:
         """Imports the requested packs, and those inherited for this engine. Raises `DlpatchError`."""
         for module, (file, engines) in self._inherited_modules.items():
             if engine in engines:
-                discovery.load_module(module, "the parent process", file)
+                plugins.load_module(module, "the parent process", file)
         inherited = {module.lower() for module in self._inherited_modules}
-        for module, asker in discovery.requested_modules().items():
+        for module, asker in plugins.requested_modules().items():
             if module.lower() not in inherited:
-                discovery.load_module(module, asker)
+                plugins.load_module(module, asker)
 
     def check_patterns(self) -> None:
         from dlpatch.core import switches
@@ -75,7 +76,7 @@ class Family:
             return self.choice()
         except VendorError as error:
             patches = [patch for pack in registry.packs(engine) for patch in pack.patches]
-            matters = engine in discovery.adapters() or any(patch.condition.vendors for patch in patches)
+            matters = engine in plugins.adapters() or any(patch.condition.vendors for patch in patches)
             if matters or env.value("DLPATCH_VENDOR"):
                 raise
             return vendors.Choice(vendors.NONE, False, str(error))
@@ -106,7 +107,7 @@ class Family:
         self.armed_engines = bequest.engines
         self.vendor_is_fixed = has_active_engine
         is_needed = has_active_engine or any(
-            engine not in discovery.adapters() or locate(engine) is not None for engine in self.armed_engines
+            engine not in plugins.adapters() or locate(engine) is not None for engine in self.armed_engines
         )
         # A launcher may stand between two processes that have the engine, and lack it itself.
         if is_needed or (self.is_relaying and self.heritage.armed):

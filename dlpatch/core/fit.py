@@ -5,9 +5,9 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+from dlpatch.base.signatures import after_first, bare, misfit
 from dlpatch.core.functions import nature
 from dlpatch.core.patch import Patch
-from dlpatch.core.signatures import after_first, bare, misfit
 from dlpatch.errors import patch_error
 
 __all__ = ["check_fit"]

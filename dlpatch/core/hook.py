@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Protocol
 
-from dlpatch.core.modules import is_importing, loaded_spec
+from dlpatch.base.modules import is_importing, loaded_spec
 
 __all__ = ["ImportHook", "Listener", "when_imported"]
 

@@ -11,8 +11,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from dlpatch.base.modules import is_importing
 from dlpatch.core import heritage
-from dlpatch.core.modules import is_importing
 
 __all__ = ["MODULES", "imported", "reach_children"]
 

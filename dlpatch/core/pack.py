@@ -195,7 +195,7 @@ def _condition(
 ) -> Condition:
     if versions is vendors is requires is None:
         return Condition()
-    from dlpatch.core.versions import VersionRange
+    from dlpatch.base.versions import VersionRange
 
     names = None if vendors is None else (vendors,) if isinstance(vendors, str) else tuple(vendors)
     if versions is not None and not isinstance(versions, str):

@@ -11,7 +11,7 @@ from dlpatch.errors import DeclarationError
 if TYPE_CHECKING:
     from packaging.version import Version
 
-    from dlpatch.core.versions import VersionRange
+    from dlpatch.base.versions import VersionRange
 
 __all__ = ["Condition", "Kind", "ModelRegistry", "Patch", "Target", "Undo", "Watch"]
 

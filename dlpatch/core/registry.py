@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from dlpatch.core import discovery
+from dlpatch.base import plugins
+from dlpatch.base.modules import loaded_spec, within
 from dlpatch.core.hook import when_imported
-from dlpatch.core.modules import loaded_spec, within
 from dlpatch.core.patch import Patch
 from dlpatch.env import logger
 from dlpatch.errors import DeclarationError
@@ -33,7 +33,7 @@ def packs(engine: str | None = None) -> list[Pack]:
 
 def register(pack: Pack) -> None:
     known = _packs.get(pack.name.lower())
-    holder = known.module if known else discovery.adapters().get(pack.name.lower(), pack.module)
+    holder = known.module if known else plugins.adapters().get(pack.name.lower(), pack.module)
     if holder != pack.module and not (holder in _MAIN and pack.module in _MAIN):
         raise DeclarationError(
             f"{pack.module} declares the pack {pack.name}, which {holder} has declared already. "
@@ -83,7 +83,7 @@ def can_travel(module: str) -> bool:
 
 
 def is_adapter(pack: Pack) -> bool:
-    return discovery.adapters().get(pack.engine) == pack.module
+    return plugins.adapters().get(pack.engine) == pack.module
 
 
 def is_built_in(module: str) -> bool:
@@ -101,10 +101,10 @@ def load_all() -> list[Pack]:
     """Every pack that can be found, also the adapters and workarounds that this machine does not use."""
     from dlpatch.vendors import registry as vendors
 
-    modules = discovery.requested_modules()
-    modules.update(dict.fromkeys(discovery.adapters().values(), "dlpatch"))
+    modules = plugins.requested_modules()
+    modules.update(dict.fromkeys(plugins.adapters().values(), "dlpatch"))
     for name in vendors.names():
         modules.update(dict.fromkeys(vendors.load(name).workarounds.values(), f"the vendor {name}"))
     for module, asker in modules.items():
-        discovery.load_module(module, asker)
+        plugins.load_module(module, asker)
     return packs()

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from dlpatch.base.modules import locate
 from dlpatch.core import heritage
-from dlpatch.core.modules import locate
 from dlpatch.errors import DlpatchError, DriftError
 
 if TYPE_CHECKING:

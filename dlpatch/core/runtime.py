@@ -10,11 +10,11 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from dlpatch.base.modules import is_importing, within
 from dlpatch.core import announcements, launchers, registry
 from dlpatch.core.failures import Failures
 from dlpatch.core.family import Family
 from dlpatch.core.hook import ImportHook, when_imported
-from dlpatch.core.modules import is_importing, within
 from dlpatch.errors import DlpatchError, PatchError
 
 if TYPE_CHECKING:

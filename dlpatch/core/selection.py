@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from dlpatch import env
-from dlpatch.core import discovery, registry, switches
-from dlpatch.core.modules import locate
+from dlpatch.base import plugins
+from dlpatch.base.modules import locate
+from dlpatch.base.versions import VersionRange, installed_version, release
+from dlpatch.core import registry, switches
 from dlpatch.core.patch import ModelRegistry, Patch
-from dlpatch.core.versions import VersionRange, installed_version, release
 from dlpatch.errors import (
     ConflictError,
     DeclarationError,
@@ -47,7 +48,7 @@ class Selection:
     @property
     def drives(self) -> bool:
         """Whether one of our adapters puts the engine on the vendor's device."""
-        adapter = discovery.adapters().get(self.engine)
+        adapter = plugins.adapters().get(self.engine)
         ours = (patch for pack in registry.packs() if pack.module == adapter for patch in pack.patches)
         return not self.left_because and any(patch in self.patches for patch in ours)
 
@@ -61,11 +62,11 @@ class Selection:
 def select(engine: str, choice: vendors.Choice) -> Selection:
     """Loads the adapter and the vendor's workarounds, and sorts the patches. Raises `DlpatchError`."""
     selection = Selection(engine, installed_version(engine), choice, _left_because(engine, choice))
-    if engine in discovery.adapters():
-        discovery.load_module(discovery.adapters()[engine], "dlpatch")
+    if engine in plugins.adapters():
+        plugins.load_module(plugins.adapters()[engine], "dlpatch")
     vendor = None if selection.left_because else choice.vendor
     if vendor is not None and engine in vendor.workarounds:
-        discovery.load_module(vendor.workarounds[engine], f"the vendor {vendor.name}")
+        plugins.load_module(vendor.workarounds[engine], f"the vendor {vendor.name}")
     for pack in registry.packs(engine):
         for patch in pack.patches:
             reason = _why_not(selection, pack, patch)

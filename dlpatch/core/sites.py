@@ -10,6 +10,7 @@ from typing import Any
 
 import wrapt
 
+from dlpatch.base.modules import within
 from dlpatch.core.attributes import (
     ABSENT,
     is_definition,
@@ -20,7 +21,6 @@ from dlpatch.core.attributes import (
     resolve,
 )
 from dlpatch.core.compose import Slot, compose
-from dlpatch.core.modules import within
 from dlpatch.core.patch import Patch, Target
 from dlpatch.errors import PatchError, patch_error
 

@@ -7,14 +7,15 @@ import platform
 import sys
 from collections.abc import Iterator
 
-from dlpatch.core import discovery, registry, selection
+from dlpatch.base import plugins
+from dlpatch.base.modules import locate
+from dlpatch.base.versions import installed_version
+from dlpatch.core import registry, selection
 from dlpatch.core.announcements import driver_of
-from dlpatch.core.modules import locate
 from dlpatch.core.patch import Patch
 from dlpatch.core.report import EngineRecord, PatchRecord, Report, State
 from dlpatch.core.runtime import Runtime
 from dlpatch.core.selection import Selection
-from dlpatch.core.versions import installed_version
 from dlpatch.errors import DlpatchError
 
 __all__ = ["survey"]
@@ -114,7 +115,7 @@ def _state(
 
 
 def _torch_warnings(report: Report, chosen: Selection) -> list[str]:
-    if not chosen.drives or chosen.version is None or chosen.engine not in discovery.adapters():
+    if not chosen.drives or chosen.version is None or chosen.engine not in plugins.adapters():
         return []
     from dlpatch.matrix.releases import torch_warning
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from packaging.version import Version
 
+from dlpatch.base.cache_dir import cache_folder
 from dlpatch.core.pack import Pack
 from dlpatch.errors import DlpatchError, SourceError
-from dlpatch.matrix.cache import cache_folder
 from dlpatch.matrix.compare import Finding, compare
 from dlpatch.matrix.lockfile import lock_path, read_lock
 from dlpatch.matrix.reading.reader import Reader

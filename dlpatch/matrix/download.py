@@ -16,9 +16,9 @@ from typing import IO, cast
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from dlpatch.base.cache_dir import cache_folder, digest, replacing
 from dlpatch.env import logger
 from dlpatch.errors import NetworkError, SourceError
-from dlpatch.matrix.cache import cache_folder, digest, replacing
 from dlpatch.matrix.index import Index, Link
 from dlpatch.matrix.wheels import Wheel, is_compiled, is_source, refuse_oversized, reporting_damage
 

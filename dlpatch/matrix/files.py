@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from dlpatch.base.cache_dir import Stamp, stamp
 from dlpatch.errors import SourceError
-from dlpatch.matrix.cache import Stamp, stamp
 from dlpatch.matrix.wheels import Wheel, is_compiled, refuse_oversized
 
 

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Iterator
 from inspect import Parameter, Signature
 
-from dlpatch.core.signatures import after_first, misfit
+from dlpatch.base.signatures import after_first, misfit
 from dlpatch.matrix.reading import signatures
 from dlpatch.matrix.seams import Lean, Seam
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from dlpatch.base.cache_dir import Stamp, stamp
+from dlpatch.base.versions import release
 from dlpatch.core.pack import Pack
 from dlpatch.core.patch import Patch
 from dlpatch.core.registry import is_adapter
-from dlpatch.core.versions import release
 from dlpatch.errors import LockError, SourceError
-from dlpatch.matrix.cache import Stamp, stamp
 from dlpatch.matrix.compare import Finding, compare
 from dlpatch.matrix.files import FolderFiles, has_package
 from dlpatch.matrix.lockfile import lock_path, read_lock

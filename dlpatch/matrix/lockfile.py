@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 from packaging.version import Version
 
+from dlpatch.base.cache_dir import replacing
+from dlpatch.base.toml import read_toml
 from dlpatch.core.pack import Pack
 from dlpatch.errors import LockError
-from dlpatch.matrix.cache import replacing
 from dlpatch.matrix.reading import signatures
-from dlpatch.matrix.toml import read_toml
 
 FORMAT = 1
 _UNUSED = "unused"

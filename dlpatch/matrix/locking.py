@@ -5,10 +5,10 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator
 
+from dlpatch.base.cache_dir import cache_folder, replacing
 from dlpatch.core.pack import Pack
 from dlpatch.env import logger
 from dlpatch.errors import LockError
-from dlpatch.matrix.cache import cache_folder, replacing
 from dlpatch.matrix.compare import EVERYWHERE, seam_name, unreadable
 from dlpatch.matrix.lockfile import Lock, Record, lock_path, read_lock
 from dlpatch.matrix.reading.reader import MODULE, OUTSIDE, Reader

@@ -5,8 +5,8 @@ import os
 import sys
 from pathlib import Path
 
+from dlpatch.base.modules import within
 from dlpatch.core import registry
-from dlpatch.core.modules import within
 from dlpatch.core.pack import Pack
 from dlpatch.errors import ConfigurationError, DlpatchError
 

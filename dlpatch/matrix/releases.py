@@ -9,7 +9,7 @@ from typing import Any
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from dlpatch.matrix.toml import read_toml
+from dlpatch.base.toml import read_toml
 
 DATA_FILE = Path(__file__).with_name("releases.toml")
 

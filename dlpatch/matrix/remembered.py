@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from dlpatch.matrix.cache import cache_folder, digest, replacing, stamp
+from dlpatch.base.cache_dir import cache_folder, digest, replacing, stamp
 from dlpatch.matrix.reading.reader import Reader, Reading
 from dlpatch.matrix.sources import Source
 

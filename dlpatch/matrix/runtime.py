@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dlpatch.core.modules import locate
+from dlpatch.base.cache_dir import cache_folder, digest, replacing, stamp
+from dlpatch.base.modules import locate
 from dlpatch.core.pack import Pack
 from dlpatch.core.patch import Patch
-from dlpatch.matrix.cache import cache_folder, digest, replacing, stamp
 
 
 @dataclass(frozen=True)

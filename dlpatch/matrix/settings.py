@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dlpatch.base.toml import read_toml
 from dlpatch.errors import SourceError
-from dlpatch.matrix.toml import read_toml
 
 PYPI = "https://pypi.org/simple"
 

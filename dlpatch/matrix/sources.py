@@ -12,11 +12,11 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from dlpatch import env
-from dlpatch.core.versions import release
+from dlpatch.base.toml import read_toml
+from dlpatch.base.versions import release
 from dlpatch.errors import SourceError
 from dlpatch.matrix.files import Files, FolderFiles, WheelFiles, has_package
 from dlpatch.matrix.releases import load_matrix
-from dlpatch.matrix.toml import read_toml
 from dlpatch.matrix.wheels import Wheel
 
 _REQUIREMENT = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:==\s*(\S+))?")

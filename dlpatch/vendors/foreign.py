@@ -6,7 +6,7 @@ import glob
 import os
 import re
 
-from dlpatch.core.modules import locate
+from dlpatch.base.modules import locate
 from dlpatch.errors import VendorError
 
 __all__ = ["native_accelerator"]

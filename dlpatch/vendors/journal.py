@@ -7,9 +7,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from dlpatch.base.cache_dir import cache_folder, digest, replacing
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.fallbacks import Fallback
-from dlpatch.matrix.cache import cache_folder, digest, replacing
 
 
 def _path(vendor: str) -> Path:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from packaging.version import InvalidVersion, Version
 
-from dlpatch.core.versions import installed_version
+from dlpatch.base.versions import installed_version
 from dlpatch.errors import VendorError
 
 

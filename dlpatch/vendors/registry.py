@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from dlpatch import env
-from dlpatch.core import discovery
-from dlpatch.core.modules import locate
+from dlpatch.base import plugins
+from dlpatch.base.modules import locate
 from dlpatch.errors import VendorError, suggestion
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def names() -> list[str]:
 
 def _sources() -> dict[str, str]:
     sources = {name: f"dlpatch.vendors.{name}:vendor" for name in BUILT_IN}
-    for name, source in sorted(discovery.entry_points("dlpatch.vendors").items()):
+    for name, source in sorted(plugins.entry_points("dlpatch.vendors").items()):
         if name.lower() in (*sources, NONE) or " " in name:
             raise VendorError(
                 f"{source} takes the vendor name {name.split()[0]}, which is in use; uninstall it"

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dlpatch.core.versions import installed_version
+from dlpatch.base.versions import installed_version
 from dlpatch.kernels.conformance import saved
 from dlpatch.kernels.conformance.cases import cases
 from dlpatch.kernels.conformance.checker import Checker, Result

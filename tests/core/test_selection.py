@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dlpatch.core.versions import VersionRange
+from dlpatch.base.versions import VersionRange
 from tests.core.project import PLUS_ONE
 
 OPTIONAL = """

@@ -4,7 +4,7 @@ import inspect
 import itertools
 import random
 
-from dlpatch.core.signatures import misfit
+from dlpatch.base.signatures import misfit
 
 
 def random_function(rng):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
-from dlpatch.matrix.cache import cache_folder
+from dlpatch.base.cache_dir import cache_folder
 from dlpatch.matrix.download import copy_members
 from dlpatch.matrix.index import Index
 from dlpatch.matrix.settings import read_settings

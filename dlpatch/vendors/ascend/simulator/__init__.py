@@ -78,7 +78,7 @@ def counts_so_far() -> Counter[str]:
 
 
 def _libraries(torch_npu: Path) -> Path:
-    from dlpatch.matrix.cache import cache_folder
+    from dlpatch.base.cache_dir import cache_folder
     from dlpatch.vendors.ascend.simulator.build import built
 
     return built(torch_npu, cache_folder("ascend"))

@@ -9,7 +9,7 @@ import os
 import sys
 
 from dlpatch import env
-from dlpatch.core.modules import import_root, locate
+from dlpatch.base.modules import import_root, locate
 from dlpatch.errors import ConfigurationError, DlpatchError
 
 __all__ = ["adapters", "entry_points", "load_module", "requested_modules"]

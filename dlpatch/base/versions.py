@@ -8,7 +8,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from dlpatch import env
-from dlpatch.core.modules import locate
+from dlpatch.base.modules import locate
 from dlpatch.errors import DeclarationError, VersionError
 
 __all__ = ["VersionRange", "installed_version", "release"]
