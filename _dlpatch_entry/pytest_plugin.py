@@ -85,8 +85,8 @@ def _packs(wanted: Iterable[Pack | str]) -> list[Pack]:
         # This import must not patch the engines of other tests.
         importlib.import_module("dlpatch").revert()
     from dlpatch.base import plugins
-    from dlpatch.core import registry
     from dlpatch.errors import ConfigurationError
+    from dlpatch.packs import registry
 
     packs = []
     for item in wanted:
@@ -108,7 +108,7 @@ def _packs(wanted: Iterable[Pack | str]) -> list[Pack]:
 def _apply(stack: ExitStack, packs: list[Pack], allowed: list[Pack], vendor: str | None) -> Report:
     import dlpatch
     from dlpatch import env
-    from dlpatch.core import registry
+    from dlpatch.packs import registry
 
     engines = sorted({pack.engine for pack in packs})
     others = [

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from dlpatch.core.attributes import resolve
-from dlpatch.core.patch import Patch, Undo
 from dlpatch.errors import DlpatchError, PatchError, patch_error
+from dlpatch.packs.patch import Patch, Undo
 
 if TYPE_CHECKING:
     from dlpatch.core.selection import Selection

@@ -9,8 +9,8 @@ from types import ModuleType
 from typing import Any
 
 from dlpatch.base.modules import within
-from dlpatch.core.patch import Patch, Target
 from dlpatch.errors import PatchError, patch_error, suggestion
+from dlpatch.packs.patch import Patch, Target
 
 __all__ = ["ABSENT", "is_definition", "module_names", "no_attribute", "own_value", "pickle_home", "resolve"]
 

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from dlpatch.core.functions import Function
-from dlpatch.core.patch import Patch
+from dlpatch.packs.patch import Patch
 
 __all__ = ["FOLDER_VARIABLE", "counted"]
 

@@ -12,8 +12,8 @@ from typing import Any
 from dlpatch.core import calls, functions
 from dlpatch.core.binding import Binding, take_apart, through_bases
 from dlpatch.core.fit import check_fit
-from dlpatch.core.patch import Patch
 from dlpatch.errors import ConflictError, DlpatchError, PatchError, patch_error
+from dlpatch.packs.patch import Patch
 
 __all__ = ["Slot", "compose"]
 

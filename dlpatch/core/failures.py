@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable
 
 from dlpatch.base.modules import within
-from dlpatch.core import registry
 from dlpatch.errors import DlpatchError, PatchError
+from dlpatch.packs import registry
 
 __all__ = ["Failures"]
 

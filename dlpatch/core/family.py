@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 from dlpatch import env
 from dlpatch.base import plugins
 from dlpatch.base.modules import is_importing, locate
-from dlpatch.core import heritage, registry
+from dlpatch.core import heritage
 from dlpatch.core.heritage import Heritage
 from dlpatch.errors import VendorError
+from dlpatch.packs import registry
 
 if TYPE_CHECKING:
     from dlpatch.vendors.registry import Choice
@@ -51,7 +52,7 @@ class Family:
                 plugins.load_module(module, asker)
 
     def check_patterns(self) -> None:
-        from dlpatch.core import switches
+        from dlpatch.packs import switches
 
         # A pack that imports its engine has not declared its patches yet.
         if not any(map(is_importing, [*env.items("DLPATCH_PACKS"), *self._inherited_modules])):

@@ -7,8 +7,8 @@ from typing import Any
 
 from dlpatch.base.signatures import after_first, bare, misfit
 from dlpatch.core.functions import nature
-from dlpatch.core.patch import Patch
 from dlpatch.errors import patch_error
+from dlpatch.packs.patch import Patch
 
 __all__ = ["check_fit"]
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Collection
 
-from dlpatch.core import registry
 from dlpatch.core.actions import Actions
-from dlpatch.core.patch import Patch
 from dlpatch.core.selection import Selection
 from dlpatch.core.sites import Sites
+from dlpatch.packs import registry
+from dlpatch.packs.patch import Patch
 
 __all__ = ["Patcher"]
 

@@ -82,7 +82,7 @@ def check_against_driver(selection: Selection, inherited: heritage.Heritage) -> 
 
 def _digests(selection: Selection) -> dict[str, str]:
     """A digest of the file that declares each patch that can reach a worker, by id."""
-    from dlpatch.core.registry import can_travel
+    from dlpatch.packs.registry import can_travel
 
     by_module = {}
     for module in {patch.module for patch in selection.patches if can_travel(patch.module)}:

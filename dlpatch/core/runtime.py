@@ -11,17 +11,18 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from dlpatch.base.modules import is_importing, within
-from dlpatch.core import announcements, launchers, registry
+from dlpatch.core import announcements, launchers
 from dlpatch.core.failures import Failures
 from dlpatch.core.family import Family
 from dlpatch.core.hook import ImportHook, when_imported
 from dlpatch.errors import DlpatchError, PatchError
+from dlpatch.packs import registry
 
 if TYPE_CHECKING:
-    from dlpatch.core.pack import Pack
-    from dlpatch.core.patch import Patch
     from dlpatch.core.patcher import Patcher
     from dlpatch.core.selection import Selection
+    from dlpatch.packs.pack import Pack
+    from dlpatch.packs.patch import Patch
 
 __all__ = ["Runtime", "runtime"]
 

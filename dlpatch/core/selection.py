@@ -11,8 +11,6 @@ from dlpatch import env
 from dlpatch.base import plugins
 from dlpatch.base.modules import locate
 from dlpatch.base.versions import VersionRange, installed_version, release
-from dlpatch.core import registry, switches
-from dlpatch.core.patch import ModelRegistry, Patch
 from dlpatch.errors import (
     ConflictError,
     DeclarationError,
@@ -21,10 +19,12 @@ from dlpatch.errors import (
     VersionError,
     patch_error,
 )
+from dlpatch.packs import registry, switches
+from dlpatch.packs.patch import ModelRegistry, Patch
 from dlpatch.vendors import registry as vendors
 
 if TYPE_CHECKING:
-    from dlpatch.core.pack import Pack
+    from dlpatch.packs.pack import Pack
 
 __all__ = ["Selection", "check", "select"]
 

@@ -21,8 +21,8 @@ from dlpatch.core.attributes import (
     resolve,
 )
 from dlpatch.core.compose import Slot, compose
-from dlpatch.core.patch import Patch, Target
 from dlpatch.errors import PatchError, patch_error
+from dlpatch.packs.patch import Patch, Target
 
 __all__ = ["Sites"]
 

@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from dlpatch.base import plugins
 from dlpatch.base.modules import locate
 from dlpatch.base.versions import installed_version
-from dlpatch.core import registry, selection
+from dlpatch.core import selection
 from dlpatch.core.announcements import driver_of
-from dlpatch.core.patch import Patch
 from dlpatch.core.report import EngineRecord, PatchRecord, Report, State
 from dlpatch.core.runtime import Runtime
 from dlpatch.core.selection import Selection
 from dlpatch.errors import DlpatchError
+from dlpatch.packs import registry
+from dlpatch.packs.patch import Patch
 
 __all__ = ["survey"]
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from packaging.version import Version
 
 from dlpatch.base.cache_dir import cache_folder
-from dlpatch.core.pack import Pack
 from dlpatch.errors import DlpatchError, SourceError
 from dlpatch.matrix.compare import Finding, compare
 from dlpatch.matrix.lockfile import lock_path, read_lock
@@ -17,6 +16,7 @@ from dlpatch.matrix.releases import load_matrix
 from dlpatch.matrix.remembered import remembering_reader
 from dlpatch.matrix.seams import Leans
 from dlpatch.matrix.sources import Source, open_source
+from dlpatch.packs.pack import Pack
 
 CLEAN, DRIFT, UNCHECKED = 0, 1, 2
 _DIFF_LINES = 24

@@ -6,12 +6,12 @@ from typing import Literal
 
 from packaging.version import Version
 
-from dlpatch.core.patch import Patch
 from dlpatch.matrix.fit import misfits
 from dlpatch.matrix.lockfile import Lock, Record
 from dlpatch.matrix.reading import signatures
 from dlpatch.matrix.reading.reader import MODULE, OUTSIDE, VALUE, Reader, Reading
 from dlpatch.matrix.seams import DECLARED, Lean, Leans, Seam
+from dlpatch.packs.patch import Patch
 
 Verdict = Literal["ok", "body", "signature", "moved", "missing", "unresolved"]
 

@@ -7,9 +7,6 @@ from packaging.version import Version
 
 from dlpatch.base.cache_dir import Stamp, stamp
 from dlpatch.base.versions import release
-from dlpatch.core.pack import Pack
-from dlpatch.core.patch import Patch
-from dlpatch.core.registry import is_adapter
 from dlpatch.errors import LockError, SourceError
 from dlpatch.matrix.compare import Finding, compare
 from dlpatch.matrix.files import FolderFiles, has_package
@@ -18,6 +15,9 @@ from dlpatch.matrix.reading.reader import Reader
 from dlpatch.matrix.reading.syntax import holding_trees
 from dlpatch.matrix.releases import DATA_FILE, load_matrix
 from dlpatch.matrix.seams import Leans
+from dlpatch.packs.pack import Pack
+from dlpatch.packs.patch import Patch
+from dlpatch.packs.registry import is_adapter
 
 _MOST_NAMED = 5
 _MOST_LINES = 12

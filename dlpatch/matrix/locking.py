@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from dlpatch.base.cache_dir import cache_folder, replacing
-from dlpatch.core.pack import Pack
 from dlpatch.env import logger
 from dlpatch.errors import LockError
 from dlpatch.matrix.compare import EVERYWHERE, seam_name, unreadable
@@ -15,6 +14,7 @@ from dlpatch.matrix.reading.reader import MODULE, OUTSIDE, Reader
 from dlpatch.matrix.reading.syntax import holding_trees
 from dlpatch.matrix.seams import DECLARED, Leans, Seam
 from dlpatch.matrix.sources import Source, open_source
+from dlpatch.packs.pack import Pack
 
 _MOST_NAMESAKES = 8
 

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 from dlpatch.base.modules import within
-from dlpatch.core import registry
-from dlpatch.core.pack import Pack
 from dlpatch.errors import ConfigurationError, DlpatchError
+from dlpatch.packs import registry
+from dlpatch.packs.pack import Pack
 
 
 def find_packs(modules: list[str]) -> list[Pack]:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from dlpatch.base.cache_dir import cache_folder, digest, replacing, stamp
 from dlpatch.base.modules import locate
-from dlpatch.core.pack import Pack
-from dlpatch.core.patch import Patch
+from dlpatch.packs.pack import Pack
+from dlpatch.packs.patch import Patch
 
 
 @dataclass(frozen=True)

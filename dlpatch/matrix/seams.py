@@ -8,12 +8,12 @@ from typing import Literal
 
 from packaging.version import Version
 
-from dlpatch.core.pack import Pack
-from dlpatch.core.patch import Condition, Patch, Target
 from dlpatch.errors import LockError
 from dlpatch.matrix.pack_code import Name, PackCode, Unit, Use
 from dlpatch.matrix.reading import signatures
 from dlpatch.matrix.reading.syntax import Function, dotted, is_accessor
+from dlpatch.packs.pack import Pack
+from dlpatch.packs.patch import Condition, Patch, Target
 
 Role = Literal["wrapped", "replaced", "built", "added", "watched", "imported", "overridden"]
 

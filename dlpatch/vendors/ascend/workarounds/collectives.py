@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from dlpatch.core.pack import Pack
+from dlpatch.packs.pack import Pack
 
 
 def broadcast_by_gathering(original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:

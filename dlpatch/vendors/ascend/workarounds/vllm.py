@@ -1,6 +1,6 @@
 """Patches for vLLM on Ascend."""
 
-from dlpatch.core.pack import Pack
+from dlpatch.packs.pack import Pack
 from dlpatch.vendors.ascend.workarounds.collectives import declare_collectives
 
 pack = Pack("ascend_vllm", engine="vllm")

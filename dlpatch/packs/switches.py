@@ -6,8 +6,8 @@ from collections.abc import Collection
 from fnmatch import fnmatchcase
 
 from dlpatch import env
-from dlpatch.core import registry
 from dlpatch.errors import ConfigurationError, suggestion
+from dlpatch.packs import registry
 
 __all__ = ["DISABLE", "ENABLE", "check_patterns", "names"]
 

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from dlpatch.base import plugins
 from dlpatch.base.modules import loaded_spec, within
 from dlpatch.core.hook import when_imported
-from dlpatch.core.patch import Patch
 from dlpatch.env import logger
 from dlpatch.errors import DeclarationError
+from dlpatch.packs.patch import Patch
 
 if TYPE_CHECKING:
-    from dlpatch.core.pack import Pack
+    from dlpatch.packs.pack import Pack
 
 __all__ = ["add_patch", "is_adapter", "listeners", "load_all", "packs", "register"]
 

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
-from dlpatch.core import registry
-from dlpatch.core.patch import Condition, Kind, ModelRegistry, Patch, Target, Undo, Watch
 from dlpatch.errors import DeclarationError, suggestion
+from dlpatch.packs import registry
+from dlpatch.packs.patch import Condition, Kind, ModelRegistry, Patch, Target, Undo, Watch
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

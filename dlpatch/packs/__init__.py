@@ -1,0 +1,1 @@
+"""What an author declares: packs and their patches."""
