@@ -5,11 +5,11 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Collection
 
-from dlpatch.core.actions import Actions
 from dlpatch.core.selection import Selection
-from dlpatch.core.sites import Sites
 from dlpatch.packs import registry
 from dlpatch.packs.patch import Patch
+from dlpatch.patching.actions import Actions
+from dlpatch.patching.patched_attributes import Sites
 
 __all__ = ["Patcher"]
 

@@ -14,9 +14,9 @@ from dlpatch.base.modules import is_importing, within
 from dlpatch.core import announcements, launchers
 from dlpatch.core.failures import Failures
 from dlpatch.core.family import Family
-from dlpatch.core.hook import ImportHook, when_imported
 from dlpatch.errors import DlpatchError, PatchError
 from dlpatch.packs import registry
+from dlpatch.patching.import_hook import ImportHook, when_imported
 
 if TYPE_CHECKING:
     from dlpatch.core.patcher import Patcher

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from dlpatch.base import plugins
 from dlpatch.base.modules import loaded_spec, within
-from dlpatch.core.hook import when_imported
 from dlpatch.env import logger
 from dlpatch.errors import DeclarationError
 from dlpatch.packs.patch import Patch
+from dlpatch.patching.import_hook import when_imported
 
 if TYPE_CHECKING:
     from dlpatch.packs.pack import Pack

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from dlpatch.core.attributes import resolve
 from dlpatch.errors import DlpatchError, PatchError, patch_error
 from dlpatch.packs.patch import Patch, Undo
+from dlpatch.patching.attributes import resolve
 
 if TYPE_CHECKING:
     from dlpatch.core.selection import Selection

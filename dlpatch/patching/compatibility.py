@@ -6,9 +6,9 @@ import inspect
 from typing import Any
 
 from dlpatch.base.signatures import after_first, bare, misfit
-from dlpatch.core.functions import nature
 from dlpatch.errors import patch_error
 from dlpatch.packs.patch import Patch
+from dlpatch.patching.closures import nature
 
 __all__ = ["check_fit"]
 

@@ -7,8 +7,8 @@ import os
 import sys
 from typing import Any
 
-from dlpatch.core.functions import Function
 from dlpatch.packs.patch import Patch
+from dlpatch.patching.closures import Function
 
 __all__ = ["FOLDER_VARIABLE", "counted"]
 

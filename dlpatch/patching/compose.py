@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
-from dlpatch.core import calls, functions
-from dlpatch.core.binding import Binding, take_apart, through_bases
-from dlpatch.core.fit import check_fit
 from dlpatch.errors import ConflictError, DlpatchError, PatchError, patch_error
 from dlpatch.packs.patch import Patch
+from dlpatch.patching import call_log, closures
+from dlpatch.patching.binding import Binding, take_apart, through_bases
+from dlpatch.patching.compatibility import check_fit
 
 __all__ = ["Slot", "compose"]
 
@@ -58,7 +58,7 @@ def compose(slot: Slot, patches: Sequence[Patch], is_engine_code: Callable[[str]
         # Callers know only the engine's signature, whatever a replacement adds to it.
         reference = take_apart(slot.original, slot.owner, slot.name) if bases else None
         check_fit(patch, patch.function, (reference or binding).function, has_receiver=binding.has_receiver)
-        function = like = functions.wrapped(calls.counted(patch, patch.function), function, like, patch.id)
+        function = like = closures.wrapped(call_log.counted(patch, patch.function), function, like, patch.id)
         _give_home(function, slot)
     return binding.rebuild(function)
 
@@ -123,12 +123,12 @@ def _standing_in(slot: Slot, patch: Patch, new: Any, original: Any) -> Any:
             new.__name__ = getattr(original, "__name__", slot.name)
             new.__module__, new.__qualname__ = slot.home or (original.__module__, original.__qualname__)
         return new
-    counted = calls.counted(patch, new)
-    wanted, offered = functions.nature(original), functions.nature(new)
+    counted = call_log.counted(patch, new)
+    wanted, offered = closures.nature(original), closures.nature(new)
     if isinstance(counted, FunctionType) and counted is new and wanted in (offered, "plain"):
-        result = functions.renamed_copy(counted, original)
+        result = closures.renamed_copy(counted, original)
     else:
-        result = functions.forward(counted, like=original, label=patch.id)
+        result = closures.forward(counted, like=original, label=patch.id)
     _give_home(result, slot)
     return result
 

@@ -11,7 +11,9 @@ from typing import Any
 import wrapt
 
 from dlpatch.base.modules import within
-from dlpatch.core.attributes import (
+from dlpatch.errors import PatchError, patch_error
+from dlpatch.packs.patch import Patch, Target
+from dlpatch.patching.attributes import (
     ABSENT,
     is_definition,
     module_names,
@@ -20,9 +22,7 @@ from dlpatch.core.attributes import (
     pickle_home,
     resolve,
 )
-from dlpatch.core.compose import Slot, compose
-from dlpatch.errors import PatchError, patch_error
-from dlpatch.packs.patch import Patch, Target
+from dlpatch.patching.compose import Slot, compose
 
 __all__ = ["Sites"]
 

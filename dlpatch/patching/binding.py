@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import ClassMethodDescriptorType
 from typing import Any
 
-from dlpatch.core.functions import Function
+from dlpatch.patching.closures import Function
 
 __all__ = ["Binding", "take_apart", "through_bases"]
 

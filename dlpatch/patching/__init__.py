@@ -1,0 +1,1 @@
+"""The patching mechanism. It knows no engine, vendor or lock."""
