@@ -42,7 +42,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.add_cleanup(environment.undo)
         if "dlpatch" in sys.modules:
             # A conftest or `dlpatch run` may have applied patches that note no calls.
-            from dlpatch.core.runtime import runtime
+            from dlpatch.runtime.activation import runtime
 
             runtime.reapply()
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 from dlpatch import env
 from dlpatch.base import plugins
 from dlpatch.base.modules import locate
-from dlpatch.core import heritage
-from dlpatch.core.heritage import Heritage
-from dlpatch.core.report import Report
-from dlpatch.core.runtime import runtime
 from dlpatch.errors import ConfigurationError, VendorError, suggestion
+from dlpatch.runtime.activation import runtime
+from dlpatch.runtime.children import state as heritage
+from dlpatch.runtime.children.state import Heritage
+from dlpatch.runtime.report import Report
 
 if TYPE_CHECKING:
     from dlpatch.vendors.interface import Vendor
@@ -41,7 +41,7 @@ def apply(engine: str | None = None, vendor: str | None = None) -> Report:
     It imports no target module: a patch whose module is not imported yet is `pending`. When it raises
     `DlpatchError`, nothing of it stays.
     """
-    from dlpatch.core.survey import survey
+    from dlpatch.runtime.status import survey
 
     env.configure_logging()
     with runtime.selecting():
@@ -68,7 +68,7 @@ def apply(engine: str | None = None, vendor: str | None = None) -> Report:
 
 def status() -> Report:
     """The vendor, and each patch of every engine with its state. It changes nothing and reports errors."""
-    from dlpatch.core.survey import survey
+    from dlpatch.runtime.status import survey
 
     return survey(runtime, None)
 

@@ -68,8 +68,8 @@ def _run(options: argparse.Namespace) -> int:
 def _check_engine(command: list[str]) -> None:
     """Where the command is an engine of this environment, turns its certain failure into one line."""
     from dlpatch.api import installed_engine
-    from dlpatch.core import selection
-    from dlpatch.core.runtime import runtime
+    from dlpatch.runtime import selection
+    from dlpatch.runtime.activation import runtime
 
     is_module = os.path.basename(command[0]).startswith("python") and command[1:2] == ["-m"]
     engine = "".join(command[2:3]).partition(".")[0] if is_module else os.path.basename(command[0])

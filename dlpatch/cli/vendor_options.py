@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import os
 
-from dlpatch.core import heritage
-from dlpatch.core.runtime import runtime
 from dlpatch.errors import VendorError
+from dlpatch.runtime.activation import runtime
+from dlpatch.runtime.children import state
 from dlpatch.vendors import registry as vendors
 
 __all__ = ["add_vendor_arguments", "child_environment"]
@@ -43,7 +43,7 @@ def child_environment(options: argparse.Namespace) -> dict[str, str]:
     family.heritage.armed, family.heritage.exceptions = True, []
     family.heritage.simulator_variables = list(simulator) or family.heritage.simulator_variables
     environment = {**os.environ, **simulator}
-    heritage.export(family.bequest(), environment)
+    state.export(family.bequest(), environment)
     return environment
 
 

@@ -10,7 +10,7 @@ from dlpatch.packs.patch import Patch, Undo
 from dlpatch.patching.attributes import resolve
 
 if TYPE_CHECKING:
-    from dlpatch.core.selection import Selection
+    from dlpatch.runtime.selection import Selection
 
 __all__ = ["Actions"]
 

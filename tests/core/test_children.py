@@ -153,7 +153,7 @@ def test_a_worker_that_differs_from_the_driver_is_refused(project, change, words
     result = project.python(
         parent(
             "from pathlib import Path",
-            "from dlpatch.core.remote import worker_variables",
+            "from dlpatch.runtime.children.ray import worker_variables",
             "def rewrite(file, old, new): Path(file).write_text(Path(file).read_text().replace(old, new))",
             "variables = worker_variables()",
             "variables['PYTHONPATH'] = variables['PYTHONPATH'].replace('${PYTHONPATH}', 'site')",

@@ -248,8 +248,6 @@ def test_hashes_and_signatures_are_the_same_on_every_python(tmp_path):
 import sys, types
 sys.modules["dlpatch"] = package = types.ModuleType("dlpatch")  # without its requirements
 package.__path__ = [{str(ROOT / "dlpatch")!r}]
-sys.modules["dlpatch.core"] = core = types.ModuleType("core")
-core.__path__ = [{str(ROOT / "dlpatch/core")!r}]
 from pathlib import Path
 from dlpatch.matrix.files import FolderFiles
 from dlpatch.matrix.reading.reader import Reader

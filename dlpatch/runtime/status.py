@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from dlpatch.base import plugins
 from dlpatch.base.modules import locate
 from dlpatch.base.versions import installed_version
-from dlpatch.core import selection
-from dlpatch.core.announcements import driver_of
-from dlpatch.core.report import EngineRecord, PatchRecord, Report, State
-from dlpatch.core.runtime import Runtime
-from dlpatch.core.selection import Selection
 from dlpatch.errors import DlpatchError
 from dlpatch.packs import registry
 from dlpatch.packs.patch import Patch
+from dlpatch.runtime import selection
+from dlpatch.runtime.activation import Runtime
+from dlpatch.runtime.report import EngineRecord, PatchRecord, Report, State
+from dlpatch.runtime.selection import Selection
+from dlpatch.runtime.startup_log import driver_of
 
 __all__ = ["survey"]
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Collection
 
-from dlpatch.core.selection import Selection
 from dlpatch.packs import registry
 from dlpatch.packs.patch import Patch
 from dlpatch.patching.actions import Actions
 from dlpatch.patching.patched_attributes import Sites
+from dlpatch.runtime.selection import Selection
 
 __all__ = ["Patcher"]
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from dlpatch import env
 from dlpatch.base import plugins
 from dlpatch.base.modules import is_importing, locate
-from dlpatch.core import heritage
-from dlpatch.core.heritage import Heritage
 from dlpatch.errors import VendorError
 from dlpatch.packs import registry
+from dlpatch.runtime.children import state
+from dlpatch.runtime.children.state import Heritage
 
 if TYPE_CHECKING:
     from dlpatch.vendors.registry import Choice
@@ -112,7 +112,7 @@ class Family:
         )
         # A launcher may stand between two processes that have the engine, and lack it itself.
         if is_needed or (self.is_relaying and self.heritage.armed):
-            heritage.export(bequest)
+            state.export(bequest)
         else:
-            heritage.unexport()
+            state.unexport()
         return is_needed

@@ -11,18 +11,19 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from dlpatch.base.modules import is_importing, within
-from dlpatch.core import announcements, launchers
-from dlpatch.core.failures import Failures
-from dlpatch.core.family import Family
 from dlpatch.errors import DlpatchError, PatchError
 from dlpatch.packs import registry
 from dlpatch.patching.import_hook import ImportHook, when_imported
+from dlpatch.runtime import startup_log
+from dlpatch.runtime.children import launchers
+from dlpatch.runtime.children.process import Family
+from dlpatch.runtime.failures import Failures
 
 if TYPE_CHECKING:
-    from dlpatch.core.patcher import Patcher
-    from dlpatch.core.selection import Selection
     from dlpatch.packs.pack import Pack
     from dlpatch.packs.patch import Patch
+    from dlpatch.runtime.patcher import Patcher
+    from dlpatch.runtime.selection import Selection
 
 __all__ = ["Runtime", "runtime"]
 
@@ -56,7 +57,7 @@ class Runtime:
     @property
     def patcher(self) -> Patcher:
         if self._patcher is None:
-            from dlpatch.core.patcher import Patcher
+            from dlpatch.runtime.patcher import Patcher
 
             self._patcher = Patcher(self.hook.is_ready)
         return self._patcher
@@ -79,7 +80,7 @@ class Runtime:
             self.failures.clear(engine)
             if not tentative:
                 self._settled[engine] = selection
-            announcements.announce(selection, self.family.heritage.said)
+            startup_log.announce(selection, self.family.heritage.said)
             self.publish()
             while self._missed and not self._selecting:
                 if (other := self._missed.pop()) in sys.modules and self._is_due(other):
@@ -178,7 +179,7 @@ class Runtime:
 
     def run_as_script(self, name: str) -> None:
         for selection in self._live():
-            announcements.warn_of_script(selection, name)
+            startup_log.warn_of_script(selection, name)
 
     def _is_due(self, engine: str) -> bool:
         if engine in self._excused and engine in sys.modules:
@@ -186,14 +187,15 @@ class Runtime:
         return engine not in self._begun or engine in self._stale
 
     def _select(self, engine: str, tentative: bool) -> Selection:
-        from dlpatch.core import remote, selection
+        from dlpatch.runtime import selection
+        from dlpatch.runtime.children import ray
 
         with self.selecting():
             self.family.load_packs(engine)
             result = selection.select(engine, self.family.choice_for(engine))
             if not tentative:
                 self.family.check_patterns()
-            remote.check_against_driver(result, self.family.heritage)
+            ray.check_against_driver(result, self.family.heritage)
             selection.check(result)
             return result
 
@@ -253,7 +255,7 @@ class Runtime:
                     line = (
                         f"the patches that were declared after {engine} was imported are not applied: {error}"
                     )
-                    announcements.say_once(logging.ERROR, line, self.family.heritage.said)
+                    startup_log.say_once(logging.ERROR, line, self.family.heritage.said)
 
     def _follow_imports(self) -> None:
         self._watched = {

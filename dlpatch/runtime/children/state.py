@@ -7,15 +7,14 @@ import os
 from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 
+import _dlpatch_entry
 from dlpatch.errors import ConfigurationError
 
 __all__ = ["SITE_FOLDER", "VARIABLE", "Heritage", "export", "unexport"]
 
 VARIABLE = "_DLPATCH_HERITAGE"
 #: Holds the `sitecustomize` that makes a new interpreter import dlpatch.
-SITE_FOLDER = os.path.join(
-    os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "_dlpatch_entry", "site"
-)
+SITE_FOLDER = os.path.join(os.path.dirname(_dlpatch_entry.__file__), "site")
 
 
 @dataclass

@@ -11,21 +11,21 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.base.modules import locate
-from dlpatch.core import heritage
 from dlpatch.errors import DlpatchError, DriftError
+from dlpatch.runtime.children import state
 
 if TYPE_CHECKING:
-    from dlpatch.core.selection import Selection
+    from dlpatch.runtime.selection import Selection
 
 __all__ = ["check_against_driver", "runtime_env", "worker_variables"]
 
 
 def worker_variables() -> dict[str, str]:
     """The variables that give a worker on any machine this process's patches. Empty when there are none."""
-    from dlpatch.core import selection
-    from dlpatch.core.runtime import runtime
+    from dlpatch.runtime import selection
+    from dlpatch.runtime.activation import runtime
 
-    if heritage.VARIABLE not in os.environ:
+    if state.VARIABLE not in os.environ:
         return {}
     selections = dict(runtime.selections)
     for engine in set(runtime.family.armed_engines) - selections.keys():
@@ -39,8 +39,8 @@ def worker_variables() -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if "DLPATCH_" in name}
     variables.update({name: os.environ[name] for name in bequest.simulator_variables if name in os.environ})
     # Ray fills in the node's own value.
-    path = os.pathsep.join([heritage.SITE_FOLDER, "${PYTHONPATH}"])
-    return {**variables, heritage.VARIABLE: bequest.dump(), "PYTHONPATH": path}
+    path = os.pathsep.join([state.SITE_FOLDER, "${PYTHONPATH}"])
+    return {**variables, state.VARIABLE: bequest.dump(), "PYTHONPATH": path}
 
 
 def runtime_env(given: Mapping[str, Any] | None = None, *, for_job: bool = True) -> dict[str, Any]:
@@ -50,8 +50,8 @@ def runtime_env(given: Mapping[str, Any] | None = None, *, for_job: bool = True)
     if not ours:
         return result
     if "PYTHONPATH" in theirs:
-        ours["PYTHONPATH"] = os.pathsep.join([heritage.SITE_FOLDER, theirs.pop("PYTHONPATH")])
-    theirs.pop(heritage.VARIABLE, None)
+        ours["PYTHONPATH"] = os.pathsep.join([state.SITE_FOLDER, theirs.pop("PYTHONPATH")])
+    theirs.pop(state.VARIABLE, None)
     result["env_vars"] = {**ours, **theirs}
     if for_job:
         # For a node on which dlpatch is installed at another path than the one in PYTHONPATH.
@@ -59,7 +59,7 @@ def runtime_env(given: Mapping[str, Any] | None = None, *, for_job: bool = True)
     return result
 
 
-def check_against_driver(selection: Selection, inherited: heritage.Heritage) -> None:
+def check_against_driver(selection: Selection, inherited: state.Heritage) -> None:
     """In a worker, raises `DriftError` naming each difference from the driver."""
     if selection.engine not in inherited.driver:
         return

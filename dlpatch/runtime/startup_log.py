@@ -10,7 +10,7 @@ from dlpatch.base import plugins
 from dlpatch.env import logger
 
 if TYPE_CHECKING:
-    from dlpatch.core.selection import Selection
+    from dlpatch.runtime.selection import Selection
 
 __all__ = ["announce", "driver_of", "say_once", "warn_of_script"]
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dlpatch.base.modules import is_importing
-from dlpatch.core import heritage
+from dlpatch.runtime.children import state
 
 __all__ = ["MODULES", "imported", "reach_children"]
 
@@ -37,9 +37,9 @@ def _is_fork_server_in_use() -> bool:
 
 
 def _with_runtime_env(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    from dlpatch.core.remote import runtime_env
+    from dlpatch.runtime.children.ray import runtime_env
 
-    if heritage.VARIABLE in os.environ:
+    if state.VARIABLE in os.environ:
         given = kwargs.get("runtime_env") or getattr(kwargs.get("job_config"), "runtime_env", None)
         kwargs["runtime_env"] = runtime_env(given)
     return original(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""What this process does with its packs, its vendor and their locks."""

@@ -1,0 +1,1 @@
+"""How child processes get the patches of their parent."""
