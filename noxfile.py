@@ -9,8 +9,8 @@ import nox
 sys.path.insert(0, str(Path(__file__).parent))
 # Importing dlpatch asks for patches in every child process. The sessions must start clean.
 _environment = dict(os.environ)
+from dlpatch.index.settings import read_settings  # noqa: E402
 from dlpatch.matrix.releases import Row, load_matrix  # noqa: E402
-from dlpatch.matrix.settings import read_settings  # noqa: E402
 
 os.environ.clear()
 os.environ.update(_environment)

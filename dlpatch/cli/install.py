@@ -28,9 +28,9 @@ def add_parser(subparsers: Any) -> None:
 
 
 def install(arguments: argparse.Namespace) -> int:
+    from dlpatch.index.client import Index
+    from dlpatch.index.settings import read_settings
     from dlpatch.matrix import installer, plan
-    from dlpatch.matrix.index import Index
-    from dlpatch.matrix.settings import read_settings
 
     engine, version = plan.choose_release(arguments.engine, env.force())
     vendor = _vendor(arguments.vendor, engine.name)

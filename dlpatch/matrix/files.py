@@ -7,7 +7,7 @@ from typing import Protocol
 
 from dlpatch.base.cache_dir import Stamp, stamp
 from dlpatch.errors import SourceError
-from dlpatch.matrix.wheels import Wheel, is_compiled, refuse_oversized
+from dlpatch.index.wheels import Wheel, is_compiled, refuse_oversized
 
 
 class Files(Protocol):

@@ -19,11 +19,11 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from dlpatch.errors import InstallError
-from dlpatch.matrix.download import copy_members
-from dlpatch.matrix.index import Index, Link
+from dlpatch.index.client import Index, Link
+from dlpatch.index.download import copy_members
+from dlpatch.index.settings import IndexSettings
+from dlpatch.index.wheels import is_compiled
 from dlpatch.matrix.plan import Plan
-from dlpatch.matrix.settings import IndexSettings
-from dlpatch.matrix.wheels import is_compiled
 
 
 def install(plan: Plan, index: Index, say: Callable[[str], None]) -> None:

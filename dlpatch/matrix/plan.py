@@ -13,8 +13,8 @@ from packaging.version import InvalidVersion, Version
 
 from dlpatch.env import logger
 from dlpatch.errors import InstallError, NetworkError
-from dlpatch.matrix.download import fetch_sources
-from dlpatch.matrix.index import Index, Link
+from dlpatch.index.client import Index, Link
+from dlpatch.index.download import fetch_sources
 from dlpatch.matrix.releases import Engine, load_matrix, torch_warning
 
 _CPU_PAGES = "https://download.pytorch.org/whl/cpu/torch/ https://download.pytorch.org/whl/cpu/torchvision/"

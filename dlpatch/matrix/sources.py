@@ -15,9 +15,9 @@ from dlpatch import env
 from dlpatch.base.toml import read_toml
 from dlpatch.base.versions import release
 from dlpatch.errors import SourceError
+from dlpatch.index.wheels import Wheel
 from dlpatch.matrix.files import Files, FolderFiles, WheelFiles, has_package
 from dlpatch.matrix.releases import load_matrix
-from dlpatch.matrix.wheels import Wheel
 
 _REQUIREMENT = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:==\s*(\S+))?")
 _VERSION_LINE = re.compile(rb"""(?m)^__version__\b[^'"\n]*['"]([^'"\n]+)['"]""")
@@ -73,9 +73,9 @@ def supported_releases(names: list[str]) -> list[str]:
 
 def _fetch(project: str, version: Version | None) -> Wheel:
     # Imported late: a local source needs no HTTP.
-    from dlpatch.matrix.download import fetch_sources
-    from dlpatch.matrix.index import Index
-    from dlpatch.matrix.settings import read_settings
+    from dlpatch.index.client import Index
+    from dlpatch.index.download import fetch_sources
+    from dlpatch.index.settings import read_settings
 
     return fetch_sources(Index(read_settings()), project, version)
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from dlpatch.base.toml import read_toml
-from dlpatch.matrix.settings import read_settings
+from dlpatch.index.settings import read_settings
 from tests.matrix.workshop import ROOT, dlpatch, run
 
 EXAMPLE = ROOT / "examples/sglang-backports"

@@ -11,9 +11,9 @@ import pytest
 from packaging.version import Version
 
 from dlpatch.base.cache_dir import cache_folder
-from dlpatch.matrix.download import copy_members
-from dlpatch.matrix.index import Index
-from dlpatch.matrix.settings import read_settings
+from dlpatch.index.client import Index
+from dlpatch.index.download import copy_members
+from dlpatch.index.settings import read_settings
 from dlpatch.vendors import ascend
 from dlpatch.vendors.ascend import chips, installation
 

@@ -19,8 +19,8 @@ from packaging.version import Version
 from dlpatch.base.cache_dir import cache_folder, digest, replacing
 from dlpatch.env import logger
 from dlpatch.errors import NetworkError, SourceError
-from dlpatch.matrix.index import Index, Link
-from dlpatch.matrix.wheels import Wheel, is_compiled, is_source, refuse_oversized, reporting_damage
+from dlpatch.index.client import Index, Link
+from dlpatch.index.wheels import Wheel, is_compiled, is_source, refuse_oversized, reporting_damage
 
 _TAIL = 1 << 20  # holds the whole directory of most wheels
 _GAP = 256 << 10  # a gap this small is cheaper to fetch than another request

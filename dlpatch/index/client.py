@@ -20,7 +20,7 @@ from packaging.version import Version
 
 from dlpatch.env import logger
 from dlpatch.errors import NetworkError, SourceError
-from dlpatch.matrix.settings import IndexSettings
+from dlpatch.index.settings import IndexSettings
 
 _PAGE_TYPES = "application/vnd.pypi.simple.v1+json, text/html;q=0.1"
 _ATTEMPTS = 3
