@@ -1,4 +1,4 @@
-"""The environments behind the Makefile. Rows come from dlpatch/matrix/releases.toml."""
+"""The environments behind the Makefile. Rows come from dlpatch/releases/releases.toml."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ sys.path.insert(0, str(Path(__file__).parent))
 # Importing dlpatch asks for patches in every child process. The sessions must start clean.
 _environment = dict(os.environ)
 from dlpatch.index.settings import read_settings  # noqa: E402
-from dlpatch.matrix.releases import Row, load_matrix  # noqa: E402
+from dlpatch.releases.catalogue import Row, load_matrix  # noqa: E402
 
 os.environ.clear()
 os.environ.update(_environment)

@@ -13,9 +13,9 @@ from packaging.version import Version
 from dlpatch.matrix.compare import compare
 from dlpatch.matrix.lockfile import Lock, read_lock
 from dlpatch.matrix.reading.reader import Reader
-from dlpatch.matrix.releases import load_matrix
 from dlpatch.matrix.seams import Leans
 from dlpatch.matrix.sources import open_source
+from dlpatch.releases.catalogue import load_matrix
 
 
 def main() -> None:

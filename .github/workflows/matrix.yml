@@ -39,7 +39,7 @@ jobs:
           python-version: "3.11"
       - run: pip install nox uv . && nox --session long
 
-  # The rows come from dlpatch/matrix/releases.toml.
+  # The rows come from dlpatch/releases/releases.toml.
   rows:
     runs-on: ubuntu-latest
     outputs:

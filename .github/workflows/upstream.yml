@@ -9,7 +9,7 @@ permissions:
   contents: read
 
 jobs:
-  # The newest release of each engine in dlpatch/matrix/releases.toml, against the locks. No engine is installed.
+  # The newest release of each engine in dlpatch/releases/releases.toml, against the locks. No engine is installed.
   check:
     runs-on: ubuntu-latest
     timeout-minutes: 15

@@ -20,8 +20,8 @@ def add_parser(subparsers: Any) -> None:
 def matrix(arguments: argparse.Namespace) -> int:
     import json
 
-    from dlpatch.matrix import table
-    from dlpatch.matrix.releases import load_matrix
+    from dlpatch.releases import table
+    from dlpatch.releases.catalogue import load_matrix
 
     print(
         json.dumps(table.as_data(load_matrix()), indent=2) if arguments.json else table.as_text(load_matrix())

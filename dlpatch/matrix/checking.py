@@ -12,11 +12,11 @@ from dlpatch.matrix.compare import Finding, compare
 from dlpatch.matrix.lockfile import lock_path, read_lock
 from dlpatch.matrix.reading.reader import Reader
 from dlpatch.matrix.reading.syntax import holding_trees
-from dlpatch.matrix.releases import load_matrix
 from dlpatch.matrix.remembered import remembering_reader
 from dlpatch.matrix.seams import Leans
 from dlpatch.matrix.sources import Source, open_source
 from dlpatch.packs.pack import Pack
+from dlpatch.releases.catalogue import load_matrix
 
 CLEAN, DRIFT, UNCHECKED = 0, 1, 2
 _DIFF_LINES = 24

@@ -13,11 +13,11 @@ from dlpatch.matrix.files import FolderFiles, has_package
 from dlpatch.matrix.lockfile import lock_path, read_lock
 from dlpatch.matrix.reading.reader import Reader
 from dlpatch.matrix.reading.syntax import holding_trees
-from dlpatch.matrix.releases import DATA_FILE, load_matrix
 from dlpatch.matrix.seams import Leans
 from dlpatch.packs.pack import Pack
 from dlpatch.packs.patch import Patch
 from dlpatch.packs.registry import is_adapter
+from dlpatch.releases.catalogue import DATA_FILE, load_matrix
 
 _MOST_NAMED = 5
 _MOST_LINES = 12

@@ -15,7 +15,7 @@ from dlpatch.env import logger
 from dlpatch.errors import InstallError, NetworkError
 from dlpatch.index.client import Index, Link
 from dlpatch.index.download import fetch_sources
-from dlpatch.matrix.releases import Engine, load_matrix, torch_warning
+from dlpatch.releases.catalogue import Engine, load_matrix, torch_warning
 
 _CPU_PAGES = "https://download.pytorch.org/whl/cpu/torch/ https://download.pytorch.org/whl/cpu/torchvision/"
 _WITHOUT_CPU_TORCH = {

@@ -17,7 +17,7 @@ from dlpatch.base.versions import release
 from dlpatch.errors import SourceError
 from dlpatch.index.wheels import Wheel
 from dlpatch.matrix.files import Files, FolderFiles, WheelFiles, has_package
-from dlpatch.matrix.releases import load_matrix
+from dlpatch.releases.catalogue import load_matrix
 
 _REQUIREMENT = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:==\s*(\S+))?")
 _VERSION_LINE = re.compile(rb"""(?m)^__version__\b[^'"\n]*['"]([^'"\n]+)['"]""")

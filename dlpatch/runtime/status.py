@@ -118,7 +118,7 @@ def _state(
 def _torch_warnings(report: Report, chosen: Selection) -> list[str]:
     if not chosen.drives or chosen.version is None or chosen.engine not in plugins.adapters():
         return []
-    from dlpatch.matrix.releases import torch_warning
+    from dlpatch.releases.catalogue import torch_warning
 
     with _recording(report):
         torch = installed_version("torch")

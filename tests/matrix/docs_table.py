@@ -1,7 +1,7 @@
 """The generated part of docs/matrix.md. `python -m tests.matrix.docs_table` writes it."""
 
-from dlpatch.matrix.releases import load_matrix
-from dlpatch.matrix.table import as_markdown
+from dlpatch.releases.catalogue import load_matrix
+from dlpatch.releases.table import as_markdown
 from tests.matrix.workshop import ROOT
 
 PAGE = ROOT / "docs/matrix.md"

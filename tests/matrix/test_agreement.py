@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from dlpatch.base.toml import read_toml
-from dlpatch.matrix.releases import EVIDENCE, load_matrix
+from dlpatch.releases.catalogue import EVIDENCE, load_matrix
 from tests.matrix import docs_table
 from tests.matrix.workshop import ROOT, dlpatch, run
 

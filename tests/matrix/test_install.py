@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from dlpatch.matrix.releases import load_matrix
+from dlpatch.releases.catalogue import load_matrix
 from tests.matrix.workshop import dlpatch, metadata_files, run, write_files, write_wheel
 
 MATRIX = load_matrix()

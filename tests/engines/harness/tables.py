@@ -10,7 +10,7 @@ import json
 import re
 from pathlib import Path
 
-from dlpatch.matrix.releases import load_matrix
+from dlpatch.releases.catalogue import load_matrix
 
 from . import results
 from .features import FAMILIES, FEATURES

@@ -4,7 +4,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from dlpatch.matrix.releases import EVIDENCE, Matrix
+from dlpatch.releases.catalogue import EVIDENCE, Matrix
 
 
 def as_data(matrix: Matrix) -> dict[str, Any]:

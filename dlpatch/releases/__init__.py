@@ -1,0 +1,1 @@
+"""The supported engine releases, as releases.toml states them."""
