@@ -30,7 +30,7 @@ def add_parser(subparsers: Any) -> None:
 def install(arguments: argparse.Namespace) -> int:
     from dlpatch.index.client import Index
     from dlpatch.index.settings import read_settings
-    from dlpatch.matrix import installer, plan
+    from dlpatch.install import installer, plan
 
     engine, version = plan.choose_release(arguments.engine, env.force())
     vendor = _vendor(arguments.vendor, engine.name)

@@ -23,7 +23,7 @@ from dlpatch.index.client import Index, Link
 from dlpatch.index.download import copy_members
 from dlpatch.index.settings import IndexSettings
 from dlpatch.index.wheels import is_compiled
-from dlpatch.matrix.plan import Plan
+from dlpatch.install.plan import Plan
 
 
 def install(plan: Plan, index: Index, say: Callable[[str], None]) -> None:
