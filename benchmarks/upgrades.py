@@ -10,11 +10,11 @@ from itertools import pairwise
 
 from packaging.version import Version
 
-from dlpatch.matrix.compare import compare
-from dlpatch.matrix.lockfile import Lock, read_lock
-from dlpatch.matrix.reading.reader import Reader
-from dlpatch.matrix.seams import Leans
-from dlpatch.matrix.sources import open_source
+from dlpatch.drift.compare import compare
+from dlpatch.drift.dependencies import Leans
+from dlpatch.drift.lockfile import Lock, read_lock
+from dlpatch.drift.source.reading.reader import Reader
+from dlpatch.drift.source.sources import open_source
 from dlpatch.releases.catalogue import load_matrix
 
 

@@ -29,9 +29,10 @@ def add_parser(subparsers: Any) -> None:
 def check(arguments: argparse.Namespace) -> int:
     import json
 
-    from dlpatch.matrix import checking, reports
-    from dlpatch.matrix.packs import find_packs
-    from dlpatch.matrix.sources import supported_releases
+    from dlpatch.cli.pack_option import find_packs
+    from dlpatch.drift import check as checking
+    from dlpatch.drift import render
+    from dlpatch.drift.source.sources import supported_releases
 
     try:
         sources = supported_releases(arguments.sources) if arguments.supported else arguments.sources
@@ -41,10 +42,10 @@ def check(arguments: argparse.Namespace) -> int:
     except DlpatchError as error:
         result = checking.Check(errors=[str(error)])
     if arguments.json:
-        print(json.dumps(reports.as_data(result), indent=2))
+        print(json.dumps(render.as_data(result), indent=2))
     elif result.comparisons:
-        print(reports.as_text(result))
-    if arguments.github and (annotations := reports.as_annotations(result)):
+        print(render.as_text(result))
+    if arguments.github and (annotations := render.as_annotations(result)):
         print(annotations)
     sys.stdout.flush()
     for message in result.errors:

@@ -39,9 +39,9 @@ def add_source_arguments(parser: argparse.ArgumentParser, supported: str) -> Non
 
 
 def lock(arguments: argparse.Namespace) -> int:
-    from dlpatch.matrix.locking import lock_releases
-    from dlpatch.matrix.packs import find_packs
-    from dlpatch.matrix.sources import supported_releases
+    from dlpatch.cli.pack_option import find_packs
+    from dlpatch.drift.lock import lock_releases
+    from dlpatch.drift.source.sources import supported_releases
 
     try:
         sources = supported_releases(arguments.sources) if arguments.supported else arguments.sources

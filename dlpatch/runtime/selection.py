@@ -219,7 +219,7 @@ def _judge(selection: Selection, pack: Pack, force: bool) -> None:
         return
     if not os.path.isfile(os.path.join(os.path.dirname(pack.file), f"{pack.name}.lock")):
         return
-    from dlpatch.matrix.runtime import judge
+    from dlpatch.drift.verdict_cache import judge
 
     try:
         version = str(release(selection.version or ""))

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from packaging.version import Version
 
+from dlpatch.drift.lockfile import Lock, Record, read_lock
 from dlpatch.errors import LockError
-from dlpatch.matrix.lockfile import Lock, Record, read_lock
 
 TEXT = """\
 # Written by `dlpatch lock`. An entry holds from its release on; what it leaves out is as before.

@@ -77,7 +77,7 @@ def test_only_the_seams_of_patches_that_apply_count(shop):
 def test_a_child_neither_reads_the_source_nor_warns_again(shop):
     shop.install("2.0", CORE)
     child = (
-        "import sys, toy.core; print(toy.core.step(21)); assert 'dlpatch.matrix.installed' not in sys.modules"
+        "import sys, toy.core; print(toy.core.step(21)); assert 'dlpatch.drift.installed' not in sys.modules"
     )
     done = shop.python(
         f"import acme, toy, subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}], check=True)"
@@ -89,7 +89,7 @@ def test_the_verdict_is_cached_until_a_file_changes(shop):
     site = shop.install("1.0", CORE)
 
     def judged():
-        done = shop.python(START + "; import sys; print('dlpatch.matrix.installed' in sys.modules)")
+        done = shop.python(START + "; import sys; print('dlpatch.drift.installed' in sys.modules)")
         return done.stdout.split()[1:]
 
     assert [judged(), judged()] == [["True"], ["False"]]

@@ -7,9 +7,9 @@ import zipfile
 
 import pytest
 
+from dlpatch.drift.source.sources import open_source
 from dlpatch.errors import SourceError
 from dlpatch.index.wheels import MEMBER_LIMIT
-from dlpatch.matrix.sources import open_source
 from tests.matrix.workshop import write_files, write_wheel
 
 CORE = "def f(a): return a"

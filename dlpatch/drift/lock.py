@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from dlpatch.base.cache_dir import cache_folder, replacing
+from dlpatch.drift.compare import EVERYWHERE, seam_name, unreadable
+from dlpatch.drift.dependencies import DECLARED, Leans, Seam
+from dlpatch.drift.lockfile import Lock, Record, lock_path, read_lock
+from dlpatch.drift.source.reading.reader import MODULE, OUTSIDE, Reader
+from dlpatch.drift.source.reading.syntax import holding_trees
+from dlpatch.drift.source.sources import Source, open_source
 from dlpatch.env import logger
 from dlpatch.errors import LockError
-from dlpatch.matrix.compare import EVERYWHERE, seam_name, unreadable
-from dlpatch.matrix.lockfile import Lock, Record, lock_path, read_lock
-from dlpatch.matrix.reading.reader import MODULE, OUTSIDE, Reader
-from dlpatch.matrix.reading.syntax import holding_trees
-from dlpatch.matrix.seams import DECLARED, Leans, Seam
-from dlpatch.matrix.sources import Source, open_source
 from dlpatch.packs.pack import Pack
 
 _MOST_NAMESAKES = 8

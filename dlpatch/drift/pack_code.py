@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from dlpatch.drift.source.files import FolderFiles
+from dlpatch.drift.source.reading.names import absolute_module
+from dlpatch.drift.source.reading.syntax import Function, dotted, last_name, parse
 from dlpatch.errors import LockError
-from dlpatch.matrix.files import FolderFiles
-from dlpatch.matrix.reading.names import absolute_module
-from dlpatch.matrix.reading.syntax import Function, dotted, last_name, parse
 
 _SHARED_BY_ADAPTERS = "dlpatch.engines.shared"
 

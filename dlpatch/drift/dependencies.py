@@ -8,10 +8,10 @@ from typing import Literal
 
 from packaging.version import Version
 
+from dlpatch.drift.pack_code import Name, PackCode, Unit, Use
+from dlpatch.drift.source.reading import signatures
+from dlpatch.drift.source.reading.syntax import Function, dotted, is_accessor
 from dlpatch.errors import LockError
-from dlpatch.matrix.pack_code import Name, PackCode, Unit, Use
-from dlpatch.matrix.reading import signatures
-from dlpatch.matrix.reading.syntax import Function, dotted, is_accessor
 from dlpatch.packs.pack import Pack
 from dlpatch.packs.patch import Condition, Patch, Target
 

@@ -14,9 +14,9 @@ from packaging.version import InvalidVersion, Version
 from dlpatch import env
 from dlpatch.base.toml import read_toml
 from dlpatch.base.versions import release
+from dlpatch.drift.source.files import Files, FolderFiles, WheelFiles, has_package
 from dlpatch.errors import SourceError
 from dlpatch.index.wheels import Wheel
-from dlpatch.matrix.files import Files, FolderFiles, WheelFiles, has_package
 from dlpatch.releases.catalogue import load_matrix
 
 _REQUIREMENT = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:==\s*(\S+))?")

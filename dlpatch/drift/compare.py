@@ -6,11 +6,11 @@ from typing import Literal
 
 from packaging.version import Version
 
-from dlpatch.matrix.fit import misfits
-from dlpatch.matrix.lockfile import Lock, Record
-from dlpatch.matrix.reading import signatures
-from dlpatch.matrix.reading.reader import MODULE, OUTSIDE, VALUE, Reader, Reading
-from dlpatch.matrix.seams import DECLARED, Lean, Leans, Seam
+from dlpatch.drift.compatibility import misfits
+from dlpatch.drift.dependencies import DECLARED, Lean, Leans, Seam
+from dlpatch.drift.lockfile import Lock, Record
+from dlpatch.drift.source.reading import signatures
+from dlpatch.drift.source.reading.reader import MODULE, OUTSIDE, VALUE, Reader, Reading
 from dlpatch.packs.patch import Patch
 
 Verdict = Literal["ok", "body", "signature", "moved", "missing", "unresolved"]

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from dlpatch.matrix.checking import Check, Comparison
-from dlpatch.matrix.compare import Finding
+from dlpatch.drift.check import Check, Comparison
+from dlpatch.drift.compare import Finding
 
 
 def as_text(check: Check) -> str:

@@ -7,13 +7,13 @@ from packaging.version import Version
 
 from dlpatch.base.cache_dir import Stamp, stamp
 from dlpatch.base.versions import release
+from dlpatch.drift.compare import Finding, compare
+from dlpatch.drift.dependencies import Leans
+from dlpatch.drift.lockfile import lock_path, read_lock
+from dlpatch.drift.source.files import FolderFiles, has_package
+from dlpatch.drift.source.reading.reader import Reader
+from dlpatch.drift.source.reading.syntax import holding_trees
 from dlpatch.errors import LockError, SourceError
-from dlpatch.matrix.compare import Finding, compare
-from dlpatch.matrix.files import FolderFiles, has_package
-from dlpatch.matrix.lockfile import lock_path, read_lock
-from dlpatch.matrix.reading.reader import Reader
-from dlpatch.matrix.reading.syntax import holding_trees
-from dlpatch.matrix.seams import Leans
 from dlpatch.packs.pack import Pack
 from dlpatch.packs.patch import Patch
 from dlpatch.packs.registry import is_adapter

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dlpatch.base.cache_dir import cache_folder, digest, replacing, stamp
-from dlpatch.matrix.reading.reader import Reader, Reading
-from dlpatch.matrix.sources import Source
+from dlpatch.drift.source.reading.reader import Reader, Reading
+from dlpatch.drift.source.sources import Source
 
 
 @contextlib.contextmanager
@@ -19,7 +19,7 @@ def remembering_reader(source: Source) -> Iterator[Reader]:
         yield reader
         return
     path = cache_folder("readings", digest(__file__, sys.version, source.label, source.engine))
-    files = (source.fetched, *Path(__file__).parent.rglob("*.py"))
+    files = (source.fetched, *Path(__file__).parents[1].rglob("*.py"))
     stamps = {str(file): stamp(str(file)) for file in files}
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         cached = json.loads(path.read_bytes())

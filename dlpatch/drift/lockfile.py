@@ -9,8 +9,8 @@ from packaging.version import Version
 
 from dlpatch.base.cache_dir import replacing
 from dlpatch.base.toml import read_toml
+from dlpatch.drift.source.reading import signatures
 from dlpatch.errors import LockError
-from dlpatch.matrix.reading import signatures
 from dlpatch.packs.pack import Pack
 
 FORMAT = 1

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from packaging.version import Version
 
 from dlpatch.base.cache_dir import cache_folder
+from dlpatch.drift.compare import Finding, compare
+from dlpatch.drift.dependencies import Leans
+from dlpatch.drift.lockfile import lock_path, read_lock
+from dlpatch.drift.source.reading.reader import Reader
+from dlpatch.drift.source.reading.syntax import holding_trees
+from dlpatch.drift.source.reading_cache import remembering_reader
+from dlpatch.drift.source.sources import Source, open_source
 from dlpatch.errors import DlpatchError, SourceError
-from dlpatch.matrix.compare import Finding, compare
-from dlpatch.matrix.lockfile import lock_path, read_lock
-from dlpatch.matrix.reading.reader import Reader
-from dlpatch.matrix.reading.syntax import holding_trees
-from dlpatch.matrix.remembered import remembering_reader
-from dlpatch.matrix.seams import Leans
-from dlpatch.matrix.sources import Source, open_source
 from dlpatch.packs.pack import Pack
 from dlpatch.releases.catalogue import load_matrix
 

@@ -31,7 +31,7 @@ def judge(pack: Pack, patches: Sequence[Patch], version: str) -> Judgement:
         if all(stamp(file) == was for file, was in cached["files"].items()):
             return Judgement(cached["refusal"], cached["warning"])
 
-    from dlpatch.matrix.installed import judge_installed
+    from dlpatch.drift.installed import judge_installed
 
     refusal, warning, files = judge_installed(pack, patches, version, roots)
     with contextlib.suppress(OSError), replacing(path) as scratch:
