@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from dlpatch.kernels.activation import ActivationSpec, GatedActivation
-from dlpatch.kernels.attention import (
+from dlpatch.kernels.batch import Batch
+from dlpatch.kernels.op import Op
+from dlpatch.kernels.ops.activation import ActivationSpec, GatedActivation
+from dlpatch.kernels.ops.attention import (
     AttentionSpec,
     LatentAttention,
     LatentAttentionSpec,
@@ -13,13 +15,11 @@ from dlpatch.kernels.attention import (
     VisionAttention,
     VisionAttentionSpec,
 )
-from dlpatch.kernels.batch import Batch
-from dlpatch.kernels.cache import CacheSpec, CacheWrite, LatentCacheSpec, LatentCacheWrite
-from dlpatch.kernels.linear import Linear, LinearSpec, Packed, W4A16Linear, W4A16Spec, W8A8Linear
-from dlpatch.kernels.moe import Experts, ExpertsSpec, MoeRouting, RoutingSpec
-from dlpatch.kernels.norm import AddRmsNorm, NormSpec, RmsNorm
-from dlpatch.kernels.op import Op
-from dlpatch.kernels.rotary import MultimodalRotary, MultimodalRotarySpec, Rotary, RotarySpec
+from dlpatch.kernels.ops.cache import CacheSpec, CacheWrite, LatentCacheSpec, LatentCacheWrite
+from dlpatch.kernels.ops.linear import Linear, LinearSpec, Packed, W4A16Linear, W4A16Spec, W8A8Linear
+from dlpatch.kernels.ops.moe import Experts, ExpertsSpec, MoeRouting, RoutingSpec
+from dlpatch.kernels.ops.norm import AddRmsNorm, NormSpec, RmsNorm
+from dlpatch.kernels.ops.rotary import MultimodalRotary, MultimodalRotarySpec, Rotary, RotarySpec
 
 __all__ = [
     "CONTRACTS",

@@ -91,7 +91,7 @@ class Dispatcher:
                 contract.name, reason, logging.WARNING if self.offers(contract) else logging.INFO
             )
         elif self._switches.compare is not None:
-            from dlpatch.kernels.shadow import Shadow
+            from dlpatch.kernels.conformance.live import Shadow
 
             return cast(Op[Any], Shadow(op, self._switches.compare))
         return op

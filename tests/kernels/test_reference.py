@@ -5,12 +5,12 @@ import math
 import pytest
 import torch
 
-from dlpatch.kernels import cache
 from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.conformance.call import difference
 from dlpatch.kernels.conformance.cases import cases
 from dlpatch.kernels.conformance.inputs import Inputs
 from dlpatch.kernels.limits import Limits
+from dlpatch.kernels.ops import cache
 
 
 def linear(spec, x, weight, bias):

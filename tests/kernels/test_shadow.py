@@ -9,9 +9,9 @@ from dlpatch.kernels.conformance import saved
 from dlpatch.kernels.conformance.call import difference
 from dlpatch.kernels.conformance.cases import cases
 from dlpatch.kernels.conformance.checker import Checker
+from dlpatch.kernels.conformance.live import Shadow
 from dlpatch.kernels.dispatch import Dispatcher, Switches
 from dlpatch.kernels.limits import Limits
-from dlpatch.kernels.shadow import Shadow
 from tests.kernels import planted
 
 

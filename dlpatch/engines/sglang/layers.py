@@ -21,7 +21,7 @@ from torch import Tensor
 
 from dlpatch.engines.sglang import moe
 from dlpatch.kernels import contracts as ops
-from dlpatch.kernels.activation import Activation
+from dlpatch.kernels.ops.activation import Activation
 from dlpatch.vendors import active
 
 Forward = Callable[..., Any]

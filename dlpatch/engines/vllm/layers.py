@@ -30,7 +30,6 @@ from dlpatch.engines.vllm.moe import bind_mixture, is_mixture
 from dlpatch.engines.vllm.refusals import refuse_op
 from dlpatch.engines.vllm.rotary import bind_rotary
 from dlpatch.engines.vllm.vision import bind_vision_attention, is_vision_attention
-from dlpatch.kernels.activation import Activation
 from dlpatch.kernels.contracts import (
     ActivationSpec,
     AddRmsNorm,
@@ -40,6 +39,7 @@ from dlpatch.kernels.contracts import (
     NormSpec,
     RmsNorm,
 )
+from dlpatch.kernels.ops.activation import Activation
 from dlpatch.vendors import active
 
 

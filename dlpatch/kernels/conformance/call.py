@@ -12,8 +12,8 @@ from torch import Tensor
 
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.contracts import CacheWrite, Experts, LatentCacheWrite, MoeRouting, W8A8Linear
-from dlpatch.kernels.linear import QuantisedLinear
 from dlpatch.kernels.op import Op, Spec
+from dlpatch.kernels.ops.linear import QuantisedLinear
 
 # Shares of the largest expected value: about two roundings of the dtype.
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from dlpatch.kernels import contracts as ops
-from dlpatch.kernels.activation import Activation
 from dlpatch.kernels.conformance.call import Call
 from dlpatch.kernels.conformance.inputs import Inputs
 from dlpatch.kernels.limits import Limits
 from dlpatch.kernels.op import Spec
+from dlpatch.kernels.ops.activation import Activation
 
 Cases = Iterator[tuple[Spec, dict[str, Any], str]]
 

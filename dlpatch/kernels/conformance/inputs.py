@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dlpatch.kernels import cache
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.limits import Limits
+from dlpatch.kernels.ops import cache
 
 
 class Inputs:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dlpatch.kernels import contracts
-from dlpatch.kernels.activation import Activation
+from dlpatch.kernels.ops.activation import Activation
 from dlpatch.vendors.cuda_like import as_rows
 from dlpatch.vendors.maca.library import ops
 

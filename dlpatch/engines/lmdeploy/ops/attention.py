@@ -12,8 +12,8 @@ from torch import Tensor
 
 from dlpatch.engines.lmdeploy.metadata import StepMetadata
 from dlpatch.engines.lmdeploy.refusals import lacking
-from dlpatch.kernels import attention
-from dlpatch.kernels import cache as paged
+from dlpatch.kernels.ops import attention
+from dlpatch.kernels.ops import cache as paged
 from dlpatch.vendors import active
 
 __all__ = ["VisionAttention", "paged_attention"]

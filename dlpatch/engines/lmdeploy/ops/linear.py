@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dlpatch.engines.lmdeploy.refusals import lacking
 from dlpatch.engines.shared.quantised import unpack_awq
-from dlpatch.kernels import linear
+from dlpatch.kernels.ops import linear
 from dlpatch.vendors import active
 
 __all__ = ["AwqLinear", "Linear", "W8A8Linear"]

@@ -10,7 +10,7 @@ from lmdeploy.pytorch.backends.moe import FusedMoEImpl
 from torch import Tensor
 
 from dlpatch.engines.lmdeploy.refusals import lacking
-from dlpatch.kernels import moe
+from dlpatch.kernels.ops import moe
 from dlpatch.vendors import active
 
 __all__ = ["BiasedRouter", "Experts", "Router", "SoftmaxTopK"]

@@ -10,7 +10,8 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from dlpatch.kernels.attention import (
+from dlpatch.kernels.batch import Batch
+from dlpatch.kernels.ops.attention import (
     AttentionSpec,
     LatentAttention,
     LatentAttentionSpec,
@@ -18,7 +19,6 @@ from dlpatch.kernels.attention import (
     VisionAttention,
     VisionAttentionSpec,
 )
-from dlpatch.kernels.batch import Batch
 from dlpatch.vendors.ascend.installation import chip
 from dlpatch.vendors.ascend.kernels.support import first_broken, unsupported
 

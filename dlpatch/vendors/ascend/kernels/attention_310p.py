@@ -8,8 +8,8 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from dlpatch.kernels.attention import AttentionSpec, PagedAttention, VisionAttention, VisionAttentionSpec
 from dlpatch.kernels.batch import Batch
+from dlpatch.kernels.ops.attention import AttentionSpec, PagedAttention, VisionAttention, VisionAttentionSpec
 from dlpatch.vendors.ascend.installation import chip
 from dlpatch.vendors.ascend.kernels.attention import beyond_limits, head_rules
 from dlpatch.vendors.ascend.kernels.support import unsupported

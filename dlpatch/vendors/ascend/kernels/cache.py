@@ -10,7 +10,7 @@ import torch_npu
 from torch import Tensor
 
 from dlpatch.kernels.batch import Batch
-from dlpatch.kernels.cache import CacheSpec, CacheWrite, LatentCacheSpec, LatentCacheWrite
+from dlpatch.kernels.ops.cache import CacheSpec, CacheWrite, LatentCacheSpec, LatentCacheWrite
 from dlpatch.vendors.ascend.kernels.support import unsupported
 
 

@@ -6,9 +6,9 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from dlpatch.kernels.activation import ActivationSpec, GatedActivation
-from dlpatch.kernels.norm import AddRmsNorm, NormSpec, RmsNorm
-from dlpatch.kernels.rotary import MultimodalRotary, Rotary, RotarySpec
+from dlpatch.kernels.ops.activation import ActivationSpec, GatedActivation
+from dlpatch.kernels.ops.norm import AddRmsNorm, NormSpec, RmsNorm
+from dlpatch.kernels.ops.rotary import MultimodalRotary, Rotary, RotarySpec
 from dlpatch.vendors.ascend.installation import chip
 from dlpatch.vendors.ascend.kernels.support import unsupported
 

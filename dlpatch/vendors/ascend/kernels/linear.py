@@ -6,7 +6,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from dlpatch.kernels.linear import Linear, LinearSpec, Packed, W4A16Linear, W4A16Spec, W8A8Linear
+from dlpatch.kernels.ops.linear import Linear, LinearSpec, Packed, W4A16Linear, W4A16Spec, W8A8Linear
 from dlpatch.vendors.ascend.kernels.support import unsupported
 
 _MAX_AXIS = 65535

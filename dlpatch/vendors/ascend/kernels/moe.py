@@ -6,8 +6,8 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from dlpatch.kernels.activation import gate
-from dlpatch.kernels.moe import Experts, ExpertsSpec, MoeRouting, RoutingSpec
+from dlpatch.kernels.ops.activation import gate
+from dlpatch.kernels.ops.moe import Experts, ExpertsSpec, MoeRouting, RoutingSpec
 from dlpatch.vendors.ascend.installation import chip
 from dlpatch.vendors.ascend.kernels.support import unsupported
 

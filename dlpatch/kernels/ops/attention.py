@@ -9,10 +9,10 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from dlpatch.kernels import cache
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.graph import refuse_capture
 from dlpatch.kernels.op import Op, Spec
+from dlpatch.kernels.ops import cache
 
 # The reference works in pieces, so that its memory grows with the context and not with its square.
 _QUERIES_A_PIECE = 256

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dlpatch.kernels.activation import Activation, gate
 from dlpatch.kernels.graph import refuse_capture
 from dlpatch.kernels.op import Op, Spec
+from dlpatch.kernels.ops.activation import Activation, gate
 
 
 @dataclass(frozen=True, kw_only=True)
