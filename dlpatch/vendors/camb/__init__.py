@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.interface import Vendor
-from dlpatch.vendors.libraries import require_libraries
+from dlpatch.vendors.shared.libraries import require_libraries
 
 if TYPE_CHECKING:
     from dlpatch.kernels.op import Op
@@ -28,7 +28,7 @@ class CambVendor(Vendor):
     collective_backend = "cncl"
     ray_resource = "MLU"
     visible_devices_variable = "MLU_VISIBLE_DEVICES"
-    workarounds: ClassVar[Mapping[str, str]] = {"sglang": "dlpatch.vendors.camb.sglang_workarounds"}
+    workarounds: ClassVar[Mapping[str, str]] = {"sglang": "dlpatch.vendors.camb.workarounds.sglang"}
     rivals: ClassVar[Mapping[str, tuple[str, ...]]] = {"lmdeploy": ("dlinfer",), "vllm": ("vllm_mlu",)}
 
     def detect(self) -> bool:
@@ -46,14 +46,14 @@ class CambVendor(Vendor):
     def device(self) -> Device:
         import torch_mlu  # noqa: F401 - it makes torch.mlu
 
-        from dlpatch.vendors.cuda_like import GraphDevice
+        from dlpatch.vendors.shared.cuda_like import GraphDevice
 
         device = GraphDevice(self.device_type, graph_class="MLUGraph")
         device.require_one("See that cnmon works, and that MLU_VISIBLE_DEVICES names a device.")
         return device
 
     def kernels(self) -> Iterable[type[Op[Any]]]:
-        from dlpatch.vendors.camb import attention, dense, moe, quantised
+        from dlpatch.vendors.camb.kernels import attention, dense, moe, quantised
 
         return [*dense.KERNELS, *attention.KERNELS, *moe.KERNELS, *quantised.KERNELS]
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.interface import Vendor
-from dlpatch.vendors.libraries import require_libraries
+from dlpatch.vendors.shared.libraries import require_libraries
 
 if TYPE_CHECKING:
     from dlpatch.kernels.op import Op
@@ -46,7 +46,7 @@ class MacaVendor(Vendor):
         )
 
     def device(self) -> Device:
-        from dlpatch.vendors.cuda_like import GraphDevice
+        from dlpatch.vendors.shared.cuda_like import GraphDevice
 
         device = GraphDevice(self.device_type, graph_class="CUDAGraph")
         device.require_one(
@@ -55,7 +55,7 @@ class MacaVendor(Vendor):
         return device
 
     def kernels(self) -> Iterable[type[Op[Any]]]:
-        from dlpatch.vendors.maca import attention, dense, moe, quantised
+        from dlpatch.vendors.maca.kernels import attention, dense, moe, quantised
 
         return [*dense.KERNELS, *attention.KERNELS, *moe.KERNELS, *quantised.KERNELS]
 

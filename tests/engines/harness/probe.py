@@ -48,7 +48,7 @@ def note_fallback(original, op, reason, *args, **kwargs):
 
 
 @pack.wrap(
-    "dlpatch.vendors.cuda_like:_StreamGraph.replay",
+    "dlpatch.vendors.shared.cuda_like:_StreamGraph.replay",
     vendors=["maca", "camb"],
     reason="Tests check that decode steps are replayed.",
 )

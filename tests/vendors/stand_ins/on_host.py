@@ -21,4 +21,4 @@ def move_to_host(name):
         module.GraphDevice.__init__ = construct_on_stand_in
 
     wrapt.register_post_import_hook(move, f"dlpatch.vendors.{name}")
-    wrapt.register_post_import_hook(give_runtime, "dlpatch.vendors.cuda_like")
+    wrapt.register_post_import_hook(give_runtime, "dlpatch.vendors.shared.cuda_like")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dlpatch.kernels import contracts
 from dlpatch.kernels.contracts import Packed
-from dlpatch.vendors.cuda_like import as_rows
+from dlpatch.vendors.shared.cuda_like import as_rows
 
 _GROUP_SIZES = (64, 128, 256, 512)
 _MIDDLE = 8

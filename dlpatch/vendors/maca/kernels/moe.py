@@ -9,8 +9,8 @@ from mcoplib.triton_fused_moe import fused_moe_triton_kernel, tl
 from torch import Tensor
 
 from dlpatch.kernels import contracts
-from dlpatch.vendors.maca.dense import gate
-from dlpatch.vendors.maca.library import moe_ops
+from dlpatch.vendors.maca.kernels.dense import gate
+from dlpatch.vendors.maca.kernels.library import moe_ops
 
 _SIGMOID = 1
 _MOST_GROUPS = _LARGEST_TOP_K = 32

@@ -7,7 +7,7 @@ import torch_mlu_ops as tmo
 from torch import Tensor
 
 from dlpatch.kernels import contracts
-from dlpatch.vendors.cuda_like import as_rows
+from dlpatch.vendors.shared.cuda_like import as_rows
 
 _LARGEST_TURNING_HEAD = 256
 

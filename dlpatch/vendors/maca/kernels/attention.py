@@ -11,8 +11,8 @@ from torch import Tensor
 
 from dlpatch.kernels import contracts
 from dlpatch.kernels.batch import Batch
-from dlpatch.vendors.cuda_like import kv_starts, starts_on_device
-from dlpatch.vendors.maca.library import cache_ops
+from dlpatch.vendors.maca.kernels.library import cache_ops
+from dlpatch.vendors.shared.cuda_like import kv_starts, starts_on_device
 
 _LARGEST_HEAD = 256
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from dlpatch.kernels import contracts
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.ops.cache import as_stored
-from dlpatch.vendors.cuda_like import kv_starts, starts_on_device
+from dlpatch.vendors.shared.cuda_like import kv_starts, starts_on_device
 
 _MOST_HEADS_A_KV_HEAD = 128
 _UNLIMITED = -1

@@ -6,7 +6,7 @@ import torch_mlu_ops as tmo
 from torch import Tensor
 
 from dlpatch.kernels import contracts
-from dlpatch.vendors.camb.dense import unsupported_activation
+from dlpatch.vendors.camb.kernels.dense import unsupported_activation
 
 
 class MoeRouting(contracts.MoeRouting):

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from dlpatch.kernels import contracts
 from dlpatch.kernels.ops.activation import Activation
-from dlpatch.vendors.cuda_like import as_rows
-from dlpatch.vendors.maca.library import ops
+from dlpatch.vendors.maca.kernels.library import ops
+from dlpatch.vendors.shared.cuda_like import as_rows
 
 
 class Linear(contracts.Linear):

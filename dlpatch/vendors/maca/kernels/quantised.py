@@ -7,8 +7,8 @@ from torch import Tensor
 
 from dlpatch.kernels import contracts
 from dlpatch.kernels.contracts import Packed
-from dlpatch.vendors.cuda_like import as_rows
-from dlpatch.vendors.maca.library import ops
+from dlpatch.vendors.maca.kernels.library import ops
+from dlpatch.vendors.shared.cuda_like import as_rows
 
 
 class W8A8Linear(contracts.W8A8Linear):

@@ -1,0 +1,1 @@
+"""The op contracts on torch_mlu_ops."""

@@ -1,0 +1,1 @@
+"""Patches that concern Cambricon and one engine. Each engine's module declares a pack."""

@@ -1,0 +1,1 @@
+"""The op contracts on MetaX's libraries."""
