@@ -11,7 +11,7 @@ from dlpatch.engines.lmdeploy.metadata import StepMetadata
 from dlpatch.engines.lmdeploy.ops import attention, elementwise, linear, moe, sampling
 from dlpatch.engines.lmdeploy.refusals import lacking
 from dlpatch.engines.lmdeploy.runner import DecodeRunner
-from dlpatch.vendors import active
+from dlpatch.engines.shared import active
 
 __all__ = ["Backend", "implementation"]
 

@@ -8,8 +8,8 @@ import os
 from typing import Any
 
 from dlpatch.engines.lmdeploy.refusals import refuse
+from dlpatch.engines.shared import active
 from dlpatch.errors import UnsupportedError
-from dlpatch.vendors import active
 
 __all__ = ["DEFAULT_DEVICE", "device_type_for", "fitted", "ray_resource"]
 

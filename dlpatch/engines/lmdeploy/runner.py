@@ -8,10 +8,10 @@ from lmdeploy.pytorch.backends.graph_runner import GraphRunner
 from torch import Tensor
 
 from dlpatch.engines.lmdeploy.metadata import StepMetadata
+from dlpatch.engines.shared import active
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.decode_graphs import DecodeGraphs
-from dlpatch.vendors import active
 
 __all__ = ["DecodeRunner"]
 

@@ -10,9 +10,9 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from torch import Tensor
 
 from dlpatch.engines.sglang.refusals import refuse
+from dlpatch.engines.shared import active
 from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.batch import Batch
-from dlpatch.vendors import active
 
 
 class _Paged:

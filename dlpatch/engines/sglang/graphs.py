@@ -8,8 +8,8 @@ from typing import Any
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from torch import Tensor
 
+from dlpatch.engines.shared import active
 from dlpatch.kernels.batch import Batch
-from dlpatch.vendors import active
 
 
 class DecodeGraphRunner:

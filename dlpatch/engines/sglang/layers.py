@@ -20,9 +20,9 @@ from sglang.srt.model_executor.forward_context import get_attn_backend
 from torch import Tensor
 
 from dlpatch.engines.sglang import moe
+from dlpatch.engines.shared import active
 from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.ops.activation import Activation
-from dlpatch.vendors import active
 
 Forward = Callable[..., Any]
 

@@ -11,8 +11,8 @@ from sglang.srt.layers.moe.topk import StandardTopKOutput
 from torch import Tensor
 
 from dlpatch.engines.sglang.refusals import refuse
+from dlpatch.engines.shared import active
 from dlpatch.kernels import contracts as ops
-from dlpatch.vendors import active
 
 _EXPERT_VARIANTS = (
     "apply_router_weight_on_input",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from dlpatch.vendors import active
+from dlpatch.engines.shared import active
 
 #: The name of the attention backend and of the op dispatch key.
 BACKEND = "dlpatch"

@@ -10,7 +10,7 @@ from sglang.srt.platforms.interface import SRTPlatform
 
 from dlpatch.engines.sglang import options
 from dlpatch.engines.sglang.refusals import refuse
-from dlpatch.vendors import active
+from dlpatch.engines.shared import active
 
 
 class KernelPlatform(SRTPlatform):

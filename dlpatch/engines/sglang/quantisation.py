@@ -13,9 +13,8 @@ from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from torch import Tensor
 
 from dlpatch.engines.sglang.refusals import refuse
-from dlpatch.engines.shared import quantised
+from dlpatch.engines.shared import active, quantised
 from dlpatch.kernels import contracts as ops
-from dlpatch.vendors import active
 
 # A checkpoint names a fused layer by its parts, which are all stored alike.
 _FIRST_PARTS = {"qkv_proj": "q_proj", "gate_up_proj": "gate_proj", "fused_qkv_a_proj_with_mqa": "q_a_proj"}

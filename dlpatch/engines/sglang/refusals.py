@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import dlpatch
+from dlpatch.engines.shared import active
 from dlpatch.errors import UnsupportedError
-from dlpatch.vendors import active
 
 #: Options that must keep SGLang's default, by the feature that they turn on.
 REFUSED_OPTIONS = {

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from dlpatch import DlpatchError
-from dlpatch.vendors import active
+from dlpatch.engines.shared import active
 
 __all__ = ["CudaMeansDevice", "TorchView"]
 

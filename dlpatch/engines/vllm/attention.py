@@ -10,9 +10,9 @@ from torch import Tensor
 from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import AttentionBackend
 
+from dlpatch.engines.shared import active
 from dlpatch.engines.vllm.refusals import refuse_op
 from dlpatch.kernels.contracts import AttentionSpec, CacheSpec, CacheWrite, PagedAttention
-from dlpatch.vendors import active
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -9,9 +9,9 @@ from torch.nn import functional
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.forward_context import get_forward_context
 
+from dlpatch.engines.shared import active
 from dlpatch.engines.vllm import overlap
 from dlpatch.kernels.graph import refuse_capture
-from dlpatch.vendors import active
 
 
 class Communicator(DeviceCommunicatorBase):

@@ -24,6 +24,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
+from dlpatch.engines.shared import active
 from dlpatch.engines.vllm.attention import bind_attention
 from dlpatch.engines.vllm.mla import bind_latent_attention
 from dlpatch.engines.vllm.moe import bind_mixture, is_mixture
@@ -40,7 +41,6 @@ from dlpatch.kernels.contracts import (
     RmsNorm,
 )
 from dlpatch.kernels.ops.activation import Activation
-from dlpatch.vendors import active
 
 
 def bind_kernels(model: torch.nn.Module, dtype: torch.dtype) -> None:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from dlpatch.engines.shared import active
 from dlpatch.engines.vllm.ranks import local_ranks
-from dlpatch.vendors import active
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

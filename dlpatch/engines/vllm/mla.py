@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 
+from dlpatch.engines.shared import active
 from dlpatch.engines.vllm.refusals import refuse_op
 from dlpatch.kernels.contracts import LatentAttention, LatentAttentionSpec, LatentCacheSpec, LatentCacheWrite
-from dlpatch.vendors import active
 
 
 def bind_latent_attention(layer: Any, dtype: torch.dtype) -> None:

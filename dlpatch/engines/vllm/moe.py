@@ -9,9 +9,9 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import _moe_forward
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
+from dlpatch.engines.shared import active
 from dlpatch.engines.vllm.refusals import refuse_op
 from dlpatch.kernels.contracts import Experts, ExpertsSpec, MoeRouting, RoutingSpec
-from dlpatch.vendors import active
 
 _PLAIN_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
 

@@ -16,8 +16,8 @@ import torch
 import vllm.forward_context
 from torch import Tensor
 
+from dlpatch.engines.shared import active
 from dlpatch.engines.vllm.sequences import Part
-from dlpatch.vendors import active
 
 _current = threading.local()
 

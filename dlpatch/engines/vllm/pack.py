@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from dlpatch import Pack
+from dlpatch.engines.shared import active
 from dlpatch.engines.shared.torchvision_schemas import declare_torchvision_schemas
-from dlpatch.vendors import active
 
 pack = Pack("vllm", engine="vllm")
 

@@ -8,9 +8,9 @@ import torch
 import vllm.platforms
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from dlpatch.engines.shared import active
 from dlpatch.engines.vllm import refusals
 from dlpatch.errors import UnsupportedError
-from dlpatch.vendors import active
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
+from dlpatch.engines.shared import active
 from dlpatch.errors import UnsupportedError
-from dlpatch.vendors import active
 
 if TYPE_CHECKING:
     from vllm.config import ParallelConfig

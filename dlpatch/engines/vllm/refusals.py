@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from vllm import envs
 from vllm.exceptions import VLLMValidationError
 
+from dlpatch.engines.shared import active
 from dlpatch.errors import UnsupportedError
-from dlpatch.vendors import active
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -11,9 +11,9 @@ from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 from vllm.model_executor.layers.rotary_embedding.deepseek_scaling_rope import DeepseekScalingRotaryEmbedding
 from vllm.model_executor.layers.rotary_embedding.mrope import MRotaryEmbedding
 
+from dlpatch.engines.shared import active
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.contracts import MultimodalRotary, MultimodalRotarySpec, Rotary, RotarySpec
-from dlpatch.vendors import active
 
 
 def bind_rotary(layer: Any, dtype: torch.dtype) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dlpatch.engines.shared import active
 from dlpatch.engines.shared.vision_heads import pad_angles, pad_heads
 from dlpatch.kernels.contracts import Rotary, RotarySpec, VisionAttention, VisionAttentionSpec
-from dlpatch.vendors import active
 
 _BLOCKS = ("Qwen2VisionAttention", "Qwen2_5_VisionAttention")
 

@@ -11,10 +11,10 @@ from vllm.distributed.parallel_state import ensure_model_parallel_initialized, i
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from dlpatch.engines.shared import active
 from dlpatch.engines.vllm import memory, ranks
 from dlpatch.engines.vllm.refusals import refuse
 from dlpatch.engines.vllm.runner import Runner
-from dlpatch.vendors import active
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput

@@ -96,7 +96,7 @@ def free_gigabytes(scheduler):
 def default_cache_size(scheduler):
     from sglang.srt import runtime_context
 
-    from dlpatch.vendors import active
+    from dlpatch.engines.shared import active
 
     unsized = SimpleNamespace(max_total_tokens=None, mem_fraction_static=None)
     with (
@@ -109,7 +109,7 @@ def default_cache_size(scheduler):
 def bind_rank(scheduler):
     from sglang.srt.distributed import bootstrap
 
-    from dlpatch.vendors import active
+    from dlpatch.engines.shared import active
 
     # The groups exist already, which SGLang notices only after the rank is bound.
     with mock.patch.object(active.device(), "bind") as bind, pytest.raises(RuntimeError, match="twice"):
@@ -126,7 +126,7 @@ def no_numa_binding(scheduler):
 def group_device(scheduler):
     from sglang.srt.distributed import parallel_state
 
-    from dlpatch.vendors import active
+    from dlpatch.engines.shared import active
 
     with mock.patch.object(type(active.device()), "torch_device", torch.device("meta")):
         group = parallel_state.init_world_group([0], 0, "gloo")

@@ -52,7 +52,7 @@ class VllmDriver(Driver):
     def start(self, options):
         from vllm import LLM
 
-        from dlpatch.vendors import active
+        from dlpatch.engines.shared import active
 
         block_size = active.limits().block_size(16)
         sized = {"block_size": block_size} if options.cache_tokens else {}

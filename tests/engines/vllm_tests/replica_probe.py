@@ -22,6 +22,6 @@ def note_gather(original, self, rows, counts):
     return original(self, rows, counts)
 
 
-@pack.wrap("dlpatch.vendors.active:limits", reason="Tests choose whether ranks must be padded.")
+@pack.wrap("dlpatch.engines.shared.active:limits", reason="Tests choose whether ranks must be padded.")
 def pad_ranks(original):
     return replace(original(), equal_tokens_across_ranks=os.environ["SUITE_PAD_RANKS"] == "True")

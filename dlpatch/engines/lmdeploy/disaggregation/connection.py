@@ -19,8 +19,8 @@ from lmdeploy.pytorch.disagg.conn import protocol
 
 from dlpatch.engines.lmdeploy.disaggregation.transport import Blocks, CacheServer, Peer, TransferError, pull
 from dlpatch.engines.lmdeploy.refusals import refuse
+from dlpatch.engines.shared import active
 from dlpatch.errors import ConfigurationError
-from dlpatch.vendors import active
 
 __all__ = ["AwaitedTcpConnection", "TcpConnection"]
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from dlpatch.engines.lmdeploy.metadata import StepMetadata
 from dlpatch.engines.lmdeploy.refusals import lacking
+from dlpatch.engines.shared import active
 from dlpatch.kernels.ops import attention
 from dlpatch.kernels.ops import cache as paged
-from dlpatch.vendors import active
 
 __all__ = ["VisionAttention", "paged_attention"]
 

@@ -10,8 +10,8 @@ from lmdeploy.pytorch.backends.apply_rotary_emb import ApplyRotaryEmbImpl
 from lmdeploy.pytorch.backends.norm import RMSNormImpl
 from torch import Tensor
 
+from dlpatch.engines.shared import active
 from dlpatch.kernels.ops import activation, norm, rotary
-from dlpatch.vendors import active
 
 __all__ = ["GeluAndMul", "RmsNorm", "Rotary", "SiluAndMul"]
 

@@ -12,9 +12,9 @@ from lmdeploy.pytorch.backends.qmodules import LinearW8A8Impl
 from torch import Tensor
 
 from dlpatch.engines.lmdeploy.refusals import lacking
+from dlpatch.engines.shared import active
 from dlpatch.engines.shared.quantised import unpack_awq
 from dlpatch.kernels.ops import linear
-from dlpatch.vendors import active
 
 __all__ = ["AwqLinear", "Linear", "W8A8Linear"]
 

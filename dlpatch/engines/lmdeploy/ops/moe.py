@@ -10,8 +10,8 @@ from lmdeploy.pytorch.backends.moe import FusedMoEImpl
 from torch import Tensor
 
 from dlpatch.engines.lmdeploy.refusals import lacking
+from dlpatch.engines.shared import active
 from dlpatch.kernels.ops import moe
-from dlpatch.vendors import active
 
 __all__ = ["BiasedRouter", "Experts", "Router", "SoftmaxTopK"]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dlpatch.engines.lmdeploy.pack import pack
-from dlpatch.vendors import active
+from dlpatch.engines.shared import active
 
 _SELECTOR = "lmdeploy.pytorch.backends.selector:_get_backend"
 _FIXED_CHAIN = "The backend is chosen from a fixed chain of devices."

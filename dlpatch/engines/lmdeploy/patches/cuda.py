@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from dlpatch.engines.lmdeploy.pack import pack
-from dlpatch.vendors import active
+from dlpatch.engines.shared import active
 
 _ENGINE = "lmdeploy.pytorch.engine"
 _NEUTRAL = "lmdeploy takes streams, events and the device's name from its backend."

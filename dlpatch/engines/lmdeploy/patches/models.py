@@ -7,7 +7,7 @@ from typing import Any
 
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.lmdeploy.refusals import lacking
-from dlpatch.vendors import active
+from dlpatch.engines.shared import active
 
 _BUILD_MODEL = "lmdeploy.pytorch.engine.model_agent:BaseModelAgent.build_model"
 

@@ -10,7 +10,7 @@ from dlpatch.engines.lmdeploy.disaggregation import responses
 from dlpatch.engines.lmdeploy.options import DEFAULT_DEVICE, device_type_for, fitted
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.lmdeploy.refusals import refuse
-from dlpatch.vendors import active
+from dlpatch.engines.shared import active
 
 if TYPE_CHECKING:
     from argparse import Action

@@ -14,7 +14,7 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from dlpatch.engines.lmdeploy.pack import pack
-from dlpatch.vendors import active
+from dlpatch.engines.shared import active
 
 logger = logging.getLogger("dlpatch")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from dlpatch.engines.lmdeploy.options import DEFAULT_DEVICE, ray_resource
 from dlpatch.engines.lmdeploy.pack import pack
-from dlpatch.vendors import active
+from dlpatch.engines.shared import active
 
 _EXECUTOR = "lmdeploy.pytorch.engine.executor.ray_executor"
 _FROM_BACKEND = "The executor takes devices and their Ray resource from the backend."

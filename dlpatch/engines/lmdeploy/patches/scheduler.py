@@ -7,7 +7,7 @@ from typing import Any
 
 from dlpatch.engines.lmdeploy.isolation import Isolation
 from dlpatch.engines.lmdeploy.pack import pack
-from dlpatch.vendors import active
+from dlpatch.engines.shared import active
 
 # The eviction helper's method, newest name first. They are one patch, so that one id switches it on.
 _CAPACITY_CHECKS = ("try_make_capacity_for", "evict_for_seq")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from dlpatch.engines.sglang.pack import Original, pack
-from dlpatch.vendors import active
+from dlpatch.engines.shared import active
 
 # Its functions move between the modules that it re-exports.
 _UTILS = "sglang.srt.utils"

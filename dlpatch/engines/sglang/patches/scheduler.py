@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from dlpatch.engines.sglang.pack import Original, pack
-from dlpatch.vendors import active
+from dlpatch.engines.shared import active
 
 
 def _vendor_needs_it() -> bool:

@@ -2,9 +2,9 @@
 
 import torch
 
+from dlpatch.engines.shared import active
 from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.decode_graphs import DecodeGraphs
-from dlpatch.vendors import active
 
 from .common import half
 

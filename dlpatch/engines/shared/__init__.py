@@ -1,0 +1,1 @@
+"""Code that every adapter uses. It imports no engine."""
