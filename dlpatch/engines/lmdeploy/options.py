@@ -7,7 +7,7 @@ import logging
 import os
 from typing import Any
 
-from dlpatch.engines.lmdeploy.refusals import refuse
+from dlpatch.engines.lmdeploy.support import refuse
 from dlpatch.engines.shared import active
 from dlpatch.errors import UnsupportedError
 

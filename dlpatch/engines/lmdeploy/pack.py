@@ -8,16 +8,14 @@ __all__ = ["pack"]
 pack = Pack("lmdeploy", engine="lmdeploy")
 declare_torchvision_schemas(pack)
 
-from dlpatch.engines.lmdeploy.patches import (  # noqa: E402, F401 - they declare on `pack`
+from dlpatch.engines.lmdeploy.fixes import cancellation, parallel, requests
+from dlpatch.engines.lmdeploy.patches import (
     backend,
-    cancellation,
-    cuda,
+    device,
     disaggregation,
     models,
-    options,
-    parallel,
     proxy,
     ray,
-    requests,
-    scheduler,
+    scheduling,
+    startup,
 )

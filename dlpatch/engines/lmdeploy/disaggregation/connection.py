@@ -18,7 +18,7 @@ import torch
 from lmdeploy.pytorch.disagg.conn import protocol
 
 from dlpatch.engines.lmdeploy.disaggregation.transport import Blocks, CacheServer, Peer, TransferError, pull
-from dlpatch.engines.lmdeploy.refusals import refuse
+from dlpatch.engines.lmdeploy.support import refuse
 from dlpatch.engines.shared import active
 from dlpatch.errors import ConfigurationError
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
-from dlpatch.engines.lmdeploy.background import in_background
+from dlpatch.engines.lmdeploy.serving.background import in_background
 
 __all__ = ["NodeError", "error_in", "free_prefill", "openai_error"]
 

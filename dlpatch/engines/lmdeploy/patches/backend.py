@@ -14,14 +14,14 @@ _FIXED_CHAIN = "The backend is chosen from a fixed chain of devices."
 
 @pack.replace(_SELECTOR, versions=">=0.18", reason=_FIXED_CHAIN, remove_when="Backends can be registered.")
 def select_backend() -> type:
-    from dlpatch.engines.lmdeploy.spec_backend import SpecBackend
+    from dlpatch.engines.lmdeploy.backends.spec import SpecBackend
 
     return SpecBackend
 
 
 @pack.replace(_SELECTOR, versions="<0.18", reason=_FIXED_CHAIN)
 def select_builder_backend() -> type:
-    from dlpatch.engines.lmdeploy.builder_backend import BuilderBackend
+    from dlpatch.engines.lmdeploy.backends.builder import BuilderBackend
 
     return BuilderBackend
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dlpatch.engines.lmdeploy.pack import pack
-from dlpatch.engines.lmdeploy.refusals import lacking
+from dlpatch.engines.lmdeploy.support import lacking
 from dlpatch.engines.shared import active
 
 _BUILD_MODEL = "lmdeploy.pytorch.engine.model_agent:BaseModelAgent.build_model"
@@ -42,7 +42,7 @@ def no_flash_mla() -> bool:
     remove_when="lmdeploy's routing equals transformers'.",
 )
 def route_within_groups(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
-    from dlpatch.engines.lmdeploy.ops.moe import Router
+    from dlpatch.engines.lmdeploy.layers.moe import Router
 
     original(self, *args, **kwargs)
     if self.topk_method == "group_limited_greedy":
@@ -98,7 +98,7 @@ def refuse_awq_variants(original: Callable[[Any], None], self: Any) -> None:
     remove_when="The kernels take heads of 80.",
 )
 def pad_vision_heads(original: Callable[[Any], None], self: Any) -> None:
-    from dlpatch.engines.lmdeploy.vision import pad_towers
+    from dlpatch.engines.lmdeploy.layers.vision import pad_towers
 
     original(self)
     with self.all_context():

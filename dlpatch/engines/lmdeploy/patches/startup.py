@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from dlpatch.engines.lmdeploy.disaggregation import responses
 from dlpatch.engines.lmdeploy.options import DEFAULT_DEVICE, device_type_for, fitted
 from dlpatch.engines.lmdeploy.pack import pack
-from dlpatch.engines.lmdeploy.refusals import refuse
+from dlpatch.engines.lmdeploy.support import refuse
 from dlpatch.engines.shared import active
 
 if TYPE_CHECKING:

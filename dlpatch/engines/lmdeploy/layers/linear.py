@@ -11,7 +11,7 @@ from lmdeploy.pytorch.backends.linear import LinearImpl
 from lmdeploy.pytorch.backends.qmodules import LinearW8A8Impl
 from torch import Tensor
 
-from dlpatch.engines.lmdeploy.refusals import lacking
+from dlpatch.engines.lmdeploy.support import lacking
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.quantised import unpack_awq
 from dlpatch.kernels.ops import linear

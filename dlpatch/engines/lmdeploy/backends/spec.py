@@ -8,7 +8,7 @@ from typing import Any
 from lmdeploy.pytorch.backends.default.cache import DefaultCacheBackend
 from lmdeploy.pytorch.engine.cache_engine.layout import ContiguousBlockCacheLayout
 
-from dlpatch.engines.lmdeploy.backend import Backend, implementation
+from dlpatch.engines.lmdeploy.platform import Backend, implementation
 
 __all__ = ["SpecBackend"]
 

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from typing import Any
 
-from dlpatch.engines.lmdeploy.background import in_background
 from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.engines.lmdeploy.serving.background import in_background
 
 
 async def _end_session(engine: Any, session_id: int) -> None:

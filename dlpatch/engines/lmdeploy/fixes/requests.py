@@ -9,7 +9,13 @@ from http import HTTPStatus
 from typing import Any
 
 from dlpatch.engines.lmdeploy.pack import pack
-from dlpatch.engines.lmdeploy.requests import PENALTIES, LogitBias, Penalties, ignored_field, invalid_tokens
+from dlpatch.engines.lmdeploy.serving.requests import (
+    PENALTIES,
+    LogitBias,
+    Penalties,
+    ignored_field,
+    invalid_tokens,
+)
 
 logger = logging.getLogger("dlpatch")
 

@@ -9,7 +9,7 @@ from typing import Any
 from lmdeploy.pytorch.backends.moe import FusedMoEImpl
 from torch import Tensor
 
-from dlpatch.engines.lmdeploy.refusals import lacking
+from dlpatch.engines.lmdeploy.support import lacking
 from dlpatch.engines.shared import active
 from dlpatch.kernels.ops import moe
 

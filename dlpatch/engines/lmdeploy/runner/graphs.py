@@ -7,7 +7,7 @@ from typing import Any
 from lmdeploy.pytorch.backends.graph_runner import GraphRunner
 from torch import Tensor
 
-from dlpatch.engines.lmdeploy.metadata import StepMetadata
+from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
 from dlpatch.engines.shared import active
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.batch import Batch

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dlpatch.engines.lmdeploy.ops.elementwise import Rotary
-from dlpatch.engines.lmdeploy.ops.linear import Linear
+from dlpatch.engines.lmdeploy.layers.elementwise import Rotary
+from dlpatch.engines.lmdeploy.layers.linear import Linear
 from dlpatch.engines.shared.vision_heads import pad_angles, pad_heads
 
 __all__ = ["pad_towers"]

@@ -6,7 +6,7 @@ from enum import Enum
 from types import SimpleNamespace
 from typing import Any
 
-from dlpatch.engines.lmdeploy.backend import Backend, implementation
+from dlpatch.engines.lmdeploy.platform import Backend, implementation
 
 __all__ = ["BuilderBackend"]
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from lmdeploy.pytorch.backends.default import DefaultOpsBackend
 
-from dlpatch.engines.lmdeploy.metadata import StepMetadata
-from dlpatch.engines.lmdeploy.ops import attention, elementwise, linear, moe, sampling
-from dlpatch.engines.lmdeploy.refusals import lacking
-from dlpatch.engines.lmdeploy.runner import DecodeRunner
+from dlpatch.engines.lmdeploy.layers import attention, elementwise, linear, moe, sampling
+from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
+from dlpatch.engines.lmdeploy.runner.graphs import DecodeRunner
+from dlpatch.engines.lmdeploy.support import lacking
 from dlpatch.engines.shared import active
 
 __all__ = ["Backend", "implementation"]

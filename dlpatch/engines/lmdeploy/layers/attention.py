@@ -10,8 +10,8 @@ from lmdeploy.pytorch.backends.attention import AttentionImpl
 from lmdeploy.pytorch.backends.flash_attention import FlashAttentionImpl
 from torch import Tensor
 
-from dlpatch.engines.lmdeploy.metadata import StepMetadata
-from dlpatch.engines.lmdeploy.refusals import lacking
+from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
+from dlpatch.engines.lmdeploy.support import lacking
 from dlpatch.engines.shared import active
 from dlpatch.kernels.ops import attention
 from dlpatch.kernels.ops import cache as paged

@@ -1,0 +1,1 @@
+"""Patches for faults that lmdeploy has on any device."""

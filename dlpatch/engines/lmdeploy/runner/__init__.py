@@ -1,0 +1,1 @@
+"""Running one step of lmdeploy: its batch and its graphs."""

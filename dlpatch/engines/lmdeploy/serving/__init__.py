@@ -1,0 +1,1 @@
+"""Checks and clean-up around the requests that lmdeploy serves."""
