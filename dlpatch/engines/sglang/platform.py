@@ -9,7 +9,7 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 
 from dlpatch.engines.sglang import options
-from dlpatch.engines.sglang.refusals import refuse
+from dlpatch.engines.sglang.support import refuse
 from dlpatch.engines.shared import active
 
 
@@ -28,7 +28,7 @@ class KernelPlatform(SRTPlatform):
     def init_backend(self) -> None:
         from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
-        from dlpatch.engines.sglang.attention import KernelAttentionBackend
+        from dlpatch.engines.sglang.layers.attention import KernelAttentionBackend
 
         register_attention_backend(options.BACKEND)(KernelAttentionBackend)
 
@@ -42,7 +42,7 @@ class KernelPlatform(SRTPlatform):
         return "eager"
 
     def get_quantization_config(self, quantization: str) -> type:
-        from dlpatch.engines.sglang.quantisation import config_class
+        from dlpatch.engines.sglang.layers.quantised import config_class
 
         return config_class(quantization)
 

@@ -23,7 +23,7 @@ def refuse_every_option(scheduler):
     from sglang.srt.server_args import ServerArgs
 
     from dlpatch import DlpatchError
-    from dlpatch.engines.sglang.refusals import REFUSED_OPTIONS
+    from dlpatch.engines.sglang.support import REFUSED_OPTIONS
 
     model = scheduler.model_config.model_path
     defaults = ServerArgs(model_path=model)

@@ -52,7 +52,7 @@ def platform_lacks_triton(scheduler):
 
 
 def refused_features(scheduler):
-    from dlpatch.engines.sglang.refusals import REFUSED_OPTIONS
+    from dlpatch.engines.sglang.support import REFUSED_OPTIONS
 
     return list(REFUSED_OPTIONS)
 

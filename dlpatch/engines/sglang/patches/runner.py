@@ -15,10 +15,10 @@ _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 
 @pack.wrap(f"{_RUNNER}.load_model", reason="Each layer gets the vendor's kernel once its weights are there.")
 def bind_kernels(original: Original, self: Any) -> None:
-    from dlpatch.engines.sglang import layers
+    from dlpatch.engines.sglang.layers import binding
 
     original(self)
-    layers.bind_kernels(self.model, self.dtype)
+    binding.bind_kernels(self.model, self.dtype)
 
 
 @pack.wrap(
@@ -28,7 +28,7 @@ def bind_kernels(original: Original, self: Any) -> None:
 def decode_graphs(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cuda_graph_backend
 
-    from dlpatch.engines.sglang.graphs import DecodeGraphRunner
+    from dlpatch.engines.sglang.runner.graphs import DecodeGraphRunner
 
     original(self, *args, **kwargs)
     if self.is_generation and not check_cuda_graph_backend(Phase.DECODE, Backend.DISABLED):
@@ -62,13 +62,13 @@ _PAGED = "sglang.srt.mem_cache.allocator.paged"
 
 @pack.build(f"{_PAGED}:alloc_extend_kernel", versions="<0.5.22", reason="It is a Triton kernel.")
 def allocate_extend(original: Any) -> Any:
-    from dlpatch.engines.sglang import paging
+    from dlpatch.engines.sglang.runner import paging
 
     return paging.Launchable(paging.allocate_extend)
 
 
 @pack.build(f"{_PAGED}:alloc_decode_kernel", versions="<0.5.22", reason="It is a Triton kernel.")
 def allocate_decode(original: Any) -> Any:
-    from dlpatch.engines.sglang import paging
+    from dlpatch.engines.sglang.runner import paging
 
     return paging.Launchable(paging.allocate_decode)

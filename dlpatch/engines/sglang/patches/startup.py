@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from _dlpatch_entry import sglang as plugin
-from dlpatch.engines.sglang import refusals
+from dlpatch.engines.sglang import support
 from dlpatch.engines.sglang.pack import Original, pack
 
 _RESOLVE = "sglang.srt.platforms:_resolve_platform"
@@ -21,7 +21,7 @@ def _resolve_to(class_name: str, resolve: Original) -> Any:
     finally:
         plugin.offered = None
     if not isinstance(chosen, pkgutil.resolve_name(offered)):
-        refusals.refuse(
+        support.refuse(
             f"the platform {type(chosen).__name__}",
             "SGLang did not load the plugin 'dlpatch'. Install dlpatch in SGLang's environment, and unset "
             "SGLANG_PLATFORM and SGLANG_PLUGINS or name it in them",
@@ -44,7 +44,7 @@ def offer_early_platform(original: Original) -> Any:
     reason="An option that needs CUDA-only code would fail deep in a worker, or be ignored.",
 )
 def refuse_options(original: Original, server_args: Any) -> None:
-    refusals.check_options(server_args)
+    support.check_options(server_args)
     original(server_args)
 
 
@@ -56,7 +56,7 @@ def refuse_models(original: Original, server_args: Any) -> None:
     from sglang.srt.arg_groups.model_override_base import model_config_of
 
     original(server_args)
-    refusals.check_model(model_config_of(server_args))
+    support.check_model(model_config_of(server_args))
 
 
 @pack.model_registry("sglang.srt.models.registry:ModelRegistry")

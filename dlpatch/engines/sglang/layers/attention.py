@@ -9,7 +9,7 @@ from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import RadixAttention
 from torch import Tensor
 
-from dlpatch.engines.sglang.refusals import refuse
+from dlpatch.engines.sglang.support import refuse
 from dlpatch.engines.shared import active
 from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.batch import Batch

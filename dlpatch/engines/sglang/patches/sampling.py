@@ -24,7 +24,7 @@ _WHY_BITMASK = "SGLang applies the mask with Triton or sgl_kernel_npu, and refus
     reason="It hashes with Triton or sgl_kernel, and computes in float64, which not every device has.",
 )
 def draw_seeded(logprobs: Tensor, seed: Tensor, positions: Tensor) -> Tensor:
-    from dlpatch.engines.sglang import sampling
+    from dlpatch.engines.sglang.runner import sampling
 
     return sampling.draw_seeded(logprobs, seed, positions)
 
@@ -34,7 +34,7 @@ def draw_seeded(logprobs: Tensor, seed: Tensor, positions: Tensor) -> Tensor:
     reason="Its seeded draw goes by rank, so a seed's tokens would depend on what shares the batch.",
 )
 def draw_seeded_by_token(original: Original, *args: Any, **kwargs: Any) -> Any:
-    from dlpatch.engines.sglang import sampling
+    from dlpatch.engines.sglang.runner import sampling
 
     *filters, seeds, positions = args
     if seeds is None:
@@ -50,7 +50,7 @@ def draw_seeded_by_token(original: Original, *args: Any, **kwargs: Any) -> Any:
     reason="These releases ignore a request's seed outside deterministic inference, which needs Triton.",
 )
 def honour_seeds(original: Original, cls: type, batch: Any, *args: Any, **kwargs: Any) -> Any:
-    from dlpatch.engines.sglang import sampling
+    from dlpatch.engines.sglang.runner import sampling
 
     info = original(cls, batch, *args, **kwargs)
     wanted = [request.sampling_params.sampling_seed for request in batch.reqs]
@@ -63,7 +63,7 @@ def honour_seeds(original: Original, cls: type, batch: Any, *args: Any, **kwargs
     f"{_BATCH_INFO}.merge_batch", versions="<1", reason="A batch with seeds may now meet one without any."
 )
 def merge_seeds(original: Original, self: Any, other: Any) -> None:
-    from dlpatch.engines.sglang import sampling
+    from dlpatch.engines.sglang.runner import sampling
 
     if (self.sampling_seed is None) != (other.sampling_seed is None):
         unseeded = self if self.sampling_seed is None else other
@@ -102,6 +102,6 @@ def mask_by_grammar(self: Any, logits: Tensor, vocab_mask: Tensor) -> None:
 
 @pack.replace(f"{_GRAMMARS}:XGrammarGrammarBackend.apply_vocab_mask", reason=_WHY_BITMASK)
 def mask_by_backend(logits: Tensor, vocab_mask: Tensor) -> None:
-    from dlpatch.engines.sglang import sampling
+    from dlpatch.engines.sglang.runner import sampling
 
     sampling.apply_bitmask(logits, vocab_mask)

@@ -19,7 +19,7 @@ from sglang.srt.layers.rotary_embedding.rope_variant import DeepseekScalingRotar
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from torch import Tensor
 
-from dlpatch.engines.sglang import moe
+from dlpatch.engines.sglang.layers import moe
 from dlpatch.engines.shared import active
 from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.ops.activation import Activation

@@ -12,7 +12,7 @@ from sglang.srt.layers.quantization.base_config import LinearMethodBase, Quantiz
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from torch import Tensor
 
-from dlpatch.engines.sglang.refusals import refuse
+from dlpatch.engines.sglang.support import refuse
 from dlpatch.engines.shared import active, quantised
 from dlpatch.kernels import contracts as ops
 

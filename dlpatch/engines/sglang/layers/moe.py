@@ -10,7 +10,7 @@ from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from torch import Tensor
 
-from dlpatch.engines.sglang.refusals import refuse
+from dlpatch.engines.sglang.support import refuse
 from dlpatch.engines.shared import active
 from dlpatch.kernels import contracts as ops
 

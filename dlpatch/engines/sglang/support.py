@@ -116,6 +116,6 @@ def check_model(config: Any) -> None:
         if is_needed(config):
             refuse(config.hf_config.architectures[0], f"it needs an op for {op}")
     if config.quantization:
-        from dlpatch.engines.sglang.quantisation import config_class
+        from dlpatch.engines.sglang.layers.quantised import config_class
 
         config_class(config.quantization)

@@ -1,0 +1,1 @@
+"""SGLang's layers on the op contracts."""

@@ -1,0 +1,1 @@
+"""Running one step of SGLang: its batch and its graphs."""
