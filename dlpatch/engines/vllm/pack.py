@@ -95,7 +95,7 @@ def native_dense_models(original: Callable[[Any], tuple[type, str]], model_confi
     reason="Every latent attention layer builds a prefill backend, and vLLM's all need CUDA libraries.",
 )
 def latent_prefill(original: Callable[[Any], type], vllm_config: Any) -> type:
-    from dlpatch.engines.vllm.attention import NoPrefillBackend
+    from dlpatch.engines.vllm.layers.attention import NoPrefillBackend
 
     return NoPrefillBackend
 
@@ -105,7 +105,7 @@ def latent_prefill(original: Callable[[Any], type], vllm_config: Any) -> type:
     reason="vLLM's quantisation methods end in CUDA kernels, and it does not know ModelSlim's format.",
 )
 def quantised_checkpoints(original: Callable[[Any, Any], Any], model_config: Any, load_config: Any) -> Any:
-    from dlpatch.engines.vllm.quantisation import read_config
+    from dlpatch.engines.vllm.layers.quantised import read_config
 
     return read_config(model_config)
 
@@ -117,7 +117,7 @@ def quantised_checkpoints(original: Callable[[Any, Any], Any], model_config: Any
     remove_when="The kernels take any head size.",
 )
 def pad_vision_heads(original: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
-    from dlpatch.engines.vllm import vision
+    from dlpatch.engines.vllm.layers import vision
 
     vision.pad_vision_heads(model, active.limits().vision_head_size or 128)
     original(model, *args, **kwargs)

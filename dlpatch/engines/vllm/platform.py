@@ -9,7 +9,7 @@ import vllm.platforms
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.vllm import refusals
+from dlpatch.engines.vllm import support
 from dlpatch.errors import UnsupportedError
 
 if TYPE_CHECKING:
@@ -64,13 +64,13 @@ class DlpatchPlatform(Platform):
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         if vllm_config.model_config is None:
             return
-        refusals.check_config(vllm_config)
+        support.check_config(vllm_config)
         cache = vllm_config.cache_config
         cache.block_size = active.limits().block_size(cache.block_size)
         # The runner has a step's tokens on the host when it returns, so there is nothing to overlap.
         vllm_config.scheduler_config.async_scheduling = False
         if vllm_config.parallel_config.worker_cls == "auto":
-            vllm_config.parallel_config.worker_cls = "dlpatch.engines.vllm.worker.Worker"
+            vllm_config.parallel_config.worker_cls = "dlpatch.engines.vllm.worker.worker.Worker"
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: VllmConfig) -> None:
@@ -80,17 +80,17 @@ class DlpatchPlatform(Platform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
-        refusals.check_attention(attn_selector_config)
+        support.check_attention(attn_selector_config)
         backend = "LatentBackend" if attn_selector_config.use_mla else "Backend"
-        return f"dlpatch.engines.vllm.attention.{backend}"
+        return f"dlpatch.engines.vllm.layers.attention.{backend}"
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
-        return "dlpatch.engines.vllm.communicator.Communicator"
+        return "dlpatch.engines.vllm.worker.communicator.Communicator"
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        refusals.check_request(processed_inputs, params)
+        support.check_request(processed_inputs, params)
 
 
 def adopt_current_platform() -> None:

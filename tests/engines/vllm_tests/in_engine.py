@@ -29,7 +29,7 @@ def load(llm, model):
     from vllm import EngineArgs
     from vllm.config import set_current_vllm_config
 
-    from dlpatch.engines.vllm.runner import Runner
+    from dlpatch.engines.vllm.runner.runner import Runner
 
     config = EngineArgs(model=model, max_model_len=128).create_engine_config()
     with set_current_vllm_config(config):

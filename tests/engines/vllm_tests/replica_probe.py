@@ -9,14 +9,14 @@ from tests.engines.harness.probe import note
 pack = dlpatch.Pack("replica_probe", engine="vllm")
 
 
-@pack.wrap("dlpatch.engines.vllm.forward:_agree", reason="Tests check what the ranks agreed on.")
+@pack.wrap("dlpatch.engines.vllm.runner.forward:_agree", reason="Tests check what the ranks agreed on.")
 def note_agreement(original, tokens, prefilling):
     counts, any_prefill = original(tokens, prefilling)
     note("agreements", {"counts": counts, "prefilling": prefilling, "any_prefill": any_prefill})
     return counts, any_prefill
 
 
-@pack.wrap("dlpatch.engines.vllm.communicator:Communicator._gather", reason="Tests check the padding.")
+@pack.wrap("dlpatch.engines.vllm.worker.communicator:Communicator._gather", reason="Tests check the padding.")
 def note_gather(original, self, rows, counts):
     note("gathers", counts)
     return original(self, rows, counts)

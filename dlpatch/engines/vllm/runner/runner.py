@@ -11,12 +11,13 @@ from vllm.model_executor.model_loader import get_model
 from vllm.v1.outputs import ModelRunnerOutput
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.vllm import attention, logprobs, sampler
-from dlpatch.engines.vllm.drafter import Drafter
-from dlpatch.engines.vllm.forward import Forward
-from dlpatch.engines.vllm.images import Images
-from dlpatch.engines.vllm.layers import bind_kernels
-from dlpatch.engines.vllm.sequences import Part, Sequences
+from dlpatch.engines.vllm.layers import attention
+from dlpatch.engines.vllm.layers.binding import bind_kernels
+from dlpatch.engines.vllm.runner.features.drafter import Drafter
+from dlpatch.engines.vllm.runner.features.images import Images
+from dlpatch.engines.vllm.runner.forward import Forward
+from dlpatch.engines.vllm.runner.sequences import Part, Sequences
+from dlpatch.engines.vllm.sampling import logprobs, sampler
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

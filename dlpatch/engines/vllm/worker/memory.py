@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.vllm.ranks import local_ranks
+from dlpatch.engines.vllm.worker.ranks import local_ranks
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

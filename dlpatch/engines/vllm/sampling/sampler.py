@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from dlpatch.engines.shared import sampling
-from dlpatch.engines.vllm import logprobs
-from dlpatch.engines.vllm.sequences import Part, Sequence
+from dlpatch.engines.vllm.runner.sequences import Part, Sequence
+from dlpatch.engines.vllm.sampling import logprobs
 
 if TYPE_CHECKING:
     from vllm.sampling_params import SamplingParams

@@ -10,7 +10,7 @@ from vllm.distributed.device_communicators.base_device_communicator import Devic
 from vllm.forward_context import get_forward_context
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.vllm import overlap
+from dlpatch.engines.vllm.runner.features import overlap
 from dlpatch.kernels.graph import refuse_capture
 
 

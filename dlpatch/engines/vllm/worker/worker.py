@@ -12,9 +12,9 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.vllm import memory, ranks
-from dlpatch.engines.vllm.refusals import refuse
-from dlpatch.engines.vllm.runner import Runner
+from dlpatch.engines.vllm.runner.runner import Runner
+from dlpatch.engines.vllm.support import refuse
+from dlpatch.engines.vllm.worker import memory, ranks
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput

@@ -25,12 +25,12 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.vllm.attention import bind_attention
-from dlpatch.engines.vllm.mla import bind_latent_attention
-from dlpatch.engines.vllm.moe import bind_mixture, is_mixture
-from dlpatch.engines.vllm.refusals import refuse_op
-from dlpatch.engines.vllm.rotary import bind_rotary
-from dlpatch.engines.vllm.vision import bind_vision_attention, is_vision_attention
+from dlpatch.engines.vllm.layers.attention import bind_attention
+from dlpatch.engines.vllm.layers.mla import bind_latent_attention
+from dlpatch.engines.vllm.layers.moe import bind_mixture, is_mixture
+from dlpatch.engines.vllm.layers.rotary import bind_rotary
+from dlpatch.engines.vllm.layers.vision import bind_vision_attention, is_vision_attention
+from dlpatch.engines.vllm.support import refuse_op
 from dlpatch.kernels.contracts import (
     ActivationSpec,
     AddRmsNorm,

@@ -14,9 +14,9 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
 from vllm.v1.outputs import DraftTokenIds
 
-from dlpatch.engines.vllm.layers import bind_kernels
-from dlpatch.engines.vllm.sequences import Part
-from dlpatch.engines.vllm.step import build_step
+from dlpatch.engines.vllm.layers.binding import bind_kernels
+from dlpatch.engines.vllm.runner.batch import build_step
+from dlpatch.engines.vllm.runner.sequences import Part
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

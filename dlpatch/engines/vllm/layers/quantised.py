@@ -11,8 +11,8 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from dlpatch.engines.shared.quantised import awq_lacks, compressed_tensors_lacks
-from dlpatch.engines.vllm.quantised_linear import DlpatchAwqMethod, DlpatchInt8Method
-from dlpatch.engines.vllm.refusals import refuse, refuse_op
+from dlpatch.engines.vllm.layers.quantised_linear import DlpatchAwqMethod, DlpatchInt8Method
+from dlpatch.engines.vllm.support import refuse, refuse_op
 
 _MODELSLIM_FILE = "quant_model_description.json"
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm.forward_context import get_forward_context
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.vllm.refusals import refuse_op
+from dlpatch.engines.vllm.support import refuse_op
 from dlpatch.kernels.contracts import LatentAttention, LatentAttentionSpec, LatentCacheSpec, LatentCacheWrite
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
-from dlpatch.engines.vllm.sequences import Part
+from dlpatch.engines.vllm.runner.sequences import Part
 
 # A long prompt's logits are made in pieces, since each row is as wide as the vocabulary.
 _ROWS_A_PIECE = 256

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from vllm.multimodal.utils import group_and_batch_mm_kwargs
 
-from dlpatch.engines.vllm.sequences import Part
+from dlpatch.engines.vllm.runner.sequences import Part
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput

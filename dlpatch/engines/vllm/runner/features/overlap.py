@@ -17,7 +17,7 @@ import vllm.forward_context
 from torch import Tensor
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.vllm.sequences import Part
+from dlpatch.engines.vllm.runner.sequences import Part
 
 _current = threading.local()
 

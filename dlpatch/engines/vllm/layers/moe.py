@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import _moe_forward
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.vllm.refusals import refuse_op
+from dlpatch.engines.vllm.support import refuse_op
 from dlpatch.kernels.contracts import Experts, ExpertsSpec, MoeRouting, RoutingSpec
 
 _PLAIN_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dlpatch.engines.vllm.sequences import Part
+from dlpatch.engines.vllm.runner.sequences import Part
 from dlpatch.kernels.batch import Batch
 
 #: vLLM's block pool keeps this one back, so padding and idle steps may write to it.

@@ -16,7 +16,7 @@ from vllm.model_executor.parameter import (
 
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.quantised import unpack_awq
-from dlpatch.engines.vllm.refusals import refuse, refuse_op
+from dlpatch.engines.vllm.support import refuse, refuse_op
 from dlpatch.kernels.contracts import LinearSpec, Packed, W4A16Linear, W4A16Spec, W8A8Linear
 
 

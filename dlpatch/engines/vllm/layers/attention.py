@@ -11,7 +11,7 @@ from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import AttentionBackend
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.vllm.refusals import refuse_op
+from dlpatch.engines.vllm.support import refuse_op
 from dlpatch.kernels.contracts import AttentionSpec, CacheSpec, CacheWrite, PagedAttention
 
 if TYPE_CHECKING:

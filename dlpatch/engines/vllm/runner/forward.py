@@ -12,10 +12,10 @@ from vllm.distributed.parallel_state import get_dp_group
 from vllm.forward_context import set_forward_context
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.vllm import overlap
-from dlpatch.engines.vllm.images import Images
-from dlpatch.engines.vllm.sequences import Part
-from dlpatch.engines.vllm.step import SPARE_BLOCK, Step, build_step, idle_step, pad_decode
+from dlpatch.engines.vllm.runner.batch import SPARE_BLOCK, Step, build_step, idle_step, pad_decode
+from dlpatch.engines.vllm.runner.features import overlap
+from dlpatch.engines.vllm.runner.features.images import Images
+from dlpatch.engines.vllm.runner.sequences import Part
 from dlpatch.kernels.batch import Batch
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""Running one step of vLLM: its batch and its graphs."""

@@ -1,0 +1,1 @@
+"""What only some models or deployments need from the runner."""

@@ -1,0 +1,1 @@
+"""vLLM's sampling options and logprobs, in plain torch."""

@@ -1,0 +1,1 @@
+"""One rank of vLLM: its device, its memory and its collectives."""
