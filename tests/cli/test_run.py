@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from tests.core.project import PLUS_ONE
-from tests.core.test_vendors import install_card
+from tests.runtime.test_vendors import install_card
+from tests.support.project import PLUS_ONE
 
 
 def test_the_command_and_its_children_are_patched(project):

@@ -1,7 +1,7 @@
 import json
 
 from dlpatch.cli.main import COMMANDS
-from tests.core.project import PLUS_ONE
+from tests.support.project import PLUS_ONE
 
 
 def test_status_imports_no_engine_and_reports_each_patch(project):

@@ -10,7 +10,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from dlpatch.releases.catalogue import load_matrix
-from tests.matrix.workshop import dlpatch, metadata_files, run, write_files, write_wheel
+from tests.support.workshop import dlpatch, metadata_files, run, write_files, write_wheel
 
 MATRIX = load_matrix()
 NEWEST = MATRIX.engines["lmdeploy"].newest

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.core.project import PLUS_ONE
+from tests.support.project import PLUS_ONE
 
 CHECKOUT = Path(__file__).parents[2]
 PACKAGES = ("dlpatch", "_dlpatch_entry")

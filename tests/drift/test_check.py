@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.matrix.workshop import verdicts, write_files
+from tests.support.workshop import verdicts, write_files
 
 CORE = """
     LIMIT = 8

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.core.project import PLUS_ONE
+from tests.support.project import PLUS_ONE
 
 pytestmark = [
     pytest.mark.long,

@@ -1,6 +1,6 @@
 """Cheap and lazy: what importing and installing dlpatch do not do."""
 
-from tests.core.project import PLUS_ONE
+from tests.support.project import PLUS_ONE
 
 
 def test_import_loads_nothing_heavy(project):

@@ -12,8 +12,8 @@ from packaging.specifiers import SpecifierSet
 
 from dlpatch.base.toml import read_toml
 from dlpatch.releases.catalogue import EVIDENCE, load_matrix
-from tests.matrix import docs_table
-from tests.matrix.workshop import ROOT, dlpatch, run
+from tests.support.workshop import ROOT, dlpatch, run
+from tools import matrix_table
 
 MATRIX = load_matrix()
 LOCKS = sorted((ROOT / "dlpatch").rglob("*.lock"))
@@ -102,8 +102,8 @@ def test_the_command_shows_every_cell():
 
 
 def test_the_table_in_the_docs_is_current():
-    page = docs_table.PAGE.read_text(encoding="utf-8")
-    assert page == docs_table.current_page(), "run `python -m tests.matrix.docs_table`"
+    page = matrix_table.PAGE.read_text(encoding="utf-8")
+    assert page == matrix_table.current_page(), "run `python -m tools.matrix_table`"
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from dlpatch.base.versions import VersionRange
-from tests.core.project import PLUS_ONE
+from tests.support.project import PLUS_ONE
 
 OPTIONAL = """
 @pack.wrap("toy.late:ping", reason="r", enabled=False)

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.core.project import PLUS_ONE
+from tests.support.project import PLUS_ONE
 
 DOUBLE = "def double(original, *args, **kwargs): return 2 * original(*args, **kwargs)"
 

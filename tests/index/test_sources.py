@@ -10,7 +10,7 @@ import pytest
 from dlpatch.drift.source.sources import open_source
 from dlpatch.errors import SourceError
 from dlpatch.index.wheels import MEMBER_LIMIT
-from tests.matrix.workshop import write_files, write_wheel
+from tests.support.workshop import write_files, write_wheel
 
 CORE = "def f(a): return a"
 

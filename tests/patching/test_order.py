@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.core.project import PLUS_ONE
+from tests.support.project import PLUS_ONE
 
 ALL_PATCHED = "assert toy.scale(1) == toy.ops.scale(1) == toy.user.run(1) == 3"
 

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from tests.core.project import PLUS_ONE
+from tests.support.project import PLUS_ONE
 
 PONG = '@pack.replace("toy.late:ping", reason="r")\ndef pong(): return "pong"'
 

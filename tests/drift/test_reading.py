@@ -11,7 +11,7 @@ import pytest
 from dlpatch.drift.source.files import FolderFiles
 from dlpatch.drift.source.reading import signatures
 from dlpatch.drift.source.reading.reader import Reader
-from tests.matrix.workshop import ROOT, run, write_files
+from tests.support.workshop import ROOT, run, write_files
 
 F = "def f(a, b=1): return a\n"
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.core.project import PLUS_ONE
+from tests.support.project import PLUS_ONE
 
 BROKEN = {
     "module": ('@pack.wrap("toy.absent:f", reason="r")\ndef bad(original): ...', "no module toy.absent"),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.core.project import PLUS_ONE
+from tests.support.project import PLUS_ONE
 
 EVERY_KIND = (
     PLUS_ONE,

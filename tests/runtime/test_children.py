@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.core.project import PLUS_ONE
+from tests.support.project import PLUS_ONE
 
 WORK = """
     import multiprocessing, subprocess, sys

@@ -2,7 +2,13 @@ import shutil
 
 import pytest
 
-from tests.matrix.workshop import IndexServer, Workshop
+from tests.support.project import Project
+from tests.support.workshop import IndexServer, Workshop
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
-"""The generated part of docs/matrix.md. `python -m tests.matrix.docs_table` writes it."""
+"""The generated part of docs/matrix.md. `python -m tools.matrix_table` writes it."""
 
 from dlpatch.releases.catalogue import load_matrix
 from dlpatch.releases.table import as_markdown
-from tests.matrix.workshop import ROOT
+from tests.support.workshop import ROOT
 
 PAGE = ROOT / "docs/matrix.md"
 BEGIN, END = "<!-- matrix:begin -->", "<!-- matrix:end -->"

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.matrix.workshop import ROOT, dlpatch, write_files
+from tests.support.workshop import ROOT, dlpatch, write_files
 
 SCHEDULE_PREFILL = "lmdeploy.pytorch.paging.scheduler:Scheduler._schedule_prefill"
 

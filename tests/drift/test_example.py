@@ -9,7 +9,7 @@ import pytest
 
 from dlpatch.base.toml import read_toml
 from dlpatch.index.settings import read_settings
-from tests.matrix.workshop import ROOT, dlpatch, run
+from tests.support.workshop import ROOT, dlpatch, run
 
 EXAMPLE = ROOT / "examples/sglang-backports"
 PACK = ("--pack", "sglang_backports.pack")

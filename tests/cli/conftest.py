@@ -1,3 +1,0 @@
-from tests.core.conftest import project
-
-__all__ = ["project"]
