@@ -5,11 +5,11 @@ that was written for the newer release did not exist on the day, so it can neith
 """
 
 import argparse
-import importlib
 from itertools import pairwise
 
 from packaging.version import Version
 
+from dlpatch.base.plugins import import_pack
 from dlpatch.drift.compare import compare
 from dlpatch.drift.dependencies import Leans
 from dlpatch.drift.lockfile import Lock, read_lock
@@ -23,7 +23,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", nargs="?", default="lmdeploy", choices=engines)
     engine = parser.parse_args().engine
-    pack = importlib.import_module(f"dlpatch.engines.{engine}.pack").pack
+    pack = import_pack(f"dlpatch.engines.{engine}.pack").pack
     leans, lock = Leans(pack), read_lock(pack)
     upgrades = list(pairwise(map(Version, engines[engine].releases)))
     ran = 0

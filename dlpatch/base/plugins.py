@@ -7,12 +7,13 @@ import importlib
 import importlib.util
 import os
 import sys
+from types import ModuleType
 
 from dlpatch import env
 from dlpatch.base.modules import import_root, locate
 from dlpatch.errors import ConfigurationError, DlpatchError
 
-__all__ = ["adapters", "entry_points", "load_module", "requested_modules"]
+__all__ = ["adapters", "entry_points", "import_pack", "load_module", "requested_modules"]
 
 
 @functools.cache
@@ -82,12 +83,25 @@ def _as_spelled(name: str) -> str:
     return next((match for match in matches if locate(match) is not None), name)
 
 
+def import_pack(name: str) -> ModuleType:
+    """Imports the module of a pack. For an adapter, it also imports every module in `patches` and `fixes`."""
+    module = importlib.import_module(name)
+    if name in adapters().values():
+        import pkgutil
+
+        for folder in ("patches", "fixes"):
+            path = os.path.join(os.path.dirname(str(module.__file__)), folder)
+            for found in pkgutil.iter_modules([path]):
+                importlib.import_module(f"{module.__package__}.{folder}.{found.name}")
+    return module
+
+
 def load_module(name: str, asker: str, file: str | None = None) -> None:
     """Imports a pack's module, from `file` if that is known and exists. Raises `DlpatchError`."""
     try:
         if file is not None and name not in sys.modules and os.path.isfile(file):
             _import_from(name, file)
-        importlib.import_module(name)
+        import_pack(name)
     except DlpatchError:
         raise
     except Exception as error:

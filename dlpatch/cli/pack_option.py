@@ -1,10 +1,10 @@
 """The packs that `lock` and `check` work on."""
 
-import importlib
 import os
 import sys
 from pathlib import Path
 
+from dlpatch.base import plugins
 from dlpatch.base.modules import within
 from dlpatch.errors import ConfigurationError, DlpatchError
 from dlpatch.packs import registry
@@ -22,7 +22,7 @@ def _declared_by(module: str) -> list[Pack]:
     if module.endswith(".py") or os.sep in module:
         module = _module_at(Path(module).absolute())
     try:
-        namespace = vars(importlib.import_module(module))
+        namespace = vars(plugins.import_pack(module))
     except DlpatchError:
         raise
     except Exception as error:

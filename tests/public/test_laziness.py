@@ -8,7 +8,7 @@ def test_import_loads_nothing_heavy(project):
         """
         import sys, dlpatch
         heavy = ("torch", "wrapt", "packaging", "importlib.metadata", "dlpatch.engines", "dlpatch.kernels",
-                 "dlpatch.vendors", "dlpatch.matrix", "lmdeploy", "vllm", "sglang")
+                 "dlpatch.vendors", "dlpatch.drift", "dlpatch.index", "lmdeploy", "vllm", "sglang")
         assert [name for name in sys.modules if name.startswith(heavy)] == []
         assert dlpatch.__all__ == ["DlpatchError", "Pack", "Report", "apply", "revert", "status"]
         """,

@@ -23,7 +23,7 @@ DRIVER = """
     try:
         sys.path.append("private")
         import acme, toy
-        from dlpatch.core import heritage
+        from dlpatch.runtime.children import state as heritage
 
         # As if dlpatch lay at another path on the workers' machine.
         heritage.SITE_FOLDER = sys.argv[1] or heritage.SITE_FOLDER

@@ -7,15 +7,3 @@ __all__ = ["pack"]
 
 pack = Pack("lmdeploy", engine="lmdeploy")
 declare_torchvision_schemas(pack)
-
-from dlpatch.engines.lmdeploy.fixes import cancellation, parallel, requests
-from dlpatch.engines.lmdeploy.patches import (
-    backend,
-    device,
-    disaggregation,
-    models,
-    proxy,
-    ray,
-    scheduling,
-    startup,
-)

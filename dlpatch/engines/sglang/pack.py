@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 from dlpatch import Pack
@@ -14,5 +13,3 @@ Original = Callable[..., Any]
 pack = Pack("sglang", engine="sglang")
 
 declare_torchvision_schemas(pack)
-for _concern in ("startup", "device", "runner", "sampler", "scheduler"):
-    import_module(f"dlpatch.engines.sglang.patches.{_concern}")
