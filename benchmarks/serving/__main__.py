@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.serving import checkpoints, environments, machine, report
 from benchmarks.serving.contenders import OURS, PEERS, WORKLOADS, Contender, Running, everyone
-from tests.engines.harness.network import enter_loopback_namespace
+from tests.engines.harness.running.network import enter_loopback_namespace
 
 DECODE_STEPS = {"small": 64, "large": 16}
 CONTEXTS = (512, 2048, 8192)

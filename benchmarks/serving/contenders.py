@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.engines.harness.network import STAY_LOCAL
-from tests.engines.harness.processes import Remote, python_path
+from tests.engines.harness.running.network import STAY_LOCAL
+from tests.engines.harness.running.processes import Remote, python_path
 
 OURS, VLLM_CPU, LLAMA_CPP = "vLLM on dlpatch", "vLLM's CPU backend", "llama.cpp"
 PEERS = (VLLM_CPU, LLAMA_CPP)

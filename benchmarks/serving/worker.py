@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from importlib.metadata import version
 
-from tests.engines.harness.processes import answer_calls
+from tests.engines.harness.running.processes import answer_calls
 
 Prompts = list[list[int]]
 Generate = Callable[[Prompts, int], Prompts]

@@ -13,6 +13,7 @@ from tests.engines.harness import results
 from tests.engines.harness.protocol import ENGINES, Absent
 
 HERE = Path(__file__).parent
+SUITE = HERE / "suite"
 TARGET = pytest.StashKey()
 MARKERS = [
     "smoke: one start of a dense model, and the right tokens",
@@ -23,7 +24,9 @@ MARKERS = [
     "simulator: only with --simulate",
 ]
 
-pytest.register_assert_rewrite("tests.engines.harness.situations", "tests.engines.harness.sampling_checks")
+pytest.register_assert_rewrite(
+    "tests.engines.harness.checks.situations", "tests.engines.harness.checks.sampling"
+)
 
 
 def pytest_addoption(parser):
@@ -81,8 +84,8 @@ def _applies(item, target):
         or any(target.vendor not in only.args for only in item.iter_markers("vendor"))
         or any(target.engine not in only.args for only in item.iter_markers("engine"))
         or (item.get_closest_marker("simulator") and not target.simulate)
-        or (item.path.parent == HERE and family and gap(family))
-        or (item.path.parent == HERE and option and isinstance(gap(option, interface), Absent))
+        or (item.path.parent == SUITE and family and gap(family))
+        or (item.path.parent == SUITE and option and isinstance(gap(option, interface), Absent))
         or getattr(_parameter(item, "start"), "dtype", None) not in (None, *target.dtypes[1:])
     )
 
@@ -101,12 +104,12 @@ def pytest_runtestloop(session):
     if TARGET not in config.stash or config.getoption("collectonly"):
         return
     from tests.engines.harness.models import checkpoint
-    from tests.engines.harness.network import enter_loopback_namespace
+    from tests.engines.harness.running.network import enter_loopback_namespace
 
     # A shell's background job ignores Ctrl-C, and its children would too. Being ended must still clean up.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    if any(item.path.parent != HERE or _family(item) == "smollm2" for item in session.items):
+    if any(item.path.parent != SUITE or _family(item) == "smollm2" for item in session.items):
         checkpoint("smollm2")
     if not config.getoption("host_network") and not enter_loopback_namespace():
         print("\nNo network namespace can be made here: engines may listen on every interface.")
@@ -116,7 +119,7 @@ def pytest_runtestloop(session):
 def pytest_runtest_makereport(item, call):
     report = yield
     target = item.config.stash.get(TARGET, None)
-    if target and call.when == "call" and item.path.parent == HERE and _family(item) and not report.skipped:
+    if target and call.when == "call" and item.path.parent == SUITE and _family(item) and not report.skipped:
         cell = (target.engine, version(target.engine), target.vendor, target.evidence, _family(item))
         results.note(*cell, f"{item.nodeid} {target.chip or ''}", report.passed)
     if target and report.failed and call.when != "teardown":

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 
-from .storage import cache_folder
+from tests.engines.harness.storage import cache_folder
 
 LOG = cache_folder() / "results.jsonl"
 

@@ -6,11 +6,11 @@ import tempfile
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from .network import STAY_LOCAL, free_port
-from .observations import Observations
-from .processes import ROOT, Child, EngineError, Remote, python_path
-from .protocol import Options, load_driver
-from .running import Offline, Server
+from tests.engines.harness.protocol import Options, load_driver
+from tests.engines.harness.running.engines import Offline, Server
+from tests.engines.harness.running.network import STAY_LOCAL, free_port
+from tests.engines.harness.running.observations import Observations
+from tests.engines.harness.running.processes import ROOT, Child, EngineError, Remote, python_path
 
 STAND_INS = ROOT / "tests" / "vendors" / "stand_ins"
 SIXTEEN_BIT_VENDORS = ("ascend", "maca")
@@ -65,7 +65,7 @@ class Target:
     @contextmanager
     def offline(self, options: Options, way_in="import"):
         """The offline API in a child that asks for dlpatch by "import", "apply" or "run"."""
-        command = [sys.executable, "-m", f"{__package__}.offline_child"]
+        command = [sys.executable, "-m", f"{__package__}.running.offline_child"]
         if way_in == "run" or self.simulate:
             command = self.command(*command)
         with self._start(Remote, command, options) as (child, seen):
@@ -111,7 +111,7 @@ class Target:
             # The prefix takes them to Ray's workers.
             environment = self.environment(DLPATCH_SUITE_ENGINE=self.engine, DLPATCH_SUITE_NOTES=notes)
             environment |= self.driver.environment(options) | options.environment
-            _append(environment, "DLPATCH_PACKS", f"{__package__}.probe")
+            _append(environment, "DLPATCH_PACKS", f"{__package__}.running.probe")
             if self.simulate:
                 os.mkdir(f"{notes}/counts")
                 _append(environment, "DLPATCH_SIMULATOR_OPTIONS", f"counts={notes}/counts")

@@ -5,7 +5,7 @@ import random
 from functools import cache
 from pathlib import Path
 
-from .models.tokenizer import ANSWER_IDS
+from tests.engines.harness.models.tokenizer import ANSWER_IDS
 
 
 def random_prompt(length, seed) -> list[int]:

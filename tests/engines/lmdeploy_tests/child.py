@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.engines.harness.processes import PATIENCE, Remote, answer_calls
+from tests.engines.harness.running.processes import PATIENCE, Remote, answer_calls
 
 
 @contextmanager

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import openai
 
-from tests.engines.harness.network import free_port
-from tests.engines.harness.observations import Observations
-from tests.engines.harness.processes import PATIENCE, Child
-from tests.engines.harness.running import Server
+from tests.engines.harness.running.engines import Server
+from tests.engines.harness.running.network import free_port
+from tests.engines.harness.running.observations import Observations
+from tests.engines.harness.running.processes import PATIENCE, Child
 
 
 def get(url):
@@ -74,7 +74,7 @@ class Cluster:
         probe = {
             "DLPATCH_SUITE_ENGINE": "lmdeploy",
             "DLPATCH_SUITE_NOTES": str(notes),
-            "DLPATCH_PACKS": "tests.engines.harness.probe",
+            "DLPATCH_PACKS": "tests.engines.harness.running.probe",
         }
         command = self.target.command(*self.target.driver.server_command(options, port))
         child = Child(command, self.target.environment(**probe | options.environment | variables))

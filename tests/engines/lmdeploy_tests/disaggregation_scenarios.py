@@ -16,13 +16,12 @@ from lmdeploy.pytorch.disagg.conn.proxy_conn import PDConnectionPool
 from lmdeploy.pytorch.disagg.messages import PDConnectionMessage
 
 from dlpatch.engines.lmdeploy.disaggregation.proxy import NodeError
-from tests.engines.harness import reference
+from tests.engines.harness.checks import reference
 from tests.engines.harness.models import checkpoint
-from tests.engines.harness.network import free_port
 from tests.engines.harness.protocol import Sampling
-
-from .driver import before, generation_config, outputs
-from .scenarios import PROMPT, started
+from tests.engines.harness.running.network import free_port
+from tests.engines.lmdeploy_tests.driver import before, generation_config, outputs
+from tests.engines.lmdeploy_tests.scenarios import PROMPT, started
 
 PATIENCE = 30
 

@@ -16,12 +16,11 @@ import pytest
 import torch
 
 import dlpatch
-from tests.engines.harness import compare
+from tests.engines.harness.checks import compare
 from tests.engines.harness.models import architectures, checkpoint, custom_checkpoint, quantised
 from tests.engines.harness.protocol import Options, Request, Sampling
 from tests.engines.harness.text import random_prompt
-
-from .driver import driver, generation_config, outputs
+from tests.engines.lmdeploy_tests.driver import driver, generation_config, outputs
 
 PROMPT = random_prompt(20, "scenario")
 
@@ -224,9 +223,8 @@ def greedy_sampling_avoids_torchs_argmax():
 def blocks_reserved_ahead_leave_the_window_whole():
     from lmdeploy.pytorch.paging.block_manager.window_block_manager import WindowBlockManager
 
-    from tests.engines.harness.scheduling import Capacity
-
-    from .scheduler_rig import Rig
+    from tests.engines.harness.checks.scheduling import Capacity
+    from tests.engines.lmdeploy_tests.scheduler_rig import Rig
 
     capacity = Capacity(block_size=16, cache_tokens=512, step_tokens=128, step_sequences=4)
     seq = Rig(capacity, prefix_caching=False).add(0, list(range(81)), max_tokens=50)

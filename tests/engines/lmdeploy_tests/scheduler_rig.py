@@ -9,7 +9,7 @@ from lmdeploy.pytorch.messages import MessageStatus, SamplingParam, SequenceMeta
 from lmdeploy.pytorch.paging.scheduler import Scheduler
 from lmdeploy.pytorch.strategies.ar.sequence import ARSequenceStrategy
 
-from tests.engines.harness.scheduling import SAMPLED, Scheduled
+from tests.engines.harness.checks.scheduling import SAMPLED, Scheduled
 
 HAS_SHORT_TURNS = "allow_long_prefill" in inspect.signature(Scheduler.schedule).parameters
 

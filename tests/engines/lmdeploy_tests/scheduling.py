@@ -3,10 +3,9 @@
 import pytest
 from lmdeploy.pytorch.paging.scheduler import Scheduler
 
-from tests.engines.harness import scheduling
-from tests.engines.harness.scheduling import Capacity
-
-from .scheduler_rig import HAS_SHORT_TURNS, Rig
+from tests.engines.harness.checks import scheduling
+from tests.engines.harness.checks.scheduling import Capacity
+from tests.engines.lmdeploy_tests.scheduler_rig import HAS_SHORT_TURNS, Rig
 
 KNOWN = list(range(10, 50))
 

@@ -7,15 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.engines.harness import compare, sampling_checks, text
+from tests.engines.harness import text
+from tests.engines.harness.checks import compare, sampling
 from tests.engines.harness.models import checkpoint
-from tests.engines.harness.observations import prefills
-from tests.engines.harness.processes import EngineError
 from tests.engines.harness.protocol import Options, Sampling
+from tests.engines.harness.running.observations import prefills
+from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.text import random_prompt
-
-from .cluster import cluster
-from .driver import before
+from tests.engines.lmdeploy_tests.cluster import cluster
+from tests.engines.lmdeploy_tests.driver import before
 
 pytestmark = pytest.mark.long
 
@@ -73,7 +73,7 @@ def test_answers_equal_a_single_servers(nodes, interface):
 
 @pytest.mark.parametrize("option", ["seed", "logprobs", "json_schema", "min_tokens", "repetition_penalty"])
 def test_sampling_covers_the_first_token(nodes, option):
-    sampling_checks.check(nodes.proxy.endpoint("chat"), option)
+    sampling.check(nodes.proxy.endpoint("chat"), option)
 
 
 @both_endpoints

@@ -2,12 +2,12 @@
 
 import pytest
 
-from tests.engines.harness import reference, situations
+from tests.engines.harness.checks import reference, situations
 from tests.engines.harness.features import VISION
 from tests.engines.harness.models import architectures, checkpoint, custom_checkpoint
 from tests.engines.harness.protocol import Options
 from tests.engines.harness.text import random_prompt
-from tests.engines.test_vision import assert_answers_about_images
+from tests.engines.suite.test_vision import assert_answers_about_images
 
 pytestmark = pytest.mark.long
 

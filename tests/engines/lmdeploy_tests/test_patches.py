@@ -4,15 +4,14 @@ from contextlib import suppress
 
 import pytest
 
-from tests.engines.harness import sampling_checks
+from tests.engines.harness.checks import sampling
 from tests.engines.harness.models import checkpoint
-from tests.engines.harness.processes import EngineError
 from tests.engines.harness.protocol import Options, Sampling
+from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.text import random_prompt
-
-from .child import scenario_runner
-from .driver import before
-from .test_ray import RAY_PATCHES
+from tests.engines.lmdeploy_tests.child import scenario_runner
+from tests.engines.lmdeploy_tests.driver import before
+from tests.engines.lmdeploy_tests.test_ray import RAY_PATCHES
 
 pytestmark = pytest.mark.vendor("cpu")
 
@@ -143,10 +142,10 @@ def test_the_servers_checks_fail_without_their_patches(target, in_force):
         checkpoint("llama"), "float32", cache_tokens=4096, max_length=1024, environment=environment
     )
     with target.serve(options) as server:
-        sampling_checks.check(server.endpoint("chat"), "temperature")
+        sampling.check(server.endpoint("chat"), "temperature")
         for interface, option in (SERVED[patch] for patch in patches):
             with pytest.raises((Exception, pytest.fail.Exception)):
-                sampling_checks.check(server.endpoint(interface), option)
+                sampling.check(server.endpoint(interface), option)
 
 
 @pytest.mark.long

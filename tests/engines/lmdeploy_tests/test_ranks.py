@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from tests.engines.harness import situations
+from tests.engines.harness.checks import situations
 from tests.engines.harness.text import random_prompt
 
 pytestmark = [pytest.mark.long, pytest.mark.vendor("cpu")]

@@ -4,14 +4,13 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.engines import ray_cluster
-from tests.engines.harness import compare, situations
-from tests.engines.harness.processes import EngineError, python_path
+from tests.engines.harness.checks import compare, situations
+from tests.engines.harness.running import ray_cluster
+from tests.engines.harness.running.processes import EngineError, python_path
 from tests.engines.harness.target import Target
 from tests.engines.harness.text import random_prompt
+from tests.engines.lmdeploy_tests.test_verdict import copy_of_lmdeploy
 from tests.vendors.example import announce_vendor
-
-from .test_verdict import copy_of_lmdeploy
 
 pytestmark = pytest.mark.long
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from .child import scenario_runner
+from tests.engines.lmdeploy_tests.child import scenario_runner
 
 pytestmark = pytest.mark.vendor("cpu")
 

@@ -6,8 +6,8 @@ from importlib.metadata import distribution
 
 import pytest
 
-from tests.engines.harness import situations
-from tests.engines.harness.processes import EngineError, python_path
+from tests.engines.harness.checks import situations
+from tests.engines.harness.running.processes import EngineError, python_path
 
 pytestmark = [pytest.mark.long, pytest.mark.vendor("cpu")]
 

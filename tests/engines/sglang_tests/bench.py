@@ -6,8 +6,8 @@ from array import array
 from multiprocessing import Pipe
 from unittest import mock
 
-from ..harness import scheduling
-from ..harness.processes import answer_calls
+from tests.engines.harness.checks import scheduling
+from tests.engines.harness.running.processes import answer_calls
 
 CAPACITY = scheduling.Capacity(cache_tokens=256, step_sequences=6)
 

@@ -2,8 +2,8 @@ import sys
 
 import pytest
 
-from ..harness.models import checkpoint
-from ..harness.processes import Remote
+from tests.engines.harness.models import checkpoint
+from tests.engines.harness.running.processes import Remote
 
 
 @pytest.fixture(scope="package")

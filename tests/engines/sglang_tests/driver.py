@@ -4,7 +4,7 @@ import json
 import urllib.request
 from importlib.metadata import distributions
 
-from ..harness.protocol import Absent, Completion, Driver, Refused, StartRefusal
+from tests.engines.harness.protocol import Absent, Completion, Driver, Refused, StartRefusal
 
 _SPELLING = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
 _NO_VISION = Refused("a vision or audio encoder", "The adapter does not map SGLang's vision towers.")

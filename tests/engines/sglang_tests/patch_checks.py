@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 import torch
 
-from ..harness.models import checkpoint
-from .bench import drain, step, submit
+from tests.engines.harness.models import checkpoint
+from tests.engines.sglang_tests.bench import drain, step, submit
 
 
 def _runner(scheduler):

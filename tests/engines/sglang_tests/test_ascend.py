@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ..harness.models import checkpoint
+from tests.engines.harness.models import checkpoint
 
 pytestmark = [pytest.mark.long, pytest.mark.vendor("ascend")]
 

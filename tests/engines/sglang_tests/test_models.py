@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from ..harness import compare, situations
-from ..harness.models import checkpoint, custom_checkpoint
-from ..harness.models.architectures import ARCHITECTURES
-from ..harness.text import random_prompt
+from tests.engines.harness.checks import compare, situations
+from tests.engines.harness.models import checkpoint, custom_checkpoint
+from tests.engines.harness.models.architectures import ARCHITECTURES
+from tests.engines.harness.text import random_prompt
 
 pytestmark = pytest.mark.vendor("cpu")
 

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from ..harness.models import checkpoint
-from ..harness.processes import EngineError
+from tests.engines.harness.models import checkpoint
+from tests.engines.harness.running.processes import EngineError
 
 pytestmark = pytest.mark.vendor("cpu")
 
@@ -99,7 +99,7 @@ def test_a_quantisation_is_refused_by_the_op_that_it_needs(bench, name, settings
 def waits_when_idle(scheduler):
     from unittest import mock
 
-    from .bench import drain
+    from tests.engines.sglang_tests.bench import drain
 
     drain(scheduler)
     with mock.patch.object(scheduler.idle_sleeper, "poller") as poller:

@@ -2,9 +2,9 @@
 
 import pytest
 
-from ..harness import scheduling
-from ..harness.processes import EngineError
-from .bench import CAPACITY, Rig
+from tests.engines.harness.checks import scheduling
+from tests.engines.harness.running.processes import EngineError
+from tests.engines.sglang_tests.bench import CAPACITY, Rig
 
 pytestmark = pytest.mark.vendor("cpu")
 

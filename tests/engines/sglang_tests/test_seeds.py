@@ -2,10 +2,10 @@
 
 import pytest
 
-from ..harness import situations
-from ..harness.protocol import Sampling
-from ..harness.text import random_prompt
-from .patch_list import selected_patches
+from tests.engines.harness.checks import situations
+from tests.engines.harness.protocol import Sampling
+from tests.engines.harness.text import random_prompt
+from tests.engines.sglang_tests.patch_list import selected_patches
 
 pytestmark = [pytest.mark.long, pytest.mark.vendor("cpu")]
 

@@ -4,8 +4,8 @@ from fnmatch import fnmatch
 
 import pytest
 
-from .patch_list import selected_patches
-from .triton_reach import reachable_kernels
+from tests.engines.sglang_tests.patch_list import selected_patches
+from tests.engines.sglang_tests.triton_reach import reachable_kernels
 
 pytestmark = pytest.mark.vendor("cpu")
 

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 
 import dlpatch
-from tests.engines.harness.probe import note
+from tests.engines.harness.running.probe import note
 
 pack = dlpatch.Pack("replica_probe", engine="vllm")
 

@@ -4,7 +4,7 @@ import inspect
 import itertools
 from dataclasses import fields
 
-from tests.engines.harness import scheduling
+from tests.engines.harness.checks import scheduling
 
 _serial = itertools.count()
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engines.harness import situations
+from tests.engines.harness.checks import situations
 from tests.engines.harness.protocol import is_before
 
 #: The scheduler and the worker live in the process that tests can call into.

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.engines.harness import compare
+from tests.engines.harness.checks import compare
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.protocol import Options, Sampling
 from tests.engines.harness.text import random_prompt
-
-from .starts import since
+from tests.engines.vllm_tests.starts import since
 
 
 class Start(NamedTuple):

@@ -5,18 +5,17 @@ import re
 import numpy as np
 import pytest
 
-from tests.engines.harness import compare, reference, situations
+from tests.engines.harness.checks import compare, reference, situations
+from tests.engines.harness.checks.scheduling import Capacity
 from tests.engines.harness.models import checkpoint, custom_checkpoint
 from tests.engines.harness.models.architectures import ARCHITECTURES
 from tests.engines.harness.models.quantised import QUANTISED
-from tests.engines.harness.processes import EngineError
 from tests.engines.harness.protocol import Options, Request, Sampling
-from tests.engines.harness.scheduling import Capacity
+from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.text import random_prompt
-
-from . import in_engine, scheduler_rig, triton_reach
-from .driver import driver
-from .starts import IN_PROCESS, since
+from tests.engines.vllm_tests import in_engine, scheduler_rig, triton_reach
+from tests.engines.vllm_tests.driver import driver
+from tests.engines.vllm_tests.starts import IN_PROCESS, since
 
 pytestmark = pytest.mark.vendor("cpu")
 

@@ -5,14 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.engines.harness import compare, situations
+from tests.engines.harness.checks import compare, situations
 from tests.engines.harness.models import architectures, custom_checkpoint
 from tests.engines.harness.models.weights import to_16_bits
 from tests.engines.harness.protocol import Request, Sampling
 from tests.engines.harness.text import random_prompt
-
-from . import in_engine
-from .starts import since, small
+from tests.engines.vllm_tests import in_engine
+from tests.engines.vllm_tests.starts import since, small
 
 pytestmark = [pytest.mark.long, since("0.35"), pytest.mark.parametrize("family", ["deepseek_mtp"])]
 

@@ -4,9 +4,8 @@ import re
 
 import pytest
 
-from tests.engines.harness import situations
-
-from .starts import since, small
+from tests.engines.harness.checks import situations
+from tests.engines.vllm_tests.starts import since, small
 
 pytestmark = [pytest.mark.long, since("0.35")]
 

@@ -5,14 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from tests.engines.harness import compare, situations
+from tests.engines.harness.checks import compare, situations
 from tests.engines.harness.models import architectures, custom_checkpoint
 from tests.engines.harness.models.weights import Weights
-from tests.engines.harness.processes import EngineError
+from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.text import random_prompt
-
-from . import pangu_reference
-from .starts import since, small
+from tests.engines.vllm_tests import pangu_reference
+from tests.engines.vllm_tests.starts import since, small
 
 pytestmark = [pytest.mark.long, since("0.35")]
 

@@ -9,11 +9,10 @@ import textwrap
 
 import pytest
 
-from tests.engines.harness import situations
-from tests.engines.harness.processes import PATIENCE, EngineError
-
-from . import in_engine
-from .starts import IN_PROCESS, since, small
+from tests.engines.harness.checks import situations
+from tests.engines.harness.running.processes import PATIENCE, EngineError
+from tests.engines.vllm_tests import in_engine
+from tests.engines.vllm_tests.starts import IN_PROCESS, since, small
 
 pytestmark = [pytest.mark.long, pytest.mark.vendor("cpu")]
 

@@ -4,11 +4,10 @@ from importlib.metadata import distribution
 
 import pytest
 
-from tests.engines import ray_cluster
-from tests.engines.harness import situations
-from tests.engines.harness.processes import EngineError, python_path
-
-from .starts import IN_PROCESS, since, small
+from tests.engines.harness.checks import situations
+from tests.engines.harness.running import ray_cluster
+from tests.engines.harness.running.processes import EngineError, python_path
+from tests.engines.vllm_tests.starts import IN_PROCESS, since, small
 
 pytestmark = [pytest.mark.long, pytest.mark.vendor("ascend"), pytest.mark.simulator, since("0.35")]
 

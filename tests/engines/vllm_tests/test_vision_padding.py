@@ -3,10 +3,9 @@
 import pytest
 
 from tests.engines.harness.models.architectures import TOWER
-from tests.engines.test_vision import assert_answers_about_images
-
-from . import in_engine
-from .starts import IN_PROCESS, since, small
+from tests.engines.suite.test_vision import assert_answers_about_images
+from tests.engines.vllm_tests import in_engine
+from tests.engines.vllm_tests.starts import IN_PROCESS, since, small
 
 pytestmark = [pytest.mark.long, since("0.35")]
 

@@ -23,7 +23,7 @@ def runner_kernels(llm):
 
 def reach(llm, requests):
     """The files of vLLM whose functions ran, and the kernels that those functions name."""
-    from .driver import driver
+    from tests.engines.vllm_tests.driver import driver
 
     ran = set()
     sys.setprofile(lambda frame, event, _: event == "call" and ran.add(frame.f_code))

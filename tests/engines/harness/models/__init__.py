@@ -10,7 +10,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from ..storage import cache_folder, content_key, stored
+from tests.engines.harness.storage import cache_folder, content_key, stored
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -20,8 +20,8 @@ def checkpoint(name: str) -> str:
     """The folder of "smollm2", a name in `features.FAMILIES`, or `NAME_dequantised` for a quantised one."""
     if name == "smollm2":
         return _download(SMOLLM2)
-    from .architectures import ARCHITECTURES
-    from .quantised import QUANTISED
+    from tests.engines.harness.models.architectures import ARCHITECTURES
+    from tests.engines.harness.models.quantised import QUANTISED
 
     return custom_checkpoint(name, *(ARCHITECTURES | QUANTISED)[name]())
 
@@ -30,7 +30,7 @@ def custom_checkpoint(name: str, config: dict, weights: dict, files: dict | None
     """Save numpy `weights` with the tiny tokenizer. `files` are further JSON files, by name."""
     from safetensors.numpy import save
 
-    from .tokenizer import tokenizer_files
+    from tests.engines.harness.models.tokenizer import tokenizer_files
 
     generation = {key: config[key] for key in ("bos_token_id", "eos_token_id")}
     documents = {"config.json": config, "generation_config.json": generation} | tokenizer_files()

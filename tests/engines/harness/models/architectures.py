@@ -1,7 +1,7 @@
 """Each function gives a config, its weights and perhaps more files. Every model splits over two ranks."""
 
-from .tokenizer import CHAT_TEMPLATE, SPECIAL_IDS, VOCABULARY_SIZE
-from .weights import Weights
+from tests.engines.harness.models.tokenizer import CHAT_TEMPLATE, SPECIAL_IDS, VOCABULARY_SIZE
+from tests.engines.harness.models.weights import Weights
 
 HIDDEN = 256
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from .architectures import qwen2
+from tests.engines.harness.models.architectures import qwen2
 
 GROUP = 128
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # the column that each nibble of a word holds, lowest nibble first

@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 
-from .tokenizer import ANSWER_IDS, VOCABULARY_SIZE
+from tests.engines.harness.models.tokenizer import ANSWER_IDS, VOCABULARY_SIZE
 
 
 class Weights(dict):

@@ -6,8 +6,8 @@ import pytest
 
 from tests.engines.harness.features import FAMILIES, QUANTISED
 from tests.engines.harness.models import checkpoint
-from tests.engines.harness.processes import EngineError
 from tests.engines.harness.protocol import Options, Refused, StartRefusal, load_driver
+from tests.engines.harness.running.processes import EngineError
 
 pytestmark = pytest.mark.long
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from tests.engines.harness import situations
-from tests.engines.harness.observations import MIXED_BATCH, mixed, prefills
-from tests.engines.harness.processes import EngineError
+from tests.engines.harness.checks import situations
+from tests.engines.harness.running.observations import MIXED_BATCH, mixed, prefills
+from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.text import random_prompt
 
 pytestmark = pytest.mark.needs("isolation")

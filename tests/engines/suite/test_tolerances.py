@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.engines.harness import compare, reference
+from tests.engines.harness.checks import compare, reference
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.protocol import Completion
 from tests.engines.harness.text import random_prompt

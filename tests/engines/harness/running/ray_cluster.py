@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.engines.harness.network import free_port
-from tests.engines.harness.processes import Child
+from tests.engines.harness.running.network import free_port
+from tests.engines.harness.running.processes import Child
 
 HEAD, WORKER = "192.0.2.1", "192.0.2.2"  # reserved for documentation, and routed nowhere
 LINK = "ray0"

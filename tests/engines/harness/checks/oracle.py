@@ -5,7 +5,7 @@ import math
 import sys
 from functools import lru_cache
 
-from .processes import answer_calls
+from tests.engines.harness.running.processes import answer_calls
 
 
 class Oracle:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .processes import ROOT, Remote
-from .storage import cache_folder, content_key, stored
+from tests.engines.harness.running.processes import ROOT, Remote
+from tests.engines.harness.storage import cache_folder, content_key, stored
 
 
 def logits(model, prompt, answer, images=(), dtype="float32", attention_scale=1.0) -> np.ndarray:

@@ -3,8 +3,8 @@
 import importlib
 import sys
 
-from .processes import answer_calls
-from .protocol import load_driver
+from tests.engines.harness.protocol import load_driver
+from tests.engines.harness.running.processes import answer_calls
 
 
 class Script:

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from . import compare
-from .protocol import Sampling
-from .text import random_prompt
+from tests.engines.harness.checks import compare
+from tests.engines.harness.protocol import Sampling
+from tests.engines.harness.text import random_prompt
 
 REQUESTS = 200
 CLIENTS = 32

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engines.harness import compare, fused_ops, situations
+from tests.engines.harness.checks import compare, fused_ops, situations
 from tests.engines.harness.features import QUANTISED
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.text import random_prompt

@@ -4,10 +4,11 @@ import time
 
 import pytest
 
-from tests.engines.harness import compare, load, sampling_checks
+from tests.engines.harness.checks import compare, sampling
 from tests.engines.harness.features import SAMPLING
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.protocol import Options, Sampling
+from tests.engines.harness.running import load
 from tests.engines.harness.text import random_prompt
 
 MEMORY_GROWTH = 64 << 20
@@ -46,7 +47,7 @@ def test_whole_and_streamed_answers_are_greedy(server, interface):
     ],
 )
 def test_sampling(server, interface, option):
-    sampling_checks.check(server.endpoint(interface), option)
+    sampling.check(server.endpoint(interface), option)
 
 
 @both_endpoints

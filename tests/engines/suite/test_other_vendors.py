@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from tests.engines.harness import situations
-from tests.engines.harness.observations import mixed
-from tests.engines.harness.processes import python_path
+from tests.engines.harness.checks import situations
+from tests.engines.harness.running.observations import mixed
+from tests.engines.harness.running.processes import python_path
 from tests.engines.harness.target import Target
 from tests.vendors.example import install_example
 

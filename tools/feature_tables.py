@@ -1,6 +1,6 @@
 """The tables of features and models in the docs.
 
-    python -m tests.engines.harness.tables [--record]
+    python -m tools.feature_tables [--record]
 
 rewrites them. `--record` first takes this machine's runs of the suite into evidence.json.
 """
@@ -11,12 +11,11 @@ import re
 from pathlib import Path
 
 from dlpatch.releases.catalogue import load_matrix
+from tests.engines.harness import results
+from tests.engines.harness.features import FAMILIES, FEATURES
+from tests.engines.harness.protocol import ENGINES, Refused, load_driver
 
-from . import results
-from .features import FAMILIES, FEATURES
-from .protocol import ENGINES, Refused, load_driver
-
-SUITE = Path(__file__).parents[1]
+SUITE = Path(__file__).parents[1] / "tests" / "engines"
 DOCS = SUITE.parents[1] / "docs"
 EVIDENCE = SUITE / "evidence.json"
 SCOPES = {

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from . import reference
+from tests.engines.harness.checks import reference
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.engines.harness import compare, fused_ops, sampling_checks, situations, text
+from tests.engines.harness import text
+from tests.engines.harness.checks import compare, fused_ops, sampling, situations
 from tests.engines.harness.features import DENSE, LATENT, MIXTURES, SAMPLING
 
 
@@ -123,7 +124,7 @@ def test_the_model_runs_on_the_op_contracts(engine, start):
 @on([MAIN])
 @pytest.mark.parametrize("option", SAMPLING)
 def test_sampling(engine, option):
-    sampling_checks.check(engine, option)
+    sampling.check(engine, option)
 
 
 @pytest.mark.vendor("maca", "camb")

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tests.engines.harness import situations
-from tests.engines.harness.processes import python_path
+from tests.engines.harness.checks import situations
+from tests.engines.harness.running.processes import python_path
 from tests.engines.harness.target import Target
 from tests.vendors.example import announce_vendor
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engines.harness import compare, situations
+from tests.engines.harness.checks import compare, situations
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.protocol import Options, Sampling
 from tests.engines.harness.text import random_prompt

@@ -6,7 +6,7 @@ import openai
 import psutil
 import pytest
 
-from tests.engines.harness import situations
+from tests.engines.harness.checks import situations
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.protocol import Options, Sampling
 from tests.engines.harness.text import random_prompt

@@ -5,11 +5,11 @@ They hold for any block size up to 128, on an engine started with `small_options
 
 import time
 
-from . import compare
-from .models import checkpoint
-from .observations import prefills
-from .protocol import Options, Request, Sampling
-from .text import random_prompt
+from tests.engines.harness.checks import compare
+from tests.engines.harness.models import checkpoint
+from tests.engines.harness.protocol import Options, Request, Sampling
+from tests.engines.harness.running.observations import prefills
+from tests.engines.harness.text import random_prompt
 
 CHUNK_TOKENS = 128
 CACHE_TOKENS = 768

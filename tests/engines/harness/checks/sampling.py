@@ -9,10 +9,11 @@ import re
 import numpy as np
 import pytest
 
-from . import compare, reference, text
-from .features import SAMPLING
-from .processes import EngineError
-from .protocol import Refused, Sampling
+from tests.engines.harness import text
+from tests.engines.harness.checks import compare, reference
+from tests.engines.harness.features import SAMPLING
+from tests.engines.harness.protocol import Refused, Sampling
+from tests.engines.harness.running.processes import EngineError
 
 WORDS = text.random_prompt(12, "sampling")
 

@@ -8,8 +8,7 @@ import json
 import os
 
 import dlpatch
-
-from .observations import MIXED_BATCH
+from tests.engines.harness.running.observations import MIXED_BATCH
 
 pack = dlpatch.Pack("suite_probe", engine=os.environ["DLPATCH_SUITE_ENGINE"])
 # Most of a start is imports, and a sixth of that is the collector.

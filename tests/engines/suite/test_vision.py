@@ -6,7 +6,8 @@ import io
 import numpy as np
 import pytest
 
-from tests.engines.harness import compare, fused_ops, text
+from tests.engines.harness import text
+from tests.engines.harness.checks import compare, fused_ops
 from tests.engines.harness.features import VISION
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.models.tokenizer import SPECIAL_IDS

@@ -7,9 +7,9 @@ import time
 import urllib.request
 from functools import cached_property
 
-from . import text
-from .processes import PATIENCE, EngineError
-from .protocol import Completion, Request, Sampling
+from tests.engines.harness import text
+from tests.engines.harness.protocol import Completion, Request, Sampling
+from tests.engines.harness.running.processes import PATIENCE, EngineError
 
 
 class Running:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.engines.harness import situations
+from tests.engines.harness.checks import situations
 from tests.engines.harness.models import checkpoint
-from tests.engines.harness.processes import EngineError
 from tests.engines.harness.protocol import Options
+from tests.engines.harness.running.processes import EngineError
 
 pytestmark = [pytest.mark.engine("lmdeploy"), pytest.mark.vendor("cpu")]
 
