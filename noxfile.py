@@ -7,13 +7,13 @@ from pathlib import Path
 import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
-# Importing dlpatch asks for patches in every child process. The sessions must start clean.
-_environment = dict(os.environ)
+from _dlpatch_entry import passive_import
+
+# A plain import would ask for patches in every session.
+passive_import()
 from dlpatch.index.settings import read_settings  # noqa: E402
 from dlpatch.releases.catalogue import Row, load_matrix  # noqa: E402
 
-os.environ.clear()
-os.environ.update(_environment)
 os.environ.update(read_settings().uv_environment())
 # Only what is imported gets compiled, once.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

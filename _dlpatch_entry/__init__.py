@@ -8,18 +8,24 @@ from __future__ import annotations
 import os
 import sys
 
-__all__ = ["asked_for", "catch_up", "join"]
+__all__ = ["catch_up", "join", "passive_import"]
 
 _HERITAGE = "_DLPATCH_HERITAGE"
 
+is_importing_passively = False
 
-def asked_for(engine: str) -> bool:
-    """Whether dlpatch drives this engine here. Raises the error, if any, that keeps it from doing so."""
-    if "dlpatch" not in sys.modules and _HERITAGE not in os.environ:
-        return False
-    from dlpatch.api import drives
 
-    return drives(engine)
+def passive_import() -> None:
+    """Imports dlpatch for a tool that only reads it. No engine is patched, here or in a child, until `apply`.
+
+    It does nothing if this process has imported dlpatch already.
+    """
+    global is_importing_passively
+    is_importing_passively = True
+    try:
+        import dlpatch  # noqa: F401
+    finally:
+        is_importing_passively = False
 
 
 def join() -> None:

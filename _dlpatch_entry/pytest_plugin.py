@@ -117,7 +117,7 @@ def _apply(stack: ExitStack, packs: list[Pack], allowed: list[Pack], vendor: str
         if pack.engine in engines and pack not in allowed and not registry.is_built_in(pack.module)
     ]
     names = {pack.name for pack in allowed}
-    disabled = [item for item in env.items("DLPATCH_DISABLE") if item not in names]
+    disabled = [item for item in env.DISABLE.items() if item not in names]
     stack.enter_context(pytest.MonkeyPatch.context()).setenv("DLPATCH_DISABLE", ",".join(disabled + others))
     if _CALLS in os.environ:
         for pack in packs:

@@ -7,6 +7,7 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
+import _dlpatch_entry
 from dlpatch import env
 from dlpatch.base import plugins
 from dlpatch.base.modules import locate
@@ -113,7 +114,7 @@ def start() -> None:
     if runtime.family.heritage.simulator_variables and (vendor := current_vendor()):
         # A simulator has to be in place before anything imports the vendor's library.
         vendor.check()
-    if _is_command_line():
+    if _dlpatch_entry.is_importing_passively or _is_command_line():
         runtime.is_passive = True
         return
     env.configure_logging()

@@ -8,24 +8,58 @@ import sys
 
 from dlpatch.errors import ConfigurationError
 
-__all__ = ["configure_logging", "declared_version", "force", "items", "logger", "value"]
+__all__ = ["VARIABLES", "Variable", "configure_logging", "declared_version", "force", "logger"]
 
 logger = logging.getLogger("dlpatch")
 
 _LEVELS = ("debug", "info", "warning", "error", "critical")
 
 
-def value(variable: str) -> str | None:
-    return os.environ.get(variable, "").strip().lower() or None
+class Variable:
+    """One environment variable that users set, with the help that `dlpatch --help` and the docs show."""
+
+    def __init__(self, name: str, help: str) -> None:
+        self.name = name
+        self.help = help
+        VARIABLES.append(self)
+
+    def text(self) -> str | None:
+        """The value in its own letter case, or None if it is unset or empty."""
+        return os.environ.get(self.name, "").strip() or None
+
+    def value(self) -> str | None:
+        """The value in lower case, or None if it is unset or empty."""
+        return os.environ.get(self.name, "").strip().lower() or None
+
+    def items(self) -> list[str]:
+        """The comma-separated items, in their own letter case."""
+        return [item.strip() for item in os.environ.get(self.name, "").split(",") if item.strip()]
 
 
-def items(variable: str) -> list[str]:
-    """The comma-separated items of a variable, in their own letter case."""
-    return [item.strip() for item in os.environ.get(variable, "").split(",") if item.strip()]
+VARIABLES: list[Variable] = []
+
+VENDOR = Variable("DLPATCH_VENDOR", "Use this vendor. `none` leaves the device to the engine.")
+PACKS = Variable("DLPATCH_PACKS", "Modules with more packs, comma-separated.")
+ENABLE = Variable("DLPATCH_ENABLE", "Patches to switch on: ids, pack names or globs, comma-separated.")
+DISABLE = Variable("DLPATCH_DISABLE", "Patches to switch off, in the same form. It wins over DLPATCH_ENABLE.")
+VERSIONS = Variable("DLPATCH_VERSIONS", "The version to take a build for, such as `vllm=0.35.0`.")
+FORCE = Variable("DLPATCH_FORCE", "`1` turns a refused version or drift into a warning.")
+LOG = Variable("DLPATCH_LOG", "The log level: `debug`, `info` (the default), `warning` or `error`.")
+REFERENCE = Variable("DLPATCH_REFERENCE", "Ops that run the reference, comma-separated, or `all`.")
+COMPARE = Variable(
+    "DLPATCH_COMPARE", "Run each kernel beside the reference, and save the first wrong call in this folder."
+)
+CPU_ISA = Variable("DLPATCH_CPU_ISA", "The instruction set of the cpu vendor's kernels, such as `avx2`.")
+TRANSPORT_ADDRESS = Variable(
+    "DLPATCH_TRANSPORT_ADDRESS", "Where an lmdeploy prefill node serves its cache: `HOST` or `HOST:PORT`."
+)
+SIMULATOR_OPTIONS = Variable(
+    "DLPATCH_SIMULATOR_OPTIONS", "Settings of the Ascend simulator, comma-separated, such as `devices=2`."
+)
 
 
 def force() -> bool:
-    text = value("DLPATCH_FORCE") or "0"
+    text = FORCE.value() or "0"
     if text not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
         raise ConfigurationError(f"DLPATCH_FORCE is {text!r}; expected 1 or 0")
     return text in ("1", "true", "yes", "on")
@@ -37,7 +71,7 @@ def declared_version(name: str) -> str | None:
     from packaging.version import InvalidVersion, Version
 
     declared = {}
-    for item in items("DLPATCH_VERSIONS"):
+    for item in VERSIONS.items():
         package, _, version = (part.strip() for part in item.replace("==", "=").partition("="))
         try:
             declared[canonicalize_name(package)] = str(Version(version if package else ""))
@@ -69,7 +103,7 @@ def configure_logging() -> None:
         logger.addHandler(_StandardError())
     if not logger.level:
         logger.setLevel(logging.INFO)
-    level = value("DLPATCH_LOG")
+    level = LOG.value()
     if level is None:
         return
     if level not in (*_LEVELS, "warn") and not level.isdecimal():

@@ -10,9 +10,9 @@ import json
 import re
 from pathlib import Path
 
+from dlpatch.engines.shared.features import FAMILIES, FEATURES
 from dlpatch.releases.catalogue import load_matrix
 from tests.engines.harness import results
-from tests.engines.harness.features import FAMILIES, FEATURES
 from tests.engines.harness.protocol import ENGINES, Refused, load_driver
 
 SUITE = Path(__file__).parents[1] / "tests" / "engines"

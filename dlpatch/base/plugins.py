@@ -66,7 +66,7 @@ def requested_modules() -> dict[str, str]:
         value.partition(":")[0]: f"the dlpatch.packs entry point {name}"
         for name, value in entry_points("dlpatch.packs").items()
     }
-    return modules | {_as_spelled(name): "DLPATCH_PACKS" for name in env.items("DLPATCH_PACKS")}
+    return modules | {_as_spelled(name): "DLPATCH_PACKS" for name in env.PACKS.items()}
 
 
 def _as_spelled(name: str) -> str:

@@ -53,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return 2
     # As under `python -m dlpatch`, a pack in the working directory can be named.
-    if env.items("DLPATCH_PACKS") or getattr(options, "pack", None):
+    if env.PACKS.items() or getattr(options, "pack", None):
         sys.path.append(os.getcwd())
     try:
         env.configure_logging()

@@ -31,7 +31,7 @@ def add_parser(subparsers: Any) -> None:
 def _status(options: argparse.Namespace) -> int:
     if options.vendor:
         os.environ["DLPATCH_VENDOR"] = options.vendor
-    if env.value("DLPATCH_VENDOR"):
+    if env.VENDOR.value():
         # A typo gets one line, not a report.
         vendors.choose()
     report = status()

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from dlpatch.env import logger
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.graph import CannotCapture, Graph, capture_refusals
-
-logger = logging.getLogger("dlpatch")
 
 
 def bucket_size(sequences: int) -> int:

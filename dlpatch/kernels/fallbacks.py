@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-logger = logging.getLogger("dlpatch")
+from dlpatch.env import logger
 
 #: Stands for the op when a model's decode steps could not be captured.
 GRAPH = "decode_graph"
+#: Stands for the op when a layer of the engine has none.
+LAYER = "layer"
 
 
 class Fallback(NamedTuple):
@@ -33,7 +35,7 @@ def record(op: str, reason: str, level: int = logging.WARNING) -> None:
     if fallback in _recorded:
         return
     _recorded[fallback] = None
-    what = "decode runs eagerly" if op == GRAPH else f"{op} runs the reference"
+    what = {GRAPH: "decode runs eagerly", LAYER: "a layer has no kernel"}.get(op, f"{op} runs the reference")
     logger.log(level, "%s: %s", what, reason)
     for listener in listeners:
         listener()

@@ -9,19 +9,17 @@ from dlpatch import env
 from dlpatch.errors import ConfigurationError, suggestion
 from dlpatch.packs import registry
 
-__all__ = ["DISABLE", "ENABLE", "check_patterns", "names"]
-
-ENABLE, DISABLE = "DLPATCH_ENABLE", "DLPATCH_DISABLE"
+__all__ = ["check_patterns", "names"]
 
 
-def names(variable: str, patch_id: str) -> bool:
+def names(variable: env.Variable, patch_id: str) -> bool:
     """Whether the variable names the patch, by its id, its pack or a glob."""
-    return any(_matches(pattern, patch_id) for pattern in env.items(variable))
+    return any(_matches(pattern, patch_id) for pattern in variable.items())
 
 
 def check_patterns(trusted: Collection[str]) -> list[str]:
     """Returns every pattern. Raises `ConfigurationError` for one that matches no known pack or patch."""
-    patterns = [(variable, item) for variable in (ENABLE, DISABLE) for item in env.items(variable)]
+    patterns = [(variable, item) for variable in (env.ENABLE, env.DISABLE) for item in variable.items()]
     for variable, pattern in patterns:
         if pattern in trusted or _is_known(pattern):
             continue
@@ -29,7 +27,7 @@ def check_patterns(trusted: Collection[str]) -> list[str]:
         registry.load_all()
         if not _is_known(pattern):
             raise ConfigurationError(
-                f"{variable} names {pattern!r}, which matches no known pack or patch{_hint(pattern)}. "
+                f"{variable.name} names {pattern!r}, which matches no known pack or patch{_hint(pattern)}. "
                 "`dlpatch status` lists the ids."
             )
     return [pattern for _, pattern in patterns]

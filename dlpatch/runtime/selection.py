@@ -125,9 +125,9 @@ def _left_because(engine: str, choice: vendors.Choice) -> str | None:
 
 def _why_not(selection: Selection, pack: Pack, patch: Patch) -> str | None:
     condition = patch.condition
-    if switches.names(switches.DISABLE, patch.id):
-        return f"switched off by {switches.DISABLE}"
-    named = switches.names(switches.ENABLE, patch.id)
+    if switches.names(env.DISABLE, patch.id):
+        return f"switched off by {env.DISABLE.name}"
+    named = switches.names(env.ENABLE, patch.id)
     wanted_vendors = condition.vendors or _workaround_of(pack)
     is_optional_extra = named and patch.enabled is not True
     if selection.left_because and (wanted_vendors or (registry.is_adapter(pack) and not is_optional_extra)):
@@ -135,7 +135,7 @@ def _why_not(selection: Selection, pack: Pack, patch: Patch) -> str | None:
     if wanted_vendors and selection.vendor not in wanted_vendors:
         return f"for the vendor {' or '.join(wanted_vendors)}, not {selection.vendor}"
     if not named and patch.enabled is False:
-        return f"off until it is named in {switches.ENABLE}"
+        return f"off until it is named in {env.ENABLE.name}"
     if condition.versions and not condition.admits(_known(selection.engine, selection.version, patch)):
         return f"for {selection.engine} {condition.versions}, not {selection.version}"
     vendor = None if selection.left_because else selection.choice.vendor
@@ -144,7 +144,7 @@ def _why_not(selection: Selection, pack: Pack, patch: Patch) -> str | None:
         if unmet is not None:
             return f"requires {name} {wanted}, but {unmet}"
     if not named and callable(patch.enabled) and not _ask(patch):
-        return f"not needed here; naming it in {switches.ENABLE} switches it on"
+        return f"not needed here; naming it in {env.ENABLE.name} switches it on"
     return None
 
 

@@ -83,7 +83,7 @@ def load(name: str) -> Vendor:
 def choose(name: str | None = None) -> Choice:
     """The vendor given, else the one in DLPATCH_VENDOR, else the one detected. Raises `VendorError`."""
     given = (name or "").strip().lower()
-    wanted = given or env.value("DLPATCH_VENDOR")
+    wanted = given or env.VENDOR.value()
     if wanted is None:
         return _detect()
     if wanted != NONE:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engines.harness.features import FAMILIES, FEATURES
+from dlpatch.engines.shared.features import FAMILIES, FEATURES
 from tests.engines.harness.protocol import ENGINES, load_driver
 from tools import feature_tables
 

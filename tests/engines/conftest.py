@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from _dlpatch_entry import passive_import
 from tests.engines.harness import results
-from tests.engines.harness.protocol import ENGINES, Absent
+from tests.engines.harness.protocol import ENGINES
 
 HERE = Path(__file__).parent
 SUITE = HERE / "suite"
@@ -18,7 +19,7 @@ TARGET = pytest.StashKey()
 MARKERS = [
     "smoke: one start of a dense model, and the right tokens",
     "smoke_moe: the same for a mixture of experts",
-    "needs(feature, scope=''): left out for an engine whose driver lists a gap for the feature",
+    "needs(feature, scope=''): left out for an engine in which the feature does not work",
     "vendor(*names): only for these vendors",
     "engine(*names): only for these engines",
     "simulator: only with --simulate",
@@ -45,6 +46,8 @@ def pytest_configure(config):
     if config.getoption("engine", None):
         from tests.engines.harness.target import Target
 
+        # The engines that the tests start must ask for their patches themselves.
+        passive_import()
         names = ("engine", "vendor", "simulate", "chip", "stand_ins")
         config.stash[TARGET] = Target(*map(config.getoption, names))
 
@@ -85,7 +88,7 @@ def _applies(item, target):
         or any(target.engine not in only.args for only in item.iter_markers("engine"))
         or (item.get_closest_marker("simulator") and not target.simulate)
         or (item.path.parent == SUITE and family and gap(family))
-        or (item.path.parent == SUITE and option and isinstance(gap(option, interface), Absent))
+        or (item.path.parent == SUITE and option and target.driver.is_absent(option, interface))
         or getattr(_parameter(item, "start"), "dtype", None) not in (None, *target.dtypes[1:])
     )
 

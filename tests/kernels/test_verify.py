@@ -14,8 +14,8 @@ import torch, dlpatch
 from dlpatch.kernels.contracts import Linear, LinearSpec, NormSpec, RmsNorm
 from dlpatch.vendors import active
 
-active.build(RmsNorm, NormSpec(dtype=torch.float32, size=4, eps=0))
-linear = active.build(Linear, LinearSpec(dtype=torch.float32, in_features=4, out_features=2))
+active.context().build(RmsNorm, NormSpec(dtype=torch.float32, size=4, eps=0))
+linear = active.context().build(Linear, LinearSpec(dtype=torch.float32, in_features=4, out_features=2))
 linear(torch.ones(3, 4), torch.ones(2, 4), torch.ones(2))
 """
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from dlpatch.engines.lmdeploy.support import refuse
 from dlpatch.engines.shared import active
+from dlpatch.env import logger
 from dlpatch.errors import UnsupportedError
 
 __all__ = ["DEFAULT_DEVICE", "device_type_for", "fitted", "ray_resource"]
 
-logger = logging.getLogger("dlpatch")
 
 DEFAULT_DEVICE = "cuda"
 _DEFAULT_CACHE_SHARE = 0.8
@@ -33,7 +33,7 @@ _SWITCHES = {
 
 def device_type_for(requested: str) -> str:
     """The vendor's name. Raises `UnsupportedError` if `requested` names another device."""
-    name = active.vendor().name
+    name = active.context().vendor.name
     if requested not in (DEFAULT_DEVICE, name):
         raise UnsupportedError(
             f"lmdeploy was given device_type={requested!r}, but dlpatch drives the vendor {name!r}. Leave "
@@ -44,7 +44,7 @@ def device_type_for(requested: str) -> str:
 
 def ray_resource() -> str:
     """The Ray resource that counts the vendor's devices. Raises `UnsupportedError` if there is none."""
-    vendor = active.vendor()
+    vendor = active.context().vendor
     if vendor.ray_resource is None:
         raise refuse(f"the Ray executor on {vendor.name}", "Use distributed_executor_backend='mp'.")
     return vendor.ray_resource
@@ -81,11 +81,11 @@ def _refuse_features(config: Any) -> None:
 
 
 def _choose_executor(config: Any) -> None:
-    devices = active.device().count()
+    devices = active.context().device.count()
     executor = config.distributed_executor_backend or os.environ.get("LMDEPLOY_EXECUTOR_BACKEND")
     if executor is None and config.tp > 1:
         # Ray only for more than one machine: it is optional, and does not find every vendor's devices.
-        executor = "ray" if config.tp > devices and active.vendor().ray_resource else "mp"
+        executor = "ray" if config.tp > devices and active.context().vendor.ray_resource else "mp"
     if executor == "ray":
         ray_resource()
     elif config.tp > devices:
@@ -94,14 +94,16 @@ def _choose_executor(config: Any) -> None:
 
 
 def _check_dtype(dtype: str) -> None:
-    dtypes = active.limits().dtypes
+    dtypes = active.context().limits.dtypes
     if dtype != "auto" and dtype not in dtypes:
-        raise refuse(f"dtype={dtype!r} on {active.vendor().name}", f"Choose from: {', '.join(dtypes)}.")
+        raise refuse(
+            f"dtype={dtype!r} on {active.context().vendor.name}", f"Choose from: {', '.join(dtypes)}."
+        )
 
 
 def _fit_block_size(config: Any) -> None:
     wanted = getattr(config, "kernel_block_size", config.block_size)
-    size = active.limits().block_size(wanted)
+    size = active.context().limits.block_size(wanted)
     if size != wanted:
         level = logging.INFO if wanted == _DEFAULT_BLOCK_SIZE else logging.WARNING
         logger.log(level, "%s takes cache blocks of %d tokens, not %d", config.device_type, size, wanted)
@@ -111,7 +113,7 @@ def _fit_block_size(config: Any) -> None:
 
 
 def _fit_cache_share(config: Any) -> None:
-    device = active.device()
+    device = active.context().device
     budget = device.default_cache_bytes()
     if budget is not None and config.cache_max_entry_count == _DEFAULT_CACHE_SHARE:
         free, _ = device.memory()

@@ -47,7 +47,7 @@ def implementation(op: str) -> Callable[..., Any] | None:
 class Backend(DefaultOpsBackend):
     @staticmethod
     def get_name() -> str:
-        return active.vendor().name
+        return active.context().vendor.name
 
     @staticmethod
     def get_attention_metadata_cls() -> type:
@@ -66,8 +66,8 @@ class Backend(DefaultOpsBackend):
 
     @staticmethod
     def ccl_backend() -> str:
-        return active.vendor().collective_backend
+        return active.context().vendor.collective_backend
 
     @staticmethod
     def support_ray() -> bool:
-        return active.vendor().ray_resource is not None
+        return active.context().vendor.ray_resource is not None

@@ -18,7 +18,7 @@ _MODEST_REQUESTS = 256
 
 
 def set_defaults(args: Any) -> None:
-    limits, device = active.limits(), active.device()
+    limits, device = active.context().limits, active.context().device
     args.attention_backend = BACKEND
     args.sampling_backend = "pytorch"
     args.page_size = args.page_size or limits.block_size(_PAGE_SIZE)

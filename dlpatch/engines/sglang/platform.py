@@ -19,8 +19,8 @@ class KernelPlatform(SRTPlatform):
     _enum = PlatformEnum.OOT
 
     def __init__(self) -> None:
-        self.device_name = active.vendor().name
-        self.device_type = active.device().type
+        self.device_name = active.context().vendor.name
+        self.device_type = active.context().device.type
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
         options.set_defaults(server_args)
@@ -47,29 +47,29 @@ class KernelPlatform(SRTPlatform):
         return config_class(quantization)
 
     def get_torch_distributed_backend_str(self) -> str:
-        return active.vendor().collective_backend
+        return active.context().vendor.collective_backend
 
     def get_device(self, device_id: int | None = None) -> str:
-        bare = device_id is None or active.device().is_host
+        bare = device_id is None or active.context().device.is_host
         return self.device_type if bare else f"{self.device_type}:{device_id}"
 
     def get_group_coordinator_device(self, local_rank: int) -> torch.device:
         return torch.device(self.get_device(local_rank))
 
     def get_device_name(self, device_id: int = 0) -> str:
-        return active.device().name()
+        return active.context().device.name()
 
     def get_device_capability(self, device_id: int = 0) -> None:
         return None
 
     def get_device_total_memory(self, device_id: int = 0) -> int:
-        return active.device().memory()[1]
+        return active.context().device.memory()[1]
 
     def is_pin_memory_available(self, device: Any = None) -> bool:
-        return not active.device().is_host and str(device) != "cpu"
+        return not active.context().device.is_host and str(device) != "cpu"
 
     def get_torch_profiler_activity_str(self) -> str:
-        return "CPU" if active.device().is_host else "GPU"
+        return "CPU" if active.context().device.is_host else "GPU"
 
     def get_torch_profiler_activity(self) -> Any:
         return getattr(torch.profiler.ProfilerActivity, self.device_type.upper(), None) or (
@@ -77,10 +77,10 @@ class KernelPlatform(SRTPlatform):
         )
 
     def empty_cache(self) -> None:
-        active.device().empty_cache()
+        active.context().device.empty_cache()
 
     def synchronize(self) -> None:
-        active.device().synchronize()
+        active.context().device.synchronize()
 
 
 class PlatformBeforeDefaultPools(KernelPlatform):

@@ -89,7 +89,7 @@ def check_options(args: Any) -> None:
             value = getattr(args, name, None)
             if value and value not in (getattr(defaults, name), *_ACCEPTED_VALUES.get(name, ())):
                 refuse(feature, f"leave out {_flag(name)}")
-    limits, device = active.limits(), active.device()
+    limits, device = active.context().limits, active.context().device
     aliases = {"half": "float16", "float": "float32", "auto": limits.dtypes[0]}
     choices: dict[str, tuple[Any, tuple[Any, ...]]] = {
         "sampling_backend": (args.sampling_backend, _ACCEPTED_VALUES["sampling_backend"]),
@@ -101,7 +101,7 @@ def check_options(args: Any) -> None:
     for name, (value, accepted) in choices.items():
         if value not in accepted:
             takes = ", ".join(str(choice) for choice in accepted if choice is not None)
-            refuse(f"{_flag(name)} {value}", f"on {active.vendor().name} the choices are {takes}")
+            refuse(f"{_flag(name)} {value}", f"on {active.context().vendor.name} the choices are {takes}")
     if args.enable_mixed_chunk and _isolates_cached_prefills():
         refuse("--enable-mixed-chunk", "a prefill that reads the cache has to run alone here")
     if args.tp_size > device.count():

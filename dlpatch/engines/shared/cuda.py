@@ -35,7 +35,7 @@ class _Marker:
         return True
 
     def synchronize(self) -> None:
-        active.device().synchronize()
+        active.context().device.synchronize()
 
 
 class _Cuda:
@@ -51,17 +51,17 @@ class _Cuda:
         return nullcontext()
 
     def current_device(self) -> torch.device:
-        return active.device().torch_device
+        return active.context().device.torch_device
 
     def set_device(self, index: int) -> None:
-        if not active.device().is_host:
-            active.device().bind(index)
+        if not active.context().device.is_host:
+            active.context().device.bind(index)
 
     def synchronize(self, device: object = None) -> None:
-        active.device().synchronize()
+        active.context().device.synchronize()
 
     def empty_cache(self) -> None:
-        active.device().empty_cache()
+        active.context().device.empty_cache()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -101,9 +101,9 @@ class CudaMeansDevice(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if _is_cuda(kwargs.get("device")):
-            kwargs = {**kwargs, "device": active.device().torch_device}
+            kwargs = {**kwargs, "device": active.context().device.torch_device}
         elif func is torch.Tensor.cuda:
-            return args[0].to(active.device().torch_device)
+            return args[0].to(active.context().device.torch_device)
         elif func is torch.Tensor.to and len(args) > 1 and _is_cuda(args[1]):
-            args = (args[0], active.device().torch_device, *args[2:])
+            args = (args[0], active.context().device.torch_device, *args[2:])
         return func(*args, **kwargs)

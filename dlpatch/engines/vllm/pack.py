@@ -39,7 +39,7 @@ def adopt_early_platform(original: Callable[..., None], self: Any) -> None:
     reason="The plugins of another layer for the same device would patch vLLM for their own worker.",
 )
 def skip_rival_plugins(original: Callable[[str], dict[str, Any]], group: str) -> dict[str, Any]:
-    rivals = active.vendor().rivals.get("vllm", ())
+    rivals = active.context().vendor.rivals.get("vllm", ())
     plugins = original(group).items()
     return {name: load for name, load in plugins if load.__module__.partition(".")[0] not in rivals}
 
@@ -63,7 +63,7 @@ def quiet_optional_modules(original: Callable[[str], bool], module_name: str) ->
     remove_when="vLLM asks the platform.",
 )
 def empty_device_cache(original: Callable[[], None]) -> None:
-    active.device().empty_cache()
+    active.context().device.empty_cache()
 
 
 @pack.wrap(
@@ -112,14 +112,14 @@ def quantised_checkpoints(original: Callable[[Any, Any], Any], model_config: Any
 
 @pack.wrap(
     "vllm.model_executor.model_loader.utils:process_weights_after_loading",
-    enabled=lambda: active.limits().vision_head_size is not None,
+    enabled=lambda: active.context().limits.vision_head_size is not None,
     reason="The vendor's vision attention takes one head size. Disable this to keep the checkpoint's shapes.",
     remove_when="The kernels take any head size.",
 )
 def pad_vision_heads(original: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
     from dlpatch.engines.vllm.layers import vision
 
-    vision.pad_vision_heads(model, active.limits().vision_head_size or 128)
+    vision.pad_vision_heads(model, active.context().limits.vision_head_size or 128)
     original(model, *args, **kwargs)
 
 
@@ -146,7 +146,7 @@ pack.model(
 
 @pack.wrap(
     "vllm.v1.core.sched.scheduler:Scheduler.schedule",
-    enabled=lambda: active.limits().cached_prefill_runs_alone,
+    enabled=lambda: active.context().limits.cached_prefill_runs_alone,
     reason="Some attention kernels cannot batch a prefill that reads the cache.",
     remove_when="No supported kernel has that limit.",
 )

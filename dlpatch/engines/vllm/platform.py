@@ -15,9 +15,9 @@ from dlpatch.errors import UnsupportedError
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-_vendor = active.vendor()
+_vendor = active.context().vendor
 # Teaches torch the name of the device.
-active.device()
+active.context().device
 
 
 class DlpatchPlatform(Platform):
@@ -35,7 +35,7 @@ class DlpatchPlatform(Platform):
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
-        return [getattr(torch, name) for name in active.limits().dtypes]
+        return [getattr(torch, name) for name in active.context().limits.dtypes]
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
@@ -66,7 +66,7 @@ class DlpatchPlatform(Platform):
             return
         support.check_config(vllm_config)
         cache = vllm_config.cache_config
-        cache.block_size = active.limits().block_size(cache.block_size)
+        cache.block_size = active.context().limits.block_size(cache.block_size)
         # The runner has a step's tokens on the host when it returns, so there is nothing to overlap.
         vllm_config.scheduler_config.async_scheduling = False
         if vllm_config.parallel_config.worker_cls == "auto":

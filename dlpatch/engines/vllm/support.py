@@ -112,7 +112,7 @@ def check_request(prompt: Any, params: Any) -> None:
 
 
 def _check_limits(config: VllmConfig) -> None:
-    limits, cache = active.limits(), config.cache_config
+    limits, cache = active.context().limits, config.cache_config
     dtype = str(config.model_config.dtype).removeprefix("torch.")
     if dtype not in limits.dtypes:
         refuse(f"dtype {dtype}", f"Choose one of {', '.join(limits.dtypes)}.")
@@ -149,7 +149,7 @@ def _check_speculation(config: VllmConfig) -> None:
 def _check_parallelism(config: VllmConfig) -> None:
     parallel = config.parallel_config
     executors = (parallel.distributed_executor_backend, parallel.data_parallel_backend)
-    if "ray" in executors and not active.vendor().ray_resource:
+    if "ray" in executors and not active.context().vendor.ray_resource:
         refuse("the Ray executor, which needs an accelerator resource", "Use the default executor.")
     if parallel.data_parallel_backend == "ray":
         refuse("data parallelism over Ray")
@@ -168,7 +168,7 @@ def _check_parallelism(config: VllmConfig) -> None:
 
 
 def _sentence(feature: str) -> str:
-    return f"dlpatch on vendor {active.vendor().name} does not support {feature}."
+    return f"dlpatch on vendor {active.context().vendor.name} does not support {feature}."
 
 
 def _lookup(holder: Any, path: str) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor
 
+from dlpatch.env import logger
 from dlpatch.errors import DlpatchError
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.conformance import saved
@@ -19,8 +19,6 @@ from dlpatch.kernels.conformance.call import Call, copy_to, difference
 from dlpatch.kernels.contracts import CONTRACTS
 from dlpatch.kernels.graph import refuse_capture
 from dlpatch.kernels.op import Op
-
-logger = logging.getLogger("dlpatch")
 
 
 class Shadow:

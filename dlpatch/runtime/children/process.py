@@ -55,14 +55,14 @@ class Family:
         from dlpatch.packs import switches
 
         # A pack that imports its engine has not declared its patches yet.
-        if not any(map(is_importing, [*env.items("DLPATCH_PACKS"), *self._inherited_modules])):
+        if not any(map(is_importing, [*env.PACKS.items(), *self._inherited_modules])):
             self.heritage.patterns = switches.check_patterns(self.heritage.patterns)
 
     def choice(self) -> Choice:
         """The vendor of this process, chosen once. Raises `VendorError`."""
         from dlpatch.vendors import registry as vendors
 
-        variable = env.value("DLPATCH_VENDOR")
+        variable = env.VENDOR.value()
         has_changed = variable != self.heritage.vendor_variable and not self.vendor_is_fixed
         if self.heritage.vendor is None or has_changed:
             self.set_choice(vendors.choose())
@@ -78,13 +78,13 @@ class Family:
         except VendorError as error:
             patches = [patch for pack in registry.packs(engine) for patch in pack.patches]
             matters = engine in plugins.adapters() or any(patch.condition.vendors for patch in patches)
-            if matters or env.value("DLPATCH_VENDOR"):
+            if matters or env.VENDOR.value():
                 raise
             return vendors.Choice(vendors.NONE, False, str(error))
 
     def set_choice(self, choice: Choice | None) -> None:
         self.heritage.vendor = None if choice is None else (choice.name, choice.named, choice.why)
-        self.heritage.vendor_variable = env.value("DLPATCH_VENDOR")
+        self.heritage.vendor_variable = env.VENDOR.value()
 
     def bequest(self) -> Heritage:
         """The heritage of a child that is started now."""

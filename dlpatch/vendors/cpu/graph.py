@@ -6,7 +6,6 @@ between two native stretches.
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,13 +18,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dlpatch.env import logger
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.graph import CannotCapture, Graph
 from dlpatch.vendors.cpu import launch
 from dlpatch.vendors.cpu.moves import MOVES
 from dlpatch.vendors.cpu.pool import Pool
-
-logger = logging.getLogger("dlpatch")
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _REALLOCATIONS = {"resize_", "resize_as_", "set_"}

@@ -1,12 +1,13 @@
 """What the suite needs from an engine: `tests/engines/ENGINE_tests/driver.py` has `driver = ...`, a Driver.
 
-That module must import without its engine, since the tables in the docs are made from it.
+That module imports neither its engine nor dlpatch at its top.
 """
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
 from types import MappingProxyType
 
@@ -89,39 +90,10 @@ class Completion:
     prompt_logprobs: list[float] | None = None  # of each prompt token but the first
 
 
-@dataclass(frozen=True)
-class Refused:
-    """Asking for the feature gives an error that contains `message`. The suite checks that it does."""
-
-    message: str
-    why: str
-
-
-@dataclass(frozen=True)
-class Absent:
-    """The engine has no way to ask for the feature, on any device. The suite leaves it out."""
-
-    why: str
-
-
-@dataclass(frozen=True)
-class StartRefusal:
-    """Starting offline with `engine_arguments` fails with an error that contains `message`."""
-
-    feature: str
-    message: str
-    why: str
-    engine_arguments: dict = field(default_factory=dict)
-    model: str | Callable[[], str] = "llama"  # a name for `checkpoint`, or a function that makes one
-
-
 class Driver(ABC):
-    # Every name in `features.FEATURES` and `features.FAMILIES` works unless it is listed here.
-    # Where a gap is narrower, its key starts with "offline:", "server:", "chat:", "completions:" or a family.
-    gaps: Mapping[str, Refused | Absent] = MappingProxyType({})
-    start_refusals: Sequence[StartRefusal] = ()
-    # For the docs: what else works, and the test in the engine's own folder that shows it ("file::test").
-    own_features: Mapping[str, str] = MappingProxyType({})
+    engine: str
+    # What an older release lacks beyond the engine's support table: by the table's key, the reason.
+    absent_in_this_release: Mapping[str, str] = MappingProxyType({})
     # Fields of a request body that differ from the names in Sampling.
     server_spelling: Mapping[str, str] = MappingProxyType({})
     least_cache_blocks = 1  # the engine does not start with fewer
@@ -185,10 +157,30 @@ class Driver(ABC):
             )
         return answer.choices[0].logprobs.token_logprobs[1 : answer.usage.prompt_tokens]
 
-    def gap(self, feature: str, interface: str = "") -> Refused | Absent | None:
-        scopes = [interface, "server"] if interface in ("chat", "completions") else [interface]
-        keys = [*(f"{scope}:{feature}" for scope in scopes), feature]
-        return next((self.gaps[key] for key in keys if key in self.gaps), None)
+    @cached_property
+    def support(self):
+        """The engine's support table. It is loaded late, because a child chooses when to import dlpatch."""
+        from dlpatch.engines.shared.support import Absent, Support
+
+        table = importlib.import_module(f"dlpatch.engines.{self.engine}.support").SUPPORT
+        absent = {
+            key: Absent(why, title=table.title(key.rpartition(":")[2]))
+            for key, why in self.absent_in_this_release.items()
+        }
+        return Support(table.engine, table.rows | absent)
+
+    def gap(self, feature: str, scope: str = ""):
+        """The row that says why the feature does not work in an interface or a family, if it does not."""
+        from dlpatch.engines.shared.support import Works
+
+        # The suite has checkpoints that are no family of their own.
+        row = self.support.row(feature, scope) if feature in self.support.rows else None
+        return None if isinstance(row, Works) else row
+
+    def is_absent(self, feature: str, scope: str = "") -> bool:
+        from dlpatch.engines.shared.support import Absent
+
+        return isinstance(self.gap(feature, scope), Absent)
 
 
 def load_driver(engine: str) -> Driver:

@@ -2,8 +2,8 @@
 
 import pytest
 
+from dlpatch.engines.shared.features import VISION
 from tests.engines.harness.checks import reference, situations
-from tests.engines.harness.features import VISION
 from tests.engines.harness.models import architectures, checkpoint, custom_checkpoint
 from tests.engines.harness.protocol import Options
 from tests.engines.harness.text import random_prompt

@@ -101,7 +101,7 @@ def default_cache_size(scheduler):
     unsized = SimpleNamespace(max_total_tokens=None, mem_fraction_static=None)
     with (
         mock.patch.object(runtime_context, "get_server_args", lambda: unsized),
-        mock.patch.object(active.device(), "default_cache_bytes", lambda: 12345),
+        mock.patch.object(active.context().device, "default_cache_bytes", lambda: 12345),
     ):
         assert _runner(scheduler).kv_cache_configurator._profile_available_bytes(1) == 12345
 
@@ -112,7 +112,10 @@ def bind_rank(scheduler):
     from dlpatch.engines.shared import active
 
     # The groups exist already, which SGLang notices only after the rank is bound.
-    with mock.patch.object(active.device(), "bind") as bind, pytest.raises(RuntimeError, match="twice"):
+    with (
+        mock.patch.object(active.context().device, "bind") as bind,
+        pytest.raises(RuntimeError, match="twice"),
+    ):
         bootstrap.init_parallel_runtime(server_args=scheduler.server_args, device="cpu", dist_port=0)
     bind.assert_called_once_with(0, 1)
 
@@ -128,7 +131,7 @@ def group_device(scheduler):
 
     from dlpatch.engines.shared import active
 
-    with mock.patch.object(type(active.device()), "torch_device", torch.device("meta")):
+    with mock.patch.object(type(active.context().device), "torch_device", torch.device("meta")):
         group = parallel_state.init_world_group([0], 0, "gloo")
     group.destroy()
     assert group.device.type == "meta"

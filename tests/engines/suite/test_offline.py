@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import pytest
 
+from dlpatch.engines.shared.features import DENSE, LATENT, MIXTURES, SAMPLING
 from tests.engines.harness import text
 from tests.engines.harness.checks import compare, fused_ops, sampling, situations
-from tests.engines.harness.features import DENSE, LATENT, MIXTURES, SAMPLING
 
 
 class Start(NamedTuple):

@@ -2,8 +2,8 @@
 
 import pytest
 
+from dlpatch.engines.shared.features import QUANTISED
 from tests.engines.harness.checks import compare, fused_ops, situations
-from tests.engines.harness.features import QUANTISED
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.text import random_prompt
 

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
+from dlpatch.engines.shared.features import SAMPLING
 from tests.engines.harness.checks import compare, sampling
-from tests.engines.harness.features import SAMPLING
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.protocol import Options, Sampling
 from tests.engines.harness.running import load

@@ -6,9 +6,9 @@ import io
 import numpy as np
 import pytest
 
+from dlpatch.engines.shared.features import VISION
 from tests.engines.harness import text
 from tests.engines.harness.checks import compare, fused_ops
-from tests.engines.harness.features import VISION
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.models.tokenizer import SPECIAL_IDS
 from tests.engines.harness.protocol import Options, Sampling

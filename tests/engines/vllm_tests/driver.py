@@ -54,7 +54,7 @@ class VllmDriver(Driver):
 
         from dlpatch.engines.shared import active
 
-        block_size = active.limits().block_size(16)
+        block_size = active.context().limits.block_size(16)
         sized = {"block_size": block_size} if options.cache_tokens else {}
         return LLM(options.model, **arguments(options, block_size) | sized | options.engine_arguments)
 

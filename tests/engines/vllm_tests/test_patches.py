@@ -106,7 +106,7 @@ def test_a_rival_layers_plugins_are_not_run(target, tmp_path):
     script = """
         import dlpatch, vllm.plugins
         from dlpatch.vendors import active
-        type(active.vendor()).rivals = {"vllm": ("rival",)}
+        type(active.context().vendor).rivals = {"vllm": ("rival",)}
         vllm.plugins.load_general_plugins()
         print("loaded")
     """

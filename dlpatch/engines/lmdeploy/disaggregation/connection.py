@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import json
-import logging
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -20,11 +19,11 @@ from lmdeploy.pytorch.disagg.conn import protocol
 from dlpatch.engines.lmdeploy.disaggregation.transport import Blocks, CacheServer, Peer, TransferError, pull
 from dlpatch.engines.lmdeploy.support import refuse
 from dlpatch.engines.shared import active
+from dlpatch.env import logger
 from dlpatch.errors import ConfigurationError
 
 __all__ = ["AwaitedTcpConnection", "TcpConnection"]
 
-logger = logging.getLogger("dlpatch")
 
 #: Seconds for which a prefill's cache is held when nobody fetches or frees it.
 HOLD_SECONDS = 60.0
@@ -61,7 +60,7 @@ class TcpConnection:
         return Blocks(part for layer in layers for c in layer for part in getattr(c, "latent_parts", [c]))
 
     def _layout(self) -> list[str]:
-        return [active.limits().cache_layout, *self._cache.layout()]
+        return [active.context().limits.cache_layout, *self._cache.layout()]
 
     def p2p_initialize(self, init_request: Any) -> Any:
         if init_request.protocol.name != "TCP":

@@ -8,7 +8,6 @@ they were held until the end.
 from __future__ import annotations
 
 import hmac
-import logging
 import os
 import secrets
 import socket
@@ -24,9 +23,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dlpatch.env import logger
+
 __all__ = ["Blocks", "CacheServer", "Holder", "Peer", "TransferError", "pull"]
 
-logger = logging.getLogger("dlpatch")
 
 #: Seconds without progress after which a transfer fails.
 TIMEOUT = 20.0

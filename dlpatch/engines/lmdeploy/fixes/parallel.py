@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import multiprocessing
 import os
 import signal
@@ -15,8 +14,7 @@ from typing import Any
 
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.shared import active
-
-logger = logging.getLogger("dlpatch")
+from dlpatch.env import logger
 
 _EXECUTOR = "lmdeploy.pytorch.engine.executor.mp_executor"
 _ENGINE_PROCESS = "lmdeploy.pytorch.engine.mp_engine.zmq_engine:ZMQMPEngine._mp_proc"
@@ -107,7 +105,7 @@ def stop_with_lost_engine(original: Callable[..., None], self: Any, *args: Any, 
     remove_when=_DEPRECATED,
 )
 def start_rank(original: Callable[..., None], self: Any, rank: int, *args: Any, **kwargs: Any) -> None:
-    active.device().bind(rank, self.world_size)
+    active.context().device.bind(rank, self.world_size)
     _exit_with_parent()
     original(self, rank, *args, **kwargs)
 

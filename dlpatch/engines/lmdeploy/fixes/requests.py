@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from http import HTTPStatus
@@ -16,8 +15,7 @@ from dlpatch.engines.lmdeploy.serving.requests import (
     ignored_field,
     invalid_tokens,
 )
-
-logger = logging.getLogger("dlpatch")
+from dlpatch.env import logger
 
 _BAD_TOKENS = "An empty prompt, or a token id outside the vocabulary, ends the engine's loop."
 _LOCAL = "Its result is a local function, which cannot be sent to the engine's process (error 500)."

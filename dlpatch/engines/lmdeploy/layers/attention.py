@@ -94,7 +94,9 @@ class PagedAttention(AttentionImpl):
             sliding_window=self.sliding_window,
             soft_cap=self.logit_softcapping,
         )
-        return active.build(paged.CacheWrite, stored), active.build(attention.PagedAttention, spec)
+        return active.context().build(paged.CacheWrite, stored), active.context().build(
+            attention.PagedAttention, spec
+        )
 
     def _run(self, write: Any, attend: Any, query: Tensor, *stored: Any) -> Tensor:
         write(*stored)
@@ -109,7 +111,9 @@ class LatentAttention(PagedAttention):
         latent, rope = self.v_head_size, self.head_size - self.v_head_size
         stored = paged.LatentCacheSpec(dtype=dtype, latent_dim=latent, rope_dim=rope)
         spec = attention.LatentAttentionSpec(**vars(stored), heads=self.num_heads, scale=self.scale)
-        return active.build(paged.LatentCacheWrite, stored), active.build(attention.LatentAttention, spec)
+        return active.context().build(paged.LatentCacheWrite, stored), active.context().build(
+            attention.LatentAttention, spec
+        )
 
     def _run(self, write: Any, attend: Any, query: Tensor, *stored: Any) -> Tensor:
         key, _, joined, _, batch = stored
@@ -147,7 +151,7 @@ class VisionAttention(FlashAttentionImpl):
         )
         scale = scale or head_dim**-0.5
         self._kernel = cache(
-            lambda dtype, size: active.build(
+            lambda dtype, size: active.context().build(
                 attention.VisionAttention,
                 attention.VisionAttentionSpec(dtype=dtype, heads=num_heads, head_dim=size, scale=scale),
             )

@@ -19,7 +19,9 @@ __all__ = ["GeluAndMul", "RmsNorm", "Rotary", "SiluAndMul"]
 class RmsNorm(RMSNormImpl):
     def __init__(self, hidden_size: int, eps: float = 1e-6, quant_dtype: torch.dtype | None = None) -> None:
         self._kernel = cache(
-            lambda op, dtype: active.build(op, norm.NormSpec(dtype=dtype, size=hidden_size, eps=eps))
+            lambda op, dtype: active.context().build(
+                op, norm.NormSpec(dtype=dtype, size=hidden_size, eps=eps)
+            )
         )
 
     def forward(self, x: Tensor, weight: Tensor, residual: Tensor | None = None) -> object:
@@ -31,7 +33,7 @@ class RmsNorm(RMSNormImpl):
 class _Gated:
     def __init__(self, name: activation.Activation) -> None:
         self._kernel = cache(
-            lambda dtype, size: active.build(
+            lambda dtype, size: active.context().build(
                 activation.GatedActivation, activation.ActivationSpec(dtype=dtype, size=size, activation=name)
             )
         )
@@ -53,7 +55,7 @@ class GeluAndMul(_Gated, GeluAndMulImpl):
 class Rotary(ApplyRotaryEmbImpl):
     def __init__(self) -> None:
         self._kernel = cache(
-            lambda dtype, head_dim, rotary_dim, interleaved: active.build(
+            lambda dtype, head_dim, rotary_dim, interleaved: active.context().build(
                 rotary.Rotary,
                 rotary.RotarySpec(
                     dtype=dtype, head_dim=head_dim, rotary_dim=rotary_dim, interleaved=interleaved

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dlpatch.engines.lmdeploy.support import lacking
 from dlpatch.engines.shared import active
-from dlpatch.engines.shared.quantised import unpack_awq
+from dlpatch.engines.shared.layers.quantised import unpack_awq
 from dlpatch.kernels.ops import linear
 
 __all__ = ["AwqLinear", "Linear", "W8A8Linear"]
@@ -31,7 +31,7 @@ class Linear(LinearImpl):
     ) -> None:
         # By the weight, which may since have been tied to another or padded.
         self._kernel = cache(
-            lambda dtype, shape: active.build(
+            lambda dtype, shape: active.context().build(
                 linear.Linear, linear.LinearSpec(dtype=dtype, out_features=shape[0], in_features=shape[1])
             )
         )
@@ -61,7 +61,7 @@ class W8A8Linear(LinearW8A8Impl):
         if quant_dtype not in (None, torch.int8):
             raise lacking(f"an FP8 linear op ({quant_dtype})")
         spec = linear.LinearSpec(dtype=dtype, in_features=in_features, out_features=out_features)
-        self._kernel = active.build(linear.W8A8Linear, spec)
+        self._kernel = active.context().build(linear.W8A8Linear, spec)
 
     def update_weights(self, weight: Tensor, scale: Tensor, bias: Tensor | None = None) -> tuple[Any, ...]:
         self._packed = self._kernel.prepare(weight.data, scale.data.flatten())
@@ -95,7 +95,7 @@ class AwqLinear(LinearW4A16Impl):
             out_features=out_features,
             group_size=group_size,
         )
-        self._kernel = active.build(linear.W4A16Linear, spec)
+        self._kernel = active.context().build(linear.W4A16Linear, spec)
 
     def update_weights(
         self, qweight: Tensor, scales: Tensor, qzeros: Tensor, bias: Tensor | None = None

@@ -21,7 +21,7 @@ class Router:
 
     def __init__(self, **routing: Any) -> None:
         self._kernel = cache(
-            lambda dtype, experts: active.build(
+            lambda dtype, experts: active.context().build(
                 moe.MoeRouting, moe.RoutingSpec(dtype=dtype, experts=experts, **routing)
             )
         )
@@ -69,7 +69,7 @@ class Experts(FusedMoEImpl):
     def __init__(self, top_k: int, num_experts: int, renormalize: bool = False, **parallelism: Any) -> None:
         self._renormalize = renormalize
         self._kernel = cache(
-            lambda dtype, hidden, inner: active.build(
+            lambda dtype, hidden, inner: active.context().build(
                 moe.Experts,
                 moe.ExpertsSpec(
                     dtype=dtype, experts=num_experts, hidden_size=hidden, intermediate_size=inner

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dlpatch.engines.lmdeploy.layers.elementwise import Rotary
 from dlpatch.engines.lmdeploy.layers.linear import Linear
-from dlpatch.engines.shared.vision_heads import pad_angles, pad_heads
+from dlpatch.engines.shared.layers.vision_heads import pad_angles, pad_heads
 
 __all__ = ["pad_towers"]
 

@@ -77,5 +77,5 @@ def fast_greedy_sampling(original: Callable[[Any, Any], Any], self: Any, logits:
 )
 def release_loading_threads(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     engine = original(*args, **kwargs)
-    active.device().release_threads()
+    active.context().device.release_threads()
     return engine

@@ -36,7 +36,7 @@ def inputs_to_device(val: Any, non_blocking: bool = False) -> Any:
     # Always blocking: events count as done at once, and the engine then frees the host's copy.
     if val is None:
         return None
-    device = active.device().torch_device
+    device = active.context().device.torch_device
     return val.to_device(device) if hasattr(val, "to_device") else val.to(device)
 
 
@@ -46,7 +46,7 @@ def inputs_to_device(val: Any, non_blocking: bool = False) -> Any:
     remove_when=_NEUTRAL,
 )
 def device_memory(device_id: int | None = None) -> tuple[int, int]:
-    return active.device().memory()
+    return active.context().device.memory()
 
 
 @pack.wrap(
@@ -57,7 +57,7 @@ def device_memory(device_id: int | None = None) -> tuple[int, int]:
 def weights_on_device(original: Callable[[Any], None], self: Any) -> None:
     from dlpatch.engines.shared.cuda import CudaMeansDevice
 
-    device = active.device()
+    device = active.context().device
     if device.is_host and self.dist_config.world_size == 1:
         device.bind(0)
     self.device = device.torch_device

@@ -83,7 +83,7 @@ def float32_images(original: Callable[[Any, Any], Any], hf_config: Any, backend_
     remove_when="lmdeploy checks the AWQ variant.",
 )
 def refuse_awq_variants(original: Callable[[Any], None], self: Any) -> None:
-    from dlpatch.engines.shared.quantised import awq_lacks
+    from dlpatch.engines.shared.layers.quantised import awq_lacks
 
     quantisation = getattr(self.model_config.hf_config, "quantization_config", None) or {}
     if quantisation.get("quant_method") == "awq" and (op := awq_lacks({"bits": 4} | quantisation)):
@@ -93,7 +93,7 @@ def refuse_awq_variants(original: Callable[[Any], None], self: Any) -> None:
 
 @pack.wrap(
     _BUILD_MODEL,
-    enabled=lambda: active.limits().vision_head_size is not None,
+    enabled=lambda: active.context().limits.vision_head_size is not None,
     reason="The vendor's vision attention takes one head size. Off, the weights keep their shapes.",
     remove_when="The kernels take heads of 80.",
 )
@@ -102,4 +102,4 @@ def pad_vision_heads(original: Callable[[Any], None], self: Any) -> None:
 
     original(self)
     with self.all_context():
-        pad_towers(self.patched_model, active.limits().vision_head_size or 128)
+        pad_towers(self.patched_model, active.context().limits.vision_head_size or 128)

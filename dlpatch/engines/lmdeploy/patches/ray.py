@@ -40,7 +40,7 @@ def order_ray_workers(original: Callable[[Any, str], None], self: Any, device_st
 def bind_ray_worker(original: Callable[..., None], self: Any, rank: int, *args: Any, **kwargs: Any) -> None:
     import ray
 
-    device = active.device()
+    device = active.context().device
     assigned = ray.get_runtime_context().get_accelerator_ids().get(ray_resource()) or [rank]
     device.bind(int(assigned[0] if str(assigned[0]).isdigit() else rank) % device.count())
     original(self, rank, *args, **kwargs)

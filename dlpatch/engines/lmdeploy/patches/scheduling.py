@@ -15,7 +15,7 @@ _CAPACITY_CHECKS = ("try_make_capacity_for", "evict_for_seq")
 
 @pack.wrap(
     "lmdeploy.pytorch.paging.scheduler:Scheduler.schedule",
-    enabled=lambda: active.limits().cached_prefill_runs_alone,
+    enabled=lambda: active.context().limits.cached_prefill_runs_alone,
     reason="Some attention kernels cannot batch a prefill that reads the cache.",
     remove_when="lmdeploy lets a backend restrict which prefills share a batch.",
 )

@@ -79,7 +79,7 @@ def _with_choice(option: Action, choice: str) -> Action:
     remove_when=_OPEN_DEVICE_LIST,
 )
 def offer_vendor(original: Callable[..., Action], *args: Any, **kwargs: Any) -> Action:
-    return _with_choice(original(*args, **kwargs), active.vendor().name)
+    return _with_choice(original(*args, **kwargs), active.context().vendor.name)
 
 
 @pack.wrap("lmdeploy.cli.utils:ArgumentHelper.dtype", reason="--dtype has no float32.", remove_when=_FLOAT32)
@@ -105,7 +105,7 @@ def default_batch_size(original: Callable[[str], int], device_type: str) -> int:
     remove_when=_OPEN_DEVICE_LIST,
 )
 def bfloat16_from_limits(device_type: str = DEFAULT_DEVICE) -> bool:
-    return "bfloat16" in active.limits().dtypes
+    return "bfloat16" in active.context().limits.dtypes
 
 
 @pack.replace(
@@ -114,7 +114,7 @@ def bfloat16_from_limits(device_type: str = DEFAULT_DEVICE) -> bool:
     remove_when=_OPEN_DEVICE_LIST,
 )
 def leave_dlinfer_out(device_type: str) -> None:
-    active.device()
+    active.context().device
 
 
 @pack.wrap(
@@ -123,5 +123,5 @@ def leave_dlinfer_out(device_type: str) -> None:
     remove_when="The check runs on the configured device.",
 )
 def check_vendor_device(original: Callable[[Any], None], self: Any) -> None:
-    self.device = active.device().torch_device
+    self.device = active.context().device.torch_device
     original(self)

@@ -49,7 +49,7 @@ class DecodeRunner(GraphRunner):
         return [1]
 
     def _can_use_graphs(self, output: object) -> bool:
-        if self.backend_config.eager_mode or not active.limits().captures_graphs:
+        if self.backend_config.eager_mode or not active.context().limits.captures_graphs:
             return False
         if not isinstance(output, Tensor):
             fallbacks.record(fallbacks.GRAPH, "the model returns more than its hidden states")
@@ -58,7 +58,7 @@ class DecodeRunner(GraphRunner):
     def _decode(self, inputs: dict[str, Any]) -> Tensor:
         if self._graphs is None:
             blocks, block_size = inputs["past_key_values"][0][0].shape[:2]
-            self._graphs = active.decode_graphs(
+            self._graphs = active.context().decode_graphs(
                 self._forward,
                 max_batch=self.cache_config.max_batches,
                 max_blocks=blocks,

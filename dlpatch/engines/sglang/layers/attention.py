@@ -25,7 +25,7 @@ class _Paged:
         self.query_shape = (layer.tp_q_head_num, head_dim)
         pools = runner.token_to_kv_pool.get_kv_buffer(layer.layer_id)
         self.keys, self.values = (pool.view(-1, runner.page_size, kv_heads, head_dim) for pool in pools)
-        self.write = active.build(
+        self.write = active.context().build(
             ops.CacheWrite, ops.CacheSpec(dtype=runner.dtype, kv_heads=kv_heads, head_dim=head_dim)
         )
         spec = ops.AttentionSpec(
@@ -37,7 +37,7 @@ class _Paged:
             sliding_window=window,
             soft_cap=layer.logit_cap or None,
         )
-        self.attend = active.build(ops.PagedAttention, spec)
+        self.attend = active.context().build(ops.PagedAttention, spec)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
         self.write(key, value, self.keys, self.values, batch)
@@ -56,7 +56,7 @@ class _Latent:
         self.latents, self.ropes = (
             part.view(-1, runner.page_size, 1, size) for part, size in zip(parts, self.sizes, strict=True)
         )
-        self.write = active.build(
+        self.write = active.context().build(
             ops.LatentCacheWrite,
             ops.LatentCacheSpec(dtype=runner.dtype, latent_dim=latent_dim, rope_dim=rope_dim),
         )
@@ -67,7 +67,7 @@ class _Latent:
             latent_dim=latent_dim,
             rope_dim=rope_dim,
         )
-        self.attend = active.build(ops.LatentAttention, spec)
+        self.attend = active.context().build(ops.LatentAttention, spec)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
         latent, rope = key[:, 0].split_with_sizes(self.sizes, -1)

@@ -32,7 +32,7 @@ class _KernelProduct:
         super().__init__()
         outputs, inputs = weight.shape
         spec = ops.LinearSpec(dtype=weight.dtype, in_features=inputs, out_features=outputs)
-        self._linear = active.build(ops.Linear, spec)
+        self._linear = active.context().build(ops.Linear, spec)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return self._linear(x, layer.weight, bias)
@@ -51,7 +51,7 @@ def _norm(layer: Any, dtype: torch.dtype) -> Forward | None:
     if unusual or not layer.has_weight or layer.weight.dtype != dtype:
         return None
     spec = ops.NormSpec(dtype=dtype, size=layer.hidden_size, eps=layer.variance_epsilon)
-    norm, add_norm = active.build(ops.RmsNorm, spec), active.build(ops.AddRmsNorm, spec)
+    norm, add_norm = active.context().build(ops.RmsNorm, spec), active.context().build(ops.AddRmsNorm, spec)
 
     def forward(
         x: Tensor, residual: Tensor | None = None, post_residual_addition: Tensor | None = None, **_: Any
@@ -76,7 +76,7 @@ def _rotary(layer: Any, dtype: torch.dtype) -> Forward | None:
         rotary_dim=layer.rotary_dim,
         interleaved=not layer.is_neox_style,
     )
-    rotate = active.build(ops.Rotary, spec)
+    rotate = active.context().build(ops.Rotary, spec)
 
     def forward(
         positions: Tensor, query: Tensor, key: Tensor, offsets: Tensor | None = None, **_: Any
@@ -103,7 +103,9 @@ def _activation(layer: Any, parent: Any, dtype: torch.dtype) -> Forward | None:
     kind: Activation = "silu"
     if isinstance(layer, GeluAndMul):
         kind = "gelu_tanh" if layer.approximate == "tanh" else "gelu"
-    return active.build(ops.GatedActivation, ops.ActivationSpec(dtype=dtype, size=size, activation=kind))
+    return active.context().build(
+        ops.GatedActivation, ops.ActivationSpec(dtype=dtype, size=size, activation=kind)
+    )
 
 
 def _kernel_forward(layer: Any, parent: Any, dtype: torch.dtype, experts: int | None) -> Forward | None:

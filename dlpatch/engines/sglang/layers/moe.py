@@ -40,7 +40,7 @@ def routing(config: Any, dtype: torch.dtype, experts: int | None) -> Callable[..
         top_groups=(grouped and config.topk_group) or 1,
         biased=biased,
     )
-    route = active.build(ops.MoeRouting, spec)
+    route = active.context().build(ops.MoeRouting, spec)
 
     def forward(hidden_states: Tensor, router_logits: Tensor, **_: Any) -> Any:
         weights, ids = route(router_logits, config.correction_bias.float() if biased else None)
@@ -66,7 +66,7 @@ def experts(layer: Any, dtype: torch.dtype) -> Callable[..., Any]:
         intermediate_size=intermediate_size,
         activation=config.activation,
     )
-    mix = active.build(ops.Experts, spec)
+    mix = active.context().build(ops.Experts, spec)
 
     def forward(layer: Any, dispatch_output: Any) -> Any:
         chosen = dispatch_output.topk_output

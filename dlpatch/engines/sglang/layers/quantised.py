@@ -13,7 +13,8 @@ from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from torch import Tensor
 
 from dlpatch.engines.sglang.support import refuse
-from dlpatch.engines.shared import active, quantised
+from dlpatch.engines.shared import active
+from dlpatch.engines.shared.layers import quantised
 from dlpatch.kernels import contracts as ops
 
 # A checkpoint names a fused layer by its parts, which are all stored alike.
@@ -75,7 +76,7 @@ class _W8A8Method(_Method):
         for name in ("weight_scale", "weight_offset")[: 1 + self._stores_offsets]:
             self._expect(layer, name, torch.empty(outputs, 1, dtype=torch.float32), **by_row)
         spec = ops.LinearSpec(dtype=params_dtype, in_features=inputs, out_features=outputs)
-        self._kernel = active.build(ops.W8A8Linear, spec)
+        self._kernel = active.context().build(ops.W8A8Linear, spec)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         weight, scale, *offsets = self._take(layer)
@@ -113,7 +114,7 @@ class _AwqMethod(_Method):
         spec = ops.W4A16Spec(
             dtype=params_dtype, in_features=inputs, out_features=outputs, group_size=group_size
         )
-        self._kernel = active.build(ops.W4A16Linear, spec)
+        self._kernel = active.context().build(ops.W4A16Linear, spec)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self._packed = self._kernel.prepare(*quantised.unpack_awq(*self._take(layer)))
@@ -152,7 +153,7 @@ class _Config(QuantizationConfig):
         return self.name
 
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
-        return [getattr(torch, name) for name in active.limits().dtypes]
+        return [getattr(torch, name) for name in active.context().limits.dtypes]
 
     @classmethod
     def get_min_capability(cls) -> int:

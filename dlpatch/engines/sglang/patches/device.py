@@ -43,8 +43,8 @@ def free_gigabytes(
     device: str, gpu_id: int, distributed: bool = False, empty_cache: bool = True, cpu_group: Any = None
 ) -> float:
     if empty_cache:
-        active.device().empty_cache()
-    free = active.device().memory()[0]
+        active.context().device.empty_cache()
+    free = active.context().device.memory()[0]
     return (_least_across(cpu_group, free) if distributed else free) / 2**30
 
 
@@ -65,7 +65,7 @@ def default_cache_size(original: Original, self: Any, *args: Any, **kwargs: Any)
     from sglang.srt.runtime_context import get_server_args
 
     available: int = original(self, *args, **kwargs)
-    given, default = get_server_args(), active.device().default_cache_bytes()
+    given, default = get_server_args(), active.context().device.default_cache_bytes()
     if default is None or given.max_total_tokens or given.mem_fraction_static:
         return available
     return _least_across(get_world_group().cpu_group, min(available, default))
@@ -78,7 +78,7 @@ def default_cache_size(original: Original, self: Any, *args: Any, **kwargs: Any)
 def bind_rank(original: Original, **kwargs: Any) -> None:
     from sglang.srt.runtime_context import get_device, get_parallel
 
-    active.device().bind(get_device().gpu_id, get_parallel().tp_size)
+    active.context().device.bind(get_device().gpu_id, get_parallel().tp_size)
     original(**kwargs)
 
 
@@ -97,7 +97,7 @@ def no_numa_binding(*, numa_index: int, world_size: int) -> None:
 )
 def group_device(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
-    self.device, self.device_module = active.device().torch_device, active.device().api
+    self.device, self.device_module = active.context().device.torch_device, active.context().device.api
 
 
 @pack.replace(

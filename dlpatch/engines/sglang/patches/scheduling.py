@@ -9,7 +9,7 @@ from dlpatch.engines.shared import active
 
 
 def _vendor_needs_it() -> bool:
-    return active.limits().cached_prefill_runs_alone
+    return active.context().limits.cached_prefill_runs_alone
 
 
 def _cached_tokens(request: Any) -> int:

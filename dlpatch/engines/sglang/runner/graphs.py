@@ -16,7 +16,7 @@ class DecodeGraphRunner:
     def __init__(self, runner: Any) -> None:
         self._runner = runner
         self._step: Any = None
-        self._graphs = active.decode_graphs(
+        self._graphs = active.context().decode_graphs(
             self._forward,
             max_batch=runner.max_running_requests,
             max_blocks=-(-runner.model_config.context_len // runner.page_size),

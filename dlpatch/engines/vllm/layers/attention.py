@@ -82,7 +82,7 @@ def bind_attention(layer: Any, dtype: torch.dtype) -> None:
     heads, kv_heads, size = impl.num_heads, impl.num_kv_heads, impl.head_size
     if layer.head_size_v != size:
         refuse_op("attention whose values and keys differ in size", layer.layer_name)
-    write = active.build(CacheWrite, CacheSpec(dtype=dtype, kv_heads=kv_heads, head_dim=size))
+    write = active.context().build(CacheWrite, CacheSpec(dtype=dtype, kv_heads=kv_heads, head_dim=size))
     spec = AttentionSpec(
         dtype=dtype,
         heads=heads,
@@ -92,7 +92,7 @@ def bind_attention(layer: Any, dtype: torch.dtype) -> None:
         sliding_window=impl.sliding_window,
         soft_cap=impl.soft_cap,
     )
-    attend = active.build(PagedAttention, spec)
+    attend = active.context().build(PagedAttention, spec)
 
     def forward(query: Tensor, key: Tensor, value: Tensor, output_shape: Any = None) -> Tensor:
         batch = get_forward_context().attn_metadata
@@ -113,7 +113,7 @@ def layers_with_cache(config: VllmConfig) -> dict[str, Any]:
 
 def allocate_caches(config: VllmConfig, blocks: int, device: torch.device) -> None:
     # Kernels read only slots that were written, and the host commits untouched memory to nobody.
-    allocate = torch.empty if active.device().is_host else torch.zeros
+    allocate = torch.empty if active.context().device.is_host else torch.zeros
     shape, dtype = (blocks, config.cache_config.block_size), config.model_config.dtype
     for layer in layers_with_cache(config).values():
         layer.kv_cache = tuple(allocate(*shape, *row, dtype=dtype, device=device) for row in layer.cache_rows)

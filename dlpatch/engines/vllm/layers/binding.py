@@ -66,7 +66,7 @@ def _bind_linear(layer: Any, dtype: torch.dtype) -> None:
         return
     outputs, inputs = layer.weight.shape
     spec = LinearSpec(dtype=layer.weight.dtype, in_features=inputs, out_features=outputs)
-    linear = active.build(Linear, spec)
+    linear = active.context().build(Linear, spec)
 
     def apply(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return linear(x, layer.weight, bias)
@@ -80,7 +80,7 @@ def _bind_norm(layer: Any, dtype: torch.dtype) -> None:
     if overridden or layer.variance_size_override or not layer.has_weight or layer.weight.dtype != dtype:
         return
     spec = NormSpec(dtype=dtype, size=layer.hidden_size, eps=layer.variance_epsilon)
-    norm, add_norm = active.build(RmsNorm, spec), active.build(AddRmsNorm, spec)
+    norm, add_norm = active.context().build(RmsNorm, spec), active.context().build(AddRmsNorm, spec)
 
     def forward(x: Tensor, residual: Tensor | None = None) -> Any:
         if x.dtype != dtype:
@@ -106,7 +106,7 @@ def _bind_activation(layer: Any, dtype: torch.dtype) -> None:
         width = x.shape[-1] // 2
         if width not in by_width:
             spec = ActivationSpec(dtype=dtype, size=width, activation=activation)
-            by_width[width] = active.build(GatedActivation, spec)
+            by_width[width] = active.context().build(GatedActivation, spec)
         return by_width[width](x)
 
     layer.forward = forward

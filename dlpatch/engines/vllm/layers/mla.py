@@ -17,11 +17,13 @@ def bind_latent_attention(layer: Any, dtype: torch.dtype) -> None:
     if layer.impl.sliding_window:
         refuse_op("latent attention with a sliding window", layer.layer_name)
     latent, rope, plain = layer.kv_lora_rank, layer.qk_rope_head_dim, layer.qk_nope_head_dim
-    write = active.build(LatentCacheWrite, LatentCacheSpec(dtype=dtype, latent_dim=latent, rope_dim=rope))
+    write = active.context().build(
+        LatentCacheWrite, LatentCacheSpec(dtype=dtype, latent_dim=latent, rope_dim=rope)
+    )
     spec = LatentAttentionSpec(
         dtype=dtype, heads=layer.num_heads, scale=layer.scale, latent_dim=latent, rope_dim=rope
     )
-    attend = active.build(LatentAttention, spec)
+    attend = active.context().build(LatentAttention, spec)
 
     def forward(query: Tensor, new_latent: Tensor, new_rope: Tensor, **unused: Any) -> Tensor:
         batch = get_forward_context().attn_metadata

@@ -62,7 +62,7 @@ def _bind_router(router: Any, name: str, dtype: torch.dtype) -> None:
         top_groups=getattr(router, "topk_group", 1),
         biased=bias is not None,
     )
-    route = active.build(MoeRouting, spec)
+    route = active.context().build(MoeRouting, spec)
 
     def compute_routing(hidden_states: Tensor, router_logits: Tensor, *args: Any, **kwargs: Any) -> Any:
         weights, ids = route(router_logits, None if bias is None else bias.float())
@@ -92,7 +92,7 @@ def _bind_experts(layer: Any, name: str, dtype: torch.dtype) -> None:
         local=_held_range(layer.expert_map, name),
     )
     layer.quant_method.__class__ = _KernelMethod
-    layer.quant_method.kernel = active.build(Experts, spec)
+    layer.quant_method.kernel = active.context().build(Experts, spec)
 
 
 def _held_range(expert_map: Tensor | None, name: str) -> tuple[int, int] | None:

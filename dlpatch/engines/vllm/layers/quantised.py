@@ -10,7 +10,7 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from dlpatch.engines.shared.quantised import awq_lacks, compressed_tensors_lacks
+from dlpatch.engines.shared.layers.quantised import awq_lacks, compressed_tensors_lacks
 from dlpatch.engines.vllm.layers.quantised_linear import DlpatchAwqMethod, DlpatchInt8Method
 from dlpatch.engines.vllm.support import refuse, refuse_op
 

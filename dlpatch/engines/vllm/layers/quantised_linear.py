@@ -15,7 +15,7 @@ from vllm.model_executor.parameter import (
 )
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.shared.quantised import unpack_awq
+from dlpatch.engines.shared.layers.quantised import unpack_awq
 from dlpatch.engines.vllm.support import refuse, refuse_op
 from dlpatch.kernels.contracts import LinearSpec, Packed, W4A16Linear, W4A16Spec, W8A8Linear
 
@@ -79,7 +79,7 @@ class DlpatchInt8Method(_Method):
         if "weight_offset" in loaded and loaded["weight_offset"].any():
             refuse_op("linear with asymmetric int8 weights", name)
         _check_scales(loaded["weight_scale"], name)
-        self.kernel = active.build(W8A8Linear, self.spec)
+        self.kernel = active.context().build(W8A8Linear, self.spec)
         return self.kernel.prepare(loaded["weight"], loaded["weight_scale"].flatten())
 
 
@@ -105,7 +105,7 @@ class DlpatchAwqMethod(_Method):
 
     def pack(self, name: str, **loaded: Tensor) -> Packed:
         _check_scales(loaded["scales"], name)
-        self.kernel = kernel = active.build(
+        self.kernel = kernel = active.context().build(
             W4A16Linear, W4A16Spec(group_size=self._group_size, **vars(self.spec))
         )
         return kernel.prepare(*unpack_awq(**loaded))

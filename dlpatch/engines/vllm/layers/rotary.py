@@ -23,10 +23,10 @@ def bind_rotary(layer: Any, dtype: torch.dtype) -> None:
     spec = RotarySpec(dtype=dtype, interleaved=not layer.is_neox_style, **shape)
     turn: Rotary | MultimodalRotary
     if method in (RotaryEmbedding.forward_native, DeepseekScalingRotaryEmbedding.forward_native):
-        turn, axes = active.build(Rotary, spec), 1
+        turn, axes = active.context().build(Rotary, spec), 1
     elif method is MRotaryEmbedding.forward_native and layer.mrope_section and not layer.mrope_interleaved:
         multimodal = MultimodalRotarySpec(sections=tuple(layer.mrope_section), **vars(spec))
-        turn, axes = active.build(MultimodalRotary, multimodal), 2
+        turn, axes = active.context().build(MultimodalRotary, multimodal), 2
     else:
         fallbacks.record(Rotary.name, f"{type(layer).__name__} has no contract, and runs vLLM's plain torch")
         return

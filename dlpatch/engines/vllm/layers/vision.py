@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.shared.vision_heads import pad_angles, pad_heads
+from dlpatch.engines.shared.layers.vision_heads import pad_angles, pad_heads
 from dlpatch.kernels.contracts import Rotary, RotarySpec, VisionAttention, VisionAttentionSpec
 
 _BLOCKS = ("Qwen2VisionAttention", "Qwen2_5_VisionAttention")
@@ -32,9 +32,9 @@ def pad_vision_heads(model: torch.nn.Module, padded: int) -> None:
 
 def bind_vision_attention(block: Any, dtype: torch.dtype) -> None:
     heads, size = block.num_attention_heads_per_partition, block.hidden_size_per_attention_head
-    turn = active.build(Rotary, RotarySpec(dtype=dtype, head_dim=size, rotary_dim=size))
+    turn = active.context().build(Rotary, RotarySpec(dtype=dtype, head_dim=size, rotary_dim=size))
     spec = VisionAttentionSpec(dtype=dtype, heads=heads, head_dim=size, scale=block.attn.scale)
-    attend = active.build(VisionAttention, spec)
+    attend = active.context().build(VisionAttention, spec)
 
     def rotate(query_and_key: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         query, key = query_and_key

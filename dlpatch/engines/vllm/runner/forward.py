@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -16,25 +15,24 @@ from dlpatch.engines.vllm.runner.batch import SPARE_BLOCK, Step, build_step, idl
 from dlpatch.engines.vllm.runner.features import overlap
 from dlpatch.engines.vllm.runner.features.images import Images
 from dlpatch.engines.vllm.runner.sequences import Part
+from dlpatch.env import logger
 from dlpatch.kernels.batch import Batch
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-logger = logging.getLogger("dlpatch")
-
 
 class Forward:
     def __init__(self, config: VllmConfig, model: torch.nn.Module, images: Images) -> None:
         self._config, self._model, self._images = config, model, images
-        self._device = active.device().torch_device
+        self._device = active.context().device.torch_device
         self._block_size = config.cache_config.block_size
         self._has_images = config.model_config.is_multimodal_model
         self._has_position_axes = config.model_config.uses_mrope
         self._replicas = config.parallel_config.data_parallel_size
         self._overlap = overlap.Overlap() if config.parallel_config.enable_dbo else None
         most_rows = config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens)
-        self._graphs = active.decode_graphs(
+        self._graphs = active.context().decode_graphs(
             self._run_model,
             max_batch=0 if config.model_config.enforce_eager else most_rows,
             max_blocks=-(-config.model_config.max_model_len // self._block_size),

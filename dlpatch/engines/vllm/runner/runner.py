@@ -30,7 +30,7 @@ _OUTPUT_HAS_INDEX = any(field.name == "req_id_to_index" for field in fields(Mode
 class Runner:
     def __init__(self, config: VllmConfig) -> None:
         self._config = config
-        self._device = active.device().torch_device
+        self._device = active.context().device.torch_device
         self._sequences = Sequences(
             f"{config.model_config.seed}/{config.parallel_config.data_parallel_index}"
         )

@@ -64,9 +64,9 @@ def _tokens_by_rank() -> list[int]:
 def _rows_by_rank() -> list[int]:
     """Ranks meet only in the experts' collectives, so that is where the vendor's limit pads them."""
     counts = _tokens_by_rank()
-    return [max(counts)] * len(counts) if active.limits().equal_tokens_across_ranks else counts
+    return [max(counts)] * len(counts) if active.context().limits.equal_tokens_across_ranks else counts
 
 
 def _keep_gloo_out_of_graphs() -> None:
-    if active.vendor().collective_backend == "gloo":
+    if active.context().vendor.collective_backend == "gloo":
         refuse_capture("collectives over gloo cannot be recorded")

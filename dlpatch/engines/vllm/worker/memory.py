@@ -18,7 +18,7 @@ _LIVE_COPIES = 4
 
 def cache_bytes(config: VllmConfig, model: torch.nn.Module) -> int:
     """The user's size, else the vendor's default, else what `gpu_memory_utilization` leaves."""
-    cache, device = config.cache_config, active.device()
+    cache, device = config.cache_config, active.context().device
     if cache.kv_cache_memory_bytes:
         return int(cache.kv_cache_memory_bytes)
     # From 0.35 on, None stands for the default.

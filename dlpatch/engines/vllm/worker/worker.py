@@ -30,14 +30,14 @@ class Worker(WorkerBase):
     def init_device(self) -> None:
         parallel = self.parallel_config
         self.local_rank = ranks.bind_device(parallel, self.local_rank)
-        self.device = active.device().torch_device
+        self.device = active.context().device.torch_device
         seconds = parallel.distributed_timeout_seconds
         init_distributed_environment(
             parallel.world_size,
             self.rank,
             self.distributed_init_method,
             self.local_rank,
-            active.vendor().collective_backend,
+            active.context().vendor.collective_backend,
             None if seconds is None else timedelta(seconds=seconds),
         )
         ensure_model_parallel_initialized(parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
@@ -99,7 +99,7 @@ class Worker(WorkerBase):
         self.model_runner.run_idle_step()
 
     def synchronize_device(self) -> None:
-        active.device().synchronize()
+        active.context().device.synchronize()
 
     def reset_encoder_cache(self) -> None:
         self.model_runner.images.clear()

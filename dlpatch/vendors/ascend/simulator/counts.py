@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import mmap
 import os
 import struct
@@ -11,7 +10,7 @@ import threading
 from collections import Counter
 from pathlib import Path
 
-logger = logging.getLogger("dlpatch")
+from dlpatch.env import logger
 
 DECODE_PASSES = "decode passes"
 DECODE_SYNCS = "syncs in decode passes"

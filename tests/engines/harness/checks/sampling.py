@@ -9,10 +9,11 @@ import re
 import numpy as np
 import pytest
 
+from dlpatch.engines.shared.features import SAMPLING
+from dlpatch.engines.shared.support import Refused
 from tests.engines.harness import text
 from tests.engines.harness.checks import compare, reference
-from tests.engines.harness.features import SAMPLING
-from tests.engines.harness.protocol import Refused, Sampling
+from tests.engines.harness.protocol import Sampling
 from tests.engines.harness.running.processes import EngineError
 
 WORDS = text.random_prompt(12, "sampling")
@@ -21,7 +22,7 @@ WORDS = text.random_prompt(12, "sampling")
 def check(api, option):
     gap = api.driver.gap(option, api.interface)
     if isinstance(gap, Refused):
-        with pytest.raises(EngineError, match=re.escape(gap.message)):
+        with pytest.raises(EngineError, match=re.escape(gap.why)):
             CHECKS[option](api)
         compare.assert_greedy(api.model, api.prompt(WORDS), one(api, Sampling()), api.dtype)
     else:

@@ -14,11 +14,15 @@ class Decoder(torch.nn.Module):
         super().__init__()
         dtype = torch.float16
         self.more = more
-        self.norm = active.build(ops.RmsNorm, ops.NormSpec(dtype=dtype, size=128, eps=1e-6))
-        self.rotate = active.build(ops.Rotary, ops.RotarySpec(dtype=dtype, head_dim=128, rotary_dim=128))
-        self.write = active.build(ops.CacheWrite, ops.CacheSpec(dtype=dtype, kv_heads=2, head_dim=128))
+        self.norm = active.context().build(ops.RmsNorm, ops.NormSpec(dtype=dtype, size=128, eps=1e-6))
+        self.rotate = active.context().build(
+            ops.Rotary, ops.RotarySpec(dtype=dtype, head_dim=128, rotary_dim=128)
+        )
+        self.write = active.context().build(
+            ops.CacheWrite, ops.CacheSpec(dtype=dtype, kv_heads=2, head_dim=128)
+        )
         spec = ops.AttentionSpec(dtype=dtype, heads=2, kv_heads=2, head_dim=128, scale=0.02)
-        self.attend = active.build(ops.PagedAttention, spec)
+        self.attend = active.context().build(ops.PagedAttention, spec)
         self.caches = half(2, 128, 2, 128), half(2, 128, 2, 128)
         self.gamma, self.angles, self.token = half(128), half(1, 64), half(1, 6, 128)
 

@@ -65,7 +65,7 @@ class _Turns:
 
 class Overlap:
     def __init__(self) -> None:
-        device = active.device()
+        device = active.context().device
         index = device.torch_device.index
         # A thread has its own current device.
         bind = None if device.is_host else lambda: device.api.set_device(index)

@@ -1,4 +1,4 @@
-"""The features and model families that the suite tries on every engine, and their names in the docs."""
+"""The features and model families that every engine's support table answers for, with their titles."""
 
 SAMPLING = {
     "temperature": "Temperature",
@@ -33,7 +33,20 @@ RUNNING = {
 
 FEATURES = SAMPLING | RUNNING
 
-# The keys are the names of the checkpoints in `models`.
+DEPLOYMENT = {
+    "lora": "LoRA",
+    "speculative_decoding": "Speculative decoding",
+    "pooling": "Pooling models (embedding, scoring, classification)",
+    "quantised_cache": "Quantised KV cache",
+    "pipeline_parallel": "Pipeline parallelism",
+    "data_parallel": "Data parallelism",
+    "expert_parallel": "Expert parallelism",
+    "batch_overlap": "Dual-batch overlap",
+    "disaggregation": "Prefill/decode disaggregation",
+    "ray": "Ray executor",
+    "model_overrides": "Model overrides (`pack.model`)",
+}
+
 DENSE = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "mistral": "Mistral (sliding window)"}
 MIXTURES = {"qwen3_moe": "Qwen3-MoE", "mixtral": "Mixtral"}
 LATENT = {"deepseek_v2": "DeepSeek-V2", "deepseek_v3": "DeepSeek-V3"}
@@ -47,3 +60,5 @@ QUANTISED = {
 }
 
 FAMILIES = DENSE | MIXTURES | LATENT | VISION | QUANTISED
+
+TITLES = FEATURES | DEPLOYMENT | FAMILIES

@@ -1,0 +1,75 @@
+"""Everything that an adapter may know of a vendor. `vendor` and `limits` do not load torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from dlpatch.kernels.limits import Limits
+from dlpatch.vendors.interface import Vendor
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from dlpatch.kernels.decode_graphs import DecodeGraphs
+    from dlpatch.kernels.dispatch import Dispatcher
+    from dlpatch.kernels.op import Op, Spec
+    from dlpatch.vendors.device import Device
+
+__all__ = ["Context"]
+
+OpT = TypeVar("OpT", bound="Op[Any]")
+
+
+class Context:
+    """A vendor with its limits, its device and its kernels.
+
+    An adapter's logic takes one as an argument, so a test can choose other limits and needs no engine.
+    """
+
+    def __init__(self, vendor: Vendor, limits: Limits | None = None) -> None:
+        self.vendor = vendor
+        self.limits = vendor.limits() if limits is None else limits
+
+    @cached_property
+    def device(self) -> Device:
+        """The vendor's device. Raises `VendorError` if it cannot work on this machine."""
+        self.vendor.check()
+        return self.vendor.device()
+
+    @cached_property
+    def _dispatcher(self) -> Dispatcher:
+        return self._new_dispatcher()
+
+    def _new_dispatcher(self) -> Dispatcher:
+        from dlpatch.kernels.dispatch import Dispatcher, Switches
+
+        # The vendor's kernels can be imported only after its device is set up.
+        _ = self.device
+        return Dispatcher(self.vendor.name, self.vendor.kernels(), self.limits, Switches.from_environment())
+
+    def build(self, contract: type[OpT], spec: Spec) -> OpT:
+        """Returns the vendor's kernel for `spec`, or else the reference. Keep the result for later calls."""
+        return self._dispatcher.build(contract, spec)
+
+    def decode_graphs(
+        self,
+        forward: Callable[..., Tensor],
+        *,
+        max_batch: int,
+        max_blocks: int,
+        block_size: int,
+        spare_block: int,
+    ) -> DecodeGraphs:
+        """Puts `forward` behind graphs. On a device without them, the result only calls `forward`."""
+        from dlpatch.kernels.decode_graphs import DecodeGraphs
+
+        return DecodeGraphs(
+            forward,
+            self.device.new_graph,
+            max_batch=min(max_batch, self.limits.max_graph_batch) if self.limits.captures_graphs else 0,
+            max_blocks=max_blocks,
+            block_size=block_size,
+            spare_block=spare_block,
+        )
