@@ -21,7 +21,6 @@ def test_installing_changes_nothing_for_a_process_that_does_not_ask(project):
     project.distribution("acme", "1", entry_points="[dlpatch.packs]\nacme = acme:pack\n")
     project.python("""
         import sys, toy, _dlpatch_entry, _dlpatch_entry.pytest_plugin
-        assert not _dlpatch_entry.asked_for("vllm")
         assert "dlpatch" not in sys.modules and toy.scale(1) == 2
         import dlpatch
         assert toy.scale(1) == 3

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _vendor = active.context().vendor
 # Teaches torch the name of the device.
-active.context().device
+_ = active.context().device
 
 
 class DlpatchPlatform(Platform):

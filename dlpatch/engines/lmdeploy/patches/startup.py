@@ -114,7 +114,7 @@ def bfloat16_from_limits(device_type: str = DEFAULT_DEVICE) -> bool:
     remove_when=_OPEN_DEVICE_LIST,
 )
 def leave_dlinfer_out(device_type: str) -> None:
-    active.context().device
+    _ = active.context().device
 
 
 @pack.wrap(
