@@ -1,4 +1,4 @@
-"""The environments behind the Makefile. Rows come from dlpatch/releases/releases.toml."""
+"""The environments behind the Makefile. Rows come from tools/rows.toml."""
 
 import os
 import sys
@@ -12,7 +12,8 @@ from _dlpatch_entry import passive_import
 # A plain import would ask for patches in every session.
 passive_import()
 from dlpatch.index.settings import read_settings  # noqa: E402
-from dlpatch.releases.catalogue import Row, load_matrix  # noqa: E402
+from dlpatch.releases.catalogue import load_matrix  # noqa: E402
+from tools.rows import Row, load_rows  # noqa: E402
 
 os.environ.update(read_settings().uv_environment())
 # Only what is imported gets compiled, once.
@@ -90,7 +91,7 @@ def long(session: nox.Session) -> None:
     "row",
     [
         nox.param(row, id=row.name, tags=["cpu-rows" if row.vendor == "cpu" else "rest"])
-        for row in MATRIX.rows
+        for row in load_rows()
         if row.in_make_test
     ],
 )
@@ -100,7 +101,7 @@ def test(session: nox.Session, row: Row) -> None:
 
 
 @nox.session
-@nox.parametrize("row", [nox.param(row, id=row.name) for row in MATRIX.rows])
+@nox.parametrize("row", [nox.param(row, id=row.name) for row in load_rows()])
 def matrix(session: nox.Session, row: Row) -> None:
     """The whole engine suite."""
     run_row(session, row)

@@ -39,7 +39,7 @@ jobs:
           python-version: "3.11"
       - run: pip install nox uv . && nox --session long
 
-  # The rows come from dlpatch/releases/releases.toml.
+  # The rows come from tools/rows.toml.
   rows:
     runs-on: ubuntu-latest
     outputs:
@@ -52,7 +52,7 @@ jobs:
       - run: pip install .
       - id: rows
         run: |
-          dlpatch matrix --json | python -c 'import json, sys; print("names=" + json.dumps([row["name"] for row in json.load(sys.stdin)["rows"]]))' >> "$GITHUB_OUTPUT"
+          echo "names=$(python -m tools.rows)" >> "$GITHUB_OUTPUT"
 
   row:
     needs: rows

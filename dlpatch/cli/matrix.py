@@ -13,7 +13,7 @@ def add_parser(subparsers: Any) -> None:
         description="Show the supported engine releases by vendor, how each cell was verified, the torch "
         "versions that it was tried with, and the seams that keep other releases out.",
     )
-    parser.add_argument("--json", action="store_true", help="print the cells and the standing rows as JSON")
+    parser.add_argument("--json", action="store_true", help="print the cells as JSON")
     parser.set_defaults(handler=matrix)
 
 

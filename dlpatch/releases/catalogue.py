@@ -66,28 +66,11 @@ class Needs:
 
 
 @dataclass(frozen=True)
-class Row:
-    """A standing end-to-end run, in an environment of its own."""
-
-    name: str
-    engine: str
-    version: str
-    vendor: str
-    chip: str | None = None
-    torch: str | None = None
-    pytest_args: Sequence[str] = ()
-    test_packages: Sequence[str] = ()  # what only this row's tests need
-    in_make_test: bool = False
-    short_args: Sequence[str] = ()  # more pytest arguments, for `make test` alone
-
-
-@dataclass(frozen=True)
 class Matrix:
     default_torch: str
     vendors: Sequence[str]
     engines: Mapping[str, Engine]
     needs: Sequence[Needs]
-    rows: Sequence[Row]
 
     def tried_torch(self, engine: str, version: str, vendor: str) -> Sequence[str]:
         """The torch versions of this cell, else of the vendor's newest cell that ran, else the default."""
@@ -104,7 +87,6 @@ def load_matrix() -> Matrix:
         vendors=data["vendors"],
         engines={name: _engine(name, **table) for name, table in data["engines"].items()},
         needs=[Needs(**table) for table in data["needs"]],
-        rows=[Row(**table) for table in data["rows"]],
     )
 
 

@@ -28,7 +28,6 @@ def as_data(matrix: Matrix) -> dict[str, Any]:
             for engine in matrix.engines.values()
             for version, seams in engine.kept_out.items()
         ],
-        "rows": [vars(row) for row in matrix.rows],
     }
 
 
@@ -55,12 +54,6 @@ def as_markdown(matrix: Matrix) -> str:
     if kept_out := _kept_out(matrix):
         rows = [[name, ", ".join(f"`{seam}`" for seam in seams)] for name, seams in kept_out]
         parts.append(_markdown([["Not supported", "Kept out by"], *rows]))
-    standing = [
-        [f"`{row.name}`", row.vendor, row.chip or "", "yes" * row.in_make_test] for row in matrix.rows
-    ]
-    parts.append(
-        _markdown([["Row of `make matrix`", "Vendor", "Simulated chip", "Also in `make test`"], *standing])
-    )
     return "\n\n".join(parts)
 
 

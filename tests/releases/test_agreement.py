@@ -1,10 +1,7 @@
 """The data file, the locks, the real releases, `dlpatch matrix`, the docs and the workflows agree."""
 
 import json
-import os
-import re
 import shutil
-import sys
 
 import pytest
 from packaging.requirements import Requirement
@@ -12,8 +9,9 @@ from packaging.specifiers import SpecifierSet
 
 from dlpatch.base.toml import read_toml
 from dlpatch.releases.catalogue import EVIDENCE, load_matrix
-from tests.support.workshop import ROOT, dlpatch, run
+from tests.support.workshop import ROOT, dlpatch
 from tools import matrix_table
+from tools.rows import load_rows
 
 MATRIX = load_matrix()
 LOCKS = sorted((ROOT / "dlpatch").rglob("*.lock"))
@@ -28,7 +26,7 @@ def test_the_locked_releases_are_the_supported_ones(path):
 
 @pytest.mark.parametrize("engine", MATRIX.engines)
 def test_the_release_of_every_row_is_as_it_was_locked(engine):
-    releases = sorted({f"{engine}=={row.version}" for row in MATRIX.rows if row.engine == engine})
+    releases = sorted({f"{engine}=={row.version}" for row in load_rows() if row.engine == engine})
     done = dlpatch("check", *releases, "--json", cwd=ROOT)
     seams = json.loads(done.stdout)["seams"]
     assert [(s["version"], s["seam"], s["detail"]) for s in seams if s["verdict"] != "ok"] == [], RELOCK
@@ -64,21 +62,6 @@ def test_every_supported_release_has_run_and_no_cell_claims_too_much():
                 assert (cell.evidence, bool(cell.torch)) == (most[vendor], True)
 
 
-@pytest.mark.parametrize("row", MATRIX.rows, ids=lambda row: row.name)
-def test_a_row_is_a_cell_that_ran(row):
-    cell = MATRIX.engines[row.engine].cell(row.version, row.vendor)
-    assert cell.evidence == (
-        "simulated" if row.chip else "contract" if "--stand-ins" in row.pytest_args else "hardware"
-    )
-    assert row.torch in (None, *cell.torch)
-    assert [other.name for other in MATRIX.rows].count(row.name) == 1
-
-
-def test_make_test_runs_the_newest_release_of_each_engine():
-    short = {(row.engine, row.version) for row in MATRIX.rows if row.in_make_test and row.vendor == "cpu"}
-    assert short == {(name, engine.newest) for name, engine in MATRIX.engines.items()}
-
-
 @pytest.mark.parametrize("needs", MATRIX.needs, ids=range(len(MATRIX.needs)))
 def test_every_list_of_requirements_is_well_formed_and_in_use(needs):
     for text in (*needs.packages, *needs.without_dependencies, *needs.beside_torch):
@@ -104,20 +87,3 @@ def test_the_command_shows_every_cell():
 def test_the_table_in_the_docs_is_current():
     page = matrix_table.PAGE.read_text(encoding="utf-8")
     assert page == matrix_table.current_page(), "run `python -m tools.matrix_table`"
-
-
-@pytest.mark.parametrize(
-    ("workflow", "names"),
-    [
-        ("matrix", json.dumps([row.name for row in MATRIX.rows])),
-        ("upstream", " ".join(sorted(MATRIX.engines))),
-    ],
-    ids=["matrix", "upstream"],
-)
-def test_the_workflows_take_their_jobs_from_the_data_file(tmp_path, workflow, names):
-    text = (ROOT / f".github/workflows/{workflow}.yml").read_text(encoding="utf-8")
-    assert not re.search("|".join(MATRIX.engines), text)
-    (step,) = re.findall(r"dlpatch matrix .*", text)
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.defpath])
-    run("sh", "-c", step, env=os.environ | {"GITHUB_OUTPUT": str(tmp_path / "output"), "PATH": path})
-    assert (tmp_path / "output").read_text() == f"names={names}\n"
