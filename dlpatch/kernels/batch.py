@@ -2,30 +2,60 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
+
+from dlpatch.errors import DlpatchError
+
+__all__ = ["Batch", "Spare", "rows"]
+
+
+@dataclass(frozen=True)
+class Spare:
+    """The cache block that padding reads and writes. No sequence may own it."""
+
+    block: int
+    block_size: int
+
+
+@dataclass(frozen=True)
+class _Rows:
+    padding: Callable[[Spare], int]
+    block_columns: bool
+
+
+def rows(padding: Callable[[Spare], int], *, block_columns: bool = False) -> dict[str, Any]:
+    """Returns the metadata of a `Batch` field that has a row for each sequence, or for each token.
+
+    `padding` gives the value of a padding row. `block_columns` says that there is a column for each block.
+    """
+    return {"rows": _Rows(padding, block_columns)}
 
 
 @dataclass(eq=False)
 class Batch:
-    """Sequences whose new tokens lie end to end. Prefills and decodes may come in any order.
+    """The sequences of one step. Their new tokens lie end to end, prefills and decodes in any order.
 
     Lengths live on the host, so that no kernel has to wait for the device to learn them.
+
+    Copies are made from the dataclass fields, so they keep a new field. Declare that field with `rows`,
+    or padding refuses the batch. Put it last and give it a default, so that older saved calls still open.
     """
 
     #: New tokens of each sequence, at least one.
-    query_lens: Sequence[int]
+    query_lens: Sequence[int] = field(metadata=rows(lambda spare: 1))
     #: Tokens of each sequence in the cache, this step's included.
-    kv_lens: Sequence[int]
+    kv_lens: Sequence[int] = field(metadata=rows(lambda spare: 1))
     #: [sequences, blocks], int32, on the device. Entries that hold no visible token may be anything.
-    block_table: torch.Tensor
+    block_table: torch.Tensor = field(metadata=rows(lambda spare: spare.block, block_columns=True))
     #: [tokens], int32, on the device: block * block_size + offset. All in range; only padding repeats one.
-    slots: torch.Tensor
+    slots: torch.Tensor = field(metadata=rows(lambda spare: spare.block * spare.block_size))
     #: The batch of a graph: its tensors keep their address, and `kv_lens` changes before each replay.
     static: bool = False
     #: For kernels, to derive something once a step instead of once a layer.
@@ -36,23 +66,23 @@ class Batch:
 
     @cached_property
     def is_decode(self) -> bool:
-        """Every sequence has one new token."""
+        """Says whether every sequence has one new token."""
         return self.slots.shape[0] == len(self)
 
     @cached_property
     def is_fresh(self) -> bool:
-        """No sequence has history, so attention need not read the cache."""
+        """Says whether no sequence has cached tokens, so that attention need not read the cache."""
         return not self.static and list(self.query_lens) == list(self.kv_lens)
 
     @cached_property
     def mixes_cached_prefill(self) -> bool:
-        """The batch breaks the limit `cached_prefill_runs_alone`."""
+        """Says whether the batch breaks the limit `cached_prefill_runs_alone`."""
         lengths = zip(self.query_lens, self.kv_lens, strict=True)
         return len(self) > 1 and any(1 < new < total for new, total in lengths)
 
     @cached_property
     def query_starts(self) -> list[int]:
-        """Each sequence's first row, then the number of tokens."""
+        """Lists each sequence's first row, then the number of tokens."""
         return list(accumulate(self.query_lens, initial=0))
 
     @cached_property
@@ -61,12 +91,99 @@ class Batch:
 
     @cached_property
     def device_kv_lens(self) -> torch.Tensor:
-        """`kv_lens` as int32 on the device. It is current at each replay of a graph."""
+        """Holds `kv_lens` as int32 on the device. It is current at each replay of a graph."""
         return self._to_device(self.kv_lens)
 
     def _to_device(self, values: Sequence[int]) -> torch.Tensor:
         return self.stage(values).to(self.slots.device, non_blocking=True)
 
     def stage(self, values: Sequence[int]) -> torch.Tensor:
-        """int32 on the host, pinned where there is a device: a copy from pageable memory waits for it."""
+        """Returns int32 on the host, pinned if there is a device, since other copies wait for the device."""
         return torch.tensor(values, dtype=torch.int32, device="cpu", pin_memory=not self.slots.is_cpu)
+
+    @classmethod
+    def field_names(cls) -> list[str]:
+        """Lists the fields that describe the step. `static` and `memo` belong to one object instead."""
+        return list(_step_fields(cls))
+
+    def replace(self, **changes: Any) -> Batch:
+        """Returns a batch with these fields changed. It shares the others, and is static only if asked."""
+        return replace(self, **{"static": False, "memo": {}, **changes})
+
+    def map_tensors(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
+        """Returns a batch in which each tensor is replaced by what `function` gives for it."""
+        values = {name: getattr(self, name) for name in self.field_names()}
+        return self.replace(**tree_map_only(torch.Tensor, function, values))
+
+    def to(self, device: torch.device | str) -> Batch:
+        """Returns a copy on `device`, which shares no tensor with this batch."""
+        return self.map_tensors(lambda tensor: tensor.to(device, copy=True))
+
+    def padded(self, sequences: int, spare: Spare) -> Batch:
+        """Returns a batch of that many sequences. Each added one decodes a token in the spare block."""
+        extra = sequences - len(self)
+        if extra < 0:
+            raise DlpatchError(f"A batch of {len(self)} sequences cannot be padded to {sequences}.")
+        values: dict[str, Any] = {}
+        for name, value, layout in self._fields_with_rows():
+            padding = layout.padding(spare)
+            if isinstance(value, torch.Tensor):
+                values[name] = torch.cat((value, value.new_full((extra, *value.shape[1:]), padding)))
+            else:
+                values[name] = [*value, *[padding] * extra]
+        return self.replace(**values)
+
+    def new_static(self, sequences: int, max_blocks: int, spare: Spare) -> Batch:
+        """Returns a graph's decode batch with the fields of this one. It is all padding until `copy_from`."""
+        values: dict[str, Any] = {}
+        for name, value, layout in self._fields_with_rows():
+            if isinstance(value, torch.Tensor):
+                columns = (max_blocks,) if layout.block_columns else value.shape[1:]
+                values[name] = value.new_full((sequences, *columns), layout.padding(spare))
+            else:
+                values[name] = [layout.padding(spare)] * sequences
+        static = self.replace(static=True, **values)
+        # These are made now, because a copy from the host cannot be captured.
+        _ = static.device_kv_lens, static.device_query_starts
+        return static
+
+    def copy_from(self, source: Batch, spare: Spare) -> None:
+        """Fills this static batch with the decode step `source`, and pads the rest. No tensor moves."""
+        given = list(source._fields_with_rows())
+        names, own_names = [name for name, *_ in given], [name for name, *_ in self._fields_with_rows()]
+        if names != own_names:
+            raise DlpatchError(
+                f"This step's batch has the fields {names}, but its graph was made for {own_names}. "
+                "Give every decode step the same fields."
+            )
+        used, extra = len(source), len(self) - len(source)
+        blocks = -(-max(source.kv_lens) // spare.block_size)
+        for name, value, layout in given:
+            if not isinstance(value, torch.Tensor):
+                setattr(self, name, [*value, *[layout.padding(spare)] * extra])
+                continue
+            # A graph's table is as wide as the longest context, and most of it is not read.
+            columns = (slice(blocks),) if layout.block_columns else ()
+            target = getattr(self, name)
+            target[(slice(used), *columns)] = value[:, :blocks] if columns else value
+            if extra:
+                target[(slice(used, None), *columns)].fill_(layout.padding(spare))
+        self.device_kv_lens.copy_(self.stage(self.kv_lens), non_blocking=True)
+
+    def _fields_with_rows(self) -> Iterator[tuple[str, Any, _Rows]]:
+        for name, layout in _step_fields(type(self)).items():
+            value = getattr(self, name)
+            if value is None:
+                continue
+            if layout is None:
+                raise DlpatchError(
+                    f"The field {type(self).__name__}.{name} does not say how it is padded. "
+                    "Declare it with field(metadata=rows(...))."
+                )
+            yield name, value, layout
+
+
+@cache
+def _step_fields(batch_class: Any) -> dict[str, _Rows | None]:
+    declared = {each.name: each.metadata.get("rows") for each in fields(batch_class)}
+    return {name: layout for name, layout in declared.items() if name not in ("static", "memo")}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from dlpatch.kernels.batch import Batch
+from dlpatch.kernels.batch import Batch, Spare
 from dlpatch.kernels.op import Op
 from dlpatch.kernels.ops.activation import ActivationSpec, GatedActivation
 from dlpatch.kernels.ops.attention import (
@@ -49,6 +49,7 @@ __all__ = [
     "Rotary",
     "RotarySpec",
     "RoutingSpec",
+    "Spare",
     "VisionAttention",
     "VisionAttentionSpec",
     "W4A16Linear",

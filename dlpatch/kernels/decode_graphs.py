@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from dlpatch.env import logger
 from dlpatch.kernels import fallbacks
-from dlpatch.kernels.batch import Batch
+from dlpatch.kernels.batch import Batch, Spare
 from dlpatch.kernels.graph import CannotCapture, Graph, capture_refusals
 
 
@@ -26,7 +25,6 @@ def bucket_size(sequences: int) -> int:
 class _Bucket:
     batch: Batch
     inputs: list[Tensor]
-    spare_slots: Tensor
     captured: tuple[Graph, Tensor] | None = None
 
 
@@ -52,15 +50,14 @@ class DecodeGraphs:
         self._new_graph = new_graph
         self._max_batch = max_batch
         self._max_blocks = max_blocks
-        self._block_size = block_size
-        self._spare_block = spare_block
+        self._spare = Spare(spare_block, block_size)
         self._buckets: dict[int, _Bucket] = {}
 
     def size_for(self, batch: Batch) -> int | None:
         """The padded size of the graph that would run `batch`, or None if it runs eagerly."""
         if not 0 < len(batch) <= self._max_batch or not batch.is_decode:
             return None
-        if max(batch.kv_lens) > self._max_blocks * self._block_size:
+        if max(batch.kv_lens) > self._max_blocks * self._spare.block_size:
             return None
         return min(bucket_size(len(batch)), self._max_batch)
 
@@ -83,28 +80,15 @@ class DecodeGraphs:
         self._buckets.clear()
 
     def _allocate(self, size: int, like: Batch, inputs: Sequence[Tensor]) -> _Bucket:
-        table = like.block_table.new_full((size, self._max_blocks), self._spare_block)
-        batch = Batch([1] * size, [1] * size, table, like.slots.new_zeros(size), static=True)
-        # Made now, because a copy from the host cannot be captured.
-        _ = batch.device_kv_lens, batch.device_query_starts
-        offsets = torch.arange(size, dtype=torch.int32, device=table.device) % self._block_size
-        buffers = [x.new_zeros(size, *x.shape[1:]) for x in inputs]
-        return _Bucket(batch, buffers, offsets + self._spare_block * self._block_size)
+        batch = like.new_static(size, self._max_blocks, self._spare)
+        return _Bucket(batch, [x.new_zeros(size, *x.shape[1:]) for x in inputs])
 
     def _fill(self, bucket: _Bucket, batch: Batch, inputs: Sequence[Tensor]) -> None:
-        static, used = bucket.batch, len(batch)
-        padding = len(static) - used
-        static.kv_lens = [*batch.kv_lens, *[1] * padding]
-        static.device_kv_lens.copy_(static.stage(static.kv_lens), non_blocking=True)
-        width = -(-max(batch.kv_lens) // self._block_size)
-        static.block_table[:used, :width] = batch.block_table[:, :width]
-        static.slots[:used] = batch.slots
+        bucket.batch.copy_from(batch, self._spare)
+        used = len(batch)
         for buffer, value in zip(bucket.inputs, inputs, strict=True):
             buffer[:used] = value
-        if padding:
-            static.block_table[used:, 0].fill_(self._spare_block)
-            static.slots[used:] = bucket.spare_slots[:padding]
-            for buffer in bucket.inputs:
+            if used < len(bucket.batch):
                 buffer[used:].zero_()
 
     def _capture(self, bucket: _Bucket, batch: Batch, inputs: Sequence[Tensor]) -> Tensor:

@@ -3,7 +3,6 @@
 import torch
 
 from dlpatch.kernels import contracts as ops
-from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.graph import Graph
 
 
@@ -36,7 +35,7 @@ class ScaleOffByTwoPercent(ops.PagedAttention):
 
 class WritesOneSlotLate(ops.CacheWrite):
     def __call__(self, key, value, key_cache, value_cache, batch):
-        late = Batch(batch.query_lens, batch.kv_lens, batch.block_table, batch.slots.roll(1))
+        late = batch.replace(slots=batch.slots.roll(1))
         super().__call__(key, value, key_cache, value_cache, late)
 
 

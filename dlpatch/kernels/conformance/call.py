@@ -32,7 +32,7 @@ def copy_to(value: Any, device: torch.device | str) -> Any:
             return value.detach().to(device, copy=True)
         return span(value.detach()).to(device, copy=True).as_strided(value.shape, value.stride())
     if isinstance(value, Batch):
-        return Batch(value.query_lens, value.kv_lens, *copy_to((value.block_table, value.slots), device))
+        return value.map_tensors(lambda tensor: copy_to(tensor, device))
     return tuple(copy_to(part, device) for part in value) if isinstance(value, tuple) else value
 
 

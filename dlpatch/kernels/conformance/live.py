@@ -94,9 +94,7 @@ def _compact(batch: Batch, block_size: int) -> tuple[Tensor, Batch]:
         renamed[table.numel() :] * block_size + slots % block_size,
     )
     device = batch.slots.device
-    return blocks.to(device), Batch(
-        batch.query_lens, batch.kv_lens, table.int().to(device), slots.int().to(device)
-    )
+    return blocks.to(device), batch.replace(block_table=table.int(), slots=slots.int()).to(device)
 
 
 def _calling_layer() -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,8 @@ def save(call: Call, layout: CacheLayout, path: Path) -> None:
             tensors[name] = span(value.detach()).to("cpu", copy=True)
             return {"tensor": name, "shape": list(value.shape), "strides": value.stride()}
         if isinstance(value, Batch):
-            parts = (list(value.query_lens), list(value.kv_lens), value.block_table, value.slots)
+            values = (getattr(value, field) for field in value.field_names())
+            parts = tuple(list(part) if isinstance(part, Sequence) else part for part in values)
             return {"batch": describe(name, parts)}
         if isinstance(value, tuple):
             return {"tuple": [describe(f"{name}.{index}", part) for index, part in enumerate(value)]}
@@ -78,7 +80,7 @@ def _call(description: dict[str, Any], file: Any) -> Call:
         if "tensor" in value:
             return file.get_tensor(value["tensor"]).as_strided(value["shape"], value["strides"])
         if "batch" in value:
-            return Batch(*restore(value["batch"]))
+            return _batch(restore(value["batch"]))
         return tuple(restore(part) for part in value["tuple"])
 
     stated = description["spec"]
@@ -87,3 +89,13 @@ def _call(description: dict[str, Any], file: Any) -> Call:
     spec = getattr(contracts, description["spec_class"])(**fields)
     arguments = {name: restore(value) for name, value in description["arguments"].items()}
     return Call(contracts.CONTRACTS[description["op"]], spec, arguments, description["label"])
+
+
+def _batch(values: tuple[Any, ...]) -> Batch:
+    names = Batch.field_names()
+    if len(values) > len(names):
+        raise DlpatchError(
+            f"The saved batch has {len(values)} fields, and this release knows {len(names)}. "
+            "Upgrade dlpatch to read it."
+        )
+    return Batch(**dict(zip(names, values, strict=False)))
