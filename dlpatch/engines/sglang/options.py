@@ -1,28 +1,38 @@
-"""The server options that the adapter chooses."""
+"""Fits SGLang's server options to the vendor's limits, and refuses a start that cannot work."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from dlpatch.engines.shared import active
+from dlpatch.engines.sglang import compat
+from dlpatch.engines.sglang.support import SUPPORT
+from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.features import VISION
+
+__all__ = ["BACKEND", "check_model", "check_options", "set_defaults"]
 
 #: The name of the attention backend and of the op dispatch key.
 BACKEND = "dlpatch"
 
 _PAGE_SIZE = 16
 # SGLang's defaults are for large cards: it holds back several GB for activations, and its request table
-# takes four bytes a token of context for each of 2,048 requests or more.
+# takes four bytes per token of context for each of 2,048 requests or more.
 _LARGE_DEVICE_BYTES = 16 << 30
-_MODEST_MEMORY_FRACTION = 0.8
-_MODEST_REQUESTS = 256
+_SMALL_MEMORY_FRACTION = 0.8
+_SMALL_MAX_REQUESTS = 256
+
+#: Values of refused settings that are not SGLang's default, but do not switch the feature on either.
+_HARMLESS_VALUES = {"attention_backend": BACKEND, "moe_a2a_backend": "none"}
 
 
-def set_defaults(args: Any) -> None:
-    limits, device = active.context().limits, active.context().device
+def set_defaults(args: Any, context: Context) -> None:
+    """Sets the options that the kernels need, and fills in those that the user left open."""
+    limits, device = context.limits, context.device
     args.attention_backend = BACKEND
     args.sampling_backend = "pytorch"
     args.page_size = args.page_size or limits.block_size(_PAGE_SIZE)
-    # "auto" becomes either of the two.
+    # SGLang may turn "auto" into either 16-bit type.
     if args.dtype == "auto" and not {"bfloat16", "float16"} <= set(limits.dtypes):
         args.dtype = limits.dtypes[0]
     args.sleep_on_idle = True
@@ -32,5 +42,72 @@ def set_defaults(args: Any) -> None:
     # Every layer keeps all its tokens, so one block table serves them all.
     args.disable_hybrid_swa_memory = True
     if device.is_host or device.memory()[1] < _LARGE_DEVICE_BYTES:
-        args.mem_fraction_static = args.mem_fraction_static or _MODEST_MEMORY_FRACTION
-        args.max_running_requests = args.max_running_requests or _MODEST_REQUESTS
+        args.mem_fraction_static = args.mem_fraction_static or _SMALL_MEMORY_FRACTION
+        args.max_running_requests = args.max_running_requests or _SMALL_MAX_REQUESTS
+
+
+def check_options(args: Any, context: Context, *, isolates_cached_prefill: bool) -> None:
+    """Raises `UnsupportedError` for an option that cannot work. `args` is the user's `ServerArgs`."""
+    defaults = type(args)(model_path=args.model_path)
+
+    def is_set(name: str) -> bool:
+        value = compat.setting(args, name)
+        return bool(value) and value not in (getattr(defaults, name), _HARMLESS_VALUES.get(name))
+
+    SUPPORT.check_settings(is_set, _flag)
+    _check_choices(args, context)
+    if args.enable_mixed_chunk and isolates_cached_prefill:
+        SUPPORT.refuse(
+            "`--enable-mixed-chunk`",
+            "A prefill that reads the cache has to run alone here. Leave the option out.",
+        )
+    if args.tp_size > (most := context.device.count()):
+        SUPPORT.refuse(f"`--tp-size {args.tp_size}`", f"This machine can run at most {most} ranks.")
+
+
+def _check_choices(args: Any, context: Context) -> None:
+    limits = context.limits
+    dtype_aliases = {"half": "float16", "float": "float32", "auto": limits.dtypes[0]}
+    choices: dict[str, tuple[Any, tuple[Any, ...]]] = {
+        "sampling_backend": (args.sampling_backend, ("pytorch",)),
+        "grammar_backend": (args.grammar_backend, ("xgrammar", "none")),
+        "device": (args.device and args.device.split(":")[0], (context.device.type,)),
+        "dtype": (dtype_aliases.get(args.dtype, args.dtype), limits.dtypes),
+        "page_size": (args.page_size, limits.block_sizes or (args.page_size,)),
+    }
+    for name, (value, accepted) in choices.items():
+        if value is not None and value not in accepted:
+            remedy = f"On {context.vendor.name}, the choices are {', '.join(map(str, accepted))}."
+            SUPPORT.refuse(f"`{_flag(name)} {value}`", remedy)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _has_recurrent_state(config: Any) -> Any:
+    from sglang.srt.configs.hybrid_arch import mambaish_config
+
+    return mambaish_config(config)
+
+
+#: How to tell from SGLang's `ModelConfig` that a model needs a row of the support table.
+_MODEL_NEEDS: dict[str, Callable[[Any], Any]] = {
+    "cross_attention": lambda config: config.is_encoder_decoder,
+    "chunked_local_attention": lambda config: config.attention_chunk_size,
+    "attention_sinks": lambda config: config.has_attention_sinks,
+    # Only some models have these two attributes.
+    "sparse_attention": lambda config: getattr(config.hf_text_config, "index_topk", None),
+    "alibi": lambda config: getattr(config, "use_alibi", False),
+    "recurrent_state": _has_recurrent_state,
+}
+
+
+def check_model(config: Any) -> None:
+    """Raises `UnsupportedError` for a model that needs a refused feature. `config` is a `ModelConfig`."""
+    if config.is_multimodal:
+        family = config.hf_config.model_type
+        SUPPORT.require(family if family in VISION else "multimodal")
+    for feature, is_needed in _MODEL_NEEDS.items():
+        if is_needed(config):
+            SUPPORT.require(feature)

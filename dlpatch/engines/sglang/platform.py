@@ -8,8 +8,7 @@ import torch
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 
-from dlpatch.engines.sglang import options
-from dlpatch.engines.sglang.support import refuse
+from dlpatch.engines.sglang import compat, options
 from dlpatch.engines.shared import active
 
 
@@ -23,7 +22,7 @@ class KernelPlatform(SRTPlatform):
         self.device_type = active.context().device.type
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
-        options.set_defaults(server_args)
+        options.set_defaults(server_args, active.context())
 
     def init_backend(self) -> None:
         from sglang.srt.layers.attention.attention_registry import register_attention_backend
@@ -83,27 +82,5 @@ class KernelPlatform(SRTPlatform):
         active.context().device.synchronize()
 
 
-class PlatformBeforeDefaultPools(KernelPlatform):
-    """Before 0.5.22, an out-of-tree platform has to name SGLang's own cache classes."""
-
-    def get_mha_kv_pool_cls(self) -> Any:
-        from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
-
-        return MHATokenToKVPool
-
-    def get_mla_kv_pool_cls(self) -> Any:
-        from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
-
-        class LatentPool(MLATokenToKVPool):
-            # Some releases pass the keyword to a platform's pool, though their own does not take it.
-            def __init__(self, *args: Any, index_head_dim: int | None = None, **kwargs: Any) -> None:
-                if index_head_dim is not None:
-                    refuse("sparse latent attention", "no op contract covers it")
-                super().__init__(*args, **kwargs)
-
-        return LatentPool
-
-    def get_paged_allocator_cls(self) -> Any:
-        from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
-
-        return PagedTokenToKVPoolAllocator
+class PlatformBeforeDefaultPools(compat.NamedCachePools, KernelPlatform):
+    """The platform for releases before 0.5.22."""

@@ -1,121 +1,169 @@
-"""What the adapter does not run, each refused by name before any worker starts."""
+"""What works in SGLang and what is refused. `options.py` checks a start against this table."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from dlpatch.engines.shared.features import DENSE, FEATURES, LATENT, MIXTURES
+from dlpatch.engines.shared.support import WORKS, Absent, Refused, Support, Works
 
-import dlpatch
-from dlpatch.engines.shared import active
-from dlpatch.errors import UnsupportedError
+__all__ = ["SUPPORT"]
 
-#: Options that must keep SGLang's default, by the feature that they turn on.
-REFUSED_OPTIONS = {
-    "speculative decoding": ("speculative_algorithm",),
-    "LoRA": ("enable_lora", "lora_paths"),
-    "pipeline parallelism": ("pp_size",),
-    "data parallelism": ("dp_size", "attn_dp_size", "enable_dp_attention", "moe_dp_size", "dwdp_size"),
-    "expert parallelism": ("ep_size", "moe_a2a_backend", "enable_eplb", "elastic_ep_backend"),
-    "context parallelism": ("dcp_size", "attn_cp_size", "enable_prefill_cp", "enable_layernorm_sp"),
-    "several nodes": ("nnodes", "use_ray"),
-    "prefill/decode disaggregation": ("disaggregation_mode", "encoder_only", "enable_pdmux"),
-    "batch overlap": ("enable_two_batch_overlap", "enable_single_batch_overlap"),
-    "a quantised cache": ("kv_cache_dtype",),
-    "another cache layout": ("enable_unified_memory", "enable_page_major_kv_layout"),
-    "cache offloading": (
-        "enable_hierarchical_cache",
-        "enable_hisparse",
-        "enable_lmcache",
-        "enable_flexkv",
-        "enable_unified_cache_external_linker",
-    ),
-    "weight offloading": (
-        "cpu_offload_gb",
-        "offload_group_size",
-        "enable_paged_experts",
-        "enable_memory_saver",
-    ),
-    "torch.compile": ("enable_torch_compile",),
-    "deterministic inference": ("enable_deterministic_inference", "rl_on_policy_target"),
-    "diffusion decoding": ("dllm_algorithm",),
-    "watermarking": ("enable_watermark",),
-    "multi-item scoring": ("enable_mis",),
-    "a float32 output head": ("enable_fp32_lm_head",),
-    "returning routed experts": ("enable_return_routed_experts",),
-    "another kernel library": (
-        "attention_backend",
-        "prefill_attention_backend",
-        "decode_attention_backend",
-        "moe_runner_backend",
-        "enforce_shared_experts_fusion",
-    ),
-}
-_ACCEPTED_VALUES = {
-    "attention_backend": ("dlpatch",),
-    "moe_a2a_backend": ("none",),
-    "sampling_backend": (None, "pytorch"),
-    "grammar_backend": (None, "xgrammar", "none"),
-}
+_NO_OP = "dlpatch has no op for it."
+_OTHER_MODEL = "Choose another model."
+_NO_VISION = Refused("The adapter does not put SGLang's vision towers on the kernels.", _OTHER_MODEL)
 
-#: Traits of SGLang's model config, and the op that each would need.
-_MISSING_OPS: dict[str, Callable[[Any], Any]] = {
-    "a vision or audio encoder": lambda config: config.is_multimodal,
-    "cross attention": lambda config: config.is_encoder_decoder,
-    "chunked local attention": lambda config: config.attention_chunk_size,
-    "attention sinks": lambda config: getattr(config, "has_attention_sinks", False),
-    "sparse attention": lambda config: getattr(config.hf_text_config, "index_topk", None),
-    "ALiBi": lambda config: getattr(config, "use_alibi", False),
-}
-
-
-def refuse(what: str, why: str) -> NoReturn:
-    raise UnsupportedError(f"dlpatch does not support {what} in SGLang: {why}.")
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _isolates_cached_prefills() -> bool:
-    patches = dlpatch.status().patches
-    return any(patch.id == "sglang.isolate_cached_prefill" and patch.state != "skipped" for patch in patches)
-
-
-def check_options(args: Any) -> None:
-    """`args` is a ServerArgs as the user gave it. An option that a release lacks counts as unset."""
-    defaults = type(args)(model_path=args.model_path)
-    for feature, names in REFUSED_OPTIONS.items():
-        for name in names:
-            value = getattr(args, name, None)
-            if value and value not in (getattr(defaults, name), *_ACCEPTED_VALUES.get(name, ())):
-                refuse(feature, f"leave out {_flag(name)}")
-    limits, device = active.context().limits, active.context().device
-    aliases = {"half": "float16", "float": "float32", "auto": limits.dtypes[0]}
-    choices: dict[str, tuple[Any, tuple[Any, ...]]] = {
-        "sampling_backend": (args.sampling_backend, _ACCEPTED_VALUES["sampling_backend"]),
-        "grammar_backend": (args.grammar_backend, _ACCEPTED_VALUES["grammar_backend"]),
-        "device": (args.device and args.device.split(":")[0], (None, device.type)),
-        "dtype": (aliases.get(args.dtype, args.dtype), limits.dtypes),
-        "page_size": (args.page_size, (None, *(limits.block_sizes or [args.page_size]))),
-    }
-    for name, (value, accepted) in choices.items():
-        if value not in accepted:
-            takes = ", ".join(str(choice) for choice in accepted if choice is not None)
-            refuse(f"{_flag(name)} {value}", f"on {active.context().vendor.name} the choices are {takes}")
-    if args.enable_mixed_chunk and _isolates_cached_prefills():
-        refuse("--enable-mixed-chunk", "a prefill that reads the cache has to run alone here")
-    if args.tp_size > device.count():
-        refuse(f"--tp-size {args.tp_size}", f"this machine holds {device.count()} ranks")
-
-
-def check_model(config: Any) -> None:
-    """`config` is SGLang's ModelConfig."""
-    from sglang.srt.configs.hybrid_arch import mambaish_config
-
-    for op, is_needed in {**_MISSING_OPS, "linear attention or state spaces": mambaish_config}.items():
-        if is_needed(config):
-            refuse(config.hf_config.architectures[0], f"it needs an op for {op}")
-    if config.quantization:
-        from dlpatch.engines.sglang.layers.quantised import config_class
-
-        config_class(config.quantization)
+SUPPORT = Support(
+    "SGLang",
+    {
+        **dict.fromkeys(FEATURES, WORKS),
+        "bad_words": Absent("SGLang has no such option; `logit_bias` bars single tokens."),
+        "fork": Absent("SGLang always spawns its workers."),
+        # Deployment
+        "lora": Refused(
+            "The adapter does not connect SGLang's LoRA backends to the kernels and the decode graphs.",
+            settings=("enable_lora", "lora_paths"),
+            example={"enable_lora": True},
+        ),
+        "speculative_decoding": Refused(
+            "Its draft and verify steps launch Triton kernels, and the attention op takes no tree mask.",
+            settings=("speculative_algorithm",),
+            example={"speculative_algorithm": "NGRAM"},
+        ),
+        "pooling": Works("Only decoders with causal attention. An encoder such as BERT is refused."),
+        "quantised_cache": Refused(
+            "The cache and attention ops store keys and values only in the model's dtype.",
+            settings=("kv_cache_dtype",),
+            example={"kv_cache_dtype": "fp8_e4m3"},
+        ),
+        "pipeline_parallel": Refused(
+            "The decode graphs do not pass hidden states from one stage to the next.",
+            settings=("pp_size",),
+            example={"pp_size": 2},
+        ),
+        "data_parallel": Refused(
+            "The adapter neither shares the devices among replicas nor pads the batches of attention ranks.",
+            settings=("dp_size", "attn_dp_size", "enable_dp_attention", "moe_dp_size", "dwdp_size"),
+            example={"dp_size": 2},
+        ),
+        "expert_parallel": Refused(
+            "The adapter runs all experts on every rank, and does not send tokens between ranks.",
+            settings=("ep_size", "moe_a2a_backend", "enable_eplb", "elastic_ep_backend"),
+            example={"ep_size": 2},
+        ),
+        "batch_overlap": Refused(
+            "It overlaps the communication of expert parallelism, which is refused.",
+            settings=("enable_two_batch_overlap", "enable_single_batch_overlap"),
+            example={"enable_two_batch_overlap": True},
+        ),
+        "disaggregation": Refused(
+            "The adapter has no transport that moves the cache from one instance to another.",
+            settings=("disaggregation_mode", "encoder_only", "enable_pdmux"),
+            example={"disaggregation_mode": "prefill"},
+        ),
+        "ray": Refused(
+            "SGLang's Ray actors ask for GPUs, and the adapter does not map them to the vendor's devices.",
+            settings=("use_ray",),
+            example={"use_ray": True},
+        ),
+        "model_overrides": WORKS,
+        # Model families
+        **dict.fromkeys([*DENSE, *MIXTURES, *LATENT, "compressed_tensors", "modelslim", "awq"], WORKS),
+        "qwen2_vl": _NO_VISION,
+        "qwen2_5_vl": _NO_VISION,
+        "smooth_quant": Absent("The format is lmdeploy's own."),
+        "fp8": Refused("There is no FP8 linear op.", "Use a 16-bit, W8A8 or AWQ checkpoint."),
+        # What other models need. `options.check_model` reads each from the model's config.
+        "multimodal": Refused(
+            "The adapter does not put SGLang's encoders on the kernels.",
+            _OTHER_MODEL,
+            title="Other models with a vision or audio encoder",
+        ),
+        "cross_attention": Refused(_NO_OP, _OTHER_MODEL, title="Cross attention"),
+        "chunked_local_attention": Refused(_NO_OP, _OTHER_MODEL, title="Chunked local attention"),
+        "attention_sinks": Refused(_NO_OP, _OTHER_MODEL, title="Attention sinks"),
+        "sparse_attention": Refused(_NO_OP, _OTHER_MODEL, title="Sparse attention"),
+        "alibi": Refused(_NO_OP, _OTHER_MODEL, title="ALiBi"),
+        "recurrent_state": Refused(_NO_OP, _OTHER_MODEL, title="Linear attention and state-space layers"),
+        # SGLang's own features
+        "weight_updates": Works(title="Updating unquantised weights"),
+        "quantised_weight_updates": Refused(
+            "The kernels keep such weights in a layout of their own.",
+            "Start the engine again with the new checkpoint.",
+            title="Updating quantised weights",
+        ),
+        "context_parallel": Refused(
+            "The attention op needs a whole sequence on one rank.",
+            settings=("dcp_size", "attn_cp_size", "enable_prefill_cp", "enable_layernorm_sp"),
+            title="Context and sequence parallelism",
+        ),
+        "several_nodes": Refused(
+            "The adapter assumes that all ranks share one machine.",
+            settings=("nnodes",),
+            title="Several nodes",
+        ),
+        "cache_layouts": Refused(
+            "The attention backend reads only SGLang's default layout.",
+            settings=("enable_unified_memory", "enable_page_major_kv_layout"),
+            title="Other cache layouts",
+        ),
+        "cache_offloading": Refused(
+            "SGLang would copy pages in its own layout, and the kernels may store another.",
+            settings=(
+                "enable_hierarchical_cache",
+                "enable_hisparse",
+                "enable_lmcache",
+                "enable_flexkv",
+                "enable_unified_cache_external_linker",
+            ),
+            title="Cache offloading",
+        ),
+        "weight_offloading": Refused(
+            "The decode graphs need every weight to stay at one address on the device.",
+            settings=("cpu_offload_gb", "offload_group_size", "enable_paged_experts", "enable_memory_saver"),
+            title="Weight offloading",
+        ),
+        "torch_compile": Refused(
+            "The vendor's graphs take the place of the graph runner that would compile the model.",
+            settings=("enable_torch_compile",),
+            title="`torch.compile`",
+        ),
+        "deterministic_inference": Refused(
+            "SGLang's batch-invariant ops are Triton kernels. A request's seed works without them.",
+            settings=("enable_deterministic_inference", "rl_on_policy_target"),
+            title="Deterministic inference",
+        ),
+        "diffusion_decoding": Refused(
+            "It needs attention that is not causal, for which dlpatch has no paged op.",
+            settings=("dllm_algorithm",),
+            title="Diffusion decoding",
+        ),
+        "watermarking": Refused(
+            "Its samplers are Triton kernels.", settings=("enable_watermark",), title="Watermarking"
+        ),
+        "multi_item_scoring": Refused(
+            "It needs an attention mask between items, and the attention op takes none.",
+            settings=("enable_mis",),
+            title="Multi-item scoring",
+        ),
+        "float32_head": Refused(
+            "The output head runs on the linear kernel, in the model's dtype.",
+            settings=("enable_fp32_lm_head",),
+            title="A float32 output head",
+        ),
+        "routed_experts": Refused(
+            "The routing op takes the place of the code that records the chosen experts.",
+            settings=("enable_return_routed_experts",),
+            title="Returning routed experts",
+        ),
+        "kernel_libraries": Refused(
+            "Attention and experts run on the vendor's kernels.",
+            settings=(
+                "attention_backend",
+                "prefill_attention_backend",
+                "decode_attention_backend",
+                "moe_runner_backend",
+                "enforce_shared_experts_fusion",
+            ),
+            title="Other attention and MoE backends",
+        ),
+    },
+)

@@ -2,21 +2,10 @@
 
 import json
 import urllib.request
-from importlib.metadata import distributions
 
-from tests.engines.harness.protocol import Absent, Completion, Driver, Refused, StartRefusal
+from tests.engines.harness.protocol import Completion, Driver, is_before
 
 _SPELLING = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
-_NO_VISION = Refused("a vision or audio encoder", "The adapter does not map SGLang's vision towers.")
-_REFUSED_AT_START = {
-    "speculative decoding": {"speculative_algorithm": "NGRAM"},
-    "LoRA": {"enable_lora": True},
-    "pipeline parallelism": {"pp_size": 2},
-    "data parallelism": {"dp_size": 2},
-    "expert parallelism": {"ep_size": 2},
-    "prefill/decode disaggregation": {"disaggregation_mode": "prefill"},
-    "a quantised cache": {"kv_cache_dtype": "fp8_e4m3"},
-}
 
 
 def server_arguments(options):
@@ -62,25 +51,9 @@ def _completion(result, sampling):
 
 
 class SglangDriver(Driver):
+    engine = "sglang"
     repetition_counts_prompt = False
-    imports_unpatched = not any(found.version.startswith("0.") for found in distributions(name="sglang"))
-    gaps = {  # noqa: RUF012
-        "bad_words": Absent("SGLang has no such option; `logit_bias` bars single tokens."),
-        "fork": Absent("SGLang always spawns its workers."),
-        "smooth_quant": Absent("The format is lmdeploy's own."),
-        "fp8": Refused("fp8", "There is no FP8 linear op."),
-        "qwen2_vl": _NO_VISION,
-        "qwen2_5_vl": _NO_VISION,
-    }
-    start_refusals = tuple(
-        StartRefusal(feature[0].upper() + feature[1:], feature, "The adapter does not map it.", arguments)
-        for feature, arguments in _REFUSED_AT_START.items()
-    )
-
-    own_features = {  # noqa: RUF012
-        "Model overrides (`pack.model`)": "test_models.py::test_an_override_reaches_the_worker",
-        "Updating unquantised weights": "test_models.py::test_updated_weights_are_used_by_captured_graphs",
-    }
+    imports_unpatched = not is_before("sglang", "1")
 
     def start(self, options):
         import sglang

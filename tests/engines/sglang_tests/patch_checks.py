@@ -53,14 +53,14 @@ offer_early_platform = offer_platform
 def refuse_models(scheduler):
     from sglang.srt.server_args import ServerArgs
 
-    with pytest.raises(Exception, match="needs an op for a vision"):
+    with pytest.raises(Exception, match="SGLang: Qwen2-VL"):
         ServerArgs(model_path=checkpoint("qwen2_vl")).resolve_once()
 
 
 def refuse_options(scheduler):
     from sglang.srt.server_args import ServerArgs
 
-    with pytest.raises(Exception, match="does not support pipeline parallelism"):
+    with pytest.raises(Exception, match="SGLang: Pipeline parallelism"):
         ServerArgs(model_path=scheduler.model_config.model_path, pp_size=2).resolve_once()
 
 

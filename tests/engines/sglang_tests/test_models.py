@@ -63,6 +63,6 @@ def test_updated_weights_are_used_by_captured_graphs(target):
 def test_updating_quantised_weights_is_refused_and_the_engine_lives(target):
     with target.offline(situations.small_options(target, "awq", "float16")) as engine:
         succeeded, message = engine.run(update_weights, checkpoint("awq"))
-        assert not succeeded and "updating quantised weights" in message
+        assert not succeeded and "Updating quantised weights" in message
         answers = situations.answer(engine, [random_prompt(9, "kept")], [8])
     compare.assert_all_greedy(checkpoint("awq_dequantised"), answers, "float16")

@@ -2,14 +2,19 @@
 
 import json
 import shutil
+from importlib.metadata import version
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
+from dlpatch.engines.sglang.compat import SETTING_RELEASES
+from dlpatch.engines.sglang.support import SUPPORT
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.running.processes import EngineError
 
 pytestmark = pytest.mark.vendor("cpu")
 
+SETTINGS = {name: key for key, row in SUPPORT.refused().items() for name in row.settings}
 _WORDS = {"disaggregation_mode": "prefill", "kv_cache_dtype": "fp8_e4m3", "moe_runner_backend": "triton"}
 
 
@@ -19,33 +24,66 @@ def resolve(scheduler, model, arguments):
     ServerArgs(model_path=model, **arguments).resolve_once()
 
 
-def refuse_every_option(scheduler):
+def settings_of_this_release(scheduler):
+    from sglang.srt.arg_groups.arg_utils import record_fields
     from sglang.srt.server_args import ServerArgs
 
-    from dlpatch import DlpatchError
-    from dlpatch.engines.sglang.support import REFUSED_OPTIONS
-
-    model = scheduler.model_config.model_path
-    defaults = ServerArgs(model_path=model)
-    for feature, names in REFUSED_OPTIONS.items():
-        for name in filter(lambda name: hasattr(defaults, name), names):
-            value = _WORDS.get(name, {bool: True, int: 2}.get(type(getattr(defaults, name)), "other"))
-            with pytest.raises(DlpatchError, match=f"{feature}.*--{name.replace('_', '-')}"):
-                resolve(scheduler, model, {name: value})
+    defaults = ServerArgs(model_path=scheduler.model_config.model_path)
+    return {field.name: type(getattr(defaults, field.name)).__name__ for field in record_fields(ServerArgs)}
 
 
-def test_every_refused_option_is_named(bench):
-    bench(refuse_every_option)
+def test_the_table_names_only_settings_that_this_release_has(bench):
+    """A refusal would be switched off without a word if SGLang renamed its setting."""
+    expected = {
+        name for name in SETTINGS if version("sglang") in SpecifierSet(SETTING_RELEASES.get(name, ""))
+    }
+    assert SETTINGS.keys() & bench(settings_of_this_release).keys() == expected
+    assert SETTING_RELEASES.keys() <= SETTINGS.keys()
+
+
+def refusals_of(scheduler, attempts):
+    """Returns the message with which SGLang refuses each set of arguments, or None."""
+    from dlpatch.errors import UnsupportedError
+
+    messages = []
+    for arguments in attempts:
+        try:
+            messages.append(resolve(scheduler, scheduler.model_config.model_path, arguments))
+        except UnsupportedError as error:
+            messages.append(str(error))
+    return messages
+
+
+def test_each_refused_setting_stops_the_start_and_is_named(bench):
+    types = bench(settings_of_this_release)
+    names = [name for name in SETTINGS if name in types]
+    attempts = [
+        {name: _WORDS.get(name, {"bool": True, "int": 2}.get(types[name], "other"))} for name in names
+    ]
+    assert bench(refusals_of, attempts) == [
+        f"{SUPPORT.refusal(SETTINGS[name])} Leave out `--{name.replace('_', '-')}`." for name in names
+    ]
+
+
+def test_each_example_of_the_table_is_refused(bench):
+    examples = {key: dict(row.example) for key, row in SUPPORT.refused().items() if row.example}
+    for key, message in zip(examples, bench(refusals_of, list(examples.values())), strict=True):
+        assert SUPPORT.refusal(key) in str(message)
+
+
+def test_the_adapters_own_backends_may_be_named(bench):
+    arguments = {"attention_backend": "dlpatch", "sampling_backend": "pytorch", "moe_a2a_backend": "none"}
+    assert bench(refusals_of, [arguments]) == [None]
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"device": "cuda"}, "--device cuda in SGLang: on cpu the choices are cpu"),
+        ({"device": "cuda"}, "`--device cuda` in SGLang. On cpu, the choices are cpu"),
         ({"sampling_backend": "flashinfer"}, "--sampling-backend flashinfer"),
         ({"grammar_backend": "outlines"}, "--grammar-backend outlines"),
         ({"tp_size": 4096}, "--tp-size 4096"),
-        ({"quantization": "fp8"}, "an op for fp8 linear"),
+        ({"quantization": "fp8"}, "SGLang: FP8"),
     ],
     ids=str,
 )
@@ -57,14 +95,15 @@ def test_a_value_outside_the_choices_is_refused(bench, arguments, message):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("fp8", {}, "an op for fp8 linear"),
-        ("qwen2_vl", {}, "an op for a vision or audio encoder"),
+        ("fp8", {}, "SGLang: FP8"),
+        ("qwen2_vl", {}, "SGLang: Qwen2-VL"),
+        ("qwen2_5_vl", {}, "SGLang: Qwen2.5-VL"),
         (
             "deepseek_v3",
             {"index_topk": 64, "index_head_dim": 128, "index_n_heads": 4},
-            "an op for sparse attention",
+            "SGLang: Sparse attention",
         ),
-        ("llama", {"attention_chunk_size": 64}, "an op for chunked local attention"),
+        ("llama", {"attention_chunk_size": 64}, "SGLang: Chunked local attention"),
     ],
 )
 def test_a_model_is_refused_by_the_op_that_it_needs(bench, tmp_path, family, changes, message):
@@ -92,7 +131,7 @@ def read_quantisation(scheduler, name, settings):
     ],
 )
 def test_a_quantisation_is_refused_by_the_op_that_it_needs(bench, name, settings, message):
-    with pytest.raises(EngineError, match=f"it needs an op for {message}"):
+    with pytest.raises(EngineError, match=f"This model needs {message}"):
         bench(read_quantisation, name, settings)
 
 

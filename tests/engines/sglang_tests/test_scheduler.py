@@ -32,5 +32,5 @@ def test_without_the_patch_it_shares_a_step(bench):
 
 def test_mixed_chunks_are_refused_only_with_the_patch(bench):
     bench(ask_for_mixed_chunks)
-    with pytest.raises(EngineError, match="does not support --enable-mixed-chunk"):
+    with pytest.raises(EngineError, match="does not support `--enable-mixed-chunk`"):
         bench(ask_for_mixed_chunks, DLPATCH_ENABLE=ISOLATION)

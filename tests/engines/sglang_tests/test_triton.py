@@ -4,6 +4,7 @@ from fnmatch import fnmatch
 
 import pytest
 
+from dlpatch.engines.sglang.support import SUPPORT
 from tests.engines.sglang_tests.patch_list import selected_patches
 from tests.engines.sglang_tests.triton_reach import reachable_kernels
 
@@ -15,16 +16,16 @@ REPLACED = {
     "softcap.softcap_inplace_logits_kernel": "soft_cap_logits",
 }
 REFUSED = {
-    "allocation.assign_req_to_token_pool": "speculative decoding",
-    "common.*get_last_loc*_kernel": "speculative decoding",
-    "gather_spec_extras._gather_rows_kernel": "speculative decoding",
-    "softcap_row_argmax.*": "speculative decoding",
-    "dp_attention._dequant_per_token_group_fp8_kernel": "data parallelism",
+    "allocation.assign_req_to_token_pool": "speculative_decoding",
+    "common.*get_last_loc*_kernel": "speculative_decoding",
+    "gather_spec_extras._gather_rows_kernel": "speculative_decoding",
+    "softcap_row_argmax.*": "speculative_decoding",
+    "dp_attention._dequant_per_token_group_fp8_kernel": "data_parallel",
     "synthid_triton.*": "watermarking",
     "textseal_selector.*": "watermarking",
-    "lmhead_splitk_fp32.*": "a float32 output head",
+    "lmhead_splitk_fp32.*": "float32_head",
     # For the expanded forms of MLA, which only other attention backends choose, and context parallelism.
-    "kv_indices.create_*_kv_indices*": "another kernel library",
+    "kv_indices.create_*_kv_indices*": "kernel_libraries",
 }
 # SGLang has plain torch beside these. It asks the platform which to take, or before 0.5.22 these patches.
 WITHOUT_CAPABILITY = {
@@ -51,14 +52,8 @@ def platform_lacks_triton(scheduler):
     return hasattr(current_platform, "capabilities") and not current_platform.capabilities.supports_triton
 
 
-def refused_features(scheduler):
-    from dlpatch.engines.sglang.support import REFUSED_OPTIONS
-
-    return list(REFUSED_OPTIONS)
-
-
 def test_each_reachable_kernel_is_accounted_for(bench):
-    patches, refused, declined = selected_patches(), bench(refused_features), bench(platform_lacks_triton)
+    patches, refused, declined = selected_patches(), SUPPORT.refused(), bench(platform_lacks_triton)
     harmless = [
         *(kernel for kernel, patch in REPLACED.items() if patch in patches),
         *(kernel for kernel, feature in REFUSED.items() if feature in refused),

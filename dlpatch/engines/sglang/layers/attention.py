@@ -9,7 +9,8 @@ from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import RadixAttention
 from torch import Tensor
 
-from dlpatch.engines.sglang.support import refuse
+from dlpatch.engines.sglang import compat
+from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared import active
 from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.batch import Batch
@@ -20,7 +21,7 @@ class _Paged:
 
     def __init__(self, layer: Any, runner: Any, window: int | None) -> None:
         if layer.qk_head_dim != layer.v_head_dim:
-            refuse("this model", "paged_attention takes keys and values of one head size")
+            SUPPORT.refuse_op("attention with keys and values of different head sizes")
         kv_heads, head_dim = layer.tp_k_head_num, layer.qk_head_dim
         self.query_shape = (layer.tp_q_head_num, head_dim)
         pools = runner.token_to_kv_pool.get_kv_buffer(layer.layer_id)
@@ -97,10 +98,10 @@ def _paged_layers(runner: Any) -> dict[Any, _Paged]:
         return layer.sliding_window_size + 1 if layer.sliding_window_size > 0 else None
 
     if not layers:
-        refuse("this model", "it has none of SGLang's attention layers for paged_attention to serve")
+        SUPPORT.refuse_op("attention outside SGLang's RadixAttention layer")
     for layer in layers:
         if layer.is_cross_attention or layer.attn_type.name != "DECODER":
-            refuse("this model", "it needs attention that is not causal, and paged_attention is")
+            SUPPORT.refuse_op("attention that is not causal")
     return {layer: _Paged(layer, runner, window(layer)) for layer in layers}
 
 
@@ -111,7 +112,7 @@ def _latent_layers(runner: Any) -> dict[Any, _Latent]:
     AttentionBackendRegistry.register(runner.prefill_attention_backend_str, lambda *_: AttnForwardMethod.MLA)
     layers = [module.attn_mqa for module in runner.model.modules() if hasattr(module, "attn_mqa")]
     if not layers:
-        refuse("this model", "latent_attention serves only SGLang's DeepSeek attention layer")
+        SUPPORT.refuse_op("latent attention outside SGLang's DeepSeek attention layer")
     return {layer: _Latent(layer, runner) for layer in layers}
 
 
@@ -120,7 +121,7 @@ class KernelAttentionBackend(AttentionBackend):
         super().__init__()
         self.req_to_token_pool = runner.req_to_token_pool
         self.token_to_kv_pool = runner.token_to_kv_pool
-        self.runner_ids = getattr(runner, "runner_ids", None)
+        self.runner_ids = compat.runner_ids(runner)
         self.page_size: int = runner.page_size
         self._layers = _latent_layers(runner) if runner.use_mla_backend else _paged_layers(runner)
         self.batch: Batch
@@ -149,5 +150,5 @@ class KernelAttentionBackend(AttentionBackend):
         if kwargs or not save_kv_cache:
             wanted = [name for name, value in kwargs.items() if value is not None]
             if wanted or not save_kv_cache:
-                refuse("this model", f"no attention op takes {', '.join(wanted) or 'a shared cache'}")
+                SUPPORT.refuse_op(f"attention with {', '.join(wanted) or 'a shared cache'}")
         return self._layers[layer](q, k, v, self.batch)

@@ -10,7 +10,7 @@ from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from torch import Tensor
 
-from dlpatch.engines.sglang.support import refuse
+from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared import active
 from dlpatch.kernels import contracts as ops
 
@@ -25,7 +25,7 @@ _EXPERT_VARIANTS = (
 
 def routing(config: Any, dtype: torch.dtype, experts: int | None) -> Callable[..., Any]:
     if experts is None or config.custom_routing_function or config.scoring_func not in ("softmax", "sigmoid"):
-        refuse("this model", "its router is none of moe_routing's (softmax, grouped, sigmoid with bias)")
+        SUPPORT.refuse_op("a router other than softmax, grouped or sigmoid with bias")
     biased, grouped = config.correction_bias is not None, config.use_grouped_topk
     spec = ops.RoutingSpec(
         dtype=dtype,
@@ -57,7 +57,7 @@ def experts(layer: Any, dtype: torch.dtype) -> Callable[..., Any]:
     if not config.is_gated or config.activation not in ("silu", "gelu"):
         variants.append(f"the activation {config.activation}")
     if variants:
-        refuse("this model", f"the op experts does not take {', '.join(variants)}")
+        SUPPORT.refuse_op(f"experts with {', '.join(variants)}")
     count, hidden_size, intermediate_size = layer.w2_weight.shape
     spec = ops.ExpertsSpec(
         dtype=dtype,

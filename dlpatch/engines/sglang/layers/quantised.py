@@ -12,8 +12,9 @@ from sglang.srt.layers.quantization.base_config import LinearMethodBase, Quantiz
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from torch import Tensor
 
-from dlpatch.engines.sglang.support import refuse
+from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared import active
+from dlpatch.engines.shared.features import QUANTISED
 from dlpatch.engines.shared.layers import quantised
 from dlpatch.kernels import contracts as ops
 
@@ -43,10 +44,10 @@ class _Method(LinearMethodBase):
         tensors = [getattr(layer, name).data for name in self._stored]
         for name, tensor in zip(self._stored, tensors, strict=True):
             if tensor.is_floating_point() and tensor.isnan().any():
-                refuse("this checkpoint", f"its config calls {self._prefix} quantised, but {name} is missing")
+                SUPPORT.refuse("this checkpoint", f"Its quantised layer {self._prefix} lacks {name}.")
             delattr(layer, name)
         # SGLang answers a request to update weights with this, before it writes any.
-        layer._derived_weight_cache_error = "dlpatch does not support updating quantised weights in SGLang."
+        layer._derived_weight_cache_error = SUPPORT.refusal("quantised_weight_updates")
         return tensors
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -81,7 +82,7 @@ class _W8A8Method(_Method):
     def process_weights_after_loading(self, layer: Any) -> None:
         weight, scale, *offsets = self._take(layer)
         if any(offset.any() for offset in offsets):
-            refuse("this checkpoint", "it needs an op for linear with asymmetric int8 weights")
+            SUPPORT.refuse_op("linear with asymmetric int8 weights", self._prefix)
         self._packed = self._kernel.prepare(weight, scale.flatten())
 
 
@@ -105,7 +106,9 @@ class _AwqMethod(_Method):
         inputs, outputs = input_size_per_partition, sum(output_partition_sizes)
         group_size = self._group_size if self._group_size > 0 else input_size
         if inputs % group_size:
-            refuse("this --tp-size", f"it splits a group of {group_size} weights in {self._prefix}")
+            SUPPORT.refuse(
+                "this `--tp-size`", f"It splits a group of {group_size} weights in {self._prefix}."
+            )
         axes = {"input_dim": 0, "output_dim": 1, **extra_weight_attrs}
         for name, rows in (("qweight", inputs), ("qzeros", inputs // group_size)):
             words = torch.empty(rows, outputs // 8, dtype=torch.int32)
@@ -127,7 +130,7 @@ class _Config(QuantizationConfig):
         super().__init__()
         self.settings = settings
         if op := self.lacks():
-            refuse(f"this {self.name} checkpoint", f"it needs an op for {op}")
+            SUPPORT.refuse_op(op)
 
     def lacks(self) -> str | None:
         """The op that the checkpoint needs and the kernels do not have."""
@@ -139,7 +142,7 @@ class _Config(QuantizationConfig):
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         if isinstance(layer, FusedMoE) and self.method_for(f"{prefix}.0.down_proj"):
-            refuse(f"this {self.name} checkpoint", "it needs an op for quantised experts")
+            SUPPORT.refuse_op("quantised experts", prefix)
         if not isinstance(layer, LinearBase):
             return None
         parent, _, leaf = prefix.rpartition(".")
@@ -218,9 +221,8 @@ class _ModelSlim(_Config):
 def config_class(quantization: str) -> type[_Config]:
     formats = {config.name: config for config in (_Awq, _CompressedTensors, _ModelSlim)}
     name = quantization.replace("-", "_")
+    if name in QUANTISED:
+        SUPPORT.require(name)
     if name not in formats:
-        refuse(
-            f"{quantization} quantisation",
-            f"it needs an op for {quantization} linear. These load: {', '.join(formats)}",
-        )
+        SUPPORT.refuse(f"{quantization} quantisation", f"The formats that load are {', '.join(formats)}.")
     return formats[name]

@@ -4,16 +4,24 @@ from __future__ import annotations
 
 from typing import Any
 
+from dlpatch import env
+from dlpatch.engines.sglang.compat import num_cached_tokens
 from dlpatch.engines.sglang.pack import Original, pack
 from dlpatch.engines.shared import active
+from dlpatch.packs import switches
+
+__all__ = ["isolation_is_on"]
 
 
 def _vendor_needs_it() -> bool:
     return active.context().limits.cached_prefill_runs_alone
 
 
-def _cached_tokens(request: Any) -> int:
-    return request.prefix_len if hasattr(request, "prefix_len") else len(request.prefix_indices)
+def isolation_is_on() -> bool:
+    """Returns whether `isolate_cached_prefill` is selected in this process."""
+    patch_id = "sglang.isolate_cached_prefill"
+    is_wanted = switches.names(env.ENABLE, patch_id) or _vendor_needs_it()
+    return is_wanted and not switches.names(env.DISABLE, patch_id)
 
 
 @pack.wrap(
@@ -24,6 +32,6 @@ def _cached_tokens(request: Any) -> int:
 def isolate_cached_prefill(original: Original, self: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
     # The prefix was matched just before, and a later chunk is already first in the list. The verdict ends
     # the batch, so a request that is turned away heads the next one.
-    if self.can_run_list and (_cached_tokens(req) or _cached_tokens(self.can_run_list[0])):
+    if self.can_run_list and (num_cached_tokens(req) or num_cached_tokens(self.can_run_list[0])):
         return type(self.budget_state()).OTHER
     return original(self, req, *args, **kwargs)

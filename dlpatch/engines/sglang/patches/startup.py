@@ -7,8 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from _dlpatch_entry import sglang as plugin
-from dlpatch.engines.sglang import support
+from dlpatch.engines.sglang import options
 from dlpatch.engines.sglang.pack import Original, pack
+from dlpatch.engines.sglang.patches.scheduling import isolation_is_on
+from dlpatch.engines.sglang.support import SUPPORT
+from dlpatch.engines.shared import active
 
 _RESOLVE = "sglang.srt.platforms:_resolve_platform"
 _WHY_OFFER = "The plugin stays idle unless offered a platform, and SGLang carries on when it skips a plugin."
@@ -21,10 +24,10 @@ def _resolve_to(class_name: str, resolve: Original) -> Any:
     finally:
         plugin.offered = None
     if not isinstance(chosen, pkgutil.resolve_name(offered)):
-        support.refuse(
+        SUPPORT.refuse(
             f"the platform {type(chosen).__name__}",
             "SGLang did not load the plugin 'dlpatch'. Install dlpatch in SGLang's environment, and unset "
-            "SGLANG_PLATFORM and SGLANG_PLUGINS or name it in them",
+            "SGLANG_PLATFORM and SGLANG_PLUGINS or name it in them.",
         )
     return chosen
 
@@ -44,7 +47,7 @@ def offer_early_platform(original: Original) -> Any:
     reason="An option that needs CUDA-only code would fail deep in a worker, or be ignored.",
 )
 def refuse_options(original: Original, server_args: Any) -> None:
-    support.check_options(server_args)
+    options.check_options(server_args, active.context(), isolates_cached_prefill=isolation_is_on())
     original(server_args)
 
 
@@ -56,7 +59,12 @@ def refuse_models(original: Original, server_args: Any) -> None:
     from sglang.srt.arg_groups.model_override_base import model_config_of
 
     original(server_args)
-    support.check_model(model_config_of(server_args))
+    config = model_config_of(server_args)
+    options.check_model(config)
+    if config.quantization:
+        from dlpatch.engines.sglang.layers.quantised import config_class
+
+        config_class(config.quantization)
 
 
 @pack.model_registry("sglang.srt.models.registry:ModelRegistry")
