@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-__all__ = ["draw", "keep_min_p", "keep_top_k", "keep_top_p", "penalise", "uniform"]
+__all__ = ["apply_bitmask", "draw", "keep_min_p", "keep_top_k", "keep_top_p", "penalise", "uniform"]
 
-_NEVER = float("-inf")
+_MINUS_INFINITY = float("-inf")
 # Nearly every nucleus lies within this many tokens, and finding them costs a fraction of a full sort.
 _LIKELY_NUCLEUS = 1024
 # The largest fraction of a float32 total that is certain to stay below it.
@@ -21,8 +21,22 @@ _BELOW_ONE = 1 - 2**-23
 
 
 def uniform(seed: int, position: int) -> float:
-    """The random number that a request with `seed` uses for the token at `position`."""
+    """Returns the random number that a request with `seed` uses for the token at `position`."""
     return random.Random(f"{seed}/{position}").random()
+
+
+def apply_bitmask(logits: Tensor, bitmask: Tensor) -> None:
+    """Rules out each token whose bit is clear in a grammar's int32 `bitmask`, [rows, words of 32 tokens].
+
+    Both are on one device. Tokens beyond the mask's width stay as they are.
+    """
+    # Imported late, because only a request with a grammar needs it.
+    from xgrammar import apply_token_bitmask_inplace
+
+    width = min(logits.shape[-1], 32 * bitmask.shape[-1])
+    # xgrammar's own choice for a device would be Triton or torch.compile.
+    backend = "cpu" if logits.is_cpu else "torch_native"
+    apply_token_bitmask_inplace(logits, bitmask, vocab_size=width, backend=backend)
 
 
 def penalise(
@@ -33,13 +47,13 @@ def penalise(
     frequency: float,
     presence: float,
 ) -> None:
-    """Repetition counts the prompt too; the other two count the answer alone, as OpenAI defines them."""
+    """Applies the three penalties to one row. Only the repetition penalty counts the prompt's tokens."""
     if repetition != 1:
         # Image placeholders may lie outside the vocabulary.
-        seen = torch.tensor([token for token in {*prompt, *answer} if token < len(row)], dtype=torch.long)
-        seen = seen.to(row.device)
-        scores = row[seen]
-        row[seen] = torch.where(scores > 0, scores / repetition, scores * repetition)
+        tokens = [token for token in {*prompt, *answer} if token < len(row)]
+        repeated = torch.tensor(tokens, dtype=torch.long).to(row.device)
+        scores = row[repeated]
+        row[repeated] = torch.where(scores > 0, scores / repetition, scores * repetition)
     if answer and (frequency or presence):
         counts = Counter(answer)
         costs = [frequency * count + presence for count in counts.values()]
@@ -47,23 +61,23 @@ def penalise(
 
 
 def keep_min_p(logits: Tensor, min_p: Sequence[float]) -> None:
-    """Drop tokens less than `min_p` times as likely as the best. 0 keeps all."""
+    """Drops tokens less than `min_p` times as likely as the best. 0 keeps all."""
     if any(min_p):
         cutoff = logits.amax(-1, keepdim=True) + _column(min_p, logits).log()
-        logits.masked_fill_(logits < cutoff, _NEVER)
+        logits.masked_fill_(logits < cutoff, _MINUS_INFINITY)
 
 
 def keep_top_k(logits: Tensor, top_k: Sequence[int]) -> None:
-    """Keep the `top_k` likeliest tokens, and any tied with the last. 0 or less keeps all."""
+    """Keeps the `top_k` likeliest tokens, and any tied with the last. 0 or less keeps all."""
     counts = [k if 0 < k < logits.shape[-1] else 0 for k in top_k]
     if any(counts):
         count = torch.tensor(counts, device=logits.device)[:, None]
         cutoff = logits.topk(max(counts)).values.gather(-1, (count - 1).clamp(min=0))
-        logits.masked_fill_((logits < cutoff) & (count > 0), _NEVER)
+        logits.masked_fill_((logits < cutoff) & (count > 0), _MINUS_INFINITY)
 
 
 def keep_top_p(logits: Tensor, top_p: Sequence[float]) -> None:
-    """Keep the fewest likeliest tokens whose probability reaches `top_p`. 1 keeps all."""
+    """Keeps the fewest likeliest tokens whose probability reaches `top_p`. 1 keeps all."""
     if all(p >= 1 for p in top_p):
         return
     wanted = _column(top_p, logits)
@@ -73,16 +87,16 @@ def keep_top_p(logits: Tensor, top_p: Sequence[float]) -> None:
     if (limited & (best.sum(-1, keepdim=True) < wanted)).any():
         best = probabilities.sort(descending=True).values
     last = (best.cumsum(-1) < wanted).sum(-1, keepdim=True).clamp(max=best.shape[-1] - 1)
-    logits.masked_fill_((probabilities < best.gather(-1, last)) & limited, _NEVER)
+    logits.masked_fill_((probabilities < best.gather(-1, last)) & limited, _MINUS_INFINITY)
 
 
 def draw(logits: Tensor, uniforms: Sequence[float]) -> Tensor:
-    """One token a row, by inverting its distribution at that row's number from [0, 1)."""
+    """Samples a token for each row, by inverting its distribution at the row's number from [0, 1)."""
     probabilities = logits.softmax(-1)
-    reached = probabilities.cumsum(-1)
-    target = _column(uniforms, logits).clamp(max=_BELOW_ONE) * reached[:, -1:]
+    cumulative = probabilities.cumsum(-1)
+    target = _column(uniforms, logits).clamp(max=_BELOW_ONE) * cumulative[:, -1:]
     # A device's parallel sum may step up at a token of probability zero.
-    return ((reached > target) & (probabilities > 0)).to(torch.int32).argmax(-1)
+    return ((cumulative > target) & (probabilities > 0)).to(torch.int32).argmax(-1)
 
 
 def _column(values: Sequence[float], like: Tensor) -> Tensor:
