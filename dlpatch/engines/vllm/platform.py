@@ -9,7 +9,8 @@ import vllm.platforms
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.vllm import support
+from dlpatch.engines.vllm import options
+from dlpatch.engines.vllm.sampling.requests import check_request
 from dlpatch.errors import UnsupportedError
 
 if TYPE_CHECKING:
@@ -64,11 +65,8 @@ class DlpatchPlatform(Platform):
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         if vllm_config.model_config is None:
             return
-        support.check_config(vllm_config)
-        cache = vllm_config.cache_config
-        cache.block_size = active.context().limits.block_size(cache.block_size)
-        # The runner has a step's tokens on the host when it returns, so there is nothing to overlap.
-        vllm_config.scheduler_config.async_scheduling = False
+        options.check_config(vllm_config, active.context())
+        options.fit_config(vllm_config, active.context())
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "dlpatch.engines.vllm.worker.worker.Worker"
 
@@ -80,7 +78,7 @@ class DlpatchPlatform(Platform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
-        support.check_attention(attn_selector_config)
+        options.check_attention(attn_selector_config)
         backend = "LatentBackend" if attn_selector_config.use_mla else "Backend"
         return f"dlpatch.engines.vllm.layers.attention.{backend}"
 
@@ -90,7 +88,7 @@ class DlpatchPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        support.check_request(processed_inputs, params)
+        check_request(processed_inputs, params)
 
 
 def adopt_current_platform() -> None:

@@ -1,177 +1,195 @@
-"""What the adapter does not do, refused by name at start-up or per request."""
+"""What works in vLLM under dlpatch, and what is refused.
+
+A setting is a path from `VllmConfig`, from vLLM's variables (`envs.`) or from a request (`sampling_params.`).
+`options.py` checks the first two kinds at the start, and `sampling/requests.py` checks each request.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NoReturn
+from dlpatch.engines.shared.features import DENSE, FEATURES, LATENT, MIXTURES, VISION
+from dlpatch.engines.shared.support import WORKS, Absent, Refused, Support, Works
 
-from vllm import envs
-from vllm.exceptions import VLLMValidationError
+__all__ = ["SUPPORT"]
 
-from dlpatch.engines.shared import active
-from dlpatch.errors import UnsupportedError
+_NOT_IN_THE_RUNNER = "dlpatch's model runner does not implement it."
+_ANOTHER_MODEL = "Choose another model."
 
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
-# A setting of VllmConfig that switches the feature on. Releases without the setting lack the feature.
-_SWITCHES = {
-    "lora_config": "LoRA",
-    "kv_transfer_config": "KV cache transfer and offloading",
-    "ec_transfer_config": "encoder cache transfer",
-    "weight_transfer_config": "weight transfer",
-    "watermark_config": "watermarking",
-    "profiler_config.profiler": "the built-in profiler",
-    "model_config.is_encoder_decoder": "encoder-decoder models, which need a cross-attention op",
-    "model_config.is_hybrid": "hybrid models, which need state-space or linear attention ops",
-    "model_config.is_attention_free": "attention-free models, which need state-space ops",
-    "model_config.is_diffusion": "diffusion models",
-    "model_config.logits_processors": "custom logits processors",
-    "model_config.enable_prompt_embeds": "prompt embeddings",
-    "model_config.enable_return_routed_experts": "returning routed experts",
-    "model_config.enable_trace_replay": "trace replay",
-    "model_config.return_sampling_mask": "returning the sampling mask",
-    "aux_output_config.enabled": "auxiliary outputs",
-    "cache_config.kv_offloading_size": "KV cache transfer and offloading",
-    "cache_config.kv_sharing_fast_prefill": "fast prefill with KV sharing",
-    "offload_config.uva.cpu_offload_gb": "weight offloading",
-    "offload_config.prefetch.offload_group_size": "weight offloading",
-    "attention_config.backend": "choosing an attention backend: the vendor's kernels serve",
-    "parallel_config.enable_eplb": "expert load balancing (EPLB)",
-    "parallel_config.enable_elastic_ep": "elastic expert parallelism",
-    "parallel_config.enable_fault_tolerance": "fault tolerance",
-    "parallel_config.enable_batch_sharded_sampling": "batch-sharded sampling",
-    "parallel_config.ubatch_size": "microbatches other than those of `enable_dbo`",
-    "model_config.multimodal_config.video_pruning_rate": "video pruning",
-    "model_config.multimodal_config.mm_encoder_only": "encoder-only instances",
+def _not_in_the_runner(title: str, *settings: str, remedy: str = "") -> Refused:
+    return Refused(_NOT_IN_THE_RUNNER, remedy, settings, title=title)
+
+
+_DEPLOYMENT: dict[str, Works | Refused] = {
+    "lora": Refused(
+        "dlpatch's model runner does not load adapters or track which one a request uses.",
+        "Leave out `enable_lora`, or merge the adapter into the checkpoint.",
+        settings=("lora_config",),
+        example={"enable_lora": True},
+    ),
+    "speculative_decoding": Works("With DeepSeek's MTP: one MTP layer, and no data parallelism."),
+    "other_speculation": Refused(
+        "dlpatch's model runner makes drafts only with DeepSeek's MTP layer.",
+        "Leave out `speculative_config`.",
+        example={
+            "speculative_config": {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}
+        },
+        title="Speculative decoding other than DeepSeek's MTP",
+    ),
+    "pooling": Refused(
+        "dlpatch's model runner only generates tokens.",
+        "Choose a generative model, and leave `runner` at auto.",
+        example={"runner": "pooling"},
+    ),
+    "quantised_cache": Refused(
+        "dlpatch has no attention op that reads such a cache.",
+        "Leave `kv_cache_dtype` at auto.",
+        example={"kv_cache_dtype": "fp8"},
+    ),
+    "pipeline_parallel": Refused(
+        "dlpatch's model runner does not pass hidden states between stages.",
+        "Use `tensor_parallel_size` instead.",
+        settings=("parallel_config.pipeline_parallel_size",),
+        example={"pipeline_parallel_size": 2},
+    ),
+    "data_parallel": Works(
+        "Not over Ray. A mixture of experts needs the default all-to-all backend, "
+        "and works with neither tensor parallelism nor an external launcher."
+    ),
+    "expert_parallel": WORKS,
+    "batch_overlap": Works("From 0.35 on, with tensor parallelism alone."),
+    "all_to_all_overlap": Refused(
+        "It needs DeepEP, NIXL or Mooncake, which need CUDA.",
+        "Leave out `enable_dbo`, or use it with tensor parallelism alone in vLLM 0.35 or later.",
+        example={"enable_dbo": True},
+        title="Dual-batch overlap without tensor parallelism",
+    ),
+    # Before disaggregation, because vLLM turns this setting into a `kv_transfer_config`.
+    "cache_offloading": Refused(
+        "dlpatch's worker does not run vLLM's KV connectors.",
+        settings=("cache_config.kv_offloading_size",),
+        example={"kv_offloading_size": 1},
+        title="KV cache offloading",
+    ),
+    "disaggregation": Refused(
+        "dlpatch's worker does not run vLLM's KV connectors.", settings=("kv_transfer_config",)
+    ),
+    "ray": Works("For a vendor that has a Ray resource, so not for `cpu`."),
+    "model_overrides": WORKS,
+    "context_parallel": _not_in_the_runner(
+        "Context parallelism",
+        "parallel_config.decode_context_parallel_size",
+        "parallel_config.prefill_context_parallel_size",
+    ),
+    "expert_balancing": _not_in_the_runner("Expert load balancing (EPLB)", "parallel_config.enable_eplb"),
+    "elastic_experts": _not_in_the_runner("Elastic expert parallelism", "parallel_config.enable_elastic_ep"),
+    "fault_tolerance": _not_in_the_runner("Fault tolerance", "parallel_config.enable_fault_tolerance"),
+    "microbatches": _not_in_the_runner(
+        "Microbatches other than those of `enable_dbo`", "parallel_config.ubatch_size"
+    ),
+    "encoder_disaggregation": _not_in_the_runner(
+        "Encoder cache transfer and encoder-only instances",
+        "ec_transfer_config",
+        "model_config.multimodal_config.mm_encoder_only",
+    ),
+    "weight_offloading": Refused(
+        _NOT_IN_THE_RUNNER,
+        settings=("offload_config.uva.cpu_offload_gb", "offload_config.prefetch.offload_group_size"),
+        example={"cpu_offload_gb": 1},
+        title="Weight offloading",
+    ),
+    "weight_transfer": _not_in_the_runner("Weight transfer", "weight_transfer_config"),
+    "sleep_mode": Refused("dlpatch's worker cannot release its memory and take it back.", title="Sleep mode"),
+    "profiler": Refused(
+        "dlpatch's worker does not start vLLM's profilers.",
+        "Leave out `profiler_config`.",
+        settings=("profiler_config.profiler",),
+        title="The built-in profiler",
+    ),
+    "attention_backend": Refused(
+        "Attention always runs on the vendor's kernels.",
+        "Leave out `attention_backend`.",
+        settings=("attention_config.backend",),
+        title="Choosing an attention backend",
+    ),
+    "batch_invariance": Refused(
+        "The vendors' kernels do not promise the same rounding in every batch.",
+        "Unset VLLM_BATCH_INVARIANT.",
+        settings=("envs.VLLM_BATCH_INVARIANT",),
+        title="Batch invariance",
+    ),
 }
 
-# A setting of ParallelConfig that must stay 1.
-_PARALLELISMS = {
-    "pipeline_parallel_size": "pipeline parallelism",
-    "decode_context_parallel_size": "decode context parallelism",
-    "prefill_context_parallel_size": "prefill context parallelism",
+_INPUTS_AND_OUTPUTS: dict[str, Works | Refused] = {
+    "allowed_token_ids": Works(title="Allowed tokens"),
+    "logprob_token_ids": Works(title="Logprobs of named tokens"),
+    "logprobs_mode": Works(title="Raw or processed logits and logprobs (`logprobs_mode`)"),
+    "prompt_embeds": Refused(
+        _NOT_IN_THE_RUNNER,
+        settings=("model_config.enable_prompt_embeds",),
+        example={"enable_prompt_embeds": True},
+        title="Prompt embeddings",
+    ),
+    "video_pruning": _not_in_the_runner("Video pruning", "model_config.multimodal_config.video_pruning_rate"),
+    "logits_processors": _not_in_the_runner("Custom logits processors", "model_config.logits_processors"),
+    "watermarking": _not_in_the_runner("Watermarking", "watermark_config"),
+    "sharded_sampling": _not_in_the_runner(
+        "Batch-sharded sampling", "parallel_config.enable_batch_sharded_sampling"
+    ),
+    "sampling_mask": _not_in_the_runner("Returning the sampling mask", "model_config.return_sampling_mask"),
+    "routed_experts": _not_in_the_runner(
+        "Returning routed experts",
+        "aux_output_config.enabled",
+        "model_config.enable_return_routed_experts",
+        remedy="Leave out `enable_return_routed_experts`.",
+    ),
+    "nan_counts": _not_in_the_runner(
+        "Counting NaNs in logits",
+        "envs.VLLM_COMPUTE_NANS_IN_LOGITS",
+        remedy="Unset VLLM_COMPUTE_NANS_IN_LOGITS.",
+    ),
+    "trace_replay": _not_in_the_runner(
+        "Trace replay", "model_config.enable_trace_replay", "sampling_params.trace_decode_token_ids"
+    ),
+    "thinking_budget": _not_in_the_runner("Thinking budget", "sampling_params.thinking_token_budget"),
+    "prompt_logprob_token_ids": _not_in_the_runner(
+        "Prompt logprobs of named tokens", "sampling_params.prompt_logprob_token_ids"
+    ),
+    "cached_prompt_logprobs": Refused(
+        "The prefix cache keeps no logprobs.",
+        "Leave out `skip_reading_prefix_cache`.",
+        title="Prompt logprobs of a request that reads the prefix cache",
+    ),
 }
 
-# A field of AttentionSelectorConfig, and the op that such a layer needs.
-_ATTENTION_KINDS = {
-    "use_sparse": "sparse attention",
-    "has_sink": "attention with sinks",
-    "use_mm_prefix": "attention that is bidirectional over images",
-    "use_non_causal": "non-causal attention",
-    "use_rswa": "reference sliding window attention",
+_MODELS: dict[str, Works | Absent | Refused] = {
+    **dict.fromkeys([*DENSE, *MIXTURES, *LATENT, *VISION, "compressed_tensors", "modelslim", "awq"], WORKS),
+    "smooth_quant": Absent("It is lmdeploy's own format."),
+    "fp8": Refused("dlpatch has no op for FP8 linear layers.", "Choose another checkpoint."),
+    "quantising_at_load": Refused(
+        "dlpatch has no op that quantises weights.",
+        "Leave out `quantization`. The format of a quantised checkpoint is read from its files.",
+        title="Quantising a float checkpoint at load",
+    ),
+    "pangu": Works("From 0.35 on.", title="PanguProMoE"),
+    "other_encoders": Refused(
+        "dlpatch has ops only for the vision towers of those two.",
+        "Pass `language_model_only` to serve text alone.",
+        title="Multimodal encoders other than Qwen2-VL's and Qwen2.5-VL's",
+    ),
+    "encoder_decoder": Refused(
+        "dlpatch has no op for cross-attention.",
+        _ANOTHER_MODEL,
+        settings=("model_config.is_encoder_decoder",),
+        title="Encoder-decoder models",
+    ),
+    "recurrent_models": Refused(
+        "dlpatch has no ops for state-space layers or linear attention.",
+        _ANOTHER_MODEL,
+        settings=("model_config.is_hybrid", "model_config.is_attention_free"),
+        title="Hybrid and attention-free models",
+    ),
+    "diffusion": _not_in_the_runner("Diffusion models", "model_config.is_diffusion", remedy=_ANOTHER_MODEL),
+    "kv_sharing": _not_in_the_runner("Fast prefill with KV sharing", "cache_config.kv_sharing_fast_prefill"),
 }
 
-_VISION_MODELS = ("qwen2_vl", "qwen2_5_vl")
-
-_REQUEST_OPTIONS = ("thinking_token_budget", "prompt_logprob_token_ids", "trace_decode_token_ids")
-
-
-def refuse(feature: str, remedy: str = "") -> NoReturn:
-    raise UnsupportedError(f"{_sentence(feature)} {remedy}".rstrip())
-
-
-def refuse_op(op: str, layer: str) -> NoReturn:
-    refuse(f"this model: {layer} needs an op for {op}")
-
-
-def check_config(config: VllmConfig) -> None:
-    for setting, feature in _SWITCHES.items():
-        if _lookup(config, setting):
-            refuse(feature, f"It is switched on by `{setting}`.")
-    for setting, feature in _PARALLELISMS.items():
-        if getattr(config.parallel_config, setting, 1) > 1:
-            refuse(feature, f"Leave `{setting}` at 1.")
-    if envs.VLLM_COMPUTE_NANS_IN_LOGITS:
-        refuse("counting NaNs", "Unset VLLM_COMPUTE_NANS_IN_LOGITS.")
-    if envs.VLLM_BATCH_INVARIANT:
-        refuse("batch invariance", "Unset VLLM_BATCH_INVARIANT.")
-    if config.model_config.runner_type != "generate":
-        refuse("pooling models (embedding, scoring, classification)")
-    _check_limits(config)
-    _check_modalities(config.model_config)
-    _check_speculation(config)
-    _check_parallelism(config)
-
-
-def check_attention(selector: Any) -> None:
-    for field, op in _ATTENTION_KINDS.items():
-        if getattr(selector, field, False):
-            refuse_op(op, "its attention")
-
-
-def check_request(prompt: Any, params: Any) -> None:
-    """Raises the error that vLLM's server answers with status 400."""
-    # Older releases check only the upper bound, and the lookup of a negative id would end the engine.
-    if (lowest := min(prompt.get("prompt_token_ids") or (), default=0)) < 0:
-        raise VLLMValidationError(f"Token id {lowest} is out of vocabulary")
-    for option in _REQUEST_OPTIONS:
-        if getattr(params, option, None) is not None:
-            raise VLLMValidationError(_sentence(f"`{option}`"), parameter=option)
-    if getattr(params, "prompt_logprobs", None) is not None and not params.skip_reading_prefix_cache:
-        raise VLLMValidationError(_sentence("prompt logprobs with `skip_reading_prefix_cache=False`"))
-
-
-def _check_limits(config: VllmConfig) -> None:
-    limits, cache = active.context().limits, config.cache_config
-    dtype = str(config.model_config.dtype).removeprefix("torch.")
-    if dtype not in limits.dtypes:
-        refuse(f"dtype {dtype}", f"Choose one of {', '.join(limits.dtypes)}.")
-    if cache.cache_dtype not in ("auto", dtype):
-        refuse(f"a KV cache in {cache.cache_dtype}", "Leave `kv_cache_dtype` at auto.")
-    if cache.user_specified_block_size and limits.block_size(cache.block_size) != cache.block_size:
-        refuse(f"block size {cache.block_size}", f"Choose one of {limits.block_sizes}.")
-
-
-def _check_modalities(model: Any) -> None:
-    kind = model.hf_config.model_type
-    if (
-        model.is_multimodal_model
-        and kind not in _VISION_MODELS
-        and not model.multimodal_config.language_model_only
-    ):
-        refuse(f"the encoders of {kind} models", "Pass `language_model_only` to serve text alone.")
-
-
-def _check_speculation(config: VllmConfig) -> None:
-    speculation = config.speculative_config
-    if speculation is None:
-        return
-    if _lookup(speculation, "draft_model_config.architectures") != ["DeepSeekMTPModel"]:
-        refuse(f"speculative decoding by {speculation.method}", "DeepSeek's MTP is supported.")
-    if _lookup(speculation, "draft_model_config.hf_config.num_nextn_predict_layers") != 1:
-        refuse("speculative decoding with several MTP layers")
-    if _lookup(speculation, "rejection_sample_method") == "synthetic":
-        refuse("synthetic acceptance of drafts")
-    if config.parallel_config.data_parallel_size > 1:
-        refuse("speculative decoding with data parallelism")
-
-
-def _check_parallelism(config: VllmConfig) -> None:
-    parallel = config.parallel_config
-    executors = (parallel.distributed_executor_backend, parallel.data_parallel_backend)
-    if "ray" in executors and not active.context().vendor.ray_resource:
-        refuse("the Ray executor, which needs an accelerator resource", "Use the default executor.")
-    if parallel.data_parallel_backend == "ray":
-        refuse("data parallelism over Ray")
-    if parallel.enable_dbo and _lookup(parallel, "dbo_schedule") != "all-reduce-overlap":
-        refuse(
-            "dual-batch overlap that needs DeepEP, NIXL or Mooncake",
-            "It works with tensor parallelism alone, in releases that have `dbo_schedule`.",
-        )
-    if parallel.data_parallel_size > 1 and config.model_config.is_moe:
-        if parallel.all2all_backend != "allgather_reducescatter":
-            refuse(f"the all-to-all backend {parallel.all2all_backend}, which needs CUDA libraries")
-        if parallel.tensor_parallel_size > 1:
-            refuse("data and tensor parallelism together for a mixture of experts")
-        if "external_launcher" in executors:
-            refuse("data parallelism under an external launcher")
-
-
-def _sentence(feature: str) -> str:
-    return f"dlpatch on vendor {active.context().vendor.name} does not support {feature}."
-
-
-def _lookup(holder: Any, path: str) -> Any:
-    for name in path.split("."):
-        holder = getattr(holder, name, None)
-    return holder
+SUPPORT = Support("vLLM", {**dict.fromkeys(FEATURES, WORKS), **_INPUTS_AND_OUTPUTS, **_DEPLOYMENT, **_MODELS})

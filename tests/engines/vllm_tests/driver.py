@@ -5,49 +5,17 @@ import re
 import urllib.request
 from importlib.metadata import version
 
-from tests.engines.harness.protocol import Absent, Completion, Driver, Refused, StartRefusal, is_before
+from tests.engines.harness.protocol import Completion, Driver, is_before
 from tests.engines.harness.storage import cache_folder
 
 RESERVED_BLOCKS = 1
-BY_THE_RUNNER = "dlpatch's model runner does not have it."
-
-
-def refusal(feature, message, why=BY_THE_RUNNER, model="llama", **arguments):
-    return StartRefusal(feature, message, why, arguments, model)
 
 
 class VllmDriver(Driver):
-    gaps = {
-        "smooth_quant": Refused("smooth_quant", "It is lmdeploy's own format."),
-        "fp8": Refused("FP8 checkpoints", "No op contract covers FP8 linear."),
-    } | ({"completions:bad_words": Absent("It has no such field.")} if is_before("vllm", "0.26") else {})
-    start_refusals = (
-        refusal("LoRA", "does not support LoRA", "Its kernels are Triton.", enable_lora=True),
-        refusal("Pipeline parallelism", "pipeline parallelism", pipeline_parallel_size=2),
-        refusal("Pooling models", "pooling models", runner="pooling"),
-        refusal("Prompt embeddings", "prompt embeddings", enable_prompt_embeds=True),
-        refusal("Quantised KV cache", "a KV cache in fp8", "No op contract covers it.", kv_cache_dtype="fp8"),
-        refusal("Weight offloading", "weight offloading", cpu_offload_gb=1),
-        refusal("KV cache transfer and offloading", "KV cache transfer", kv_offloading_size=1),
-        refusal(
-            "Speculative decoding other than MTP",
-            "speculative decoding by ngram",
-            speculative_config={"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3},
-        ),
-        refusal(
-            "Dual-batch overlap without tensor parallelism",
-            "DeepEP, NIXL or Mooncake",
-            "Those libraries need CUDA.",
-            enable_dbo=True,
-        ),
+    engine = "vllm"
+    absent_in_this_release = (
+        {"completions:bad_words": "It has no such field."} if is_before("vllm", "0.26") else {}
     )
-    own_features = {  # noqa: RUF012
-        "Allowed tokens, named logprobs, `logprobs_mode`": "test_in_process.py::test_logprobs_modes",
-        "Speculative decoding with DeepSeek's MTP": "test_mtp.py::test_drafts_are_accepted_and_rejected",
-        "PanguProMoE": "test_pangu.py::test_tokens_equal_plain_torch",
-        "Data and expert parallelism": "test_data_parallel.py::test_unequal_loads",
-        "Dual-batch overlap (`enable_dbo`)": "test_overlap.py::test_split_batches_give_the_same_tokens",
-    }
 
     def start(self, options):
         from vllm import LLM

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from dlpatch.engines.vllm.support import SUPPORT
 from tests.engines.harness.checks import compare, reference, situations
 from tests.engines.harness.checks.scheduling import Capacity
 from tests.engines.harness.models import checkpoint, custom_checkpoint
@@ -14,7 +15,6 @@ from tests.engines.harness.protocol import Options, Request, Sampling
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.text import random_prompt
 from tests.engines.vllm_tests import in_engine, scheduler_rig, triton_reach
-from tests.engines.vllm_tests.driver import driver
 from tests.engines.vllm_tests.starts import IN_PROCESS, since
 
 pytestmark = pytest.mark.vendor("cpu")
@@ -150,17 +150,17 @@ def test_a_seeded_request_ignores_its_neighbours_and_preemption(engine):
 
 
 def test_a_refused_request_leaves_the_engine_serving(engine):
-    with pytest.raises(EngineError, match="does not support prompt logprobs with"):
+    with pytest.raises(EngineError, match="Prompt logprobs of a request that reads"):
         engine.run(in_engine.sample, PROMPT, {"prompt_logprobs": 1, "skip_reading_prefix_cache": False})
     with pytest.raises(EngineError, match="Token id -5 is out of vocabulary"):
         engine.run(in_engine.sample, [300, -5], {})
     situations.generate(engine, [PROMPT], [4])
 
 
-@pytest.mark.parametrize("refusal", driver.start_refusals, ids=lambda refusal: refusal.feature)
-def test_refused_before_any_worker_starts(engine, refusal):
-    with pytest.raises(EngineError, match=re.escape(refusal.message)):
-        engine.run(in_engine.configure, engine.model, refusal.engine_arguments)
+@pytest.mark.parametrize("key", [key for key, row in SUPPORT.refused().items() if row.example])
+def test_refused_before_any_worker_starts(engine, key):
+    with pytest.raises(EngineError, match=re.escape(SUPPORT.refusal(key))):
+        engine.run(in_engine.configure, engine.model, SUPPORT.rows[key].example)
 
 
 def test_ray_is_refused_without_an_accelerator(engine):
@@ -179,7 +179,7 @@ def test_ray_is_refused_without_an_accelerator(engine):
 def test_a_quantisation_is_refused_naming_its_op(engine, scheme, change, missing):
     config, weights = QUANTISED[scheme]()
     config["quantization_config"] |= change
-    with pytest.raises(EngineError, match=f"an op for {missing}"):
+    with pytest.raises(EngineError, match=missing):
         engine.run(in_engine.configure, custom_checkpoint("changed", config, weights), {})
 
 
@@ -188,5 +188,5 @@ def test_a_quantisation_is_refused_naming_its_op(engine, scheme, change, missing
 def test_a_model_is_refused_naming_its_op(engine):
     config, weights = ARCHITECTURES["qwen3"]()
     config |= {"architectures": ["BloomForCausalLM"], "model_type": "bloom", "n_head": 4, "n_layer": 2}
-    with pytest.raises(EngineError, match="needs an op for attention with ALiBi"):
+    with pytest.raises(EngineError, match="needs attention with ALiBi"):
         engine.run(in_engine.load, custom_checkpoint("alibi", config, weights))

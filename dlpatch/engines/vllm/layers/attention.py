@@ -11,7 +11,7 @@ from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import AttentionBackend
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.vllm.support import refuse_op
+from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.kernels.contracts import AttentionSpec, CacheSpec, CacheWrite, PagedAttention
 
 if TYPE_CHECKING:
@@ -42,9 +42,9 @@ class Impl:
         # Latent attention passes its shapes as extras.
         for feature, value in (needs if "kv_lora_rank" in extras else needs | extras).items():
             if value is not None:
-                refuse_op(f"attention with {feature}", "its attention")
+                SUPPORT.refuse_op(f"attention with {feature}")
         if attn_type != "decoder":
-            refuse_op(f"{attn_type} attention", "its attention")
+            SUPPORT.refuse_op(f"{attn_type} attention")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.sliding_window, self.soft_cap = scale, sliding_window, logits_soft_cap or None
 
@@ -81,7 +81,7 @@ def bind_attention(layer: Any, dtype: torch.dtype) -> None:
     impl = layer.impl
     heads, kv_heads, size = impl.num_heads, impl.num_kv_heads, impl.head_size
     if layer.head_size_v != size:
-        refuse_op("attention whose values and keys differ in size", layer.layer_name)
+        SUPPORT.refuse_op("attention whose values and keys differ in size", layer.layer_name)
     write = active.context().build(CacheWrite, CacheSpec(dtype=dtype, kv_heads=kv_heads, head_dim=size))
     spec = AttentionSpec(
         dtype=dtype,

@@ -30,7 +30,7 @@ from dlpatch.engines.vllm.layers.mla import bind_latent_attention
 from dlpatch.engines.vllm.layers.moe import bind_mixture, is_mixture
 from dlpatch.engines.vllm.layers.rotary import bind_rotary
 from dlpatch.engines.vllm.layers.vision import bind_vision_attention, is_vision_attention
-from dlpatch.engines.vllm.support import refuse_op
+from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.kernels.contracts import (
     ActivationSpec,
     AddRmsNorm,
@@ -51,7 +51,7 @@ def bind_kernels(model: torch.nn.Module, dtype: torch.dtype) -> None:
         elif type(layer) is MLAAttention:
             bind_latent_attention(layer, dtype)
         elif isinstance(layer, AttentionLayerBase):
-            refuse_op(type(layer).__name__, name)
+            SUPPORT.refuse_op(type(layer).__name__, name)
         elif is_mixture(layer):
             bind_mixture(layer, dtype)
         elif is_vision_attention(layer):

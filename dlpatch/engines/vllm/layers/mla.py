@@ -9,13 +9,13 @@ from torch import Tensor
 from vllm.forward_context import get_forward_context
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.vllm.support import refuse_op
+from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.kernels.contracts import LatentAttention, LatentAttentionSpec, LatentCacheSpec, LatentCacheWrite
 
 
 def bind_latent_attention(layer: Any, dtype: torch.dtype) -> None:
     if layer.impl.sliding_window:
-        refuse_op("latent attention with a sliding window", layer.layer_name)
+        SUPPORT.refuse_op("latent attention with a sliding window", layer.layer_name)
     latent, rope, plain = layer.kv_lora_rank, layer.qk_rope_head_dim, layer.qk_nope_head_dim
     write = active.context().build(
         LatentCacheWrite, LatentCacheSpec(dtype=dtype, latent_dim=latent, rope_dim=rope)

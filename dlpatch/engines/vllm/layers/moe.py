@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import _moe_forward
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.vllm.support import refuse_op
+from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.kernels.contracts import Experts, ExpertsSpec, MoeRouting, RoutingSpec
 
 _PLAIN_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
@@ -47,9 +47,9 @@ def _bind_router(router: Any, name: str, dtype: torch.dtype) -> None:
     if kind == "CustomRoutingRouter":
         return
     if kind not in _PLAIN_ROUTERS or getattr(router, "_hash_indices_table", None) is not None:
-        refuse_op(f"routing by {kind}", name)
+        SUPPORT.refuse_op(f"routing by {kind}", name)
     if router.scoring_func not in ("softmax", "sigmoid"):
-        refuse_op(f"routing with {router.scoring_func} scores", name)
+        SUPPORT.refuse_op(f"routing with {router.scoring_func} scores", name)
     bias = getattr(router, "e_score_correction_bias", None)
     spec = RoutingSpec(
         dtype=dtype,
@@ -81,7 +81,7 @@ def _bind_experts(layer: Any, name: str, dtype: torch.dtype) -> None:
     }
     for op, needed in needs.items():
         if needed:
-            refuse_op(op, name)
+            SUPPORT.refuse_op(op, name)
     _, hidden_size, intermediate_size = layer.w2_weight.shape
     spec = ExpertsSpec(
         dtype=dtype,
@@ -100,5 +100,5 @@ def _held_range(expert_map: Tensor | None, name: str) -> tuple[int, int] | None:
         return None
     held = [expert for expert, local in enumerate(expert_map.tolist()) if local >= 0]
     if held[-1] - held[0] >= len(held):
-        refuse_op("experts placed round robin", name)
+        SUPPORT.refuse_op("experts placed round robin", name)
     return held[0], held[-1] + 1

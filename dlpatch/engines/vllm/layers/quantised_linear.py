@@ -15,8 +15,9 @@ from vllm.model_executor.parameter import (
 )
 
 from dlpatch.engines.shared import active
+from dlpatch.engines.shared.checkpoints import AwqScheme, Int8Scheme
 from dlpatch.engines.shared.layers.quantised import unpack_awq
-from dlpatch.engines.vllm.support import refuse, refuse_op
+from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.kernels.contracts import LinearSpec, Packed, W4A16Linear, W4A16Spec, W8A8Linear
 
 
@@ -61,8 +62,8 @@ class _Method(LinearMethodBase):
 class DlpatchInt8Method(_Method):
     kernel: W8A8Linear
 
-    def __init__(self, has_offset: bool) -> None:
-        self._by_row = ("weight_scale", "weight_offset") if has_offset else ("weight_scale",)
+    def __init__(self, scheme: Int8Scheme) -> None:
+        self._by_row = ("weight_scale", "weight_offset") if scheme.has_offset else ("weight_scale",)
 
     def parameters(self, whole_inputs: int, **loader: Any) -> dict[str, Tensor]:
         rows = self.spec.out_features
@@ -77,23 +78,24 @@ class DlpatchInt8Method(_Method):
 
     def pack(self, name: str, **loaded: Tensor) -> Packed:
         if "weight_offset" in loaded and loaded["weight_offset"].any():
-            refuse_op("linear with asymmetric int8 weights", name)
+            SUPPORT.refuse_op("linear with asymmetric int8 weights", name)
         _check_scales(loaded["weight_scale"], name)
         self.kernel = active.context().build(W8A8Linear, self.spec)
         return self.kernel.prepare(loaded["weight"], loaded["weight_scale"].flatten())
 
 
 class DlpatchAwqMethod(_Method):
-    def __init__(self, group_size: int) -> None:
-        self._group_size = group_size
+    def __init__(self, scheme: AwqScheme) -> None:
+        self._scheme = scheme
 
     def parameters(self, whole_inputs: int, **loader: Any) -> dict[str, Tensor]:
         inputs, outputs = self.spec.in_features, self.spec.out_features
-        if self._group_size < 0:
-            self._group_size = whole_inputs
+        self._group_size = self._scheme.group_size or whole_inputs
         groups, rest = divmod(inputs, self._group_size)
         if rest or outputs % 8:
-            refuse(f"AWQ groups of {self._group_size} in a {outputs} x {inputs} layer", "Use fewer ranks.")
+            SUPPORT.refuse(
+                f"AWQ groups of {self._group_size} in a {outputs} x {inputs} layer", "Use fewer ranks."
+            )
         axes = {"input_dim": 0, "output_dim": 1, **loader}
 
         def words(rows: int) -> Any:
@@ -114,7 +116,9 @@ class DlpatchAwqMethod(_Method):
 def _check_scales(scales: Tensor, name: str) -> None:
     # vLLM does not check that a quantised model's weights were all in the checkpoint.
     if not scales.any():
-        refuse(f"this checkpoint: its config has {name} quantised, but it holds no scales for that layer")
+        SUPPORT.refuse(
+            f"this checkpoint: its config has {name} quantised, but it holds no scales for that layer"
+        )
 
 
 register_weight_loader_v2_supported_method(DlpatchInt8Method)

@@ -13,7 +13,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from dlpatch.engines.shared import active
 from dlpatch.engines.vllm.runner.runner import Runner
-from dlpatch.engines.vllm.support import refuse
+from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.engines.vllm.worker import memory, ranks
 
 if TYPE_CHECKING:
@@ -73,10 +73,10 @@ class Worker(WorkerBase):
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         if len(kv_cache_config.kv_cache_groups) != 1:
-            refuse("models whose layers need different kinds of cache")
+            SUPPORT.refuse("models whose layers need different kinds of cache")
         (group,) = kv_cache_config.kv_cache_groups
         if (size := getattr(group, "kv_cache_spec", group).block_size) != self.block_size:
-            refuse(f"a model whose cache needs blocks of {size} tokens instead of {self.block_size}")
+            SUPPORT.refuse(f"a model whose cache needs blocks of {size} tokens instead of {self.block_size}")
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
         self.model_runner.allocate_cache(kv_cache_config.num_blocks)
 
@@ -105,7 +105,7 @@ class Worker(WorkerBase):
         self.model_runner.images.clear()
 
     def profile(self, *args: Any, **kwargs: Any) -> None:
-        refuse("the built-in profiler")
+        SUPPORT.require("profiler")
 
     def sleep(self, level: int = 1) -> None:
-        refuse("sleep mode")
+        SUPPORT.require("sleep_mode")

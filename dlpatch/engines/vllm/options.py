@@ -1,0 +1,135 @@
+"""Checks vLLM's configuration before any worker starts, and fits it to the vendor's limits."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from vllm import envs
+
+from dlpatch.engines.shared.context import Context
+from dlpatch.engines.vllm.support import SUPPORT
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+__all__ = ["check_attention", "check_config", "fit_config"]
+
+# Each field of vLLM's AttentionSelectorConfig that asks for an op which dlpatch lacks.
+_MISSING_ATTENTION_OPS = {
+    "use_sparse": "sparse attention",
+    "has_sink": "attention with sinks",
+    "use_mm_prefix": "attention that is bidirectional over images",
+    "use_non_causal": "non-causal attention",
+    "use_rswa": "reference sliding window attention",
+}
+_VISION_MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl")
+_FLOAT_DTYPES = ("float32", "float16", "bfloat16")
+
+
+def check_config(config: VllmConfig, context: Context) -> None:
+    """Raises `UnsupportedError` if the configuration asks for something that cannot run."""
+    SUPPORT.check_settings(lambda setting: _is_set(config, setting), lambda path: path.rpartition(".")[2])
+    if config.model_config.runner_type != "generate":
+        SUPPORT.require("pooling")
+    _check_limits(config, context)
+    _check_modalities(config.model_config)
+    _check_speculation(config)
+    _check_parallelism(config.parallel_config, config.model_config.is_moe, context)
+
+
+def fit_config(config: VllmConfig, context: Context) -> None:
+    """Changes the options that depend on the vendor's kernels or on dlpatch's model runner."""
+    cache = config.cache_config
+    cache.block_size = context.limits.block_size(cache.block_size)
+    # The runner has a step's tokens on the host when it returns, so there is nothing to overlap.
+    config.scheduler_config.async_scheduling = False
+
+
+def check_attention(selector: Any) -> None:
+    """Raises `UnsupportedError` if a layer asks for a kind of attention that has no op."""
+    for field, op in _MISSING_ATTENTION_OPS.items():
+        if _lookup(selector, field):
+            SUPPORT.refuse_op(op)
+
+
+def _is_set(config: VllmConfig, setting: str) -> bool:
+    root, _, variable = setting.partition(".")
+    value = _lookup(envs, variable) if root == "envs" else _lookup(config, setting)
+    # One rank is no parallelism.
+    return bool(value) and not (setting.endswith("_parallel_size") and value == 1)
+
+
+def _check_limits(config: VllmConfig, context: Context) -> None:
+    limits, cache = context.limits, config.cache_config
+    choose = f"On the vendor {context.vendor.name}, choose one of"
+    dtype = str(config.model_config.dtype).removeprefix("torch.")
+    if dtype not in limits.dtypes:
+        SUPPORT.refuse(f"the dtype {dtype}", f"{choose} {', '.join(limits.dtypes)}.")
+    if cache.cache_dtype not in ("auto", *_FLOAT_DTYPES):
+        SUPPORT.require("quantised_cache")
+    elif cache.cache_dtype not in ("auto", dtype):
+        SUPPORT.refuse(
+            f"a {cache.cache_dtype} KV cache for a {dtype} model", "Leave `kv_cache_dtype` at auto."
+        )
+    if cache.user_specified_block_size and limits.block_size(cache.block_size) != cache.block_size:
+        sizes = ", ".join(map(str, limits.block_sizes))
+        SUPPORT.refuse(f"the block size {cache.block_size}", f"{choose} {sizes}.")
+
+
+def _check_modalities(model: Any) -> None:
+    if (
+        model.is_multimodal_model
+        and model.hf_config.model_type not in _VISION_MODEL_TYPES
+        and not model.multimodal_config.language_model_only
+    ):
+        SUPPORT.require("other_encoders")
+
+
+def _check_speculation(config: VllmConfig) -> None:
+    speculation = config.speculative_config
+    if speculation is None:
+        return
+    SUPPORT.require("speculative_decoding")
+    remedy = "Leave out `speculative_config`."
+    if _lookup(speculation, "draft_model_config.architectures") != ["DeepSeekMTPModel"]:
+        SUPPORT.require("other_speculation")
+    elif _lookup(speculation, "draft_model_config.hf_config.num_nextn_predict_layers") != 1:
+        SUPPORT.refuse("speculative decoding with several MTP layers", remedy)
+    if speculation.rejection_sample_method == "synthetic":
+        SUPPORT.refuse("synthetic acceptance of drafts", "Leave out `rejection_sample_method`.")
+    if config.parallel_config.data_parallel_size > 1:
+        SUPPORT.refuse("speculative decoding with data parallelism", remedy)
+
+
+def _check_parallelism(parallel: Any, is_moe: bool, context: Context) -> None:
+    default_executor = "Use the default executor."
+    executors = (parallel.distributed_executor_backend, parallel.data_parallel_backend)
+    if "ray" in executors and not context.vendor.ray_resource:
+        SUPPORT.refuse(
+            "the Ray executor",
+            f"It needs an accelerator resource, and the vendor {context.vendor.name} has none. "
+            + default_executor,
+        )
+    if parallel.data_parallel_backend == "ray":
+        SUPPORT.refuse("data parallelism over Ray", "Leave out `data_parallel_backend`.")
+    if parallel.enable_dbo and _lookup(parallel, "dbo_schedule") != "all-reduce-overlap":
+        SUPPORT.require("all_to_all_overlap")
+    if parallel.data_parallel_size > 1 and is_moe:
+        if parallel.all2all_backend != "allgather_reducescatter":
+            SUPPORT.refuse(
+                f"the all-to-all backend {parallel.all2all_backend}",
+                "It needs CUDA libraries. Leave out `all2all_backend`.",
+            )
+        if parallel.tensor_parallel_size > 1:
+            SUPPORT.refuse(
+                "data and tensor parallelism together for a mixture of experts", "Use only one of them."
+            )
+        if "external_launcher" in executors:
+            SUPPORT.refuse("data parallelism under an external launcher", default_executor)
+
+
+def _lookup(holder: Any, path: str) -> Any:
+    """Follows a dotted path. A release that lacks the setting lacks its feature, so that gives None."""
+    for name in path.split("."):
+        holder = getattr(holder, name, None)
+    return holder
