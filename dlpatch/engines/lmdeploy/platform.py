@@ -10,7 +10,7 @@ from lmdeploy.pytorch.backends.default import DefaultOpsBackend
 from dlpatch.engines.lmdeploy.layers import attention, elementwise, linear, moe, sampling
 from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
 from dlpatch.engines.lmdeploy.runner.graphs import DecodeRunner
-from dlpatch.engines.lmdeploy.support import lacking
+from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
 
 __all__ = ["Backend", "implementation"]
@@ -40,7 +40,9 @@ _PORTABLE = {"RotaryEmbedding", "LayerNorm", "Embedding", "RouterGemm", "CacheBl
 def implementation(op: str) -> Callable[..., Any] | None:
     """What builds `op`, or None for the engine's own. Raises `UnsupportedError` if neither will do."""
     if op not in _IMPLEMENTATIONS and op not in _PORTABLE:
-        raise lacking(f"the {'FP8 ' if 'F8' in op else ''}op {op}")
+        if "F8" in op:
+            SUPPORT.require("fp8")
+        SUPPORT.refuse_op(f"lmdeploy's {op}")
     return _IMPLEMENTATIONS.get(op)
 
 

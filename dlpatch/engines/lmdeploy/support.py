@@ -1,17 +1,159 @@
-"""Refusing, by name, what the adapter cannot do."""
+"""What works in lmdeploy under dlpatch, and what is refused. The rows describe the newest release."""
 
 from __future__ import annotations
 
-from dlpatch.errors import UnsupportedError
+from dlpatch.engines.shared.support import WORKS, Absent, Refused, Support, Works
 
-__all__ = ["lacking", "refuse"]
+__all__ = ["SUPPORT"]
 
+_NOT_IN_CONFIG = Absent("`GenerationConfig` has no such field.")
+_NOT_IN_SERVER = Absent("The OpenAI endpoints have no such field.")
+_NOT_IN_ENDPOINT = Absent("The endpoint has no such field.")
+_IGNORED = "The completions endpoint would accept the field and then ignore it."
+_SEVERAL_RANKS = "Use `tp` for more devices, or start several servers."
 
-def refuse(what: str, remedy: str = "Leave that option out.") -> UnsupportedError:
-    return UnsupportedError(f"dlpatch does not support {what} in lmdeploy. {remedy}")
-
-
-def lacking(op: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"This model needs {op}, which dlpatch lacks. Choose another model or checkpoint."
-    )
+SUPPORT = Support(
+    "lmdeploy",
+    {
+        # Sampling
+        "temperature": WORKS,
+        "top_k": WORKS,
+        "top_p": WORKS,
+        "min_p": WORKS,
+        "seed": WORKS,
+        "n": WORKS,
+        "offline:n": Absent("lmdeploy warns and gives one sample."),
+        "completions:n": Refused(_IGNORED, "Send one request for each sample."),
+        "presence_penalty": WORKS,
+        "offline:presence_penalty": _NOT_IN_CONFIG,
+        "frequency_penalty": WORKS,
+        "offline:frequency_penalty": _NOT_IN_CONFIG,
+        "repetition_penalty": WORKS,
+        "logit_bias": WORKS,
+        "offline:logit_bias": _NOT_IN_CONFIG,
+        "completions:logit_bias": _NOT_IN_ENDPOINT,
+        "bad_words": WORKS,
+        "server:bad_words": _NOT_IN_SERVER,
+        "stop": WORKS,
+        "stop_token_ids": WORKS,
+        "server:stop_token_ids": _NOT_IN_SERVER,
+        "min_tokens": WORKS,
+        "completions:min_tokens": _NOT_IN_ENDPOINT,
+        "logprobs": WORKS,
+        "completions:logprobs": Refused(_IGNORED, "Leave out `logprobs`, or use the chat endpoint."),
+        "prompt_logprobs": WORKS,
+        "chat:prompt_logprobs": _NOT_IN_ENDPOINT,
+        "completions:prompt_logprobs": Refused(_IGNORED, "Leave out `echo` and `logprobs`."),
+        "json_schema": WORKS,
+        "completions:json_schema": _NOT_IN_ENDPOINT,
+        "regex": WORKS,
+        "completions:regex": _NOT_IN_ENDPOINT,
+        "completions:echo": Refused(_IGNORED, "Leave out `echo`.", title="Echo of the prompt"),
+        "completions:suffix": Refused(_IGNORED, "Leave out `suffix`.", title="Text after the completion"),
+        # Running
+        "prefix_caching": WORKS,
+        "mistral:prefix_caching": Absent("lmdeploy switches it off under a sliding window."),
+        "chunked_prefill": WORKS,
+        "preemption": WORKS,
+        "isolation": WORKS,
+        "fork": Absent("lmdeploy always spawns its workers."),
+        "spawn": WORKS,
+        "tensor_parallel": WORKS,
+        # Deployment
+        "lora": Refused(
+            "dlpatch has no LoRA op, and lmdeploy's default backend has none either.",
+            settings=("adapters",),
+            example={"adapters": {"a": "adapter"}},
+        ),
+        "speculative_decoding": Refused(
+            "dlpatch does not put the draft model and its cache on the vendor's device.",
+            settings=("speculative_config",),
+            example={"speculative_config": {"method": "eagle"}},
+        ),
+        "pooling": Works("lmdeploy has reward models only."),
+        "quantised_cache": Refused(
+            "The attention kernels read only unquantised caches.",
+            settings=("quant_policy",),
+            example={"quant_policy": 8},
+        ),
+        "pipeline_parallel": Absent("lmdeploy's PyTorch engine has no such option."),
+        "data_parallel": Refused(
+            "The adapter's layers do not exchange tokens between data-parallel ranks.",
+            _SEVERAL_RANKS,
+            settings=("dp",),
+            example={"dp": 2, "tp": 2},
+        ),
+        "expert_parallel": Refused(
+            "The experts op needs all experts on each rank.",
+            _SEVERAL_RANKS,
+            settings=("ep", "enable_eplb"),
+            example={"ep": 2},
+        ),
+        "batch_overlap": Refused(
+            "lmdeploy overlaps micro-batches only under data parallelism, which is refused too.",
+            settings=("enable_microbatch",),
+            example={"enable_microbatch": True},
+        ),
+        "disaggregation": Works("The cache moves over TCP, and each node has one rank."),
+        "disaggregation_with_ranks": Refused(
+            "The TCP transport reaches only a cache in the engine's own process.",
+            "Leave out `tp` and `distributed_executor_backend`.",
+            example={"role": "Prefill", "tp": 2},
+            title="Disaggregation with several ranks in a node",
+        ),
+        "rdma_migration": Refused(
+            "lmdeploy's transports need RDMA or NVLink, and the raw addresses of CUDA memory.",
+            "Leave out `migration_backend`, and start the proxy with `--migration-protocol TCP`.",
+            example={"role": "Prefill", "migration_backend": "Mooncake"},
+            title="Cache migration by Mooncake, RDMA or NVLink",
+        ),
+        "kv_connector": Refused(
+            "A connector reads lmdeploy's own cache layout, and the kernels use another.",
+            settings=("kv_transfer_config",),
+            example={"kv_transfer_config": {"kv_connector": "MooncakeStoreConnector", "kv_role": "kv_both"}},
+            title="External KV connectors",
+        ),
+        "ray": Works("The vendor must have a Ray resource, which `cpu` does not."),
+        "ray_engine_process": Refused(
+            "dlpatch adapts only the engine process that `multiprocessing` starts.",
+            "Leave out `mp_engine_backend`.",
+            example={"enable_mp_engine": True, "mp_engine_backend": "ray"},
+            title="The engine's process as a Ray actor",
+        ),
+        "empty_init": Refused(
+            "dlpatch prepares weights for the kernels only when the model loads.",
+            settings=("empty_init",),
+            example={"empty_init": True},
+            title="Starting without weights",
+        ),
+        "diffusion": Refused(
+            "The attention op has no block-sparse mask.",
+            settings=("dllm_block_length",),
+            example={"dllm_block_length": 4},
+            title="Diffusion language models",
+        ),
+        "memdecode": Refused(
+            "dlpatch does not put the memory model and its cache on the vendor's device.",
+            "Leave `memory_model_path` out of `hf_overrides`.",
+            example={"hf_overrides": {"memory_model_path": "memory"}},
+            title="MemDecode",
+        ),
+        "model_overrides": WORKS,
+        # Model families
+        "llama": WORKS,
+        "qwen2": WORKS,
+        "qwen3": WORKS,
+        "mistral": WORKS,
+        "qwen3_moe": WORKS,
+        "mixtral": WORKS,
+        "deepseek_v2": WORKS,
+        "deepseek_v3": WORKS,
+        "qwen2_vl": WORKS,
+        "qwen2_5_vl": WORKS,
+        "compressed_tensors": Absent("lmdeploy's PyTorch engine does not load W8A8 in this format."),
+        "smooth_quant": WORKS,
+        "modelslim": Absent("lmdeploy does not read ModelSlim's description of a checkpoint."),
+        "awq": WORKS,
+        "fp8": Refused("dlpatch has no FP8 op.", "Use a checkpoint in 16 bits, W8A8 or AWQ."),
+    },
+)

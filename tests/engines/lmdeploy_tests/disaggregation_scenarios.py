@@ -44,7 +44,7 @@ def a_prefill_is_held_for_a_limited_time():
 
     with (
         pytest.MonkeyPatch.context() as patched,
-        started(checkpoint("qwen2"), engine_arguments={"role": EngineRole.Prefill}) as pipeline,
+        started(checkpoint("qwen2"), engine_arguments={"role": "Prefill"}) as pipeline,
     ):
         patched.setattr(connection, "HOLD_SECONDS", 3)
         blocks = getattr(pipeline, "async_engine", pipeline).engine.scheduler.block_manager
@@ -58,7 +58,7 @@ def a_prefill_is_held_for_a_limited_time():
 
 
 def a_prefill_node_finishes_a_long_prompt():
-    role = {"role": EngineRole.Prefill}
+    role = {"role": "Prefill"}
     with started(checkpoint("qwen2"), chunk_tokens=16, engine_arguments=role) as pipeline:
         assert list(ask(pipeline, 1)[0].token_ids) == reference.greedy(checkpoint("qwen2"), PROMPT, 1)
 
@@ -67,7 +67,7 @@ def a_node_drops_its_link():
     from lmdeploy.pytorch.disagg.conn.protocol import DistServeDropConnectionRequest
     from lmdeploy.pytorch.engine.mp_engine.base_worker import EngineWorkerBase
 
-    with started(checkpoint("qwen2"), engine_arguments={"role": EngineRole.Decode}) as pipeline:
+    with started(checkpoint("qwen2"), engine_arguments={"role": "Decode"}) as pipeline:
         worker = SimpleNamespace(engine=getattr(pipeline, "async_engine", pipeline).engine)
         request = DistServeDropConnectionRequest(engine_id="decode", remote_engine_id="prefill")
         assert EngineWorkerBase.p2p_drop_connect(worker, request) == {"success": True}
@@ -86,7 +86,7 @@ def from_a_dead_node():
 def a_transfer_waits_for_the_steps_already_sent():
     """Such a step may write to a block that has been freed since, and that the transfer now fills."""
     with (
-        started(checkpoint("qwen2"), engine_arguments={"role": EngineRole.Decode}) as pipeline,
+        started(checkpoint("qwen2"), engine_arguments={"role": "Decode"}) as pipeline,
         ThreadPoolExecutor(2) as clients,
     ):
         engine = getattr(pipeline, "async_engine", pipeline).engine
@@ -118,7 +118,7 @@ def a_transfer_waits_for_the_steps_already_sent():
 def a_failed_transfer_prefills_on_the_decode_node():
     migration = from_a_dead_node()
     expected = reference.greedy(checkpoint("qwen2"), PROMPT, 3)
-    with started(checkpoint("qwen2"), engine_arguments={"role": EngineRole.Decode}) as pipeline:
+    with started(checkpoint("qwen2"), engine_arguments={"role": "Decode"}) as pipeline:
         engine = getattr(pipeline, "async_engine", pipeline).engine
 
         async def as_after_a_cancelled_request():

@@ -5,24 +5,35 @@ import re
 import urllib.request
 from dataclasses import replace
 
-from tests.engines.harness.protocol import Absent, Completion, Driver, Refused, StartRefusal, is_before
+from tests.engines.harness.protocol import Completion, Driver, is_before
 
 
 def before(release):
     return is_before("lmdeploy", release)
 
 
-def gaps_of_older_releases():
-    ignored = {
-        f"server:{name}": Refused(f"does not support {name}", "lmdeploy would ignore it")
-        for name in ("presence_penalty", "frequency_penalty")
-    }
-    since = {
-        "0.16": ignored,
-        "0.17": {"chat:n": Refused("does not support n > 1", "lmdeploy would ignore it")},
-        "0.18": {"offline:prompt_logprobs": Absent("`GenerationConfig` has no such field")},
-    }
-    return {name: gap for release, gaps in since.items() if before(release) for name, gap in gaps.items()}
+# By a key of the support table: the first release that has the feature, and why the older ones do not.
+NEWER_FEATURES = {
+    "server:presence_penalty": ("0.16", "The server would ignore the field, so dlpatch refuses it."),
+    "server:frequency_penalty": ("0.16", "The server would ignore the field, so dlpatch refuses it."),
+    "chat:n": ("0.17", "The server would ignore the field, so dlpatch refuses it."),
+    "kv_connector": ("0.17", "`PytorchEngineConfig` has no such field."),
+    "offline:prompt_logprobs": ("0.18", "`GenerationConfig` has no such field."),
+}
+
+
+def pipeline_arguments(settings):
+    """The arguments of `pipeline` for plain settings, such as the examples of the support table."""
+    from lmdeploy.messages import PytorchEngineConfig, SpeculativeConfig
+    from lmdeploy.pytorch.disagg.config import EngineRole, MigrationBackend
+
+    settings, arguments = dict(settings), {}
+    for name, enum in (("role", EngineRole), ("migration_backend", MigrationBackend)):
+        if name in settings:
+            settings[name] = enum[settings[name]]
+    if "speculative_config" in settings:
+        arguments["speculative_config"] = SpeculativeConfig(**settings.pop("speculative_config"))
+    return arguments | {"backend_config": PytorchEngineConfig(**settings)}
 
 
 def engine_options(options):
@@ -103,41 +114,10 @@ async def complete(engine, request):
     )
 
 
-def refusal(feature, message, why, **arguments):
-    return StartRefusal(feature, message, why, engine_arguments=arguments)
-
-
 class Lmdeploy(Driver):
-    gaps = {  # noqa: RUF012
-        "offline:n": Absent("lmdeploy warns and gives one sample"),
-        "offline:presence_penalty": Absent("`GenerationConfig` has no such field"),
-        "offline:frequency_penalty": Absent("`GenerationConfig` has no such field"),
-        "offline:logit_bias": Absent("`GenerationConfig` has no such field"),
-        "server:bad_words": Absent("the OpenAI endpoints have no such field"),
-        "server:stop_token_ids": Absent("the OpenAI endpoints have no such field"),
-        "server:prompt_logprobs": Refused("does not support logprobs", "lmdeploy would ignore it"),
-        "completions:logprobs": Refused("does not support logprobs", "lmdeploy would ignore it"),
-        "completions:n": Refused("does not support n > 1", "lmdeploy would ignore it"),
-        **{
-            f"completions:{name}": Absent("the endpoint has no such field")
-            for name in ("logit_bias", "min_tokens", "json_schema", "regex")
-        },
-        "mistral:prefix_caching": Absent("lmdeploy switches it off under a sliding window"),
-        "fork": Absent("lmdeploy always spawns"),
-        "compressed_tensors": Refused("compressed-tensors", "lmdeploy does not load it"),
-        "modelslim": Absent("lmdeploy does not load it"),
-        "fp8": Refused("FP8", "there is no FP8 op"),
-        **gaps_of_older_releases(),
-    }
-    start_refusals = (
-        refusal("LoRA", "LoRA", "there is no LoRA op", adapters={"a": "adapter"}),
-        refusal("Quantised KV cache", "quant_policy", "the kernels read unquantised caches", quant_policy=8),
-        refusal("Data parallelism", "data or expert parallelism", "not implemented", dp=2, tp=2),
-        refusal("Expert parallelism", "data or expert parallelism", "not implemented", ep=2),
-    )
-    own_features = {  # noqa: RUF012
-        "Prefill/decode disaggregation": "test_disaggregation.py::test_answers_equal_a_single_servers",
-        "Ray executor": "test_ray.py::test_two_nodes_give_transformers_tokens",
+    engine = "lmdeploy"
+    absent_in_this_release = {  # noqa: RUF012
+        key: why for key, (release, why) in NEWER_FEATURES.items() if before(release)
     }
     server_spelling = {"min_tokens": "min_new_tokens"}  # noqa: RUF012
     least_cache_blocks = 16
@@ -147,14 +127,12 @@ class Lmdeploy(Driver):
     routed_by_the_model = ("deepseek_v3",) if before("0.12.1") else ()
 
     def start(self, options):
-        from lmdeploy import PytorchEngineConfig, pipeline
+        from lmdeploy import pipeline
 
         chosen = engine_options(options)
         if options.cache_tokens:
             chosen |= cache_options(options.cache_tokens)
-        return pipeline(
-            options.model, backend_config=PytorchEngineConfig(**chosen | options.engine_arguments)
-        )
+        return pipeline(options.model, **pipeline_arguments(chosen | options.engine_arguments))
 
     def generate(self, engine, requests):
         async def complete_all():

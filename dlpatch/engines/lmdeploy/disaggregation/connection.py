@@ -17,7 +17,7 @@ import torch
 from lmdeploy.pytorch.disagg.conn import protocol
 
 from dlpatch.engines.lmdeploy.disaggregation.transport import Blocks, CacheServer, Peer, TransferError, pull
-from dlpatch.engines.lmdeploy.support import refuse
+from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
 from dlpatch.env import logger
 from dlpatch.errors import ConfigurationError
@@ -64,8 +64,7 @@ class TcpConnection:
 
     def p2p_initialize(self, init_request: Any) -> Any:
         if init_request.protocol.name != "TCP":
-            what = f"the migration protocol {init_request.protocol.name}"
-            raise refuse(what, "Start the proxy with --migration-protocol TCP.")
+            SUPPORT.require("rdma_migration")
         offer: dict[str, Any] = {"layout": self._layout()}
         if self._server:
             peer = self._server.invite(init_request.remote_engine_id)

@@ -12,7 +12,7 @@ from dlpatch.engines.lmdeploy.serving.requests import (
     PENALTIES,
     LogitBias,
     Penalties,
-    ignored_field,
+    ignored_field_error,
     invalid_tokens,
 )
 from dlpatch.env import logger
@@ -94,7 +94,7 @@ def apply_penalties(original: Callable[..., Any], request: Any, *args: Any, **kw
     remove_when="The server implements or refuses them.",
 )
 def refuse_ignored_fields(original: Callable[..., str], request: Any, *args: Any, **kwargs: Any) -> str:
-    return original(request, *args, **kwargs) or ignored_field(request) or ""
+    return original(request, *args, **kwargs) or ignored_field_error(request) or ""
 
 
 @pack.wrap(
@@ -103,7 +103,7 @@ def refuse_ignored_fields(original: Callable[..., str], request: Any, *args: Any
     reason=_IGNORED,
 )
 def refuse_several_samples(original: Callable[..., str], request: Any, *args: Any, **kwargs: Any) -> str:
-    return original(request, *args, **kwargs) or ignored_field(request, ["n"]) or ""
+    return original(request, *args, **kwargs) or ignored_field_error(request, ["n"]) or ""
 
 
 @pack.wrap("lmdeploy.serve.openai.api_server:check_request", versions="<0.16", reason=_IGNORED)
@@ -111,7 +111,7 @@ def refuse_ignored_fields_and_penalties(original: Callable[[Any], Any], request:
     from lmdeploy.serve.openai.api_server import create_error_response
 
     error = original(request)
-    if error is None and (problem := ignored_field(request, (*PENALTIES, "n"))):
+    if error is None and (problem := ignored_field_error(request, (*PENALTIES, "n"))):
         return create_error_response(HTTPStatus.BAD_REQUEST, problem)
     for name in ("max_tokens", "max_completion_tokens"):
         if error is None and (getattr(request, name, None) or 0) < 0:

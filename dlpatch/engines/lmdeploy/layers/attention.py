@@ -11,7 +11,7 @@ from lmdeploy.pytorch.backends.flash_attention import FlashAttentionImpl
 from torch import Tensor
 
 from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
-from dlpatch.engines.lmdeploy.support import lacking
+from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
 from dlpatch.kernels.ops import attention
 from dlpatch.kernels.ops import cache as paged
@@ -22,7 +22,7 @@ __all__ = ["VisionAttention", "paged_attention"]
 def _refuse_any(asked: dict[str, object]) -> None:
     for feature, is_asked in asked.items():
         if is_asked:
-            raise lacking(f"attention with {feature}")
+            SUPPORT.refuse_op(f"attention with {feature}")
 
 
 def _soft_cap(options: dict[str, Any]) -> float | None:

@@ -11,7 +11,7 @@ from lmdeploy.pytorch.backends.linear import LinearImpl
 from lmdeploy.pytorch.backends.qmodules import LinearW8A8Impl
 from torch import Tensor
 
-from dlpatch.engines.lmdeploy.support import lacking
+from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.layers.quantised import unpack_awq
 from dlpatch.kernels.ops import linear
@@ -59,7 +59,8 @@ class W8A8Linear(LinearW8A8Impl):
         quant_dtype: torch.dtype | None = torch.int8,
     ) -> None:
         if quant_dtype not in (None, torch.int8):
-            raise lacking(f"an FP8 linear op ({quant_dtype})")
+            SUPPORT.require("fp8")
+            SUPPORT.refuse_op(f"a linear layer in {quant_dtype}")
         spec = linear.LinearSpec(dtype=dtype, in_features=in_features, out_features=out_features)
         self._kernel = active.context().build(linear.W8A8Linear, spec)
 

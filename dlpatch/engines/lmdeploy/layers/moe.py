@@ -9,7 +9,7 @@ from typing import Any
 from lmdeploy.pytorch.backends.moe import FusedMoEImpl
 from torch import Tensor
 
-from dlpatch.engines.lmdeploy.support import lacking
+from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
 from dlpatch.kernels.ops import moe
 
@@ -32,7 +32,7 @@ class Router:
 
 def _refuse_fixed_groups(groups: int) -> None:
     if groups > 0:
-        raise lacking("routing with router_n_groups")
+        SUPPORT.refuse_op("routing with router_n_groups")
 
 
 class SoftmaxTopK(Router):
@@ -90,7 +90,7 @@ class Experts(FusedMoEImpl):
         act_func: Callable[..., Tensor] | None = None,
     ) -> Tensor:
         if gate_up_bias is not None or down_bias is not None or act_func is not None:
-            raise lacking("experts with biases or an activation of their own")
+            SUPPORT.refuse_op("experts with biases or an activation of their own")
         weights = topk_weights.float()
         if self._renormalize:
             weights = weights / weights.sum(-1, keepdim=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dlpatch.engines.lmdeploy.pack import pack
-from dlpatch.engines.lmdeploy.support import lacking
+from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
 
 _BUILD_MODEL = "lmdeploy.pytorch.engine.model_agent:BaseModelAgent.build_model"
@@ -87,7 +87,7 @@ def refuse_awq_variants(original: Callable[[Any], None], self: Any) -> None:
 
     quantisation = getattr(self.model_config.hf_config, "quantization_config", None) or {}
     if quantisation.get("quant_method") == "awq" and (op := awq_lacks({"bits": 4} | quantisation)):
-        raise lacking(op)
+        SUPPORT.refuse_op(op)
     original(self)
 
 

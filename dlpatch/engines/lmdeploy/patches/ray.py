@@ -19,7 +19,7 @@ _FROM_BACKEND = "The executor takes devices and their Ray resource from the back
     remove_when=_FROM_BACKEND,
 )
 def vendor_ray_resource(device_type: str | None = None) -> str:
-    return ray_resource()
+    return ray_resource(active.context())
 
 
 @pack.wrap(
@@ -41,7 +41,7 @@ def bind_ray_worker(original: Callable[..., None], self: Any, rank: int, *args: 
     import ray
 
     device = active.context().device
-    assigned = ray.get_runtime_context().get_accelerator_ids().get(ray_resource()) or [rank]
+    assigned = ray.get_runtime_context().get_accelerator_ids().get(ray_resource(active.context())) or [rank]
     device.bind(int(assigned[0] if str(assigned[0]).isdigit() else rank) % device.count())
     original(self, rank, *args, **kwargs)
 

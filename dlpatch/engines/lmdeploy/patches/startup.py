@@ -7,9 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy.disaggregation import responses
-from dlpatch.engines.lmdeploy.options import DEFAULT_DEVICE, device_type_for, fitted
+from dlpatch.engines.lmdeploy.options import DEFAULT_DEVICE, device_type_for, fit_config, refuse_features
 from dlpatch.engines.lmdeploy.pack import pack
-from dlpatch.engines.lmdeploy.support import refuse
 from dlpatch.engines.shared import active
 
 if TYPE_CHECKING:
@@ -35,7 +34,7 @@ def choose_pytorch_engine(original: Callable[..., str], *args: Any, **kwargs: An
     remove_when=_OPEN_DEVICE_LIST,
 )
 def accept_vendor(original: Callable[[Any], None], self: Any) -> None:
-    device_type, dtype = device_type_for(self.device_type), self.dtype
+    device_type, dtype = device_type_for(active.context(), self.device_type), self.dtype
     self.device_type, self.dtype = DEFAULT_DEVICE, "auto" if dtype == "float32" else dtype
     original(self)
     self.device_type, self.dtype = device_type, dtype
@@ -49,10 +48,9 @@ def fit_options(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     from lmdeploy.messages import PytorchEngineConfig
 
     call = inspect.signature(original).bind(*args, **kwargs)
-    if call.arguments.get("speculative_config") is not None:
-        raise refuse("speculative decoding (speculative_config)")
-    config = fitted(call.arguments.get("engine_config") or PytorchEngineConfig())
-    call.arguments["engine_config"] = config
+    config = call.arguments.get("engine_config") or PytorchEngineConfig()
+    refuse_features(config, call.arguments.get("speculative_config"))
+    call.arguments["engine_config"] = fit_config(active.context(), config)
     responses.node.is_prefill = config.role.name == "Prefill"
     return original(*call.args, **call.kwargs)
 
@@ -94,7 +92,7 @@ def offer_float32(original: Callable[..., Action], *args: Any, **kwargs: Any) ->
 )
 def default_batch_size(original: Callable[[str], int], device_type: str) -> int:
     try:
-        return original(device_type_for(device_type))
+        return original(device_type_for(active.context(), device_type))
     except AssertionError:
         return _BATCH_SIZE_OF_UNKNOWN_DEVICE
 

@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from dlpatch.engines.lmdeploy.support import SUPPORT
+from dlpatch.errors import UnsupportedError
+
 if TYPE_CHECKING:
     from torch import Tensor
 
-__all__ = ["PENALTIES", "LogitBias", "Penalties", "ignored_field", "invalid_tokens"]
+__all__ = ["PENALTIES", "LogitBias", "Penalties", "ignored_field_error", "invalid_tokens"]
 
 PENALTIES = ("presence_penalty", "frequency_penalty")
 
@@ -26,14 +29,36 @@ def invalid_tokens(prompt: Sequence[int], config: Any, vocabulary_size: int) -> 
     return None
 
 
-def ignored_field(request: Any, ignored: Sequence[str] = ()) -> str | None:
-    """The refusal of a field that the server would accept and then ignore, if the request sets one."""
-    if type(request).__name__ == "CompletionRequest":
-        ignored = (*ignored, "logprobs", "echo", "suffix", "n")
-    asked = [name for name in ignored if name != "n" and getattr(request, name, None)]
-    if "n" in ignored and (getattr(request, "n", None) or 1) > 1:
-        asked.append("n > 1")
-    return f"lmdeploy does not support {asked[0]} in this request." if asked else None
+def ignored_field_error(request: Any, ignored_by_release: Sequence[str] = ()) -> str | None:
+    """Returns the message that refuses a field which the server would ignore, if the request sets one.
+
+    `ignored_by_release` names the fields that an older release ignores beyond those in the support table.
+    """
+    try:
+        if type(request).__name__ == "CompletionRequest":
+            _check_completion_fields(request)
+        for field in ignored_by_release:
+            if _is_set(request, field):
+                SUPPORT.refuse(
+                    f"the field `{field}`",
+                    "This release would accept it and then ignore it. Leave it out, or upgrade lmdeploy.",
+                )
+    except UnsupportedError as error:
+        return str(error)
+    return None
+
+
+def _check_completion_fields(request: Any) -> None:
+    if _is_set(request, "echo") and _is_set(request, "logprobs"):
+        SUPPORT.require("completions:prompt_logprobs")
+    for field in ("logprobs", "echo", "suffix", "n"):
+        if _is_set(request, field):
+            SUPPORT.require(f"completions:{field}")
+
+
+def _is_set(request: Any, field: str) -> bool:
+    value = getattr(request, field, None)
+    return (value or 1) > 1 if field == "n" else bool(value)
 
 
 @dataclass
