@@ -22,7 +22,7 @@ WORKLOADS = ("prefill", "decode 1", "decode 16")
 CACHE_BYTES = 512 << 20
 _TOKENS = range(1000, 40000)
 # The CPU backend compiles for many minutes on two cores.
-_PATIENCE = 3600
+_TIMEOUT = 3600
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Running:
         self._remote = Remote(command, variables)
         distribution = "llama-cpp-python" if contender.name == LLAMA_CPP else contender.environment
         try:
-            found = self._remote.call("start", distribution, str(model), contender.options, timeout=_PATIENCE)
+            found = self._remote.call("start", distribution, str(model), contender.options, timeout=_TIMEOUT)
             self.version = f"{distribution} {found}"
             for batch in (1, 16):
                 self._seconds(_random_prompts(batch, DECODE_PROMPT), 4)
@@ -110,7 +110,7 @@ class Running:
         self._remote.close()
 
     def _each_process(self, action: str) -> None:
-        for process in self._remote.family():
+        for process in self._remote.processes():
             with contextlib.suppress(psutil.NoSuchProcess):
                 getattr(process, action)()
 
@@ -122,7 +122,7 @@ class Running:
         self._each_process("suspend")
 
     def _seconds(self, prompts: list[list[int]], count: int) -> float:
-        return self._remote.call("generate", prompts, count, timeout=_PATIENCE)[0]
+        return self._remote.call("generate", prompts, count, timeout=_TIMEOUT)[0]
 
     def rates(self, steps: int) -> dict[str, float]:
         """Tokens a second in each workload. Decode is what `steps` more tokens add to a request's time."""
@@ -144,15 +144,15 @@ class Running:
 
     def resident_bytes(self) -> int:
         """Of all its processes, with shared pages counted once."""
-        return sum(process.memory_full_info().pss for process in self._remote.family())
+        return sum(process.memory_full_info().pss for process in self._remote.processes())
 
     def at_context(self, length: int, steps: int) -> dict[str, float]:
         """Seconds a decoded token, and how far the prefill raised any process's resident memory."""
-        prompts, family = _random_prompts(1, length - steps - 1), self._remote.family()
+        prompts, processes = _random_prompts(1, length - steps - 1), self._remote.processes()
         with self._turn():
-            for process in family:
+            for process in processes:
                 Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak
-            before = [_peak_bytes(process) for process in family]
+            before = [_peak_bytes(process) for process in processes]
             self._seconds(prompts, 1)
             growth = max(_peak_bytes(process) - start for process, start in zip(family, before, strict=True))
             # The prefix cache now holds the prompt.

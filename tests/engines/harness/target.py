@@ -68,9 +68,9 @@ class Target:
         command = [sys.executable, "-m", f"{__package__}.running.offline_child"]
         if way_in == "run" or self.simulate:
             command = self.command(*command)
-        with self._start(Remote, command, options) as (child, seen):
+        with self._start(Remote, command, options) as (child, observed):
             child.call("start", self.engine, way_in, options)
-            yield Offline(self.driver, options, child, seen)
+            yield Offline(self.driver, options, child, observed)
             with suppress(EngineError):
                 child.call("stop", timeout=30)
 
@@ -79,8 +79,8 @@ class Target:
         """The engine's OpenAI server under `dlpatch run`."""
         port = free_port()
         command = self.command(*self.driver.server_command(options, port))
-        with self._start(Child, command, options) as (child, seen):
-            server = Server(self.driver, options, child, seen, port)
+        with self._start(Child, command, options) as (child, observed):
+            server = Server(self.driver, options, child, observed, port)
             with server.client:
                 yield server
 

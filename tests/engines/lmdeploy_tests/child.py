@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.engines.harness.running.processes import PATIENCE, Remote, answer_calls
+from tests.engines.harness.running.processes import TIMEOUT, Remote, answer_calls
 
 
 @contextmanager
@@ -48,7 +48,7 @@ class Scenarios:
 
         fork = multiprocessing.get_context("fork").Process(target=run)
         fork.start()
-        fork.join(PATIENCE / 5)
+        fork.join(TIMEOUT / 5)
         fork.kill()
         fork.join()
         return fork.exitcode

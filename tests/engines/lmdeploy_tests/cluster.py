@@ -13,7 +13,7 @@ import openai
 from tests.engines.harness.running.engines import Server
 from tests.engines.harness.running.network import free_port
 from tests.engines.harness.running.observations import Observations
-from tests.engines.harness.running.processes import PATIENCE, Child
+from tests.engines.harness.running.processes import TIMEOUT, Child
 
 
 def get(url):
@@ -36,9 +36,7 @@ class Proxy(Server):
             options.model,
         )
         self.dtype, self.url = options.dtype, f"http://127.0.0.1:{port}"
-        self.client = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE
-        )
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=TIMEOUT)
 
     def nodes(self):
         try:

@@ -50,7 +50,10 @@ def assert_answers(nodes, interface, lengths=(25, 300)):
 
 
 def assert_disaggregated(nodes, interface, **arguments):
-    with nodes.nodes["Decode"].seen.watch() as decoded, nodes.nodes["Prefill"].seen.watch() as prefilled:
+    with (
+        nodes.nodes["Decode"].observed.watch() as decoded,
+        nodes.nodes["Prefill"].observed.watch() as prefilled,
+    ):
         assert_answers(nodes, interface, **arguments)
     assert prefills(prefilled) and decoded and not prefills(decoded), "the decode node ran a prefill"
 
@@ -114,18 +117,18 @@ def test_after_a_load_with_cancellations_nothing_is_held(nodes):
 @pytest.mark.parametrize("role", ["Decode", "Prefill"])
 def test_a_killed_node_gives_an_error_and_serves_again_once_it_is_back(nodes, role):
     api, node = nodes.proxy.endpoint("chat"), nodes.nodes[role]
-    processes = node.child.family()
+    processes = node.child.processes()
     with ThreadPoolExecutor(1) as client:
         if role == "Prefill":
             # A prefill is over too soon to be met, so the node is frozen before it.
             for process in processes:
                 process.suspend()
-        steps = len(node.seen.steps())
+        steps = len(node.observed.steps())
         answer = client.submit(api.stream, random_prompt(10, "killed"), Sampling(1900))
         under_way = (
             (lambda: any(nodes.proxy.unfinished()))
             if role == "Prefill"
-            else (lambda: len(node.seen.steps()) > steps + 3)
+            else (lambda: len(node.observed.steps()) > steps + 3)
         )
         nodes.proxy.child.wait_for(lambda: time.sleep(0.02) or under_way(), "the request was under way")
         node.child.process.kill()

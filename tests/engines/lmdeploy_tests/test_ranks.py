@@ -30,8 +30,8 @@ def test_many_requests_cross_the_barrier_without_a_hang(target):
 def test_a_killed_process_takes_the_others_with_it(target, victim, patch, patched):
     with two_ranks(target, without=None if patched else patch) as engine:
         situations.alone(engine)
-        ranks = [psutil.Process(pid) for pid in engine.seen.ranks()]
-        engine.child.family()
+        ranks = [psutil.Process(pid) for pid in engine.observed.ranks()]
+        engine.child.processes()
         (engine.child.process if victim == "engine" else ranks[1]).kill()
         assert (ranks[0] not in engine.child.survivors(PATIENCE if patched else 5)) == patched
 
@@ -42,7 +42,7 @@ def test_a_killed_server_takes_its_engine_with_it(target, patched):
     with target.serve(
         situations.small_options(target, "qwen2", "float32", environment=environment)
     ) as server:
-        engine = psutil.Process(*server.seen.ranks())
-        server.child.family()
+        engine = psutil.Process(*server.observed.ranks())
+        server.child.processes()
         server.child.process.kill()
         assert (engine not in server.child.survivors(PATIENCE if patched else 5)) == patched

@@ -45,7 +45,7 @@ def test_two_nodes_give_transformers_tokens(target):
         assert engine.run(nodes_of_workers) == [ray_cluster.HEAD, ray_cluster.WORKER]
         answers = situations.answer(engine, [random_prompt(n, "ray") for n in (9, 150)], [40, 8], logprobs=3)
         compare.assert_all_greedy(engine.model, answers, "float16")
-        assert engine.seen.device_counts()["HcclAllReduce"]
+        assert engine.observed.device_counts()["HcclAllReduce"]
 
 
 @pytest.mark.vendor("ascend")

@@ -48,7 +48,7 @@ def test_fresh_prefills_still_batch(engine):
 @pytest.mark.long
 def test_resumed_sequences_run_alone(engine):
     situations.preemption(engine)
-    assert not mixed(engine.seen.steps())
+    assert not mixed(engine.observed.steps())
 
 
 @pytest.mark.long
@@ -59,7 +59,7 @@ def test_without_the_patch_the_kernel_refuses(target):
         def end_the_engine_once_refused():
             """Some engines would wait for their dead worker for ever."""
             while not finished.wait(0.5):
-                if engine.seen.read("refusals"):
+                if engine.observed.read("refusals"):
                     engine.child.process.kill()
 
         watcher = threading.Thread(target=end_the_engine_once_refused)
@@ -70,4 +70,4 @@ def test_without_the_patch_the_kernel_refuses(target):
         finally:
             finished.set()
             watcher.join()
-        assert MIXED_BATCH in engine.seen.read("refusals")
+        assert MIXED_BATCH in engine.observed.read("refusals")

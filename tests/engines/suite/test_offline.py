@@ -112,13 +112,13 @@ def test_the_model_runs_on_the_op_contracts(engine, start):
     expected = {"linear", "rms_norm", "add_rms_norm"}
     if start.family in LATENT:
         expected |= {"latent_cache_write", "latent_attention"}
-        assert "cache_write" not in engine.seen.ops(), "the cache holds expanded heads"
+        assert "cache_write" not in engine.observed.ops(), "the cache holds expanded heads"
     else:
         expected |= {"rotary", "cache_write", "paged_attention"}
     expected |= {"gated_activation"} if start.family in DENSE else {"moe_routing", "experts"}
     if start.family in engine.driver.routed_by_the_model:
         expected.remove("moe_routing")
-    assert expected <= engine.seen.ops()
+    assert expected <= engine.observed.ops()
 
 
 @on([MAIN])
@@ -131,11 +131,11 @@ def test_sampling(engine, option):
 @on([MAIN, Start("qwen3_moe")], smoke=True)
 def test_the_vendors_kernels_serve_every_op_and_decode_is_captured(target, engine):
     situations.generate(engine, [text.random_prompt(20, "served")], [6])
-    assert engine.seen.fallbacks() == {}
-    assert {op["module"].rpartition(".")[0] for op in engine.seen.read("ops")} == {
+    assert engine.observed.fallbacks() == {}
+    assert {op["module"].rpartition(".")[0] for op in engine.observed.read("ops")} == {
         f"dlpatch.vendors.{target.vendor}"
     }
-    assert engine.seen.read("replays")
+    assert engine.observed.read("replays")
 
 
 @pytest.mark.vendor("ascend")
@@ -143,7 +143,7 @@ def test_the_vendors_kernels_serve_every_op_and_decode_is_captured(target, engin
 @on([MAIN, EAGER, Start("qwen3"), Start("qwen3_moe"), Start("deepseek_v3"), ROUNDED[0]], smoke=True)
 def test_fused_ops_do_the_work_and_decode_never_synchronises(target, engine, start):
     situations.generate(engine, [text.random_prompt(20, "fused")], [6])
-    fused_ops.assert_fused(target, engine, engine.seen.ops())
+    fused_ops.assert_fused(target, engine, engine.observed.ops())
     if start.family in DENSE or not fused_ops.is_310p(target):
         fused_ops.assert_decode_never_synchronised(engine)
     fused_ops.assert_graphs_as_asked(target, engine)
@@ -155,6 +155,6 @@ def test_fused_ops_do_the_work_and_decode_never_synchronises(target, engine, sta
 def test_heads_outside_the_limits_take_a_named_fallback(target, engine):
     situations.generate(engine, [text.random_prompt(9, "fallback")], [16])
     if not fused_ops.is_310p(target):
-        assert "64" in engine.seen.fallbacks()["paged_attention"]
+        assert "64" in engine.observed.fallbacks()["paged_attention"]
         assert "paged_attention runs the reference" in engine.child.output()
     fused_ops.assert_fused(target, engine, {"rms_norm", "add_rms_norm"})

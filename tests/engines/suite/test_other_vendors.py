@@ -20,12 +20,12 @@ def run_on_the_example_vendor(engine_name, folder):
     ) as engine:
         situations.batched(engine)
         assert not mixed(situations.cached_prefills_in_a_crowd(engine))
-        ops = engine.seen.read("ops")
+        ops = engine.observed.read("ops")
         assert {op["name"] for op in ops if op["module"] == "acme_vendor.kernels"} == {
             "rms_norm",
             "gated_activation",
         }
-        assert "has no kernel" in engine.seen.fallbacks()["paged_attention"]
+        assert "has no kernel" in engine.observed.fallbacks()["paged_attention"]
 
 
 @pytest.mark.vendor("cpu")

@@ -15,15 +15,15 @@ GATE_AND_UP = [256, 1024]  # no other tensor of the model has this shape
 @pytest.mark.parametrize("family", QUANTISED)
 def test_answers_match_the_dequantised_model_and_weights_stay_quantised(target, family):
     op = "w4a16_linear" if family == "awq" else "w8a8_linear"
-    changes = {"quantization": family, "environment": {"SUITE_CENSUS": "1"}}
+    changes = {"quantization": family, "environment": {"SUITE_LIST_TENSORS": "1"}}
     with target.offline(situations.small_options(target, family, "float16", **changes)) as engine:
         prompts = [random_prompt(length, "quantised") for length in (7, 40, 150)]
         answers = situations.answer(engine, prompts, [24] * 3, logprobs=3)
         twin = checkpoint(f"{family}_dequantised")
         compare.assert_all_greedy(twin, answers, "float16" if family == "awq" else "int8")
 
-        assert op in engine.seen.ops()
-        tensors = engine.seen.read("tensors")
+        assert op in engine.observed.ops()
+        tensors = engine.observed.read("tensors")
         assert sum(not tensor["floating"] for tensor in tensors) >= 8
         assert not [
             tensor for tensor in tensors if tensor["floating"] and sorted(tensor["shape"]) == GATE_AND_UP

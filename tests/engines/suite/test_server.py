@@ -53,14 +53,14 @@ def test_sampling(server, interface, option):
 @both_endpoints
 def test_a_cancelled_request_stops_and_frees_its_cache(server, interface):
     server.wait_until_cache_is_free()
-    with server.seen.watch() as steps:
+    with server.observed.watch() as steps:
         with server.endpoint(interface).create(
             random_prompt(10, "cancelled"), ENDLESS, stream=True
         ) as chunks:
             for _ in zip(range(3), chunks, strict=False):
                 pass
         settled = None
-        while settled != (settled := len(server.seen.steps())):
+        while settled != (settled := len(server.observed.steps())):
             time.sleep(1)
         server.wait_until_cache_is_free()
     assert 0 < len(steps) < ENDLESS.max_tokens - 1
@@ -69,20 +69,20 @@ def test_a_cancelled_request_stops_and_frees_its_cache(server, interface):
 def test_the_driver_sees_cache_in_use(server):
     """Without this, a driver that always answered 0 would pass the other tests."""
 
-    def seen_during_a_request():
+    def in_use_during_a_request():
         with server.endpoint("chat").create(random_prompt(200, "held"), Sampling(700), stream=True) as chunks:
             return any(server.cache_in_use() for number, _ in enumerate(chunks) if number % 10 == 2)
 
-    server.child.wait_for(seen_during_a_request, "any cache was reported in use", 120)
+    server.child.wait_for(in_use_during_a_request, "any cache was reported in use", 120)
 
 
 def test_load(server):
-    """The first crowd touches the cache and fills the allocators. The second must need nothing more."""
+    """The first round touches the cache and fills the allocators. The second must need nothing more."""
     memory = []
     for seed in (1, 2):
-        load.run_crowd(server, seed)
+        load.run_load(server, seed)
         server.wait_until_cache_is_free()
-        memory.append(sum(process.memory_info().rss for process in server.child.family()))
+        memory.append(sum(process.memory_info().rss for process in server.child.processes()))
     assert memory[1] - memory[0] < MEMORY_GROWTH
 
 

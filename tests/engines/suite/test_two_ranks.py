@@ -23,9 +23,9 @@ def test_tokens_equal_transformers(target, model):
         situations.batched(engine)
         situations.prefix_caching(engine)
         situations.chunked_prefill(engine)
-        assert len(engine.seen.ranks()) == 2
+        assert len(engine.observed.ranks()) == 2
         if target.simulate:
-            assert engine.seen.device_counts()["HcclAllReduce"]
+            assert engine.observed.device_counts()["HcclAllReduce"]
 
 
 def test_a_killed_rank_gives_the_client_an_error_and_leaves_no_process(target):
@@ -35,8 +35,8 @@ def test_a_killed_rank_gives_the_client_an_error_and_leaves_no_process(target):
         chunks = server.endpoint("chat").create(random_prompt(10, "killed"), Sampling(1900), stream=True)
         for _ in zip(range(3), chunks, strict=False):
             pass
-        server.child.family()
-        psutil.Process(server.seen.ranks()[-1]).kill()
+        server.child.processes()
+        psutil.Process(server.observed.ranks()[-1]).kill()
         killed = time.monotonic()
         try:
             endings = {choice.finish_reason for chunk in chunks for choice in chunk.choices} - {None}

@@ -53,7 +53,7 @@ def assert_answers_about_images(target, family, **changes):
         assert_sees(server, [picture(84, 140, seed=2)])
         assert_sees(server, [picture(56, 56, seed=3), picture(112, 84, seed=4)])
         assert_sees(server, [])
-        assert "vision_attention" in server.seen.ops()
+        assert "vision_attention" in server.observed.ops()
         if target.simulate and not changes:
             fused_ops.assert_fused(target, server, {"vision_attention"})
 

@@ -20,7 +20,7 @@ def test_offline(target, way_in, start_method):
     options = Options(checkpoint("qwen3"), start_method=start_method, environment=environment)
     with target.offline(options, way_in) as engine:
         situations.alone(engine)
-        engine.child.family()
+        engine.child.processes()
         engine.child.call("stop")
         assert engine.child.survivors(seconds=120) == []
 

@@ -53,14 +53,14 @@ def check(server, answers):
 
 def test_an_idle_rank(server):
     check(server, [ask(server, 1, length=30, max_tokens=8)])
-    assert [1, 30] in [step["counts"] for step in server.seen.read("agreements")]
+    assert [1, 30] in [step["counts"] for step in server.observed.read("agreements")]
 
 
 def test_unequal_loads(server):
     with ThreadPoolExecutor(6) as pool:
         asked = [pool.submit(ask, server, int(index == 0), 5 + 7 * index, 40) for index in range(6)]
     check(server, [future.result() for future in asked])
-    decodes = [step["counts"] for step in server.seen.read("agreements") if not step["any_prefill"]]
+    decodes = [step["counts"] for step in server.observed.read("agreements") if not step["any_prefill"]]
     assert any(first > second for first, second in decodes)
 
 
@@ -72,6 +72,6 @@ def test_one_rank_prefills_while_the_other_decodes(server, start):
             next(stream)
         answer = ask(server, 1, length=77, max_tokens=8)
     check(server, [answer])
-    assert {"counts": [2, 77], "prefilling": False, "any_prefill": True} in server.seen.read("agreements")
-    assert ([77, 77] if start.padded else [2, 77]) in server.seen.read("gathers")
+    assert {"counts": [2, 77], "prefilling": False, "any_prefill": True} in server.observed.read("agreements")
+    assert ([77, 77] if start.padded else [2, 77]) in server.observed.read("gathers")
     server.wait_until_cache_is_free()

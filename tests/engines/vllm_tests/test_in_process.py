@@ -143,7 +143,7 @@ def test_prompt_logprobs_span_chunks(engine):
 def test_a_seeded_request_ignores_its_neighbours_and_preemption(engine):
     seeded = Request(PROMPT, Sampling(150, temperature=1.0, seed=5))
     others = [Request(random_prompt(12, index), Sampling(150, temperature=1.0)) for index in range(3)]
-    with engine.seen.watch() as steps:
+    with engine.observed.watch() as steps:
         among_others = engine.generate([*others, seeded])[-1]
     assert any(part.new > len(PROMPT) for step in steps for part in step), "nothing was preempted"
     assert among_others[0].tokens == engine.generate([seeded])[0][0].tokens

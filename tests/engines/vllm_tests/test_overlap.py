@@ -16,7 +16,7 @@ def test_split_batches_give_the_same_tokens(target, model):
     options = small(target, model, ranks=2, engine_arguments=arguments, environment={"DLPATCH_LOG": "debug"})
     with target.offline(options) as engine:
         # The kernels get a lone prompt in two halves, the second reading what the first has cached.
-        with engine.seen.watch() as steps:
+        with engine.observed.watch() as steps:
             situations.generate(engine, [list(range(300, 340))], [3])
         assert steps[:2] == [[(0, 20)], [(20, 20)]]
         situations.batched(engine)

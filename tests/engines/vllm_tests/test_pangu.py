@@ -61,7 +61,7 @@ def test_tokens_equal_plain_torch(target, options, family, ranks):
             errors.extend(compare.logprob_errors(rows, answer))
         compare.assert_best(engine.model, shortfalls, engine.dtype)
         compare.assert_close(engine.model, errors, engine.dtype)
-        assert "experts" in engine.seen.ops()
+        assert "experts" in engine.observed.ops()
 
 
 def test_without_the_override_the_architecture_is_unknown(target, options):

@@ -10,7 +10,7 @@ import textwrap
 import pytest
 
 from tests.engines.harness.checks import situations
-from tests.engines.harness.running.processes import PATIENCE, EngineError
+from tests.engines.harness.running.processes import TIMEOUT, EngineError
 from tests.engines.vllm_tests import in_engine
 from tests.engines.vllm_tests.starts import IN_PROCESS, since, small
 
@@ -32,7 +32,7 @@ def run(target, script, folder=None, **environment):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=PATIENCE,
+        timeout=TIMEOUT,
     )
     return done.returncode, done.stdout
 
@@ -55,8 +55,8 @@ def test_llama_misses_kernels_without_native_dense_models(target):
     with without(target, "native_dense_models") as engine:
         situations.batched(engine)
         assert engine.run(in_engine.model_class) == "TransformersForCausalLM"
-        assert {"linear", "paged_attention"} <= engine.seen.ops()
-        assert "rotary" not in engine.seen.ops()
+        assert {"linear", "paged_attention"} <= engine.observed.ops()
+        assert "rotary" not in engine.observed.ops()
 
 
 @pytest.mark.parametrize(

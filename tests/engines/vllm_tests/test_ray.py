@@ -34,7 +34,7 @@ def test_two_nodes_give_transformers_tokens(target):
         assert engine.run(count_nodes) == 2
         situations.batched(engine)
         situations.chunked_prefill(engine)
-        assert len(engine.seen.ranks()) == 2 and engine.seen.device_counts()["HcclAllReduce"]
+        assert len(engine.observed.ranks()) == 2 and engine.observed.device_counts()["HcclAllReduce"]
 
 
 def test_a_worker_with_another_release_stops_the_start(target, tmp_path):

@@ -34,7 +34,7 @@ def is_310p(target):
 def assert_fused(target, engine, ops):
     """The vendor's own op ran for each of `ops`, and none of them took the reference."""
     fused = BY_CHIP[(target.chip or "A2").upper()]
-    counts, fallbacks = engine.seen.device_counts(), engine.seen.fallbacks()
+    counts, fallbacks = engine.observed.device_counts(), engine.observed.fallbacks()
     for op in ops & fused.keys():
         ran = any(count for name, count in counts.items() if name.startswith(fused[op]))
         assert ran, f"{fused[op]} never ran: {dict(counts)}"
@@ -42,12 +42,12 @@ def assert_fused(target, engine, ops):
 
 
 def assert_decode_never_synchronised(engine):
-    counts = engine.seen.device_counts()
+    counts = engine.observed.device_counts()
     assert counts["decode passes"], dict(counts)
     places = [key for key in counts if key.startswith("sync at")]
     assert not counts["syncs in decode passes"], places
 
 
 def assert_graphs_as_asked(target, engine):
-    replays = engine.seen.device_counts()["graph replays"]
-    assert bool(replays) == (not engine.options.eager and not is_310p(target)), engine.seen.fallbacks()
+    replays = engine.observed.device_counts()["graph replays"]
+    assert bool(replays) == (not engine.options.eager and not is_310p(target)), engine.observed.fallbacks()

@@ -119,8 +119,8 @@ def frequency_penalty(api):
 
 def repetition_penalty(api):
     def adjust(row, earlier):
-        seen = list({*earlier, *(api.prompt(WORDS) if api.driver.repetition_counts_prompt else [])})
-        row[seen] = np.where(row[seen] > 0, row[seen] / 1.4, row[seen] * 1.4)
+        repeated = list({*earlier, *(api.prompt(WORDS) if api.driver.repetition_counts_prompt else [])})
+        row[repeated] = np.where(row[repeated] > 0, row[repeated] / 1.4, row[repeated] * 1.4)
 
     assert_greedy_after(api, Sampling(48, repetition_penalty=1.4), adjust)
 

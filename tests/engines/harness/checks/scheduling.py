@@ -50,7 +50,7 @@ def run_workload(rig: Rig, capacity: Capacity, seed: int, isolated: bool = True)
     With `isolated=False` a cached prefill may share its step, which is counted as "mixed".
     """
     arrivals = _arrivals(random.Random(seed), capacity)
-    requests, computed, seen = [], {}, Counter()
+    requests, computed, kinds = [], {}, Counter()
     for tick in range(5000):
         while arrivals and arrivals[0][0] <= tick:
             _, prompt, max_tokens = arrivals.pop(0)
@@ -64,22 +64,22 @@ def run_workload(rig: Rig, capacity: Capacity, seed: int, isolated: bool = True)
         _check_limits(step, capacity, seed)
         if len(step) > 1 and any(part.is_cached_prefill for part in step):
             assert not isolated, f"seed {seed}: a prefill that reads the cache shares a step: {step}"
-            seen["mixed"] += 1
-        seen["fresh prefills together"] += sum(part.cached == 0 for part in step) > 1
+            kinds["mixed"] += 1
+        kinds["fresh prefills together"] += sum(part.cached == 0 for part in step) > 1
         for part in step:
-            seen[_kind(part, computed.get(part.request))] += 1
+            kinds[_kind(part, computed.get(part.request))] += 1
             computed[part.request] = part.cached + part.new
     assert not rig.unfinished(), f"seed {seed}: {rig.unfinished()} requests starve"
     for request, (prompt, max_tokens) in enumerate(requests):
         assert computed.get(request, 0) >= len(prompt) + max_tokens - 1, f"seed {seed}: {request} was cut"
-    return seen
+    return kinds
 
 
 def check_isolation(make_rig, capacity: Capacity, seeds=range(30)) -> None:
     """`make_rig(capacity)` has the patch on: all rules hold, in workloads that put each to the test."""
-    seen = sum((run_workload(make_rig(capacity), capacity, seed) for seed in seeds), Counter())
+    kinds = sum((run_workload(make_rig(capacity), capacity, seed) for seed in seeds), Counter())
     for kind in ("prefix hit", "later chunk", "resumed", "fresh prefills together"):
-        assert seen[kind], f"no workload had: {kind} ({dict(seen)})"
+        assert kinds[kind], f"no workload had: {kind} ({dict(kinds)})"
 
 
 def check_mixing(make_rig, capacity: Capacity, seeds=range(30)) -> None:

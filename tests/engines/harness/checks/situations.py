@@ -35,7 +35,7 @@ def answer(engine, prompts, lengths, logprobs=None):
 def generate(engine, prompts, lengths):
     """Check the answers, and return the steps that made them. In 16 bits tokens alone say too little."""
     logprobs = None if engine.options.dtype == "float32" else 3
-    with engine.seen.watch() as steps:
+    with engine.observed.watch() as steps:
         answers = answer(engine, prompts, lengths, logprobs)
     compare.assert_all_greedy(engine.model, answers, engine.dtype)
     return steps

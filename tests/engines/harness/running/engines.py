@@ -9,20 +9,20 @@ from functools import cached_property
 
 from tests.engines.harness import text
 from tests.engines.harness.protocol import Completion, Request, Sampling
-from tests.engines.harness.running.processes import PATIENCE, EngineError
+from tests.engines.harness.running.processes import TIMEOUT, EngineError
 
 
 class Running:
-    def __init__(self, driver, options, child, seen):
+    def __init__(self, driver, options, child, observed):
         self.driver = driver
         self.options = options
         self.model = options.model
         self.child = child
-        self.seen = seen
+        self.observed = observed
 
     @cached_property
     def dtype(self) -> str:
-        dtype = self.seen.dtype()
+        dtype = self.observed.dtype()
         assert self.options.dtype in (None, dtype), f"asked for {self.options.dtype}, and got {dtype}"
         return dtype
 
@@ -33,7 +33,7 @@ class Running:
 class Offline(Running):
     interface = "offline"
 
-    def generate(self, requests: list[Request], timeout=PATIENCE) -> list[list[Completion]]:
+    def generate(self, requests: list[Request], timeout=TIMEOUT) -> list[list[Completion]]:
         return self.child.call("generate", requests, timeout=timeout)
 
     def run(self, function, *arguments):
@@ -51,15 +51,13 @@ class Offline(Running):
 
 
 class Server(Running):
-    def __init__(self, driver, options, child, seen, port):
+    def __init__(self, driver, options, child, observed, port):
         import openai
 
-        super().__init__(driver, options, child, seen)
+        super().__init__(driver, options, child, observed)
         self.url = f"http://127.0.0.1:{port}"
         child.wait_for(self._is_healthy, "the server answered")
-        self.client = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE
-        )
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=TIMEOUT)
         self.name = self.client.models.list().data[0].id
         self._reserve = 0
         if driver.cache_in_use_counts_a_reserve:
@@ -77,7 +75,7 @@ class Server(Running):
 
     def press_control_c(self):
         """A terminal signals the whole foreground process group."""
-        self.child.family()
+        self.child.processes()
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.child.process.pid, signal.SIGINT)
 

@@ -1,4 +1,4 @@
-"""A crowd of clients, some of them impatient or wrong."""
+"""Loads a server with many clients, some of which cancel or send bad requests."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +21,7 @@ MALFORMED = [
 ]
 
 
-def run_crowd(server, seed):
+def run_load(server, seed):
     """A tenth of the requests are cancelled, a tenth are bad, and every other answer is checked."""
     rng = random.Random(seed)
     kinds = [cancelled] * 20 + [too_long] * 10 + [malformed] * 10

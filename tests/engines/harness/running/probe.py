@@ -13,7 +13,7 @@ from tests.engines.harness.running.observations import MIXED_BATCH
 pack = dlpatch.Pack("suite_probe", engine=os.environ["DLPATCH_SUITE_ENGINE"])
 # Most of a start is imports, and a sixth of that is the collector.
 gc.set_threshold(20_000)
-_wants_census = bool(os.environ.get("SUITE_CENSUS"))
+_lists_tensors = bool(os.environ.get("SUITE_LIST_TENSORS"))
 
 
 def note(kind, value):
@@ -27,8 +27,8 @@ def note_step(original, self, *args, **kwargs):
     if not self.static:
         lengths = zip(self.query_lens, self.kv_lens, strict=True)
         note("steps", [(int(total - new), int(new)) for new, total in lengths])
-    if _wants_census:
-        take_census()
+    if _lists_tensors:
+        list_tensors()
 
 
 @pack.wrap("dlpatch.kernels.op:Op.__init__", reason="Tests check which kernels serve a model.")
@@ -67,12 +67,12 @@ def refusing_mixed_batches(kernel):
     return type(kernel.__name__, (kernel,), {"__call__": attend, "__module__": kernel.__module__})
 
 
-def take_census():
-    """Every large tensor that is alive at the first step."""
+def list_tensors():
+    """Notes every large tensor that is alive at the first step."""
     import torch
 
-    global _wants_census
-    _wants_census = False
+    global _lists_tensors
+    _lists_tensors = False
     gc.unfreeze()
     gc.collect()
     for held in gc.get_objects():

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parents[4]
-PATIENCE = 300  # seconds; only a hang on a busy machine takes this long
+TIMEOUT = 300  # seconds; only a hang on a busy machine takes this long
 
 
 class EngineError(Exception):
@@ -44,7 +44,7 @@ class Child:
     def failure(self, what) -> EngineError:
         return EngineError(f"{what}\n--- the end of its output ---\n{self.output()[-12000:]}")
 
-    def wait_for(self, ready, what, timeout=PATIENCE):
+    def wait_for(self, ready, what, timeout=TIMEOUT):
         """Poll `ready`, which should block for a moment, until it is true."""
         deadline = time.monotonic() + timeout
         while True:
@@ -56,8 +56,8 @@ class Child:
             if time.monotonic() > deadline:
                 raise self.failure(f"{timeout} s passed before {what}.")
 
-    def family(self) -> list[psutil.Process]:
-        """The living processes of its session, and any descendant that was once seen."""
+    def processes(self) -> list[psutil.Process]:
+        """Returns the living processes of its session, and remembers descendants that may leave it."""
         for process in psutil.process_iter():
             with contextlib.suppress(OSError, psutil.Error):
                 if os.getsid(process.pid) == self.process.pid:
@@ -66,12 +66,12 @@ class Child:
 
     def survivors(self, seconds) -> list[psutil.Process]:
         deadline = time.monotonic() + seconds
-        while (alive := self.family()) and time.monotonic() < deadline:
+        while (alive := self.processes()) and time.monotonic() < deadline:
             time.sleep(0.2)
         return alive
 
     def close(self):
-        for process in self.family():
+        for process in self.processes():
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         self.process.wait()
@@ -98,7 +98,7 @@ class Remote(Child):
                 self.close()
                 raise
 
-    def call(self, method, *arguments, timeout=PATIENCE):
+    def call(self, method, *arguments, timeout=TIMEOUT):
         try:
             self.connection.send((method, arguments))
             self.wait_for(lambda: self.connection.poll(0.2), f"`{method}` returned", timeout)
