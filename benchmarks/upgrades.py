@@ -13,7 +13,7 @@ from dlpatch.base.plugins import import_pack
 from dlpatch.drift.compare import compare
 from dlpatch.drift.dependencies import Leans
 from dlpatch.drift.lockfile import Lock, read_lock
-from dlpatch.drift.source.reading.reader import Reader
+from dlpatch.drift.source.reader import Reader
 from dlpatch.drift.source.sources import open_source
 from dlpatch.releases.catalogue import load_matrix
 

@@ -10,10 +10,10 @@ from dlpatch.base.cache_dir import cache_folder
 from dlpatch.drift.compare import Finding, compare
 from dlpatch.drift.dependencies import Leans
 from dlpatch.drift.lockfile import lock_path, read_lock
-from dlpatch.drift.source.reading.reader import Reader
-from dlpatch.drift.source.reading.syntax import holding_trees
+from dlpatch.drift.source.reader import Reader
 from dlpatch.drift.source.reading_cache import remembering_reader
 from dlpatch.drift.source.sources import Source, open_source
+from dlpatch.drift.source.syntax import holding_trees
 from dlpatch.errors import DlpatchError, SourceError
 from dlpatch.packs.pack import Pack
 from dlpatch.releases.catalogue import load_matrix

@@ -9,8 +9,8 @@ from packaging.version import Version
 from dlpatch.drift.compatibility import misfits
 from dlpatch.drift.dependencies import DECLARED, Lean, Leans, Seam
 from dlpatch.drift.lockfile import Lock, Record
-from dlpatch.drift.source.reading import signatures
-from dlpatch.drift.source.reading.reader import MODULE, OUTSIDE, VALUE, Reader, Reading
+from dlpatch.drift.source import signatures
+from dlpatch.drift.source.reader import MODULE, OUTSIDE, VALUE, Reader, Reading
 from dlpatch.packs.patch import Patch
 
 Verdict = Literal["ok", "body", "signature", "moved", "missing", "unresolved"]

@@ -7,7 +7,7 @@ from inspect import Parameter, Signature
 
 from dlpatch.base.signatures import after_first, misfit
 from dlpatch.drift.dependencies import Lean, Seam
-from dlpatch.drift.source.reading import signatures
+from dlpatch.drift.source import signatures
 
 # Anywhere else, a class that is not called is only compared, or handed back to the engine.
 _GIVES_ANOTHER_NAME = (ast.ClassDef, ast.Assign, ast.AnnAssign, ast.IfExp, ast.Return)

@@ -9,8 +9,8 @@ from typing import Literal
 from packaging.version import Version
 
 from dlpatch.drift.pack_code import Name, PackCode, Unit, Use
-from dlpatch.drift.source.reading import signatures
-from dlpatch.drift.source.reading.syntax import Function, dotted, is_accessor
+from dlpatch.drift.source import signatures
+from dlpatch.drift.source.syntax import Function, dotted, is_accessor
 from dlpatch.errors import LockError
 from dlpatch.packs.pack import Pack
 from dlpatch.packs.patch import Condition, Patch, Target

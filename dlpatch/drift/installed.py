@@ -11,8 +11,8 @@ from dlpatch.drift.compare import Finding, compare
 from dlpatch.drift.dependencies import Leans
 from dlpatch.drift.lockfile import lock_path, read_lock
 from dlpatch.drift.source.files import FolderFiles, has_package
-from dlpatch.drift.source.reading.reader import Reader
-from dlpatch.drift.source.reading.syntax import holding_trees
+from dlpatch.drift.source.reader import Reader
+from dlpatch.drift.source.syntax import holding_trees
 from dlpatch.errors import LockError, SourceError
 from dlpatch.packs.pack import Pack
 from dlpatch.packs.patch import Patch

@@ -9,9 +9,9 @@ from dlpatch.base.cache_dir import cache_folder, replacing
 from dlpatch.drift.compare import EVERYWHERE, seam_name, unreadable
 from dlpatch.drift.dependencies import DECLARED, Leans, Seam
 from dlpatch.drift.lockfile import Lock, Record, lock_path, read_lock
-from dlpatch.drift.source.reading.reader import MODULE, OUTSIDE, Reader
-from dlpatch.drift.source.reading.syntax import holding_trees
+from dlpatch.drift.source.reader import MODULE, OUTSIDE, Reader
 from dlpatch.drift.source.sources import Source, open_source
+from dlpatch.drift.source.syntax import holding_trees
 from dlpatch.env import logger
 from dlpatch.errors import LockError
 from dlpatch.packs.pack import Pack

@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from dlpatch.base.cache_dir import replacing
 from dlpatch.base.toml import read_toml
-from dlpatch.drift.source.reading import signatures
+from dlpatch.drift.source import signatures
 from dlpatch.errors import LockError
 from dlpatch.packs.pack import Pack
 

@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 
 from dlpatch.drift.source.files import FolderFiles
-from dlpatch.drift.source.reading.names import absolute_module
-from dlpatch.drift.source.reading.syntax import Function, dotted, last_name, parse
+from dlpatch.drift.source.names import absolute_module
+from dlpatch.drift.source.syntax import Function, dotted, last_name, parse
 from dlpatch.errors import LockError
 
 _SHARED_BY_ADAPTERS = "dlpatch.engines.shared"

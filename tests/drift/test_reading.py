@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from dlpatch.drift.source import signatures
 from dlpatch.drift.source.files import FolderFiles
-from dlpatch.drift.source.reading import signatures
-from dlpatch.drift.source.reading.reader import Reader
+from dlpatch.drift.source.reader import Reader
 from tests.support.workshop import ROOT, run, write_files
 
 F = "def f(a, b=1): return a\n"
@@ -250,7 +250,7 @@ sys.modules["dlpatch"] = package = types.ModuleType("dlpatch")  # without its re
 package.__path__ = [{str(ROOT / "dlpatch")!r}]
 from pathlib import Path
 from dlpatch.drift.source.files import FolderFiles
-from dlpatch.drift.source.reading.reader import Reader
+from dlpatch.drift.source.reader import Reader
 reader = Reader(FolderFiles([Path({str(tmp_path)!r})]), "toy")
 print(reader.read("toy:C").code, *reader.read("toy:C.f").signatures)
 """

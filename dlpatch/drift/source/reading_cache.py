@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dlpatch.base.cache_dir import cache_folder, digest, replacing, stamp
-from dlpatch.drift.source.reading.reader import Reader, Reading
+from dlpatch.drift.source.reader import Reader, Reading
 from dlpatch.drift.source.sources import Source
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dlpatch.drift.source.reading.syntax import Function, dotted, is_accessor, last_name
+from dlpatch.drift.source.syntax import Function, dotted, is_accessor, last_name
 
 STAR = "*"
 

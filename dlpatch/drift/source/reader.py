@@ -8,11 +8,11 @@ from functools import cached_property
 from inspect import Parameter
 from typing import Literal
 
+from dlpatch.drift.source import signatures
+from dlpatch.drift.source.constructors import constructor
 from dlpatch.drift.source.files import Files
-from dlpatch.drift.source.reading import signatures
-from dlpatch.drift.source.reading.constructors import constructor
-from dlpatch.drift.source.reading.names import Definition, Meaning, Module, Names, Outside, Unknown
-from dlpatch.drift.source.reading.syntax import Function, code_hash, code_text
+from dlpatch.drift.source.names import Definition, Meaning, Module, Names, Outside, Unknown
+from dlpatch.drift.source.syntax import Function, code_hash, code_text
 
 VALUE, MODULE, OUTSIDE = "value", "module", "outside"
 

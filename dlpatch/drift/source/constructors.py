@@ -3,9 +3,9 @@
 import ast
 from inspect import Parameter
 
-from dlpatch.drift.source.reading import signatures
-from dlpatch.drift.source.reading.names import Definition, Names, Outside
-from dlpatch.drift.source.reading.syntax import Function, last_name
+from dlpatch.drift.source import signatures
+from dlpatch.drift.source.names import Definition, Names, Outside
+from dlpatch.drift.source.syntax import Function, last_name
 
 _FIELD_DECORATORS = {"dataclass", "define", "frozen", "mutable"}
 _FIELD_BASES = {"NamedTuple", "Struct", "BaseModel", "BaseSettings", "TypedDict"}

@@ -3,7 +3,7 @@
 import ast
 from inspect import Parameter, Signature
 
-from dlpatch.drift.source.reading.syntax import Function, code_hash, code_text, parse
+from dlpatch.drift.source.syntax import Function, code_hash, code_text, parse
 
 ANY_ARGUMENTS = [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)]
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from dlpatch.drift.source.files import Files
-from dlpatch.drift.source.reading.scopes import STAR, Binding, Scope
-from dlpatch.drift.source.reading.syntax import dotted, last_name, parse
+from dlpatch.drift.source.scopes import STAR, Binding, Scope
+from dlpatch.drift.source.syntax import dotted, last_name, parse
 
 _MAKES_NAMES = re.compile(
     rb"\b(globals|vars)\(\)\s*(\[|\.update|\.setdefault)|\bexec\(|sys\.modules\[__name__\]"

@@ -1,1 +1,0 @@
-"""What a name means in a release, read from its syntax trees alone."""
