@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from dlpatch.base.plugins import import_pack
 from dlpatch.drift.compare import compare
-from dlpatch.drift.dependencies import Leans
+from dlpatch.drift.dependencies import PackDependencies
 from dlpatch.drift.lockfile import Lock, read_lock
 from dlpatch.drift.source.reader import Reader
 from dlpatch.drift.source.sources import open_source
@@ -24,12 +24,12 @@ def main() -> None:
     parser.add_argument("engine", nargs="?", default="lmdeploy", choices=engines)
     engine = parser.parse_args().engine
     pack = import_pack(f"dlpatch.engines.{engine}.pack").pack
-    leans, lock = Leans(pack), read_lock(pack)
+    dependencies, lock = PackDependencies(pack), read_lock(pack)
     upgrades = list(pairwise(map(Version, engines[engine].releases)))
     ran = 0
     for old, new in upgrades:
         reader = Reader(open_source(f"{engine}=={new}", [engine]).files, engine)
-        findings = compare(leans, Lock(engine, {old: lock.releases[old]}), reader, old)
+        findings = compare(dependencies, Lock(engine, {old: lock.releases[old]}), reader, old)
         refused = [f"{finding.seam.name} ({finding.verdict})" for finding in findings if finding.is_refused]
         ran += not refused
         print(

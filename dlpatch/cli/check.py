@@ -1,4 +1,4 @@
-"""`dlpatch check`: compare releases with the lock."""
+"""`dlpatch check` compares releases with the lock."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import Any
 
 from dlpatch.cli.lock import add_source_arguments
 from dlpatch.errors import DlpatchError
+
+__all__ = ["add_parser"]
 
 
 def add_parser(subparsers: Any) -> None:
@@ -30,17 +32,17 @@ def check(arguments: argparse.Namespace) -> int:
     import json
 
     from dlpatch.cli.pack_option import find_packs
-    from dlpatch.drift import check as checking
     from dlpatch.drift import render
+    from dlpatch.drift.check import Check, check_releases
     from dlpatch.drift.source.sources import supported_releases
 
     try:
         sources = supported_releases(arguments.sources) if arguments.supported else arguments.sources
         with contextlib.redirect_stdout(sys.stderr):  # a pack that prints must not spoil the JSON
             packs = find_packs(arguments.pack)
-        result = checking.check(sources, packs)
+        result = check_releases(sources, packs)
     except DlpatchError as error:
-        result = checking.Check(errors=[str(error)])
+        result = Check(errors=[str(error)])
     if arguments.json:
         print(json.dumps(render.as_data(result), indent=2))
     elif result.comparisons:

@@ -1,4 +1,4 @@
-"""`dlpatch install`: an engine's official wheel, with only what this vendor needs."""
+"""`dlpatch install` installs an engine's official wheel, with only what this vendor needs."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import Any
 
 from dlpatch import env
 from dlpatch.errors import ConfigurationError
+
+__all__ = ["add_parser"]
 
 
 def add_parser(subparsers: Any) -> None:
@@ -40,11 +42,11 @@ def install(arguments: argparse.Namespace) -> int:
         print(chosen.text())
         return 0
     for kept in chosen.kept:
-        _say(f"Keeping {kept}")
-    installer.install(chosen, index, _say)
+        _report(f"Keeping {kept}")
+    installer.install(chosen, index, _report)
     if warning := plan.torchvision_warning(engine.name, installer.installed_versions()):
         env.logger.warning(warning)
-    _say(f"Installed {engine.name} {version} for {vendor}. `dlpatch status` shows what will be patched.")
+    _report(f"Installed {engine.name} {version} for {vendor}. `dlpatch status` shows what will be patched.")
     return 0
 
 
@@ -54,11 +56,11 @@ def _vendor(named: str | None, engine: str) -> str:
     choice = registry.choose(named)
     if choice.vendor is None:
         raise ConfigurationError(
-            f"the vendor is none ({choice.why}): install {engine} as usual with pip, or name a vendor with "
-            f"--vendor: {', '.join(registry.names())}"
+            f"The vendor is none ({choice.why}). Install {engine} as usual with pip, or name a vendor with "
+            f"--vendor: {', '.join(registry.names())}."
         )
     return choice.name
 
 
-def _say(line: str) -> None:
+def _report(line: str) -> None:
     print(line, file=sys.stderr, flush=True)

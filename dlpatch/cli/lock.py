@@ -1,4 +1,4 @@
-"""`dlpatch lock`: record the seams of tested releases."""
+"""`dlpatch lock` records the seams of tested releases."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import sys
 from typing import Any
 
 from dlpatch.errors import DlpatchError
+
+__all__ = ["add_parser", "add_source_arguments"]
 
 
 def add_parser(subparsers: Any) -> None:
@@ -22,6 +24,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def add_source_arguments(parser: argparse.ArgumentParser, supported: str) -> None:
+    """Adds the arguments that `lock` and `check` share. `supported` ends the help of `--supported`."""
     parser.add_argument(
         "sources",
         nargs="+",
@@ -45,7 +48,7 @@ def lock(arguments: argparse.Namespace) -> int:
 
     try:
         sources = supported_releases(arguments.sources) if arguments.supported else arguments.sources
-        for line in lock_releases(sources, find_packs(arguments.pack), afresh=arguments.supported):
+        for line in lock_releases(sources, find_packs(arguments.pack), from_scratch=arguments.supported):
             print(line)
     except (DlpatchError, OSError) as error:
         print(f"dlpatch: error: {error}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The packs that `lock` and `check` work on."""
+"""Finds the packs that `--pack` names, for `lock` and `check`."""
 
 import os
 import sys
@@ -10,9 +10,13 @@ from dlpatch.errors import ConfigurationError, DlpatchError
 from dlpatch.packs import registry
 from dlpatch.packs.pack import Pack
 
+__all__ = ["find_packs"]
+
+_ADVICE = "Give --pack the module that makes the Pack, such as acme.pack."
+
 
 def find_packs(modules: list[str]) -> list[Pack]:
-    """Those that these modules declare; with none, every known pack. Raises ConfigurationError."""
+    """Returns the packs that these modules declare, or else every known pack. Raises ConfigurationError."""
     if not modules:
         return registry.load_all()
     return list(dict.fromkeys(pack for module in modules for pack in _declared_by(module.strip())))
@@ -26,27 +30,27 @@ def _declared_by(module: str) -> list[Pack]:
     except DlpatchError:
         raise
     except Exception as error:
-        lacking = error.name if isinstance(error, ModuleNotFoundError) else None
-        advice = "--pack takes the module that makes the Pack, such as acme.pack"
-        if lacking and not within(module, lacking):
-            advice = "a pack must load without its engine and torch, so import them inside its patches"
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        advice = _ADVICE
+        if missing and not within(module, missing):
+            advice = "A pack must load without its engine and torch, so import them inside its patches."
         raise ConfigurationError(
-            f"cannot import {module} ({type(error).__name__}: {error}); {advice}"
+            f"Cannot import {module} ({type(error).__name__}: {error}). {advice}"
         ) from error
     exposed = [value for value in namespace.values() if isinstance(value, Pack)]
     packs = [pack for pack in registry.packs() if pack.module == module] or exposed
     packs = packs or [pack for pack in registry.packs() if within(pack.module, module)]
     if not packs:
-        raise ConfigurationError(
-            f"{module} makes no Pack; --pack takes the module that does, such as acme.pack"
-        )
+        raise ConfigurationError(f"The module {module} makes no Pack. {_ADVICE}")
     return packs
 
 
 def _module_at(path: Path) -> str:
+    """Returns the name of the module in a file, and makes it importable."""
     if not path.exists():
-        raise ConfigurationError(f"{path} does not exist; --pack takes a module, such as acme.pack")
-    parts, root = [path.stem] * (path.stem != "__init__"), path.parent
+        raise ConfigurationError(f"{path} does not exist. {_ADVICE}")
+    parts = [] if path.stem == "__init__" else [path.stem]
+    root = path.parent
     while (root / "__init__.py").exists():
         parts, root = [root.name, *parts], root.parent
     sys.path.insert(0, str(root))

@@ -1,1 +1,1 @@
-"""Locks, and the static check of a release against them. It imports neither torch nor an engine."""
+"""Writes locks, and checks releases against them. It imports neither torch nor an engine."""

@@ -1,4 +1,4 @@
-"""Comparing releases with the locks of packs."""
+"""Compares releases with the locks of packs. This is the work of `dlpatch check`."""
 
 import contextlib
 import difflib
@@ -8,23 +8,25 @@ from packaging.version import Version
 
 from dlpatch.base.cache_dir import cache_folder
 from dlpatch.drift.compare import Finding, compare
-from dlpatch.drift.dependencies import Leans
+from dlpatch.drift.dependencies import PackDependencies
 from dlpatch.drift.lockfile import lock_path, read_lock
 from dlpatch.drift.source.reader import Reader
-from dlpatch.drift.source.reading_cache import remembering_reader
+from dlpatch.drift.source.reading_cache import cached_reader
 from dlpatch.drift.source.sources import Source, open_source
-from dlpatch.drift.source.syntax import holding_trees
+from dlpatch.drift.source.syntax import gc_paused
 from dlpatch.errors import DlpatchError, SourceError
 from dlpatch.packs.pack import Pack
 from dlpatch.releases.catalogue import load_matrix
 
-CLEAN, DRIFT, UNCHECKED = 0, 1, 2
-_DIFF_LINES = 24
+__all__ = ["Check", "Comparison", "check_releases"]
+
+_CLEAN, _DRIFT, _UNCHECKED = 0, 1, 2
+_MAX_DIFF_LINES = 24
 
 
 @dataclass
 class Comparison:
-    """One release against one pack's lock."""
+    """A comparison holds the findings for one release against the lock of one pack."""
 
     source: Source
     pack: Pack
@@ -34,8 +36,8 @@ class Comparison:
     @property
     def exit_code(self) -> int:
         if any(finding.verdict == "unresolved" for finding in self.findings):
-            return UNCHECKED
-        return DRIFT if any(finding.is_drift for finding in self.findings) else CLEAN
+            return _UNCHECKED
+        return _DRIFT if any(finding.is_drift for finding in self.findings) else _CLEAN
 
     @property
     def would_run(self) -> bool:
@@ -44,56 +46,65 @@ class Comparison:
 
 @dataclass
 class Check:
+    """A check is the whole result of one `dlpatch check`."""
+
     comparisons: list[Comparison] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 
     @property
     def exit_code(self) -> int:
-        return UNCHECKED if self.errors else max((c.exit_code for c in self.comparisons), default=CLEAN)
+        return _UNCHECKED if self.errors else max((c.exit_code for c in self.comparisons), default=_CLEAN)
 
 
-def check(sources: list[str], packs: list[Pack]) -> Check:
-    """What keeps one release or pack from being checked is noted, and the others are still checked."""
+def check_releases(sources: list[str], packs: list[Pack]) -> Check:
+    """Compares each source with each pack of its engine. An error in one does not stop the others."""
     result = Check()
     engines = sorted({pack.engine for pack in packs})
-    leans: dict[Pack, Leans] = {}
+    dependencies: dict[Pack, PackDependencies] = {}
     for text in sources:
         try:
             source = open_source(text, engines)
         except (DlpatchError, OSError) as error:
             result.errors.append(str(error))
             continue
-        with remembering_reader(source) as reader, holding_trees():
+        with cached_reader(source) as reader, gc_paused():
             for pack in (pack for pack in packs if pack.engine == source.engine):
                 try:
-                    leans[pack] = leans.get(pack) or Leans(pack)
-                    if leans[pack].all or lock_path(pack).exists() or len(packs) == 1:
-                        result.comparisons.append(_compare(source, reader, leans[pack]))
+                    if pack not in dependencies:
+                        dependencies[pack] = PackDependencies(pack)
+                    if dependencies[pack].all or lock_path(pack).exists() or len(packs) == 1:
+                        result.comparisons.append(_compare(source, reader, dependencies[pack]))
                 except (DlpatchError, OSError) as error:
-                    result.errors += [str(error)] * (str(error) not in result.errors)
+                    if str(error) not in result.errors:
+                        result.errors.append(str(error))
     return result
 
 
-def _compare(source: Source, reader: Reader, leans: Leans) -> Comparison:
-    lock = read_lock(leans.pack)
+def _compare(source: Source, reader: Reader, dependencies: PackDependencies) -> Comparison:
+    lock = read_lock(dependencies.pack)
     baseline = lock.baseline(source.version)
-    findings = compare(leans, lock, reader, source.version)
-    recoded = [finding for finding in findings if finding.verdict == "body" and finding.is_drift]
-    old_code = _OldCode(source, baseline)
-    for finding in recoded:
-        if (before := old_code.text(finding)) is None:
+    findings = compare(dependencies, lock, reader, source.version)
+    baseline_code = _BaselineCode(source, baseline)
+    for finding in findings:
+        if finding.verdict != "body" or not finding.is_drift:
+            continue
+        if (before := baseline_code.text(finding)) is None:
             finding.details.append(f"no diff: the code of {baseline} is neither cached nor on the index")
         else:
-            after = reader.text(finding.seam.name)
-            lines = list(difflib.unified_diff(before.splitlines(), after.splitlines(), n=1, lineterm=""))
-            lines = ["..." if line.startswith("@@") else line for line in lines[3:]]
-            finding.diff = lines[:_DIFF_LINES]
-            finding.diff += [f"... {len(lines) - _DIFF_LINES} more lines"] * (len(lines) > _DIFF_LINES)
-    return Comparison(source, leans.pack, baseline, findings)
+            finding.diff = _short_diff(before, reader.text(finding.seam.name))
+    return Comparison(source, dependencies.pack, baseline, findings)
 
 
-class _OldCode:
-    """The baseline's code, from where `lock` left it or from the index, if its hash is the lock's."""
+def _short_diff(before: str, after: str) -> list[str]:
+    lines = list(difflib.unified_diff(before.splitlines(), after.splitlines(), n=1, lineterm=""))
+    lines = ["..." if line.startswith("@@") else line for line in lines[3:]]
+    if len(lines) > _MAX_DIFF_LINES:
+        lines[_MAX_DIFF_LINES:] = [f"... {len(lines) - _MAX_DIFF_LINES} more lines"]
+    return lines
+
+
+class _BaselineCode:
+    """Finds a seam's code in the baseline release: in the cache that `lock` fills, or on the index."""
 
     def __init__(self, source: Source, baseline: Version) -> None:
         self._engine = source.engine
@@ -103,12 +114,13 @@ class _OldCode:
         self._reader: Reader | None = None
 
     def text(self, finding: Finding) -> str | None:
+        """Returns the code, or None if no code with the hash in the lock can be found."""
         assert finding.old
         with contextlib.suppress(OSError):
             return cache_folder("code", finding.old.code).read_text(encoding="utf-8")
         with contextlib.suppress(SourceError, OSError):
             if release := self._release:
-                self._release = None
+                self._release = None  # The index is asked only once, even if it fails.
                 self._reader = Reader(open_source(release, [self._engine]).files, self._engine)
             if self._reader and self._reader.read(finding.seam.name).code == finding.old.code:
                 return self._reader.text(finding.seam.name)

@@ -1,4 +1,4 @@
-"""Whether every call, patch and override still fits a seam whose signature changed."""
+"""Decides whether every call, patch and override still fits a seam whose signature changed."""
 
 import ast
 import inspect
@@ -6,22 +6,27 @@ from collections.abc import Iterator
 from inspect import Parameter, Signature
 
 from dlpatch.base.signatures import after_first, misfit
-from dlpatch.drift.dependencies import Lean, Seam
+from dlpatch.drift.dependencies import Dependency, Seam
 from dlpatch.drift.source import signatures
 
-# Anywhere else, a class that is not called is only compared, or handed back to the engine.
+__all__ = ["incompatibilities"]
+
+# In these places a class gets another name, by which it may be called. Elsewhere it is only compared, or
+# handed back to the engine.
 _GIVES_ANOTHER_NAME = (ast.ClassDef, ast.Assign, ast.AnnAssign, ast.IfExp, ast.Return)
 
 
-def misfits(seam: Seam, old_texts: tuple[str, ...], new_texts: tuple[str, ...]) -> list[str]:
-    """What no longer fits; nothing if all does."""
+def incompatibilities(seam: Seam, old_texts: tuple[str, ...], new_texts: tuple[str, ...]) -> list[str]:
+    """Describes each call, patch or override that fitted the old signatures and does not fit the new."""
     pairs = [(old, new) for old in old_texts for new in new_texts]
     if len(old_texts) == len(new_texts):
         pairs = list(zip(old_texts, new_texts, strict=True))
-    return list(dict.fromkeys(problem for old, new in pairs for problem in _misfits(seam, old, new)))
+    return list(
+        dict.fromkeys(problem for old, new in pairs for problem in _incompatibilities(seam, old, new))
+    )
 
 
-def _misfits(seam: Seam, old_text: str, new_text: str) -> Iterator[str]:
+def _incompatibilities(seam: Seam, old_text: str, new_text: str) -> Iterator[str]:
     old, new = signatures.read(old_text), signatures.read(new_text)
     if old is None or new is None:
         if seam.roles != {"imported"} and old_text != new_text:
@@ -37,22 +42,24 @@ def _misfits(seam: Seam, old_text: str, new_text: str) -> Iterator[str]:
         yield from (
             f"the pack's call `{ast.unparse(c)}` no longer fits" for c in calls if _breaks(c, old, new)
         )
-    grew = bool(new.parameters.keys() - old.parameters.keys())
-    for lean in seam.leans:
-        ours = _signature_of(lean)
-        # One that was narrower than the engine's all along fails only by a parameter that is new.
-        if ours and (call := misfit(new, ours)) and (grew or not misfit(old, ours)):
-            who = "the pack's override" if lean.override or not lean.patch else lean.patch.id
-            yield f"{who} does not accept {call}"
+    has_new_parameter = bool(new.parameters.keys() - old.parameters.keys())
+    for dependency in seam.dependencies:
+        own = _signature_of(dependency)
+        # A signature that was always narrower than the engine's fails only if the engine added a parameter.
+        if own and (call := misfit(new, own)) and (has_new_parameter or not misfit(old, own)):
+            owner = (
+                "the pack's override" if dependency.override or not dependency.patch else dependency.patch.id
+            )
+            yield f"{owner} does not accept {call}"
 
 
 def _own_calls(seam: Seam, old_text: str) -> list[ast.Call] | None:
-    """The calls of a name that the pack only imports and calls; None where any call may occur."""
+    """Returns the pack's calls of a name that it only imports and calls, or None if any call may occur."""
     if seam.roles != {"imported"}:
         return None
     is_class, own_name = old_text.startswith("class"), seam.name.rpartition(":")[2]
     calls = []
-    for use in (lean.use for lean in seam.leans):
+    for use in (dependency.use for dependency in seam.dependencies):
         if not use or not use.node or use.name.parts[-1] != own_name:  # the import, or `Class.member`
             continue
         if isinstance(call := use.parent, ast.Call) and call.func is use.node:
@@ -65,7 +72,7 @@ def _own_calls(seam: Seam, old_text: str) -> list[ast.Call] | None:
 
 
 def _shifts(old: Signature, new: Signature, count: int | None = None) -> bool:
-    """Whether a positional argument, among the first `count`, now lands in another parameter."""
+    """Tells whether one of the first `count` positional arguments now goes to another parameter."""
     before, after = signatures.positional_names(old), signatures.positional_names(new)
     if any(p.kind is Parameter.VAR_POSITIONAL for p in old.parameters.values()):
         before = before + [""] * len(after)
@@ -84,16 +91,16 @@ def _breaks(call: ast.Call, old: Signature, new: Signature) -> bool:
     return binds(old) and (not binds(new) or _shifts(old, new, len(call.args)))
 
 
-def _signature_of(lean: Lean) -> Signature | None:
-    if lean.override:
-        return signatures.read(lean.override)
-    if not lean.patch or lean.role not in ("wrapped", "replaced"):
+def _signature_of(dependency: Dependency) -> Signature | None:
+    if dependency.override:
+        return signatures.read(dependency.override)
+    if not dependency.patch or dependency.role not in ("wrapped", "replaced"):
         return None
-    function = lean.patch.function
+    function = dependency.patch.function
     try:
         signature = inspect.signature(
             getattr(function, "fget", None) or getattr(function, "__func__", function)
         )
     except (TypeError, ValueError):
         return None
-    return after_first(signature) if lean.role == "wrapped" else signature
+    return after_first(signature) if dependency.role == "wrapped" else signature

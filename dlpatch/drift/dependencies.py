@@ -1,4 +1,4 @@
-"""Everything of its engine that a pack leans on, and which patch leans on what."""
+"""Finds the engine names that a pack depends on, and which of its patches depends on each."""
 
 import ast
 from collections import defaultdict
@@ -8,12 +8,15 @@ from typing import Literal
 
 from packaging.version import Version
 
+from dlpatch.base.modules import within
 from dlpatch.drift.pack_code import Name, PackCode, Unit, Use
 from dlpatch.drift.source import signatures
 from dlpatch.drift.source.syntax import Function, dotted, is_accessor
 from dlpatch.errors import LockError
 from dlpatch.packs.pack import Pack
 from dlpatch.packs.patch import Condition, Patch, Target
+
+__all__ = ["DECLARED", "Dependency", "PackDependencies", "Role", "Seam"]
 
 Role = Literal["wrapped", "replaced", "built", "added", "watched", "imported", "overridden"]
 
@@ -22,8 +25,8 @@ DECLARED: frozenset[Role] = frozenset({*_ROLES.values(), "watched"})
 
 
 @dataclass(frozen=True)
-class Lean:
-    """One way in which a patch, or with None the pack as a whole, depends on one name."""
+class Dependency:
+    """A dependency is one use of one engine name by a patch, or by the whole pack if `patch` is None."""
 
     names: tuple[str, ...]  # `a.b.c` is `a:b` or `a.b:c`; only a release can tell
     role: Role
@@ -35,42 +38,60 @@ class Lean:
 
 @dataclass
 class Seam:
+    """A seam is one name in the engine, with all of a pack's dependencies on it."""
+
     name: str
-    leans: list[Lean]
+    dependencies: list[Dependency]
 
     @property
     def roles(self) -> set[Role]:
-        return {lean.role for lean in self.leans}
+        return {dependency.role for dependency in self.dependencies}
 
 
-class Leans:
-    """Raises LockError if the pack's source cannot be read."""
+class PackDependencies:
+    """Lists every engine name that a pack patches, imports, overrides or watches.
+
+    Raises LockError if the pack's source cannot be read.
+    """
 
     def __init__(self, pack: Pack) -> None:
         if not pack.file:
-            raise LockError(f"pack {pack.name} is not declared in a file, so it can have no lock")
+            raise LockError(
+                f"Pack {pack.name} cannot have a lock, because it is not declared in a file. "
+                "Move it into a module."
+            )
         self.pack = pack
         self.code = PackCode(pack.module, pack.file, pack.engine)
-        self._homes = {patch: _home(patch.function) for patch in pack.patches}
-        self._declaring = {module for patch, (module, _) in self._homes.items() if patch.kind != "model"}
+        self._definitions = {patch: _defined_at(patch.function) for patch in pack.patches}
+        self._declaring = {
+            module for patch, (module, _) in self._definitions.items() if patch.kind != "model"
+        }
         self._uses: dict[Unit, list[Use]] = {}
         self.all = [*self._declared(), *self._in_code()]
 
     def seams(
-        self, version: Version, choose: Callable[[Lean], str | None], patches: Collection[Patch] | None = None
+        self,
+        version: Version,
+        choose: Callable[[Dependency], str | None],
+        patches: Collection[Patch] | None = None,
     ) -> list[Seam]:
-        """Those of some patches, by default all that the version selects. `choose` names a lean's seam."""
+        """Returns the seams of the patches, by default of all that the version selects.
+
+        `choose` names the seam of a dependency, or returns None to leave it out.
+        """
         if patches is None:
             patches = [patch for patch in self.pack.patches if patch.condition.admits(version)]
         in_use = bool(patches) or not self.pack.patches
         grouped = defaultdict(list)
-        for lean in self.all:
-            selected = lean.patch in patches if lean.patch else in_use or lean.role == "watched"
-            if selected and lean.condition.admits(version) and (name := choose(lean)):
-                grouped[name].append(lean)
-        return [Seam(name, leans) for name, leans in sorted(grouped.items())]
+        for dependency in self.all:
+            selected = (
+                dependency.patch in patches if dependency.patch else in_use or dependency.role == "watched"
+            )
+            if selected and dependency.condition.admits(version) and (name := choose(dependency)):
+                grouped[name].append(dependency)
+        return [Seam(name, dependencies) for name, dependencies in sorted(grouped.items())]
 
-    def _declared(self) -> Iterator[Lean]:
+    def _declared(self) -> Iterator[Dependency]:
         declared: list[tuple[Target, Role, Patch | None, Condition]] = [
             *((watch.target, "watched", None, watch.condition) for watch in self.pack.watches),
             *((registry.target, "imported", None, registry.condition) for registry in self.pack.registries),
@@ -81,12 +102,12 @@ class Leans:
             if patch.kind == "add":
                 owner = Target(patch.target.module, patch.target.path.rpartition(".")[0])
                 declared.append((owner, "imported", patch, Condition()))
-        for target, role, leaning, condition in declared:
-            if f"{target.module}.".startswith(f"{self.pack.engine}."):
-                yield Lean((str(target),), role, leaning, condition)
+        for target, role, user, condition in declared:
+            if within(target.module, self.pack.engine):
+                yield Dependency((str(target),), role, user, condition)
 
-    def _in_code(self) -> Iterator[Lean]:
-        reached = {patch: self._reach(self._units_at(*home)) for patch, home in self._homes.items()}
+    def _in_code(self) -> Iterator[Dependency]:
+        reached = {patch: self._reach(self._units_at(*place)) for patch, place in self._definitions.items()}
         taken = {unit for units in reached.values() for unit in units}
         modules = [*self.code.entry_modules(), *sorted(self._declaring)]
         rest = [unit for module in modules for unit in self.code.units(module).values() if unit not in taken]
@@ -94,11 +115,15 @@ class Leans:
             for unit in units:
                 for use in self._uses[unit]:
                     if use.name.within(self.pack.engine):
-                        yield Lean(_spellings(use.name), "imported", patch, use=use)
+                        yield Dependency(_possible_seams(use.name), "imported", patch, use=use)
                 yield from self._overrides(unit, patch)
 
     def _units_at(self, module: str, name: str) -> list[Unit]:
-        """Importing a module runs all of it. One that declares patches is shared by them, name by name."""
+        """Returns the code that a use of the name reaches.
+
+        That is the whole module, because an import runs all of it. A module that declares patches is
+        divided among them, name by name.
+        """
         units = self.code.units(module)
         if module in self._declaring:
             return [units[name]] if name and name in units else []
@@ -117,30 +142,37 @@ class Leans:
                 queue += new
         return queue
 
-    def _overrides(self, unit: Unit, patch: Patch | None) -> Iterator[Lean]:
+    def _overrides(self, unit: Unit, patch: Patch | None) -> Iterator[Dependency]:
         for node, _ in unit.nodes:
             if isinstance(node, ast.ClassDef):
-                bases, methods = self._ancestry(node, unit, patch, ())
+                bases, methods = self._bases_and_methods(node, unit, patch, ())
                 for base in bases:
                     for method, signature in methods.items():
-                        yield Lean((f"{base}.{method}",), "overridden", patch, override=signature)
+                        yield Dependency((f"{base}.{method}",), "overridden", patch, override=signature)
 
-    def _ancestry(
-        self, node: ast.ClassDef, unit: Unit, patch: Patch | None, below: tuple[ast.ClassDef, ...]
+    def _bases_and_methods(
+        self, node: ast.ClassDef, unit: Unit, patch: Patch | None, subclasses: tuple[ast.ClassDef, ...]
     ) -> tuple[list[str], dict[str, str | None]]:
-        """The engine's classes that a class derives from, and the methods that the pack gives it."""
+        """Returns the engine's classes that a class derives from, and the methods that the pack gives it."""
         bases: list[str] = []
         methods: dict[str, str | None] = {}
-        for base in reversed(node.bases if node not in below else []):
+        for base in reversed(node.bases if node not in subclasses else []):
             base = base.value if isinstance(base, ast.Subscript) else base
-            if patch and patch.kind == "build" and dotted(base) == _first_parameter(patch, unit):
-                bases += [str(patch.target)] * f"{patch.target.module}.".startswith(f"{self.pack.engine}.")
-            for name in unit.meanings(base):
+            if (
+                patch
+                and patch.kind == "build"
+                and dotted(base) == _first_parameter(patch, unit)
+                and within(patch.target.module, self.pack.engine)
+            ):
+                bases.append(str(patch.target))
+            for name in unit.resolve(base):
                 for origin in self._origins(name, unit, ()):
                     if isinstance(origin, Name):
-                        bases.append(_spellings(origin)[-1])
+                        bases.append(_possible_seams(origin)[-1])
                     else:
-                        more_bases, more_methods = self._ancestry(*origin, patch, (*below, node))
+                        more_bases, more_methods = self._bases_and_methods(
+                            *origin, patch, (*subclasses, node)
+                        )
                         bases += more_bases
                         methods |= more_methods
         for member in node.body:
@@ -149,32 +181,32 @@ class Leans:
         return bases, methods
 
     def _origins(
-        self, name: Name, near: Unit, seen: tuple[Name, ...]
+        self, name: Name, near: Unit, visited: tuple[Name, ...]
     ) -> Iterator[Name | tuple[ast.ClassDef, Unit]]:
-        """The engine's name or the pack's class that a base stands for."""
+        """Yields the engine's names and the pack's classes that a base class may stand for."""
         if name.within(self.pack.engine):
             yield name
-        elif name not in seen and (place := self.code.locate(name)):
+        elif name not in visited and (place := self.code.locate(name)):
             module, top = place
             unit = self.code.units(module).get(top, near)
             for node, _ in unit.nodes:
                 if isinstance(node, ast.ClassDef) and node.name == top:
                     yield node, unit
                 elif isinstance(node, ast.Assign) and dotted(node.targets[0]) == [top]:
-                    for aliased in unit.meanings(node.value):
-                        yield from self._origins(aliased, unit, (*seen, name))
+                    for aliased in unit.resolve(node.value):
+                        yield from self._origins(aliased, unit, (*visited, name))
             for imported in unit.imports.get(top, []):
-                yield from self._origins(imported, unit, (*seen, name))
+                yield from self._origins(imported, unit, (*visited, name))
 
 
-def _spellings(name: Name) -> tuple[str, ...]:
+def _possible_seams(name: Name) -> tuple[str, ...]:
     parts = name.parts
     splits = tuple(f"{'.'.join(parts[:cut])}:{parts[cut]}" for cut in range(name.depth, len(parts)))
     return splits or (".".join(parts),)
 
 
-def _home(function: object) -> tuple[str, str]:
-    """The module and the top-level name that hold a patch's code."""
+def _defined_at(function: object) -> tuple[str, str]:
+    """Returns the module and the top-level name that hold a patch's code."""
     if isinstance(function, str):
         module, _, path = function.partition(":")
     else:
@@ -184,6 +216,6 @@ def _home(function: object) -> tuple[str, str]:
 
 
 def _first_parameter(patch: Patch, unit: Unit) -> list[str] | None:
-    """What a `build` patch calls the original, where `unit` is that patch's own code."""
+    """Returns the name that a `build` patch gives the original, if `unit` is in that patch's module."""
     code = getattr(patch.function, "__code__", None)
-    return list(code.co_varnames[:1]) if code and unit.module == _home(patch.function)[0] else None
+    return list(code.co_varnames[:1]) if code and unit.module == _defined_at(patch.function)[0] else None

@@ -1,4 +1,4 @@
-"""Judging the installed engine by its seams, and wording the result for whoever starts it."""
+"""Compares the installed engine with a pack's lock, and words the result for the user who starts it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,76 +8,93 @@ from packaging.version import Version
 from dlpatch.base.cache_dir import Stamp, stamp
 from dlpatch.base.versions import release
 from dlpatch.drift.compare import Finding, compare
-from dlpatch.drift.dependencies import Leans
-from dlpatch.drift.lockfile import lock_path, read_lock
+from dlpatch.drift.dependencies import PackDependencies
+from dlpatch.drift.lockfile import Lock, lock_path, read_lock
 from dlpatch.drift.source.files import FolderFiles, has_package
+from dlpatch.drift.source.own_code import own_code_stamps
 from dlpatch.drift.source.reader import Reader
-from dlpatch.drift.source.syntax import holding_trees
+from dlpatch.drift.source.syntax import gc_paused
 from dlpatch.errors import LockError, SourceError
 from dlpatch.packs.pack import Pack
 from dlpatch.packs.patch import Patch
 from dlpatch.packs.registry import is_adapter
-from dlpatch.releases.catalogue import DATA_FILE, load_matrix
+from dlpatch.releases.catalogue import load_matrix
 
-_MOST_NAMED = 5
-_MOST_LINES = 12
+__all__ = ["judge_installed"]
+
+_MAX_SEAMS_IN_WARNING = 5
+_MAX_SEAMS_IN_REFUSAL = 12
 
 
-@holding_trees()
+@gc_paused()
 def judge_installed(
     pack: Pack, patches: Sequence[Patch], version: str, roots: list[Path]
 ) -> tuple[str | None, str | None, dict[str, Stamp]]:
-    """The refusal, the warning, and the stamps of the files that they rest on."""
-    own_files = (lock_path(pack), DATA_FILE, *Path(__file__).parent.rglob("*.py"))
-    stamps = {str(file): stamp(str(file)) for file in own_files}
+    """Returns the refusal, the warning, and the stamps of every file that they depend on."""
+    stamps = own_code_stamps() | {str(lock_path(pack)): stamp(str(lock_path(pack)))}
     files, installed = FolderFiles(roots), release(version)
-    subject = f"{pack.engine} {installed}"
     refusal = warning = None
     try:
-        lock, leans = read_lock(pack), Leans(pack)
-        stamps |= leans.code.files.stamps
+        lock, dependencies = read_lock(pack), PackDependencies(pack)
+        stamps |= dependencies.code.files.stamps
         if not has_package(files, pack.engine):
-            raise SourceError("its source is not installed")
-        findings = compare(leans, lock, Reader(files, pack.engine), installed, patches)
+            raise SourceError("Its source is not installed.")
+        findings = compare(dependencies, lock, Reader(files, pack.engine), installed, patches)
     except LockError as error:
         refusal = str(error)
     except SourceError as error:
-        warning = f"{subject} cannot be checked against the lock of pack {pack.name}: {error}"
+        warning = f"{pack.engine} {installed} cannot be checked against the lock of pack {pack.name}. {error}"
     else:
-        baseline = lock.baseline(installed)
         command = f"`dlpatch check {roots[0] / pack.engine} --pack {pack.module}`"
-        problems = [_line(finding, pack) for finding in findings if finding.is_refused]
-        if problems := problems or _kept_out(pack, installed):
-            if len(problems) > _MOST_LINES:
-                problems[_MOST_LINES:] = [f"and {len(problems) - _MOST_LINES} more seams"]
-            refusal = "\n".join(
-                [
-                    f"{subject} does not fit pack {pack.name}, which expected the code of {baseline}:",
-                    *(f"  {problem}" for problem in problems),
-                    f"Install a locked release ({', '.join(map(str, sorted(lock.releases)))}), see the whole "
-                    f"report with {command}, or set DLPATCH_FORCE=1 to run it anyway.",
-                    *[f"DLPATCH_VENDOR=none runs {pack.engine} without this pack."] * is_adapter(pack),
-                ]
-            )
-        changed = [f"{f.seam.name} ({f.verdict})" for f in findings if f.verdict != "ok" and not f.is_refused]
-        if changed:
-            more = f" and {len(changed) - _MOST_NAMED} more" * (len(changed) > _MOST_NAMED)
-            warning = (
-                f"{subject} runs untested: pack {pack.name} was locked with {baseline}, and cannot vouch for "
-                f"{', '.join(changed[:_MOST_NAMED])}{more}. {command} shows why."
-            )
-        elif installed != baseline:
-            warning = (
-                f"{subject} runs untested: it is not in the lock of pack {pack.name}, "
-                f"but its seams are those of {baseline}."
-            )
-    return refusal, None if refusal else warning, stamps | files.stamps
+        refusal = _refusal(pack, lock, installed, findings, command)
+        if not refusal:
+            warning = _warning(pack, lock, installed, findings, command)
+    return refusal, warning, stamps | files.stamps
 
 
-def _line(finding: Finding, pack: Pack) -> str:
-    reasons = [*finding.details, *finding.misfits] or ["its code changed"] * (finding.verdict != "missing")
-    leaning = f"{' and '.join(sorted(finding.seam.roles))} by {', '.join(finding.patches(pack.name))}"
-    return "; ".join([f"{finding.seam.name}: {finding.verdict} ({leaning})", *reasons])
+def _refusal(pack: Pack, lock: Lock, installed: Version, findings: list[Finding], command: str) -> str | None:
+    problems = [_problem(finding, pack) for finding in findings if finding.is_refused]
+    problems = problems or _kept_out(pack, installed)
+    if not problems:
+        return None
+    if len(problems) > _MAX_SEAMS_IN_REFUSAL:
+        problems[_MAX_SEAMS_IN_REFUSAL:] = [f"and {len(problems) - _MAX_SEAMS_IN_REFUSAL} more seams"]
+    lines = [
+        f"{pack.engine} {installed} does not fit pack {pack.name}, "
+        f"which expected the code of {lock.baseline(installed)}:",
+        *(f"  {problem}" for problem in problems),
+        f"Install a locked release ({', '.join(map(str, sorted(lock.releases)))}), see the whole "
+        f"report with {command}, or set DLPATCH_FORCE=1 to run it anyway.",
+    ]
+    if is_adapter(pack):
+        lines.append(f"DLPATCH_VENDOR=none runs {pack.engine} without this pack.")
+    return "\n".join(lines)
+
+
+def _warning(pack: Pack, lock: Lock, installed: Version, findings: list[Finding], command: str) -> str | None:
+    baseline = lock.baseline(installed)
+    changed = [f"{finding.seam.name} ({finding.verdict})" for finding in findings if finding.verdict != "ok"]
+    if changed:
+        names = ", ".join(changed[:_MAX_SEAMS_IN_WARNING])
+        if len(changed) > _MAX_SEAMS_IN_WARNING:
+            names += f" and {len(changed) - _MAX_SEAMS_IN_WARNING} more"
+        return (
+            f"{pack.engine} {installed} runs untested. Pack {pack.name} was locked with {baseline}, and "
+            f"these seams differ from it or cannot be read: {names}. Run {command} for the details."
+        )
+    if installed != baseline:
+        return (
+            f"{pack.engine} {installed} runs untested. It is not in the lock of pack {pack.name}, "
+            f"but its seams are those of {baseline}."
+        )
+    return None
+
+
+def _problem(finding: Finding, pack: Pack) -> str:
+    reasons = [*finding.details, *finding.incompatibilities]
+    if not reasons and finding.verdict != "missing":
+        reasons = ["its code changed"]
+    return "; ".join([f"{finding.seam.name}: {finding.verdict} ({finding.used_by(pack.name)})", *reasons])
 
 
 def _kept_out(pack: Pack, version: Version) -> list[str]:

@@ -1,4 +1,7 @@
-"""Lock files. Each seam lists only the releases in which it changes, so a quiet upgrade changes one line."""
+"""Reads and writes lock files.
+
+A seam lists only the releases in which it changes, so a release that changes no seam adds one line.
+"""
 
 import json
 from dataclasses import dataclass, field, replace
@@ -13,6 +16,8 @@ from dlpatch.drift.source import signatures
 from dlpatch.errors import LockError
 from dlpatch.packs.pack import Pack
 
+__all__ = ["FORMAT", "Lock", "Record", "lock_path", "read_lock"]
+
 FORMAT = 1
 _UNUSED = "unused"
 _HEADER = "# Written by `dlpatch lock`. An entry holds from its release on; what it leaves out is as before."
@@ -20,7 +25,7 @@ _HEADER = "# Written by `dlpatch lock`. An entry holds from its release on; what
 
 @dataclass(frozen=True)
 class Record:
-    """A seam in one release."""
+    """A record is what the lock knows about one seam in one release."""
 
     state: Literal["found", "missing", "unresolved"]
     signatures: tuple[str, ...] = ()
@@ -30,11 +35,13 @@ class Record:
 
 @dataclass
 class Lock:
+    """A lock holds the record of each seam of a pack, for each release that was tested."""
+
     engine: str
     releases: dict[Version, dict[str, Record]] = field(default_factory=dict)
 
     def baseline(self, version: Version) -> Version:
-        """The highest locked release not above `version`, else the lowest."""
+        """Returns the highest locked release that is not above `version`, or else the lowest."""
         return max((locked for locked in self.releases if locked <= version), default=min(self.releases))
 
     def text(self) -> str:
@@ -53,7 +60,7 @@ class Lock:
         return "\n".join(lines) + "\n"
 
     def write(self, path: Path) -> bool:
-        """Whether the file changed. Raises LockError."""
+        """Writes the lock, and returns whether the file changed. Raises LockError."""
         content = self.text().encode()
         try:
             if path.is_file() and path.read_bytes() == content:
@@ -61,7 +68,7 @@ class Lock:
             with replacing(path) as scratch:
                 scratch.write_bytes(content)
         except OSError as error:
-            raise LockError(f"cannot write {path}: {error.strerror}") from error
+            raise LockError(f"Cannot write the lock {path}: {error.strerror}.") from error
         return True
 
 
@@ -70,26 +77,27 @@ def lock_path(pack: Pack) -> Path:
 
 
 def read_lock(pack: Pack) -> Lock:
-    """Raises LockError if the pack has no lock or a damaged one."""
+    """Reads the lock of a pack. Raises LockError if there is none, or if it is damaged."""
     path = lock_path(pack)
     try:
         data = read_toml(path)
         if isinstance(data["format"], int) and data["format"] > FORMAT:
             raise LockError(
-                f"{path} has format {data['format']}, and this dlpatch reads {FORMAT}; upgrade dlpatch"
+                f"The lock {path} has format {data['format']}, but this dlpatch reads only format {FORMAT}. "
+                "Upgrade dlpatch."
             )
         lock = _parse(data)
         if lock.engine != pack.engine:
             raise ValueError(f"it is for {lock.engine}, and the pack is for {pack.engine}")
     except FileNotFoundError:
         raise LockError(
-            f"pack {pack.name} has no lock ({path}); make one from a release that you tested: "
+            f"The pack {pack.name} has no lock at {path}. Make one from a release that you tested: "
             f"dlpatch lock {pack.engine}==VERSION --pack {pack.module}"
         ) from None
     except (OSError, ValueError, KeyError, TypeError, AttributeError, SyntaxError) as error:
-        problem = f"{error} is lacking" if isinstance(error, KeyError) else error
+        problem = f"the key {error} is missing" if isinstance(error, KeyError) else error
         raise LockError(
-            f"the lock {path} is damaged ({problem}); restore it, or delete it and run `dlpatch lock` again"
+            f"The lock {path} is damaged ({problem}). Restore it, or delete it and run `dlpatch lock` again."
         ) from error
     return lock
 

@@ -1,4 +1,4 @@
-"""A pack's own source, read to find what it imports from the engine and what it overrides."""
+"""Reads a pack's own source, to find what it imports from the engine and what it overrides."""
 
 import ast
 import sys
@@ -13,12 +13,14 @@ from dlpatch.drift.source.names import absolute_module
 from dlpatch.drift.source.syntax import Function, dotted, last_name, parse
 from dlpatch.errors import LockError
 
+__all__ = ["Name", "PackCode", "Unit", "Use"]
+
 _SHARED_BY_ADAPTERS = "dlpatch.engines.shared"
 
 
 @dataclass(frozen=True)
 class Name:
-    """A dotted path, of which the first `depth` parts are known to be a module."""
+    """A name is a dotted path, of which the first `depth` parts are known to be a module."""
 
     parts: tuple[str, ...]
     depth: int
@@ -32,6 +34,8 @@ class Name:
 
 @dataclass(frozen=True)
 class Use:
+    """A use is one place in which the pack's code imports or mentions a name."""
+
     name: Name
     node: ast.AST | None = None  # the expression, unless this is the import itself
     parent: ast.AST | None = None
@@ -39,7 +43,7 @@ class Use:
 
 @dataclass(eq=False)
 class Unit:
-    """One top-level name of a module: its statements, and the imports in force in them."""
+    """A unit holds the statements that define one top-level name, and the imports that they can use."""
 
     module: str
     statements: list[ast.stmt] = field(default_factory=list)
@@ -47,7 +51,7 @@ class Unit:
 
     @cached_property
     def nodes(self) -> list[tuple[ast.AST, ast.AST | None]]:
-        """Each node with its parent, except annotations and what only a type checker sees."""
+        """Lists each node with its parent. It leaves out annotations and `TYPE_CHECKING` blocks."""
         found: list[tuple[ast.AST, ast.AST | None]] = [(statement, None) for statement in self.statements]
         for node, _ in found:
             only_for_types = isinstance(node, ast.If) and last_name(node.test) == "TYPE_CHECKING"
@@ -58,8 +62,8 @@ class Unit:
                     found += [(child, node) for child in children if isinstance(child, ast.AST)]
         return found
 
-    def meanings(self, node: ast.AST) -> list[Name]:
-        """What a dotted expression may stand for: something imported, else a name of this module."""
+    def resolve(self, node: ast.AST) -> list[Name]:
+        """Returns the imported names that a dotted expression may stand for, or else this module's name."""
         head, *rest = dotted(node) or [""]
         own = self.module.split(".")
         return (
@@ -68,7 +72,7 @@ class Unit:
 
 
 class PackCode:
-    """The modules of the package that a pack lives in; for a pack in a lone file, the files beside it."""
+    """Reads the modules of a pack's package. For a pack in a single file, it reads the files beside it."""
 
     def __init__(self, module: str, file: str, engine: str) -> None:
         self._module, self._file, self._engine = module, Path(file).absolute(), engine
@@ -78,7 +82,10 @@ class PackCode:
         self._units: dict[str, dict[str, Unit]] = {}
 
     def entry_modules(self) -> list[str]:
-        """A `pack.py` or `__init__.py` speaks for its whole folder: engines load some modules by name."""
+        """Returns the modules that belong to the pack even if nothing imports them.
+
+        For a `pack.py` or `__init__.py` that is the whole folder, because engines load some modules by name.
+        """
         if not self._package or self._file.stem not in ("pack", "__init__"):
             return [self._module]
         paths = sorted(self.files.python_files(self._package.replace(".", "/")))
@@ -88,14 +95,14 @@ class PackCode:
         ]
 
     def locate(self, name: Name) -> tuple[str, str] | None:
-        """The pack's own module that a name lies in, and the top-level name within it, if any."""
+        """Returns the pack's module that holds a name and the top-level name in it, or None."""
         for length in range(len(name.parts), 0, -1):
             if self.units(module := ".".join(name.parts[:length])):
                 return module, "".join(name.parts[length : length + 1])
         return None
 
     def units(self, module: str) -> dict[str, Unit]:
-        """Nothing for a module that is not the pack's. Raises LockError if it cannot be parsed."""
+        """Returns a module's units by name, or none if it is not the pack's. Raises LockError."""
         if module not in self._units:
             self._units[module] = self._read(module) if self._is_own(module) else {}
         return self._units[module]
@@ -110,7 +117,7 @@ class PackCode:
                 if names_module and self.locate(name := Name(tuple(parts), 1)):
                     yield Use(name)
             elif isinstance(node, ast.Name | ast.Attribute) and not isinstance(parent, ast.Attribute):
-                yield from (Use(name, node, parent) for name in unit.meanings(node))
+                yield from (Use(name, node, parent) for name in unit.resolve(node))
 
     def _below(self, module: str) -> list[str]:
         return module.removeprefix(self._package).split(".")
@@ -127,10 +134,10 @@ class PackCode:
         return not installed and name.parts[0] not in ("dlpatch", *sys.stdlib_module_names)
 
     def _source(self, module: str) -> tuple[bytes, bool] | None:
+        """Returns a module's source and whether it is a package, or None if there is no such module."""
         if module == self._module:
-            return self.files.read(
-                self._file.relative_to(self._root).as_posix()
-            ) or b"", module == self._package
+            own_path = self._file.relative_to(self._root).as_posix()
+            return self.files.read(own_path) or b"", module == self._package
         stem = module.replace(".", "/")
         for path in (f"{stem}/__init__.py", f"{stem}.py"):
             if (source := self.files.read(path)) is not None:
@@ -143,7 +150,7 @@ class PackCode:
         try:
             body = parse(found[0]).body
         except SyntaxError as error:
-            raise LockError(f"cannot parse {module}, which is part of the pack: {error}") from error
+            raise LockError(f"Cannot parse {module}, which is part of the pack: {error}.") from error
         units = {"": Unit(module)}
         shared: dict[str, list[Name]] = defaultdict(list)
         for statement in _split_imports(body):
@@ -167,7 +174,7 @@ class PackCode:
                 yield from self._imports(node, unit.module)
 
     def _imports(self, node: ast.Import | ast.ImportFrom, module: str) -> Iterator[tuple[str, Name, Name]]:
-        """The name that each import binds, what that name stands for, and what must exist."""
+        """Yields for each import the name that it binds, what that name stands for, and what must exist."""
         for alias in node.names:
             if isinstance(node, ast.Import):
                 parts = tuple(alias.name.split("."))
@@ -176,7 +183,7 @@ class PackCode:
             else:
                 is_package = bool(node.level and (self._source(module) or (b"", False))[1])
                 parts = tuple(absolute_module(node, module, is_package).split("."))
-                name = Name(parts, len(parts)) + [alias.name] * (alias.name != "*")
+                name = Name(parts if alias.name == "*" else (*parts, alias.name), len(parts))
                 yield alias.asname or alias.name, name, name
 
 

@@ -1,4 +1,4 @@
-"""A check, for a terminal, as JSON and as GitHub annotations."""
+"""Renders the result of a check as text, as JSON data and as annotations for GitHub Actions."""
 
 import os
 from collections import Counter
@@ -7,6 +7,8 @@ from typing import Any
 
 from dlpatch.drift.check import Check, Comparison
 from dlpatch.drift.compare import Finding
+
+__all__ = ["as_annotations", "as_data", "as_text"]
 
 
 def as_text(check: Check) -> str:
@@ -34,37 +36,43 @@ def as_annotations(check: Check) -> str:
     lines = [f"::error title=dlpatch check::{_escape(error)}" for error in check.errors]
     for comparison in check.comparisons:
         for finding in _changed(comparison):
-            level = (
-                "error" if finding.is_drift else "warning" if finding.verdict == "unresolved" else "notice"
-            )
             file, line = _declaration(comparison, finding)
             title = f"{comparison.source.label}: {finding.verdict} {finding.seam.name}"
             fields = {"file": os.path.relpath(file, workspace), "line": line, "title": title}
             properties = ",".join(f"{key}={_escape(str(value), ':,')}" for key, value in fields.items())
             message = "\n".join([finding.seam.name, *_explanation(comparison, finding)])
-            lines.append(f"::{level} {properties}::{_escape(message)}")
+            lines.append(f"::{_level(finding)} {properties}::{_escape(message)}")
     return "\n".join(lines)
 
 
+def _level(finding: Finding) -> str:
+    if finding.is_drift:
+        return "error"
+    return "warning" if finding.verdict == "unresolved" else "notice"
+
+
 def _changed(comparison: Comparison) -> list[Finding]:
-    """The worst first."""
+    """Returns the findings that are not `ok`, the worst first."""
     changed = [finding for finding in comparison.findings if finding.verdict != "ok"]
     return sorted(changed, key=lambda f: (not f.is_refused, not f.is_drift, f.verdict != "unresolved"))
 
 
 def _section(comparison: Comparison) -> Iterator[str]:
-    pack = comparison.pack.name
+    pack, changed = comparison.pack.name, _changed(comparison)
     yield f"{comparison.source.label} against {comparison.baseline} in the lock of pack {pack}"
     notes = []
-    for finding in _changed(comparison):
+    for finding in changed:
         if finding.verdict == "body" and not finding.is_drift:
-            notes.append(f"  note  {finding.seam.name}: other body; {_leaning(comparison, finding)}")
+            notes.append(f"  note  {finding.seam.name}: other body; {finding.used_by(pack)}")
+            notes += [f"      {line}" for line in _removal_lines(finding)]
         else:
             yield ""
             yield f"  {finding.verdict}  {finding.seam.name}"
             yield from (f"      {line}" for line in _explanation(comparison, finding))
-    yield from [""] * bool(notes) + notes
-    yield from [""] * bool(_changed(comparison))
+    if notes:
+        yield from ("", *notes)
+    if changed:
+        yield ""
     counts = Counter(finding.verdict for finding in comparison.findings)
     summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
     outcome = ("Clean", "Drift", "Could not check every seam")[comparison.exit_code]
@@ -72,22 +80,25 @@ def _section(comparison: Comparison) -> Iterator[str]:
     yield f"  {outcome}: {summary}. It {start}." if counts else "  Clean: no seam applies to this release."
 
 
-def _leaning(comparison: Comparison, finding: Finding) -> str:
-    who = ", ".join(finding.patches(comparison.pack.name))
-    return f"{' and '.join(sorted(finding.seam.roles))} by {who}"
-
-
 def _explanation(comparison: Comparison, finding: Finding) -> Iterator[str]:
-    yield _leaning(comparison, finding)
+    yield finding.used_by(comparison.pack.name)
     if finding.new.place and finding.new.code:
         yield f"at {finding.new.place}"
     if finding.verdict == "signature" and finding.old and finding.old.signatures:
         yield from (f"old: {signature}" for signature in finding.old.signatures)
         yield from (f"new: {signature}" for signature in finding.new.signatures)
     yield from (*finding.details, *finding.diff)
-    if finding.is_refused:
-        yield "refused at run time" + "".join(f": {misfit}" for misfit in finding.misfits[:1])
-        yield from finding.misfits[1:]
+    if finding.is_refused and finding.incompatibilities:
+        yield f"refused at run time: {finding.incompatibilities[0]}"
+        yield from finding.incompatibilities[1:]
+    elif finding.is_refused:
+        yield "refused at run time"
+    yield from _removal_lines(finding)
+
+
+def _removal_lines(finding: Finding) -> list[str]:
+    """Shows each patch's `remove_when`, because the change in the engine may be the one that it waits for."""
+    return [f"remove {patch_id} when: {text}" for patch_id, text in finding.remove_when.items()]
 
 
 def _subject(comparison: Comparison) -> dict[str, str]:
@@ -108,18 +119,19 @@ def _record(comparison: Comparison, finding: Finding) -> dict[str, Any]:
         "roles": sorted(finding.seam.roles),
         "drift": finding.is_drift,
         "refused": finding.is_refused,
-        "detail": "; ".join([*finding.details, *finding.misfits]),
+        "detail": "; ".join([*finding.details, *finding.incompatibilities]),
         "old_signature": " | ".join(finding.old.signatures if finding.old else ()) or None,
         "new_signature": " | ".join(finding.new.signatures) or None,
         "moved_to": finding.moved_to,
         "diff": "\n".join(finding.diff) or None,
+        "remove_when": finding.remove_when,
     }
 
 
 def _declaration(comparison: Comparison, finding: Finding) -> tuple[str, int]:
-    """Where in the pack an annotation belongs."""
-    for lean in finding.seam.leans:
-        if code := getattr(lean.patch and lean.patch.function, "__code__", None):
+    """Returns the file and the line of the pack at which the finding's annotation belongs."""
+    for dependency in finding.seam.dependencies:
+        if code := getattr(dependency.patch and dependency.patch.function, "__code__", None):
             return code.co_filename, code.co_firstlineno
     return comparison.pack.file or ".", 1
 

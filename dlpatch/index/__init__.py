@@ -1,1 +1,1 @@
-"""Package indexes: their settings, their wheels, and reading parts of a remote wheel."""
+"""Finds wheels on the user's package indexes, and fetches the parts of them that are needed."""

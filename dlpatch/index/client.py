@@ -22,6 +22,8 @@ from dlpatch.env import logger
 from dlpatch.errors import NetworkError, SourceError
 from dlpatch.index.settings import IndexSettings
 
+__all__ = ["Index", "Link", "NotFound"]
+
 _PAGE_TYPES = "application/vnd.pypi.simple.v1+json, text/html;q=0.1"
 _ATTEMPTS = 3
 _NETWORK_FAULTS = (

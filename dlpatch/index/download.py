@@ -1,4 +1,4 @@
-"""Fetching part of a remote wheel into the cache, by range requests where the server allows them."""
+"""Fetches part of a remote wheel into the cache, by range requests where the server allows them."""
 
 import atexit
 import contextlib
@@ -22,14 +22,16 @@ from dlpatch.errors import NetworkError, SourceError
 from dlpatch.index.client import Index, Link
 from dlpatch.index.wheels import Wheel, is_compiled, is_source, refuse_oversized, reporting_damage
 
-_TAIL = 1 << 20  # holds the whole directory of most wheels
-_GAP = 256 << 10  # a gap this small is cheaper to fetch than another request
-_PIECE = 4 << 20
+__all__ = ["copy_members", "fetch_sources"]
+
+_TAIL_BYTES = 1 << 20  # holds the whole directory of most wheels
+_MAX_GAP_BYTES = 256 << 10  # a gap this small is cheaper to fetch than another request
+_MAX_REQUEST_BYTES = 4 << 20
 _CONNECTIONS = 8
 
 
 def fetch_sources(index: Index, project: str, version: Version | None) -> Wheel:
-    """The Python files of a release (None: the newest). A cached version needs no network."""
+    """Fetches the Python files of a release, by default the newest. A cached version needs no network."""
     version = version or index.wheel(project, None).version
     label = f"{project} {version}"
     path = cache_folder("releases", digest(str(index)), f"{canonicalize_name(project)}-{version}.zip")
@@ -39,7 +41,9 @@ def fetch_sources(index: Index, project: str, version: Version | None) -> Wheel:
     if link.local_path:
         return Wheel(link.local_path)
     if not _is_writable(path.parent):
-        logger.warning("cannot write to %s, so nothing is cached; set XDG_CACHE_HOME", path.parent)
+        logger.warning(
+            "Cannot write to %s, so nothing is cached. Set XDG_CACHE_HOME to a writable folder.", path.parent
+        )
         path = Path(tempfile.mkdtemp(prefix="dlpatch-"), path.name)
         atexit.register(shutil.rmtree, path.parent, ignore_errors=True)
     with replacing(path) as scratch:
@@ -54,7 +58,7 @@ def _is_writable(folder: Path) -> bool:
 
 
 def copy_members(index: Index, link: Link, wanted: Callable[[str], bool], destination: Path) -> None:
-    """Copy members into a new archive as they are, still compressed, and verify them."""
+    """Copies the wanted members of a wheel into a new archive, still compressed, and verifies them."""
     with _open(index, link, destination.parent) as file, reporting_damage(link.filename):
         with zipfile.ZipFile(file) as wheel:
             members = sorted(wheel.infolist(), key=lambda info: info.header_offset)
@@ -73,7 +77,7 @@ def copy_members(index: Index, link: Link, wanted: Callable[[str], bool], destin
                 output.write(file.read(end - info.header_offset))
                 archive.filelist.append(moved)
             archive.start_dir = output.tell()
-            if wanted is is_source:  # only their names matter: they explain what cannot be read
+            if wanted is is_source:  # The names of compiled files explain why a module cannot be read.
                 for info in members:
                     if is_compiled(info.filename):
                         archive.writestr(info.filename, b"")
@@ -97,10 +101,12 @@ def _open(index: Index, link: Link, scratch_folder: Path) -> Iterator[IO[bytes]]
 
 
 class _RemoteFile(io.RawIOBase):
+    """Reads a file on a server by range requests, and keeps what it has fetched in memory."""
+
     def __init__(self, index: Index, url: str, size: int) -> None:
         self._index, self._url, self._size = index, url, size
         self._position = 0
-        self._pieces = [self._fetch((max(size - _TAIL, 0), size))]
+        self._pieces = [self._fetch((max(size - _TAIL_BYTES, 0), size))]
 
     def seekable(self) -> bool:
         return True
@@ -122,7 +128,8 @@ class _RemoteFile(io.RawIOBase):
     def prefetch(self, spans: list[tuple[int, int]]) -> None:
         merged: list[tuple[int, int]] = []
         for start, end in spans:
-            if merged and start - merged[-1][1] <= _GAP and end - merged[-1][0] <= _PIECE:
+            is_close = merged and start - merged[-1][1] <= _MAX_GAP_BYTES
+            if is_close and end - merged[-1][0] <= _MAX_REQUEST_BYTES:
                 merged[-1] = (merged[-1][0], end)
             elif not self._holding(start, end):
                 merged.append((start, end))
@@ -139,5 +146,5 @@ class _RemoteFile(io.RawIOBase):
         with self._index.get(self._url, {"Range": f"bytes={start}-{end - 1}"}) as response:
             data = response.read(end - start) if response.status == 206 else b""
         if len(data) != end - start:
-            raise NetworkError(f"{self._url} gave {len(data)} of {end - start} bytes asked for; try again")
+            raise NetworkError(f"{self._url} sent {len(data)} bytes in place of {end - start}. Try again.")
         return start, data

@@ -1,4 +1,7 @@
-"""The user's package index settings, from pip's and uv's variables and files."""
+"""Reads the user's package index settings from pip's and uv's variables and files.
+
+noxfile.py imports this module before anything is installed, so it must not import an HTTP library.
+"""
 
 import configparser
 import os
@@ -10,6 +13,8 @@ from typing import Any
 
 from dlpatch.base.toml import read_toml
 from dlpatch.errors import SourceError
+
+__all__ = ["PYPI", "IndexSettings", "read_settings"]
 
 PYPI = "https://pypi.org/simple"
 
@@ -29,7 +34,7 @@ _LISTS = ("extra-index-url", "find-links", "trusted-host", "constraint")
 
 @dataclass(frozen=True)
 class IndexSettings:
-    """Options under pip's names. Variables beat files, and pip's beat uv's."""
+    """Holds the options under pip's names. Variables override files, and pip's settings override uv's."""
 
     options: dict[str, str]
 
@@ -45,6 +50,7 @@ class IndexSettings:
         return [] if self.no_index else [self.options.get("index-url", PYPI), *self.values("extra-index-url")]
 
     def pip_environment(self) -> dict[str, str]:
+        """Returns the variables that give pip these settings, including those that came from uv."""
         shared = ("index-url", "extra-index-url", "find-links", "trusted-host", "no-index")
         return {
             "PIP_" + option.upper().replace("-", "_"): " ".join(self.values(option))
@@ -53,7 +59,7 @@ class IndexSettings:
         }
 
     def uv_environment(self) -> dict[str, str]:
-        """uv reads none of pip's settings, so they are restated in its variables."""
+        """Returns the variables that give uv the settings of pip, which it does not read itself."""
         pip = _pip_files() | _pip_variables()
         environment = {
             variables[-1]: ("," if option == "find-links" else " ").join(self.values(option))
@@ -71,7 +77,7 @@ class IndexSettings:
 
 
 def read_settings() -> IndexSettings:
-    """Raises SourceError if one of the files is damaged."""
+    """Reads the settings of pip and uv, and merges them. Raises SourceError if a file is damaged."""
     pip = _pip_files() | _pip_variables()
     uv = _uv_files() | _uv_variables()
     options = uv | pip
@@ -112,7 +118,7 @@ def _option(name: str) -> str:
 
 
 def _config_folders() -> Iterator[Path]:
-    """Weakest first."""
+    """Yields the folders that may hold configuration files. A later one overrides an earlier one."""
     yield from map(Path, (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep))
     yield Path("/etc")
     yield Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
@@ -130,7 +136,8 @@ def _pip_files() -> dict[str, str]:
     try:
         parser.read([*files, Path(sys.prefix, "pip.conf"), named], encoding="utf-8-sig")
     except (configparser.Error, UnicodeError) as error:
-        raise SourceError(f"pip's configuration cannot be read: {' '.join(str(error).split())}") from error
+        problem = " ".join(str(error).split())
+        raise SourceError(f"Cannot read pip's configuration ({problem}). Correct that file.") from error
     sections = [parser[name] for name in ("global", "install") if parser.has_section(name)]
     return {_option(key): value for section in sections for key, value in section.items() if value}
 
@@ -165,5 +172,5 @@ def _uv_table(path: Path) -> dict[str, Any]:
     except ValueError as error:
         if path.name == "pyproject.toml":  # may have nothing to do with uv
             return {}
-        raise SourceError(f"uv's configuration {path} cannot be read: {error}") from error
+        raise SourceError(f"Cannot read uv's configuration {path} ({error}). Correct that file.") from error
     return table.get("tool", {}).get("uv", {}) if path.name == "pyproject.toml" else table

@@ -1,4 +1,4 @@
-"""Reading a wheel's members in memory. Nothing is ever unpacked or run."""
+"""Reads a wheel's members in memory. Nothing is ever unpacked or run."""
 
 import contextlib
 import email.parser
@@ -11,12 +11,14 @@ from pathlib import Path
 
 from dlpatch.errors import SourceError
 
-# Far above any module written by hand, and small enough to parse.
+__all__ = ["MEMBER_LIMIT", "Wheel", "is_compiled", "is_source", "refuse_oversized", "reporting_damage"]
+
+# This is far above any module that is written by hand, and small enough to parse.
 MEMBER_LIMIT = 8 << 20
 
 
 def is_source(member: str) -> bool:
-    """Whether the static check may need this member."""
+    """Tells whether the static check may need this member."""
     return member.endswith((".py", ".dist-info/METADATA"))
 
 
@@ -27,26 +29,28 @@ def is_compiled(member: str) -> bool:
 
 @contextlib.contextmanager
 def reporting_damage(label: str, discard: Path | None = None) -> Iterator[None]:
+    """Turns the errors of a damaged archive into SourceError, and then deletes the file `discard`."""
     try:
         yield
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError) as error:
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-            raise SourceError(f"cannot read {label}: {error}") from error
+            raise SourceError(f"Cannot read {label}: {error}.") from error
         if discard:
             discard.unlink(missing_ok=True)
-        remedy = "the cached copy is now removed, so try again" if discard else "get it again"
-        raise SourceError(f"{label} is a damaged wheel ({error}); {remedy}") from error
+        remedy = "The cached copy is now removed, so try again." if discard else "Download or build it again."
+        raise SourceError(f"{label} is a damaged wheel ({error}). {remedy}") from error
 
 
 def refuse_oversized(label: str, member: str, size: int) -> None:
     if size > MEMBER_LIMIT:
         raise SourceError(
-            f"{member} in {label} is oversized: {size >> 20} MiB, and the limit is {MEMBER_LIMIT >> 20} MiB"
+            f"{member} in {label} is too large to read. It has {size >> 20} MiB, "
+            f"and the limit is {MEMBER_LIMIT >> 20} MiB."
         )
 
 
 class Wheel:
-    """A wheel file, or the cached part of one. Every method raises SourceError if it is damaged."""
+    """Reads a wheel file, or the cached part of one. Every method raises SourceError if it is damaged."""
 
     def __init__(self, path: Path, cached_as: str | None = None) -> None:
         self.path = path
@@ -76,5 +80,7 @@ class Wheel:
         ]
         headers = email.parser.BytesHeaderParser().parsebytes(self.read(names[0]) if names else b"")
         if "Name" not in headers or "Version" not in headers:
-            raise SourceError(f"{self.label} is a damaged wheel (no METADATA with a name and a version)")
+            raise SourceError(
+                f"{self.label} is a damaged wheel. It has no METADATA with a name and a version."
+            )
         return headers

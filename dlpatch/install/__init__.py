@@ -1,1 +1,1 @@
-"""Installing an engine's official wheel with the dependencies that a vendor needs."""
+"""Installs an engine's official wheel with the dependencies that a vendor needs."""

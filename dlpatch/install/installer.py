@@ -1,4 +1,4 @@
-"""Carrying out an install plan with pip or uv, in the running interpreter's environment."""
+"""Carries out an install plan with pip or uv, in the running interpreter's environment."""
 
 import base64
 import csv
@@ -25,52 +25,63 @@ from dlpatch.index.settings import IndexSettings
 from dlpatch.index.wheels import is_compiled
 from dlpatch.install.plan import Plan
 
+__all__ = ["install", "installed_versions", "installer_command", "portable_wheel"]
 
-def install(plan: Plan, index: Index, say: Callable[[str], None]) -> None:
-    """The engine goes in last, so a failed install never looks complete. Raises InstallError."""
+
+def install(plan: Plan, index: Index, report: Callable[[str], None]) -> None:
+    """Installs the plan, and calls `report` before each step. Raises InstallError.
+
+    The engine is installed last, so that a failed install never looks complete.
+    """
     command, variables = installer_command(index.settings)
 
     def run(step: str, *arguments: str) -> None:
-        say(step)
+        report(step)
         if code := subprocess.run([*command, *arguments], env=os.environ | variables).returncode:
             raise InstallError(
-                f"{plan.engine} {plan.version} was not installed: the installer exited with {code}, see above"
+                f"{plan.engine} {plan.version} was not installed, because the installer exited with the code "
+                f"{code}. Its output above gives the reason."
             )
 
     with tempfile.TemporaryDirectory(prefix="dlpatch-") as folder:
         engine = f"{plan.engine}=={plan.version}"
         if plan.foreign_wheel:
-            say(f"No wheel fits this host: taking the Python files of {plan.foreign_wheel.filename}")
+            report(f"No wheel fits this host, so the Python files of {plan.foreign_wheel.filename} are used.")
             engine = str(portable_wheel(index, plan.foreign_wheel, Path(folder)))
         run(f"[1/2] Installing what {plan.engine} needs", *plan.packages)
         run(f"[2/2] Installing {plan.engine} {plan.version}", "--no-deps", *plan.without_dependencies, engine)
 
 
 def installed_versions() -> dict[str, str]:
-    """By canonical name. Of two copies, the one that would be imported."""
+    """Returns the installed versions by canonical name. Of two copies, the first on `sys.path` counts."""
     found = reversed([distribution.metadata for distribution in importlib.metadata.distributions()])
     return {canonicalize_name(data["Name"]): data["Version"] for data in found if data and "Name" in data}
 
 
 def installer_command(settings: IndexSettings) -> tuple[list[str], dict[str, str]]:
-    """The tool that belongs to this environment, and the variables that give it the user's settings."""
+    """Returns this environment's install command, and the variables that give it the user's settings."""
     uv = shutil.which(os.environ.get("UV") or "uv", path=_tool_path())
     has_pip = importlib.util.find_spec("pip") is not None
     if uv and (_made_by_uv() or not has_pip):
         command = [uv, "pip", "install", "--python", sys.executable]
-        command += ["--compile-bytecode"] * ("UV_COMPILE_BYTECODE" not in os.environ)
-        return command + ["--no-index"] * settings.no_index, settings.uv_environment()
+        if "UV_COMPILE_BYTECODE" not in os.environ:
+            command.append("--compile-bytecode")
+        if settings.no_index:
+            command.append("--no-index")
+        return command, settings.uv_environment()
     # The engine's own metadata asks for CUDA packages, which pip would report as conflicts.
     options = ["install", "--compile", "--no-warn-conflicts"]
     if has_pip:
         return [sys.executable, "-m", "pip", *options], settings.pip_environment()
     if pip := shutil.which("pip") or shutil.which("pip3"):
         return [pip, "--python", sys.executable, *options], settings.pip_environment()
-    raise InstallError(f"found neither pip nor uv; run `{sys.executable} -m ensurepip`, or put uv on PATH")
+    raise InstallError(
+        f"This environment has neither pip nor uv. Run `{sys.executable} -m ensurepip`, or put uv on PATH."
+    )
 
 
 def portable_wheel(index: Index, link: Link, folder: Path) -> Path:
-    """The official wheel without its compiled files, tagged for any host."""
+    """Writes a copy of the official wheel without its compiled files, tagged for any host."""
     partial = folder / "members.zip"
     copy_members(index, link, lambda name: not is_compiled(name) and not name.endswith("/"), partial)
     path = folder / ("-".join(link.filename.split("-")[:2]) + "-py3-none-any.whl")

@@ -1,4 +1,4 @@
-"""Deciding what `dlpatch install` installs."""
+"""Decides what `dlpatch install` installs."""
 
 import platform
 import re
@@ -17,6 +17,8 @@ from dlpatch.index.client import Index, Link
 from dlpatch.index.download import fetch_sources
 from dlpatch.releases.catalogue import Engine, load_matrix, torch_warning
 
+__all__ = ["Plan", "choose_release", "make_plan", "torchvision_warning"]
+
 _CPU_PAGES = "https://download.pytorch.org/whl/cpu/torch/ https://download.pytorch.org/whl/cpu/torchvision/"
 _WITHOUT_CPU_TORCH = {
     "cpu": "the default build may bring several GB of CUDA libraries",
@@ -27,6 +29,8 @@ _OWN_TORCH_VENDORS = ("maca", "camb")
 
 @dataclass(frozen=True)
 class Plan:
+    """A plan lists the requirements that install one release of an engine for one vendor."""
+
     engine: str
     version: str
     vendor: str
@@ -49,21 +53,21 @@ class Plan:
 
 
 def choose_release(request: str, force: bool) -> tuple[Engine, str]:
-    """Read ENGINE[==VERSION]. Raises InstallError with the valid choices."""
+    """Returns the release that ENGINE[==VERSION] asks for. Raises InstallError with the valid choices."""
     engines = load_matrix().engines
     name, equals, wanted = (part.strip() for part in request.lower().partition("=="))
     if name not in engines:
         raise InstallError(
-            f"unknown engine {request!r}; give ENGINE[==VERSION] with one of: {', '.join(engines)}"
+            f"The engine {request!r} is unknown. Give ENGINE[==VERSION] with one of: {', '.join(engines)}."
         )
     engine = engines[name]
     if not equals:
         return engine, engine.newest
-    choices = f"choose from: {', '.join(engine.releases)}"
+    choices = f"Choose from: {', '.join(engine.releases)}."
     try:
         version = Version(wanted)
     except InvalidVersion:
-        raise InstallError(f"{wanted!r} is not a version of {name}; {choices}") from None
+        raise InstallError(f"{wanted!r} is not a version of {name}. {choices}") from None
     for release in engine.releases:
         if Version(release) == version:
             return engine, release
@@ -71,21 +75,23 @@ def choose_release(request: str, force: bool) -> tuple[Engine, str]:
         seam for release, found in engine.kept_out.items() if Version(release) == version for seam in found
     ]
     if seams or version < Version(engine.newest):
-        problem = f"{name} {version} is not supported" + (
-            f" (kept out by {', '.join(seams)})" if seams else ""
-        )
+        problem = f"{name} {version} is not supported."
+        if seams:
+            problem += f" These seams keep it out: {', '.join(seams)}."
         if not force:
-            raise InstallError(f"{problem}; {choices}")
-        logger.warning("%s; going on because DLPATCH_FORCE is set", problem)
+            raise InstallError(f"{problem} {choices}")
+        logger.warning("%s It is installed anyway, because DLPATCH_FORCE is set.", problem)
     return engine, str(version)
 
 
 def make_plan(
     engine: Engine, version: str, vendor: str, torch: str | None, index: Index, installed: Mapping[str, str]
 ) -> Plan:
-    """`installed` maps the environment's canonical names to versions. Raises InstallError."""
+    """Plans an install beside `installed`, which maps canonical names to versions. Raises InstallError."""
     if torch and not re.fullmatch(r"\d+\.\d+\.\d+(\+\w+)?", torch := torch.strip().lower()):
-        raise InstallError(f"--torch {torch!r} is not a version such as {load_matrix().default_torch}")
+        raise InstallError(
+            f"--torch {torch!r} is not a version. Give one such as {load_matrix().default_torch}."
+        )
     declared: dict[str, SpecifierSet] = {}
     foreign_wheel = None
     try:
@@ -93,18 +99,22 @@ def make_plan(
         declared = _declared_bounds(engine.name, version, index)
         torch = _choose_torch(engine.name, version, vendor, torch, installed, index)
     except NetworkError as error:  # pip may know more ways to log in
-        logger.warning("%s. Going on without the release's own bounds on its requirements", error)
+        logger.warning(
+            "%s The install continues without the release's own bounds on its requirements.", error
+        )
         torch = _choose_torch(engine.name, version, vendor, torch, installed, None)
     if Version(version) > Version(engine.newest):
         logger.warning(
-            f"{engine.name} {version} is newer than the newest supported release: taking the requirements of "
-            f"{engine.newest}. `dlpatch check {engine.name}=={version}` tells whether it can run"
+            f"{engine.name} {version} is newer than the newest supported release, so it gets the "
+            f"requirements of {engine.newest}. `dlpatch check {engine.name}=={version}` tells if it can run."
         )
     elif warning := torch_warning(engine.name, version, vendor, torch):
         logger.warning(warning)
 
     if vendor in _OWN_TORCH_VENDORS:
-        logger.info(f"the torch build and kernel libraries for {vendor} come from its maker, not from here")
+        logger.info(
+            f"dlpatch does not install torch or the kernel libraries for {vendor}. Get them from its maker."
+        )
 
     release = Version(torch)
     numbers = {"torch": release.base_version, "torchvision": f"0.{release.minor + 15}"}
@@ -119,7 +129,7 @@ def make_plan(
             chosen[name] = requirement
         return [chosen[name] for name in sorted(chosen)]
 
-    if installed.get("torch", torch) != torch:  # what was built for the old torch goes with it
+    if installed.get("torch", torch) != torch:  # Packages that were built for the old torch are replaced too.
         installed = {}
     companions = {canonicalize_name(r.name): str(r) for r in bounded(n.beside_torch for n in needs)}
     return Plan(
@@ -137,20 +147,22 @@ def make_plan(
 
 
 def torchvision_warning(engine: str, installed: Mapping[str, str]) -> str | None:
+    """Returns a warning if a CUDA build of torchvision is installed beside a CPU build of torch."""
     if not installed.get("torch", "").endswith("+cpu") or "+" in installed.get("torchvision", "+"):
         return None
     return (
-        "this torchvision is built for CUDA, so it and transformers' models load only after "
-        f"`import dlpatch, {engine}`. To lift that, reinstall it with PIP_FIND_LINKS='{_CPU_PAGES}'"
+        "This torchvision is built for CUDA, so it and transformers' models load only after "
+        f"`import dlpatch, {engine}`. To avoid that, reinstall it with PIP_FIND_LINKS='{_CPU_PAGES}'."
     )
 
 
 def _foreign_wheel(engine: Engine, version: str, index: Index) -> Link | None:
+    """Returns another platform's wheel to take the Python files from, or None if one fits this host."""
     everything = index.wheels(engine.name)
     links = [link for link in everything if Version(version) in (link.version, Version(link.version.public))]
     if everything and not links:
         choices = ", ".join(engine.releases)
-        raise InstallError(f"{engine.name} has no release {version} on {index}; choose from: {choices}")
+        raise InstallError(f"{engine.name} has no release {version} on {index}. Choose from: {choices}.")
     if any(link.installs_here for link in links):
         return None
     link = index.wheel(engine.name, Version(version))
@@ -158,7 +170,9 @@ def _foreign_wheel(engine: Engine, version: str, index: Index) -> Link | None:
         return link
     host = " ".join([f"Python {platform.python_version()} on {platform.machine()}", *platform.libc_ver()])
     tags = ", ".join(sorted({f"{tag.interpreter}-{tag.platform}" for link in links for tag in link.tags}))
-    raise InstallError(f"{engine.name} {version} has no wheel for {host.strip()}; it has: {tags}")
+    raise InstallError(
+        f"{engine.name} {version} has no wheel for {host.strip()}. Its wheels are for: {tags}."
+    )
 
 
 def _declared_bounds(engine: str, version: str, index: Index) -> dict[str, SpecifierSet]:
@@ -177,21 +191,21 @@ def _choose_torch(
     engine: str,
     version: str,
     vendor: str,
-    asked: str | None,
+    requested: str | None,
     installed: Mapping[str, str],
     index: Index | None,
 ) -> str:
     present = installed.get("torch")
-    if present and (not asked or SpecifierSet(f"=={asked}").contains(present, prereleases=True)):
+    if present and (not requested or SpecifierSet(f"=={requested}").contains(present, prereleases=True)):
         return present
-    torch = asked or load_matrix().tried_torch(engine, version, vendor)[0]
+    torch = requested or load_matrix().tried_torch(engine, version, vendor)[0]
     if index is None or "+" in torch or sys.platform != "linux":
         return torch
     if any(link.version == Version(f"{torch}+cpu") and link.installs_here for link in index.wheels("torch")):
         return f"{torch}+cpu"
     if vendor in _WITHOUT_CPU_TORCH:
         logger.warning(
-            f"your index has no CPU build of torch {torch}, and {_WITHOUT_CPU_TORCH[vendor]}. "
-            f"To get one, set PIP_FIND_LINKS='{_CPU_PAGES}'"
+            f"Your index has no CPU build of torch {torch}, and {_WITHOUT_CPU_TORCH[vendor]}. "
+            f"To get one, set PIP_FIND_LINKS='{_CPU_PAGES}'."
         )
     return torch

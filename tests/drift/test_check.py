@@ -118,6 +118,25 @@ def test_the_report_shows_patches_signatures_and_diffs(locked):
     assert "positional callers break from `b` on" in lines
 
 
+def test_a_finding_shows_when_its_patches_can_be_removed(locked):
+    conditions = {"acme.outer": "The engine calls the helper.", "acme.substitute": "It has a hook."}
+    pack = PACK
+    for target, condition in zip(("wrapped", "replaced"), conditions.values(), strict=True):
+        pack = pack.replace(f':{target}", ', f':{target}", remove_when={condition!r}, ')
+    locked.pack(pack)
+    changed = locked.wheel("1.1", CORE.replace("return a", "return 0").replace("LIMIT = 8", "LIMIT = 9"))
+
+    found = records(locked.check(changed, "--json"))
+    assert found["toy.core:wrapped"]["remove_when"] == {"acme.outer": conditions["acme.outer"]}
+    assert found["toy.core:LIMIT"]["remove_when"] == {}
+    output = locked.check(changed, "--github").stdout
+    paragraphs = output.split("\n\n")
+    (drift,) = [text for text in paragraphs if text.startswith("  body  toy.core:replaced")]
+    assert drift.endswith("\n      remove acme.substitute when: It has a hook.")
+    assert "wrapped by acme.outer\n      remove acme.outer when: The engine calls the helper." in output
+    assert "%0Aremove acme.substitute when: It has a hook." in output
+
+
 def test_annotations_point_at_the_patch(locked):
     done = locked.check(
         locked.wheel("1.1", CORE.replace("def replaced", "def gone")), "--github", GITHUB_WORKSPACE=""
@@ -241,7 +260,7 @@ def test_without_the_option_every_known_pack_is_checked(locked):
     [
         (PACK, "acme", "pack acme has no lock"),
         (PACK, "acme.py", "pack acme has no lock"),
-        (PACK, "nowhere", "cannot import nowhere"),
+        (PACK, "nowhere", "Cannot import nowhere"),
         (PACK, "json", "json makes no Pack"),
         ("import toy", "acme", "import them inside its patches"),
     ],

@@ -1,4 +1,4 @@
-"""The example pack, installed from its folder beside the real sglang."""
+"""The example pack works when it is installed from its folder, beside the real sglang."""
 
 import json
 import os
@@ -9,7 +9,9 @@ import pytest
 
 from dlpatch.base.toml import read_toml
 from dlpatch.index.settings import read_settings
-from tests.support.workshop import ROOT, dlpatch, run
+from tests.support.processes import ROOT, dlpatch, python, run
+
+pytestmark = pytest.mark.network
 
 EXAMPLE = ROOT / "examples/sglang-backports"
 PACK = ("--pack", "sglang_backports.pack")
@@ -17,7 +19,7 @@ PACK = ("--pack", "sglang_backports.pack")
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """A folder with the example and what its tests need."""
+    """Returns a folder with the example and what its tests need."""
     root = tmp_path_factory.mktemp("example")
     shutil.copytree(EXAMPLE, root / "source")
     install(root / "site", "--no-deps", root / "source")
@@ -27,10 +29,10 @@ def site(tmp_path_factory):
 
 def install(folder, *arguments):
     command = ("uv", "pip", "install", "--python", sys.executable, "--target", folder, *arguments)
-    done = run(*command, env=os.environ | read_settings().uv_environment())
-    assert done.returncode == 0, done.stderr
+    run(*command, **read_settings().uv_environment())
 
 
+@pytest.mark.build
 @pytest.mark.parametrize(
     ("version", "state"),
     [
@@ -41,13 +43,12 @@ def install(folder, *arguments):
 )
 def test_its_tests_pass_and_its_entry_point_is_found(site, tmp_path, version, state):
     install(tmp_path, "--no-deps", f"sglang=={version}")
-    env = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{site}", "DLPATCH_VENDOR": "none"}
-    done = run(sys.executable, "-m", "pytest", "--dlpatch-require-calls", env=env, cwd=site.parent / "source")
-    assert done.returncode == 0, done.stdout
+    variables = {"PYTHONPATH": f"{tmp_path}{os.pathsep}{site}", "DLPATCH_VENDOR": "none"}
+    python("-m", "pytest", "--dlpatch-require-calls", cwd=site.parent / "source", **variables)
     script = (
         "import dlpatch; print(*{p.state for p in dlpatch.apply('sglang').patches if 'backports' in p.id})"
     )
-    done = run(sys.executable, "-c", script, env=env, cwd=tmp_path)
+    done = python("-c", script, cwd=tmp_path, **variables)
     assert (done.stdout.split(), "warning" in done.stderr) == ([state], False), done.stderr
     assert (site / "sglang_backports/backports.lock").is_file()
 

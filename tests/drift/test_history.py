@@ -1,11 +1,14 @@
-"""Verdicts on real releases, from the configured index."""
+"""Real releases from the configured index get the right verdicts."""
 
 import json
 import re
 
 import pytest
 
-from tests.support.workshop import ROOT, dlpatch, write_files
+from tests.support.processes import ROOT, dlpatch
+from tests.support.workshop import write_files
+
+pytestmark = pytest.mark.network
 
 SCHEDULE_PREFILL = "lmdeploy.pytorch.paging.scheduler:Scheduler._schedule_prefill"
 
@@ -38,29 +41,29 @@ SCHEDULE_PREFILL = "lmdeploy.pytorch.paging.scheduler:Scheduler._schedule_prefil
 def test_verdicts_on_real_upgrades(tmp_path, seam, old, new, verdict, code, words):
     engine = seam.partition(".")[0]
     pack = f"import dlpatch\ndlpatch.Pack('history', engine={engine!r}).watch({seam!r})"
-    options = {"cwd": write_files(tmp_path, {"history.py": pack})}
-    locked = dlpatch("lock", f"{engine}=={old}", "--pack", "history", **options)
-    assert locked.returncode == 0, locked.stderr
-    done = dlpatch("check", f"{engine}=={new}", "--pack", "history", "--json", **options)
+    write_files(tmp_path, {"history.py": pack})
+    dlpatch("lock", f"{engine}=={old}", "--pack", "history", cwd=tmp_path)
+    done = dlpatch("check", f"{engine}=={new}", "--pack", "history", "--json", cwd=tmp_path, code=code)
     (record,) = json.loads(done.stdout)["seams"]
-    assert (record["seam"], record["verdict"], done.returncode) == (seam, verdict, code)
+    assert (record["seam"], record["verdict"]) == (seam, verdict)
     assert words in record["detail"] + (record["diff"] or "")
 
 
 def test_the_walk_through_in_the_docs(tmp_path):
-    page = (ROOT / "docs/upgrading.md").read_text(encoding="utf-8")
+    (path,) = (ROOT / "docs").rglob("upgrading.md")
+    page = path.read_text(encoding="utf-8")
     pack, mended = re.findall(r"(?s)```python\n(.*?)```", page)
     (report,) = re.findall(r"(?s)```console\n\$ .*?\n(.*?)```", page)
     (diff,) = re.findall(r"(?s)```diff\n(.*?)```", page)
 
-    def command(name, version):
-        return dlpatch(name, f"lmdeploy=={version}", "--pack", "step_budget", cwd=tmp_path)
+    def command(name, version, code=0):
+        return dlpatch(name, f"lmdeploy=={version}", "--pack", "step_budget", cwd=tmp_path, code=code)
 
     write_files(tmp_path, {"step_budget.py": pack})
     command("lock", "0.14.0")
-    assert command("check", "0.15.0").stdout == report
+    assert command("check", "0.15.0", code=1).stdout == report
     write_files(tmp_path, {"step_budget.py": pack[: pack.index("@pack")] + mended})
-    assert command("check", "0.15.0").stdout.endswith("Drift: 1 signature. It would run.\n")
+    assert command("check", "0.15.0", code=1).stdout.endswith("Drift: 1 signature. It would run.\n")
     command("lock", "0.15.0")
     assert (tmp_path / "step_budget.lock").read_text().endswith(re.sub(r"(?m)^[ +]", "", diff))
-    assert command("check", "0.15.0").returncode == 0
+    assert "Clean" in command("check", "0.15.0").stdout

@@ -1,4 +1,4 @@
-"""The verdict on an installed engine."""
+"""An installed engine is judged by its seams before it runs."""
 
 import pytest
 
@@ -22,7 +22,7 @@ def warnings_of(done):
 
 
 @pytest.mark.parametrize("version", ["1.0", "1.0+vendor", "1.0.0rc1"])
-def test_the_locked_code_runs_without_a_word(shop, version):
+def test_the_locked_code_runs_without_a_warning(shop, version):
     shop.install(version, CORE)
     assert warnings_of(shop.python(START)) == []
 

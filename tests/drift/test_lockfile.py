@@ -1,4 +1,4 @@
-"""The format of lock files."""
+"""Lock files are written in one format, and read back whole."""
 
 import difflib
 from types import SimpleNamespace
@@ -111,5 +111,5 @@ def test_a_damaged_lock_is_named(read, content):
 
 
 def test_a_newer_format_asks_for_a_newer_dlpatch(read):
-    with pytest.raises(LockError, match=r"has format 2.*upgrade dlpatch"):
+    with pytest.raises(LockError, match=r"has format 2.*Upgrade dlpatch"):
         read(TEXT.replace("format = 1", "format = 2"))

@@ -1,4 +1,4 @@
-"""What the reader makes of a name, beside what Python makes of it."""
+"""The reader resolves a name from source as Python resolves it at run time."""
 
 import importlib
 import inspect
@@ -11,7 +11,8 @@ import pytest
 from dlpatch.drift.source import signatures
 from dlpatch.drift.source.files import FolderFiles
 from dlpatch.drift.source.reader import Reader
-from tests.support.workshop import ROOT, run, write_files
+from tests.support.processes import ROOT, run
+from tests.support.workshop import write_files
 
 F = "def f(a, b=1): return a\n"
 
@@ -238,11 +239,12 @@ def other_pythons():
     found = [shutil.which(name) for name in names] + sorted(
         Path.home().glob(".pyenv/versions/3.1[0-4].*/bin/python")
     )
-    return [python for python in found if python and run(python, "-c", "").returncode == 0]
+    return [python for python in found if python and run(python, "-c", "", code=None).returncode == 0]
 
 
+@pytest.mark.slow
 def test_hashes_and_signatures_are_the_same_on_every_python(tmp_path):
-    """The expected line is recorded, so that a run on any one Python holds it against the others."""
+    """The expected line is recorded, so that a machine with only one Python also tests it."""
     write_files(tmp_path, {"toy.py": SPELLED_DIFFERENTLY_BY_PYTHONS})
     script = f"""
 import sys, types

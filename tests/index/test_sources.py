@@ -1,4 +1,4 @@
-"""Getting releases from an index on loopback, and from wheels that are not in order."""
+"""`check` gets releases from an index on loopback, and refuses wheels that are damaged."""
 
 import base64
 import contextlib
@@ -145,7 +145,7 @@ def oversized(path):
 @pytest.mark.parametrize("remote", [False, True])
 @pytest.mark.parametrize(
     ("spoil", "message"),
-    [(truncated, "damaged wheel"), (corrupted, "damaged wheel"), (oversized, "oversized")],
+    [(truncated, "damaged wheel"), (corrupted, "damaged wheel"), (oversized, "too large")],
 )
 def test_a_bad_wheel_is_refused_and_not_cached(shop, server, spoil, message, remote):
     spoil(wheel := shop.wheel("1.1", CORE))
@@ -159,20 +159,20 @@ def test_a_damaged_cache_is_fetched_again(shop, server):
     truncated(cached)
     assert shop.check("toy==1.0").returncode == 0
     corrupted(cached)
-    assert_one_line(shop.check("toy==1.0"), "the cached copy is now removed")
+    assert_one_line(shop.check("toy==1.0"), "The cached copy is now removed")
     assert shop.check("toy==1.0").returncode == 0
 
 
-def test_what_was_read_is_remembered_until_the_fetched_file_changes(shop, server):
+def test_what_was_read_is_cached_until_the_fetched_file_changes(shop, server):
     shop.wheel("1.1", "def f(a): return -a")
     first = shop.check("toy==1.1", "--json").stdout
     assert "return -a" in first
-    (remembered,) = shop.root.glob("cache/dlpatch/readings/*")
-    kept = remembered.read_text()
+    (cache_file,) = shop.root.glob("cache/dlpatch/readings/*")
+    kept = cache_file.read_text()
     for content in (kept, kept[:-9], "[]", kept.replace('"signatures"', '"other"')):
-        remembered.write_text(content)
+        cache_file.write_text(content)
         assert shop.check("toy==1.1", "--json").stdout == first
-    remembered.write_text(kept.replace("def(a)", "def(planted)"))
+    cache_file.write_text(kept.replace("def(a)", "def(planted)"))
     assert "def(planted)" in shop.check("toy==1.1").stdout
     (fetched,) = shop.root.glob("cache/dlpatch/releases/*/*")
     fetched.write_bytes(shop.wheel("1.1", CORE).read_bytes())

@@ -1,4 +1,4 @@
-"""`dlpatch install`, with real pip and uv, from an index of empty wheels on loopback."""
+"""`dlpatch install` works with real pip and uv, from an index of empty wheels on loopback."""
 
 import importlib.util
 import shutil
@@ -10,7 +10,10 @@ import pytest
 from packaging.requirements import Requirement
 
 from dlpatch.releases.catalogue import load_matrix
-from tests.support.workshop import dlpatch, metadata_files, run, write_files, write_wheel
+from tests.support.processes import run
+from tests.support.workshop import metadata_files, write_files, write_wheel
+
+pytestmark = pytest.mark.build
 
 MATRIX = load_matrix()
 NEWEST = MATRIX.engines["lmdeploy"].newest
@@ -20,10 +23,10 @@ UV = shutil.which("uv")
 
 @pytest.fixture
 def python(shop, server):
-    """A bare environment that sees only dlpatch and its requirements, and an index for lmdeploy."""
+    """Makes a bare environment that sees only dlpatch and its requirements, and an index for lmdeploy."""
     venv.create(shop.root / "env", symlinks=True)
     (shop.root / "site").mkdir()
-    for name in ("packaging", "wrapt", *["tomli"] * (sys.version_info < (3, 11))):
+    for name in ("packaging", "wrapt") if sys.version_info >= (3, 11) else ("packaging", "wrapt", "tomli"):
         (shop.root / "site" / name).symlink_to(Path(importlib.util.find_spec(name).origin).parent)
     server.html = True
     cuda = ["triton", "torch==9.0"]
@@ -41,7 +44,7 @@ def python(shop, server):
 
 
 def install(shop, python, *arguments, **variables):
-    return dlpatch("install", *arguments, python=python, env=shop.env | variables, cwd=shop.root)
+    return shop.dlpatch("install", *arguments, interpreter=python, **variables)
 
 
 def installed(python):
@@ -55,9 +58,9 @@ def with_torch(python, version):
 
 
 def tool(shop, python, name):
-    """The variables under which this environment has only that installer."""
+    """Returns the variables under which this environment has only that installer."""
     if name == "pip":
-        run(python, "-m", "ensurepip", env=shop.env)
+        run(python, "-m", "ensurepip", **shop.env)
         return {"PATH": ""}
     assert UV, "these tests need uv on PATH"
     return {"PATH": "", "UV": UV, "UV_CACHE_DIR": str(shop.root / "uv")}
@@ -71,7 +74,7 @@ def test_it_installs_the_engine_beside_a_cpu_torch(shop, python, name):
     assert (found["lmdeploy"], found["torch"], found["xgrammar"]) == (NEWEST, f"{TORCH}+cpu", "1")
     assert "transformers" in found
     assert "[2/2]" in done.stderr
-    assert "this torchvision is built for CUDA" in done.stderr
+    assert "This torchvision is built for CUDA" in done.stderr
     assert list(python.parents[1].glob("lib/*/site-packages/lmdeploy/__pycache__/*.pyc"))
 
 

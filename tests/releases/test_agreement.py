@@ -9,7 +9,7 @@ from packaging.specifiers import SpecifierSet
 
 from dlpatch.base.toml import read_toml
 from dlpatch.releases.catalogue import EVIDENCE, load_matrix
-from tests.support.workshop import ROOT, dlpatch
+from tests.support.processes import ROOT, dlpatch
 from tools import matrix_table
 from tools.rows import load_rows
 
@@ -24,31 +24,36 @@ def test_the_locked_releases_are_the_supported_ones(path):
     assert lock["releases"] == list(MATRIX.engines[lock["engine"]].releases), RELOCK
 
 
+@pytest.mark.network
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", MATRIX.engines)
 def test_the_release_of_every_row_is_as_it_was_locked(engine):
     releases = sorted({f"{engine}=={row.version}" for row in load_rows() if row.engine == engine})
-    done = dlpatch("check", *releases, "--json", cwd=ROOT)
+    done = dlpatch("check", *releases, "--json", cwd=ROOT, code=None)
     seams = json.loads(done.stdout)["seams"]
     assert [(s["version"], s["seam"], s["detail"]) for s in seams if s["verdict"] != "ok"] == [], RELOCK
     assert done.returncode == 0, done.stderr
     assert sorted({f"{engine}=={seam['version']}" for seam in seams if seam["pack"] == engine}) == releases
 
 
+@pytest.mark.network
 @pytest.mark.long
 @pytest.mark.parametrize("engine", MATRIX.engines)
 def test_locking_every_supported_release_again_changes_nothing(engine, tmp_path):
     shutil.copytree(ROOT / "dlpatch", tmp_path / "dlpatch")
-    done = dlpatch("lock", "--supported", engine, cwd=tmp_path)
+    done = dlpatch("lock", "--supported", engine, cwd=tmp_path, timeout=900)
     assert {line.split()[0] for line in done.stdout.splitlines()} == {"Unchanged:"}, RELOCK
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stderr == ""
 
 
+@pytest.mark.network
 @pytest.mark.long
 @pytest.mark.parametrize("engine", MATRIX.engines.values(), ids=MATRIX.engines)
 def test_the_seams_that_keep_a_release_out_are_refused_in_it(engine):
     assert not engine.kept_out.keys() & engine.releases.keys()
     for version, named in engine.kept_out.items():
-        seams = json.loads(dlpatch("check", f"{engine.name}=={version}", "--json", cwd=ROOT).stdout)["seams"]
+        done = dlpatch("check", f"{engine.name}=={version}", "--json", cwd=ROOT, code=None)
+        seams = json.loads(done.stdout)["seams"]
         assert named
         assert set(named) <= {seam["seam"] for seam in seams if seam["refused"]}, version
 

@@ -1,17 +1,15 @@
-"""Small real engines, wheels, packs and a package index in a temporary folder."""
+"""Makes small real engines, wheels, packs and a package index in a temporary folder."""
 
 import json
 import os
-import subprocess
 import sys
 import textwrap
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 from urllib.parse import unquote
 
-ROOT = Path(__file__).parents[2]
+from tests.support.processes import ROOT, python, run
 
 
 def write_files(root, files):
@@ -40,30 +38,19 @@ def write_wheel(folder, name, version, files, requires=(), tag="py3-none-any"):
     return path
 
 
-def dlpatch(*arguments, env=None, cwd=None, python=sys.executable):
-    return run(python, "-m", "dlpatch", *arguments, env=env, cwd=cwd)
-
-
-def run(*command, env=None, cwd=None):
-    done = subprocess.run(
-        list(map(str, command)), env=env, cwd=cwd, capture_output=True, text=True, timeout=900
-    )
-    assert "Traceback" not in done.stderr or "dlpatch" not in command, done.stderr
-    return done
-
-
 def verdicts(done):
     return {record["seam"]: record["verdict"] for record in json.loads(done.stdout)["seams"]}
 
 
 class Workshop:
-    """A folder with the pack `acme` for the engine `toy`. It asks only the indexes that a test names."""
+    """A workshop is a folder with the pack `acme` for the engine `toy`. It uses only a test's own indexes."""
 
     def __init__(self, root):
         self.root = root
         self.lock_file = root / "acme.lock"
         self.wheels = root / "wheels"
-        self.env = {k: v for k, v in os.environ.items() if not k.startswith(("PIP_", "UV_", "DLPATCH_"))}
+        # These are changes to the environment, in which None removes a variable.
+        self.env = {name: None for name in os.environ if name.startswith(("PIP_", "UV_"))}
         self.env |= {
             "XDG_CACHE_HOME": str(root / "cache"),
             "PIP_CONFIG_FILE": os.devnull,
@@ -88,8 +75,11 @@ class Workshop:
             old.rename(self.root / f"removed-{os.urandom(4).hex()}")
         return write_files(self.root / "site", self._engine(core, modules) | metadata_files("toy", version))
 
-    def dlpatch(self, *arguments, **variables):
-        return dlpatch(*arguments, env=self.env | variables, cwd=self.root)
+    def dlpatch(self, *arguments, interpreter=sys.executable, **variables):
+        """Runs the command, which may fail, but never with a traceback."""
+        done = run(interpreter, "-m", "dlpatch", *arguments, code=None, cwd=self.root, **self.env | variables)
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
 
     def lock(self, *sources, **variables):
         done = self.dlpatch("lock", *sources, "--pack", "acme", **variables)
@@ -101,7 +91,7 @@ class Workshop:
 
     def python(self, code, **variables):
         script = write_files(self.root, {"script.py": code}) / "script.py"
-        return run(sys.executable, script, env=self.env | variables, cwd=self.root)
+        return python(script, code=None, cwd=self.root, **self.env | variables)
 
     @staticmethod
     def _engine(core, modules):

@@ -1,1 +1,1 @@
-"""Reading a release from its source, without importing it."""
+"""Reads a release from its source, without importing it."""

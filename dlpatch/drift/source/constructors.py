@@ -1,11 +1,13 @@
-"""A class's signature: its constructor's, written out or made from its fields."""
+"""Finds the signature of a class, from its constructor or from its fields."""
 
 import ast
 from inspect import Parameter
 
 from dlpatch.drift.source import signatures
-from dlpatch.drift.source.names import Definition, Names, Outside
+from dlpatch.drift.source.names import Definition, External, Names
 from dlpatch.drift.source.syntax import Function, last_name
+
+__all__ = ["constructor"]
 
 _FIELD_DECORATORS = {"dataclass", "define", "frozen", "mutable"}
 _FIELD_BASES = {"NamedTuple", "Struct", "BaseModel", "BaseSettings", "TypedDict"}
@@ -13,13 +15,13 @@ _KEYWORD_ONLY_BASES = {"BaseModel", "BaseSettings", "TypedDict"}
 
 
 def constructor(names: Names, owner: Definition) -> tuple[list[Parameter], bool]:
-    """Its parameters after `self`, and whether they are made from fields."""
-    lineage = names.lineage(owner)
-    classes = [ancestor for ancestor in lineage if isinstance(ancestor, Definition)]
-    outside = {ancestor.name.rpartition(".")[2] for ancestor in lineage if isinstance(ancestor, Outside)}
+    """Returns the constructor's parameters after `self`, and whether they are generated from fields."""
+    mro = names.mro(owner)
+    classes = [ancestor for ancestor in mro if isinstance(ancestor, Definition)]
+    external = {ancestor.name.rpartition(".")[2] for ancestor in mro if isinstance(ancestor, External)}
 
     def has_fields(cls: Definition) -> bool:
-        return bool(outside & _FIELD_BASES or _field_decorator(names, cls))
+        return bool(external & _FIELD_BASES or _field_decorator(names, cls))
 
     for method in ("__init__", "__new__"):
         for cls in classes:
@@ -27,31 +29,31 @@ def constructor(names: Names, owner: Definition) -> tuple[list[Parameter], bool]
                 if isinstance(member, Definition) and isinstance(member.node, Function):
                     parameters = signatures.parameters_of(member.node.args)
                     takes_self = bool(member.node.args.posonlyargs or member.node.args.args)
-                    return parameters[takes_self:], False
+                    return parameters[1:] if takes_self else parameters, False
             if has_fields(cls) and _option(_field_decorator(names, cls), "init") is not False:
                 fields: dict[str, Parameter | None] = {}
                 for ancestor in filter(has_fields, reversed(classes[classes.index(cls) :])):
                     by_keyword = _option(_field_decorator(names, ancestor), "kw_only")
                     by_keyword = (
-                        by_keyword or _option(ancestor.node, "kw_only") or outside & _KEYWORD_ONLY_BASES
+                        by_keyword or _option(ancestor.node, "kw_only") or external & _KEYWORD_ONLY_BASES
                     )
                     _add_fields(fields, ancestor, bool(by_keyword))
                 return sorted((p for p in fields.values() if p), key=lambda parameter: parameter.kind), True
-    return signatures.ANY_ARGUMENTS if outside else [], False
+    return signatures.ANY_ARGUMENTS if external else [], False
 
 
 def _field_decorator(names: Names, cls: Definition) -> ast.expr | None:
-    """The decorator that makes a dataclass of it: a known one, or the engine's own `dataclass_transform`."""
+    """Returns the decorator that makes the class a dataclass, which may be a `dataclass_transform`."""
     assert isinstance(cls.node, ast.ClassDef)
     for decorator in cls.node.decorator_list:
         known = {last_name(decorator)}
-        for meaning in names.expression(
+        for candidate in names.expression(
             decorator.func if isinstance(decorator, ast.Call) else decorator, cls
         ):
-            if isinstance(meaning, Outside):
-                known.add(meaning.name.rpartition(".")[2])
-            elif isinstance(meaning, Definition) and isinstance(meaning.node, Function):
-                known.update(map(last_name, meaning.node.decorator_list))
+            if isinstance(candidate, External):
+                known.add(candidate.name.rpartition(".")[2])
+            elif isinstance(candidate, Definition) and isinstance(candidate.node, Function):
+                known.update(map(last_name, candidate.node.decorator_list))
         if known & {*_FIELD_DECORATORS, "dataclass_transform"}:
             return decorator
     return None
@@ -93,6 +95,6 @@ def _default(value: ast.expr | None) -> object:
 
 
 def _option(node: ast.AST | None, name: str) -> object:
-    """The constant that a call or a class statement passes under this keyword."""
+    """Returns the constant that a call or a class statement passes under this keyword."""
     values = [keyword.value for keyword in getattr(node, "keywords", ()) if keyword.arg == name]
     return next((value.value for value in values if isinstance(value, ast.Constant)), None)

@@ -1,4 +1,4 @@
-"""A release's Python files, in a wheel or in folders. Paths are relative to the import root."""
+"""Gives access to a release's Python files, in a wheel or in folders."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -9,8 +9,12 @@ from dlpatch.base.cache_dir import Stamp, stamp
 from dlpatch.errors import SourceError
 from dlpatch.index.wheels import Wheel, is_compiled, refuse_oversized
 
+__all__ = ["Files", "FolderFiles", "WheelFiles", "has_package"]
+
 
 class Files(Protocol):
+    """This is what the reader needs from a release. Paths are relative to the import root."""
+
     def read(self, path: str) -> bytes | None: ...
 
     def has_folder(self, path: str) -> bool: ...
@@ -26,6 +30,8 @@ def has_package(files: Files, package: str) -> bool:
 
 
 class WheelFiles:
+    """Reads the files of a wheel."""
+
     def __init__(self, wheel: Wheel) -> None:
         self._wheel = wheel
         self._members = {re.sub(r"^[^/]+\.data/(pure|plat)lib/", "", name): name for name in wheel.members}
@@ -44,7 +50,7 @@ class WheelFiles:
 
 
 class FolderFiles:
-    """Keeps a stamp of every file that it was asked for, so that a verdict can tell when it is stale."""
+    """Reads files from folders. It stamps every file that is asked for, so that a cached verdict expires."""
 
     def __init__(self, roots: Sequence[Path]) -> None:
         self._roots = roots
@@ -58,7 +64,7 @@ class FolderFiles:
                 try:
                     return file.read_bytes()
                 except OSError as error:
-                    raise SourceError(f"cannot read {file}: {error.strerror}") from error
+                    raise SourceError(f"Cannot read {file}: {error.strerror}.") from error
         return None
 
     def has_folder(self, path: str) -> bool:

@@ -1,4 +1,4 @@
-"""Following a name through a release's imports, aliases and base classes to what defines it."""
+"""Follows a name through a release's imports, aliases and base classes to its definition."""
 
 import ast
 import contextlib
@@ -11,6 +11,17 @@ from dlpatch.drift.source.files import Files
 from dlpatch.drift.source.scopes import STAR, Binding, Scope
 from dlpatch.drift.source.syntax import dotted, last_name, parse
 
+__all__ = [
+    "Definition",
+    "External",
+    "Module",
+    "Names",
+    "Resolved",
+    "Unknown",
+    "absolute_module",
+    "any_unknown",
+]
+
 _MAKES_NAMES = re.compile(
     rb"\b(globals|vars)\(\)\s*(\[|\.update|\.setdefault)|\bexec\(|sys\.modules\[__name__\]"
 )
@@ -19,6 +30,8 @@ _BASES_WITHOUT_METHODS = {"object", "ABC", "Generic", "Protocol"}
 
 @dataclass(eq=False)
 class Module:
+    """This is a parsed module of the release."""
+
     name: str
     is_package: bool
     source: bytes
@@ -27,7 +40,7 @@ class Module:
 
 @dataclass(eq=False)
 class Definition:
-    """A function, a class, or the statement that gives a name its value."""
+    """A definition is a function, a class, or the statement that gives a name its value."""
 
     module: Module
     scope: Scope  # the module's, or that of the class around it
@@ -43,43 +56,49 @@ class Definition:
 
 
 @dataclass(frozen=True)
-class Outside:
-    """A name of another distribution."""
+class External:
+    """An external name belongs to another distribution."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class Unknown:
+    """This stands for a name whose definition cannot be read from source."""
+
     reason: str
     inherited: bool = False  # the class does not have it, unless from a base that cannot be read
 
 
-Meaning = Module | Definition | Outside | Unknown
+Resolved = Module | Definition | External | Unknown
 
 
 class Names:
-    """Every lookup returns a name's possible meanings: none if it is missing, several under `if` or `try`."""
+    """Resolves names in one release.
+
+    A lookup returns a list of candidates. It is empty if the name is missing, and has several if `if` or
+    `try` chooses between definitions.
+    """
 
     def __init__(self, files: Files, package: str) -> None:
         self.files = files
         self.package = package
-        self._modules: dict[str, list[Meaning]] = {}
+        self._modules: dict[str, list[Resolved]] = {}
         self._definitions: dict[Binding, Definition] = {}
         self._following: set[object] = set()
 
-    def resolve(self, module: str, path: list[str]) -> list[Meaning]:
+    def resolve(self, module: str, path: list[str]) -> list[Resolved]:
         return self._descend(self.module(module), path)
 
-    def module(self, name: str) -> list[Meaning]:
+    def module(self, name: str) -> list[Resolved]:
         if not f"{name}.".startswith(f"{self.package}."):
-            return [Outside(name)]
+            return [External(name)]
         if name not in self._modules:
             self._modules[name] = self._load(name)
         return self._modules[name]
 
-    def expression(self, node: ast.expr, at: Definition) -> list[Meaning]:
-        """The meaning of a dotted name that is used in a definition's own statement."""
+    def expression(self, node: ast.expr, at: Definition) -> list[Resolved]:
+        """Resolves a dotted name that is used in a definition's own statement."""
         if not (parts := dotted(node)):
             return []
         head = self._lookup(at.module, at.scope, parts[0], at.binding.position)
@@ -87,29 +106,29 @@ class Names:
             head = self._lookup(at.module, at.module.scope, parts[0])
         return self._descend(head, parts[1:])
 
-    def lineage(self, owner: Definition) -> list[Definition | Outside]:
-        """A class and its ancestors, in method resolution order."""
+    def mro(self, owner: Definition) -> list[Definition | External]:
+        """Returns a class and its ancestors, in method resolution order."""
         assert isinstance(owner.node, ast.ClassDef)
-        lines: list[list[Definition | Outside]] = []
+        chains: list[list[Definition | External]] = []
         with self._once(("bases", owner)) as first:
             for base in owner.node.bases if first else ():
                 found = self.expression(base.value if isinstance(base, ast.Subscript) else base, owner)
                 if classes := [
                     m for m in found if isinstance(m, Definition) and isinstance(m.node, ast.ClassDef)
                 ]:
-                    lines.append(self.lineage(classes[0]))
+                    chains.append(self.mro(classes[0]))
                 elif last_name(base) not in _BASES_WITHOUT_METHODS:
-                    lines.append(
-                        [next((m for m in found if isinstance(m, Outside)), Outside(ast.unparse(base)))]
+                    chains.append(
+                        [next((m for m in found if isinstance(m, External)), External(ast.unparse(base)))]
                     )
-        return [owner, *_merge([*lines, [line[0] for line in lines]])]
+        return [owner, *_merge([*chains, [chain[0] for chain in chains]])]
 
-    def own_member(self, owner: Definition, name: str) -> list[Meaning]:
+    def own_member(self, owner: Definition, name: str) -> list[Resolved]:
         assert isinstance(owner.node, ast.ClassDef)
         assigned_later = self._lookup(owner.module, owner.module.scope, f"{owner.node.name}.{name}")
         return assigned_later or self._lookup(owner.module, owner.members, name)
 
-    def _load(self, name: str) -> list[Meaning]:
+    def _load(self, name: str) -> list[Resolved]:
         folder = name.replace(".", "/")
         for path in (f"{folder}/__init__.py", f"{folder}.py"):
             if (source := self.files.read(path)) is not None:
@@ -121,32 +140,32 @@ class Names:
             return [Unknown(f"{name} is a compiled module")]
         return [Module(name, True, b"", Scope([]))] if self.files.has_folder(folder) else []
 
-    def _descend(self, meanings: list[Meaning], path: list[str]) -> list[Meaning]:
+    def _descend(self, candidates: list[Resolved], path: list[str]) -> list[Resolved]:
         for name in path:
-            meanings = [found for meaning in meanings for found in self._attribute(meaning, name)]
-        return list(dict.fromkeys(meanings))
+            candidates = [found for candidate in candidates for found in self._attribute(candidate, name)]
+        return list(dict.fromkeys(candidates))
 
-    def _attribute(self, owner: Meaning, name: str) -> list[Meaning]:
+    def _attribute(self, owner: Resolved, name: str) -> list[Resolved]:
         if isinstance(owner, Unknown):
             return [owner]
-        if isinstance(owner, Outside):
-            return [Outside(f"{owner.name}.{name}")]
+        if isinstance(owner, External):
+            return [External(f"{owner.name}.{name}")]
         if isinstance(owner, Module):
             return self._global(owner, name)
         if not isinstance(owner.node, ast.ClassDef):
             return [Unknown(f"`{name}` belongs to an object that is made at run time")]
-        lineage = self.lineage(owner)
-        for ancestor in lineage:
+        mro = self.mro(owner)
+        for ancestor in mro:
             if isinstance(ancestor, Definition) and (found := self.own_member(ancestor, name)):
                 return found
-        outside = ", ".join(ancestor.name for ancestor in lineage if isinstance(ancestor, Outside))
+        external = ", ".join(ancestor.name for ancestor in mro if isinstance(ancestor, External))
         return (
-            [Unknown(f"it is not defined there, but may be inherited from {outside}", True)]
-            if outside
+            [Unknown(f"it is not defined there, but may be inherited from {external}", True)]
+            if external
             else []
         )
 
-    def _global(self, module: Module, name: str) -> list[Meaning]:
+    def _global(self, module: Module, name: str) -> list[Resolved]:
         found = self._lookup(module, module.scope, name)
         if not found and module.is_package:
             found = self.module(f"{module.name}.{name}")
@@ -161,8 +180,8 @@ class Names:
                         return [Unknown(f"it may come from `{ast.unparse(star.statement)}` in {module.name}")]
         return []
 
-    def _lookup(self, module: Module, scope: Scope, name: str, before: int | None = None) -> list[Meaning]:
-        meanings: list[Meaning] = []
+    def _lookup(self, module: Module, scope: Scope, name: str, before: int | None = None) -> list[Resolved]:
+        candidates: list[Resolved] = []
         for binding in scope.latest_first(name, before):
             if isinstance(binding.statement, ast.Delete):
                 if binding.conditions:
@@ -170,13 +189,13 @@ class Names:
                 break
             with self._once((binding, name)) as first:
                 found = self._follow(module, scope, binding, name) if first else []
-            meanings = found + meanings
-            passes_on = binding.amends or (binding.alias and not found)
+            candidates = found + candidates
+            passes_on = binding.modifies or (binding.alias and not found)
             if not binding.conditions and not passes_on:
                 break
-        return meanings
+        return candidates
 
-    def _follow(self, module: Module, scope: Scope, binding: Binding, name: str) -> list[Meaning]:
+    def _follow(self, module: Module, scope: Scope, binding: Binding, name: str) -> list[Resolved]:
         if alias := binding.alias:
             if isinstance(binding.statement, ast.Import):
                 return self.module(alias.name if alias.asname else name)
@@ -195,7 +214,7 @@ class Names:
 
     @contextlib.contextmanager
     def _once(self, step: object) -> Iterator[bool]:
-        """Yields False where imports or bases go round in a circle."""
+        """Yields False if this step is already in progress, which happens with circular imports or bases."""
         first = step not in self._following
         self._following.add(step)
         try:
@@ -205,8 +224,8 @@ class Names:
                 self._following.remove(step)
 
 
-def any_unknown(meanings: list[Meaning]) -> bool:
-    return any(isinstance(meaning, Unknown) for meaning in meanings)
+def any_unknown(candidates: list[Resolved]) -> bool:
+    return any(isinstance(candidate, Unknown) for candidate in candidates)
 
 
 def absolute_module(node: ast.ImportFrom, importer: str, is_package: bool) -> str:
@@ -221,7 +240,7 @@ def _imported_module(module: Module, binding: Binding) -> str:
 
 
 def _exports(module: Module, name: str) -> bool:
-    """Whether `import *` takes this name."""
+    """Tells whether `import *` takes this name from the module."""
     statements = [b.statement for b in module.scope.latest_first("__all__") if not b.alias]
     parts = [part for statement in statements for part in ast.walk(statement)]
     if any(isinstance(part, ast.Constant) and part.value == name for part in parts):
@@ -231,11 +250,11 @@ def _exports(module: Module, name: str) -> bool:
     return (computed or not statements) and not name.startswith("_")
 
 
-def _merge(lines: list[list[Definition | Outside]]) -> list[Definition | Outside]:
-    """The C3 merge, which takes the first head where Python would refuse the bases."""
+def _merge(chains: list[list[Definition | External]]) -> list[Definition | External]:
+    """Merges the orders of base classes by C3. Where Python would refuse them, it takes the first head."""
     merged = []
-    while lines := [line for line in lines if line]:
-        heads = (line[0] for line in lines if not any(line[0] in other[1:] for other in lines))
-        merged.append(head := next(heads, lines[0][0]))
-        lines = [[entry for entry in line if entry != head] for line in lines]
+    while chains := [chain for chain in chains if chain]:
+        heads = (chain[0] for chain in chains if not any(chain[0] in other[1:] for other in chains))
+        merged.append(head := next(heads, chains[0][0]))
+        chains = [[entry for entry in chain if entry != head] for chain in chains]
     return merged

@@ -1,4 +1,4 @@
-"""Reading one seam of a release: its signature and the hash of its code."""
+"""Reads the signature and the hash of the code of a release's seams."""
 
 import ast
 import re
@@ -11,12 +11,15 @@ from typing import Literal
 from dlpatch.drift.source import signatures
 from dlpatch.drift.source.constructors import constructor
 from dlpatch.drift.source.files import Files
-from dlpatch.drift.source.names import Definition, Meaning, Module, Names, Outside, Unknown
+from dlpatch.drift.source.names import Definition, External, Module, Names, Resolved, Unknown
 from dlpatch.drift.source.syntax import Function, code_hash, code_text
 
-VALUE, MODULE, OUTSIDE = "value", "module", "outside"
+__all__ = ["EXTERNAL", "MODULE", "VALUE", "Reader", "Reading"]
 
-# Finds the modules worth parsing when a name is looked for everywhere.
+#: A lock holds these in place of a signature, for what is not a function or a class of the release.
+VALUE, MODULE, EXTERNAL = "value", "module", "outside"
+
+# These pick the modules that are worth parsing when a name is searched for in the whole release.
 _DEFINES = [
     re.compile(p) for p in (rb"def (\w+)", rb"class (\w+)", rb"\n(?:    (?=\w+ = (?!None)))?(\w+) ?[:=]")
 ]
@@ -24,6 +27,8 @@ _DEFINES = [
 
 @dataclass(frozen=True)
 class Reading:
+    """A reading is what the source of one release says about one seam."""
+
     state: Literal["found", "missing", "unresolved"]
     signatures: tuple[str, ...] = ()  # several where `if` or `try` chooses between definitions
     code: str = ""  # its hash
@@ -34,12 +39,14 @@ class Reading:
 
 
 class Reader:
+    """Reads seams from one release, each only once."""
+
     def __init__(self, files: Files, package: str) -> None:
         self._names = Names(files, package)
         self.readings: dict[str, Reading] = {}
 
     def read(self, seam: str) -> Reading:
-        """`seam` is `module:attribute.path`, or a module alone. Raises SourceError if a file is damaged."""
+        """Reads `module:attribute.path`, or a module alone. Raises SourceError if a file is damaged."""
         if seam not in self.readings:
             module, path = _split(seam)
             try:
@@ -50,22 +57,23 @@ class Reader:
         return self.readings[seam]
 
     def text(self, seam: str) -> str:
-        """What the seam's hash was taken of, as source."""
+        """Returns the code that the seam's hash covers, as source."""
         return code_text(self._nodes(self._names.resolve(*_split(seam)))) if self.read(seam).code else ""
 
-    def namesakes(self, seam: str) -> tuple[str, ...]:
-        """The other modules that define the seam's qualified name themselves."""
+    def modules_defining(self, seam: str) -> tuple[str, ...]:
+        """Returns the other modules that define the seam's qualified name. A re-export does not count."""
         own, _, path = seam.partition(":")
         top = path.partition(".")[0]
         found = []
         for name in self._modules_by_name.get(top.encode(), ()):
             for module in self._names.module(name) if name != own else ():
-                if isinstance(module, Module) and self._defines(module, top):
-                    found += [name] * (self.read(f"{name}:{path}").state == "found")
+                defines_top = isinstance(module, Module) and self._defines(module, top)
+                if defines_top and self.read(f"{name}:{path}").state == "found":
+                    found.append(name)
         return tuple(sorted(found))
 
     def _generated(self, module: str, path: list[str]) -> Reading | None:
-        """The `__init__` that a dataclass is given."""
+        """Reads the generated `__init__` of a dataclass. Returns None for any other name."""
         for owner in self._names.resolve(module, path[:-1]) if path[-1:] == ["__init__"] else ():
             if isinstance(owner, Definition) and isinstance(owner.node, ast.ClassDef):
                 parameters, from_fields = constructor(self._names, owner)
@@ -75,9 +83,9 @@ class Reader:
         return None
 
     def _defines(self, module: Module, name: str) -> bool:
-        meanings = self._names.resolve(module.name, [name])
-        nodes = [m.node for m in meanings if isinstance(m, Definition) and m.module is module]
-        # `Name = None` only holds the place of an import.
+        candidates = self._names.resolve(module.name, [name])
+        nodes = [m.node for m in candidates if isinstance(m, Definition) and m.module is module]
+        # `Name = None` is only a placeholder for an import.
         return any(not isinstance(node, ast.Constant) or node.value is not None for node in nodes)
 
     @cached_property
@@ -90,13 +98,13 @@ class Reader:
                 modules[name].append(module)
         return modules
 
-    def _describe(self, meanings: list[Meaning]) -> Reading:
-        if not meanings:
+    def _describe(self, candidates: list[Resolved]) -> Reading:
+        if not candidates:
             return Reading("missing")
-        for meaning in meanings:
-            if isinstance(meaning, Unknown):
-                return Reading("unresolved", reason=meaning.reason, maybe_inherited=meaning.inherited)
-        choices, nodes = _choices(meanings), self._nodes(meanings)
+        for candidate in candidates:
+            if isinstance(candidate, Unknown):
+                return Reading("unresolved", reason=candidate.reason, maybe_inherited=candidate.inherited)
+        choices, nodes = _choices(candidates), self._nodes(candidates)
         return Reading(
             "found",
             tuple(dict.fromkeys(map(self._signature, choices))),
@@ -105,23 +113,23 @@ class Reader:
             is_computed=any(isinstance(node, ast.Call | ast.Subscript | ast.Attribute) for node in nodes[:1]),
         )
 
-    def _nodes(self, meanings: list[Meaning]) -> list[ast.AST]:
-        is_chosen = len(_choices(meanings)) > 1
+    def _nodes(self, candidates: list[Resolved]) -> list[ast.AST]:
+        is_chosen = len(_choices(candidates)) > 1
         nodes: list[ast.AST] = []
-        for meaning in meanings:
-            if isinstance(meaning, Definition):
-                nodes += [*(meaning.binding.conditions if is_chosen else ()), *self._code(meaning)]
-            elif isinstance(meaning, Outside):
-                nodes.append(ast.Name(meaning.name))
+        for candidate in candidates:
+            if isinstance(candidate, Definition):
+                nodes += [*(candidate.binding.conditions if is_chosen else ()), *self._code(candidate)]
+            elif isinstance(candidate, External):
+                nodes.append(ast.Name(candidate.name))
         return nodes
 
-    def _signature(self, meaning: Meaning) -> str:
-        if not isinstance(meaning, Definition):
-            return MODULE if isinstance(meaning, Module) else OUTSIDE
-        if isinstance(meaning.node, Function | ast.Lambda):
-            return signatures.of_function(meaning.node)
-        if isinstance(meaning.node, ast.ClassDef):
-            return signatures.write("class", constructor(self._names, meaning)[0])
+    def _signature(self, candidate: Resolved) -> str:
+        if not isinstance(candidate, Definition):
+            return MODULE if isinstance(candidate, Module) else EXTERNAL
+        if isinstance(candidate.node, Function | ast.Lambda):
+            return signatures.of_function(candidate.node)
+        if isinstance(candidate.node, ast.ClassDef):
+            return signatures.write("class", constructor(self._names, candidate)[0])
         return VALUE
 
     def _code(self, definition: Definition) -> list[ast.AST]:
@@ -141,13 +149,13 @@ def _split(seam: str) -> tuple[str, list[str]]:
     return module, path.split(".") if path else []
 
 
-def _choices(meanings: list[Meaning]) -> list[Meaning]:
-    return [m for m in meanings if not (isinstance(m, Definition) and m.binding.amends)] or meanings
+def _choices(candidates: list[Resolved]) -> list[Resolved]:
+    return [m for m in candidates if not (isinstance(m, Definition) and m.binding.modifies)] or candidates
 
 
-def _place(meaning: Meaning) -> str:
-    if isinstance(meaning, Definition):
-        module = meaning.module
+def _place(candidate: Resolved) -> str:
+    if isinstance(candidate, Definition):
+        module = candidate.module
         path = module.name.replace(".", "/") + ("/__init__.py" if module.is_package else ".py")
-        return f"{path}:{meaning.binding.statement.lineno}"
-    return "" if isinstance(meaning, Unknown) else meaning.name
+        return f"{path}:{candidate.binding.statement.lineno}"
+    return "" if isinstance(candidate, Unknown) else candidate.name

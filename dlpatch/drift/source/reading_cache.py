@@ -1,26 +1,27 @@
-"""What was read of a fetched release, kept so that the next check need not parse it again."""
+"""Caches what was read from a fetched release, so that the next check does not parse it again."""
 
 import contextlib
 import json
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 from dlpatch.base.cache_dir import cache_folder, digest, replacing, stamp
+from dlpatch.drift.source.own_code import own_code_stamps
 from dlpatch.drift.source.reader import Reader, Reading
 from dlpatch.drift.source.sources import Source
 
+__all__ = ["cached_reader"]
+
 
 @contextlib.contextmanager
-def remembering_reader(source: Source) -> Iterator[Reader]:
-    """It forgets when the fetched file changes, or the code that reads it."""
+def cached_reader(source: Source) -> Iterator[Reader]:
+    """Yields a reader whose readings stay cached until the fetched file or dlpatch's own code changes."""
     reader = Reader(source.files, source.engine)
     if not source.fetched:
         yield reader
         return
     path = cache_folder("readings", digest(__file__, sys.version, source.label, source.engine))
-    files = (source.fetched, *Path(__file__).parents[1].rglob("*.py"))
-    stamps = {str(file): stamp(str(file)) for file in files}
+    stamps = own_code_stamps() | {str(source.fetched): stamp(str(source.fetched))}
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         cached = json.loads(path.read_bytes())
         if cached["files"] == stamps:

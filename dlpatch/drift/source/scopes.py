@@ -1,4 +1,4 @@
-"""The statements that bind names in the body of a module or class."""
+"""Finds the statements that bind names in the body of a module or class."""
 
 import ast
 from collections import defaultdict
@@ -7,20 +7,26 @@ from dataclasses import dataclass
 
 from dlpatch.drift.source.syntax import Function, dotted, is_accessor, last_name
 
+__all__ = ["STAR", "Binding", "Scope"]
+
 STAR = "*"
 
 
 @dataclass(frozen=True, eq=False)
 class Binding:
+    """A binding is one statement that gives a name its value, changes it or deletes it."""
+
     position: int
     statement: ast.stmt
     conditions: tuple[ast.expr, ...]  # the tests that it stands under; a `try` or a loop counts as one
     value: ast.expr | None = None  # what a plain assignment gives it
     alias: ast.alias | None = None  # which name of an import statement
-    amends: bool = False  # adds to what the name already holds: `X += 1`, `X[k] = v`, `@x.setter`
+    modifies: bool = False  # adds to what the name already holds: `X += 1`, `X[k] = v`, `@x.setter`
 
 
 class Scope:
+    """A scope holds the bindings in the body of one module or class."""
+
     def __init__(self, body: list[ast.stmt]) -> None:
         self._bindings: dict[str, list[Binding]] = defaultdict(list)
         self._count = 0
@@ -29,7 +35,7 @@ class Scope:
         self._scan(body, ())
 
     def latest_first(self, name: str, before: int | None = None) -> list[Binding]:
-        """What may bind `name`, star imports included."""
+        """Returns the statements that may bind `name`, including star imports, from last to first."""
         found = [*self._bindings.get(name, ()), *self._bindings.get(STAR, ())]
         found.sort(key=lambda binding: -binding.position)
         return [binding for binding in found if before is None or binding.position < before]
@@ -40,9 +46,9 @@ class Scope:
 
     def _scan(self, body: list[ast.stmt], conditions: tuple[ast.expr, ...]) -> None:
         for node in body:
-            for name, value, alias, amends in _bound_by(node):
+            for name, value, alias, modifies in _bound_by(node):
                 self._count += 1
-                self._bindings[name].append(Binding(self._count, node, conditions, value, alias, amends))
+                self._bindings[name].append(Binding(self._count, node, conditions, value, alias, modifies))
             if isinstance(node, ast.If):
                 self._scan_if(node, conditions)
             elif isinstance(node, ast.With):

@@ -1,9 +1,22 @@
-"""Signatures as a lock writes them: `def(a, b=1)`, `async def(a)`, `class(a, *, b=None)`."""
+"""Writes and reads signatures in a lock's form: `def(a, b=1)`, `async def(a)`, `class(a, *, b=None)`."""
 
 import ast
 from inspect import Parameter, Signature
 
 from dlpatch.drift.source.syntax import Function, code_hash, code_text, parse
+
+__all__ = [
+    "ANY_ARGUMENTS",
+    "Default",
+    "default_of",
+    "explain",
+    "is_async",
+    "of_function",
+    "parameters_of",
+    "positional_names",
+    "read",
+    "write",
+]
 
 ANY_ARGUMENTS = [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)]
 
@@ -16,7 +29,7 @@ _LONGEST_DEFAULT = 60
 
 
 class Default(str):
-    """A default's source text, which a Signature prints without quotes."""
+    """This is the source text of a default value. A Signature prints it without quotes."""
 
     def __repr__(self) -> str:
         return str(self)
@@ -58,7 +71,7 @@ def parameters_of(arguments: ast.arguments) -> list[Parameter]:
 
 
 def write(keyword: str, parameters: list[Parameter]) -> str:
-    """Raises ValueError for parameters that Python would refuse."""
+    """Returns the text of a signature. Raises ValueError for parameters that Python would refuse."""
     return f"{keyword}{Signature(parameters)}"
 
 
@@ -67,7 +80,7 @@ def of_function(node: Function | ast.Lambda) -> str:
 
 
 def read(text: str) -> Signature | None:
-    """The parameters of a written signature; None for a value or a module."""
+    """Parses the text of a signature. Returns None for a value or a module."""
     _, bracket, rest = text.partition("(")
     if not bracket:
         return None
@@ -85,7 +98,7 @@ def positional_names(signature: Signature) -> list[str]:
 
 
 def explain(old_text: str, new_text: str) -> list[str]:
-    """How two signatures differ, and whom that breaks."""
+    """Describes how two signatures differ, and which callers that breaks."""
     old, new = read(old_text), read(new_text)
     if old is None or new is None:
         return [f"it was a {old_text.partition('(')[0]} and is now a {new_text.partition('(')[0]}"]

@@ -1,4 +1,4 @@
-"""A SOURCE of the command line: `name==version`, `name`, a wheel file or a source folder."""
+"""Opens a SOURCE of the command line: `name==version`, `name`, a wheel file or a source folder."""
 
 import contextlib
 import email.parser
@@ -19,6 +19,8 @@ from dlpatch.errors import SourceError
 from dlpatch.index.wheels import Wheel
 from dlpatch.releases.catalogue import load_matrix
 
+__all__ = ["Source", "open_source", "supported_releases"]
+
 _REQUIREMENT = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:==\s*(\S+))?")
 _VERSION_LINE = re.compile(rb"""(?m)^__version__\b[^'"\n]*['"]([^'"\n]+)['"]""")
 _IMPORT_ROOTS = (".", "src", "python")
@@ -26,6 +28,8 @@ _IMPORT_ROOTS = (".", "src", "python")
 
 @dataclass(frozen=True)
 class Source:
+    """A source is one release of an engine, opened for reading."""
+
     label: str
     engine: str
     version: Version
@@ -35,7 +39,7 @@ class Source:
 
 
 def open_source(text: str, engines: list[str]) -> Source:
-    """Open a release of one of these engines, which are import names. Raises SourceError."""
+    """Opens a release of one of these engines, which are given by import name. Raises SourceError."""
     text = text.strip()
     path = Path(os.path.expanduser(text))
     requirement = _REQUIREMENT.fullmatch(text)
@@ -46,33 +50,34 @@ def open_source(text: str, engines: list[str]) -> Source:
             return _from_folder(path, engines)
         if path.suffix.lower() != ".whl":
             raise SourceError(
-                f"{path} is not a wheel file; if it holds source, unpack it and give the folder"
+                f"{path} is not a wheel file. If it holds source code, unpack it and give the folder."
             )
         return _from_wheel(Wheel(path), engines)
     if is_path or not requirement:
         raise SourceError(
-            f"{text!r} is not name==version, a name, or a wheel file or source folder that exists"
+            f"{text!r} is not name==version, a name, or a wheel file or source folder that exists."
         )
     project, wanted = requirement.groups()
     try:
         version = Version(wanted) if wanted else None
     except InvalidVersion:
-        raise SourceError(f"{wanted!r} in {text!r} is not a version") from None
+        raise SourceError(f"{wanted!r} in {text!r} is not a version. Write it as in vllm==0.35.0.") from None
     return _from_wheel(_fetch(project, version), engines, project)
 
 
 def supported_releases(names: list[str]) -> list[str]:
+    """Returns `name==version` for every supported release of these engines. Raises SourceError."""
     engines = load_matrix().engines
     names = [name.strip().lower() for name in names]
     if unknown := [name for name in names if name not in engines]:
         raise SourceError(
-            f"--supported takes engine names ({', '.join(engines)}), and {unknown[0]!r} is none"
+            f"{unknown[0]!r} is not the name of an engine. With --supported, give: {', '.join(engines)}."
         )
     return [f"{name}=={version}" for name in names for version in engines[name].releases]
 
 
 def _fetch(project: str, version: Version | None) -> Wheel:
-    # Imported late: a local source needs no HTTP.
+    # These are imported only now, because a local source needs no index.
     from dlpatch.index.client import Index
     from dlpatch.index.download import fetch_sources
     from dlpatch.index.settings import read_settings
@@ -85,7 +90,7 @@ def _from_wheel(wheel: Wheel, engines: list[str], project: str | None = None) ->
     name = canonicalize_name(metadata["Name"])
     found = [engine for engine in engines if has_package(files, engine)]
     engine = _only([e for e in found if canonicalize_name(e) == name] or found, wheel.label, engines)
-    # DLPATCH_VERSIONS is about builds at hand, not about the releases on an index.
+    # DLPATCH_VERSIONS applies to local builds, not to the releases on an index.
     declared = None if project else env.declared_version(engine)
     version = _version(declared or metadata["Version"], wheel.label, engine)
     return Source(f"{name} {version}", engine, version, files, project, wheel.path if project else None)
@@ -116,10 +121,10 @@ def _stated_versions(folder: Path, root: Path, engine: str) -> Iterator[str]:
 def _only(found: list[str], label: str, engines: list[str]) -> str:
     if not found:
         raise SourceError(
-            f"{label} holds no engine that a pack is for ({', '.join(engines)}); name your pack with --pack"
+            f"{label} holds no engine that a pack is for ({', '.join(engines)}). Name your pack with --pack."
         )
     if len(found) > 1:
-        raise SourceError(f"{label} holds {' and '.join(sorted(found))}; give the folder of one of them")
+        raise SourceError(f"{label} holds {' and '.join(sorted(found))}. Give the folder of one of them.")
     return found[0]
 
 
@@ -127,5 +132,5 @@ def _version(text: str, label: str, engine: str) -> Version:
     with contextlib.suppress(InvalidVersion):
         if any(Version(text).release):
             return release(text)
-    stated = f"states the version {text!r}, which says nothing" if text else "states no version"
-    raise SourceError(f"{label} {stated}; say which release it is with DLPATCH_VERSIONS={engine}=VERSION")
+    problem = f"has the version {text!r}, which is not a release number" if text else "states no version"
+    raise SourceError(f"{label} {problem}. Say which release it is with DLPATCH_VERSIONS={engine}=VERSION.")

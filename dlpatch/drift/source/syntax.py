@@ -1,4 +1,4 @@
-"""Syntax trees without what does not run, and their hash, which is the same on every Python."""
+"""Parses source, and hashes the parts of a syntax tree that run. The hash is the same on every Python."""
 
 import ast
 import contextlib
@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+__all__ = ["Function", "code_hash", "code_text", "dotted", "gc_paused", "is_accessor", "last_name", "parse"]
+
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 # Annotations, spelling (the `u` of a string), and fields that only some Pythons have.
@@ -15,8 +17,8 @@ _IGNORED_FIELDS = {"annotation", "returns", "type_comment", "type_params", "kind
 
 
 @contextlib.contextmanager
-def holding_trees() -> Iterator[None]:
-    """Pause the garbage collector, which would spend half the time searching syntax trees for cycles."""
+def gc_paused() -> Iterator[None]:
+    """Pauses the garbage collector, which would spend half the time searching syntax trees for cycles."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -27,7 +29,7 @@ def holding_trees() -> Iterator[None]:
 
 
 def parse(source: bytes | str) -> ast.Module:
-    """Raises SyntaxError for whatever this Python cannot parse."""
+    """Parses a module. Raises SyntaxError for anything that this Python cannot parse."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -37,7 +39,7 @@ def parse(source: bytes | str) -> ast.Module:
 
 
 def dotted(node: ast.AST | None) -> list[str]:
-    """The parts of `a.b.c`; nothing for any other expression."""
+    """Returns the parts of `a.b.c`, or an empty list for any other expression."""
     if isinstance(node, ast.Name):
         return [node.id]
     if isinstance(node, ast.Attribute) and (head := dotted(node.value)):
@@ -46,7 +48,7 @@ def dotted(node: ast.AST | None) -> list[str]:
 
 
 def last_name(node: ast.AST | None) -> str:
-    """`c` of `a.b.c`, of `a.b.c(...)` and of `a.b.c[...]`."""
+    """Returns `c` for `a.b.c`, `a.b.c(...)` and `a.b.c[...]`."""
     if isinstance(node, ast.Call):
         return last_name(node.func)
     if isinstance(node, ast.Subscript):
@@ -55,12 +57,12 @@ def last_name(node: ast.AST | None) -> str:
 
 
 def is_accessor(node: Function | ast.ClassDef) -> bool:
-    """Whether it is a property's setter or deleter."""
+    """Tells whether a definition is a property's setter or deleter."""
     return any(dotted(decorator)[:-1] == [node.name] for decorator in node.decorator_list)
 
 
 def code_hash(nodes: Iterable[ast.AST]) -> str:
-    """Blind to comments, docstrings, formatting, annotations, and a definition's name and parameters."""
+    """Hashes code without its comments, docstrings, formatting, annotations, own name and parameters."""
     tokens: list[str] = []
     for node in nodes:
         _dump(node, tokens, skip=("name", "args") if isinstance(node, Function | ast.ClassDef) else ())
@@ -68,7 +70,7 @@ def code_hash(nodes: Iterable[ast.AST]) -> str:
 
 
 def code_text(nodes: Iterable[ast.AST]) -> str:
-    """What the hash sees, as source, for a diff."""
+    """Returns the code that the hash covers as source, for a diff."""
     return "\n".join(ast.unparse(ast.fix_missing_locations(_plain(node))) for node in nodes)
 
 
@@ -99,7 +101,7 @@ def _statements(body: list[ast.stmt], in_class: bool) -> Iterator[ast.stmt]:
 
 
 def _string_parts(values: list[ast.expr]) -> list[ast.expr]:
-    """Python 3.12 cuts an f-string's text into other pieces than 3.11."""
+    """Joins the adjacent text parts of an f-string, which Python 3.12 splits differently from 3.11."""
     parts: list[ast.expr] = []
     for value in values:
         if not isinstance(value, ast.Constant):
