@@ -1,1 +1,1 @@
-"""The supported engine releases, as releases.toml states them."""
+"""Lists the supported engine releases, their support windows, and how each release was verified."""

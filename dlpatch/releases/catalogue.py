@@ -1,4 +1,4 @@
-"""The version matrix, as releases.toml states it."""
+"""Loads the version matrix from releases.toml and evidence.toml."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -11,27 +11,56 @@ from packaging.version import Version
 
 from dlpatch.base.toml import read_toml
 
-DATA_FILE = Path(__file__).with_name("releases.toml")
+__all__ = [
+    "EVIDENCE",
+    "EVIDENCE_FILE",
+    "Cell",
+    "Engine",
+    "Matrix",
+    "Needs",
+    "Window",
+    "load_matrix",
+    "torch_warning",
+]
 
+_RELEASES_FILE = Path(__file__).with_name("releases.toml")
+EVIDENCE_FILE = Path(__file__).with_name("evidence.toml")
+
+#: The kinds of evidence with their meanings, the strongest first.
 EVIDENCE = {
     "hardware": "ran on the device",
     "simulated": "real engine and real vendor library over a simulated runtime; never run on the device",
     "contract": "ran against our own stand-in for the vendor library; never run on the device",
-    "static": "seams only; not run",
+    "static": "seams only; no run is on record",
 }
 
 
 @dataclass(frozen=True)
 class Cell:
-    """How one release was verified with one vendor, and with which torch versions (preferred first)."""
+    """A cell says how one release was verified with one vendor, and with which torch versions."""
 
     evidence: str = "static"
-    torch: Sequence[str] = ()
+    torch: Sequence[str] = ()  # the preferred one first
+
+
+@dataclass(frozen=True)
+class Window:
+    """A support window holds the newest `size` releases of an engine, and none older than `oldest`."""
+
+    size: int
+    oldest: str
+
+    @property
+    def rule(self) -> str:
+        return f"the newest {self.size} releases, and none older than {self.oldest}"
 
 
 @dataclass(frozen=True)
 class Engine:
+    """This holds the supported releases of one engine."""
+
     name: str
+    window: Window
     releases: Mapping[str, Mapping[str, Cell]]  # version -> vendor -> cell, oldest first
     kept_out: Mapping[str, Sequence[str]]  # version -> the seams that keep it out
     runs_without_compiled_files: bool = False
@@ -46,7 +75,7 @@ class Engine:
 
 @dataclass(frozen=True)
 class Needs:
-    """Requirements, and the installs that they apply to. A selector that is left out matches all."""
+    """This lists requirements, and selects the installs that need them. A missing selector matches all."""
 
     engine: str | None = None
     versions: str = ""
@@ -67,13 +96,15 @@ class Needs:
 
 @dataclass(frozen=True)
 class Matrix:
+    """The matrix holds every engine's releases for every vendor, and what each needs installed."""
+
     default_torch: str
     vendors: Sequence[str]
     engines: Mapping[str, Engine]
     needs: Sequence[Needs]
 
     def tried_torch(self, engine: str, version: str, vendor: str) -> Sequence[str]:
-        """The torch versions of this cell, else of the vendor's newest cell that ran, else the default."""
+        """Returns the cell's torch versions, else those of the vendor's newest cell, else the default."""
         known = self.engines[engine]
         cells = (known.cell(release, vendor) for release in (version, *reversed(list(known.releases))))
         return next((cell.torch for cell in cells if cell.torch), (self.default_torch,))
@@ -81,34 +112,41 @@ class Matrix:
 
 @functools.cache
 def load_matrix() -> Matrix:
-    data = read_toml(DATA_FILE)
+    data, cells = read_toml(_RELEASES_FILE), read_toml(EVIDENCE_FILE)
     return Matrix(
         default_torch=data["default_torch"],
         vendors=data["vendors"],
-        engines={name: _engine(name, **table) for name, table in data["engines"].items()},
+        engines={
+            name: _engine(name, cells.get(name, {}), **table) for name, table in data["engines"].items()
+        },
         needs=[Needs(**table) for table in data["needs"]],
     )
 
 
 def torch_warning(engine: str, version: str, vendor: str, torch: str) -> str | None:
-    """What to tell a user whose torch was not tried with this release, if anything."""
+    """Returns a warning if this torch was not tried with this release and vendor, or else None."""
     matrix = load_matrix()
     if engine not in matrix.engines:
         return None
     tried = matrix.tried_torch(engine, version, vendor)
     if Version(Version(torch).base_version) in map(Version, tried):
         return None
-    return f"{engine} {version} on {vendor} has not been tried with torch {torch} (tried: {', '.join(tried)})"
+    return (
+        f"{engine} {version} on {vendor} has not been tried with torch {torch}. "
+        f"If it fails, use torch {' or '.join(tried)}."
+    )
 
 
 def _engine(
     name: str,
-    releases: dict[str, dict[str, Any]],
+    cells: dict[str, dict[str, Any]],
+    window: dict[str, Any],
+    releases: list[str],
     kept_out: dict[str, list[str]] | None = None,
     runs_without_compiled_files: bool = False,
 ) -> Engine:
-    cells = {
-        version: {vendor: Cell(**cell) for vendor, cell in releases[version].items()}
+    by_version = {
+        version: {vendor: Cell(**cell) for vendor, cell in cells.get(version, {}).items()}
         for version in sorted(releases, key=Version)
     }
-    return Engine(name, cells, kept_out or {}, runs_without_compiled_files)
+    return Engine(name, Window(**window), by_version, kept_out or {}, runs_without_compiled_files)

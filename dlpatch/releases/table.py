@@ -1,10 +1,12 @@
-"""The version matrix as a table and as data."""
+"""Renders the version matrix as text and as JSON data."""
 
 from typing import Any
 
 from packaging.version import Version
 
 from dlpatch.releases.catalogue import EVIDENCE, Matrix
+
+__all__ = ["as_data", "as_text", "cell_rows", "hardware_caveat", "kept_out_rows"]
 
 
 def as_data(matrix: Matrix) -> dict[str, Any]:
@@ -32,32 +34,26 @@ def as_data(matrix: Matrix) -> dict[str, Any]:
 
 
 def as_text(matrix: Matrix) -> str:
-    rows = _cells(matrix)
+    rows = cell_rows(matrix)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    lines += ["", *(f"{name:<10} {meaning}" for name, meaning in EVIDENCE.items()), "", _caveat(matrix)]
-    if kept_out := _kept_out(matrix):
+    lines += [
+        "",
+        *(f"{name:<10} {meaning}" for name, meaning in EVIDENCE.items()),
+        "",
+        hardware_caveat(matrix),
+    ]
+    if kept_out := kept_out_rows(matrix):
         lines += [
             "",
-            "Kept out, and by which seams:",
+            "These releases are kept out by these seams:",
             *(f"  {name}: {', '.join(seams)}" for name, seams in kept_out),
         ]
     return "\n".join(lines)
 
 
-def as_markdown(matrix: Matrix) -> str:
-    parts = [
-        _markdown(_cells(matrix)),
-        _markdown([["Evidence", "Meaning"], *([f"`{name}`", meaning] for name, meaning in EVIDENCE.items())]),
-        _caveat(matrix),
-    ]
-    if kept_out := _kept_out(matrix):
-        rows = [[name, ", ".join(f"`{seam}`" for seam in seams)] for name, seams in kept_out]
-        parts.append(_markdown([["Not supported", "Kept out by"], *rows]))
-    return "\n\n".join(parts)
-
-
-def _cells(matrix: Matrix) -> list[list[str]]:
+def cell_rows(matrix: Matrix) -> list[list[str]]:
+    """Returns a header, and then a row for each release with its evidence for each vendor."""
     rows = [["Release", *matrix.vendors, "torch tried"]]
     for engine in matrix.engines.values():
         for version in engine.releases:
@@ -67,7 +63,8 @@ def _cells(matrix: Matrix) -> list[list[str]]:
     return rows
 
 
-def _kept_out(matrix: Matrix) -> list[tuple[str, list[str]]]:
+def kept_out_rows(matrix: Matrix) -> list[tuple[str, list[str]]]:
+    """Returns each release that is kept out, with the seams that keep it out."""
     return [
         (f"{engine.name} {version}", list(engine.kept_out[version]))
         for engine in matrix.engines.values()
@@ -75,12 +72,9 @@ def _kept_out(matrix: Matrix) -> list[tuple[str, list[str]]]:
     ]
 
 
-def _caveat(matrix: Matrix) -> str:
+def hardware_caveat(matrix: Matrix) -> str:
+    """Returns a sentence that names the vendors without `hardware` evidence, if there are any."""
     cells = as_data(matrix)["cells"]
     ran = {cell["vendor"] for cell in cells if cell["evidence"] == "hardware"}
     never = [vendor for vendor in matrix.vendors if vendor not in ran]
     return f"Nothing has run on a real device of: {', '.join(never)}." if never else ""
-
-
-def _markdown(rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]))

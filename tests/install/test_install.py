@@ -92,7 +92,7 @@ def test_a_torch_that_is_there_is_kept_with_a_warning_if_untried(shop, python):
     done = install(shop, python, "lmdeploy", **tool(shop, python, "uv"))
     assert installed(python)["torchvision"] == "0.16.0"
     assert (done.returncode, installed(python)["torch"]) == (0, "2.1.0+own"), done.stderr
-    assert f"has not been tried with torch 2.1.0+own (tried: {TORCH}" in done.stderr
+    assert f"has not been tried with torch 2.1.0+own. If it fails, use torch {TORCH}" in done.stderr
 
 
 def test_a_host_without_a_wheel_gets_the_python_files(shop, python):

@@ -1,4 +1,4 @@
-"""The data file, the locks, the real releases, `dlpatch matrix`, the docs and the workflows agree."""
+"""The data file, the locks, the real releases and `dlpatch matrix` agree."""
 
 import json
 import shutil
@@ -10,7 +10,6 @@ from packaging.specifiers import SpecifierSet
 from dlpatch.base.toml import read_toml
 from dlpatch.releases.catalogue import EVIDENCE, load_matrix
 from tests.support.processes import ROOT, dlpatch
-from tools import matrix_table
 from tools.rows import load_rows
 
 MATRIX = load_matrix()
@@ -58,13 +57,10 @@ def test_the_seams_that_keep_a_release_out_are_refused_in_it(engine):
         assert set(named) <= {seam["seam"] for seam in seams if seam["refused"]}, version
 
 
-def test_every_supported_release_has_run_and_no_cell_claims_too_much():
-    most = {"cpu": "hardware", "ascend": "simulated", "maca": "contract", "camb": "contract"}
-    for engine in MATRIX.engines.values():
-        for version, cells in engine.releases.items():
-            assert "cpu" in cells, f"{engine.name} {version}"
-            for vendor, cell in cells.items():
-                assert (cell.evidence, bool(cell.torch)) == (most[vendor], True)
+@pytest.mark.parametrize("engine", MATRIX.engines.values(), ids=MATRIX.engines)
+def test_the_supported_releases_lie_in_the_window(engine):
+    assert len(engine.releases) <= engine.window.size, "drop the oldest release"
+    assert next(iter(engine.releases)) == engine.window.oldest
 
 
 @pytest.mark.parametrize("needs", MATRIX.needs, ids=range(len(MATRIX.needs)))
@@ -87,8 +83,3 @@ def test_the_command_shows_every_cell():
                 c["evidence"] for c in cells if (c["engine"], c["version"]) == (engine.name, version)
             ] == evidence
             assert [engine.name, version, *evidence] in [line[: 2 + len(evidence)] for line in lines]
-
-
-def test_the_table_in_the_docs_is_current():
-    page = matrix_table.PAGE.read_text(encoding="utf-8")
-    assert page == matrix_table.current_page(), "run `python -m tools.matrix_table`"

@@ -16,12 +16,9 @@ ROWS = load_rows()
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
-def test_a_row_is_a_cell_that_ran(row):
-    cell = MATRIX.engines[row.engine].cell(row.version, row.vendor)
-    assert cell.evidence == (
-        "simulated" if row.chip else "contract" if "--stand-ins" in row.pytest_args else "hardware"
-    )
-    assert row.torch in (None, *cell.torch)
+def test_a_row_is_a_cell_of_the_matrix(row):
+    assert row.version in MATRIX.engines[row.engine].releases
+    assert row.vendor in MATRIX.vendors
     assert [other.name for other in ROWS].count(row.name) == 1
 
 

@@ -1,7 +1,7 @@
-"""Each run notes how its tests of a model family ended, as evidence for the table in docs/models.md."""
+"""Logs how each test of a model family ended. `python -m tools.evidence --record` reads the log."""
 
 import json
-from collections import defaultdict
+from importlib import metadata
 
 from tests.engines.harness.storage import cache_folder
 
@@ -9,15 +9,8 @@ LOG = cache_folder() / "results.jsonl"
 
 
 def note(engine, version, vendor, evidence, family, test, passed):
+    setup = {"engine": engine, "version": version, "vendor": vendor, "evidence": evidence}
+    result = setup | {"torch": metadata.version("torch"), "family": family, "test": test, "passed": passed}
     LOG.parent.mkdir(parents=True, exist_ok=True)
     with LOG.open("a") as log:
-        log.write(json.dumps([engine, version, vendor, evidence, family, test, passed]) + "\n")
-
-
-def verdicts() -> dict[tuple[str, str, str, str, str], bool]:
-    """By (engine, version, vendor, evidence, family): whether each of its tests passed when it last ran."""
-    latest = defaultdict(dict)
-    for line in LOG.read_text().splitlines() if LOG.exists() else []:
-        *cell, test, passed = json.loads(line)
-        latest[tuple(cell)][test] = passed
-    return {cell: all(tests.values()) for cell, tests in latest.items()}
+        log.write(json.dumps(result) + "\n")

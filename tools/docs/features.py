@@ -1,0 +1,111 @@
+"""Generates the tables of features and of models from the engines' support tables."""
+
+import importlib
+from collections.abc import Iterator, Mapping
+
+from dlpatch.engines.shared.features import FAMILIES, TITLES
+from dlpatch.engines.shared.support import Absent, Refused, Support, Works
+from dlpatch.releases.catalogue import EVIDENCE, load_matrix
+from tools.docs.markdown import table
+from tools.evidence import Record, read_record
+
+__all__ = ["engine_details", "feature_cell", "features", "model_cell", "models"]
+
+_COLUMNS = {"offline": "Offline", "chat": "Chat", "completions": "Completions"}
+_WORDS: Mapping[type, str] = {Works: "yes", Refused: "refused", Absent: "n/a"}
+_SCOPES = {
+    "offline": "offline",
+    "server": "in the server",
+    "chat": "in chat",
+    "completions": "in completions",
+} | {family: f"for {title}" for family, title in FAMILIES.items()}
+
+
+def features() -> str:
+    """Returns one table with a column for each engine, and then the details of each engine."""
+    supports = [_support(engine) for engine in load_matrix().engines]
+    rows = [
+        [title, *(feature_cell(support, feature) for support in supports)]
+        for feature, title in TITLES.items()
+        if feature not in FAMILIES
+    ]
+    overview = table(["Feature", *(support.engine for support in supports)], rows)
+    return "\n\n".join([overview, *map(engine_details, supports)])
+
+
+def feature_cell(support: Support, feature: str) -> str:
+    """Sums up a feature over all interfaces and model families, in one word."""
+    scopes = [*_COLUMNS, *(family for family in FAMILIES if f"{family}:{feature}" in support.rows)]
+    words = {_word(support.row(feature, scope)) for scope in scopes}
+    if "yes" in words:
+        return "yes" if len(words) == 1 else "partly"
+    return "refused" if "refused" in words else "n/a"
+
+
+def engine_details(support: Support) -> str:
+    """Returns the section that explains an engine's column, and lists the rows that only it has."""
+    shared, own = [], []
+    for key, row in support.rows.items():
+        scope, _, feature = key.rpartition(":")
+        title = f"{support.title(key)}, {_SCOPES[scope]}" if scope else support.title(key)
+        if feature not in TITLES:
+            own.append([title, _word(row), _explanation(row)])
+        elif _explanation(row):
+            shared.append([title, _word(row), _explanation(row)])
+    parts = [f"## {support.engine}"]
+    if by_interface := list(_interface_rows(support)):
+        parts.append(table(["Where the interfaces differ", *_COLUMNS.values()], by_interface))
+    if shared:
+        parts.append(table(["Feature or model", "State", "Reason or note"], shared))
+    if own:
+        parts.append(table([f"Listed only for {support.engine}", "State", "Reason or note"], own))
+    return "\n\n".join(parts)
+
+
+def models() -> str:
+    """Returns the evidence for each model family, in the newest release of each engine."""
+    matrix, record = load_matrix(), read_record()
+    rows = []
+    for family, title in FAMILIES.items():
+        for position, engine in enumerate(matrix.engines.values()):
+            row = _support(engine.name).row(family)
+            if isinstance(row, Works):
+                cells = [model_cell(record, engine.name, engine.newest, v, family) for v in matrix.vendors]
+            else:
+                cells = ["refused" if isinstance(row, Refused) else "not in the engine"] * len(matrix.vendors)
+            rows.append([title if position == 0 else "", f"{engine.name} {engine.newest}", *cells])
+    return table(["Family", "Engine", *matrix.vendors], rows)
+
+
+def model_cell(record: Record, engine: str, version: str, vendor: str, family: str) -> str:
+    """Returns the strongest evidence for a family. A recorded failure counts more than any pass."""
+    results = [
+        (setup.evidence, families[family])
+        for setup, families in record.items()
+        if (setup.engine, setup.version, setup.vendor) == (engine, version, vendor) and family in families
+    ]
+    if not all(has_passed for _, has_passed in results):
+        return "fails"
+    return min((evidence for evidence, _ in results), key=list(EVIDENCE).index, default="not run")
+
+
+def _support(engine: str) -> Support:
+    support: Support = importlib.import_module(f"dlpatch.engines.{engine}.support").SUPPORT
+    return support
+
+
+def _word(row: Works | Absent | Refused) -> str:
+    return _WORDS[type(row)]
+
+
+def _explanation(row: Works | Absent | Refused) -> str:
+    if isinstance(row, Works):
+        return row.note
+    return f"{row.why} {row.remedy}".strip() if isinstance(row, Refused) else row.why
+
+
+def _interface_rows(support: Support) -> Iterator[list[str]]:
+    for feature, title in TITLES.items():
+        words = [_word(support.row(feature, interface)) for interface in _COLUMNS]
+        if len(set(words)) > 1:
+            yield [title, *words]

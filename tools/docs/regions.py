@@ -1,0 +1,47 @@
+"""Fills the generated regions of a page with cog. A region names one of `GENERATORS`:
+
+<!-- [[[cog cog.out(variables()) ]]] -->
+<!-- [[[end]]] -->
+
+Generated text has no links, so that a region can move to any page.
+"""
+
+import io
+from collections.abc import Callable
+from pathlib import Path
+
+from cogapp import Cog
+
+from dlpatch import env
+from tools import rows
+from tools.docs import features, releases
+from tools.docs.markdown import table
+
+__all__ = ["GENERATORS", "pages", "regenerate"]
+
+_ROOT = Path(__file__).parents[2]
+
+
+def _variables() -> str:
+    return table(["Variable", "Meaning"], [[f"`{each.name}`", each.help] for each in env.VARIABLES])
+
+
+GENERATORS: dict[str, Callable[[], str]] = {
+    "version_matrix": releases.version_matrix,
+    "support_windows": releases.support_windows,
+    "suite_rows": rows.as_markdown,
+    "variables": _variables,
+    "models": features.models,
+    "features": features.features,
+}
+
+
+def pages() -> list[Path]:
+    return [_ROOT / "README.md", *sorted((_ROOT / "docs").rglob("*.md"))]
+
+
+def regenerate(page: Path) -> str:
+    """Returns the text that the page should have."""
+    output = io.StringIO()
+    Cog().process_file(io.StringIO(page.read_text(encoding="utf-8")), output, str(page), dict(GENERATORS))
+    return output.getvalue()
