@@ -13,13 +13,23 @@ from pathlib import Path
 from tests.engines.harness.storage import cache_folder, content_key, stored
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_FILES = (
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "model.safetensors",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+)
 
 
 @cache
 def checkpoint(name: str) -> str:
     """The folder of "smollm2", a name in `features.FAMILIES`, or `NAME_dequantised` for a quantised one."""
     if name == "smollm2":
-        return _download(SMOLLM2)
+        return _download(SMOLLM2, SMOLLM2_FILES)
     from tests.engines.harness.models.architectures import ARCHITECTURES
     from tests.engines.harness.models.quantised import QUANTISED
 
@@ -46,19 +56,22 @@ def custom_checkpoint(name: str, config: dict, weights: dict, files: dict | None
     return str(stored(cache_folder() / "models" / f"tiny-{content_key(name, *contents.values())}", write))
 
 
-def _download(repository):
-    """In a child, since huggingface_hub reads its offline switch once."""
+def _download(repository, files):
+    """Fetches each file by name, since some mirrors cannot list a repository, and returns their folder.
+
+    It runs in a child, because huggingface_hub reads its offline switch once.
+    """
     script = (
-        "import sys; from huggingface_hub import snapshot_download\n"
-        "print(snapshot_download(sys.argv[1], allow_patterns=['*.json', '*.txt', '*.safetensors'],"
-        " ignore_patterns=['*/*']))"
+        "import os, sys; from huggingface_hub import hf_hub_download\n"
+        "paths = [hf_hub_download(sys.argv[1], name) for name in sys.argv[2:]]\n"
+        "print(os.path.commonpath(paths))"
     )
 
     def write(note):
-        done = subprocess.run([sys.executable, "-c", script, repository], stdout=subprocess.PIPE, check=True)
-        note.write_bytes(done.stdout.splitlines()[-1])
+        output = subprocess.check_output([sys.executable, "-c", script, repository, *files])
+        note.write_bytes(output.splitlines()[-1])
 
     note = cache_folder() / "downloads" / content_key(repository)
-    if note.exists() and not (Path(note.read_text()) / "model.safetensors").exists():
+    if note.exists() and not all((Path(note.read_text()) / name).exists() for name in files):
         note.unlink()
     return stored(note, write).read_text()
