@@ -154,7 +154,9 @@ class Running:
                 Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak
             before = [_peak_bytes(process) for process in processes]
             self._seconds(prompts, 1)
-            growth = max(_peak_bytes(process) - start for process, start in zip(family, before, strict=True))
+            growth = max(
+                _peak_bytes(process) - start for process, start in zip(processes, before, strict=True)
+            )
             # The prefix cache now holds the prompt.
             short, long = (min(self._seconds(prompts, count) for _ in "abc") for count in (1, 1 + steps))
         return {"context": length, "seconds": (long - short) / steps, "growth": growth}

@@ -12,10 +12,12 @@ import pytest
 from _dlpatch_entry import passive_import
 from tests.engines.harness import results
 from tests.engines.harness.protocol import ENGINES
+from tests.engines.harness.running.processes import STARTS
 
 HERE = Path(__file__).parent
 SUITE = HERE / "suite"
 TARGET = pytest.StashKey()
+LAST_FILE = pytest.StashKey()
 MARKERS = [
     "smoke: one start of a dense model, and the right tokens",
     "smoke_moe: the same for a mixture of experts",
@@ -37,6 +39,8 @@ def pytest_addoption(parser):
     group.addoption("--simulate", action="store_true", help="on the vendor's simulator")
     group.addoption("--chip", help="the chip to simulate")
     group.addoption("--stand-ins", action="store_true", help="on the stand-ins for the vendor's libraries")
+    group.addoption("--cold", action="store_true", help="start every engine anew, without the warm parent")
+    group.addoption("--max-cold-starts", type=int, metavar="N", help="fail if the run makes more")
     group.addoption("--host-network", action="store_true", help="do not enter a loopback-only namespace")
 
 
@@ -48,7 +52,7 @@ def pytest_configure(config):
 
         # The engines that the tests start must ask for their patches themselves.
         passive_import()
-        names = ("engine", "vendor", "simulate", "chip", "stand_ins")
+        names = ("engine", "vendor", "simulate", "chip", "stand_ins", "cold")
         config.stash[TARGET] = Target(*map(config.getoption, names))
 
 
@@ -94,10 +98,11 @@ def _applies(item, target):
 
 
 def _grouped_by_start(items):
-    """Within a file, tests with the same `start` parameter follow each other, and so share an engine."""
+    """Lets tests with the same `start` parameter follow each other, across files, to share an engine."""
     groups = {}
     for item in items:
-        groups.setdefault((item.path, repr(_parameter(item, "start"))), []).append(item)
+        start = _parameter(item, "start")
+        groups.setdefault((item.path.parent, repr(start)) if start else item.path, []).append(item)
     return [item for group in groups.values() for item in group]
 
 
@@ -116,6 +121,18 @@ def pytest_runtestloop(session):
         checkpoint("smollm2")
     if not config.getoption("host_network") and not enter_loopback_namespace():
         print("\nNo network namespace can be made here: engines may listen on every interface.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item):
+    """Stops the shared engine once another file's tests have no use for it. Some engines spin while idle."""
+    target = item.config.stash.get(TARGET, None)
+    uses = target and target.shared_uses
+    result = yield
+    if target and target.shared_uses == uses and item.config.stash.get(LAST_FILE, None) != item.path:
+        target.release()
+    item.config.stash[LAST_FILE] = item.path
+    return result
 
 
 @pytest.hookimpl(wrapper=True)
@@ -139,8 +156,24 @@ def target(request):
     return request.config.stash[TARGET]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _release_shared_engine(request):
-    yield
-    if TARGET in request.config.stash:
-        request.config.stash[TARGET].release()
+def pytest_sessionfinish(session):
+    if TARGET in session.config.stash:
+        session.config.stash[TARGET].release()
+        if _is_over_budget(session.config) and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if TARGET in config.stash:
+        terminalreporter.line(f"Engine starts: {STARTS['cold']} cold, {STARTS['warm']} from the warm parent.")
+    if _is_over_budget(config):
+        terminalreporter.line(
+            f"This run may make only {config.getoption('max_cold_starts')} cold starts. Let the new test "
+            "share a start, mark it `long`, or raise `max_cold_starts` in tools/rows.toml.",
+            red=True,
+        )
+
+
+def _is_over_budget(config):
+    budget = config.getoption("max_cold_starts", None)
+    return budget is not None and STARTS["cold"] > budget

@@ -1,43 +1,63 @@
 """The engine and vendor under test, and the ways to start them."""
 
+import json
 import os
+import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 from tests.engines.harness.protocol import Options, load_driver
+from tests.engines.harness.running import warm_parent
 from tests.engines.harness.running.engines import Offline, Server
 from tests.engines.harness.running.network import STAY_LOCAL, free_port
 from tests.engines.harness.running.observations import Observations
 from tests.engines.harness.running.processes import ROOT, Child, EngineError, Remote, python_path
 
 STAND_INS = ROOT / "tests" / "vendors" / "stand_ins"
-SIXTEEN_BIT_VENDORS = ("ascend", "maca")
+DTYPES = ("float32", "float16", "bfloat16")  # the most exact first
+PRINT_LIMITS = """
+import json, sys
+from dlpatch.vendors.registry import load
+print(json.dumps(vars(load(sys.argv[1]).limits())))
+"""
 
 
 class Target:
-    def __init__(self, engine, vendor="cpu", simulate=False, chip=None, stand_ins=False):
+    """The engine and vendor of a run. With `cold`, no start is forked from the warm parent."""
+
+    def __init__(self, engine, vendor="cpu", simulate=False, chip=None, stand_ins=False, cold=False):
         self.engine = engine
         self.vendor = vendor
         self.simulate = simulate
         self.chip = chip
         self.stand_ins = stand_ins
+        self.cold = cold
         self.driver = load_driver(engine)
+        self.shared_uses = 0
         self._shared = None
         self._shared_key = self._failed_key = None
         self._shared_stack = ExitStack()
+        command = self.command(*warm_parent.COMMAND) if simulate else warm_parent.COMMAND
+        self._warm_parent = warm_parent.WarmParent(engine, command, self._environment_of(Options(model="")))
 
     @property
     def dtypes(self) -> tuple[str, ...]:
-        """What the device runs, the most exact first."""
-        if self.vendor not in SIXTEEN_BIT_VENDORS:
-            return ("float32", "float16", "bfloat16")
-        return ("float16",) if (self.chip or "").upper() == "310P" else ("float16", "bfloat16")
+        """The dtypes that the device runs, the most exact first."""
+        return tuple(dtype for dtype in DTYPES if dtype in self._limits["dtypes"])
 
     @property
     def smallest_block(self) -> int:
-        return 128 if self.vendor == "ascend" else 16
+        """The smallest block that the suite can count on: the vendor's preferred size, else 16."""
+        return next(iter(self._limits["block_sizes"]), 16)
+
+    @cached_property
+    def _limits(self):
+        """The vendor's `Limits`, read in a process that has its simulator or its stand-ins."""
+        command = self.command(sys.executable, "-c", PRINT_LIMITS, self.vendor)
+        return json.loads(subprocess.check_output(command, env=self.environment()).splitlines()[-1])
 
     @property
     def evidence(self) -> str:
@@ -50,13 +70,14 @@ class Target:
 
     def environment(self, **more) -> dict[str, str]:
         """For a process that stays off the network and finds this environment's commands."""
+        stand_ins = [STAND_INS / self.vendor] if self.stand_ins else []
         return {
             "OMP_NUM_THREADS": "1",
             "TOKENIZERS_PARALLELISM": "false",
             **os.environ,
             **STAY_LOCAL,
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
-            "PYTHONPATH": python_path(*[STAND_INS / self.vendor] * self.stand_ins),
+            "PYTHONPATH": python_path(*stand_ins),
             "PYTHONUNBUFFERED": "1",
             "DLPATCH_VENDOR": self.vendor,
             **more,
@@ -64,11 +85,16 @@ class Target:
 
     @contextmanager
     def offline(self, options: Options, way_in="import"):
-        """The offline API in a child that asks for dlpatch by "import", "apply" or "run"."""
+        """Runs the offline API in a child that asks for dlpatch by "import", "apply" or "run".
+
+        The child is a fork of the warm parent, unless the start is about how processes come to be, or has
+        variables that imports may read.
+        """
         command = [sys.executable, "-m", f"{__package__}.running.offline_child"]
         if way_in == "run" or self.simulate:
             command = self.command(*command)
-        with self._start(Remote, command, options) as (child, observed):
+        is_plain = way_in == "import" and options.ranks == 1 and not options.start_method
+        with self._start(Remote, command, options, may_fork=is_plain and not self.cold) as (child, observed):
             child.call("start", self.engine, way_in, options)
             yield Offline(self.driver, options, child, observed)
             with suppress(EngineError):
@@ -76,7 +102,7 @@ class Target:
 
     @contextmanager
     def serve(self, options: Options):
-        """The engine's OpenAI server under `dlpatch run`."""
+        """Runs the engine's OpenAI server under `dlpatch run`."""
         port = free_port()
         command = self.command(*self.driver.server_command(options, port))
         with self._start(Child, command, options) as (child, observed):
@@ -85,7 +111,8 @@ class Target:
                 yield server
 
     def shared(self, start, options: Options, **arguments):
-        """`start(options)`, kept running for the next test that asks for the same. Starts are slow."""
+        """Returns `start(options)`, and keeps it running for the next test that asks for the same."""
+        self.shared_uses += 1
         key = (start, options, arguments)
         if key == self._failed_key:
             raise EngineError("This start failed in an earlier test.")
@@ -104,18 +131,23 @@ class Target:
         self._shared = self._shared_key = None
         self._shared_stack.close()
 
+    def _environment_of(self, options):
+        environment = self.environment(DLPATCH_SUITE_ENGINE=self.engine)
+        environment |= self.driver.environment(options) | options.environment
+        _append(environment, "DLPATCH_PACKS", f"{__package__}.running.probe")
+        return environment
+
     @contextmanager
-    def _start(self, kind, command, options):
+    def _start(self, kind, command, options, may_fork=False):
         self.release()
         with tempfile.TemporaryDirectory(prefix="dlpatch-notes-") as notes:
-            # The prefix takes them to Ray's workers.
-            environment = self.environment(DLPATCH_SUITE_ENGINE=self.engine, DLPATCH_SUITE_NOTES=notes)
-            environment |= self.driver.environment(options) | options.environment
-            _append(environment, "DLPATCH_PACKS", f"{__package__}.running.probe")
+            # The prefix takes the variable to Ray's workers.
+            environment = self._environment_of(options) | {"DLPATCH_SUITE_NOTES": notes}
+            forks = may_fork and self._warm_parent.serves(environment)
             if self.simulate:
                 os.mkdir(f"{notes}/counts")
                 _append(environment, "DLPATCH_SIMULATOR_OPTIONS", f"counts={notes}/counts")
-            child = kind(command, environment)
+            child = kind(command, environment, warm_parent=self._warm_parent if forks else None)
             try:
                 yield child, Observations(Path(notes))
             except BaseException as error:

@@ -27,7 +27,7 @@ def strict_options(target, switch):
 
 @pytest.fixture
 def engine(target):
-    return target.shared(target.offline, strict_options(target, "DLPATCH_ENABLE"), way_in="apply")
+    return target.shared(target.offline, strict_options(target, "DLPATCH_ENABLE"))
 
 
 def test_prefix_hits_later_turns_and_later_chunks_run_alone(engine):

@@ -15,12 +15,13 @@ class Start(NamedTuple):
     eager: bool = False
 
     def __str__(self):
-        return "-".join(filter(None, [self.family, self.dtype, "eager" * self.eager]))
+        return "-".join(filter(None, [self.family, self.dtype, "eager" if self.eager else None]))
 
 
 MAIN = Start("llama")
 EAGER = Start("llama", eager=True)
 SMOLLM2 = Start("smollm2")
+LATENT_MIXTURE = Start("deepseek_v3")
 TINY = [Start(family) for family in [*DENSE, *MIXTURES, *LATENT]]
 ROUNDED = [
     Start("llama", "bfloat16"),
@@ -33,10 +34,13 @@ SMOKE = {MAIN: pytest.mark.smoke, Start("qwen3_moe"): pytest.mark.smoke_moe}
 
 
 def on(starts, short=(MAIN,), smoke=False):
+    """Runs a test on each start. Those that are not `short` are left to `make matrix`."""
+
     def marks(start):
-        return [pytest.mark.long] * (start not in short) + (
-            [SMOKE[start]] if smoke and start in SMOKE else []
-        )
+        chosen = [] if start in short else [pytest.mark.long]
+        if smoke and start in SMOKE:
+            chosen.append(SMOKE[start])
+        return chosen
 
     return pytest.mark.parametrize("start", [pytest.param(s, marks=marks(s), id=str(s)) for s in starts])
 
@@ -61,19 +65,19 @@ def test_a_real_model_answers_questions(engine):
     situations.generate(engine, prompts, [12, 8, 10])
 
 
-@on(ALL, smoke=True)
+@on(ALL, short=[MAIN, LATENT_MIXTURE], smoke=True)
 def test_batched(engine):
     situations.batched(engine)
 
 
 @pytest.mark.needs("prefix_caching")
-@on(ALL, smoke=True)
+@on(ALL, short=[MAIN, LATENT_MIXTURE], smoke=True)
 def test_prefix_caching(engine):
     situations.prefix_caching(engine)
 
 
 @pytest.mark.needs("chunked_prefill")
-@on(ALL, smoke=True)
+@on(ALL, short=[MAIN, LATENT_MIXTURE], smoke=True)
 def test_chunked_prefill(engine):
     situations.chunked_prefill(engine)
 
@@ -106,7 +110,7 @@ def test_logprobs_show_no_error_in_the_attention_scale(engine):
     compare.assert_attention_scale(engine.model, answers)
 
 
-@on(TINY, smoke=True)
+@on(TINY, short=[MAIN, LATENT_MIXTURE], smoke=True)
 def test_the_model_runs_on_the_op_contracts(engine, start):
     situations.generate(engine, [text.random_prompt(9, "ops")], [2])
     expected = {"linear", "rms_norm", "add_rms_norm"}
@@ -140,7 +144,7 @@ def test_the_vendors_kernels_serve_every_op_and_decode_is_captured(target, engin
 
 @pytest.mark.vendor("ascend")
 @pytest.mark.simulator
-@on([MAIN, EAGER, Start("qwen3"), Start("qwen3_moe"), Start("deepseek_v3"), ROUNDED[0]], smoke=True)
+@on([MAIN, EAGER, Start("qwen3"), Start("qwen3_moe"), LATENT_MIXTURE, ROUNDED[0]], smoke=True)
 def test_fused_ops_do_the_work_and_decode_never_synchronises(target, engine, start):
     situations.generate(engine, [text.random_prompt(20, "fused")], [6])
     fused_ops.assert_fused(target, engine, engine.observed.ops())

@@ -12,12 +12,10 @@ from tests.engines.harness.target import Target
 from tests.vendors.example import install_example
 
 
-def run_on_the_example_vendor(engine_name, folder):
+def run_on_the_example_vendor(engine_name, folder, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", python_path(install_example(folder)))
     target = Target(engine_name, "acme")
-    environment = {"PYTHONPATH": python_path(install_example(folder))}
-    with target.offline(
-        situations.small_options(target, "llama", "float32", environment=environment)
-    ) as engine:
+    with target.offline(situations.small_options(target, "llama", "float32")) as engine:
         situations.batched(engine)
         assert not mixed(situations.cached_prefills_in_a_crowd(engine))
         ops = engine.observed.read("ops")
@@ -30,15 +28,15 @@ def run_on_the_example_vendor(engine_name, folder):
 
 @pytest.mark.vendor("cpu")
 @pytest.mark.engine("lmdeploy")
-def test_the_example_vendor_runs_lmdeploy(target, tmp_path):
-    run_on_the_example_vendor(target.engine, tmp_path)
+def test_the_example_vendor_runs_lmdeploy(target, tmp_path, monkeypatch):
+    run_on_the_example_vendor(target.engine, tmp_path, monkeypatch)
 
 
 @pytest.mark.long
 @pytest.mark.vendor("cpu")
 @pytest.mark.engine("vllm", "sglang")
-def test_the_example_vendor_runs_the_engines_that_start_slowly(target, tmp_path):
-    run_on_the_example_vendor(target.engine, tmp_path)
+def test_the_example_vendor_runs_the_engines_that_start_slowly(target, tmp_path, monkeypatch):
+    run_on_the_example_vendor(target.engine, tmp_path, monkeypatch)
 
 
 @pytest.mark.long

@@ -9,8 +9,6 @@ from tests.engines.harness.models import checkpoint
 from tests.engines.harness.protocol import Options, load_driver
 from tests.engines.harness.running.processes import EngineError
 
-pytestmark = pytest.mark.long
-
 
 def pytest_generate_tests(metafunc):
     refused = load_driver(metafunc.config.getoption("engine")).support.refused()

@@ -13,8 +13,6 @@ from tests.engines.harness.models import checkpoint
 from tests.engines.harness.models.tokenizer import SPECIAL_IDS
 from tests.engines.harness.protocol import Options, Sampling
 
-pytestmark = pytest.mark.long
-
 
 def picture(height, width, seed):
     """Sides are multiples of 28, so that no resizing filter comes into the comparison."""
@@ -58,6 +56,9 @@ def assert_answers_about_images(target, family, **changes):
             fused_ops.assert_fused(target, server, {"vision_attention"})
 
 
-@pytest.mark.parametrize("family", VISION)
+@pytest.mark.parametrize(
+    "family",
+    [name if name == "qwen2_5_vl" else pytest.param(name, marks=pytest.mark.long) for name in VISION],
+)
 def test_images(target, family):
     assert_answers_about_images(target, family)

@@ -14,15 +14,14 @@ from tests.vendors.example import announce_vendor
 pytestmark = [pytest.mark.long, pytest.mark.vendor("cpu")]
 
 
-def test_the_fault_is_named_saved_replayed_and_avoided(target, tmp_path):
+def test_the_fault_is_named_saved_replayed_and_avoided(target, tmp_path, monkeypatch):
     """The vendor's linear kernel drops the bias, which in Qwen2 only the attention's projection has."""
     announce_vendor(tmp_path, "faulty", "tests.kernels.faulty_vendor")
-    faulty, installed = Target(target.engine, "faulty"), {"PYTHONPATH": python_path(tmp_path)}
+    monkeypatch.setenv("PYTHONPATH", python_path(tmp_path))
+    faulty = Target(target.engine, "faulty")
 
     def started(**switch):
-        return faulty.offline(
-            situations.small_options(faulty, "qwen2", "float32", environment=installed | switch)
-        )
+        return faulty.offline(situations.small_options(faulty, "qwen2", "float32", environment=switch))
 
     with started(DLPATCH_COMPARE=str(tmp_path / "calls")) as engine:
         with pytest.raises(AssertionError):
@@ -32,7 +31,7 @@ def test_the_fault_is_named_saved_replayed_and_avoided(target, tmp_path):
 
     (saved,) = (tmp_path / "calls").iterdir()
     command = [sys.executable, "-m", "dlpatch", "verify", "--replay", saved]
-    assert subprocess.run(command, env=faulty.environment(**installed)).returncode == 1
+    assert subprocess.run(command, env=faulty.environment()).returncode == 1
 
     with started(DLPATCH_REFERENCE="linear") as engine:
         situations.alone(engine)

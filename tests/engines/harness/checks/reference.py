@@ -49,6 +49,7 @@ def _oracle_key():
 def _oracle():
     environment = {name: value for name, value in os.environ.items() if "DLPATCH" not in name}
     environment |= {"PYTHONPATH": str(ROOT), "TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "OMP_NUM_THREADS": "1"}
-    oracle = Remote([sys.executable, "-m", f"{__package__}.oracle"], environment | {"HF_HUB_OFFLINE": "1"})
+    command = [sys.executable, "-m", f"{__package__}.oracle"]
+    oracle = Remote(command, environment | {"HF_HUB_OFFLINE": "1"}, is_engine=False)
     atexit.register(oracle.close)
     return oracle

@@ -3,6 +3,7 @@
 That is how the suite sees batching, chunks, prefix hits and preemption without knowing the engine.
 """
 
+import functools
 import gc
 import json
 import os
@@ -13,7 +14,6 @@ from tests.engines.harness.running.observations import MIXED_BATCH
 pack = dlpatch.Pack("suite_probe", engine=os.environ["DLPATCH_SUITE_ENGINE"])
 # Most of a start is imports, and a sixth of that is the collector.
 gc.set_threshold(20_000)
-_lists_tensors = bool(os.environ.get("SUITE_LIST_TENSORS"))
 
 
 def note(kind, value):
@@ -27,7 +27,7 @@ def note_step(original, self, *args, **kwargs):
     if not self.static:
         lengths = zip(self.query_lens, self.kv_lens, strict=True)
         note("steps", [(int(total - new), int(new)) for new, total in lengths])
-    if _lists_tensors:
+    if os.environ.get("SUITE_LIST_TENSORS"):
         list_tensors()
 
 
@@ -67,12 +67,11 @@ def refusing_mixed_batches(kernel):
     return type(kernel.__name__, (kernel,), {"__call__": attend, "__module__": kernel.__module__})
 
 
+@functools.cache
 def list_tensors():
     """Notes every large tensor that is alive at the first step."""
     import torch
 
-    global _lists_tensors
-    _lists_tensors = False
     gc.unfreeze()
     gc.collect()
     for held in gc.get_objects():

@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import time
 import traceback
+from collections import Counter
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -15,28 +16,36 @@ import psutil
 
 ROOT = Path(__file__).parents[4]
 TIMEOUT = 300  # seconds; only a hang on a busy machine takes this long
+# How many engine processes this run has started: "cold" in a new interpreter, "warm" by a fork.
+STARTS = Counter()
 
 
 class EngineError(Exception):
-    """A child refused, failed or died. The message has its own words."""
+    """A child refused, failed or died. The message holds the end of its output."""
+
+
+def launch(command, environment, folder) -> subprocess.Popen:
+    with open(folder / "output", "wb") as output:
+        return subprocess.Popen(
+            command,
+            env=environment,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
 
 
 class Child:
     """A command in a session of its own, with its output in a file."""
 
-    def __init__(self, command, environment):
+    def __init__(self, command, environment, warm_parent=None, is_engine=True):
         self.folder = Path(tempfile.mkdtemp(prefix="dlpatch-"))
         self._descendants = set()
-        with open(self.folder / "output", "wb") as output:
-            self.process = subprocess.Popen(
-                command,
-                env=environment,
-                cwd=self.folder,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+        self.process = (warm_parent.launch if warm_parent else launch)(command, environment, self.folder)
+        if is_engine:
+            STARTS["warm" if warm_parent else "cold"] += 1
 
     def output(self) -> str:
         return (self.folder / "output").read_text(errors="replace")
@@ -62,7 +71,7 @@ class Child:
             with contextlib.suppress(OSError, psutil.Error):
                 if os.getsid(process.pid) == self.process.pid:
                     self._descendants.update([process, *process.children(recursive=True)])
-        return [process for process in self._descendants if _is_alive(process)]
+        return [process for process in self._descendants if is_alive(process)]
 
     def survivors(self, seconds) -> list[psutil.Process]:
         deadline = time.monotonic() + seconds
@@ -74,6 +83,7 @@ class Child:
         for process in self.processes():
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
+        self.process.kill()
         self.process.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -81,12 +91,12 @@ class Child:
 class Remote(Child):
     """A child that runs `answer_calls`. The address to give that is the last word of its command."""
 
-    def __init__(self, command, environment):
+    def __init__(self, command, environment, **options):
         with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
             listener.bind(f"{folder}/calls")
             listener.listen()
             listener.settimeout(0.2)
-            super().__init__([*command, f"{folder}/calls"], environment)
+            super().__init__([*command, f"{folder}/calls"], environment, **options)
 
             def accept():
                 with contextlib.suppress(TimeoutError):
@@ -130,7 +140,7 @@ def python_path(*first) -> str:
     return os.pathsep.join(filter(None, [*map(str, first), str(ROOT), os.environ.get("PYTHONPATH")]))
 
 
-def _is_alive(process):
+def is_alive(process):
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
