@@ -8,13 +8,16 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from dlpatch.env import logger
+from dlpatch.errors import VendorError
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.batch import Batch, Spare
 from dlpatch.kernels.graph import CannotCapture, Graph, capture_refusals
 
+__all__ = ["DecodeGraphs", "bucket_size"]
+
 
 def bucket_size(sequences: int) -> int:
-    """1, 2, 4, 8, then multiples of 8, and of 32 above 64."""
+    """Rounds a batch size up to 1, 2, 4, 8, then to multiples of 8, and of 32 above 64."""
     if sequences <= 8:
         return 1 << (sequences - 1).bit_length()
     step = 8 if sequences <= 64 else 32
@@ -23,17 +26,23 @@ def bucket_size(sequences: int) -> int:
 
 @dataclass
 class _Bucket:
+    """The static buffers of one batch size, and its graph with the tensor that a replay fills."""
+
     batch: Batch
     inputs: list[Tensor]
+    is_warm: bool = False
     captured: tuple[Graph, Tensor] | None = None
 
 
 class DecodeGraphs:
     """`graphs(batch, *inputs)` gives what `forward(batch, *inputs)` gives, by replay where it can.
 
-    A bucket is captured when it is first needed. `forward` must take all that changes between steps from
-    its arguments, and be safe to run twice. Its inputs and result have a row for each token; padding rows
-    are zeros, and use `spare_block`, which no sequence may own. The result is valid until the next call.
+    Each step takes effect on the device exactly once, so `forward` may update state. A bucket's first step
+    runs eagerly, which warms it up. Its second step is captured, and the later ones are replays.
+
+    `forward` must take all that changes between steps from its arguments. Its inputs and result have a row
+    for each token. Padding rows are zeros and use `spare_block`, which no sequence may own. The result is
+    valid until the next call.
     """
 
     def __init__(
@@ -54,7 +63,7 @@ class DecodeGraphs:
         self._buckets: dict[int, _Bucket] = {}
 
     def size_for(self, batch: Batch) -> int | None:
-        """The padded size of the graph that would run `batch`, or None if it runs eagerly."""
+        """Returns the padded size of the graph that would run `batch`, or None if it runs eagerly."""
         if not 0 < len(batch) <= self._max_batch or not batch.is_decode:
             return None
         if max(batch.kv_lens) > self._max_blocks * self._spare.block_size:
@@ -69,10 +78,11 @@ class DecodeGraphs:
             self._buckets[size] = self._allocate(size, batch, inputs)
         bucket = self._buckets[size]
         self._fill(bucket, batch, inputs)
-        if bucket.captured is None:
-            return self._capture(bucket, batch, inputs)[: len(batch)]
-        graph, output = bucket.captured
-        graph.replay(bucket.batch)
+        if bucket.captured is not None:
+            graph, output = bucket.captured
+            graph.replay(bucket.batch)
+        else:
+            output = self._capture(bucket) if bucket.is_warm else self._warm_up(bucket)
         return output[: len(batch)]
 
     def clear(self) -> None:
@@ -91,25 +101,53 @@ class DecodeGraphs:
             if used < len(bucket.batch):
                 buffer[used:].zero_()
 
-    def _capture(self, bucket: _Bucket, batch: Batch, inputs: Sequence[Tensor]) -> Tensor:
-        static = bucket.batch
+    def _run(self, bucket: _Bucket) -> Tensor:
+        # What an earlier run derived from the batch is out of date, and is not part of a graph.
+        bucket.batch.memo.clear()
+        return self._forward(bucket.batch, *bucket.inputs)
+
+    def _warm_up(self, bucket: _Bucket) -> Tensor:
+        with capture_refusals() as refusals:
+            output = self._run(bucket)
+        bucket.is_warm = True
+        if refusals:
+            self._give_up(refusals[0])
+        return output
+
+    def _capture(self, bucket: _Bucket) -> Tensor:
+        graph: Graph | None = None
+        started = False
+        output: Tensor | None = None
 
         def step() -> Tensor:
-            return self._forward(static, *bucket.inputs)
+            nonlocal started, output
+            started = True
+            output = self._run(bucket)
+            return output
 
-        with capture_refusals() as refusals:
-            result = step().clone()
         try:
+            graph = self._new_graph()
+            with capture_refusals() as refusals:
+                captured_output = graph.capture(step, bucket.batch)
             if refusals:
                 raise CannotCapture(refusals[0])
-            # What the eager run derived must be derived again inside the graph, from unspoilt inputs.
-            static.memo.clear()
-            self._fill(bucket, batch, inputs)
-            graph = self._new_graph()
-            bucket.captured = graph, graph.capture(step, static)
-            logger.debug("captured the decode graph for %d sequences", len(static))
         except CannotCapture as reason:
-            fallbacks.record(fallbacks.GRAPH, str(reason))
-            self._max_batch = 0
-            self.clear()
-        return result
+            self._give_up(str(reason))
+            if graph is None or not (started and graph.runs_while_capturing):
+                return self._run(bucket)
+            if output is None:
+                raise VendorError(
+                    f"{type(graph).__name__}.capture ran only part of a decode step ({reason}), so the step "
+                    "can be neither used nor repeated. Finish the step before raising CannotCapture."
+                ) from reason
+            return output
+        bucket.captured = graph, captured_output
+        logger.debug("captured the decode graph for %d sequences", len(bucket.batch))
+        if not graph.runs_while_capturing:
+            graph.replay(bucket.batch)
+        return captured_output
+
+    def _give_up(self, reason: str) -> None:
+        fallbacks.record(fallbacks.GRAPH, reason)
+        self._max_batch = 0
+        self.clear()

@@ -6,10 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import ClassVar
 
 from torch import Tensor
 
 from dlpatch.kernels.batch import Batch
+
+__all__ = ["CannotCapture", "Graph", "capture_refusals", "refuse_capture"]
 
 _refusals: ContextVar[list[str] | None] = ContextVar("refusals", default=None)
 
@@ -19,22 +22,27 @@ class CannotCapture(Exception):
 
 
 class Graph(ABC):
-    """One decode step at one batch size. The step has run eagerly once before it is captured."""
+    """A recording of one decode step at one batch size. An earlier step of that size has run eagerly."""
+
+    #: `capture` also runs the step, with all its effects. Otherwise it has none, like a CUDA capture.
+    #: A wrong value loses or repeats a step, which `dlpatch verify` detects.
+    runs_while_capturing: ClassVar[bool] = False
 
     @abstractmethod
     def capture(self, step: Callable[[], Tensor], batch: Batch) -> Tensor:
-        """Records `step`, with or without running it, and returns the tensor that each replay fills.
+        """Calls `step` once to record it, and returns the tensor that each replay fills.
 
-        Raises `CannotCapture` if it cannot, leaving the device usable.
+        Raises `CannotCapture` if it cannot, leaving the device usable. A graph that runs while capturing
+        raises it before the step or after it, never half-way.
         """
 
     @abstractmethod
     def replay(self, batch: Batch) -> None:
-        """Runs the step again. `batch` is the captured object, with new `kv_lens` and tensor contents."""
+        """Runs the recorded step. `batch` is the captured object, with new `kv_lens` and tensor contents."""
 
 
 def refuse_capture(reason: str) -> None:
-    """Called by code that a replay would get wrong, each time it runs."""
+    """Keeps the current step out of graphs. Code that a replay would get wrong calls it on every run."""
     refusals = _refusals.get()
     if refusals is not None:
         refusals.append(reason)

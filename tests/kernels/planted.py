@@ -57,12 +57,18 @@ class Crashes(ops.Rotary):
 class RerunGraph(Graph):
     """Keeps the contract of a graph by running the step again into the same tensor."""
 
+    runs_while_capturing = True
+
     def capture(self, step, batch):
         self.step, self.output = step, step()
         return self.output
 
     def replay(self, batch):
         self.output.copy_(self.step())
+
+
+class RunsUndeclaredGraph(RerunGraph):
+    runs_while_capturing = False
 
 
 class FrozenLengthsGraph(RerunGraph):

@@ -72,3 +72,8 @@ def test_a_graph_that_freezes_lengths_is_caught():
     sound = check_graphs(checker(Capturable), planted.RerunGraph, torch.float32)
     frozen = check_graphs(checker(Capturable), planted.FrozenLengthsGraph, torch.float32)
     assert (sound.failures, len(frozen.failures)) == ([], 3)
+
+
+def test_a_graph_that_repeats_a_step_is_caught():
+    (failure,) = check_graphs(checker(Capturable), planted.RunsUndeclaredGraph, torch.float32).failures
+    assert "the step took effect 2 times" in failure

@@ -1,10 +1,12 @@
 import pytest
 import torch
 
+from dlpatch.errors import VendorError
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.decode_graphs import DecodeGraphs, bucket_size
 from dlpatch.kernels.graph import CannotCapture, refuse_capture
+from tests.kernels import counting
 from tests.kernels.planted import RerunGraph
 
 SPARE = 9
@@ -24,17 +26,17 @@ def test_buckets():
 
 
 def test_replays_follow_each_step_and_padding_stays_in_the_spare_block():
-    seen = []
+    received = []
 
     def forward(batch, x):
-        seen.append((batch.static, batch.slots.tolist(), batch.block_table[:, 0].tolist(), x.tolist()))
+        received.append((batch.static, batch.slots.tolist(), batch.block_table[:, 0].tolist(), x.tolist()))
         return x.mul_(10) + batch.device_kv_lens
 
     graphs = graphs_of(forward)
-    assert graphs(decode(5, 6, 7, 8), torch.tensor([1, 2, 3, 4])).tolist() == [15, 26, 37, 48]
-    assert seen[0] == seen[1], "the capture saw inputs that the eager run had overwritten"
+    for _ in range(2):
+        assert graphs(decode(5, 6, 7, 8), torch.tensor([1, 2, 3, 4])).tolist() == [15, 26, 37, 48]
     assert graphs(decode(1, 2, 3), torch.tensor([5, 6, 7])).tolist() == [51, 62, 73]
-    assert seen[2:] == [(True, [0, 8, 16, SPARE * 4], [0, 2, 4, SPARE], [5, 6, 7, 0])]
+    assert received[2:] == [(True, [0, 8, 16, SPARE * 4], [0, 2, 4, SPARE], [5, 6, 7, 0])]
 
 
 @pytest.mark.parametrize(
@@ -60,6 +62,23 @@ def test_a_model_that_cannot_be_captured_runs_eagerly_and_says_so(refused_by_an_
 
     graphs = graphs_of(forward, RerunGraph if refused_by_an_op else Unrecordable)
     with fallbacks.diverted() as reasons:
-        assert [graphs(decode(n), torch.tensor([10])).item() for n in (1, 2)] == [11, 12]
+        assert [graphs(decode(n), torch.tensor([10])).item() for n in (1, 2, 3)] == [11, 12, 13]
     assert reasons == ["an odd op"]
     assert graphs.size_for(decode(1)) is None
+
+
+def no_graphs():
+    raise CannotCapture("this device has no graphs")
+
+
+@pytest.mark.parametrize("new_graph", [Unrecordable, no_graphs])
+def test_a_step_counts_once_when_capture_is_refused_before_it(new_graph):
+    counting.assert_each_step_counts_once_when_refused(new_graph, None)
+
+
+def test_a_graph_that_stops_half_way_through_a_real_step_is_an_error():
+    def stop(state):
+        raise CannotCapture("an odd op")
+
+    with pytest.raises(VendorError, match=r"RerunGraph\.capture ran only part of a decode step"):
+        counting.count_steps(RerunGraph, interrupt=stop)

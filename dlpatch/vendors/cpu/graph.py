@@ -1,7 +1,7 @@
 """Graph mode: a decode step's launches are recorded once, and replayed without Python in between.
 
 torch ops between kernels become launches too where moves.py has one. Any other is replayed as a torch call,
-between two native stretches.
+between two native segments.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,8 +25,11 @@ from dlpatch.vendors.cpu import launch
 from dlpatch.vendors.cpu.moves import MOVES
 from dlpatch.vendors.cpu.pool import Pool
 
+__all__ = ["CpuGraph"]
+
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-_REALLOCATIONS = {"resize_", "resize_as_", "set_"}
+_RESIZES = {"resize_", "resize_as_"}
+_REALLOCATIONS = {*_RESIZES, "set_"}
 # These read a host tensor's values without passing the dispatcher.
 _HOST_READS = {"tolist", "numpy", "__array__"}
 
@@ -40,7 +43,7 @@ def _storages(tree: Any) -> set[int]:
 
 
 def _depends_on_values(op: Any, args: Sequence[Any]) -> bool:
-    """Whether Python learns something from the op that could differ in a replay: a number or a shape."""
+    """Says whether the op gives Python a number or a shape that could differ in a replay."""
     if op.name() == "aten::index.Tensor":
         return any(index.dtype in (torch.bool, torch.uint8) for index in _tensors(args[1]))
     return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
@@ -63,7 +66,10 @@ class _TorchCall:
 
 
 class _Recorder(TorchDispatchMode):
-    """Runs a step, and notes each launch and each torch op that computes something."""
+    """Runs a step, and notes each launch and each torch op that computes something.
+
+    After a refusal it only runs the rest, because the effects of the first part cannot be undone.
+    """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -77,10 +83,8 @@ class _Recorder(TorchDispatchMode):
         # The default imports torch's compiler, which takes seconds.
         return False
 
-    def refuse(self, reason: str) -> NoReturn:
-        # Also noted, because the model may catch the exception.
+    def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason
-        raise CannotCapture(reason)
 
     def note_launch(self, data: bytes, operands: launch.Operands) -> None:
         self.steps.append(data)
@@ -92,16 +96,22 @@ class _Recorder(TorchDispatchMode):
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        with self:
-            result = op.decompose(*args, **kwargs)
-        if result is not NotImplemented:
-            return result
+        if not self.refusal:
+            with self:
+                result = op.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
         name = op.overloadpacket.__name__
         if op.namespace != "aten" or name in _REALLOCATIONS:
             self.refuse(f"the cpu graph cannot record {op.name()}")
-        if _depends_on_values(op, args):
+        elif _depends_on_values(op, args):
             self.refuse(f"the model reads a tensor's values on the host, with {op.name()}")
+        if name in _RESIZES and self.pool.owns(args[0].untyped_storage()):
+            # The pool's memory cannot grow.
+            args[0].set_(args[0].clone())
         result = op(*args, **kwargs)
+        if self.refusal:
+            return result
         if name in _ALLOCATIONS:
             return self.pool.lend(result)
         if torch.Tag.inplace_view in op.tags:
@@ -109,7 +119,8 @@ class _Recorder(TorchDispatchMode):
         if op._schema.is_mutable:
             if not _storages(result) <= _storages((args, kwargs)):
                 self.refuse(f"the cpu graph cannot record {op.name()}")
-            self._note_op(op, args, kwargs, result, [])
+            else:
+                self._note_op(op, args, kwargs, result, [])
             return result
         # lift_fresh returns a new constant itself. The step gets a copy, in case it writes to it.
         if name != "lift_fresh" and _storages(result) <= _storages((args, kwargs)):
@@ -145,13 +156,17 @@ class _RefuseHostReads(TorchFunctionMode):
 
 
 class CpuGraph(Graph):
+    """A step as a list of native launches and torch calls, recorded while it runs."""
+
+    runs_while_capturing = True
+
     def __init__(self) -> None:
         self._recorder = _Recorder()
-        self._stretches: list[Callable[[], None]] = []
+        self._segments: list[Callable[[], None]] = []
 
     @property
     def torch_calls(self) -> list[str]:
-        """The ops for which a replay leaves native code."""
+        """Lists the ops for which a replay leaves native code."""
         return [step.op.name() for step in self._recorder.steps if isinstance(step, _TorchCall)]
 
     def capture(self, step: Callable[[], Tensor], batch: Batch) -> Tensor:
@@ -162,15 +177,15 @@ class CpuGraph(Graph):
                 output = step()
         finally:
             launch.recorder.reset(token)
-            if recorder.refusal:
-                raise CannotCapture(recorder.refusal)
+        if recorder.refusal:
+            raise CannotCapture(recorder.refusal)
         for native, group in groupby(recorder.steps, lambda step: isinstance(step, bytes)):
             steps: list[Any] = list(group)
-            self._stretches += [partial(launch.replay, b"".join(steps))] if native else steps
+            self._segments += [partial(launch.replay, b"".join(steps))] if native else steps
         logger.debug("the graph has %d steps; through torch: %s", len(recorder.steps), self.torch_calls)
         return output
 
     def replay(self, batch: Batch) -> None:
         with torch.inference_mode():
-            for stretch in self._stretches:
-                stretch()
+            for segment in self._segments:
+                segment()

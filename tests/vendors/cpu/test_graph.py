@@ -4,6 +4,7 @@ import gc
 
 import pytest
 import torch
+from torch import distributed
 from torch.nn import functional
 
 from dlpatch.kernels import contracts as ops
@@ -14,6 +15,7 @@ from dlpatch.kernels.graph import CannotCapture
 from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.cpu import kernels, launch
 from dlpatch.vendors.cpu.graph import CpuGraph
+from tests.kernels import counting
 
 linear = kernels.Linear(ops.LinearSpec(dtype=torch.float32, in_features=20, out_features=20), Limits())
 TABLE = torch.randn(20, 20, generator=torch.Generator().manual_seed(0)) / 4
@@ -136,11 +138,8 @@ def opaque(x: torch.Tensor) -> torch.Tensor:
     return x + 1
 
 
-def swallow_the_refusal(x):
-    try:
-        return x * x.sum().item()
-    except Exception:
-        return x
+def grow(x):
+    return (x + 1).resize_(50).fill_(1)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +151,7 @@ def swallow_the_refusal(x):
         (lambda x: x.nonzero(), "nonzero"),
         (lambda x: x if x.any() else -x, "_local_scalar_dense"),
         (opaque, "dlpatch_test::opaque"),
-        (swallow_the_refusal, "_local_scalar_dense"),
+        (grow, "resize_"),
     ],
 )
 def test_what_a_replay_would_get_wrong_is_refused_by_name(step, cause):
@@ -160,6 +159,33 @@ def test_what_a_replay_would_get_wrong_is_refused_by_name(step, cause):
     with pytest.raises(CannotCapture, match=cause):
         CpuGraph().capture(lambda: step(x), None)
     assert launch.recorder.get() is None
+
+
+def test_each_step_takes_effect_once():
+    counting.assert_each_step_counts_once(CpuGraph)
+
+
+@pytest.mark.parametrize(
+    "interrupt", [counting.refuse, counting.read_on_the_host, torch.Tensor.numpy, opaque, grow]
+)
+def test_each_step_takes_effect_once_when_capture_is_refused_half_way(interrupt):
+    counting.assert_each_step_counts_once_when_refused(CpuGraph, interrupt)
+
+
+def test_a_collective_is_refused_and_its_step_is_finished(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+
+    def reduce(state):
+        total, gathered = state * 2, state.new_empty(1)
+        distributed.all_reduce(total)
+        distributed.all_gather([gathered], total)
+        state.copy_(gathered / 2)
+
+    try:
+        counting.assert_each_step_counts_once_when_refused(CpuGraph, reduce)
+    finally:
+        distributed.destroy_process_group()
 
 
 def test_attention_follows_lengths_and_blocks(isas, choose_isa):

@@ -1,4 +1,7 @@
-"""`torch.cuda` or `torch.mlu`, with graphs that freeze what real ones freeze: addresses and host numbers."""
+"""`torch.cuda` or `torch.mlu`, with graphs that freeze what real ones freeze: addresses and host numbers.
+
+As on a device, a capture has no effects: they come with each replay.
+"""
 
 import functools
 import threading
@@ -14,10 +17,42 @@ READS_ON_THE_HOST = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "ma
 _thread = threading.local()
 
 
-class Graph(TorchDispatchMode):
+def _storages(tree):
+    return {leaf.untyped_storage().data_ptr() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)}
+
+
+class _Mode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls):
+        # The default imports torch's compiler, which takes seconds.
+        return False
+
+
+class _WithoutEffects(_Mode):
+    """Runs ops to learn their results' shapes, and drops each write to memory from before the capture."""
+
+    def __init__(self):
+        super().__init__()
+        self.allocated = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs, schema = kwargs or {}, op._schema
+        given = dict(zip((argument.name for argument in schema.arguments), args, strict=False), **kwargs)
+        written = [given.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+        if not _storages(written) <= self.allocated and torch.Tag.inplace_view not in op.tags:
+            return tuple(written) if len(schema.returns) > 1 else written[0] if schema.returns else None
+        result = op(*args, **kwargs)
+        # lift_fresh returns its argument, which is a new constant.
+        inputs = set() if op.overloadpacket.__name__ == "lift_fresh" else _storages((args, kwargs))
+        self.allocated |= _storages(result) - inputs
+        return result
+
+
+class Graph(_Mode):
     def __init__(self):
         super().__init__()
         self.launches = []
+        self.without_effects = _WithoutEffects()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.overloadpacket.__name__ in READS_ON_THE_HOST:
@@ -29,7 +64,8 @@ class Graph(TorchDispatchMode):
     def launch(self, function, args, kwargs):
         with _disable_current_modes(), _capturing(None):
             frozen = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
-            result = function(*args, **kwargs)
+            with self.without_effects:
+                result = function(*args, **kwargs)
             outputs = [leaf.detach() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
         self.launches.append((function, *frozen, outputs))
         return result

@@ -6,6 +6,7 @@ import torch
 from dlpatch.kernels.graph import CannotCapture
 from dlpatch.vendors.ascend import simulator
 from dlpatch.vendors.ascend.errors import SimulatorRefusal
+from tests.kernels import counting
 
 from .common import half, not_310p, with_graphs
 from .decoding import Decoder
@@ -61,6 +62,12 @@ def test_lengths_freeze_at_capture_unless_they_are_updated(device, monkeypatch):
         torch.testing.assert_close(graphs(*decoder.step(length)).cpu(), decoder(*decoder.step(length)).cpu())
     monkeypatch.setattr(torch.npu.NPUGraph, "update", lambda self, cpu_update_input: None)
     assert not torch.allclose(graphs(*decoder.step(30)).cpu(), decoder(*decoder.step(30)).cpu(), atol=0.01)
+
+
+@with_graphs
+def test_each_step_takes_effect_once(device):
+    counting.assert_each_step_counts_once(device.new_graph, "npu")
+    counting.assert_each_step_counts_once_when_refused(device.new_graph, counting.refuse, "npu")
 
 
 @not_310p
