@@ -8,7 +8,7 @@ import torch
 from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.conformance.call import difference
 from dlpatch.kernels.conformance.cases import cases
-from dlpatch.kernels.conformance.inputs import Inputs
+from dlpatch.kernels.inputs import Inputs
 from dlpatch.kernels.limits import Limits
 from dlpatch.kernels.ops import cache
 

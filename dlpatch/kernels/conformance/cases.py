@@ -11,7 +11,7 @@ import torch
 
 from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.conformance.call import Call
-from dlpatch.kernels.conformance.inputs import Inputs
+from dlpatch.kernels.inputs import Inputs
 from dlpatch.kernels.limits import Limits
 from dlpatch.kernels.op import Spec
 from dlpatch.kernels.ops.activation import Activation

@@ -13,9 +13,9 @@ from dlpatch.kernels import contracts as ops
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.conformance.call import Call, copy_to, difference
 from dlpatch.kernels.conformance.checker import Checker, Result
-from dlpatch.kernels.conformance.inputs import Inputs
 from dlpatch.kernels.decode_graphs import DecodeGraphs
 from dlpatch.kernels.graph import Graph
+from dlpatch.kernels.inputs import Inputs
 from dlpatch.kernels.op import Spec
 
 __all__ = ["check_graphs"]
