@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
 from typing import Any
 
+from dlpatch.errors import DlpatchError
+from dlpatch.kernels import ops
 from dlpatch.kernels.batch import Batch, Spare
 from dlpatch.kernels.op import Op
 from dlpatch.kernels.ops.activation import ActivationSpec, GatedActivation
@@ -57,21 +61,18 @@ __all__ = [
     "W8A8Linear",
 ]
 
-_ALL: tuple[type[Op[Any]], ...] = (
-    Linear,
-    RmsNorm,
-    AddRmsNorm,
-    Rotary,
-    GatedActivation,
-    CacheWrite,
-    PagedAttention,
-    MoeRouting,
-    Experts,
-    LatentCacheWrite,
-    LatentAttention,
-    VisionAttention,
-    MultimodalRotary,
-    W8A8Linear,
-    W4A16Linear,
-)
-CONTRACTS = {contract.name: contract for contract in _ALL}
+
+def _find_contracts() -> dict[str, type[Op[Any]]]:
+    contracts: dict[str, type[Op[Any]]] = {}
+    for file in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}."):
+        for value in vars(importlib.import_module(file.name)).values():
+            is_op = isinstance(value, type) and Op in value.__mro__
+            if is_op and "name" in vars(value) and contracts.setdefault(value.name, value) is not value:
+                raise DlpatchError(
+                    f"Both {contracts[value.name]} and {value} have the op name {value.name}. Rename one."
+                )
+    return dict(sorted(contracts.items()))
+
+
+#: Every contract in `dlpatch.kernels.ops`, by its op name.
+CONTRACTS = _find_contracts()

@@ -3,49 +3,53 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from dlpatch import env
 from dlpatch.errors import ConfigurationError, VendorError, suggestion
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.contracts import CONTRACTS
 from dlpatch.kernels.limits import Limits
 from dlpatch.kernels.op import Op, Spec
 
+__all__ = ["Dispatcher", "Switches", "op_names"]
+
 OpT = TypeVar("OpT", bound=Op[Any])
 
 
 def op_names(text: str, source: str) -> frozenset[str]:
-    """The ops in a comma-separated list, where `all` stands for every one."""
+    """Returns the ops in a comma-separated list, where `all` stands for every one."""
     names = {name.strip().lower() for name in text.split(",")} - {""}
     for name in sorted(names - {*CONTRACTS, "all"}):
         raise ConfigurationError(
-            f"{source} names the unknown op {name!r}{suggestion(name, CONTRACTS)}; "
-            f"choose from all, {', '.join(CONTRACTS)}"
+            f"{source} names the unknown op {name!r}{suggestion(name, CONTRACTS)}. "
+            f"Choose from all, {', '.join(CONTRACTS)}."
         )
     return frozenset(CONTRACTS if "all" in names else names)
 
 
 @dataclass(frozen=True)
 class Switches:
-    """For finding a wrong kernel. They act when a layer is built, so they cost nothing when off."""
+    """The settings for finding a wrong kernel. They act when a layer is built, and cost nothing when off."""
 
     #: Ops that run the reference.
     reference: frozenset[str] = frozenset()
-    #: Where to save the inputs of the first kernel that parts from the reference. None: do not compare.
+    #: Where to save the inputs of the first kernel that differs from the reference. None: do not compare.
     compare: Path | None = None
 
     @classmethod
     def from_environment(cls) -> Switches:
-        folder = os.environ.get("DLPATCH_COMPARE", "").strip()
-        names = op_names(os.environ.get("DLPATCH_REFERENCE", ""), "DLPATCH_REFERENCE")
+        folder = env.COMPARE.text()
+        names = op_names(env.REFERENCE.text() or "", env.REFERENCE.name)
         return cls(names, Path(folder).expanduser().absolute() if folder else None)
 
 
 class Dispatcher:
+    """Builds ops: the first of the vendor's kernels that supports a spec, or else the reference."""
+
     def __init__(
         self, vendor: str, kernels: Iterable[type[Op[Any]]], limits: Limits, switches: Switches | None = None
     ) -> None:
@@ -57,15 +61,15 @@ class Dispatcher:
         for kernel in self._kernels:
             if not (isinstance(kernel, type) and issubclass(kernel, tuple(CONTRACTS.values()))):
                 raise VendorError(
-                    f"Vendor {vendor} lists {kernel!r} as a kernel, but it is no subclass of a contract in "
-                    "dlpatch.kernels.contracts. List classes, not instances or functions."
+                    f"Vendor {vendor} lists {kernel!r} as a kernel, but it is not a subclass of a contract "
+                    "in dlpatch.kernels.contracts. List classes, not instances or functions."
                 )
 
     def offers(self, contract: type[Op[Any]]) -> list[type[Op[Any]]]:
         return [kernel for kernel in self._kernels if issubclass(kernel, contract)]
 
     def choose(self, contract: type[Op[Any]], spec: Spec) -> tuple[type[Op[Any]], str | None]:
-        """The class that serves `spec`, and the reason if that is the reference."""
+        """Returns the class that serves `spec`, and the reason if that is the reference."""
         if contract.name in self._switches.reference:
             return contract, "DLPATCH_REFERENCE names it"
         reasons = []
@@ -86,12 +90,12 @@ class Dispatcher:
         chosen, reason = self.choose(contract, spec)
         op = chosen(spec, self.limits)
         if reason is not None:
-            # An op that the vendor never offered is no surprise; one that it cannot serve here is.
+            # Warn only if the vendor has a kernel for the op, and it cannot serve this spec.
             fallbacks.record(
                 contract.name, reason, logging.WARNING if self.offers(contract) else logging.INFO
             )
         elif self._switches.compare is not None:
-            from dlpatch.kernels.conformance.live import Shadow
+            from dlpatch.kernels.conformance.live import ComparedKernel
 
-            return cast(Op[Any], Shadow(op, self._switches.compare))
+            return cast(Op[Any], ComparedKernel(op, self._switches.compare))
         return op

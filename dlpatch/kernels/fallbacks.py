@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from dlpatch.env import logger
 
+__all__ = ["GRAPH", "LAYER", "Fallback", "diverted", "listeners", "record", "recorded"]
+
 #: Stands for the op when a model's decode steps could not be captured.
 GRAPH = "decode_graph"
 #: Stands for the op when a layer of the engine has none.
@@ -16,6 +18,8 @@ LAYER = "layer"
 
 
 class Fallback(NamedTuple):
+    """An op that left the fast path, and why."""
+
     op: str
     reason: str
 
@@ -42,7 +46,7 @@ def record(op: str, reason: str, level: int = logging.WARNING) -> None:
 
 
 def recorded() -> list[Fallback]:
-    """This process's fallbacks, in order."""
+    """Returns this process's fallbacks, in order."""
     return list(_recorded)
 
 

@@ -5,11 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+__all__ = ["CacheLayout", "Limits"]
+
 CacheLayout = Literal["token_major", "head_major", "nz"]
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The limits of one device. Its fields are keys of `dlpatch verify --json`."""
+
     #: Names of the torch dtypes that a model may run in, the preferred one first.
     dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")
     #: Tokens in a cache block, the preferred size first. Empty: any.
@@ -27,9 +31,9 @@ class Limits:
     equal_tokens_across_ranks: bool = False
 
     def block_size(self, wanted: int) -> int:
-        """`wanted` if the kernels take it, else the preferred size."""
+        """Returns `wanted` if the kernels take it, else the preferred size."""
         return wanted if not self.block_sizes or wanted in self.block_sizes else self.block_sizes[0]
 
     def dtype(self, wanted: str) -> str:
-        """`wanted` if the device has it, else the preferred dtype."""
+        """Returns `wanted` if the device has it, else the preferred dtype."""
         return wanted if wanted in self.dtypes else self.dtypes[0]

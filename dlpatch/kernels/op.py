@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
 from dlpatch.kernels import fallbacks
+from dlpatch.kernels.inputs import Inputs
 from dlpatch.kernels.limits import Limits
+from dlpatch.kernels.state import StateKind
+
+__all__ = ["Cases", "Op", "Spec"]
+
+# About two roundings of each dtype.
+_TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
-    """What is known of an op when its layer is built."""
+    """The settings of an op that are known when its layer is built."""
 
     dtype: torch.dtype
 
 
 SpecT = TypeVar("SpecT", bound=Spec)
+#: Each case is a spec, the arguments by name and in order, and a label.
+Cases = Iterator[tuple[Spec, dict[str, Any], str]]
 
 
 class Op(Generic[SpecT]):
@@ -33,8 +42,10 @@ class Op(Generic[SpecT]):
     name: ClassVar[str]
     #: Arguments that a kernel may overwrite. Callers use only the results.
     overwrites: ClassVar[tuple[str, ...]] = ()
-    #: Arguments that are paged caches.
+    #: Arguments that hold state between steps. The argument `batch` addresses them.
     caches: ClassVar[tuple[str, ...]] = ()
+    #: The kind of that state. An op with `caches` must give it.
+    state_kind: ClassVar[StateKind]
 
     def __init__(self, spec: SpecT, limits: Limits) -> None:
         self.spec = spec
@@ -42,18 +53,32 @@ class Op(Generic[SpecT]):
 
     @classmethod
     def unsupported(cls, spec: SpecT) -> str | None:
-        """Why this kernel cannot serve `spec`; the layer then gets the reference."""
+        """Returns the reason why this kernel cannot serve `spec`. The layer then gets the reference."""
         return None
 
     def fall_back(self, reason: str) -> None:
-        """Call before `super().__call__` when the arguments, not the spec, are outside the limits.
+        """Records that this call runs the reference, because its arguments are outside the limits.
 
-        Each distinct reason is reported once, so keep sizes that vary by step out of it.
+        Call it before `super().__call__`. Each distinct reason is reported once, so keep sizes that vary
+        by step out of it.
         """
         fallbacks.record(self.name, reason)
 
     def comparable(self, result: Any, arguments: Mapping[str, Any]) -> list[torch.Tensor]:
-        """A result in a form that is the same for every correct kernel."""
+        """Returns a result in a form that is the same for every correct kernel."""
         if result is None:
             return []
         return list(result) if isinstance(result, tuple) else [result]
+
+    @classmethod
+    def tolerance(cls, dtype: torch.dtype) -> float:
+        """Returns the largest error allowed, as a share of the largest expected value.
+
+        This and `cases` are read from the contract, so a kernel cannot loosen its own test.
+        """
+        return _TOLERANCES[dtype]
+
+    @classmethod
+    def cases(cls, make: Inputs) -> Cases:
+        """Yields the calls that `dlpatch verify` makes. The first is an ordinary one, and is also timed."""
+        raise NotImplementedError(f"The op {cls.name} has no cases. Give {cls.__name__} a `cases` method.")

@@ -12,7 +12,7 @@ import torch
 
 from dlpatch.base.versions import installed_version
 from dlpatch.kernels.conformance import saved
-from dlpatch.kernels.conformance.cases import cases
+from dlpatch.kernels.conformance.call import cases
 from dlpatch.kernels.conformance.checker import Checker, Result
 from dlpatch.kernels.conformance.graphs import check_graphs
 from dlpatch.kernels.contracts import CONTRACTS

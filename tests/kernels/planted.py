@@ -16,7 +16,7 @@ class IgnoresStrides(ops.RmsNorm):
         return super().__call__(x.as_strided(x.shape, x.contiguous().stride()), weight)
 
 
-class SpoilsInput(ops.GatedActivation):
+class OverwritesInput(ops.GatedActivation):
     def __call__(self, x):
         result = super().__call__(x)
         x.zero_()

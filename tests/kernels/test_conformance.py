@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from dlpatch.kernels import contracts as ops
-from dlpatch.kernels.conformance.cases import cases
+from dlpatch.kernels.conformance.call import cases
 from dlpatch.kernels.conformance.checker import Checker
 from dlpatch.kernels.conformance.graphs import check_graphs
 from dlpatch.kernels.dispatch import Dispatcher
@@ -20,11 +20,11 @@ def check(kernel, dtype=torch.bfloat16):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "says"),
+    ("kernel", "message"),
     [
         (planted.DropsBias, "error"),
         (planted.IgnoresStrides, "error"),
-        (planted.SpoilsInput, "overwrote its argument x"),
+        (planted.OverwritesInput, "overwrote its argument x"),
         (planted.ReturnsFloat32, "returned torch.float32"),
         (planted.ScaleOffByTwoPercent, "error"),
         (planted.WritesOneSlotLate, "error"),
@@ -33,10 +33,23 @@ def check(kernel, dtype=torch.bfloat16):
         (planted.Crashes, "RuntimeError: no such op"),
     ],
 )
-def test_a_planted_fault_fails_even_in_the_coarsest_dtype(kernel, says):
+def test_a_planted_fault_fails_even_in_the_coarsest_dtype(kernel, message):
     result = check(kernel)
-    assert says in result.failures[0]
+    assert message in result.failures[0]
     assert result.worst_error > result.tolerance
+
+
+def test_a_kernel_cannot_loosen_its_own_test():
+    class Lenient(planted.DropsBias):
+        @classmethod
+        def tolerance(cls, dtype):
+            return 100.0
+
+        @classmethod
+        def cases(cls, make):
+            return iter(())
+
+    assert check(Lenient).failures
 
 
 def test_cases_that_the_reference_served_are_not_credited_to_the_kernel():
@@ -69,9 +82,9 @@ class Capturable(ops.PagedAttention):
 
 
 def test_a_graph_that_freezes_lengths_is_caught():
-    sound = check_graphs(checker(Capturable), planted.RerunGraph, torch.float32)
+    correct = check_graphs(checker(Capturable), planted.RerunGraph, torch.float32)
     frozen = check_graphs(checker(Capturable), planted.FrozenLengthsGraph, torch.float32)
-    assert (sound.failures, len(frozen.failures)) == ([], 3)
+    assert (correct.failures, len(frozen.failures)) == ([], 3)
 
 
 def test_a_graph_that_repeats_a_step_is_caught():

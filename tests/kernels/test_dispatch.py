@@ -41,6 +41,6 @@ def test_a_misspelt_op_is_an_error(monkeypatch):
         Switches.from_environment()
 
 
-def test_a_kernel_that_is_no_contract_is_an_error():
-    with pytest.raises(DlpatchError, match="no subclass of a contract"):
+def test_a_kernel_that_is_not_a_contract_is_an_error():
+    with pytest.raises(DlpatchError, match="not a subclass of a contract"):
         Dispatcher("acme", [print], Limits())

@@ -1,3 +1,5 @@
+"""DLPATCH_COMPARE: comparing a running kernel with the reference, and saving the call."""
+
 import logging
 
 import pytest
@@ -6,10 +8,9 @@ import torch
 from dlpatch.errors import DlpatchError
 from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.conformance import saved
-from dlpatch.kernels.conformance.call import difference
-from dlpatch.kernels.conformance.cases import cases
+from dlpatch.kernels.conformance.call import cases, difference
 from dlpatch.kernels.conformance.checker import Checker
-from dlpatch.kernels.conformance.live import Shadow
+from dlpatch.kernels.conformance.live import ComparedKernel
 from dlpatch.kernels.dispatch import Dispatcher, Switches
 from dlpatch.kernels.limits import Limits
 from tests.kernels import planted
@@ -17,18 +18,18 @@ from tests.kernels import planted
 
 @pytest.fixture(autouse=True)
 def fresh_process(monkeypatch):
-    monkeypatch.setattr(Shadow, "reported", False)
+    monkeypatch.setattr(ComparedKernel, "reported", False)
     monkeypatch.setattr(logging.getLogger("dlpatch"), "propagate", True)
 
 
-def shadowed(kernel, spec, folder):
+def compared(kernel, spec, folder):
     dispatcher = Dispatcher("acme", [kernel], Limits(), Switches(compare=folder))
     return dispatcher.build(ops.CONTRACTS[kernel.name], spec)
 
 
 def run_cases(kernel, folder):
     for call in cases(ops.CONTRACTS[kernel.name], torch.float16, Limits()):
-        op, arguments = shadowed(kernel, call.spec, folder), call.to("cpu").arguments
+        op, arguments = compared(kernel, call.spec, folder), call.to("cpu").arguments
         if "packed" in arguments:
             arguments["packed"] = op.prepare(*arguments["packed"])
         result = op.comparable(op(*arguments.values()), arguments) + [arguments[name] for name in op.caches]
@@ -36,8 +37,8 @@ def run_cases(kernel, folder):
 
 
 @pytest.mark.parametrize("contract", ops.CONTRACTS.values())
-def test_a_sound_kernel_is_not_reported(contract, tmp_path):
-    run_cases(type("Sound", (contract,), {}), tmp_path)
+def test_a_correct_kernel_is_not_reported(contract, tmp_path):
+    run_cases(type("Correct", (contract,), {}), tmp_path)
     assert not list(tmp_path.iterdir())
 
 
@@ -50,7 +51,7 @@ def test_a_sound_kernel_is_not_reported(contract, tmp_path):
         planted.ForgetsZeroPoints,
     ],
 )
-def test_the_saved_call_fails_again_until_the_kernel_is_mended(kernel, tmp_path):
+def test_the_saved_call_fails_again_until_the_kernel_is_fixed(kernel, tmp_path):
     run_cases(kernel, tmp_path)
     (path,) = tmp_path.iterdir()
     for kernels, fails in (([kernel], True), ([], False)):
@@ -59,7 +60,7 @@ def test_the_saved_call_fails_again_until_the_kernel_is_mended(kernel, tmp_path)
 
 
 def test_the_first_wrong_layer_is_named(tmp_path, caplog):
-    op = shadowed(
+    op = compared(
         planted.DropsBias, ops.LinearSpec(dtype=torch.float32, in_features=4, out_features=4), tmp_path
     )
 
@@ -70,7 +71,7 @@ def test_the_first_wrong_layer_is_named(tmp_path, caplog):
     layers = torch.nn.Sequential(Layer(4, 4, bias=False), Layer(4, 4), Layer(4, 4))
     torch.nn.Sequential(layers)(torch.zeros(2, 4))
     (message,) = caplog.messages
-    assert message.startswith("linear parts from the reference in 0.1 ")
+    assert message.startswith("The linear kernel's output differs from the reference in 0.1 ")
     assert message.endswith(f"dlpatch verify --replay {next(tmp_path.iterdir())}")
 
 

@@ -6,11 +6,10 @@ import pytest
 import torch
 
 from dlpatch.kernels import contracts as ops
-from dlpatch.kernels.conformance.call import difference
-from dlpatch.kernels.conformance.cases import cases
+from dlpatch.kernels import state
+from dlpatch.kernels.conformance.call import cases, difference
 from dlpatch.kernels.inputs import Inputs
 from dlpatch.kernels.limits import Limits
-from dlpatch.kernels.ops import cache
 
 
 def linear(spec, x, weight, bias):
@@ -52,8 +51,8 @@ def rotary(spec, query, key, cos, sin):
     for x in results:
         for pair in range(spec.rotary_dim // 2):
             i, j = (2 * pair, 2 * pair + 1) if spec.interleaved else (pair, pair + spec.rotary_dim // 2)
-            turned = torch.complex(x[..., i], x[..., j]) * torch.complex(cos, sin)[:, pair, None]
-            x[..., i], x[..., j] = turned.real, turned.imag
+            rotated = torch.complex(x[..., i], x[..., j]) * torch.complex(cos, sin)[:, pair, None]
+            x[..., i], x[..., j] = rotated.real, rotated.imag
     return results
 
 
@@ -73,10 +72,10 @@ def causal(query, key_cache, value_cache, batch, scale, window=None, cap=None):
             for c in (key_cache, value_cache)
         )
         for position in range(total - new, total):
-            seen = slice(max(0, position + 1 - (window or total)), position + 1)
-            scores = (keys[seen] * query[row]).sum(-1) * scale
+            visible = slice(max(0, position + 1 - (window or total)), position + 1)
+            scores = (keys[visible] * query[row]).sum(-1) * scale
             scores = torch.tanh(scores / cap) * cap if cap else scores
-            result[row] = (scores.softmax(0)[..., None] * values[seen]).sum(0)
+            result[row] = (scores.softmax(0)[..., None] * values[visible]).sum(0)
             row += 1
     return result
 
@@ -110,14 +109,14 @@ def moe_routing(spec, logits, bias):
     size = spec.experts // spec.groups
     for token, row in enumerate(logits):
         scores = row.softmax(0) if spec.scoring == "softmax" else row.sigmoid()
-        merit = (scores + (0 if bias is None else bias)).tolist()
-        group_merit = [
-            sum(sorted(merit[start : start + size])[-2 if spec.biased else -1 :])
+        choice_scores = (scores + (0 if bias is None else bias)).tolist()
+        group_scores = [
+            sum(sorted(choice_scores[start : start + size])[-2 if spec.biased else -1 :])
             for start in range(0, spec.experts, size)
         ]
-        bar = sorted(group_merit)[-spec.top_groups]
-        allowed = [expert for expert in range(spec.experts) if group_merit[expert // size] >= bar]
-        chosen = sorted(sorted(allowed, key=merit.__getitem__)[-spec.top_k :], key=row.__getitem__)
+        threshold = sorted(group_scores)[-spec.top_groups]
+        allowed = [expert for expert in range(spec.experts) if group_scores[expert // size] >= threshold]
+        chosen = sorted(sorted(allowed, key=choice_scores.__getitem__)[-spec.top_k :], key=row.__getitem__)
         weights[token] = scores[chosen] / (scores[chosen].sum() if spec.renormalize else 1) * spec.scale
         chosen_logits[token] = row[chosen]
     return [weights, chosen_logits]
@@ -162,9 +161,9 @@ def test_reference_equals_the_formula(name):
 )
 def test_a_value_lies_where_the_layout_says(layout, offset):
     stored, values = torch.zeros(3, 4, 2, 32), torch.randn(1, 2, 32)
-    cache.write(stored, values, torch.tensor([2 * 4 + 3], dtype=torch.int32), layout)
+    state.write(stored, values, torch.tensor([2 * 4 + 3], dtype=torch.int32), layout)
     assert stored[2].flatten()[offset(3, 1, 21)] == values[0, 1, 21]
-    assert torch.equal(cache.read(stored, torch.tensor([[2]]), torch.tensor([[3]]), layout)[0], values)
+    assert torch.equal(state.read(stored, torch.tensor([[2]]), torch.tensor([[3]]), layout)[0], values)
 
 
 def test_attention_never_reads_what_a_query_may_not_see():

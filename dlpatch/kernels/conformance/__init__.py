@@ -1,1 +1,1 @@
-"""Holds kernels to the reference: on made-up cases, and on calls saved from a real engine."""
+"""Compares kernels with the reference: on generated cases, in a running engine, and on saved calls."""

@@ -1,4 +1,4 @@
-"""One call of an op, as data that can be moved, run and judged."""
+"""One call of an op, as data that can be moved, run and compared."""
 
 from __future__ import annotations
 
@@ -11,22 +11,21 @@ import torch
 from torch import Tensor
 
 from dlpatch.kernels.batch import Batch
-from dlpatch.kernels.contracts import CacheWrite, Experts, LatentCacheWrite, MoeRouting, W8A8Linear
+from dlpatch.kernels.inputs import Inputs
+from dlpatch.kernels.limits import Limits
 from dlpatch.kernels.op import Op, Spec
-from dlpatch.kernels.ops.linear import QuantisedLinear
 
-# Shares of the largest expected value: about two roundings of the dtype.
-_TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+__all__ = ["Call", "cases", "copy_to", "difference", "span"]
 
 
 def span(tensor: Tensor) -> Tensor:
-    """The memory from a tensor's first value to its last, so that a copy can keep its strides."""
+    """Returns the memory from a tensor's first value to its last, so that a copy can keep its strides."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.as_strided((last + 1 if tensor.numel() else 0,), (1,))
 
 
 def copy_to(value: Any, device: torch.device | str) -> Any:
-    """A copy of an argument with the same strides, since those are what kernels most often get wrong."""
+    """Copies an argument and keeps its strides, since those are what kernels most often get wrong."""
     if isinstance(value, Tensor):
         if value.is_contiguous():
             return value.detach().to(device, copy=True)
@@ -38,6 +37,8 @@ def copy_to(value: Any, device: torch.device | str) -> Any:
 
 @dataclass(frozen=True)
 class Call:
+    """An op with its spec and arguments."""
+
     contract: type[Op[Any]]
     spec: Spec
     #: By name. For a quantised op, `packed` holds the arguments of `prepare`.
@@ -46,38 +47,38 @@ class Call:
 
     @property
     def tolerance(self) -> float:
-        rounding = _TOLERANCES[self.spec.dtype]
-        if self.contract in (CacheWrite, LatentCacheWrite):
-            return 0.0
-        if self.contract is W8A8Linear:
-            # An activation halfway between two integers may be rounded to either.
-            return rounding + 4e-3
-        return 2 * rounding if self.contract in (Experts, MoeRouting) else rounding
+        return self.contract.tolerance(self.spec.dtype)
 
     def to(self, device: torch.device | str) -> Call:
         return replace(self, arguments={key: copy_to(value, device) for key, value in self.arguments.items()})
 
     def prepared(self, op: Op[Any]) -> list[Any]:
-        """The positional arguments for `op`."""
+        """Returns the positional arguments for `op`."""
         arguments = dict(self.arguments)
-        if isinstance(op, QuantisedLinear):
+        if "packed" in arguments:
             arguments["packed"] = op.prepare(*arguments["packed"])  # type: ignore[attr-defined]
         return list(arguments.values())
 
     def run(self, op: Any) -> list[Tensor]:
-        """The op's results, then the caches as it left them."""
+        """Runs `op`, and returns its results, then the caches as it left them."""
         results: list[Tensor] = op.comparable(op(*self.prepared(op)), self.arguments)
         return results + [self.arguments[name] for name in op.caches]
 
-    def untouchable(self) -> Iterator[tuple[str, Tensor]]:
-        """The arguments that a kernel must leave as they are."""
+    def read_only_arguments(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields the arguments that a kernel must leave as they are."""
         for name, value in self.arguments.items():
             if isinstance(value, Tensor) and name not in self.contract.overwrites + self.contract.caches:
                 yield name, value
 
 
+def cases(contract: type[Op[Any]], dtype: torch.dtype, limits: Limits) -> Iterator[Call]:
+    """Yields the contract's conformance cases, on the host and the same each time."""
+    for spec, arguments, label in contract.cases(Inputs(dtype, limits)):
+        yield Call(contract, spec, arguments, label)
+
+
 def difference(actual: list[Tensor], expected: list[Tensor]) -> tuple[float, str]:
-    """The worst error as a share of the largest expected value, and what is wrong besides values."""
+    """Returns the worst error as a share of the largest expected value, and any fault other than values."""
     if len(actual) != len(expected):
         return math.inf, f"returned {len(actual)} tensors instead of {len(expected)}"
     worst = 0.0

@@ -15,10 +15,12 @@ from dlpatch.kernels import fallbacks
 from dlpatch.kernels.conformance.call import Call, difference
 from dlpatch.kernels.dispatch import Dispatcher
 
+__all__ = ["Checker", "Result"]
+
 
 @dataclass
 class Result:
-    """What one op did in one dtype."""
+    """The outcome of one op in one dtype. Its fields are keys of `dlpatch verify --json`."""
 
     op: str
     dtype: str
@@ -33,27 +35,31 @@ class Result:
     kernel_seconds: float | None = None
     reference_seconds: float | None = None
 
-    def judge(self, case: str, error: float, problem: str) -> None:
+    def add_case(self, case: str, error: float, problem: str) -> None:
         self.cases += 1
         self.worst_error = max(self.worst_error, error)
         if error > self.tolerance:
             self.failures.append(f"{case}: {problem or f'error {error:.2g}'}")
 
-    def served(self, reasons: Iterable[str]) -> None:
+    def add_fallbacks(self, reasons: Iterable[str]) -> None:
+        """Notes why the last case ran the reference. Without a reason, it counts for the kernel."""
         reasons = list(reasons)
-        self.kernel_cases += not reasons
+        if not reasons:
+            self.kernel_cases += 1
         self.fallbacks = list(dict.fromkeys(self.fallbacks + reasons))
 
 
 @dataclass(frozen=True)
 class Checker:
+    """Compares the kernels that `dispatcher` chooses with the reference."""
+
     dispatcher: Dispatcher
     device: torch.device
     synchronize: Callable[[], None]
 
     @torch.inference_mode()
     def check(self, calls: Iterable[Call], timed: bool = False) -> Result:
-        """`calls` are of one op and dtype. A kernel that raises fails its case, and the rest still run."""
+        """Runs calls of one op and dtype. A kernel that raises fails its case, and the rest still run."""
         result = None
         for call in calls:
             dtype = str(call.spec.dtype).removeprefix("torch.")
@@ -64,30 +70,30 @@ class Checker:
                     outcome = self._compare(call, chosen(call.spec, self.dispatcher.limits))
                 except Exception as error:
                     outcome = math.inf, f"{type(error).__name__}: {error}"
-            result.judge(f"{call.label}, {call.spec}", *outcome)
-            result.served([reason] if reason else reasons)
+            result.add_case(f"{call.label}, {call.spec}", *outcome)
+            result.add_fallbacks([reason] if reason else reasons)
             if timed and result.cases == result.kernel_cases == 1 and not result.failures:
                 result.kernel_seconds = self._time(call, chosen)
                 result.reference_seconds = self._time(call, call.contract)
         assert result is not None
         return result
 
-    def expect(self, call: Call) -> list[Tensor]:
+    def _reference_results(self, call: Call) -> list[Tensor]:
         return call.to("cpu").run(call.contract(call.spec, self.dispatcher.limits))
 
     def _compare(self, call: Call, op: Any) -> tuple[float, str]:
         placed = call.to(self.device)
         actual = placed.run(op)
         self.synchronize()
-        for name, value in placed.untouchable():
+        for name, value in placed.read_only_arguments():
             if difference([value], [call.arguments[name]])[0]:
                 return math.inf, f"overwrote its argument {name}"
         if any(value.device.type != self.device.type for value in actual):
             return math.inf, f"returned a tensor that is not on {self.device.type}"
-        return difference(actual, self.expect(call))
+        return difference(actual, self._reference_results(call))
 
-    def _time(self, call: Call, kind: Any) -> float:
-        op = kind(call.spec, self.dispatcher.limits)
+    def _time(self, call: Call, op_class: Any) -> float:
+        op = op_class(call.spec, self.dispatcher.limits)
         arguments = call.to(self.device).prepared(op)
         best = math.inf
         for _ in range(4):

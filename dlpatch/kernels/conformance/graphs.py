@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dlpatch.kernels import contracts as ops
 from dlpatch.kernels import fallbacks
-from dlpatch.kernels.conformance.call import Call, copy_to, difference
+from dlpatch.kernels.conformance.call import copy_to, difference
 from dlpatch.kernels.conformance.checker import Checker, Result
 from dlpatch.kernels.decode_graphs import DecodeGraphs
 from dlpatch.kernels.graph import Graph
@@ -52,7 +52,7 @@ def check_graphs(checker: Checker, new_graph: Callable[[], Graph], dtype: torch.
     on_host = tuple(make.normal(4 * max_blocks + 1, block_size, _HEADS, _DIM) for _ in range(2))
     reference = _attention_step(spec, lambda contract, spec: contract(spec, limits), on_host, torch.zeros(1))
     counter = torch.zeros(1, device=checker.device)
-    tolerance = Call(ops.PagedAttention, spec, {}).tolerance
+    tolerance = ops.PagedAttention.tolerance(dtype)
     result = Result(fallbacks.GRAPH, str(dtype).removeprefix("torch."), tolerance)
     with fallbacks.diverted() as reasons:
         step = _attention_step(spec, checker.dispatcher.build, copy_to(on_host, checker.device), counter)
@@ -68,6 +68,6 @@ def check_graphs(checker: Checker, new_graph: Callable[[], Graph], dtype: torch.
                     outcome = math.inf, f"the step took effect {runs} times; check Graph.runs_while_capturing"
             except Exception as error:
                 outcome = math.inf, f"{type(error).__name__}: {error}"
-            result.judge(f"cached tokens {cached}", *outcome)
-            result.served(reasons)
+            result.add_case(f"cached tokens {cached}", *outcome)
+            result.add_fallbacks(reasons)
     return result

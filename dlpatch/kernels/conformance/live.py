@@ -1,4 +1,4 @@
-"""DLPATCH_COMPARE: runs each kernel beside the reference, and reports the first that parts from it."""
+"""DLPATCH_COMPARE: runs each kernel beside the reference, and reports the first that differs from it."""
 
 from __future__ import annotations
 
@@ -12,17 +12,18 @@ import torch
 from torch import Tensor
 
 from dlpatch.env import logger
-from dlpatch.errors import DlpatchError
-from dlpatch.kernels.batch import Batch
+from dlpatch.errors import ConfigurationError
 from dlpatch.kernels.conformance import saved
 from dlpatch.kernels.conformance.call import Call, copy_to, difference
 from dlpatch.kernels.contracts import CONTRACTS
 from dlpatch.kernels.graph import refuse_capture
 from dlpatch.kernels.op import Op
 
+__all__ = ["ComparedKernel"]
 
-class Shadow:
-    """Stands in for a kernel, and returns the kernel's own results."""
+
+class ComparedKernel:
+    """Wraps a kernel and compares each call with the reference. It returns the kernel's own results."""
 
     #: Errors spread, so only a process's first is worth reporting.
     reported: ClassVar[bool] = False
@@ -31,19 +32,21 @@ class Shadow:
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise DlpatchError(f"DLPATCH_COMPARE must name a folder for saved inputs: {error}") from None
+            raise ConfigurationError(
+                f"DLPATCH_COMPARE names {folder}, which cannot be made ({error}). Name a writable folder."
+            ) from None
         self._kernel: Any = kernel
         self._reference: Any = CONTRACTS[kernel.name](kernel.spec, kernel.limits)
         self._signature = inspect.signature(cast(Any, self._reference))
         self._folder = folder
-        self._unprepared = 0
+        self._num_weights = 0
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernel, name)
 
     def prepare(self, *weights: Tensor) -> tuple[Tensor, ...]:
-        """Keeps the checkpoint's form in front of the kernel's."""
-        self._unprepared = len(weights)
+        """Returns the checkpoint's tensors, which the reference needs, followed by the kernel's own."""
+        self._num_weights = len(weights)
         return *(part.clone() for part in weights), *self._kernel.prepare(*weights)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -53,19 +56,21 @@ class Shadow:
         arguments, kept = dict(bound.arguments), dict(bound.arguments)
         if "packed" in arguments:
             packed = tuple(arguments["packed"])
-            kept["packed"], arguments["packed"] = packed[: self._unprepared], packed[self._unprepared :]
-        if Shadow.reported:
+            kept["packed"], arguments["packed"] = packed[: self._num_weights], packed[self._num_weights :]
+        if ComparedKernel.reported:
             return self._kernel(*arguments.values())
 
         caches = {name: arguments[name] for name in self._kernel.caches}
         if caches:
-            blocks, kept["batch"] = _compact(arguments["batch"], next(iter(caches.values())).shape[1])
-            kept |= {name: cache[blocks] for name, cache in caches.items()}
+            # Only the part of the state that this step uses is copied.
+            first = next(iter(caches.values()))
+            rows, kept["batch"] = self._reference.state_kind.compact(first, arguments["batch"])
+            kept |= {name: cache[rows] for name, cache in caches.items()}
         kept |= {name: copy_to(kept[name], kept[name].device) for name in self._kernel.overwrites}
         call = Call(type(self._reference), self._kernel.spec, kept)
 
         result = self._kernel(*arguments.values())
-        actual = self._kernel.comparable(result, kept) + [cache[blocks] for cache in caches.values()]
+        actual = self._kernel.comparable(result, kept) + [cache[rows] for cache in caches.values()]
         scratch = replace(call, arguments=kept | {name: kept[name].clone() for name in caches})
         error, problem = difference(actual, scratch.run(self._reference))
         if error > call.tolerance:
@@ -73,32 +78,19 @@ class Shadow:
         return result
 
     def _report(self, call: Call, problem: str) -> None:
-        Shadow.reported = True
+        ComparedKernel.reported = True
         layer = _calling_layer()
         path = self._folder / f"{call.contract.name}-{os.getpid()}.safetensors"
         saved.save(replace(call, label=layer), self._kernel.limits.cache_layout, path)
         logger.error(
-            "%s parts from the reference in %s (%s). Repeat it with: dlpatch verify --replay %s",
+            "The %s kernel's output differs from the reference in %s (%s). "
+            "Repeat the call with: dlpatch verify --replay %s",
             *(call.contract.name, layer, problem, path),
         )
 
 
-def _compact(batch: Batch, block_size: int) -> tuple[Tensor, Batch]:
-    """The blocks that a batch uses, and the batch as it would be in a cache of those alone."""
-    table, slots = batch.block_table.cpu().long(), batch.slots.cpu().long()
-    used = torch.arange(table.shape[1], device="cpu") * block_size < table.new_tensor(batch.kv_lens)[:, None]
-    ids = torch.cat(((table.clamp_min(0) * used).flatten(), slots // block_size))
-    blocks, renamed = ids.unique(return_inverse=True)
-    table, slots = (
-        renamed[: table.numel()].view_as(table),
-        renamed[table.numel() :] * block_size + slots % block_size,
-    )
-    device = batch.slots.device
-    return blocks.to(device), batch.replace(block_table=table.int(), slots=slots.int()).to(device)
-
-
 def _calling_layer() -> str:
-    """The name, in the model, of the innermost module on the stack."""
+    """Returns the name that the model gives to the innermost module on the stack."""
     modules = []
     frame = inspect.currentframe()
     while frame is not None:

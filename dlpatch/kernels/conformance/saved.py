@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -12,15 +13,19 @@ import torch
 from torch import Tensor
 
 from dlpatch.errors import DlpatchError
-from dlpatch.kernels import contracts
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.conformance.call import Call, span
+from dlpatch.kernels.contracts import CONTRACTS
 from dlpatch.kernels.limits import CacheLayout
+from dlpatch.kernels.op import Spec
+
+__all__ = ["load", "save"]
 
 FORMAT = 1
 
 
 def save(call: Call, layout: CacheLayout, path: Path) -> None:
+    """Writes `call`, whose caches have that layout, to `path`."""
     from safetensors.torch import save_file
 
     tensors: dict[str, Tensor] = {}
@@ -50,16 +55,16 @@ def save(call: Call, layout: CacheLayout, path: Path) -> None:
 
 
 def load(path: Path, layout: CacheLayout) -> Call:
-    """Raises `DlpatchError` for a file that `save` did not write, or whose caches have another layout."""
+    """Reads a saved call. Raises `DlpatchError` for any other file, or for caches in another layout."""
     try:
         from safetensors import SafetensorError, safe_open
     except ImportError:
-        raise DlpatchError("Replaying a saved call needs safetensors: pip install safetensors.") from None
+        raise DlpatchError("Replaying a saved call needs safetensors. Run: pip install safetensors") from None
     try:
         with safe_open(path, "pt") as file:  # type: ignore[no-untyped-call,unused-ignore]
             description = json.loads(file.metadata()["dlpatch"])
             if description["format"] != FORMAT:
-                raise DlpatchError(f"{path} has format {description['format']}: upgrade dlpatch to read it.")
+                raise DlpatchError(f"{path} has format {description['format']}. Upgrade dlpatch to read it.")
             call = _call(description, file)
     except OSError as error:
         raise DlpatchError(f"Cannot read {path}: {error}") from None
@@ -67,8 +72,8 @@ def load(path: Path, layout: CacheLayout) -> Call:
         raise DlpatchError(f"{path} is not a call saved by DLPATCH_COMPARE ({error!r}).") from None
     if call.contract.caches and description["cache_layout"] != layout:
         raise DlpatchError(
-            f"{path} holds {description['cache_layout']} caches and this vendor's are {layout}: "
-            "replay it on the vendor and chip that saved it."
+            f"{path} holds {description['cache_layout']} caches and this vendor's are {layout}. "
+            "Replay it on the vendor and chip that saved it."
         )
     return call
 
@@ -86,9 +91,12 @@ def _call(description: dict[str, Any], file: Any) -> Call:
     stated = description["spec"]
     fields = {key: tuple(value) if isinstance(value, list) else value for key, value in stated.items()}
     fields["dtype"] = getattr(torch, stated["dtype"])
-    spec = getattr(contracts, description["spec_class"])(**fields)
+    contract = CONTRACTS[description["op"]]
+    spec_class = getattr(sys.modules[contract.__module__], description["spec_class"])
+    if not issubclass(spec_class, Spec):
+        raise ValueError(f"{description['spec_class']} is not a spec")
     arguments = {name: restore(value) for name, value in description["arguments"].items()}
-    return Call(contracts.CONTRACTS[description["op"]], spec, arguments, description["label"])
+    return Call(contract, spec_class(**fields), arguments, description["label"])
 
 
 def _batch(values: tuple[Any, ...]) -> Batch:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from itertools import product
+from typing import Literal, get_args
 
 from torch import Tensor
 from torch.nn import functional
 
-from dlpatch.kernels.op import Op, Spec
+from dlpatch.kernels.inputs import Inputs
+from dlpatch.kernels.op import Cases, Op, Spec
+
+__all__ = ["Activation", "ActivationSpec", "GatedActivation", "gate"]
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
@@ -30,9 +34,16 @@ def gate(x: Tensor, activation: Activation) -> Tensor:
 
 
 class GatedActivation(Op[ActivationSpec]):
-    """The activation of the first half of x [..., 2 * size], times the second half."""
+    """Applies the activation to the first half of x [..., 2 * size], and multiplies by the second half."""
 
     name = "gated_activation"
 
     def __call__(self, x: Tensor) -> Tensor:
         return gate(x, self.spec.activation)
+
+    @classmethod
+    def cases(cls, make: Inputs) -> Cases:
+        shapes = [(16, 1536), (1, 5, 67), (1, 1), (0, 64)]
+        for activation, (*rows, size) in product(get_args(Activation), shapes):
+            spec = ActivationSpec(dtype=make.dtype, size=size, activation=activation)
+            yield spec, {"x": make.normal(*rows, 2 * size, scale=2)}, f"{rows} rows"

@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, replace
+from itertools import groupby, product
 
 import torch
 from torch import Tensor
 
+from dlpatch.kernels import state
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.graph import refuse_capture
-from dlpatch.kernels.op import Op, Spec
-from dlpatch.kernels.ops import cache
+from dlpatch.kernels.inputs import Inputs
+from dlpatch.kernels.op import Cases, Op, Spec
+from dlpatch.kernels.ops.cache import latent_steps
 
-# The reference works in pieces, so that its memory grows with the context and not with its square.
-_QUERIES_A_PIECE = 256
-_KEYS_A_PIECE = 32768
+__all__ = [
+    "AttentionSpec",
+    "LatentAttention",
+    "LatentAttentionSpec",
+    "PagedAttention",
+    "VisionAttention",
+    "VisionAttentionSpec",
+]
+
+# The reference works in chunks, so that its memory grows with the context and not with its square.
+_QUERIES_PER_CHUNK = 256
+_KEYS_PER_CHUNK = 32768
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,28 +58,31 @@ class VisionAttentionSpec(HeadsSpec):
 
 
 def _attend(
-    query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor | None, scale: float, cap: float | None = None
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float, cap: float | None = None
 ) -> Tensor:
-    """query [sequences, q, heads, dim] over keys and values [sequences, k, kv_heads, their dim]."""
+    """Attends with query [sequences, q, heads, dim] over keys and values [sequences, k, kv_heads, their dim].
+
+    mask is [sequences, q, k], and is true where a query may not see a key.
+    """
     grouped = query.float().unflatten(2, (keys.shape[2], -1))
     scores = torch.einsum("sqhgd,skhd->shgqk", grouped, keys.float()) * scale
     if cap:
         scores = torch.tanh(scores / cap) * cap
-    if hidden is not None:
-        scores = scores.masked_fill(hidden[:, None, None], -torch.inf)
+    if mask is not None:
+        scores = scores.masked_fill(mask[:, None, None], -torch.inf)
     mixed = torch.einsum("shgqk,skhd->sqhgd", scores.softmax(-1), values.float())
     return mixed.flatten(2, 3).flatten(0, 1).to(query.dtype)
 
 
-def _pieces(batch: Batch) -> Iterator[tuple[slice, int, int]]:
-    """Sequences with the same number of new tokens, and the range of those tokens to do at once."""
-    most = max(1, _KEYS_A_PIECE // max(batch.kv_lens, default=1))
+def _chunks(batch: Batch) -> Iterator[tuple[slice, int, int]]:
+    """Yields sequences with the same number of new tokens, and the range of those tokens to do at once."""
+    most = max(1, _KEYS_PER_CHUNK // max(batch.kv_lens, default=1))
     start = 0
     for new, run in groupby(batch.query_lens):
         stop, step = start + len(list(run)), most if new == 1 else 1
         for first in range(start, stop, step):
-            for begin in range(0, new, _QUERIES_A_PIECE):
-                yield slice(first, min(first + step, stop)), begin, min(begin + _QUERIES_A_PIECE, new)
+            for begin in range(0, new, _QUERIES_PER_CHUNK):
+                yield slice(first, min(first + step, stop)), begin, min(begin + _QUERIES_PER_CHUNK, new)
         start = stop
 
 
@@ -82,83 +96,120 @@ def _attend_causally(
 ) -> Tensor:
     refuse_capture("attention runs the reference, whose shapes follow the lengths")
     results = []
-    for rows, begin, end in _pieces(batch):
+    for rows, begin, end in _chunks(batch):
         new, count = batch.query_lens[rows.start], end - begin
-        history = batch.device_kv_lens[rows].long()[:, None] - new
-        asking = history + torch.arange(begin, end, device=query.device)
+        num_cached_tokens = batch.device_kv_lens[rows].long()[:, None] - new
+        query_positions = num_cached_tokens + torch.arange(begin, end, device=query.device)
         width = max(batch.kv_lens[rows]) - new + end
         if window:
             width = min(width, window + count - 1)
         # Keys are counted back from the last query, and never leave the tokens that it may see: other
         # slots can hold NaN, and other entries of the block table anything.
-        seen = asking[:, -1:] - torch.arange(width - 1, -1, -1, device=query.device)
-        distance = asking[:, :, None] - seen[:, None, :]
-        hidden = (distance < 0) | (seen < 0)[:, None, :]
+        key_positions = query_positions[:, -1:] - torch.arange(width - 1, -1, -1, device=query.device)
+        distance = query_positions[:, :, None] - key_positions[:, None, :]
+        mask = (distance < 0) | (key_positions < 0)[:, None, :]
         if window:
-            hidden = hidden | (distance >= window)
-        keys, values = read(batch.block_table[rows], seen.clamp_min(0))
+            mask = mask | (distance >= window)
+        keys, values = read(batch.block_table[rows], key_positions.clamp_min(0))
         tokens = query[batch.query_starts[rows.start] : batch.query_starts[rows.stop]]
-        results.append(
-            _attend(tokens.unflatten(0, (-1, new))[:, begin:end], keys, values, hidden, scale, cap)
-        )
+        results.append(_attend(tokens.unflatten(0, (-1, new))[:, begin:end], keys, values, mask, scale, cap))
     return torch.cat(results)
 
 
 class PagedAttention(Op[AttentionSpec]):
-    """Causal attention for prefill, decode and prefill over history. Returns [tokens, heads, head_dim].
+    """Attends causally, in prefill, decode and prefill over cached tokens. Returns [tokens, heads, head_dim].
 
     key and value are this step's, and are already in the cache: a kernel may read them from either.
     """
 
     name = "paged_attention"
     caches = ("key_cache", "value_cache")
+    state_kind = state.PagedCache()
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, batch: Batch
     ) -> Tensor:
         spec, layout = self.spec, self.limits.cache_layout
 
-        def read(table: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
-            return cache.read(key_cache, table, seen, layout), cache.read(value_cache, table, seen, layout)
+        def read(table: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+            keys = state.read(key_cache, table, positions, layout)
+            return keys, state.read(value_cache, table, positions, layout)
 
         if not batch:
             return torch.empty_like(query)
         return _attend_causally(query, batch, read, spec.scale, spec.sliding_window, spec.soft_cap)
 
+    @classmethod
+    def cases(cls, make: Inputs) -> Cases:
+        plain = AttentionSpec(dtype=make.dtype, heads=8, kv_heads=2, head_dim=128, scale=0.15)
+        narrow = replace(plain, heads=2, kv_heads=1)
+        specs = [
+            plain,
+            replace(plain, heads=9, kv_heads=3, head_dim=64),
+            replace(plain, heads=2, kv_heads=2, head_dim=20),
+            replace(narrow, sliding_window=24),
+            replace(narrow, soft_cap=2.0),
+        ]
+        for variant, spec in enumerate(specs):
+            heads, dim = spec.kv_heads, spec.head_dim
+            for batch, block_size, label in make.batches(variant):
+                query, key, value = make.fused(len(batch.slots), (spec.heads, heads, heads), dim)
+                caches = {
+                    "key_cache": make.cache(batch, block_size, heads, dim, key),
+                    "value_cache": make.cache(batch, block_size, heads, dim, value),
+                }
+                yield spec, {"query": query, "key": key, "value": value, **caches, "batch": batch}, label
+
 
 class LatentAttention(Op[LatentAttentionSpec]):
-    """MLA with the up-projections absorbed, for prefill and decode. Returns [tokens, heads, latent_dim].
+    """Computes MLA with absorbed up-projections, in prefill and decode. Returns [tokens, heads, latent_dim].
 
     The queries are [tokens, heads, latent_dim] and [tokens, heads, rope_dim]. The latent is key and value.
     """
 
     name = "latent_attention"
     caches = ("latent_cache", "rope_cache")
+    state_kind = state.PagedCache()
 
     def __call__(
         self, query_latent: Tensor, query_rope: Tensor, latent_cache: Tensor, rope_cache: Tensor, batch: Batch
     ) -> Tensor:
         layout = self.limits.cache_layout
 
-        def read(table: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
-            latent = cache.read(latent_cache, table, seen, layout)
-            return torch.cat((latent, cache.read(rope_cache, table, seen, layout)), -1), latent
+        def read(table: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+            latent = state.read(latent_cache, table, positions, layout)
+            return torch.cat((latent, state.read(rope_cache, table, positions, layout)), -1), latent
 
         if not batch:
             return torch.empty_like(query_latent)
         return _attend_causally(torch.cat((query_latent, query_rope), -1), batch, read, self.spec.scale)
 
+    @classmethod
+    def cases(cls, make: Inputs) -> Cases:
+        for latent, rope, arguments, label in latent_steps(make, ("query_latent", "query_rope"), heads=(2,)):
+            spec = LatentAttentionSpec(
+                dtype=make.dtype, heads=2, latent_dim=latent, rope_dim=rope, scale=0.07
+            )
+            yield spec, arguments, label
+
 
 class VisionAttention(Op[VisionAttentionSpec]):
-    """Full attention within consecutive runs of `lengths` tokens. All are [tokens, heads, head_dim]."""
+    """Attends fully within consecutive runs of `lengths` tokens. All are [tokens, heads, head_dim]."""
 
     name = "vision_attention"
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int]) -> Tensor:
         runs = zip(*(x.split_with_sizes(list(lengths)) for x in (query, key, value)), strict=True)
         results = [
-            _attend(piece[None], keys[None], values[None], None, self.spec.scale)
+            _attend(chunk[None], keys[None], values[None], None, self.spec.scale)
             for queries, keys, values in runs
-            for piece in queries.split(_QUERIES_A_PIECE)
+            for chunk in queries.split(_QUERIES_PER_CHUNK)
         ]
         return torch.cat(results) if results else torch.empty_like(query)
+
+    @classmethod
+    def cases(cls, make: Inputs) -> Cases:
+        for dim, lengths in product((128, 80), ([64, 64, 16], [1, 270, 7])):
+            spec = VisionAttentionSpec(dtype=make.dtype, heads=3, head_dim=dim, scale=0.15)
+            query, key, value = make.fused(sum(lengths), (3, 3, 3), dim)
+            yield spec, {"query": query, "key": key, "value": value, "lengths": lengths}, f"runs of {lengths}"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any, Literal
 
 import torch
@@ -11,8 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from dlpatch.kernels.graph import refuse_capture
-from dlpatch.kernels.op import Op, Spec
+from dlpatch.kernels.inputs import Inputs
+from dlpatch.kernels.op import Cases, Op, Spec
 from dlpatch.kernels.ops.activation import Activation, gate
+
+__all__ = ["Experts", "ExpertsSpec", "MoeRouting", "RoutingSpec"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,28 +60,45 @@ class MoeRouting(Op[RoutingSpec]):
     def __call__(self, logits: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         spec = self.spec
         scores = logits.float().softmax(-1) if spec.scoring == "softmax" else logits.float().sigmoid()
-        merit = scores if bias is None else scores + bias
+        choice_scores = scores if bias is None else scores + bias
         if spec.top_groups < spec.groups:
-            groups = merit.unflatten(-1, (spec.groups, spec.experts // spec.groups))
-            group_merit = groups.topk(min(2 if spec.biased else 1, groups.shape[-1])).values.sum(-1)
-            best = group_merit.topk(spec.top_groups).indices
-            barred = torch.full_like(group_merit, -torch.inf).scatter(-1, best, 0.0)
-            merit = (groups + barred[..., None]).flatten(-2)
-        ids = merit.topk(spec.top_k).indices
+            groups = choice_scores.unflatten(-1, (spec.groups, spec.experts // spec.groups))
+            group_scores = groups.topk(min(2 if spec.biased else 1, groups.shape[-1])).values.sum(-1)
+            best = group_scores.topk(spec.top_groups).indices
+            group_mask = torch.full_like(group_scores, -torch.inf).scatter(-1, best, 0.0)
+            choice_scores = (groups + group_mask[..., None]).flatten(-2)
+        ids = choice_scores.topk(spec.top_k).indices
         weights = scores.gather(-1, ids)
         if spec.renormalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         return weights * spec.scale, ids.int()
 
     def comparable(self, result: Any, arguments: Mapping[str, Any]) -> list[Tensor]:
-        # Experts are known by their logits, because kernels may break a tie either way.
+        # Experts are compared by their logits, because kernels may break a tie either way.
         weights, ids = result
         chosen, order = arguments["logits"].float().gather(-1, ids.long()).sort(-1)
         return [weights.gather(-1, order), chosen]
 
+    @classmethod
+    def tolerance(cls, dtype: torch.dtype) -> float:
+        return 2 * super().tolerance(dtype)
+
+    @classmethod
+    def cases(cls, make: Inputs) -> Cases:
+        plain = RoutingSpec(dtype=make.dtype, experts=64, top_k=6)
+        grouped = replace(plain, groups=8, top_groups=3, scale=2.5)
+        biased = replace(grouped, scoring="sigmoid", biased=True, renormalize=True)
+        specs = [plain, replace(plain, experts=7, top_k=2, renormalize=True), grouped, biased]
+        specs += [replace(biased, renormalize=False), replace(biased, groups=1, top_groups=1)]
+        for spec, (tokens, dtype) in product(specs, [(16, make.dtype), (1, torch.float32), (0, make.dtype)]):
+            # The logits differ in every dtype, so that there is one right choice.
+            logits = (make.shuffled(tokens, spec.experts) / 16 - 2).to(dtype)
+            bias = make.normal(spec.experts, scale=0.3, dtype=torch.float32) if spec.biased else None
+            yield spec, {"logits": logits, "bias": bias}, f"{tokens} tokens"
+
 
 class Experts(Op[ExpertsSpec]):
-    """The weighted sum of each token's gated MLPs, [tokens, hidden]. Experts held elsewhere add nothing.
+    """Returns the weighted sum of each token's gated MLPs, [tokens, hidden]. Other ranks' experts add 0.
 
     weights and ids are `MoeRouting`'s. gate_up is [held, 2 * intermediate, hidden], the gate first, and
     down is [held, hidden, intermediate].
@@ -95,3 +116,22 @@ class Experts(Op[ExpertsSpec]):
             output = functional.linear(inner, down[expert - held.start])
             total.index_add_(0, tokens, output.float() * weights[tokens, choice, None])
         return total.to(x.dtype)
+
+    @classmethod
+    def tolerance(cls, dtype: torch.dtype) -> float:
+        return 2 * super().tolerance(dtype)
+
+    @classmethod
+    def cases(cls, make: Inputs) -> Cases:
+        plain = ExpertsSpec(dtype=make.dtype, experts=8, hidden_size=128, intermediate_size=96)
+        odd = replace(plain, hidden_size=36, intermediate_size=21, activation="gelu_tanh")
+        for spec, tokens in product([plain, replace(plain, local=(2, 5)), odd], (16, 1, 67, 0)):
+            held, hidden, inner = len(spec.held), spec.hidden_size, spec.intermediate_size
+            arguments = {
+                "x": make.normal(tokens, hidden),
+                "weights": make.normal(tokens, 3, dtype=torch.float32).sigmoid(),
+                "ids": make.shuffled(tokens, spec.experts)[:, :3].int(),
+                "gate_up": make.normal(held, 2 * inner, hidden, scale=0.1),
+                "down": make.normal(held, hidden, inner, scale=0.1),
+            }
+            yield spec, arguments, f"{tokens} tokens"

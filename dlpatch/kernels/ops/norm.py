@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import cycle
 
 import torch
 from torch import Tensor
 
-from dlpatch.kernels.op import Op, Spec
+from dlpatch.kernels.inputs import Inputs
+from dlpatch.kernels.op import Cases, Op, Spec
+
+__all__ = ["AddRmsNorm", "NormSpec", "RmsNorm"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +25,15 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight.float()).to(x.dtype)
 
 
+def _cases(make: Inputs, *names: str) -> Cases:
+    # The small values let eps count, and the large ones overflow a sum of squares in float16.
+    shapes = [((16, 1024), 1.0), ((1, 576), 0.002), ((1, 5, 67), 300.0), ((3, 4, 128), 1.0), ((0, 64), 1.0)]
+    for ((*rows, size), scale), offset in zip(shapes, cycle((0, 16))):
+        arguments = {name: make.normal(*rows, size + offset, scale=scale)[..., offset:] for name in names}
+        spec = NormSpec(dtype=make.dtype, size=size, eps=1e-5)
+        yield spec, {**arguments, "weight": make.normal(size)}, f"{rows} rows"
+
+
 class RmsNorm(Op[NormSpec]):
     """Normalises x [..., size] and scales it by weight [size]."""
 
@@ -28,6 +41,10 @@ class RmsNorm(Op[NormSpec]):
 
     def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
         return _rms_norm(x, weight, self.spec.eps)
+
+    @classmethod
+    def cases(cls, make: Inputs) -> Cases:
+        return _cases(make, "x")
 
 
 class AddRmsNorm(Op[NormSpec]):
@@ -39,3 +56,7 @@ class AddRmsNorm(Op[NormSpec]):
     def __call__(self, x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         total = x + residual
         return _rms_norm(total, weight, self.spec.eps), total
+
+    @classmethod
+    def cases(cls, make: Inputs) -> Cases:
+        return _cases(make, "x", "residual")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dlpatch.kernels import contracts as ops
-from dlpatch.kernels.conformance.cases import cases
+from dlpatch.kernels.conformance.call import cases
 from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.cpu import kernels, launch
 from dlpatch.vendors.cpu.launch import KernelError

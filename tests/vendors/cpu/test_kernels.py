@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from dlpatch.kernels import contracts as ops
-from dlpatch.kernels.conformance.call import difference
-from dlpatch.kernels.conformance.cases import cases
+from dlpatch.kernels.conformance.call import cases, difference
 from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.cpu.kernels import KERNELS
 from tests.vendors.cpu import ragged

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dlpatch.kernels import contracts
 from dlpatch.kernels.batch import Batch
-from dlpatch.kernels.ops.cache import as_stored
+from dlpatch.kernels.state import as_stored
 from dlpatch.vendors.shared.cuda_like import kv_starts, starts_on_device
 
 _MOST_HEADS_A_KV_HEAD = 128

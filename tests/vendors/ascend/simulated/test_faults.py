@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch_npu
 
-from dlpatch.kernels.conformance.cases import cases
+from dlpatch.kernels.conformance.call import cases
 from dlpatch.kernels.conformance.checker import Checker
 from dlpatch.kernels.contracts import PagedAttention
 from dlpatch.kernels.dispatch import Dispatcher
