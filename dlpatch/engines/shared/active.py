@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from dlpatch.api import current_vendor
 from dlpatch.engines.shared.context import Context
 from dlpatch.errors import VendorError
-from dlpatch.kernels import fallbacks
 from dlpatch.vendors import journal
 from dlpatch.vendors.interface import Vendor
 
@@ -35,8 +34,7 @@ class _JournalledContext(Context):
 
     def _new_dispatcher(self) -> Dispatcher:
         dispatcher = super()._new_dispatcher()
-        journal.write(self.vendor.name)
-        fallbacks.listeners.append(lambda: journal.write(self.vendor.name))
+        journal.start(self.vendor.name)
         return dispatcher
 
 
