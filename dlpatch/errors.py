@@ -11,9 +11,11 @@ __all__ = [
     "DlpatchError",
     "DriftError",
     "InstallError",
+    "KernelError",
     "LockError",
     "NetworkError",
     "PatchError",
+    "SimulatorError",
     "SourceError",
     "UnsupportedError",
     "VendorError",
@@ -33,6 +35,21 @@ class ConfigurationError(DlpatchError):
 
 class VendorError(DlpatchError):
     """The vendor is unknown, ambiguous, or cannot work on this machine."""
+
+
+class KernelError(DlpatchError, ValueError):
+    """A native kernel of the cpu vendor refused its arguments."""
+
+
+class SimulatorError(DlpatchError):
+    """The Ascend simulator refused a call: a device would fail, or the simulator has no model of it."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(what)
+        self.what = what
+
+    def __str__(self) -> str:
+        return f"the Ascend simulator refuses: {self.what}"
 
 
 class VersionError(DlpatchError):

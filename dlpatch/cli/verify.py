@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 __all__ = ["add_parser"]
 
 _DESCRIPTION = """\
-Run each kernel of the vendor on this device, over awkward shapes and every dtype, against the reference on
+Run each kernel of the vendor on this device, over unusual shapes and every dtype, against the reference on
 the host. Errors are shares of the largest expected value.
 Exit 0: all agree; 1: some do not; 2: could not run."""
 _EPILOG = """\
@@ -55,15 +55,16 @@ def _verify(options: argparse.Namespace) -> int:
     vendor = current_vendor()
     if vendor is None:
         raise VendorError(
-            "the device is left to the engine, so there are no kernels to verify; give --vendor"
+            "The device is left to the engine, so there are no kernels to verify. Give --vendor."
         )
     if locate("torch") is None:
-        raise ConfigurationError("verify needs torch; `dlpatch install ENGINE` brings it")
+        raise ConfigurationError("The verify command needs torch. Install it with `dlpatch install ENGINE`.")
     if options.simulate:
         # A simulator is set up by the variables that a process starts with.
         arguments = [f"--op={options.op}"] if options.replay is None else [f"--replay={options.replay}"]
-        command = [sys.executable, "-m", "dlpatch", "verify", *arguments, *["--json"] * options.json]
-        os.execve(sys.executable, command, environment)
+        if options.json:
+            arguments.append("--json")
+        os.execve(sys.executable, [sys.executable, "-m", "dlpatch", "verify", *arguments], environment)
 
     with _libraries_print_to_stderr():
         vendor.check()
@@ -82,16 +83,16 @@ def _verify(options: argparse.Namespace) -> int:
 
 @contextmanager
 def _libraries_print_to_stderr() -> Iterator[None]:
-    """Vendor libraries print banners, some from C, which would spoil the JSON."""
+    """Sends standard output to standard error. Vendor libraries print banners that would break the JSON."""
     sys.stdout.flush()
-    kept = os.dup(1)
+    stdout = os.dup(1)
     os.dup2(2, 1)
     try:
         yield
     finally:
         sys.stdout.flush()
-        os.dup2(kept, 1)
-        os.close(kept)
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def _lines(record: dict[str, Any], results: list[Result]) -> Iterator[str]:

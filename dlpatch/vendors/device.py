@@ -8,9 +8,11 @@ import torch
 
 from dlpatch.kernels.graph import CannotCapture, Graph
 
+__all__ = ["Device"]
+
 
 class Device:
-    """The defaults suit a device whose torch module (`torch.npu`, `torch.mlu`) mirrors `torch.cuda`."""
+    """One device. The defaults suit a torch module (`torch.npu`, `torch.mlu`) that mirrors `torch.cuda`."""
 
     def __init__(self, device_type: str) -> None:
         self.type = device_type
@@ -19,19 +21,19 @@ class Device:
 
     @property
     def is_host(self) -> bool:
-        """Tensors live in ordinary memory and ops finish before they return: no streams, no pinning."""
+        """Says whether tensors live in ordinary memory, so that there are no streams and no pinning."""
         return self.type == "cpu"
 
     @property
     def torch_device(self) -> torch.device:
-        """The device that this process is bound to."""
+        """Returns the device that this process is bound to."""
         return torch.device("cpu") if self.is_host else torch.device(self.type, self.api.current_device())
 
     def name(self) -> str:
         return self.type if self.is_host else str(self.api.get_device_name())
 
     def count(self) -> int:
-        """How many ranks this machine can hold."""
+        """Returns how many ranks this machine can hold."""
         return int(self.api.device_count())
 
     def bind(self, local_rank: int, local_ranks: int = 1) -> None:
@@ -40,12 +42,12 @@ class Device:
             self.api.set_device(local_rank)
 
     def memory(self) -> tuple[int, int]:
-        """Free and total bytes."""
+        """Returns the free and total bytes."""
         free, total = self.api.mem_get_info()
         return int(free), int(total)
 
     def default_cache_bytes(self) -> int | None:
-        """This rank's cache size when the user names none. None: the engine's rule, applied to `memory`."""
+        """Returns this rank's default cache size, or None to apply the engine's own rule to `memory`."""
         return None
 
     def synchronize(self) -> None:
@@ -53,13 +55,13 @@ class Device:
             self.api.synchronize()
 
     def empty_cache(self) -> None:
-        """Returns the allocator's unused memory."""
+        """Gives the allocator's unused memory back to the device."""
         if not self.is_host:
             self.api.empty_cache()
 
     def release_threads(self) -> None:
-        """The calling thread has loaded the model, and another will run it."""
+        """Frees the calling thread's workers, once it has loaded a model that another thread will run."""
 
     def new_graph(self) -> Graph:
-        """Needed where `Limits.captures_graphs` is set."""
+        """Returns an empty graph. A vendor that sets `Limits.captures_graphs` must override it."""
         raise CannotCapture(f"the {self.type} device has no graphs")

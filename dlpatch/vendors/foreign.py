@@ -16,28 +16,28 @@ DEVICES = "/dev"
 
 def native_accelerator() -> str | None:
     """Names such an accelerator. Raises `VendorError` for an NVIDIA GPU that torch cannot use."""
-    if _nodes("nvidia[0-9]*") and _is_visible("CUDA_VISIBLE_DEVICES"):
+    if _has_nodes("nvidia[0-9]*") and _is_visible("CUDA_VISIBLE_DEVICES"):
         if _torch_build() not in (None, "cuda"):
             raise VendorError(
-                "this machine has an NVIDIA GPU, but its torch was built without CUDA. "
+                "This machine has an NVIDIA GPU, but its torch was built without CUDA. "
                 "Install a CUDA build of torch, or set DLPATCH_VENDOR=cpu to use the CPU."
             )
         return "an NVIDIA GPU"
     # Integrated graphics have these nodes too, so they count only beside a torch that was built for them.
-    if _nodes("dxg") and os.path.exists("/usr/lib/wsl/lib/libcuda.so.1") and _torch_build() == "cuda":
+    if _has_nodes("dxg") and os.path.exists("/usr/lib/wsl/lib/libcuda.so.1") and _torch_build() == "cuda":
         return "an NVIDIA GPU" if _is_visible("CUDA_VISIBLE_DEVICES") else None
-    if _nodes("kfd") and _is_visible("HIP_VISIBLE_DEVICES") and _torch_build() == "hip":
+    if _has_nodes("kfd") and _is_visible("HIP_VISIBLE_DEVICES") and _torch_build() == "hip":
         return "an AMD GPU"
-    if _nodes("dri/renderD*") and _torch_build() == "xpu":
+    if _has_nodes("dri/renderD*") and _torch_build() == "xpu":
         return "an Intel GPU"
-    if (_nodes("accel/accel*") or _nodes("hl[0-9]*")) and locate("habana_frameworks"):
+    if (_has_nodes("accel/accel*") or _has_nodes("hl[0-9]*")) and locate("habana_frameworks"):
         return "an Intel Gaudi"
-    if (_nodes("accel[0-9]*") or _nodes("vfio/[0-9]*")) and locate("libtpu"):
+    if (_has_nodes("accel[0-9]*") or _has_nodes("vfio/[0-9]*")) and locate("libtpu"):
         return "a TPU"
     return None
 
 
-def _nodes(pattern: str) -> bool:
+def _has_nodes(pattern: str) -> bool:
     return bool(glob.glob(os.path.join(DEVICES, pattern)))
 
 
@@ -46,7 +46,7 @@ def _is_visible(variable: str) -> bool:
 
 
 def _torch_build() -> str | None:
-    """`cuda`, `hip`, `xpu` or `cpu`. None when there is no torch to ask."""
+    """Returns `cuda`, `hip`, `xpu` or `cpu`, or None if torch is not installed."""
     origin = getattr(locate("torch.version"), "origin", None)
     if origin is None:
         return None

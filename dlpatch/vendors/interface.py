@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from dlpatch.kernels.op import Op
     from dlpatch.vendors.device import Device
 
+__all__ = ["Vendor"]
+
 
 class Vendor(ABC):
     """A kind of device. The entry-point group `dlpatch.vendors` names an instance."""
@@ -36,33 +38,34 @@ class Vendor(ABC):
 
     @abstractmethod
     def detect(self) -> bool:
-        """Whether this machine has the device, decided without torch.
+        """Says whether this machine has the device, without importing torch.
 
-        Raises a `DlpatchError` that says how to mend it if the device is there but cannot work.
+        Raises a `DlpatchError` that says how to fix it if the device is there but cannot work.
         """
 
     def check(self) -> None:  # noqa: B027 - optional
-        """Once chosen, before torch loads: raises a `DlpatchError` if a library is missing or too old."""
+        """Raises a `DlpatchError` if a library is missing or too old. It runs before torch loads."""
 
     def facts(self) -> Mapping[str, str]:
-        """Axes of the matrix that are not distributions (chip, runtime), for `requires` and `status`."""
+        """Returns facts that are not package versions, such as the chip, for `requires` and `status`."""
         return {}
 
     def caveats(self) -> Iterable[str]:
-        """What a user must know before trusting this vendor, for the start-up line and `status`."""
+        """Returns what a user must know before trusting this vendor, for the start-up line and `status`."""
         return ()
 
     def limits(self) -> Limits:
+        """Returns what the device and its kernels can take."""
         return Limits()
 
     @abstractmethod
     def device(self) -> Device:
-        """Loads torch and the vendor's libraries. Called once a process."""
+        """Loads torch and the vendor's libraries. It is called once in each process."""
 
     def kernels(self) -> Iterable[type[Op[Any]]]:
-        """Subclasses of the op contracts. Of several for one op, the first that supports a spec serves it."""
+        """Returns subclasses of the op contracts. For each spec, the first that supports it is used."""
         return ()
 
     def simulate(self, chip: str) -> Mapping[str, str]:
         """Prepares the simulator, and returns the variables that make a new process run on it."""
-        raise NotImplementedError(f"vendor {self.name} has no simulator")
+        raise NotImplementedError(f"The vendor {self.name} has no simulator.")

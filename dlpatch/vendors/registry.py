@@ -25,8 +25,10 @@ _loaded: dict[str, Vendor] = {}
 
 @dataclass(frozen=True)
 class Choice:
+    """The vendor that a process uses, and why."""
+
     name: str
-    #: Asked for, and so preferred even to a backend of the engine's own.
+    #: The user asked for it, so it is preferred even to a backend of the engine's own.
     named: bool
     why: str
 
@@ -35,12 +37,13 @@ class Choice:
         return None if self.name == NONE else load(self.name)
 
     def rival(self, engine: str) -> str | None:
-        """The other layer, if any, that is installed to drive this engine on this device."""
+        """Returns the other plugin, if one is installed, that drives this engine on this device."""
         rivals = self.vendor.rivals.get(engine, ()) if self.vendor else ()
         return next((rival for rival in rivals if locate(rival) is not None), None)
 
 
 def names() -> list[str]:
+    """Lists the built-in and the installed vendors."""
     return list(_sources())
 
 
@@ -49,14 +52,14 @@ def _sources() -> dict[str, str]:
     for name, source in sorted(plugins.entry_points("dlpatch.vendors").items()):
         if name.lower() in (*sources, NONE) or " " in name:
             raise VendorError(
-                f"{source} takes the vendor name {name.split()[0]}, which is in use; uninstall it"
+                f"{source} takes the vendor name {name.split()[0]}, which is in use. Uninstall its package."
             )
         sources[name.lower()] = source
     return sources
 
 
 def load(name: str) -> Vendor:
-    """The vendor of that name, the same object each time. Raises `VendorError`."""
+    """Returns the vendor of that name, the same object each time. Raises `VendorError`."""
     name = name.strip().lower()
     if name in _loaded:
         return _loaded[name]
@@ -66,22 +69,22 @@ def load(name: str) -> Vendor:
     if name not in sources:
         choices = [*sources, NONE]
         raise VendorError(
-            f"unknown vendor {name!r}{suggestion(name, choices)}; choose from {', '.join(choices)}"
+            f"There is no vendor {name!r}{suggestion(name, choices)}. Choose from {', '.join(choices)}."
         )
     module, _, attribute = sources[name].partition(":")
     try:
         vendor = getattr(importlib.import_module(module), attribute or "vendor")
     except Exception as error:
         raise VendorError(
-            f"cannot load the vendor {name} from {sources[name]}: {error!r}. Reinstall its package."
+            f"Cannot load the vendor {name} from {sources[name]}: {error!r}. Reinstall its package."
         ) from error
     if not isinstance(vendor, Vendor) or getattr(vendor, "name", None) != name:
-        raise VendorError(f"{sources[name]} is {vendor!r}; expected an instance of Vendor named {name!r}")
+        raise VendorError(f"{sources[name]} is {vendor!r}. Make it an instance of Vendor named {name!r}.")
     return _loaded.setdefault(name, vendor)
 
 
 def choose(name: str | None = None) -> Choice:
-    """The vendor given, else the one in DLPATCH_VENDOR, else the one detected. Raises `VendorError`."""
+    """Chooses the vendor given, else DLPATCH_VENDOR, else the one detected. Raises `VendorError`."""
     given = (name or "").strip().lower()
     wanted = given or env.VENDOR.value()
     if wanted is None:
@@ -98,7 +101,7 @@ def _detect() -> Choice:
     native = native_accelerator()
     if len(found) + (native is not None) > 1:
         raise VendorError(
-            f"this machine has several kinds of accelerator ({', '.join(filter(None, [*found, native]))}). "
+            f"This machine has several kinds of accelerator ({', '.join(filter(None, [*found, native]))}). "
             f"Set DLPATCH_VENDOR to one of {', '.join([*found, NONE])}."
         )
     if native is not None:
@@ -109,5 +112,5 @@ def _detect() -> Choice:
 
 
 def loaded() -> list[Vendor]:
-    """The vendors whose modules this process has imported."""
+    """Lists the vendors whose modules this process has imported."""
     return list(_loaded.values())

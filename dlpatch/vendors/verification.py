@@ -19,8 +19,12 @@ from dlpatch.kernels.contracts import CONTRACTS
 from dlpatch.kernels.dispatch import Dispatcher, Switches, op_names
 from dlpatch.vendors.interface import Vendor
 
+__all__ = ["Verification"]
+
 
 class Verification:
+    """Checks one vendor's kernels on its first device."""
+
     def __init__(self, vendor: Vendor) -> None:
         self._vendor = vendor
         self._device = vendor.device()
@@ -31,7 +35,7 @@ class Verification:
         self._checker = Checker(dispatcher, self._device.torch_device, self._device.synchronize)
 
     def run(self, ops: str, timed: bool) -> list[Result]:
-        """The ops named, or all of them and graph replay, in each of the vendor's dtypes."""
+        """Checks the ops named, or all of them and graph replay, in each of the vendor's dtypes."""
         names = op_names(ops, "--op")
         dtypes = [getattr(torch, name) for name in self._limits.dtypes]
         results = [
@@ -45,10 +49,11 @@ class Verification:
         return results
 
     def replay(self, path: Path) -> list[Result]:
+        """Checks one call that DLPATCH_COMPARE saved."""
         return [self._checker.check([saved.load(path, self._limits.cache_layout)])]
 
     def record(self, results: list[Result]) -> dict[str, Any]:
-        """JSON-ready. An error that is no number (a crash, a wrong shape, NaN) is null."""
+        """Returns the data of `--json`. An error that is not a number (a crash, a wrong shape) is null."""
         return {
             "vendor": self._vendor.name,
             "device": self._device.name(),

@@ -1,19 +1,19 @@
 """Installs the example vendor into a folder of its own, with no network and no installer."""
 
 import shutil
-import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
-SOURCE = Path(__file__).parents[2] / "examples" / "acme_vendor"
+from tests.support.processes import ROOT, python
+
+SOURCE = ROOT / "examples" / "acme_vendor"
 
 
 def install_example(folder: Path) -> Path:
     """Builds its wheel and unpacks it. Returns the folder to put on PYTHONPATH."""
     source = shutil.copytree(SOURCE, folder / "source")
     build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
-    subprocess.run([sys.executable, "-c", build], cwd=source, check=True)
+    python("-c", build, cwd=source)
     (wheel,) = (source / "dist").glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder / "site")

@@ -3,36 +3,30 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.support import processes
+
 STAND_INS = Path(__file__).with_name("stand_ins")
 ON_THE_REFERENCE = {"latent_cache_write", "latent_attention"}
 
 both_vendors = pytest.mark.parametrize("vendor", ["maca", "camb"])
 
 
-def python(*arguments, path=(), **variables):
-    environment = {name: value for name, value in os.environ.items() if "VISIBLE_DEVICES" not in name}
-    environment |= {
-        "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": os.pathsep.join(map(str, [*path, ROOT])),
-        **variables,
-    }
-    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+def python(*arguments, path=(), **options):
+    devices = {"CUDA_VISIBLE_DEVICES": None, "MLU_VISIBLE_DEVICES": None}
+    python_path = os.pathsep.join(map(str, [*path, processes.ROOT]))
+    return processes.python(*arguments, **devices | options, OMP_NUM_THREADS=1, PYTHONPATH=python_path)
 
 
-def verify(vendor, *options, stand_ins=None):
+def verify(vendor, *options, stand_ins=None, code=0):
     path = [stand_ins or STAND_INS / vendor]
-    return python("-m", "dlpatch", "verify", "--vendor", vendor, "--json", *options, path=path)
+    return python("-m", "dlpatch", "verify", "--vendor", vendor, "--json", *options, path=path, code=code)
 
 
 def served(done):
-    assert done.returncode == 0, done.stdout + done.stderr
     results = json.loads(done.stdout)["results"]
     return {result["op"]: result["kernel_cases"] for result in results if result["dtype"] == "bfloat16"}
 
@@ -41,6 +35,7 @@ def copy_of_stand_ins(vendor, folder):
     return shutil.copytree(STAND_INS / vendor, folder / vendor)
 
 
+@pytest.mark.slow
 @both_vendors
 def test_every_op_but_mla_has_a_kernel_that_verifies_and_graphs_replay(vendor):
     cases = served(verify(vendor))
@@ -48,6 +43,7 @@ def test_every_op_but_mla_has_a_kernel_that_verifies_and_graphs_replay(vendor):
     assert cases["decode_graph"]
 
 
+@pytest.mark.slow
 def test_an_older_torch_mlu_ops_multiplies_int8_through_its_smooth_ops(tmp_path):
     stand_ins = copy_of_stand_ins("camb", tmp_path)
     with open(stand_ins / "torch_mlu_ops" / "__init__.py", "a") as source:
@@ -61,12 +57,12 @@ def test_a_missing_or_old_library_is_named(vendor, library, tmp_path):
     stand_ins = copy_of_stand_ins(vendor, tmp_path)
     (record,) = stand_ins.glob(f"{library}-*.dist-info")
     shutil.rmtree(record)
-    missing = verify(vendor, stand_ins=stand_ins)
+    missing = verify(vendor, stand_ins=stand_ins, code=2)
     (record := stand_ins / f"{library}-0.2.0.dist-info").mkdir()
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {library}\nVersion: 0.2.0+torch2.6\n")
-    old = verify(vendor, stand_ins=stand_ins)
+    old = verify(vendor, stand_ins=stand_ins, code=2)
     for done, words in ((missing, "is not installed"), (old, "0.2.0+torch2.6 is too old")):
-        assert done.returncode and f"{library} {words}" in done.stderr and "Traceback" not in done.stderr
+        assert f"{library} {words}" in done.stderr and "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -97,9 +93,10 @@ PLANT = """
 import importlib, inspect, sys
 from dlpatch.cli.main import main
 vendor, module, right, wrong, op = sys.argv[1:]
-module = importlib.import_module(f"dlpatch.vendors.{vendor}.{module}")
+module = importlib.import_module(f"dlpatch.vendors.{vendor}.kernels.{module}")
 assert right in inspect.getsource(module)
 exec(inspect.getsource(module).replace(right, wrong), vars(module))
+importlib.reload(sys.modules[module.__package__])
 sys.exit(main(["verify", "--vendor", vendor, "--json", *([] if op == "decode_graph" else ["--op", op])]))
 """
 
@@ -107,7 +104,7 @@ sys.exit(main(["verify", "--vendor", vendor, "--json", *([] if op == "decode_gra
 @pytest.mark.long
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 def test_the_stand_ins_catch(fault):
-    done = python("-c", PLANT, *fault, path=[STAND_INS / fault[0]])
+    done = python("-c", PLANT, *fault, path=[STAND_INS / fault[0]], code=1)
     assert done.stdout, done.stderr
     assert {result["op"] for result in json.loads(done.stdout)["results"] if result["failures"]} == {
         fault[-1]

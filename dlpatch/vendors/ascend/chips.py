@@ -5,12 +5,16 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, replace
 
+from dlpatch.errors import VendorError
 from dlpatch.kernels.limits import Limits
-from dlpatch.vendors.ascend.errors import AscendSetupError
+
+__all__ = ["CHIPS", "Chip", "chip_of"]
 
 
 @dataclass(frozen=True)
 class Chip:
+    """One family of Ascend chips, with its limits and fused ops."""
+
     name: str
     #: Matches the name that CANN gives the SoC.
     soc_pattern: str
@@ -80,11 +84,12 @@ CHIPS = (A2, A3, ATLAS_310P)
 
 
 def chip_of(soc_name: str) -> Chip:
+    """Returns the chip that CANN names so. Raises `VendorError` for an unknown one."""
     for chip in CHIPS:
         if re.fullmatch(chip.soc_pattern, soc_name):
             return chip
     known = ", ".join(chip.name for chip in CHIPS)
-    raise AscendSetupError(
+    raise VendorError(
         f"This Ascend chip is {soc_name}, and dlpatch knows the limits of {known} only. "
         "Use DLPATCH_VENDOR=cpu, or add the chip to dlpatch/vendors/ascend/chips.py."
     )

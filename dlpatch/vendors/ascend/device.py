@@ -10,13 +10,15 @@ from weakref import WeakSet
 import torch_npu
 from torch import Tensor
 
+from dlpatch.errors import VendorError
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.graph import CannotCapture, Graph
-from dlpatch.vendors.ascend.errors import AscendSetupError
 from dlpatch.vendors.device import Device
 
+__all__ = ["NpuDevice"]
+
 #: Settings of torch_npu under which it cannot capture.
-_AGAINST_GRAPHS = {"ASCEND_LAUNCH_BLOCKING": "1", "TASK_QUEUE_ENABLE": "2"}
+_SETTINGS_WITHOUT_GRAPHS = {"ASCEND_LAUNCH_BLOCKING": "1", "TASK_QUEUE_ENABLE": "2"}
 
 
 class NpuDevice(Device):
@@ -27,21 +29,21 @@ class NpuDevice(Device):
 
     def bind(self, local_rank: int, local_ranks: int = 1) -> None:
         if local_rank >= self.count():
-            raise AscendSetupError(
+            raise VendorError(
                 f"Rank {local_rank} of this machine needs an NPU of its own, but {self.count()} are visible. "
                 "Use fewer ranks, or list more devices in ASCEND_RT_VISIBLE_DEVICES."
             )
         super().bind(local_rank, local_ranks)
 
     def new_graph(self) -> Graph:
-        for name, value in _AGAINST_GRAPHS.items():
+        for name, value in _SETTINGS_WITHOUT_GRAPHS.items():
             if os.environ.get(name) == value:
                 raise CannotCapture(f"torch_npu cannot capture with {name}={value}")
         return NpuGraph()
 
 
 class NpuGraph(Graph):
-    """Attention takes its lengths from the host, so torch_npu issues it again before each replay."""
+    """A torch_npu graph. Attention takes its lengths from the host, so each replay first updates them."""
 
     #: Graphs never run at once, so they share the memory of any that is still alive.
     _alive: ClassVar[WeakSet[NpuGraph]] = WeakSet()

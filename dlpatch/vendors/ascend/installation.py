@@ -13,9 +13,20 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from dlpatch.errors import VendorError
 from dlpatch.vendors.ascend.chips import Chip, chip_of
-from dlpatch.vendors.ascend.errors import AscendSetupError
 from dlpatch.vendors.ascend.simulator import settings
+
+__all__ = [
+    "OLDEST_TORCH_NPU",
+    "cann",
+    "chip",
+    "has_device",
+    "installed_version",
+    "require_cann",
+    "torch_npu_folder",
+    "torch_npu_version",
+]
 
 OLDEST_TORCH_NPU = Version("2.8.0")
 DEVICE_FILES = Path("/dev")
@@ -39,6 +50,8 @@ else:
 
 @dataclass(frozen=True)
 class Cann:
+    """What CANN reports about itself and the device."""
+
     #: Empty if CANN sees no device.
     soc: str = ""
     version: str = ""
@@ -60,22 +73,22 @@ def installed_version(distribution: str) -> Version | None:
 def torch_npu_folder() -> Path:
     spec = util.find_spec("torch_npu")
     if spec is None or spec.origin is None:
-        raise AscendSetupError("torch_npu is not installed. Run: dlpatch install ENGINE --vendor ascend")
+        raise VendorError("torch_npu is not installed. Run: dlpatch install ENGINE --vendor ascend")
     return Path(spec.origin).parent
 
 
 def torch_npu_version() -> Version:
-    """Raises `AscendSetupError` unless torch_npu is installed, supported, and made for this torch."""
+    """Returns torch_npu's version. Raises `VendorError` if it is missing, too old or for another torch."""
     torch, torch_npu = installed_version("torch"), installed_version("torch_npu")
     if torch is None or torch_npu is None:
-        absent = "torch_npu" if torch_npu is None else "torch"
-        raise AscendSetupError(f"{absent} is not installed. Run: dlpatch install ENGINE --vendor ascend")
+        missing = "torch_npu" if torch_npu is None else "torch"
+        raise VendorError(f"{missing} is not installed. Run: dlpatch install ENGINE --vendor ascend")
     if torch_npu.release < OLDEST_TORCH_NPU.release:
-        raise AscendSetupError(
+        raise VendorError(
             f"torch_npu {torch_npu} is too old. Install torch and torch_npu {OLDEST_TORCH_NPU} or later."
         )
     if torch.release[:3] != torch_npu.release[:3]:
-        raise AscendSetupError(
+        raise VendorError(
             f"torch_npu {torch_npu} is built for torch {torch_npu.base_version}, but torch {torch} is "
             f"installed. Run `pip install --no-deps 'torch_npu=={torch.base_version}.*'`, "
             f"or install the CPU build of torch {torch_npu.base_version}."
@@ -99,7 +112,7 @@ def cann() -> Cann:
 def require_cann() -> None:
     if cann().error:
         home = os.environ.get("ASCEND_HOME_PATH") or "/usr/local/Ascend/ascend-toolkit"
-        raise AscendSetupError(
+        raise VendorError(
             f"torch_npu is installed, but CANN does not load ({cann().error}). Install CANN and run "
             f"`source {home}/set_env.sh`. {_SIMULATE} To use the CPU, uninstall torch_npu: "
             "without CANN it breaks `import torch`."
@@ -110,7 +123,7 @@ def require_cann() -> None:
 def chip() -> Chip:
     require_cann()
     if not cann().soc:
-        raise AscendSetupError(
+        raise VendorError(
             "CANN finds no Ascend device. Check `npu-smi info`, and that a container is given "
             f"/dev/davinci* and the driver. {_SIMULATE}"
         )

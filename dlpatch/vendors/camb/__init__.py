@@ -49,13 +49,13 @@ class CambVendor(Vendor):
         from dlpatch.vendors.shared.cuda_like import GraphDevice
 
         device = GraphDevice(self.device_type, graph_class="MLUGraph")
-        device.require_one("See that cnmon works, and that MLU_VISIBLE_DEVICES names a device.")
+        device.require_one("Check that cnmon works, and that MLU_VISIBLE_DEVICES names a device.")
         return device
 
     def kernels(self) -> Iterable[type[Op[Any]]]:
-        from dlpatch.vendors.camb.kernels import attention, dense, moe, quantised
+        from dlpatch.vendors.camb.kernels import KERNELS
 
-        return [*dense.KERNELS, *attention.KERNELS, *moe.KERNELS, *quantised.KERNELS]
+        return KERNELS
 
 
 vendor = CambVendor()

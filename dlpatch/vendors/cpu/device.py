@@ -11,6 +11,8 @@ from dlpatch.vendors.cpu import host, openmp
 from dlpatch.vendors.cpu.graph import CpuGraph
 from dlpatch.vendors.device import Device
 
+__all__ = ["CpuDevice"]
+
 # The cache shares memory with everything else on the machine, so by default it takes little.
 _LARGEST_DEFAULT_CACHE = 2 << 30
 _SHARE_OF_FREE_MEMORY = 0.25
@@ -22,7 +24,7 @@ class CpuDevice(Device):
         self._local_ranks = 1
 
     def count(self) -> int:
-        """Ranks may share cores, so a small machine can still run a parallel layout."""
+        """Allows at least 8 ranks. They may share cores, so a small machine can run a parallel layout."""
         return max(host.cores(), 8)
 
     def bind(self, local_rank: int, local_ranks: int = 1) -> None:

@@ -7,6 +7,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+__all__ = ["cores", "memory", "physical_cores"]
+
 # Limit, usage, and the part of the usage that is page cache which the kernel can drop.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ("active_file", "inactive_file")),
@@ -22,7 +24,7 @@ def _words(path: Path) -> list[list[str]]:
 
 
 def _numbers(path: Path) -> list[int]:
-    """The leading numbers of a file. "max" and -1, which mean no limit, end them."""
+    """Returns the numbers on a file's first line, or none if it has "max" or -1, which mean no limit."""
     words = next(iter(_words(path)), [])
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []
 
@@ -32,7 +34,7 @@ def _table(path: Path) -> dict[str, int]:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """The folders of this process's cgroup and of its ancestors, in both versions of cgroups."""
+    """Yields the folders of this process's cgroup and of its ancestors, in both versions of cgroups."""
     memberships = [" ".join(words).split(":", 2) for words in _words(root / "proc/self/cgroup")]
     for mount in _words(root / "proc/self/mountinfo"):
         kind, options = mount[-3], mount[-1].split(",")
@@ -46,7 +48,7 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def memory(root: Path = Path("/")) -> tuple[int, int]:
-    """Available and total bytes, under the tightest cgroup limit."""
+    """Returns the available and total bytes, under the tightest cgroup limit."""
     system = _table(root / "proc/meminfo")
     if "MemAvailable" in system:
         available, total = system["MemAvailable"] * 1024, system["MemTotal"] * 1024
@@ -63,7 +65,7 @@ def memory(root: Path = Path("/")) -> tuple[int, int]:
 
 
 def cores(root: Path = Path("/")) -> int:
-    """How many threads can run at once, under the affinity mask and the tightest cgroup quota."""
+    """Returns how many threads can run at once, under the affinity mask and the tightest cgroup quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for folder in _cgroups(root, "cpu"):
         share = _numbers(folder / "cpu.max") or [
@@ -76,7 +78,7 @@ def cores(root: Path = Path("/")) -> int:
 
 
 def physical_cores(root: Path = Path("/")) -> int:
-    """`cores` without hyperthreads, which share the vector units and the memory path that kernels fill."""
+    """Returns `cores` without hyperthreads, which share the vector units and the path to memory."""
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
     folder = root / "sys/devices/system/cpu"
     siblings = {str(_words(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu) for cpu in allowed}

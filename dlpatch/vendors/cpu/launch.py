@@ -12,8 +12,21 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from dlpatch.errors import DlpatchError, VendorError
+from dlpatch.errors import KernelError, VendorError
 from dlpatch.vendors.cpu import library, openmp
+
+__all__ = [
+    "DTYPES",
+    "FLOATS",
+    "MAX_RANK",
+    "Kernel",
+    "Operands",
+    "checked",
+    "header",
+    "recorder",
+    "replay",
+    "run",
+]
 
 Operands = Sequence[Tensor | None]
 
@@ -36,10 +49,6 @@ class Kernel(IntEnum):
     ARITHMETIC = 14
 
 
-class KernelError(DlpatchError, ValueError):
-    """A native kernel refused its arguments."""
-
-
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 DTYPES = {
     dtype: code for code, dtype in enumerate((*FLOATS, torch.int8, torch.uint8, torch.int32, torch.int64), 1)
@@ -55,12 +64,12 @@ _ABSENT = bytes(_TENSORS[0].size)
 _HEADER = struct.Struct(f"=q{_INTEGERS}q{_REALS}d")
 LAUNCH_BYTES = _HEADER.size + _MAX_OPERANDS * len(_ABSENT)
 
-#: Told of every launch while this thread captures a graph.
+#: Is called with every launch while this thread captures a graph.
 recorder: ContextVar[Callable[[bytes, Operands], None] | None] = ContextVar("recorder", default=None)
 
 
 def header(kernel: Kernel, integers: Sequence[int] = (), reals: Sequence[float] = ()) -> bytes:
-    """The part of a launch that is known when its layer is built."""
+    """Returns the part of a launch that is known when its layer is built."""
     padded = *integers, *[0] * (_INTEGERS - len(integers)), *reals, *[0] * (_REALS - len(reals))
     return _HEADER.pack(kernel, *padded)
 
@@ -86,7 +95,8 @@ def _describe(tensor: Tensor | None) -> bytes:
     rank = len(shape)
     if not tensor.is_cpu or rank > MAX_RANK:
         raise KernelError(
-            f"cpu kernels take host tensors of up to {MAX_RANK} axes, not {list(shape)} on {tensor.device}"
+            f"The cpu kernels take host tensors of up to {MAX_RANK} axes, "
+            f"but this one is {list(shape)} on {tensor.device}."
         )
     return _TENSORS[rank].pack(
         tensor.data_ptr(), DTYPES.get(tensor.dtype, -1), rank, *shape, *tensor.stride()
@@ -98,7 +108,7 @@ def _pack(settings: bytes, operands: Operands) -> bytes:
 
 
 def checked(settings: bytes, *operands: Tensor | None) -> bytes:
-    """A launch for `replay`, without running it."""
+    """Checks a launch and returns it for `replay`, without running it."""
     launch = _pack(settings, operands)
     error = _native()[0].dlpatch_check(launch)
     if error:

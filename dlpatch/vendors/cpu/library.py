@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import platform
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from dlpatch import env
 from dlpatch.errors import ConfigurationError
+
+__all__ = ["ISAS", "PATH", "Library", "Unavailable", "load", "runnable_isas"]
 
 PATH = Path(__file__).with_name("_kernels.so")
 #: From slowest to fastest, numbered as in native/api.c.
@@ -20,17 +22,21 @@ INTERFACE = 1
 
 @dataclass(frozen=True)
 class Library:
+    """The loaded library, and the instruction set that its kernels use."""
+
     functions: ctypes.CDLL
     isa: str
 
 
 @dataclass(frozen=True)
 class Unavailable:
+    """The reason why there are no native kernels."""
+
     reason: str
 
 
 def runnable_isas(functions: ctypes.CDLL) -> list[str]:
-    """Those that were compiled and that this processor has."""
+    """Returns the instruction sets that were compiled and that this processor has."""
     return [isa for number, isa in enumerate(ISAS) if functions.dlpatch_can_run(number)]
 
 
@@ -49,16 +55,18 @@ def _open(path: Path) -> ctypes.CDLL | Unavailable:
 
 @cache
 def load() -> Library | Unavailable:
-    """The library on the fastest instruction set, or on the one that DLPATCH_CPU_ISA names."""
-    wanted = os.environ.get("DLPATCH_CPU_ISA", "").strip().lower()
+    """Loads the library for the fastest instruction set, or for the one that DLPATCH_CPU_ISA names."""
+    wanted = env.CPU_ISA.value()
     if wanted == "none":
         return Unavailable("DLPATCH_CPU_ISA is none")
     functions = _open(PATH)
     runnable = [] if isinstance(functions, Unavailable) else runnable_isas(functions)
     if wanted and wanted not in runnable:
         cause = functions.reason if isinstance(functions, Unavailable) else "this machine cannot run it"
+        if wanted not in ISAS:
+            cause = "there is no such instruction set"
         raise ConfigurationError(
-            f"DLPATCH_CPU_ISA={wanted}: {cause if wanted in ISAS else 'no such instruction set'}. "
+            f"DLPATCH_CPU_ISA is {wanted}, but {cause}. "
             f"Unset it, or choose from: {', '.join([*runnable, 'none'])}."
         )
     if isinstance(functions, Unavailable):

@@ -14,6 +14,8 @@ from torch import Tensor
 
 from dlpatch.vendors.cpu.launch import DTYPES, FLOATS, MAX_RANK, Kernel, header
 
+__all__ = ["MOVES"]
+
 #: Settings and operands, as `launch.run` takes them.
 Launches = list[tuple[bytes, Sequence[Tensor]]]
 

@@ -8,11 +8,13 @@ import sys
 from functools import cache
 from typing import Any
 
+__all__ = ["find", "stop_threads", "survive_fork"]
+
 _PAUSE_SOFTLY = 1
 
 
 def find(name: str) -> Any | None:
-    """The function that torch's own code would call, or None if torch is not loaded or has no OpenMP."""
+    """Returns the OpenMP function that torch would call, or None if torch is not loaded or has no OpenMP."""
     extension = getattr(sys.modules.get("torch._C"), "__file__", None)
     if extension is None:
         return None
@@ -21,7 +23,7 @@ def find(name: str) -> Any | None:
 
 
 def stop_threads() -> None:
-    """Ends the calling thread's helpers. Its next parallel op starts new ones."""
+    """Ends the calling thread's OpenMP workers. Its next parallel op starts new ones."""
     pause = find("omp_pause_resource_all")
     if pause is not None:
         pause(_PAUSE_SOFTLY)
@@ -29,5 +31,5 @@ def stop_threads() -> None:
 
 @cache
 def survive_fork() -> None:
-    """Engines fork their workers, where GNU OpenMP would wait for ever on threads that the parent had."""
+    """Stops the OpenMP workers before each fork. In the child, GNU OpenMP would wait for them for ever."""
     os.register_at_fork(before=stop_threads)

@@ -9,6 +9,8 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+__all__ = ["Pool"]
+
 
 class Pool:
     """Lends tensors at fixed addresses, and lends a buffer again once the captured code has dropped it.
@@ -24,7 +26,7 @@ class Pool:
         return storage.data_ptr() in self._buffers
 
     def lend(self, like: Tensor) -> Tensor:
-        """An uninitialised tensor with the shape, strides and dtype of `like`."""
+        """Returns an uninitialised tensor with the shape, strides and dtype of `like`."""
         if like.numel() == 0:
             return like
         span = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
@@ -41,7 +43,7 @@ class Pool:
         return torch.frombuffer(loan, dtype=like.dtype).as_strided(like.shape, like.stride())
 
     def alias(self, tensor: Tensor) -> Tensor:
-        """The same memory, kept alive, without keeping it on loan or following later changes of shape."""
+        """Returns a view that keeps the memory alive, but not on loan, and ignores later changes of shape."""
         buffer = self._buffers.get(tensor.untyped_storage().data_ptr())
         if buffer is None:
             return tensor.detach()

@@ -31,7 +31,7 @@ class MacaVendor(Vendor):
     rivals: ClassVar[Mapping[str, tuple[str, ...]]] = {"lmdeploy": ("dlinfer",), "vllm": ("vllm_metax",)}
 
     def detect(self) -> bool:
-        """By the driver's node, since to torch the device looks like NVIDIA's."""
+        """Looks for the driver's node, since to torch the device looks like NVIDIA's."""
         return os.path.exists(DRIVER_NODE) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
 
     def check(self) -> None:
@@ -50,14 +50,14 @@ class MacaVendor(Vendor):
 
         device = GraphDevice(self.device_type, graph_class="CUDAGraph")
         device.require_one(
-            "Install MetaX's build of torch (its version has +metax), and see that mx-smi works."
+            "Install MetaX's build of torch (its version has +metax), and check that mx-smi works."
         )
         return device
 
     def kernels(self) -> Iterable[type[Op[Any]]]:
-        from dlpatch.vendors.maca.kernels import attention, dense, moe, quantised
+        from dlpatch.vendors.maca.kernels import KERNELS
 
-        return [*dense.KERNELS, *attention.KERNELS, *moe.KERNELS, *quantised.KERNELS]
+        return KERNELS
 
 
 vendor = MacaVendor()

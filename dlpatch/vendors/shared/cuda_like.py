@@ -1,4 +1,4 @@
-"""For devices that follow CUDA's conventions: graphs of a stream, and attention over cumulative lengths."""
+"""Stream graphs and cumulative lengths, for devices that follow CUDA's conventions."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.graph import CannotCapture, Graph
 from dlpatch.vendors.device import Device
 
+__all__ = ["GraphDevice", "as_rows", "kv_starts", "starts_on_device"]
+
 
 class GraphDevice(Device):
     """A device whose torch module has `graph`, `graph_pool_handle` and the class named `graph_class`."""
@@ -24,6 +26,7 @@ class GraphDevice(Device):
         self._pool: object = None
 
     def require_one(self, remedy: str) -> None:
+        """Raises `VendorError`, ending with `remedy`, if torch sees no device."""
         if not self.count():
             raise VendorError(f"torch {torch.__version__} sees no {self.type} device. {remedy}")
 
@@ -34,7 +37,7 @@ class GraphDevice(Device):
 
 
 class _StreamGraph(Graph):
-    """The kernels must read lengths from `Batch.device_kv_lens`: a host number is frozen at capture."""
+    """A stream's graph. It freezes host numbers, so kernels must read `Batch.device_kv_lens`."""
 
     def __init__(self, api: Any, graph: Any, pool: object) -> None:
         self._api = api
@@ -54,13 +57,13 @@ class _StreamGraph(Graph):
 
 
 def starts_on_device(lengths: Sequence[int], device: torch.device) -> Tensor:
-    """Cumulative int32 lengths with a leading zero."""
+    """Returns cumulative int32 lengths with a leading zero."""
     starts = torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32, device="cpu")
     return starts.to(device, non_blocking=True)
 
 
 def kv_starts(batch: Batch) -> Tensor:
-    """`starts_on_device` of the cached lengths, made once a step."""
+    """Returns `starts_on_device` of `kv_lens`, made once in each step."""
     if kv_starts not in batch.memo:
         batch.memo[kv_starts] = starts_on_device(batch.kv_lens, batch.slots.device)
     starts: Tensor = batch.memo[kv_starts]
@@ -68,5 +71,5 @@ def kv_starts(batch: Batch) -> Tensor:
 
 
 def as_rows(x: Tensor) -> Tensor:
-    """[..., width] as a contiguous matrix."""
+    """Returns [..., width] as a contiguous matrix."""
     return x.reshape(-1, x.shape[-1]).contiguous()

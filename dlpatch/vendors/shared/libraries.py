@@ -9,19 +9,21 @@ from packaging.version import InvalidVersion, Version
 from dlpatch.base.versions import installed_version
 from dlpatch.errors import VendorError
 
+__all__ = ["require_libraries"]
+
 
 def require_libraries(vendor: str, oldest: Mapping[str, str], source: str) -> None:
     """Raises `VendorError` naming each distribution that is missing or older than its entry in `oldest`."""
-    faults = []
+    problems = []
     for name, least in oldest.items():
         version = installed_version(name)
         if version is None:
-            faults.append(f"{name} is not installed (needed: {least} or later)")
+            problems.append(f"{name} is not installed (needed: {least} or later)")
         elif _is_older(version, least):
-            faults.append(f"{name} {version} is too old (needed: {least} or later)")
-    if faults:
+            problems.append(f"{name} {version} is too old (needed: {least} or later)")
+    if problems:
         raise VendorError(
-            f"the vendor {vendor} cannot work here: {'; '.join(faults)}. Install from {source}, "
+            f"The vendor {vendor} cannot work here: {'; '.join(problems)}. Install from {source}, "
             "or choose another vendor with DLPATCH_VENDOR."
         )
 

@@ -1,4 +1,4 @@
-"""Only what differs from a torch module that mirrors `torch.cuda` needs saying."""
+"""The device. It overrides only what differs from a torch module that mirrors `torch.cuda`."""
 
 from dlpatch.vendors.device import Device
 

@@ -46,7 +46,7 @@ REFUSED = {
     block_table_on_host: "block_table on cpu",
 }
 #: A device would take these, so only the comparison with the reference can catch them.
-WRONG = [paged_lengths_cumulative, forget_scale, align_mask_top_left]
+WRONG = dict.fromkeys([paged_lengths_cumulative, forget_scale, align_mask_top_left], "): error ")
 
 
 def seeded(fault, op):

@@ -58,6 +58,7 @@ def machine(tmp_path, monkeypatch):
     ("soc", "chip"),
     [("Ascend910B2C", "A2"), ("Ascend910B4-1", "A2"), ("Ascend910_9382", "A3"), ("Ascend310P3", "310P")],
 )
+@pytest.mark.build
 def test_a_device_is_detected_with_its_chip_and_versions(machine, soc, chip):
     machine(soc=soc, torch_npu="2.13.0.post1")
     assert vendor.detect()
@@ -73,6 +74,7 @@ def test_a_device_is_detected_with_its_chip_and_versions(machine, soc, chip):
 
 
 @pytest.mark.parametrize("setup", [{"torch_npu": None, "has_cann": False}, {"soc": None}])
+@pytest.mark.build
 def test_a_machine_without_a_device_is_not_ascend(machine, setup):
     machine(device=False, **setup)
     assert not vendor.detect()
@@ -90,7 +92,8 @@ def test_a_machine_without_a_device_is_not_ascend(machine, setup):
         ({"soc": "Ascend910B"}, "Ascend910B, and dlpatch knows the limits of A2, A3, 310P"),
     ],
 )
-def test_a_broken_installation_says_how_to_mend_it(machine, setup, remedy):
+@pytest.mark.build
+def test_a_broken_installation_says_how_to_fix_it(machine, setup, remedy):
     machine(**setup)
     with pytest.raises(VendorError, match=remedy):
         vendor.detect()
@@ -106,6 +109,7 @@ def test_a_broken_installation_says_how_to_mend_it(machine, setup, remedy):
         ("Ascend310P3", "2.13.0", True, False),
     ],
 )
+@pytest.mark.build
 def test_limits_follow_the_chip_and_the_release(machine, soc, version, runs_alone, graphs):
     machine(soc=soc, torch=Version(version).base_version, torch_npu=version)
     limits = vendor.limits()

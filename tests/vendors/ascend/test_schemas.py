@@ -1,4 +1,4 @@
-"""Holds every call of torch_npu against the oldest and the newest supported wheel, statically."""
+"""Checks every call of torch_npu against the oldest and the newest supported wheel, statically."""
 
 import ast
 import inspect
@@ -69,14 +69,16 @@ def test_the_calls_are_the_ops_that_the_chips_list():
     assert {call.func.attr for call in CALLS} == {op for chip in chips.CHIPS for op in chip.ops}
 
 
+@pytest.mark.network
 @pytest.mark.parametrize("call", CALLS, ids=lambda call: call.func.attr)
-def test_a_call_fits_both_releases_and_leans_on_no_default_that_changed(call):
+def test_a_call_fits_both_releases_and_relies_on_no_default_that_changed(call):
     assert not any(isinstance(argument, ast.Starred) for argument in call.args)
     old, new = (bound(call, signature(release, call.func.attr)) for release in RELEASES)
     assert old == new
     assert not left_to_changing_defaults(call)
 
 
+@pytest.mark.network
 def test_the_check_sees_a_changed_default_and_a_new_keyword():
     def call(text):
         return ast.parse(text).body[0].value
@@ -86,6 +88,7 @@ def test_the_check_sees_a_changed_default_and_a_new_keyword():
         left_to_changing_defaults(call("torch_npu.npu_scatter_pa_kv_cache(k, v, a, b, s, cache_mode='Norm')"))
 
 
+@pytest.mark.network
 @pytest.mark.parametrize("release", RELEASES, ids=str)
 @pytest.mark.parametrize(
     ("caller", "owner", "method"),

@@ -1,14 +1,16 @@
 """The simulator as a user starts it."""
 
 import json
-import os
-import subprocess
+import signal
 import sys
 from pathlib import Path
 
 import pytest
 
 from dlpatch.vendors.ascend.simulator.counts import read_counts
+from tests.support import processes
+
+pytestmark = [pytest.mark.torch_npu, pytest.mark.slow]
 
 HERE = Path(__file__).parent
 CHIPS = ["A2", pytest.param("A3", marks=pytest.mark.long), "310P"]
@@ -22,54 +24,43 @@ os.kill(os.getpid(), 9)
 """
 
 
-def dlpatch(*arguments, **variables):
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", **variables}
-    environment.pop("TORCH_DEVICE_BACKEND_AUTOLOAD", None)
-    command = [sys.executable, "-m", "dlpatch", *arguments]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900, check=False)
+def dlpatch(*arguments, **options):
+    variables = {"OMP_NUM_THREADS": 1, "TORCH_DEVICE_BACKEND_AUTOLOAD": None}
+    return processes.dlpatch(*arguments, cwd=processes.ROOT, timeout=900, **variables, **options)
 
 
-def python(*arguments, chip="A2", **variables):
-    return dlpatch(
-        "run",
-        "--vendor",
-        "ascend",
-        "--simulate",
-        "--chip",
-        chip,
-        "--",
-        sys.executable,
-        *arguments,
-        **variables,
-    )
+def python(*arguments, chip="A2", **options):
+    simulated = "--vendor", "ascend", "--simulate", "--chip", chip
+    return dlpatch("run", *simulated, "--", sys.executable, *arguments, **options)
 
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_on_the_simulated_chip(chip):
-    result = python("-m", "pytest", "-q", "-p", "no:cacheprovider", str(HERE / "simulated"), chip=chip)
-    assert result.returncode == 0, result.stdout + result.stderr
+    python("-m", "pytest", "-q", "-p", "no:cacheprovider", str(HERE / "simulated"), chip=chip)
 
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_verify_passes_and_says_that_it_was_simulated(chip):
     result = dlpatch("verify", "--vendor", "ascend", "--simulate", "--chip", chip, "--json")
-    assert result.returncode == 0, result.stdout + result.stderr
     record = json.loads(result.stdout)
     assert (record["facts"]["chip"], record["facts"]["runtime"]) == (chip, "simulated")
     assert "never run on a real device" in " ".join(record["caveats"])
     assert record["versions"]["torch_npu"]
 
 
+@pytest.mark.build
 def test_first_use_builds_it_and_ops_are_logged_once_and_counted_past_a_kill(tmp_path):
     result = python(
         "-c",
         NORM,
         chip="A3",
+        code=None,
         XDG_CACHE_HOME=str(tmp_path / "cache"),
         DLPATCH_LOG="debug",
         DLPATCH_SIMULATOR_OPTIONS=f"devices=4,memory=0.5,counts={tmp_path / 'counts'}",
         ASCEND_RT_VISIBLE_DEVICES="3,1,0",
     )
+    assert result.returncode in (-signal.SIGKILL, 128 + signal.SIGKILL), result.stderr
     assert result.stdout.split() == ["Ascend910_9382", "3", str(2**29)], result.stderr
     assert result.stderr.count("first use of npu_rms_norm") == 1
     assert read_counts(tmp_path / "counts") == {"npu_rms_norm": 3}
@@ -77,15 +68,13 @@ def test_first_use_builds_it_and_ops_are_logged_once_and_counted_past_a_kill(tmp
 
 
 def test_a_missing_compiler_is_named(tmp_path):
-    result = python("-c", "pass", XDG_CACHE_HOME=str(tmp_path), CC="no-such-cc")
-    assert result.returncode != 0
+    result = python("-c", "pass", XDG_CACHE_HOME=str(tmp_path), CC="no-such-cc", code=2)
     assert "needs `no-such-cc`" in result.stderr
     assert "Traceback" not in result.stderr
 
 
-def test_it_is_never_chosen_unasked():
-    result = dlpatch("verify", "--vendor", "ascend")
-    assert result.returncode != 0
+def test_it_is_never_chosen_by_itself():
+    result = dlpatch("verify", "--vendor", "ascend", code=2)
     assert "CANN does not load" in result.stderr
     assert "--simulate" in result.stderr
 
@@ -93,5 +82,4 @@ def test_it_is_never_chosen_unasked():
 @pytest.mark.parametrize("chip", ["A2", "310P"])
 def test_two_devices_run_collectives(chip, tmp_path):
     result = python("-m", "tests.vendors.ascend.two_ranks", str(tmp_path / "store"), chip=chip)
-    assert result.returncode == 0, result.stdout + result.stderr
     assert sorted(result.stdout.split()) == ["npu:0", "npu:1"]

@@ -84,10 +84,10 @@ def experts(make, pick):
         yield ops.Experts, spec, arguments
 
 
-FAMILIES = (linear, attention, experts)
+GROUPS = (linear, attention, experts)
 
 
-def calls(family, dtype, seed=0):
+def calls(group_of_ops, dtype, seed=0):
     torch.manual_seed(seed)
-    for contract, spec, arguments in family(Inputs(dtype, Limits()), random.Random(seed).choice):
+    for contract, spec, arguments in group_of_ops(Inputs(dtype, Limits()), random.Random(seed).choice):
         yield Call(contract, spec, arguments, f"{len(next(iter(arguments.values())))} tokens")

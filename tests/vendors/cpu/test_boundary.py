@@ -5,16 +5,17 @@ import random
 import pytest
 import torch
 
+from dlpatch.errors import KernelError
 from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.conformance.call import cases
 from dlpatch.kernels.limits import Limits
-from dlpatch.vendors.cpu import kernels, launch
-from dlpatch.vendors.cpu.launch import KernelError
+from dlpatch.vendors.cpu import launch
+from dlpatch.vendors.cpu.kernels import KERNELS, attention, dense
 
 F32 = torch.float32
-linear = kernels.Linear(ops.LinearSpec(dtype=F32, in_features=8, out_features=4), Limits())
-write = kernels.CacheWrite(ops.CacheSpec(dtype=F32, kv_heads=2, head_dim=32), Limits())
-attend = kernels.PagedAttention(
+linear = dense.Linear(ops.LinearSpec(dtype=F32, in_features=8, out_features=4), Limits())
+write = attention.CacheWrite(ops.CacheSpec(dtype=F32, kv_heads=2, head_dim=32), Limits())
+attend = attention.PagedAttention(
     ops.AttentionSpec(dtype=F32, heads=4, kv_heads=2, head_dim=32, scale=1), Limits()
 )
 X, WEIGHT = torch.ones(3, 8), torch.ones(4, 8)
@@ -86,8 +87,8 @@ def test_an_unknown_op():
         launch.run(launch.header(99))
 
 
-def spoil(tensor, pick):
-    """A tensor that differs in one way. It owns no more memory than it shows, for AddressSanitizer."""
+def corrupt(tensor, pick):
+    """Returns a tensor that differs in one way. For AddressSanitizer, it owns no spare memory."""
     axis = pick(range(tensor.dim()))
     return pick(
         (
@@ -103,22 +104,22 @@ def spoil(tensor, pick):
     )()
 
 
-@pytest.mark.parametrize("kernel", kernels.KERNELS, ids=lambda kernel: kernel.name)
-def test_spoilt_operands_are_refused_or_harmless(kernel, monkeypatch):
-    pick, refusals = random.Random(0).choice, []
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
+def test_corrupted_operands_are_refused_or_harmless(kernel, monkeypatch):
+    pick, refusals, run = random.Random(0).choice, [], launch.run
 
-    def run_spoilt(settings, *operands):
-        launch.run(settings, *operands)
+    def run_corrupted(settings, *operands):
+        run(settings, *operands)
         for _ in range(12):
-            spoilt = [None if each is None else each.clone() for each in operands]
+            corrupted = [None if each is None else each.clone() for each in operands]
             index = pick([index for index, each in enumerate(operands) if each is not None])
-            spoilt[index] = spoil(operands[index], pick)
+            corrupted[index] = corrupt(operands[index], pick)
             try:
-                launch.run(settings, *spoilt)
+                run(settings, *corrupted)
             except KernelError as error:
                 refusals.append(str(error))
 
-    monkeypatch.setattr(kernels, "run", run_spoilt)
+    monkeypatch.setattr(launch, "run", run_corrupted)
     for call in list(cases(ops.CONTRACTS[kernel.name], F32, Limits()))[:7]:
         call.run(kernel(call.spec, Limits()))
     assert len(set(refusals)) > 5

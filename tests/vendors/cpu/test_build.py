@@ -1,30 +1,22 @@
 """Building and loading the native library, and doing without it."""
 
 import ctypes.util
-import os
 import shutil
-import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
 import pytest
 
-from dlpatch import DlpatchError
+from dlpatch.errors import ConfigurationError
 from dlpatch.vendors.cpu import compiler, library, vendor
+from tests.support import processes
 
 HERE = Path(__file__).parent
-ROOT = HERE.parents[2]
+ROOT = processes.ROOT
 
 
 def python(*arguments, cwd=ROOT, **variables):
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("DLPATCH_")}
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(
-        command, cwd=cwd, env=inherited | variables, capture_output=True, text=True, timeout=3000
-    )
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
-    return done.stdout
+    return processes.python(*arguments, cwd=cwd, timeout=3000, **variables).stdout
 
 
 def test_the_library_is_that_of_the_sources():
@@ -74,6 +66,7 @@ def test_kernels_run_on_torchs_threads_and_survive_a_fork():
     assert python("-c", script) == "True 3\n"
 
 
+@pytest.mark.build
 def test_without_a_compiler_the_install_succeeds_and_status_says_so(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for name in ("dlpatch", "_dlpatch_entry"):
@@ -118,14 +111,17 @@ def test_the_fastest_instruction_set_is_the_default(isas, choose_isa):
 
 def test_an_unknown_instruction_set_lists_the_choices(choose_isa):
     choose_isa("sse")
-    with pytest.raises(DlpatchError, match=r"DLPATCH_CPU_ISA=sse: no such .* choose from: portable"):
+    with pytest.raises(
+        ConfigurationError, match=r"DLPATCH_CPU_ISA is sse, but there is no such .* choose from: portable"
+    ):
         vendor.check()
 
 
 @pytest.mark.long
+@pytest.mark.build
 def test_every_path_is_clean_under_address_sanitizer(tmp_path):
     runtimes = [
-        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
+        processes.run("gcc", f"-print-file-name={name}").stdout.strip()
         for name in ("libasan.so", "libstdc++.so")  # the second, so that torch's exceptions are intercepted
     ]
     assert ctypes.util.find_library("asan"), "this test needs gcc's libasan"

@@ -7,17 +7,19 @@ import torch
 from torch import distributed
 from torch.nn import functional
 
+from dlpatch.errors import KernelError
 from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.conformance.checker import Checker
 from dlpatch.kernels.conformance.graphs import check_graphs
 from dlpatch.kernels.dispatch import Dispatcher
 from dlpatch.kernels.graph import CannotCapture
 from dlpatch.kernels.limits import Limits
-from dlpatch.vendors.cpu import kernels, launch
+from dlpatch.vendors.cpu import launch
 from dlpatch.vendors.cpu.graph import CpuGraph
+from dlpatch.vendors.cpu.kernels import KERNELS, dense, moe
 from tests.kernels import counting
 
-linear = kernels.Linear(ops.LinearSpec(dtype=torch.float32, in_features=20, out_features=20), Limits())
+linear = dense.Linear(ops.LinearSpec(dtype=torch.float32, in_features=20, out_features=20), Limits())
 TABLE = torch.randn(20, 20, generator=torch.Generator().manual_seed(0)) / 4
 
 
@@ -53,8 +55,8 @@ def reshape_in_place(x, ids):
 def experts(x, ids):
     routing = ops.RoutingSpec(dtype=x.dtype, experts=4, top_k=2)
     spec = ops.ExpertsSpec(dtype=x.dtype, experts=4, hidden_size=20, intermediate_size=2)
-    chosen = kernels.MoeRouting(routing, Limits())(x[:, :4])
-    return kernels.Experts(spec, Limits())(x, *chosen, TABLE[:16].view(4, 4, 20), TABLE[:8].view(4, 20, 2))
+    chosen = moe.MoeRouting(routing, Limits())(x[:, :4])
+    return moe.Experts(spec, Limits())(x, *chosen, TABLE[:16].view(4, 4, 20), TABLE[:8].view(4, 20, 2))
 
 
 NATIVE_STEPS = {
@@ -126,7 +128,7 @@ def test_a_bad_index_in_a_replay_raises():
     ids, graph = torch.tensor([1]), CpuGraph()
     output = graph.capture(lambda: functional.embedding(ids, TABLE), None)
     ids.fill_(20)
-    with pytest.raises(launch.KernelError, match="index 20"):
+    with pytest.raises(KernelError, match="index 20"):
         graph.replay(None)
     ids.fill_(19)
     graph.replay(None)
@@ -189,7 +191,7 @@ def test_a_collective_is_refused_and_its_step_is_finished(monkeypatch):
 
 
 def test_attention_follows_lengths_and_blocks(isas, choose_isa):
-    checker = Checker(Dispatcher("cpu", kernels.KERNELS, Limits()), torch.device("cpu"), lambda: None)
+    checker = Checker(Dispatcher("cpu", KERNELS, Limits()), torch.device("cpu"), lambda: None)
     torch.set_num_threads(3)
     for isa in isas:
         choose_isa(isa)

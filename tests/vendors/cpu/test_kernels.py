@@ -46,10 +46,10 @@ def test_the_cases_of_verify(name, dtype, assert_match):
 
 
 @DTYPES
-@pytest.mark.parametrize("family", ragged.FAMILIES)
+@pytest.mark.parametrize("group_of_ops", ragged.GROUPS)
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 6))])
-def test_ragged_shapes(family, dtype, seed, assert_match):
-    assert_match(ragged.calls(family, dtype, seed))
+def test_ragged_shapes(group_of_ops, dtype, seed, assert_match):
+    assert_match(ragged.calls(group_of_ops, dtype, seed))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -22,34 +22,34 @@ def quantise_rows(x):
 
 
 def gather_pages(cache, blocks, length):
-    """The first `length` tokens of a cache that is [blocks, tokens, heads, dim]."""
+    """Returns the first `length` tokens of a cache that is [blocks, tokens, heads, dim]."""
     needed = -(-length // cache.shape[1])
     assert 0 < needed <= len(blocks), f"{length} tokens do not fit {len(blocks)} blocks"
     return cache[within(blocks[:needed], len(cache))].flatten(0, 1)[:length]
 
 
 def attend(query, keys, values, scale, causal, left=-1, cap=0.0):
-    """One sequence, [tokens, heads, dim]. The last query lines up with the last key."""
+    """Attends within one sequence, [tokens, heads, dim]. The last query lines up with the last key."""
     assert query.shape[1] % keys.shape[1] == 0 and (not causal or len(query) <= len(keys))
     share = query.shape[1] // keys.shape[1]
     keys, values = (x.float().repeat_interleave(share, 1).transpose(0, 1) for x in (keys, values))
     scores = query.float().transpose(0, 1) @ keys.mT * scale
     if cap:
         scores = (scores / cap).tanh() * cap
-    history = scores.shape[2] - scores.shape[1]
+    num_cached_tokens = scores.shape[2] - scores.shape[1]
     visible = torch.ones(scores.shape[1:], dtype=torch.bool)
-    visible = visible.tril(history) if causal else visible
-    visible = visible.triu(history - left) if left >= 0 else visible
+    visible = visible.tril(num_cached_tokens) if causal else visible
+    visible = visible.triu(num_cached_tokens - left) if left >= 0 else visible
     return (scores.where(visible, -torch.inf).softmax(-1) @ values).transpose(0, 1).to(query.dtype)
 
 
 def choose_experts(scores, top_k, normalise, groups=1, top_groups=1, bias=None):
-    """A group counts its best expert, or with a bias its two best."""
-    merit = scores.clone() if bias is None else scores + bias
+    """Returns weights and expert ids. A group counts its best expert, or with a bias its two best."""
+    choice_scores = scores.clone() if bias is None else scores + bias
     if groups > 1:
-        grouped = merit.view(len(merit), groups, -1)
+        grouped = choice_scores.view(len(choice_scores), groups, -1)
         ranking = grouped.sort(descending=True).values[..., : 1 if bias is None else 2].sum(-1)
         grouped[ranking.argsort(descending=True).argsort() >= top_groups] = -torch.inf
-    ids = merit.argsort(descending=True)[:, :top_k]
+    ids = choice_scores.argsort(descending=True)[:, :top_k]
     weights = scores.take_along_dim(ids, 1)
     return weights / weights.sum(1, keepdim=True) if normalise else weights, ids.int().contiguous()

@@ -7,7 +7,7 @@ FLOATS = (*HALF, torch.float32)
 
 
 def expect(tensor, shape, dtypes, layout="contiguous"):
-    """`shape` may hold None for any size. `layout` is "contiguous", or "rows" for a dense last axis."""
+    """Checks a tensor. None in `shape` is any size. The layout "rows" needs only a dense last axis."""
     assert isinstance(tensor, torch.Tensor), f"expected a tensor, got {tensor!r}"
     fits = tensor.dim() == len(shape) and all(
         wanted in (None, size) for wanted, size in zip(shape, tensor.shape, strict=True)
@@ -28,7 +28,7 @@ def within(indices, limit):
 
 
 def lengths_of(starts, longest, total=None):
-    """The lengths that cumulative `starts` stand for."""
+    """Returns the lengths that cumulative `starts` stand for."""
     expect(starts, [None], torch.int32)
     lengths = starts.diff().tolist()
     assert starts[0] == 0 and min(lengths) > 0, f"not cumulative from zero: {starts.tolist()}"

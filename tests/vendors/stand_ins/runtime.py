@@ -113,7 +113,7 @@ def _capturing(graph):
 
 
 def kernel(function):
-    """One launch, which a graph records whole. It refuses to run on nothing."""
+    """Makes `function` one launch, which a graph records whole. It refuses an empty tensor."""
 
     def run(*args, **kwargs):
         first = next(value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))

@@ -8,8 +8,11 @@ from dlpatch.kernels.op import Op
 from dlpatch.vendors.ascend.chips import Chip
 from dlpatch.vendors.ascend.kernels import attention, attention_310p, cache, layers, linear, moe
 
+__all__ = ["kernels_for"]
+
 
 def kernels_for(chip: Chip) -> list[type[Op[Any]]]:
+    """Lists the kernels, with the attention ops that this chip has."""
     fused = "npu_fused_infer_attention_score" in chip.ops
     return [
         layers.NpuRmsNorm,

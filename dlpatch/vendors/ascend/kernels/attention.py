@@ -20,7 +20,15 @@ from dlpatch.kernels.ops.attention import (
     VisionAttentionSpec,
 )
 from dlpatch.vendors.ascend.installation import chip
-from dlpatch.vendors.ascend.kernels.support import first_broken, unsupported
+from dlpatch.vendors.ascend.kernels.support import first_violation, unsupported
+
+__all__ = [
+    "FusedLatentAttention",
+    "FusedPagedAttention",
+    "FusedVisionAttention",
+    "beyond_limits",
+    "head_rules",
+]
 
 _OP = "npu_fused_infer_attention_score"
 _FULL, _CAUSAL = 0, 3
@@ -31,7 +39,7 @@ _MAX_GROUP = 64
 
 @cache
 def _causal_mask(device: torch.device) -> Tensor:
-    """True hides. The op tiles this one size over sequences of any length."""
+    """Returns the mask, which is true above the diagonal. The op tiles it over any length."""
     return torch.ones(_MASK_SIZE, _MASK_SIZE, dtype=torch.bool, device=device).triu_(1)
 
 
@@ -44,13 +52,13 @@ def head_rules(spec: AttentionSpec) -> list[tuple[bool, str]]:
 
 
 def beyond_limits(batch: Batch, paged: Tensor, window: int | None = None) -> str | None:
-    """Why this step cannot run on the chip's attention op. A graph must hold for any length."""
+    """Returns why the chip's attention op cannot run this step. For a graph, every length counts."""
     if "longest" not in batch.memo:
         batch.memo["longest"] = (
             batch.block_table.shape[1] * paged.shape[1] if batch.static else max(batch.kv_lens)
         )
     longest, limits = batch.memo["longest"], chip()
-    return first_broken(
+    return first_violation(
         (paged.shape[1] in limits.limits.block_sizes, f"a block size that {limits.name} does not take"),
         (len(batch) <= limits.max_sequences, f"a batch of more than {limits.max_sequences} sequences"),
         (longest <= limits.max_context, f"a context of more than {limits.max_context} tokens"),

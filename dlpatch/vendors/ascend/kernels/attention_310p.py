@@ -14,10 +14,12 @@ from dlpatch.vendors.ascend.installation import chip
 from dlpatch.vendors.ascend.kernels.attention import beyond_limits, head_rules
 from dlpatch.vendors.ascend.kernels.support import unsupported
 
+__all__ = ["PromptVisionAttention", "SplitPagedAttention"]
+
 _UNBOUNDED = 2147483647
 _HIGH_PRECISION = 0
-#: The mask is as large as the scores, so a long prompt goes in pieces.
-_QUERIES_A_PIECE = 2048
+#: The mask is as large as the scores, so a long prompt goes in chunks.
+_QUERIES_PER_CHUNK = 2048
 #: The longest row of a cache block that the decode op takes.
 _MAX_ROW = 65535
 
@@ -26,13 +28,13 @@ def _head_size_rule(size: int) -> tuple[bool, str]:
     return size % 16 == 0 and size <= 512, f"a head size that is a multiple of 16 up to 512, not {size}"
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, hidden: Tensor | None, scale: float) -> Tensor:
-    """One sequence, with as many key heads as query heads."""
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """Attends within one sequence, with as many key heads as query heads."""
     result: Tensor = torch_npu.npu_prompt_flash_attention(
         query.contiguous()[None],
         key.contiguous()[None],
         value.contiguous()[None],
-        atten_mask=hidden,
+        atten_mask=mask,
         num_heads=query.shape[1],
         scale_value=scale,
         pre_tokens=_UNBOUNDED,
@@ -60,7 +62,7 @@ class SplitPagedAttention(PagedAttention):
             return super().__call__(query, key, value, key_cache, value_cache, batch)
         if batch.is_decode:
             return self._decode(query, key_cache, value_cache, batch)
-        pieces = []
+        chunks = []
         for index, length in enumerate(batch.kv_lens):
             rows = slice(batch.query_starts[index], batch.query_starts[index + 1])
             keys, values = key[rows], value[rows]
@@ -69,8 +71,8 @@ class SplitPagedAttention(PagedAttention):
                 keys, values = (
                     x.index_select(0, blocks).flatten(0, 1)[:length] for x in (key_cache, value_cache)
                 )
-            pieces += self._prefill(query[rows], keys, values)
-        return torch.cat(pieces)
+            chunks += self._prefill(query[rows], keys, values)
+        return torch.cat(chunks)
 
     def _decode(self, query: Tensor, key_cache: Tensor, value_cache: Tensor, batch: Batch) -> Tensor:
         result: Tensor = torch_npu.npu_incre_flash_attention(
@@ -91,12 +93,12 @@ class SplitPagedAttention(PagedAttention):
     def _prefill(self, query: Tensor, keys: Tensor, values: Tensor) -> list[Tensor]:
         group = self.spec.heads // self.spec.kv_heads
         keys, values = (x[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for x in (keys, values))
-        pieces, seen = [], len(keys) - len(query)
-        for piece in query.split(_QUERIES_A_PIECE):
-            history, seen = seen, seen + len(piece)
-            hidden = torch.ones(len(piece), seen, dtype=torch.bool, device=query.device).triu_(history + 1)
-            pieces.append(_attend(piece, keys[:seen], values[:seen], hidden, self.spec.scale))
-        return pieces
+        chunks, stop = [], len(keys) - len(query)
+        for chunk in query.split(_QUERIES_PER_CHUNK):
+            start, stop = stop, stop + len(chunk)
+            mask = torch.ones(len(chunk), stop, dtype=torch.bool, device=query.device).triu_(start + 1)
+            chunks.append(_attend(chunk, keys[:stop], values[:stop], mask, self.spec.scale))
+        return chunks
 
 
 class PromptVisionAttention(VisionAttention):

@@ -13,6 +13,8 @@ from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.ops.cache import CacheSpec, CacheWrite, LatentCacheSpec, LatentCacheWrite
 from dlpatch.vendors.ascend.kernels.support import unsupported
 
+__all__ = ["NpuCacheWrite", "NpuLatentCacheWrite"]
+
 
 def _write(cache: Tensor, values: Tensor, batch: Batch) -> None:
     if len(values):

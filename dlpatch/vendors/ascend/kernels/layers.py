@@ -12,6 +12,8 @@ from dlpatch.kernels.ops.rotary import MultimodalRotary, Rotary, RotarySpec
 from dlpatch.vendors.ascend.installation import chip
 from dlpatch.vendors.ascend.kernels.support import unsupported
 
+__all__ = ["NpuAddRmsNorm", "NpuGatedActivation", "NpuMultimodalRotary", "NpuRmsNorm", "NpuRotary"]
+
 
 def _unsupported_norm(spec: NormSpec, op: str) -> str | None:
     least = chip().min_norm_bytes
@@ -64,21 +66,21 @@ def _rotate(spec: RotarySpec, query: Tensor, key: Tensor, cos: Tensor, sin: Tens
     partial = spec.rotary_dim < spec.head_dim
 
     def as_halves(x: Tensor) -> Tensor:
-        turning = x[..., : spec.rotary_dim] if partial else x
+        leading = x[..., : spec.rotary_dim] if partial else x
         if spec.interleaved:
-            turning = turning.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
-        return turning.contiguous()[None]
+            leading = leading.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
+        return leading.contiguous()[None]
 
-    def restored(turned: Tensor, x: Tensor) -> Tensor:
+    def restored(rotated: Tensor, x: Tensor) -> Tensor:
         if spec.interleaved:
-            turned = turned.unflatten(-1, (2, -1)).transpose(-1, -2).flatten(-2)
-        return torch.cat((turned[0], x[..., spec.rotary_dim :]), -1) if partial else turned[0]
+            rotated = rotated.unflatten(-1, (2, -1)).transpose(-1, -2).flatten(-2)
+        return torch.cat((rotated[0], x[..., spec.rotary_dim :]), -1) if partial else rotated[0]
 
     cos, sin = (torch.cat((angles, angles), -1).to(spec.dtype)[None, :, None] for angles in (cos, sin))
-    turned_query, turned_key = torch_npu.npu_apply_rotary_pos_emb(
+    rotated_query, rotated_key = torch_npu.npu_apply_rotary_pos_emb(
         as_halves(query), as_halves(key), cos, sin, layout="BSND", rotary_mode="half"
     )
-    return restored(turned_query, query), restored(turned_key, key)
+    return restored(rotated_query, query), restored(rotated_key, key)
 
 
 class NpuRotary(Rotary):

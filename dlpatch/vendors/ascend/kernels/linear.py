@@ -9,6 +9,8 @@ from torch import Tensor
 from dlpatch.kernels.ops.linear import Linear, LinearSpec, Packed, W4A16Linear, W4A16Spec, W8A8Linear
 from dlpatch.vendors.ascend.kernels.support import unsupported
 
+__all__ = ["NpuLinear", "NpuW4A16Linear", "NpuW8A8Linear"]
+
 _MAX_AXIS = 65535
 #: The op's 4-bit values are signed, and the contract's are not.
 _INT4_SHIFT = 8
@@ -61,7 +63,7 @@ class NpuW4A16Linear(W4A16Linear):
         )
 
     def prepare(self, weight: Tensor, zeros: Tensor, scales: Tensor) -> Packed:
-        """The op computes (weight + offset) * scale, on [in, out]."""
+        """Packs for the op, which computes (weight + offset) * scale on [in, out]."""
         signed = (weight.T.int() - _INT4_SHIFT).contiguous()
         offsets = (_INT4_SHIFT - zeros.T.to(self.spec.dtype)).contiguous()
         return torch_npu.npu_convert_weight_to_int4pack(signed), offsets, scales.T.contiguous()
@@ -78,7 +80,7 @@ class NpuW4A16Linear(W4A16Linear):
             scales,
             antiquant_offset=offsets,
             bias=bias.float() if bias is not None and spec.dtype is torch.bfloat16 else bias,
-            # A single group is spelt as none.
+            # The op takes 0 for a single group.
             antiquant_group_size=spec.group_size % spec.in_features,
         )
         return product.view(shape)

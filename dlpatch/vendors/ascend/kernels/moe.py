@@ -11,6 +11,8 @@ from dlpatch.kernels.ops.moe import Experts, ExpertsSpec, MoeRouting, RoutingSpe
 from dlpatch.vendors.ascend.installation import chip
 from dlpatch.vendors.ascend.kernels.support import unsupported
 
+__all__ = ["NpuExperts", "NpuMoeRouting"]
+
 _MAX_ROUTED = 2048
 _MAX_TOP_K = 1024
 _MAX_GROUPS = 1024
@@ -23,7 +25,7 @@ _PLACES_BY_TOKEN = 2
 
 
 def _groups(spec: RoutingSpec) -> tuple[int, int]:
-    """How many groups there are and how many are kept. Keeping all is the same as having one."""
+    """Returns how many groups there are and how many are kept. Keeping all is the same as having one."""
     return (spec.groups, spec.top_groups) if spec.top_groups < spec.groups else (1, 1)
 
 

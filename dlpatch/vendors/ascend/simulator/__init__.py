@@ -8,15 +8,16 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dlpatch.vendors.ascend.errors import AscendSetupError
-from dlpatch.vendors.ascend.simulator.settings import CHIP_VARIABLE, OPTIONS_VARIABLE, Settings, parse
+from dlpatch import env
+from dlpatch.errors import VendorError
+from dlpatch.vendors.ascend.simulator.settings import CHIP_VARIABLE, Settings, parse
 
 if TYPE_CHECKING:
     from collections import Counter
 
     from dlpatch.vendors.ascend.simulator.machine import Machine
 
-__all__ = ["counts_so_far"]
+__all__ = ["counts_so_far", "prepare", "start"]
 
 # The launch thread would run a kernel's entry point after its model.
 _TORCH_NPU_VARIABLES = {"TASK_QUEUE_ENABLE": "0"}
@@ -26,7 +27,7 @@ _machines: list[Machine] = []
 
 def prepare(chip: str, torch_npu: Path) -> dict[str, str]:
     """Builds the runtime, and returns the variables that put a new process on it."""
-    settings = parse(chip, os.environ.get(OPTIONS_VARIABLE, ""))
+    settings = parse(chip, env.SIMULATOR_OPTIONS.text() or "")
     _libraries(torch_npu)
     return {CHIP_VARIABLE: settings.chip, **_TORCH_NPU_VARIABLES}
 
@@ -39,7 +40,7 @@ def start(settings: Settings, torch_npu: Path) -> None:
     from dlpatch.vendors.ascend.simulator.runtime import Runtime
 
     if "torch_npu._C" in sys.modules:
-        raise AscendSetupError(
+        raise VendorError(
             "The simulator must start before torch_npu is imported, and once. "
             "Use: dlpatch run --vendor ascend --simulate -- COMMAND"
         )
@@ -57,7 +58,7 @@ def start(settings: Settings, torch_npu: Path) -> None:
 
 
 def _hide_other_accelerator(torch_c: Any) -> None:
-    """torch_npu refuses to load beside a CUDA build of torch, which is what PyPI has for x86-64."""
+    """Hides CUDA while torch_npu loads. It refuses a CUDA build of torch, which PyPI has for x86-64."""
     from wrapt import register_post_import_hook
 
     real = torch_c._get_accelerator
@@ -71,9 +72,9 @@ def _hide_other_accelerator(torch_c: Any) -> None:
 
 
 def counts_so_far() -> Counter[str]:
-    """How often each fused op, collective and graph has run in this process."""
+    """Returns how often each fused op, collective and graph has run in this process."""
     if not _machines:
-        raise AscendSetupError("This process has not imported torch_npu on the simulator.")
+        raise VendorError("This process has not imported torch_npu on the simulator.")
     return _machines[0].counts.totals.copy()
 
 

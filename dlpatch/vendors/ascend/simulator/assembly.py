@@ -11,11 +11,14 @@ from dlpatch.vendors.ascend.simulator.machine import Machine
 from dlpatch.vendors.ascend.simulator.runtime import Runtime
 from dlpatch.vendors.ascend.simulator.settings import Settings
 
+__all__ = ["assemble"]
+
 # A library's kernels stay registered only while it is alive.
 _ATEN, _NPU = torch.library.Library("aten", "IMPL"), torch.library.Library("npu", "IMPL")
 
 
 def assemble(settings: Settings, runtime: Runtime, torch_npu_version: str) -> Machine:
+    """Registers the op models and the runtime's handlers."""
     machine = Machine(settings, runtime, Version(torch_npu_version).release)
     aten.install(machine, _ATEN)
     vendor_ops.install(machine, _NPU)

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from dlpatch.vendors.ascend.errors import SimulatorRefusal
+from dlpatch.errors import SimulatorError
 from dlpatch.vendors.ascend.simulator.host_memory import CPU, on_host
 from dlpatch.vendors.ascend.simulator.machine import Machine
+
+__all__ = ["install"]
 
 #: Ops that only allocate, describe or move memory. torch_npu's own code runs them on the stand-in runtime.
 _LEFT_TO_TORCH_NPU = frozenset(
@@ -92,14 +94,14 @@ class _Arguments:
 
     def __init__(self) -> None:
         self.device: torch.device | None = None
-        self.strays: list[Tensor] = []
+        self.host_tensors: list[Tensor] = []
         self.has_bfloat16 = False
 
     def convert(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             if value.is_cpu:
                 if value.dim():
-                    self.strays.append(value)
+                    self.host_tensors.append(value)
                     return value
                 # A scalar travels inside the launch, so a graph keeps this value.
                 return value.clone()
@@ -115,7 +117,7 @@ class _Arguments:
 
     def _note(self, device: torch.device) -> None:
         if self.device is not None and self.device != device:
-            raise SimulatorRefusal(f"an op with tensors on both {self.device} and {device}")
+            raise SimulatorError(f"an op with tensors on both {self.device} and {device}")
         self.device = device
 
     def to_device(self, result: Any, pairs: list[tuple[Tensor, Tensor]]) -> Any:
@@ -163,7 +165,7 @@ class _Kernel:
         call = _Arguments()
         host_args = [call.convert(value) for value in args]
         host_kwargs = {name: call.convert(value) for name, value in kwargs.items()}
-        if call.strays or self._may_wait or call.has_bfloat16:
+        if call.host_tensors or self._may_wait or call.has_bfloat16:
             self._check(call, args, kwargs)
         if self._in_place:
             self._machine.tasks.launch(lambda: self._compute(call, host_args, host_kwargs))
@@ -179,14 +181,14 @@ class _Kernel:
     def _check(self, call: _Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         name = self._name
         if call.has_bfloat16 and self._machine.chip == "310P":
-            raise SimulatorRefusal(f"aten::{name} in bfloat16, which 310P does not have")
+            raise SimulatorError(f"aten::{name} in bfloat16, which 310P does not have")
         indices = [index for index in args[1] if index is not None] if name in _INDEXING else []
-        if any(all(stray is not index for index in indices) for stray in call.strays):
-            raise SimulatorRefusal(f"aten::{name} with a tensor on the host and others on {call.device}")
+        if any(all(tensor is not index for index in indices) for tensor in call.host_tensors):
+            raise SimulatorError(f"aten::{name} with a tensor on the host and others on {call.device}")
         if name in _INDEXING:
             if args[0].is_cpu:
-                raise SimulatorRefusal(f"indexing a tensor on the host with one on {call.device}")
-            if call.strays or any(index.dtype in _MASK_DTYPES for index in indices):
+                raise SimulatorError(f"indexing a tensor on the host with one on {call.device}")
+            if call.host_tensors or any(index.dtype in _MASK_DTYPES for index in indices):
                 self._machine.synchronise("indexing by a mask or by indices on the host")
         elif self._may_wait and kwargs.get("output_size") is None:
             self._machine.synchronise(f"aten::{name}")
@@ -207,7 +209,7 @@ class _Kernel:
         if not self._outs:
             return call.to_device(result, pairs)
         if result is None:
-            raise SimulatorRefusal(f"aten::{self._name}.{self._overload}, an op that it has no model of")
+            raise SimulatorError(f"aten::{self._name}.{self._overload}, an op that it has no model of")
         outs = [kwargs[name] for name in self._outs]
         for out, values in zip(outs, result if len(outs) > 1 else [result], strict=True):
             pairs.append((on_host(out if out.shape == values.shape else out.resize_(values.shape)), values))
@@ -216,7 +218,7 @@ class _Kernel:
     def _record(
         self, call: _Arguments, args: list[Any], kwargs: dict[str, Any], given: dict[str, Any]
     ) -> Any:
-        """As on a device, nothing is written until the replay."""
+        """Records the op for a graph. As on a device, nothing is written until the replay."""
         try:
             shapes = self._compute(call, args, kwargs)
         except (RuntimeError, IndexError):  # Inputs hold no values yet, and may be invalid as indices.
@@ -240,13 +242,13 @@ def _without_values(tensor: Tensor) -> Tensor:
 
 
 def _host_generator(generator: torch.Generator | None, device: torch.device | None) -> torch.Generator:
-    """A CPU generator for one draw, which follows from the device generator's seed and offset."""
+    """Returns a CPU generator for one draw, seeded from the device generator's seed and offset."""
     if generator is None:
         npu = torch.get_device_module("npu")
         index = device.index if device is not None and device.index is not None else npu.current_device()
         generator = npu.default_generators[index]
     if generator.device.type != "npu":
-        raise SimulatorRefusal(f"a random op on {device} with a generator on {generator.device}")
+        raise SimulatorError(f"a random op on {device} with a generator on {generator.device}")
     offset = generator.get_offset()
     generator.set_offset(offset + 4)
     return torch.Generator().manual_seed(hash((generator.initial_seed(), offset)))

@@ -10,7 +10,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from dlpatch.vendors.ascend.errors import AscendSetupError
+from dlpatch.errors import VendorError
+
+__all__ = ["ALIASES", "RUNTIME", "built"]
 
 RUNTIME = "libdlpatch_cann.so"
 #: The libraries that torch_npu links or opens. Each is an empty one that depends on the runtime.
@@ -31,7 +33,7 @@ _CANN_SYMBOL = re.compile(r"(acl|Hccl|Msprof|rt[A-Z]|_ZN3atb)\w+")
 
 
 def built(torch_npu: Path, cache: Path) -> Path:
-    """The folder of the libraries. Raises `AscendSetupError` if they cannot be built."""
+    """Returns the folder of the libraries. Raises `VendorError` if they cannot be built."""
     library = torch_npu / "lib" / "libtorch_npu.so"
     digest = hashlib.sha256(f"{library.stat().st_size} {os.uname().machine}".encode())
     for source in [Path(__file__), torch_npu / "version.py", *sorted(_SOURCES.glob("*.[ch]"))]:
@@ -49,7 +51,7 @@ def built(torch_npu: Path, cache: Path) -> Path:
             for name in (RUNTIME, *ALIASES):
                 os.replace(Path(scratch, name), folder / name)
     except OSError as error:
-        raise AscendSetupError(f"Cannot build the simulator in {folder}: {error}") from error
+        raise VendorError(f"Cannot build the simulator in {folder}: {error}") from error
     return folder
 
 
@@ -74,7 +76,7 @@ def _compile(torch_npu: Path, folder: Path) -> None:
 
 
 def _kernel_names(torch_npu: Path) -> set[str]:
-    """Kernels are looked up by name, so they show only as strings."""
+    """Finds the kernels' names among the library's strings, since torch_npu looks them up by name."""
     image = (torch_npu / "lib" / "libtorch_npu.so").read_bytes()
     found = {name.decode() for name in re.findall(rb"(aclnn[A-Z]\w+)\0", image)}
     return {re.sub("Get(Max)?WorkspaceSize$", "", name) for name in found}
@@ -88,10 +90,10 @@ def _run(command: list[str], folder: Path) -> str:
     try:
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     except FileNotFoundError:
-        raise AscendSetupError(
+        raise VendorError(
             f"The simulator is built on first use and needs `{command[0]}`, which is not installed. "
             "Install a C compiler with binutils (Debian: apt install gcc), or name a compiler in CC."
         ) from None
     if result.returncode:
-        raise AscendSetupError(f"Building the simulator failed in `{command[0]}`:\n{result.stderr}")
+        raise VendorError(f"Building the simulator failed in `{command[0]}`:\n{result.stderr}")
     return result.stdout

@@ -14,9 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from dlpatch.vendors.ascend.errors import SimulatorRefusal
+from dlpatch.errors import SimulatorError
 from dlpatch.vendors.ascend.simulator.host_memory import at_address
 from dlpatch.vendors.ascend.simulator.machine import Machine
+
+__all__ = ["Collectives"]
 
 _DTYPES = {
     0: torch.int8,
@@ -36,7 +38,7 @@ _TIMEOUT = timedelta(seconds=1836)
 
 def _buffer(address: int, count: int, dtype: int) -> Tensor:
     if dtype not in _DTYPES:
-        raise SimulatorRefusal(f"a collective of HCCL's data type {dtype}")
+        raise SimulatorError(f"a collective of HCCL's data type {dtype}")
     return at_address(address, _DTYPES[dtype], (count,), (1,))
 
 
@@ -100,7 +102,7 @@ class Collectives:
         self._machine.tasks.launch(task)
 
     def _gathered(self, comm: int, values: Tensor) -> Tensor:
-        """Every rank's values, as [ranks, count]. gloo moves bytes, since it lacks some of the dtypes."""
+        """Returns every rank's values as [ranks, count]. gloo moves bytes, since it lacks some dtypes."""
         group = self._groups[comm]
         rows = values.new_empty(group.size(), len(values))
         group.allgather([list(rows.view(torch.uint8))], [values.view(torch.uint8)]).wait()
@@ -112,7 +114,7 @@ class Collectives:
     def _all_reduce(self, comm: int, source: int, target: int, count: int, dtype: int, op: int) -> None:
         values, result = _buffer(source, count, dtype), _buffer(target, count, dtype)
         if self._machine.chip == "310P" and values.dtype is torch.int64:
-            raise SimulatorRefusal("an all-reduce of int64, which 310P does not have")
+            raise SimulatorError("an all-reduce of int64, which 310P does not have")
         self._launch("HcclAllReduce", lambda: result.copy_(self._reduced(comm, values, op)))
 
     def _reduce(
@@ -135,7 +137,7 @@ class Collectives:
 
     def _broadcast(self, comm: int, address: int, count: int, dtype: int, root: int) -> None:
         if self._machine.chip == "310P":
-            raise SimulatorRefusal("a broadcast, which 310P does not have")
+            raise SimulatorError("a broadcast, which 310P does not have")
         values = _as_bytes(address, count, dtype)
         self._launch("HcclBroadcast", lambda: self._groups[comm].broadcast(values, root).wait())
 

@@ -12,6 +12,8 @@ from pathlib import Path
 
 from dlpatch.env import logger
 
+__all__ = ["DECODE_PASSES", "DECODE_SYNCS", "GRAPH_REPLAYS", "Counts", "read_counts"]
+
 DECODE_PASSES = "decode passes"
 DECODE_SYNCS = "syncs in decode passes"
 GRAPH_REPLAYS = "graph replays"
@@ -53,12 +55,12 @@ class Counts:
         offset = self._offsets.setdefault(name, len(self._offsets) * _RECORD.size)
         if offset == len(self._file):
             self._file.resize(2 * offset)
-        # Not pack_into, which first clears the record under a reader's eyes.
+        # Not pack_into, which first clears the record while a reader may look.
         self._file[offset : offset + _RECORD.size] = _RECORD.pack(self.totals[name], name.encode())
 
 
 def read_counts(folder: str | os.PathLike[str]) -> Counter[str]:
-    """The sums over every process that ran with the option `counts=folder`."""
+    """Returns the sums over every process that ran with the option `counts=folder`."""
     totals: Counter[str] = Counter()
     for path in Path(folder).glob("*.counts"):
         for count, name in _RECORD.iter_unpack(path.read_bytes()):

@@ -8,6 +8,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+__all__ = ["CPU", "at_address", "on_host"]
+
 CPU = torch.device("cpu")
 
 _FIRST_ADDRESS = 4096
@@ -29,5 +31,5 @@ def at_address(address: int, dtype: torch.dtype, shape: Sequence[int], strides: 
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """Like a kernel's pointer, the view does not keep `tensor` alive. It must never be resized."""
+    """Returns a CPU view of `tensor`. It does not keep `tensor` alive, and must never be resized."""
     return at_address(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())

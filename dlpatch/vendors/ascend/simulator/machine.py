@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dlpatch.vendors.ascend.errors import SimulatorRefusal
+from dlpatch.errors import SimulatorError
 from dlpatch.vendors.ascend.simulator.counts import Counts
 from dlpatch.vendors.ascend.simulator.passes import Passes
 from dlpatch.vendors.ascend.simulator.runtime import Runtime
 from dlpatch.vendors.ascend.simulator.settings import Settings
 from dlpatch.vendors.ascend.simulator.tasks import Tasks
+
+__all__ = ["Machine"]
 
 
 class Machine:
@@ -24,5 +26,5 @@ class Machine:
     def synchronise(self, what: str) -> None:
         """Notes that a real device would make the host wait here."""
         if self.tasks.are_recorded:
-            raise SimulatorRefusal(f"a synchronisation during capture ({what})")
+            raise SimulatorError(f"a synchronisation during capture ({what})")
         self.passes.synchronised()

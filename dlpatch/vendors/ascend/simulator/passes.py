@@ -18,6 +18,8 @@ from torch.utils.hooks import RemovableHandle
 
 from dlpatch.vendors.ascend.simulator.counts import DECODE_PASSES, DECODE_SYNCS, Counts
 
+__all__ = ["Passes"]
+
 _NOT_THE_CALLER = (str(Path(__file__).parent), str(Path(torch.__file__).parent))
 
 

@@ -9,9 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dlpatch.vendors.ascend.errors import SimulatorRefusal
+from dlpatch.errors import SimulatorError
 from dlpatch.vendors.ascend.simulator import build
 from dlpatch.vendors.ascend.simulator.settings import CANN_VERSION, SOC_NAMES, Settings
+
+__all__ = ["Runtime"]
 
 _Handler = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_ssize_t))
 
@@ -53,6 +55,6 @@ class Runtime:
             handler, count = self._handlers[name]
             handler(*(arguments[index] for index in range(count)))
         except BaseException as error:  # It cannot cross C, so torch_npu raises it again from the message.
-            text = error.what if isinstance(error, SimulatorRefusal) else f"{name.decode()}: {error!r}"
+            text = error.what if isinstance(error, SimulatorError) else f"{name.decode()}: {error!r}"
             return int(self._library.sim_refuse(text.encode()))
         return 0

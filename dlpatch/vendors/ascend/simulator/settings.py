@@ -6,10 +6,13 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dlpatch.vendors.ascend.errors import AscendSetupError
+from dlpatch import env
+from dlpatch.errors import VendorError
 
+__all__ = ["CANN_VERSION", "CHIP_VARIABLE", "SOC_NAMES", "Settings", "from_environment", "parse"]
+
+#: `--simulate` sets it for the command that it starts. Users do not.
 CHIP_VARIABLE = "DLPATCH_SIMULATOR"
-OPTIONS_VARIABLE = "DLPATCH_SIMULATOR_OPTIONS"
 SOC_NAMES = {"A2": "Ascend910B3", "A3": "Ascend910_9382", "310P": "Ascend310P3"}
 CANN_VERSION = "8.5.0"
 
@@ -19,6 +22,8 @@ _OPTIONS = "devices=1..16, memory=GiB of each, refuse_mixed_batch=0|1, counts=FO
 
 @dataclass(frozen=True)
 class Settings:
+    """The simulated chip, and the options from DLPATCH_SIMULATOR_OPTIONS."""
+
     chip: str
     devices: int = 2
     memory_gib: float = 2.0
@@ -30,14 +35,14 @@ class Settings:
 def chip_named(name: str) -> str:
     chip = name.strip().upper()
     if chip not in SOC_NAMES:
-        raise AscendSetupError(f"The simulator has no chip {name!r}. Choose one of {', '.join(SOC_NAMES)}.")
+        raise VendorError(f"The simulator has no chip {name!r}. Choose one of {', '.join(SOC_NAMES)}.")
     return chip
 
 
 def from_environment() -> Settings | None:
-    """None unless the simulator was asked for. Raises `AscendSetupError` for a bad value."""
+    """Returns None unless the simulator was asked for. Raises `VendorError` for a bad value."""
     chip = os.environ.get(CHIP_VARIABLE, "").strip()
-    return parse(chip, os.environ.get(OPTIONS_VARIABLE, "")) if chip else None
+    return parse(chip, env.SIMULATOR_OPTIONS.text() or "") if chip else None
 
 
 def parse(chip: str, options: str) -> Settings:
@@ -47,7 +52,9 @@ def parse(chip: str, options: str) -> Settings:
         try:
             settings = _with_option(settings, name.strip().lower(), value.strip())
         except ValueError:
-            raise AscendSetupError(f"{OPTIONS_VARIABLE} holds {option!r}. It takes {_OPTIONS}.") from None
+            raise VendorError(
+                f"{env.SIMULATOR_OPTIONS.name} holds {option!r}. It takes {_OPTIONS}."
+            ) from None
     return settings
 
 

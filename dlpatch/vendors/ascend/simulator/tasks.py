@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from dlpatch.vendors.ascend.errors import SimulatorRefusal
+from dlpatch.errors import SimulatorError
 from dlpatch.vendors.ascend.simulator.counts import GRAPH_REPLAYS, Counts
+
+__all__ = ["Tasks"]
 
 Task = Callable[[], object]
 
@@ -82,7 +84,7 @@ class Tasks:
 
     def _update_begin(self, handle: int) -> None:
         if handle not in self._groups:
-            raise SimulatorRefusal("an update of a graph that no longer exists")
+            raise SimulatorError("an update of a graph that no longer exists")
         self._thread.recording = self._groups[handle].tasks = []
 
     def _replay(self, graph: int) -> None:

@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dlpatch.vendors.ascend.errors import SimulatorRefusal
+from dlpatch.errors import SimulatorError
 from dlpatch.vendors.ascend.simulator.host_memory import on_host
 from dlpatch.vendors.ascend.simulator.machine import Machine
 from dlpatch.vendors.ascend.simulator.models import MODELS
 from dlpatch.vendors.ascend.simulator.models.model import Model, OutsideLimits
 
+__all__ = ["install"]
+
 _KEY = torch._C.DispatchKey
 _BACKENDS = torch._C._dispatch_keyset_full_after(_KEY.BackendSelect)
-#: The arguments of an `out` overload that are not the model's business.
-_PLUMBING = ("out", "workspace")
+#: The arguments of an `out` overload that a model does not take.
+_OUT_ARGUMENTS = ("out", "workspace")
 
 
 def install(machine: Machine, library: torch.library.Library) -> None:
@@ -42,7 +44,7 @@ class _Kernel:
 
     @cached_property
     def _defaults(self) -> dict[str, Any]:
-        """In the schema's order, and from the installed release, as they differ between releases."""
+        """Reads the defaults, in order, from the installed schema, since they differ between releases."""
         return {argument.name: argument.default_value for argument in self._op._schema.arguments}
 
     @cached_property
@@ -55,7 +57,7 @@ class _Kernel:
             return self._op.redispatch(keys, *args, **kwargs)
         arguments = self._host_arguments({**dict(zip(self._defaults, args, strict=False)), **kwargs})
         if self._machine.chip not in self._model.chips:
-            raise SimulatorRefusal(f"{self._model.name}, whose page does not list {self._machine.chip}")
+            raise SimulatorError(f"{self._model.name}, whose page does not list {self._machine.chip}")
         self._machine.runtime.model_follows(True)
         try:
             results = self._op.redispatch(keys, *args, **kwargs)
@@ -79,14 +81,14 @@ class _Kernel:
             return value
 
         for argument, value in given.items():
-            if argument in self._modelled or argument in _PLUMBING:
+            if argument in self._modelled or argument in _OUT_ARGUMENTS:
                 continue
             if isinstance(value, Tensor) or value != self._defaults[argument]:
-                raise SimulatorRefusal(f"{name} with the argument {argument}, which it has no model of")
+                raise SimulatorError(f"{name} with the argument {argument}, which it has no model of")
         arguments = {key: convert(key, given.get(key, self._defaults.get(key))) for key in self._modelled}
         if len(devices) > 1:
             places = " and ".join(f"{argument} on {device}" for device, argument in devices.items())
-            raise SimulatorRefusal(f"{name} with {places}")
+            raise SimulatorError(f"{name} with {places}")
         return arguments
 
     def _fill(self, views: list[Tensor | None], arguments: dict[str, Any]) -> None:
@@ -95,13 +97,11 @@ class _Kernel:
             with torch._C.DisableTorchFunction():
                 results = self._model.compute(self._machine, **arguments)
         except OutsideLimits as limit:
-            raise SimulatorRefusal(f"{name} on {self._machine.chip}: {limit}") from None
+            raise SimulatorError(f"{name} on {self._machine.chip}: {limit}") from None
         self._machine.counts.add_op(name)
         # Results that a model leaves out are undefined on the device too.
         for view, values in zip(views, results, strict=False):
             if view is not None and values is not None:
                 if view.shape != values.shape:
-                    raise SimulatorRefusal(
-                        f"{name}: torch_npu made a {view.shape} result, not {values.shape}"
-                    )
+                    raise SimulatorError(f"{name}: torch_npu made a {view.shape} result, not {values.shape}")
                 view.copy_(values)

@@ -7,6 +7,8 @@ from typing import Any
 
 from dlpatch.packs.pack import Pack
 
+__all__ = ["broadcast_by_gathering", "declare_collectives", "reduce_int64_by_gathering"]
+
 
 def broadcast_by_gathering(original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
     if tensor.device.type != "npu":
@@ -50,6 +52,7 @@ def _gathered(tensor: Any, group: Any) -> tuple[Any, Any]:
 
 
 def declare_collectives(pack: Pack) -> None:
+    """Adds both patches to one engine's pack."""
     pack.wrap(
         "torch.distributed:broadcast",
         requires={"chip": "310P"},

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from dlpatch import Pack
+from dlpatch.packs.pack import Pack
 from dlpatch.vendors.ascend.workarounds.collectives import declare_collectives
 
 pack = Pack("ascend_sglang", engine="sglang")

@@ -13,7 +13,9 @@ from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.state import as_stored
 from dlpatch.vendors.shared.cuda_like import kv_starts, starts_on_device
 
-_MOST_HEADS_A_KV_HEAD = 128
+__all__ = ["KERNELS"]
+
+_MAX_HEADS_PER_KV_HEAD = 128
 _UNLIMITED = -1
 
 
@@ -31,8 +33,8 @@ class PagedAttention(contracts.PagedAttention):
     def unsupported(cls, spec: contracts.AttentionSpec) -> str | None:
         if spec.soft_cap:
             return "torch_mlu_ops has no soft cap"
-        if spec.heads > spec.kv_heads * _MOST_HEADS_A_KV_HEAD:
-            return f"its decode takes up to {_MOST_HEADS_A_KV_HEAD} heads for each KV head"
+        if spec.heads > spec.kv_heads * _MAX_HEADS_PER_KV_HEAD:
+            return f"its decode takes up to {_MAX_HEADS_PER_KV_HEAD} heads for each KV head"
         return None
 
     def __call__(

@@ -9,7 +9,9 @@ from torch import Tensor
 from dlpatch.kernels import contracts
 from dlpatch.vendors.shared.cuda_like import as_rows
 
-_LARGEST_TURNING_HEAD = 256
+__all__ = ["KERNELS", "unsupported_activation"]
+
+_MAX_ROTARY_HEAD_DIM = 256
 
 
 class Linear(contracts.Linear):
@@ -38,8 +40,8 @@ class AddRmsNorm(contracts.AddRmsNorm):
 
 
 def _unsupported_rotary(spec: contracts.RotarySpec) -> str | None:
-    too_large = spec.head_dim > _LARGEST_TURNING_HEAD
-    return f"apply_rotary takes head sizes up to {_LARGEST_TURNING_HEAD}" if too_large else None
+    too_large = spec.head_dim > _MAX_ROTARY_HEAD_DIM
+    return f"apply_rotary takes head sizes up to {_MAX_ROTARY_HEAD_DIM}" if too_large else None
 
 
 def _rotate(

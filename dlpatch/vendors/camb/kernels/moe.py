@@ -8,6 +8,8 @@ from torch import Tensor
 from dlpatch.kernels import contracts
 from dlpatch.vendors.camb.kernels.dense import unsupported_activation
 
+__all__ = ["KERNELS"]
+
 
 class MoeRouting(contracts.MoeRouting):
     @classmethod

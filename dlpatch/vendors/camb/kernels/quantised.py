@@ -10,6 +10,8 @@ from dlpatch.kernels import contracts
 from dlpatch.kernels.contracts import Packed
 from dlpatch.vendors.shared.cuda_like import as_rows
 
+__all__ = ["KERNELS"]
+
 _GROUP_SIZES = (64, 128, 256, 512)
 _MIDDLE = 8
 
@@ -44,7 +46,7 @@ class SmoothW8A8Linear(W8A8Linear):
         return _unsupported(spec, "smooth_quant_matmul")
 
     def prepare(self, weight: Tensor, scale: Tensor) -> Packed:
-        """Checkpoints have their smoothing folded in, but the op demands factors."""
+        """Adds smoothing factors of 1: the op needs them, and checkpoints have theirs folded in."""
         return weight, scale, scale.new_ones(self.spec.in_features)
 
     def _multiply(self, rows: Tensor, packed: Packed, bias: Tensor | None) -> Tensor:
@@ -55,7 +57,7 @@ class SmoothW8A8Linear(W8A8Linear):
 
 
 class W4A16Linear(contracts.W4A16Linear):
-    """The library's 4-bit weights have no zero points, so a small product of group sums adds them back."""
+    """Adds the zero points, which the library's 4-bit weights lack, by a small product of group sums."""
 
     @classmethod
     def unsupported(cls, spec: contracts.W4A16Spec) -> str | None:

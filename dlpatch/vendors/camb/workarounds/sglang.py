@@ -1,6 +1,6 @@
 """Switches off SGLang's built-in MLU backend while dlpatch drives the device."""
 
-from dlpatch import Pack
+from dlpatch.packs.pack import Pack
 
 pack = Pack("camb_sglang", engine="sglang")
 

@@ -14,12 +14,14 @@ from dlpatch.kernels.batch import Batch
 from dlpatch.vendors.maca.kernels.library import cache_ops
 from dlpatch.vendors.shared.cuda_like import kv_starts, starts_on_device
 
-_LARGEST_HEAD = 256
+__all__ = ["KERNELS"]
+
+_MAX_HEAD_DIM = 256
 
 
 def _unsupported_head(head_dim: int) -> str | None:
-    if head_dim % 8 or head_dim > _LARGEST_HEAD:
-        return f"flash_attn takes head sizes that are multiples of 8 up to {_LARGEST_HEAD}, not {head_dim}"
+    if head_dim % 8 or head_dim > _MAX_HEAD_DIM:
+        return f"flash_attn takes head sizes that are multiples of 8 up to {_MAX_HEAD_DIM}, not {head_dim}"
     return None
 
 

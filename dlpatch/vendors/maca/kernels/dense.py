@@ -10,6 +10,8 @@ from dlpatch.kernels.ops.activation import Activation
 from dlpatch.vendors.maca.kernels.library import ops
 from dlpatch.vendors.shared.cuda_like import as_rows
 
+__all__ = ["KERNELS", "gate"]
+
 
 class Linear(contracts.Linear):
     """In MetaX's torch, `linear` is the vendor's GEMM already."""

@@ -12,9 +12,11 @@ from dlpatch.kernels import contracts
 from dlpatch.vendors.maca.kernels.dense import gate
 from dlpatch.vendors.maca.kernels.library import moe_ops
 
+__all__ = ["KERNELS"]
+
 _SIGMOID = 1
-_MOST_GROUPS = _LARGEST_TOP_K = 32
-_MOST_EXPERTS = 960  # the sort pads the count to whole warps of 64, and must stay below 1024
+_MAX_GROUPS = _MAX_TOP_K = 32
+_MAX_EXPERTS = 960  # the sort pads the count to whole warps of 64, and must stay below 1024
 _TILE = 64
 
 
@@ -38,8 +40,8 @@ class BiasedRouting(contracts.MoeRouting):
     def unsupported(cls, spec: contracts.RoutingSpec) -> str | None:
         if spec.scoring != "sigmoid" or not spec.biased:
             return "grouped_topk needs sigmoid scores and a bias"
-        if spec.groups > _MOST_GROUPS or spec.top_k > _LARGEST_TOP_K:
-            return f"grouped_topk takes up to {_MOST_GROUPS} groups and {_LARGEST_TOP_K} experts a token"
+        if spec.groups > _MAX_GROUPS or spec.top_k > _MAX_TOP_K:
+            return f"grouped_topk takes up to {_MAX_GROUPS} groups and {_MAX_TOP_K} experts a token"
         return None
 
     def __call__(self, logits: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -63,7 +65,7 @@ class _Blocks(NamedTuple):
 class Experts(contracts.Experts):
     @classmethod
     def unsupported(cls, spec: contracts.ExpertsSpec) -> str | None:
-        return f"mcoplib sorts up to {_MOST_EXPERTS} experts" if spec.experts > _MOST_EXPERTS else None
+        return f"mcoplib sorts up to {_MAX_EXPERTS} experts" if spec.experts > _MAX_EXPERTS else None
 
     def __call__(self, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
         result = x.new_empty(x.shape)
@@ -88,7 +90,7 @@ class Experts(contracts.Experts):
 def _multiply(
     rows: Tensor, matrices: Tensor, blocks: _Blocks, uses: int, weights: Tensor | None = None
 ) -> Tensor:
-    """A result for each pair. Each of `rows` is the input of `uses` consecutive pairs."""
+    """Returns a result for each pair. Each of `rows` is the input of `uses` consecutive pairs."""
     held, outputs, inputs = matrices.shape
     result = rows.new_empty(len(rows) * uses, outputs)
     fused_moe_triton_kernel(

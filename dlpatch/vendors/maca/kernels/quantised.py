@@ -10,6 +10,8 @@ from dlpatch.kernels.contracts import Packed
 from dlpatch.vendors.maca.kernels.library import ops
 from dlpatch.vendors.shared.cuda_like import as_rows
 
+__all__ = ["KERNELS"]
+
 
 class W8A8Linear(contracts.W8A8Linear):
     @classmethod
@@ -32,7 +34,7 @@ class W8A8Linear(contracts.W8A8Linear):
 
 
 def _as_awq(levels: Tensor) -> Tensor:
-    """uint8 [out, n] as int32 [n, out / 8]. A word holds outputs 0, 2, 4, 6, 1, 3, 5, 7, lowest first."""
+    """Packs uint8 [out, n] as int32 [n, out / 8], with the outputs 0, 2, 4, 6, 1, 3, 5, 7, lowest first."""
     nibbles: Tensor = levels.t().unflatten(1, (-1, 4, 2)).transpose(2, 3).flatten(1)
     return (nibbles[:, 0::2] + nibbles[:, 1::2] * 16).contiguous().view(torch.int32)
 

@@ -40,4 +40,4 @@ def test_the_simulator_refuses_it(failures, fault):
 
 @pytest.mark.parametrize("fault", faults.WRONG)
 def test_its_result_is_wrong(failures, fault):
-    assert failures(fault)
+    assert faults.WRONG[fault] in failures(fault)

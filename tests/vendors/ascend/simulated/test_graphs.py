@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from dlpatch.errors import SimulatorError
 from dlpatch.kernels.graph import CannotCapture
 from dlpatch.vendors.ascend import simulator
-from dlpatch.vendors.ascend.errors import SimulatorRefusal
 from tests.kernels import counting
 
 from .common import half, not_310p, with_graphs
@@ -47,7 +47,7 @@ def test_capture_runs_nothing_and_a_replay_reads_the_memory_anew():
 def test_a_synchronisation_during_capture_is_refused(name):
     x = half(2, 4)
     with (
-        pytest.raises((SimulatorRefusal, RuntimeError), match="a synchronisation during capture"),
+        pytest.raises((SimulatorError, RuntimeError), match="a synchronisation during capture"),
         torch.npu.graph(torch.npu.NPUGraph()),
     ):
         SYNCS[name](x)

@@ -4,9 +4,8 @@ import pytest
 import torch
 import torch_npu
 
-from dlpatch import DlpatchError
+from dlpatch.errors import SimulatorError, VendorError
 from dlpatch.vendors.ascend import simulator, vendor
-from dlpatch.vendors.ascend.errors import SimulatorRefusal
 
 from .common import half, not_310p, only_310p, paged_attention
 
@@ -22,7 +21,7 @@ from .common import half, not_310p, only_310p, paged_attention
     ],
 )
 def test_a_tensor_on_the_wrong_device(call, message):
-    with pytest.raises(SimulatorRefusal, match=message):
+    with pytest.raises(SimulatorError, match=message):
         call(half(2, 64))
 
 
@@ -50,7 +49,7 @@ def test_torch_npu_itself_still_checks_the_call():
 )
 def test_attention_outside_its_documented_limits(change, message):
     assert paged_attention([3], [9]).isfinite().all()
-    with pytest.raises(SimulatorRefusal, match=message):
+    with pytest.raises(SimulatorError, match=message):
         paged_attention([3], [9], **change)
 
 
@@ -61,12 +60,12 @@ def test_a_mixed_batch_is_refused_on_request(monkeypatch):
     monkeypatch.setattr(machine, "refuses_mixed_batch", True)
     for allowed in [([3], [9]), ([3, 4, 1], [3, 4, 7])]:
         assert paged_attention(*allowed).isfinite().all()
-    with pytest.raises(SimulatorRefusal, match="reads the cache must run alone"):
+    with pytest.raises(SimulatorError, match="reads the cache must run alone"):
         paged_attention([3, 1], [9, 5])
 
 
 def test_a_slot_outside_the_cache():
-    with pytest.raises(SimulatorRefusal, match=r"indices must be in \[0, 8\)"):
+    with pytest.raises(SimulatorError, match=r"indices must be in \[0, 8\)"):
         torch_npu.npu_scatter_nd_update_(half(8, 4), torch.tensor([[-1]]).npu(), half(1, 4))
 
 
@@ -80,7 +79,7 @@ def test_a_slot_outside_the_cache():
     ],
 )
 def test_what_310p_lacks(call, message):
-    with pytest.raises(SimulatorRefusal, match=message):
+    with pytest.raises(SimulatorError, match=message):
         call()
 
 
@@ -96,5 +95,5 @@ def test_more_memory_than_the_device_has(device):
 
 
 def test_a_rank_without_a_device(device):
-    with pytest.raises(DlpatchError, match="2 are visible"):
+    with pytest.raises(VendorError, match="2 are visible"):
         device.bind(2, 3)

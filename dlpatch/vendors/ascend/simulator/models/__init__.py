@@ -8,6 +8,8 @@ from __future__ import annotations
 from dlpatch.vendors.ascend.simulator.models import attention, layers, moe, quantised
 from dlpatch.vendors.ascend.simulator.models.model import Model
 
+__all__ = ["MODELS"]
+
 MODELS = [
     value
     for module in (attention, layers, moe, quantised)

@@ -23,23 +23,23 @@ from dlpatch.vendors.ascend.simulator.models.model import (
 _UNBOUNDED = 2147483647
 _MASK_SIZE = 2048
 _MASK_DTYPES = (torch.bool, torch.int8, torch.uint8)
-_ROWS_A_PIECE = 512
+_ROWS_PER_CHUNK = 512
 
 
 def _softmax_attention(
-    query: Tensor, keys: Tensor, values: Tensor, scale: float, hidden: Tensor | None
+    query: Tensor, keys: Tensor, values: Tensor, scale: float, mask: Tensor | None
 ) -> Tensor:
-    """One sequence: all three are [tokens, their heads, their size], and hidden is [queries, keys]."""
+    """Attends within one sequence of [tokens, heads, size]. mask is [queries, keys], true where hidden."""
     group = query.shape[1] // keys.shape[1]
     keys, values = keys.float().permute(1, 2, 0), values.float().transpose(0, 1)
-    pieces = []
-    for start in range(0, len(query), _ROWS_A_PIECE):
-        rows = query[start : start + _ROWS_A_PIECE].float().transpose(0, 1)
+    chunks = []
+    for start in range(0, len(query), _ROWS_PER_CHUNK):
+        rows = query[start : start + _ROWS_PER_CHUNK].float().transpose(0, 1)
         scores = (rows.reshape(len(keys), -1, rows.shape[-1]) @ keys * scale).unflatten(1, (group, -1))
-        if hidden is not None:
-            scores.masked_fill_(hidden[start : start + _ROWS_A_PIECE], -torch.inf)
-        pieces.append((scores.softmax(-1).flatten(1, 2) @ values).view(*rows.shape[:2], -1).transpose(0, 1))
-    return torch.cat(pieces) if pieces else query.new_empty(0, query.shape[1], values.shape[-1])
+        if mask is not None:
+            scores.masked_fill_(mask[start : start + _ROWS_PER_CHUNK], -torch.inf)
+        chunks.append((scores.softmax(-1).flatten(1, 2) @ values).view(*rows.shape[:2], -1).transpose(0, 1))
+    return torch.cat(chunks) if chunks else query.new_empty(0, query.shape[1], values.shape[-1])
 
 
 def _kv_heads(heads: int, kv_heads: int, largest_group: int = 64) -> int:
@@ -66,7 +66,7 @@ def _spans(ends: Sequence[int] | None, tokens: int, name: str) -> list[slice]:
 def _from_pages(
     pages: Tensor, table: Tensor, lengths: Sequence[int] | None, block_size: int, heads: int
 ) -> list[Tensor]:
-    """Each sequence's tokens, out of pages that are [blocks, block_size, heads * size]."""
+    """Returns each sequence's tokens, out of pages that are [blocks, block_size, heads * size]."""
     lengths = list(lengths or ())
     require(table.dtype is torch.int32 and table.dim() == 2, "block_table must be int32 with two axes")
     require(len(table) == len(lengths), "block_table and the key lengths must have one entry a sequence")
@@ -94,9 +94,9 @@ def _require_causal_mask(mask: Tensor | None) -> None:
     )
     # A sample of rows, as the whole mask would cost more than most calls.
     rows = torch.arange(0, _MASK_SIZE, 89)
-    hides = mask.view(_MASK_SIZE, _MASK_SIZE)[rows] != 0
+    masked = mask.view(_MASK_SIZE, _MASK_SIZE)[rows] != 0
     require(
-        hides.equal(torch.arange(_MASK_SIZE) > rows[:, None]),
+        masked.equal(torch.arange(_MASK_SIZE) > rows[:, None]),
         "atten_mask must be 1 exactly above the diagonal",
     )
 
@@ -115,7 +115,7 @@ def _require_sizes(query: Tensor, key: Tensor, value: Tensor, ropes: bool, spars
     require(sizes in allowed, f"the head sizes of query, key and value must be one of {allowed}, not {sizes}")
 
 
-def _hidden(sparse_mode: int, queries: int, keys: int, before: int, after: int) -> Tensor | None:
+def _sparse_mask(sparse_mode: int, queries: int, keys: int, before: int, after: int) -> Tensor | None:
     if sparse_mode == 0:
         return None
     diagonal = torch.arange(queries)[:, None] + (0 if sparse_mode == 2 else keys - queries)
@@ -181,15 +181,16 @@ def npu_fused_infer_attention_score(
         query = torch.cat((query, query_rope), -1)
         keys = [torch.cat(pair, -1) for pair in zip(keys, ropes, strict=True)]
 
-    lengths = [(span.stop - span.start, len(seen)) for span, seen in zip(spans, keys, strict=True)]
+    lengths = [(span.stop - span.start, len(k)) for span, k in zip(spans, keys, strict=True)]
     decode = all(new == 1 for new, _ in lengths)
     machine.passes.attended(decode)
     if machine.refuses_mixed_batch and len(lengths) > 1:
         require(
-            not any(1 < new < seen for new, seen in lengths), "a prefill that reads the cache must run alone"
+            not any(1 < new < total for new, total in lengths),
+            "a prefill that reads the cache must run alone",
         )
     if decode:
-        require(max(seen for _, seen in lengths) <= 262144, "decode takes at most 262144 keys")
+        require(max(total for _, total in lengths) <= 262144, "decode takes at most 262144 keys")
     elif block_table is not None:
         require(block_size in (128, 256, 384, 512), "a prefill's block_size must be 128 * n, up to 512")
     if decode and key_rope is None:
@@ -200,14 +201,16 @@ def npu_fused_infer_attention_score(
     else:
         require(atten_mask is None, "there is no model of a mask with sparse_mode 0")
     results = [
-        _softmax_attention(query[span], k, v, scale, _hidden(sparse_mode, *sizes, pre_tokens, next_tokens))
+        _softmax_attention(
+            query[span], k, v, scale, _sparse_mask(sparse_mode, *sizes, pre_tokens, next_tokens)
+        )
         for span, k, v, sizes in zip(spans, keys, values, lengths, strict=True)
     ]
     return [torch.cat(results)]
 
 
 def _by_head(tensor: Tensor, layout: str, heads: int) -> Tensor:
-    """As [B, S, N, D]."""
+    """Returns the tensor as [B, S, N, D]."""
     require(layout in ("BSH", "BSND", "BNSD") and tensor.dim() == len(layout), f"a tensor is not {layout}")
     if layout == "BSH":
         require(tensor.shape[2] % heads == 0, f"H must be a multiple of the {heads} heads")
@@ -299,7 +302,7 @@ def npu_prompt_flash_attention(
             "the band must be unbounded or causal",
         )
         require(len(queries) <= 128 and keys.shape[1] <= 65535, "at most 128 sequences of 65535 tokens")
-    hidden = None
+    mask = None
     if atten_mask is not None:
         shape = queries.shape[1], keys.shape[1]
         require(atten_mask.dtype in _MASK_DTYPES, "atten_mask must be bool or 8-bit")
@@ -308,9 +311,9 @@ def npu_prompt_flash_attention(
             f"atten_mask must be {shape}",
         )
         ahead = torch.arange(shape[1]) - torch.arange(shape[0])[:, None]
-        hidden = (atten_mask.view(shape) != 0) | (ahead > next_tokens) | (-ahead > pre_tokens)
+        mask = (atten_mask.view(shape) != 0) | (ahead > next_tokens) | (-ahead > pre_tokens)
     machine.passes.attended(decode=False)
     results = [
-        _softmax_attention(*each, scale_value, hidden) for each in zip(queries, keys, values, strict=True)
+        _softmax_attention(*each, scale_value, mask) for each in zip(queries, keys, values, strict=True)
     ]
     return [_as_layout(results, input_layout)]

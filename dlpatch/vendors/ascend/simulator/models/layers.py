@@ -70,11 +70,11 @@ def npu_apply_rotary_pos_emb(
     require(cos.shape == sin.shape == expected, f"cos and sin must be {expected}")
     require(key.shape[:-2] == query.shape[:-2], "query and key must have the same tokens")
 
-    def turned(x: Tensor) -> Tensor:
+    def rotated(x: Tensor) -> Tensor:
         first, second = x.float().chunk(2, -1)
         return x.float() * cos.float() + torch.cat((-second, first), -1) * sin.float()
 
-    return turned(query), turned(key)
+    return rotated(query), rotated(key)
 
 
 @model(EVERY_CHIP)

@@ -8,6 +8,21 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+__all__ = [
+    "A2_A3",
+    "EVERY_CHIP",
+    "FLOATS",
+    "HALVES",
+    "Model",
+    "OutsideLimits",
+    "Results",
+    "model",
+    "require",
+    "require_contiguous",
+    "require_dtype",
+    "require_indices",
+]
+
 #: The values of the op's results, in order. None, or nothing, leaves a result undefined.
 Results = Sequence[Tensor | None]
 
@@ -23,6 +38,8 @@ class OutsideLimits(Exception):
 
 @dataclass(frozen=True)
 class Model:
+    """The simulation of one fused op."""
+
     name: str
     chips: tuple[str, ...]
     #: Takes the machine, then the op's arguments by name. Any other must keep its default.
@@ -43,7 +60,7 @@ def require(holds: object, rule: str) -> None:
 
 
 def require_dtype(chip: str, allowed: Sequence[torch.dtype], **tensors: Tensor | None) -> None:
-    """The tensors share one of the allowed dtypes. 310P never has bfloat16."""
+    """Requires that the tensors share one of the allowed dtypes. 310P never has bfloat16."""
     allowed = [dtype for dtype in allowed if chip != "310P" or dtype is not torch.bfloat16]
     found = {name: tensor.dtype for name, tensor in tensors.items() if tensor is not None}
     if len(set(found.values())) > 1 or any(dtype not in allowed for dtype in found.values()):

@@ -19,7 +19,7 @@ from dlpatch.vendors.ascend.simulator.models.model import (
 
 
 def _best(scores: Tensor, count: int) -> Tensor:
-    """The lower index wins a tie."""
+    """Returns the indices of the best scores. The lower index wins a tie."""
     return scores.argsort(dim=-1, descending=True, stable=True)[..., :count]
 
 
@@ -64,8 +64,8 @@ def npu_moe_gating_top_k(
     require(renorm == 0 and {norm_type, group_select_mode} <= {0, 1}, "renorm is 0, and the modes 0 or 1")
     scores = x.float().sigmoid() if norm_type else x.float().softmax(-1)
     groups = (scores if bias is None else scores + bias.float()).unflatten(1, (group_count, size))
-    worth = groups.sort(descending=True).values[..., : group_select_mode + 1].sum(-1)
-    dropped = torch.ones_like(worth, dtype=torch.bool).scatter_(1, _best(worth, k_group), False)
+    group_scores = groups.sort(descending=True).values[..., : group_select_mode + 1].sum(-1)
+    dropped = torch.ones_like(group_scores, dtype=torch.bool).scatter_(1, _best(group_scores, k_group), False)
     experts = _best(groups.masked_fill(dropped[..., None], -torch.inf).flatten(1), k)
     weights = scores.gather(1, experts)
     if norm_type:

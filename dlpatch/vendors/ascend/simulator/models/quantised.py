@@ -74,7 +74,7 @@ def npu_quant_matmul(
 
 
 def _unpacked(weight: Tensor) -> Tensor:
-    """Eight signed values from each int32, the lowest bits first."""
+    """Unpacks eight signed values from each int32, the lowest bits first."""
     nibbles = weight[..., None] >> torch.arange(0, 32, 4, dtype=torch.int32) & 15
     return ((nibbles ^ 8) - 8).flatten(-2)
 

@@ -61,10 +61,10 @@ def flash_attention(
     if block_tables is None:
         expect(v, expect(k, [None, None, dim], q.dtype, "rows"), q.dtype, "rows")
         lengths = lengths_of(cu_seq_lens_kv, max_seq_len_kv, len(k))
-        seen = zip(k.split(lengths), v.split(lengths), strict=True)
+        keys_and_values = zip(k.split(lengths), v.split(lengths), strict=True)
     else:
-        seen = _pages(q, k, v, block_tables, lengths_of(cu_seq_lens_kv, max_seq_len_kv))
-    sequences = zip(q.split(lengths_of(cu_seq_lens_q, max_seq_len_q, tokens)), seen, strict=True)
+        keys_and_values = _pages(q, k, v, block_tables, lengths_of(cu_seq_lens_kv, max_seq_len_kv))
+    sequences = zip(q.split(lengths_of(cu_seq_lens_q, max_seq_len_q, tokens)), keys_and_values, strict=True)
     results = [attend(query, *pair, softmax_scale, is_causal, window_size_left) for query, pair in sequences]
     return out.copy_(torch.cat(results))
 
@@ -92,7 +92,7 @@ def single_query_cached_kv_attn(
     expect(context_lens, [sequences], torch.int32)
     assert windows_size_right == -1 and tokens * heads // k_cache.shape[1] <= 128
     assert max_context_len <= 0 or max_context_len >= context_lens.max(), "max_context_len is too small"
-    seen = _pages(q, k_cache, v_cache, block_tables, context_lens.tolist())
-    for result, query, pair in zip(out, q, seen, strict=True):
+    keys_and_values = _pages(q, k_cache, v_cache, block_tables, context_lens.tolist())
+    for result, query, pair in zip(out, q, keys_and_values, strict=True):
         result.copy_(attend(query, *pair, softmax_scale, True, windows_size_left))
     return out

@@ -42,13 +42,13 @@ def apply_rotary(
     unused(position_ids=position_ids, cu_seqlens=cu_seqlens)
     assert not discrete and not dynamic_ntk
     _, _, _, head_size = expect(x, [None, max_seqlen, None, None], FLOATS, "rows")
-    rows, turning = expect(sin_cache, [None, None], x.dtype, "rows")
+    rows, rotary_dim = expect(sin_cache, [None, None], x.dtype, "rows")
     expect(cos_cache, sin_cache.shape, x.dtype, "rows")
-    assert rows >= max_seqlen and turning % 2 == 0 and 2 <= turning <= head_size <= 256
-    values = x[..., :turning].float()
+    assert rows >= max_seqlen and rotary_dim % 2 == 0 and 2 <= rotary_dim <= head_size <= 256
+    values = x[..., :rotary_dim].float()
     if interleaved:
         partners = torch.stack((-values[..., 1::2], values[..., 0::2]), -1).flatten(-2)
     else:
-        partners = torch.cat((-values[..., turning // 2 :], values[..., : turning // 2]), -1)
-    x[..., :turning] = partners * sin_cache[:max_seqlen, None] + values * cos_cache[:max_seqlen, None]
+        partners = torch.cat((-values[..., rotary_dim // 2 :], values[..., : rotary_dim // 2]), -1)
+    x[..., :rotary_dim] = partners * sin_cache[:max_seqlen, None] + values * cos_cache[:max_seqlen, None]
     return x

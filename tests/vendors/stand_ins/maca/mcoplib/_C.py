@@ -51,16 +51,16 @@ register_activation("gelu_tanh", partial(functional.gelu, approximate="tanh"))
 )
 def rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox):
     (tokens,) = expect(positions, [None], torch.int64)
-    rows, turning = expect(cos_sin_cache, [None, None], query.dtype)
-    assert query.shape[1] % key.shape[1] == 0 and turning <= head_size
-    turn = torch.complex(*cos_sin_cache[within(positions, rows), None].float().chunk(2, -1))
+    rows, rotary_dim = expect(cos_sin_cache, [None, None], query.dtype)
+    assert query.shape[1] % key.shape[1] == 0 and rotary_dim <= head_size
+    rotation = torch.complex(*cos_sin_cache[within(positions, rows), None].float().chunk(2, -1))
     for x in (query, key):
         expect(x, [tokens, None], cos_sin_cache.dtype, "rows")
-        values = x.view(tokens, -1, head_size)[..., :turning]
+        values = x.view(tokens, -1, head_size)[..., :rotary_dim]
         real, imaginary = values.chunk(2, -1) if is_neox else (values[..., 0::2], values[..., 1::2])
-        turned = torch.complex(real.float(), imaginary.float()) * turn
-        real.copy_(turned.real)
-        imaginary.copy_(turned.imag)
+        rotated = torch.complex(real.float(), imaginary.float()) * rotation
+        real.copy_(rotated.real)
+        imaginary.copy_(rotated.imag)
 
 
 @op(
