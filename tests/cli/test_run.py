@@ -42,7 +42,7 @@ def test_vendor_and_simulator(project):
     ("arguments", "code", "words"),
     [
         (["run"], 2, "nothing to run"),
-        (["run", "--vendor", "acsend", "--", "true"], 2, "choose from cpu, ascend, maca, camb, card, none"),
+        (["run", "--vendor", "acsend", "--", "true"], 2, "Choose from cpu, ascend, maca, camb, card, none"),
         (
             ["run", "--vendor", "cpu", "--simulate", "--", "true"],
             2,

@@ -163,7 +163,7 @@ def decode_graphs(scheduler):
         mock.patch.object(CpuGraph, "replay", autospec=True, side_effect=CpuGraph.replay) as replay,
     ):
         runner.init_cuda_graphs()
-        submit(scheduler, "graphs", [11, 12, 13], max_new_tokens=5, ignore_eos=True)
+        submit(scheduler, "graphs", [11, 12, 13], max_new_tokens=6, ignore_eos=True)
         drain(scheduler)
     assert replay.call_count >= 3
 

@@ -137,7 +137,7 @@ def test_the_vendors_kernels_serve_every_op_and_decode_is_captured(target, engin
     situations.generate(engine, [text.random_prompt(20, "served")], [6])
     assert engine.observed.fallbacks() == {}
     assert {op["module"].rpartition(".")[0] for op in engine.observed.read("ops")} == {
-        f"dlpatch.vendors.{target.vendor}"
+        f"dlpatch.vendors.{target.vendor}.kernels"
     }
     assert engine.observed.read("replays")
 
