@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -104,7 +104,7 @@ class Batch:
     @classmethod
     def field_names(cls) -> list[str]:
         """Lists the fields that describe the step. `static` and `memo` belong to one object instead."""
-        return list(_step_fields(cls))
+        return list(_step_fields(cast(type, cls)))
 
     def replace(self, **changes: Any) -> Batch:
         """Returns a batch with these fields changed. It shares the others, and is static only if asked."""
@@ -171,7 +171,7 @@ class Batch:
         self.device_kv_lens.copy_(self.stage(self.kv_lens), non_blocking=True)
 
     def _fields_with_rows(self) -> Iterator[tuple[str, Any, _Rows]]:
-        for name, layout in _step_fields(type(self)).items():
+        for name, layout in _step_fields(cast(type, type(self))).items():
             value = getattr(self, name)
             if value is None:
                 continue
@@ -184,6 +184,6 @@ class Batch:
 
 
 @cache
-def _step_fields(batch_class: Any) -> dict[str, _Rows | None]:
+def _step_fields(batch_class: type) -> dict[str, _Rows | None]:
     declared = {each.name: each.metadata.get("rows") for each in fields(batch_class)}
     return {name: layout for name, layout in declared.items() if name not in ("static", "memo")}

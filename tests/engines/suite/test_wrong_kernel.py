@@ -26,7 +26,9 @@ def test_the_fault_is_named_saved_replayed_and_avoided(target, tmp_path, monkeyp
     with started(DLPATCH_COMPARE=str(tmp_path / "calls")) as engine:
         with pytest.raises(AssertionError):
             situations.alone(engine)
-        (report,) = re.findall(r"\w+ kernel's output differs from the reference in \S+", engine.child.output())
+        (report,) = re.findall(
+            r"\w+ kernel's output differs from the reference in \S+", engine.child.output()
+        )
     assert re.fullmatch(r"linear .* in \S*layers\.0\.self_attn\.qkv_proj", report)
 
     (saved,) = (tmp_path / "calls").iterdir()
