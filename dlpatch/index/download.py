@@ -28,6 +28,7 @@ _TAIL_BYTES = 1 << 20  # holds the whole directory of most wheels
 _MAX_GAP_BYTES = 256 << 10  # a gap this small is cheaper to fetch than another request
 _MAX_REQUEST_BYTES = 4 << 20
 _CONNECTIONS = 8
+_PARTIAL_CONTENT = 206
 
 
 def fetch_sources(index: Index, project: str, version: Version | None) -> Wheel:
@@ -93,18 +94,23 @@ def _open(index: Index, link: Link, scratch_folder: Path) -> Iterator[IO[bytes]]
             yield file
         return
     with tempfile.TemporaryFile(dir=scratch_folder) as whole:
-        with index.get(link.url, {"Range": "bytes=0-0"}) as response:
+        with index.session.get(link.url, _range_headers(0, 1)) as response:
             size = response.headers.get("Content-Range", "").rpartition("/")[2]
-            if response.status != 206:
-                shutil.copyfileobj(response, whole)
-        yield cast(IO[bytes], _RemoteFile(index, link.url, int(size))) if size.isdigit() else whole
+            if response.status_code != _PARTIAL_CONTENT:
+                whole.writelines(response.iter_bytes())
+        yield cast(IO[bytes], _RemoteFile(index, link, int(size))) if size.isdigit() else whole
+
+
+def _range_headers(start: int, end: int) -> dict[str, str]:
+    # A range of a compressed response would not be that range of the file.
+    return {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
 
 
 class _RemoteFile(io.RawIOBase):
     """Reads a file on a server by range requests, and keeps what it has fetched in memory."""
 
-    def __init__(self, index: Index, url: str, size: int) -> None:
-        self._index, self._url, self._size = index, url, size
+    def __init__(self, index: Index, link: Link, size: int) -> None:
+        self._index, self._link, self._size = index, link, size
         self._position = 0
         self._pieces = [self._fetch((max(size - _TAIL_BYTES, 0), size))]
 
@@ -143,8 +149,14 @@ class _RemoteFile(io.RawIOBase):
 
     def _fetch(self, span: tuple[int, int]) -> tuple[int, bytes]:
         start, end = span
-        with self._index.get(self._url, {"Range": f"bytes={start}-{end - 1}"}) as response:
-            data = response.read(end - start) if response.status == 206 else b""
+        data = bytearray()
+        with self._index.session.get(self._link.url, _range_headers(start, end)) as response:
+            for chunk in response.iter_bytes() if response.status_code == _PARTIAL_CONTENT else ():
+                data += chunk
+                if len(data) > end - start:
+                    break
         if len(data) != end - start:
-            raise NetworkError(f"{self._url} sent {len(data)} bytes in place of {end - start}. Try again.")
-        return start, data
+            raise NetworkError(
+                f"The index sent {len(data)} bytes of {self._link.filename}, not {end - start}. Try again."
+            )
+        return start, bytes(data)

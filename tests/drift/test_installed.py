@@ -85,6 +85,12 @@ def test_a_child_neither_reads_the_source_nor_warns_again(shop):
     assert (done.returncode, len(warnings_of(done))) == (0, 1)
 
 
+def test_an_engines_process_imports_no_http_library(shop):
+    shop.install("2.0", CORE)
+    done = shop.python(f"{START}; import sys; print({{'unearth', 'httpx2'}} & sys.modules.keys())")
+    assert done.stdout == "42\nset()\n"
+
+
 def test_the_verdict_is_cached_until_a_file_changes(shop):
     site = shop.install("1.0", CORE)
 

@@ -53,13 +53,14 @@ def test_a_bare_name_is_the_newest_final_release(shop, server):
     assert shop.check("toy").stdout.startswith("toy 1.10 against")
 
 
+@pytest.mark.slow
 def test_the_old_code_for_a_diff_comes_from_the_index(shop, server):
     shop.wheel("1.1", "def f(a): return -a")
     assert "+    return -a" in shop.check("toy==1.1", XDG_CACHE_HOME=str(shop.root / "empty")).stdout
 
 
 @pytest.mark.parametrize("way", ["pip.conf", "uv.toml", "UV_INDEX", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS"])
-def test_the_users_settings_name_the_index(shop, server, way):
+def test_the_users_settings_name_the_index(shop, server, monkeypatch, way):
     shop.env["PIP_INDEX_URL"] = (shop.root / "empty").as_uri()
     write_files(shop.root, {"pip.conf": f"[global]\nextra-index-url = {server.url}"})
     write_files(shop.root, {"uv.toml": f'[[index]]\nurl = "{server.url}"'})
@@ -69,9 +70,16 @@ def test_the_users_settings_name_the_index(shop, server, way):
         "UV_INDEX": {way: f"own={server.url}"},
         "PIP_FIND_LINKS": {way: str(shop.wheels)},
     }
-    assert shop.check("toy==1.0", **variables.get(way, {way: server.url})).returncode == 0
+    monkeypatch.chdir(shop.root)
+    for name, value in (shop.env | variables.get(way, {way: server.url})).items():
+        if value is None:
+            monkeypatch.delenv(name)
+        else:
+            monkeypatch.setenv(name, value)
+    assert open_source("toy==1.0", ["toy"]).files.read("toy/core.py") == CORE.encode()
 
 
+@pytest.mark.slow
 def test_a_password_is_sent_and_never_shown(shop, server):
     server.authorization = "Basic " + base64.b64encode(b"me:s3cr@t").decode()
     assert_one_line(shop.check("toy==1.0"), "answered 401")
@@ -83,7 +91,7 @@ def test_a_password_is_sent_and_never_shown(shop, server):
 def test_an_index_that_is_down_is_passed_over_with_a_warning(shop, server):
     server.stop()
     done = shop.check("toy", PIP_FIND_LINKS=str(shop.wheels))
-    assert (done.returncode, "warning: cannot reach" in done.stderr) == (0, True)
+    assert (done.returncode, "warning: Cannot reach" in done.stderr) == (0, True)
 
 
 def test_it_works_without_a_cache(shop, server):
@@ -91,6 +99,7 @@ def test_it_works_without_a_cache(shop, server):
     assert (done.returncode, "nothing is cached" in done.stderr) == (0, True)
 
 
+@pytest.mark.slow
 def test_any_damage_to_a_wheel_is_reported_or_harmless(shop):
     path, chance = shop.wheel("1.0", CORE), random.Random(0)
     sound = path.read_bytes()
@@ -102,11 +111,12 @@ def test_any_damage_to_a_wheel_is_reported_or_harmless(shop):
             assert open_source(str(path), ["toy"]).files.read("toy/core.py") in (CORE.encode(), None)
 
 
+@pytest.mark.slow
 def test_no_network(shop, server):
     assert shop.check("toy==1.0").returncode == 0
     server.stop()
     assert shop.check("toy==1.0").returncode == 0
-    assert_one_line(shop.check("toy==1.1"), f"cannot reach {server.url}/toy/")
+    assert_one_line(shop.check("toy==1.1"), f"Cannot reach {server.url}/toy/")
 
 
 @pytest.mark.parametrize(
@@ -142,7 +152,7 @@ def oversized(path):
         wheel.writestr("toy/huge.py", b"#" * (MEMBER_LIMIT + 1))
 
 
-@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("remote", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [(truncated, "damaged wheel"), (corrupted, "damaged wheel"), (oversized, "too large")],
@@ -153,6 +163,7 @@ def test_a_bad_wheel_is_refused_and_not_cached(shop, server, spoil, message, rem
     assert not list(shop.root.glob("cache/dlpatch/releases/*/*"))
 
 
+@pytest.mark.slow
 def test_a_damaged_cache_is_fetched_again(shop, server):
     shop.check("toy==1.0")
     (cached,) = shop.root.glob("cache/dlpatch/releases/*/*")
@@ -163,6 +174,7 @@ def test_a_damaged_cache_is_fetched_again(shop, server):
     assert shop.check("toy==1.0").returncode == 0
 
 
+@pytest.mark.slow
 def test_what_was_read_is_cached_until_the_fetched_file_changes(shop, server):
     shop.wheel("1.1", "def f(a): return -a")
     first = shop.check("toy==1.1", "--json").stdout

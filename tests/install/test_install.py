@@ -1,16 +1,15 @@
 """`dlpatch install` works with real pip and uv, from an index of empty wheels on loopback."""
 
-import importlib.util
 import shutil
-import sys
 import venv
-from pathlib import Path
+from importlib import metadata
 
 import pytest
 from packaging.requirements import Requirement
 
+from dlpatch.base.toml import read_toml
 from dlpatch.releases.catalogue import load_matrix
-from tests.support.processes import run
+from tests.support.processes import ROOT, run
 from tests.support.workshop import metadata_files, write_files, write_wheel
 
 pytestmark = pytest.mark.build
@@ -21,13 +20,30 @@ TORCH = MATRIX.default_torch
 UV = shutil.which("uv")
 
 
+def distributions(requirements, extras=("",)):
+    """Yields the installed distributions that the requirements need, directly or not."""
+    for wanted in map(Requirement, requirements):
+        if not wanted.marker or any(wanted.marker.evaluate({"extra": extra}) for extra in extras):
+            yield (distribution := metadata.distribution(wanted.name))
+            yield from distributions(distribution.requires or [], ("", *wanted.extras))
+
+
+@pytest.fixture(scope="module")
+def own_requirements(tmp_path_factory):
+    """Returns a folder with links to the requirements of dlpatch."""
+    folder = tmp_path_factory.mktemp("requirements")
+    needed = distributions(read_toml(ROOT / "pyproject.toml")["project"]["dependencies"])
+    targets = {file.parts[0]: each.locate_file(file.parts[0]) for each in needed for file in each.files}
+    for name in targets.keys() - {"..", "__pycache__"}:
+        (folder / name).symlink_to(targets[name])
+    return folder
+
+
 @pytest.fixture
-def python(shop, server):
+def python(shop, server, own_requirements):
     """Makes a bare environment that sees only dlpatch and its requirements, and an index for lmdeploy."""
     venv.create(shop.root / "env", symlinks=True)
-    (shop.root / "site").mkdir()
-    for name in ("packaging", "wrapt") if sys.version_info >= (3, 11) else ("packaging", "wrapt", "tomli"):
-        (shop.root / "site" / name).symlink_to(Path(importlib.util.find_spec(name).origin).parent)
+    (shop.root / "site").symlink_to(own_requirements)
     server.html = True
     cuda = ["triton", "torch==9.0"]
     write_wheel(shop.wheels, "lmdeploy", NEWEST, {"lmdeploy/__init__.py": ""}, [*cuda, "xgrammar<2"])

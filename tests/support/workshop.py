@@ -7,7 +7,7 @@ import textwrap
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 from tests.support.processes import ROOT, python, run
 
@@ -58,6 +58,8 @@ class Workshop:
             "PIP_DISABLE_PIP_VERSION_CHECK": "1",
             "UV_NO_CONFIG": "1",
             "NO_PROXY": "127.0.0.1",
+            "NETRC": os.devnull,
+            "PYTHON_KEYRING_BACKEND": "keyring.backends.null.Keyring",
             "DLPATCH_VENDOR": "cpu",
             "PYTHONPATH": os.pathsep.join([str(root / "site"), str(ROOT)]),
         }
@@ -101,11 +103,15 @@ class Workshop:
 class IndexServer(ThreadingHTTPServer):
     """Serves a folder of wheels on loopback, and counts the bytes that it sends."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.folder, self.ranges, self.html, self.authorization = folder, True, False, None
         self.yanked, self.sent, self.requests = set(), 0, 0
-        self.url = f"http://127.0.0.1:{self.server_port}/simple"
+        # Each of these serves one request in place of the index: a status with headers, or None to hang up.
+        self.next_answers = []
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}/simple"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop(self):
@@ -116,9 +122,12 @@ class IndexServer(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests += 1
-        _, kind, name, *_ = unquote(self.path).split("/")
+        _, kind, name, *_ = unquote(urlsplit(self.path).path).split("/")
         if self.server.authorization != self.headers["Authorization"]:
             self._send(401, b"")
+        elif self.server.next_answers:
+            if answer := self.server.next_answers.pop(0):
+                self._send(answer[0], b"", answer[1])
         elif kind == "files":
             self._send_file((self.server.folder / name).read_bytes())
         else:

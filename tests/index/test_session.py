@@ -1,0 +1,170 @@
+"""Requests to an index on loopback use the user's logins, certificates, proxy and time limit."""
+
+import base64
+import os
+import shutil
+import socket
+import ssl
+
+import pytest
+
+from dlpatch.errors import NetworkError, SourceError
+from dlpatch.index.client import Index
+from dlpatch.index.download import copy_members
+from dlpatch.index.settings import IndexSettings
+from tests.support.processes import python, run
+from tests.support.workshop import IndexServer, write_files, write_wheel
+
+
+@pytest.fixture(autouse=True)
+def wheel(shop, monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("NETRC", str(shop.root / "netrc"))
+    # After a 401, unearth would ask the keyring of the person who runs the tests.
+    monkeypatch.setattr("unearth.auth.KEYRING_DISABLED", True)
+    return shop.wheel("1.0", "")
+
+
+@pytest.fixture
+def other_server(shop):
+    server = IndexServer(shop.wheels)
+    yield server
+    server.stop()
+
+
+def index(url, **options):
+    return Index(IndexSettings({"index-url": url} | {k.replace("_", "-"): v for k, v in options.items()}))
+
+
+def versions(url, **options):
+    return [str(link.version) for link in index(url, **options).wheels("toy")]
+
+
+def require_login(server, login):
+    server.authorization = "Basic " + base64.b64encode(login.encode()).decode()
+
+
+def with_login(url, login):
+    return url.replace("//", f"//{login}@")
+
+
+@pytest.mark.parametrize(("written", "sent"), [("me:s3cr%40t", "me:s3cr@t"), ("s3cret", "s3cret:")])
+def test_a_login_in_the_address_serves_pages_and_files(server, tmp_path, written, sent):
+    require_login(server, sent)
+    logged_in = index(with_login(server.url, written))
+    copy_members(logged_in, logged_in.wheel("toy", None), bool, tmp_path / "copy.zip")
+    require_login(server, "someone:else")
+    with pytest.raises(NetworkError, match="answered 401") as refusal:
+        logged_in.wheels("other")
+    assert "s3cr" not in f"{refusal.value} {logged_in}"
+
+
+def test_a_login_in_netrc(shop, server):
+    require_login(server, "me:s3cret")
+    write_files(shop.root, {"netrc": "machine 127.0.0.1 login me password s3cret"})
+    assert versions(server.url) == ["1.0"]
+
+
+def test_a_damaged_netrc_is_not_quoted(shop, server):
+    write_files(shop.root, {"netrc": "machine 127.0.0.1 login me password two s3cret"})
+    shop.pack('pack.watch("toy.core:f")')
+    done = shop.check("toy==1.0", NETRC=shop.root / "netrc")
+    assert server.requests and "s3cret" not in done.stderr
+
+
+def test_a_redirect_keeps_the_login_only_for_the_same_server(server, other_server):
+    require_login(server, "me:s3cret")
+    # The other server answers 401 to any request that has a login.
+    for target in (server, other_server):
+        server.next_answers = [(308, {"Location": f"{target.url}/toy/"})]
+        assert versions(with_login(server.url, "me:s3cret")) == ["1.0"]
+    assert other_server.requests == 1
+
+
+def test_server_errors_and_lost_connections_are_tried_three_times(server):
+    server.next_answers = [(503, {}), None]
+    assert versions(server.url) == ["1.0"]
+    server.next_answers = [(503, {})] * 3
+    with pytest.raises(NetworkError, match="answered 503"):
+        versions(server.url)
+    assert server.requests == 6
+
+
+def test_a_server_that_does_not_answer_meets_the_time_limit():
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(NetworkError, match="timed out"):
+        versions(f"http://127.0.0.1:{silent.getsockname()[1]}/simple", timeout="0.1")
+
+
+def test_a_page_that_is_not_an_index_is_named(server):
+    server.next_answers = [(200, {"Content-Type": "application/json"})]
+    with pytest.raises(SourceError, match="/toy/ is not a page of a package index"):
+        versions(server.url)
+
+
+def test_a_short_range_is_an_error(server, tmp_path):
+    plain = index(server.url)
+    link = plain.wheel("toy", None)
+    server.next_answers = [(206, {"Content-Range": "bytes 0-0/100"})] * 2
+    with pytest.raises(NetworkError, match=f"sent 0 bytes of {link.filename}, not 100"):
+        copy_members(plain, link, bool, tmp_path / "copy.zip")
+
+
+@pytest.mark.parametrize("options", [{}, {"trusted_host": "127.0.0.1"}])
+def test_pips_proxy_is_used(server, other_server, options):
+    proxy = f"127.0.0.1:{other_server.server_port}"
+    assert versions(server.url, proxy=proxy, **options) == ["1.0"]
+    assert (server.requests, other_server.requests) == (0, 1)
+
+
+def test_a_socks_proxy_for_other_hosts_does_not_matter(server, other_server, monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", f"socks5://127.0.0.1:{other_server.server_port}")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    assert versions(server.url) == ["1.0"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"proxy": "ftp://s3cret@127.0.0.1"}, "proxy settings cannot be used"),
+        ({"cert": "no-such-file"}, "cert, client-cert or timeout"),
+        ({"timeout": "soon"}, "cert, client-cert or timeout"),
+    ],
+)
+def test_a_setting_that_cannot_be_used_is_named(server, options, message):
+    with pytest.raises(SourceError, match=message) as refusal:
+        versions(server.url, **options)
+    assert "s3cret" not in str(refusal.value)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_a_certificate_is_verified_unless_the_host_is_trusted(shop):
+    key, certificate = shop.root / "key.pem", shop.root / "certificate.pem"
+    command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=index"
+    run(*command.split(), "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    server = IndexServer(shop.wheels, tls=context)
+    try:
+        with pytest.raises(NetworkError, match="CERTIFICATE_VERIFY_FAILED"):
+            versions(server.url)
+        assert versions(server.url, cert=str(certificate)) == ["1.0"]
+        assert versions(server.url, trusted_host="127.0.0.1") == ["1.0"]
+    finally:
+        server.stop()
+
+
+def test_local_folders_and_pages(shop, wheel):
+    write_wheel(shop.root / "feed@local", "toy", "2.0", {})
+    write_files(shop.root, {"simple/toy/index.html": f'<a href="../../wheels/{wheel.name}#sha256=0">toy</a>'})
+    places = f"{shop.root / 'feed@local'} {shop.root / 'gone'}"
+    links = index((shop.root / "simple").as_uri(), find_links=places).wheels("toy")
+    assert [(str(link.version), link.local_path.is_file()) for link in links] == [
+        ("2.0", True),
+        ("1.0", True),
+    ]
+
+
+def test_the_settings_and_a_cached_release_need_no_http_library():
+    modules = "dlpatch.index.settings, dlpatch.index.download"
+    python("-c", f"import sys, {modules}; assert not {{'unearth', 'httpx2'}} & sys.modules.keys()")
