@@ -1,4 +1,4 @@
-"""Checking a vLLM release beside installing it: python benchmarks/check.py [--uv] [VERSION]
+"""Times the check of a vLLM release and its install: python benchmarks/check.py [--uv] [VERSION]
 
 Both start with empty caches and use the configured index. The install is the smallest that can run:
 `dlpatch install`, with a CPU torch where the index has one.

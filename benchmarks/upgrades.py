@@ -1,4 +1,6 @@
-"""How many upgrades would have run on the lock of the release before: python benchmarks/upgrades.py [ENGINE]
+"""Counts the upgrades that would have run on the lock of the release before.
+
+    python benchmarks/upgrades.py [ENGINE]
 
 Each supported release is judged as at run time, with a lock and the patches of its predecessor alone. A patch
 that was written for the newer release did not exist on the day, so it can neither help nor count.
