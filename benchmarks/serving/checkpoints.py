@@ -8,10 +8,10 @@ from pathlib import Path
 
 import gguf
 import torch
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
-SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from tests.engines.harness.models import checkpoint
+
 LARGE_SHAPE = {
     "hidden_size": 2048,
     "intermediate_size": 8192,
@@ -153,7 +153,7 @@ def _made(make: Callable[[Path, Path], None], source: Path, target: Path) -> Pat
 def prepare(model: str, formats: set[str], folder: Path) -> dict[str, Path]:
     """The model `small` or `large` in each format. `hf` is the ordinary bfloat16 checkpoint."""
     folder.mkdir(parents=True, exist_ok=True)
-    source = Path(snapshot_download(SMALL, allow_patterns=["*.json", "model.safetensors"]))
+    source = Path(checkpoint("smollm2"))
     if model == "large":
         source = _made(_random_large, source, folder / model)
     converted = {
