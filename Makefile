@@ -1,31 +1,37 @@
 # Needs Python 3.10 or newer, make and a C compiler. All else is installed into .venv and .nox.
 PYTHON ?= python3
-ENGINE ?= lmdeploy
+# The engine of `make demo`. Given to `make quick`, it adds one start of that engine.
+ENGINE ?=
+# The rows of `make matrix`. The default is all of them, and the other long tests.
 ROWS ?=
+# Any word. `make test` then adds the slice of the long tests that it chooses.
+SLICE ?=
+# How many sessions `make test` and `make matrix` run at once.
+JOBS ?= 2
 
-NOX := PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/nox
+IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
+NOX := $(IN_VENV) .venv/bin/nox
+QUEUE := $(IN_VENV) .venv/bin/python -m tools.jobs --workers "$(JOBS)"
 
-.PHONY: demo test test-rest test-cpu-rows lint matrix bench clean prerequisites
+.PHONY: demo quick test lint docs matrix bench clean prerequisites
 
 demo: .venv/ready
-	@$(NOX) --session demo -- "$(ENGINE)"
+	@$(NOX) --session demo -- $(if $(ENGINE),"$(ENGINE)")
 
-# Two halves of about equal length, side by side: starting an engine keeps only one core busy.
+quick: .venv/ready
+	@$(NOX) --session quick -- $(if $(ENGINE),"$(ENGINE)")
+
 test: .venv/ready
-	@$(MAKE) --no-print-directory --keep-going --jobs=2 test-rest test-cpu-rows
-
-test-rest: .venv/ready
-	@$(NOX) --tags rest
-
-# Its output comes in one piece, at its end.
-test-cpu-rows: .venv/ready
-	@output=$$($(NOX) --tags cpu-rows 2>&1); status=$$?; printf '%s\n' "$$output"; exit $$status
+	@$(QUEUE) test --slice "$(SLICE)"
 
 lint: .venv/ready
 	@$(NOX) --session lint
 
+docs: .venv/ready
+	@$(NOX) --session docs
+
 matrix: .venv/ready
-	@$(NOX) $(if $(ROWS),--session $(foreach name,$(ROWS),"matrix($(name))"),--session long matrix)
+	@$(QUEUE) matrix $(ROWS)
 
 bench: .venv/ready
 	@$(NOX) --session bench -- $(ARGS)
@@ -33,9 +39,10 @@ bench: .venv/ready
 clean:
 	rm -rf .venv .nox build
 
-.venv/ready: Makefile | prerequisites
+.venv/ready: pyproject.toml | prerequisites
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet "nox>=2025.2" "uv>=0.8" "packaging>=22" "wrapt>=1.16"
+	.venv/bin/python -m pip install --quiet "pip>=25.1"
+	.venv/bin/python -m pip install --quiet --group runner
 	@touch $@
 
 prerequisites:

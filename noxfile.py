@@ -1,4 +1,4 @@
-"""The environments behind the Makefile. Rows come from tools/rows.toml."""
+"""The environments behind the Makefile. The engine suite's rows come from tools/rows.toml."""
 
 import os
 import sys
@@ -13,6 +13,8 @@ from _dlpatch_entry import passive_import
 passive_import()
 from dlpatch.index.settings import read_settings  # noqa: E402
 from dlpatch.releases.catalogue import load_matrix  # noqa: E402
+from tools.environments import find_python, group, install  # noqa: E402
+from tools.jobs import PYTHONS  # noqa: E402
 from tools.rows import Row, load_rows  # noqa: E402
 
 os.environ.update(read_settings().uv_environment())
@@ -21,111 +23,144 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.setdefault("UV_COMPILE_BYTECODE", "0")
 
 MATRIX = load_matrix()
-TEST_TOOLS = ["hypothesis", "numpy", "psutil", "pytest", "pytest-timeout", "safetensors"]
-ENGINE_TEST_TOOLS = [*TEST_TOOLS, "openai", "pillow"]
-LINTERS = ["import-linter>=2.18", "mypy", "ruff"]
+TORCH = f"torch=={MATRIX.default_torch}"
+SHORT_ROWS = [row for row in load_rows() if row.in_make_test]
 
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
-nox.options.sessions = ["lint", "unit", "simulator", "test"]
+nox.options.error_on_missing_interpreters = True
+nox.options.sessions = ["quick"]
 
 
-def install_torch(session: nox.Session, *packages: str) -> None:
-    session.install("--editable", ".", f"torch=={MATRIX.default_torch}", *packages)
+def engine_named(session: nox.Session, name: str) -> str:
+    engine = name.strip().lower()
+    if engine not in MATRIX.engines:
+        session.error(f"There is no engine {name!r}. Choose one of {', '.join(MATRIX.engines)}.")
+    return engine
 
 
-def install_engine(session: nox.Session, request: str, *options: str) -> None:
-    session.install("--editable", ".")
-    session.run_install("dlpatch", "install", request, *options)
-
-
-def run_row(session: nox.Session, row: Row, *selection: str) -> None:
-    torch = ["--torch", row.torch] if row.torch else []
-    install_engine(session, f"{row.engine}=={row.version}", "--vendor", row.vendor, *torch)
-    session.install(*ENGINE_TEST_TOOLS, *row.test_packages)
-    target = [
-        "--engine",
-        row.engine,
-        "--vendor",
-        row.vendor,
-        *(["--simulate", "--chip", row.chip] if row.chip else []),
-    ]
-    session.run("pytest", "tests/engines", *target, *selection, *row.pytest_args, *session.posargs)
-
-
-@nox.session(tags=["rest"])
-def lint(session: nox.Session) -> None:
-    """ruff on all code, mypy on the source, and the rules between layers."""
-    install_torch(session, *TEST_TOOLS, *LINTERS, "nox")
+def run_linters(session: nox.Session) -> None:
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
     session.run("lint-imports", "--no-cache")
 
 
-@nox.session(tags=["rest"])
+def run_row(session: nox.Session, row: Row, *selection: str) -> None:
+    engine = [f"{row.engine}=={row.version}", "--vendor", row.vendor]
+    if row.torch:
+        engine += ["--torch", row.torch]
+    install(session, *group("engine-test"), *row.test_packages, engine=engine)
+    target = ["--engine", row.engine, "--vendor", row.vendor]
+    if row.chip:
+        target += ["--simulate", "--chip", row.chip]
+    session.run("pytest", "tests/engines", *target, *selection, *row.pytest_args, *session.posargs)
+
+
+@nox.session
+def quick(session: nox.Session) -> None:
+    """Runs the linters and the fast tests. An engine named after `--` adds one start of it."""
+    engines = [engine_named(session, name) for name in session.posargs]
+    install(session, TORCH, *group("dev"))
+    run_linters(session)
+    session.run("pytest", "-n", "2", "-m", "not (network or build or slow or long or ray or torch_npu)")
+    for row in SHORT_ROWS:
+        if row.engine in engines and row.vendor == "cpu":
+            session.notify(f"test({row.name})", posargs=["-m", "smoke"])
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Runs ruff, mypy and the rules between layers, and checks that the generated docs are current."""
+    install(session, TORCH, *group("dev"))
+    run_linters(session)
+    session.run("python", "-m", "tools.docs", "--check")
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Rewrites the generated parts of the docs."""
+    install(session, TORCH, *group("dev"))
+    session.run("python", "-m", "tools.docs")
+
+
+@nox.session
+def api(session: nox.Session) -> None:
+    """Compares the documented Python names with those of the git revision named after `--`."""
+    install(session, *group("api"))
+    session.run("python", "-m", "tools.api_changes", *session.posargs)
+
+
+@nox.session
 def unit(session: nox.Session) -> None:
-    """The tests that need no engine."""
-    install_torch(session, *TEST_TOOLS, "build", "setuptools")
-    session.run("pytest", "-m", "not long", *session.posargs)
-
-
-@nox.session(tags=["rest"])
-def simulator(session: nox.Session) -> None:
-    """The Ascend kernels and simulator, on the real torch_npu. It breaks torch for other tests."""
-    install_torch(session, *TEST_TOOLS, "pyyaml")
-    session.install("--no-deps", f"torch_npu=={MATRIX.default_torch}")
-    session.env["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
-    session.run("pytest", "tests/vendors/ascend", *(session.posargs or ["-m", "not long"]))
+    """Runs the tests that need no engine."""
+    install(session, TORCH, *group("dev"))
+    session.run("pytest", "-m", "not (long or ray or torch_npu)", *session.posargs)
 
 
 @nox.session
 def long(session: nox.Session) -> None:
-    """The slow tests that need no engine."""
-    install_torch(session, *TEST_TOOLS, "build", "setuptools")
-    session.run("pytest", "-m", "long", *session.posargs)
+    """Runs the long tests that need no engine."""
+    install(session, TORCH, *group("dev"))
+    session.run("pytest", "-m", "long and not (ray or torch_npu)", *session.posargs)
 
 
 @nox.session
-@nox.parametrize(
-    "row",
-    [
-        nox.param(row, id=row.name, tags=["cpu-rows" if row.vendor == "cpu" else "rest"])
-        for row in load_rows()
-        if row.in_make_test
-    ],
-)
+def simulator(session: nox.Session) -> None:
+    """Runs the Ascend kernels and simulator on the real torch_npu, which would break torch elsewhere."""
+    torch_npu = f"torch_npu=={MATRIX.default_torch}"
+    install(session, TORCH, *group("test"), "pyyaml", without_dependencies=[torch_npu])
+    session.env["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    session.run("pytest", "tests/vendors/ascend", "-m", "torch_npu and not long", *session.posargs)
+
+
+@nox.session
+def ray(session: nox.Session) -> None:
+    """Runs the tests that need Ray and no engine."""
+    install(session, *group("test"), "ray")
+    session.run("pytest", "tests/runtime", "-m", "ray", *session.posargs)
+
+
+@nox.session
+@nox.parametrize("python", [nox.param(find_python(version), id=version) for version in PYTHONS])
+def patching(session: nox.Session) -> None:
+    """Runs the tests of the patching mechanism on the oldest and the newest supported Python."""
+    install(session, *group("test"))
+    folders = ["tests/base", "tests/patching", "tests/runtime"]
+    session.run("pytest", *folders, "-m", "not (torch or ray or long)", *session.posargs)
+
+
+@nox.session
+@nox.parametrize("row", [nox.param(row, id=row.name) for row in SHORT_ROWS])
 def test(session: nox.Session, row: Row) -> None:
-    """The short part of the engine suite."""
-    run_row(session, row, "-m", "not long", *row.short_args)
+    """Runs the short part of the engine suite, within its budget of starts unless arguments follow `--`."""
+    budget = [] if session.posargs else [f"--max-cold-starts={row.max_cold_starts}"]
+    run_row(session, row, "-m", "not long", *row.short_args, *budget)
 
 
 @nox.session
 @nox.parametrize("row", [nox.param(row, id=row.name) for row in load_rows()])
 def matrix(session: nox.Session, row: Row) -> None:
-    """The whole engine suite."""
+    """Runs the whole engine suite."""
     run_row(session, row)
 
 
 @nox.session(venv_backend="none")
 def demo(session: nox.Session) -> None:
     """Streams an answer from the engine named after `--`."""
-    engine = (session.posargs[0] if session.posargs else "lmdeploy").strip().lower()
-    if engine not in MATRIX.engines:
-        session.error(f"unknown engine {engine!r}; choose from: {', '.join(MATRIX.engines)}")
-    session.notify(f"answer({engine})")
+    session.notify(f"answer({engine_named(session, session.posargs[0] if session.posargs else 'lmdeploy')})")
 
 
 @nox.session
 @nox.parametrize("engine", [nox.param(name, id=name) for name in MATRIX.engines])
 def answer(session: nox.Session, engine: str) -> None:
-    """`demo`, in one engine's environment."""
-    install_engine(session, engine)
+    """Runs `demo` in one engine's environment."""
+    install(session, engine=[engine])
     session.run("python", "examples/demo.py", engine)
 
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """The serving benchmark. It makes an environment for each contender under build/bench."""
-    install_torch(session, "gguf", "huggingface_hub", "psutil", "safetensors")
+    """Runs the serving benchmark, which makes an environment for each contender under build/bench."""
+    install(session, TORCH, *group("bench"))
     session.run("python", "-m", "benchmarks.serving", *session.posargs)

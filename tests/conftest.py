@@ -1,9 +1,44 @@
+import hashlib
 import shutil
+import time
 
 import pytest
 
 from tests.support.project import Project
 from tests.support.workshop import IndexServer, Workshop
+
+SLICE_BEGAN = pytest.StashKey()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--slice", metavar="SEED", help="begin at the test that the seed chooses, and stop early"
+    )
+    parser.addoption(
+        "--slice-seconds", type=float, default=120, help="after this time, a slice begins no further test"
+    )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """A slice keeps the order of the tests, because neighbours share fixtures and engines."""
+    if (seed := config.getoption("slice")) and items:
+        first = int(hashlib.sha256(seed.encode()).hexdigest(), 16) % len(items)
+        items[:] = items[first:] + items[:first]
+
+
+def pytest_report_collectionfinish(config, items):
+    if config.getoption("slice") and items:
+        return f"The slice {config.getoption('slice')} begins at {items[0].nodeid}"
+    return []
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.config.getoption("slice"):
+        now = time.monotonic()
+        if now - item.config.stash.setdefault(SLICE_BEGAN, now) > item.config.getoption("slice_seconds"):
+            pytest.skip("The slice's time is over.")
 
 
 @pytest.fixture

@@ -29,6 +29,7 @@ class Row:
     test_packages: Sequence[str] = ()  # what only this row's tests need
     in_make_test: bool = False
     short_args: Sequence[str] = ()  # more pytest arguments, for `make test` alone
+    max_cold_starts: int = 1  # `make test` fails if the row starts more engine processes from nothing
 
 
 @functools.cache

@@ -27,17 +27,49 @@ jobs:
         with:
           python-version: "3.11"
       - uses: docker://rhysd/actionlint:1.7.7
-      - run: make test
+      - run: .ci/run
 
-  long:
+  # The sessions of `make matrix` that need no engine.
+  session:
     runs-on: ubuntu-latest
     timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { session: long, python: "3.11" }
+          - { session: simulator, python: "3.11", markers: torch_npu and long }
+          - { session: ray, python: "3.11" }
+          - { session: patching(3.10), python: "3.10" }
+          - { session: patching(3.13), python: "3.13" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
+          python-version: ${{ matrix.python }}
+      # Ray's tests run in a network namespace of their own, which Ubuntu forbids by default.
+      - if: matrix.session == 'ray'
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - run: make .venv/ready
+      - run: PATH="$PWD/.venv/bin:$PATH" nox --session "$SESSION" -- ${MARKERS:+-m "$MARKERS"}
+        env:
+          SESSION: ${{ matrix.session }}
+          MARKERS: ${{ matrix.markers }}
+
+  # A pull request may not break a Python name that the docs show.
+  api:
+    if: github.event_name == 'pull_request'
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - uses: actions/setup-python@v5
+        with:
           python-version: "3.11"
-      - run: pip install nox uv . && nox --session long
+      - run: make .venv/ready
+      - run: PATH="$PWD/.venv/bin:$PATH" nox --session api -- "origin/$GITHUB_BASE_REF"
 
   # The rows come from tools/rows.toml.
   rows:
