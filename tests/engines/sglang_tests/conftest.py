@@ -9,7 +9,7 @@ from tests.engines.harness.running.processes import Remote
 @pytest.fixture(scope="package")
 def bench(target):
     """Calls `function(scheduler, *arguments)` beside a real scheduler, under dlpatch's `variables`."""
-    child = Remote([sys.executable, "-m", f"{__package__}.bench"], target.environment())
+    child = Remote([sys.executable, "-m", f"{__package__}.rig.bench"], target.environment())
     try:
         child.call("start", checkpoint("llama"))
         yield lambda function, *arguments, **variables: child.call("run", function, arguments, variables)

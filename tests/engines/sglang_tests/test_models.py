@@ -11,7 +11,7 @@ from tests.engines.harness.text import random_prompt
 
 pytestmark = pytest.mark.vendor("cpu")
 
-PACK = f"{__package__}.override_pack"
+PACK = f"{__package__}.rig.override_pack"
 
 
 def class_for(scheduler, architecture):
@@ -21,7 +21,7 @@ def class_for(scheduler, architecture):
 
 
 def override_is_imported(scheduler):
-    return f"{__package__}.override_model" in sys.modules
+    return f"{__package__}.rig.override_model" in sys.modules
 
 
 def test_an_override_is_lazy_selected_like_a_patch_and_undone(bench):

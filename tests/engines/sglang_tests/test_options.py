@@ -138,7 +138,7 @@ def test_a_quantisation_is_refused_by_the_op_that_it_needs(bench, name, settings
 def waits_when_idle(scheduler):
     from unittest import mock
 
-    from tests.engines.sglang_tests.bench import drain
+    from tests.engines.sglang_tests.rig.bench import drain
 
     drain(scheduler)
     with mock.patch.object(scheduler.idle_sleeper, "poller") as poller:

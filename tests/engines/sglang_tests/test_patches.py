@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.engines.harness.running.processes import EngineError
-from tests.engines.sglang_tests.patch_list import selected_patches
+from tests.engines.sglang_tests.rig.patch_list import selected_patches
 
 pytestmark = pytest.mark.vendor("cpu")
 
@@ -28,7 +28,7 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def check(name):
     # It imports torch, which this process cannot do beside torch_npu.
-    from tests.engines.sglang_tests import patch_checks
+    from tests.engines.sglang_tests.rig import patch_checks
 
     return getattr(patch_checks, name)
 

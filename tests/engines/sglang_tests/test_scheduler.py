@@ -4,7 +4,7 @@ import pytest
 
 from tests.engines.harness.checks import scheduling
 from tests.engines.harness.running.processes import EngineError
-from tests.engines.sglang_tests.bench import CAPACITY, Rig
+from tests.engines.sglang_tests.rig.bench import CAPACITY, Rig
 
 pytestmark = pytest.mark.vendor("cpu")
 

@@ -5,7 +5,7 @@ import pytest
 from tests.engines.harness.checks import situations
 from tests.engines.harness.protocol import Sampling
 from tests.engines.harness.text import random_prompt
-from tests.engines.sglang_tests.patch_list import selected_patches
+from tests.engines.sglang_tests.rig.patch_list import selected_patches
 
 pytestmark = [pytest.mark.long, pytest.mark.vendor("cpu")]
 

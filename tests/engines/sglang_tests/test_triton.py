@@ -5,8 +5,8 @@ from fnmatch import fnmatch
 import pytest
 
 from dlpatch.engines.sglang.support import SUPPORT
-from tests.engines.sglang_tests.patch_list import selected_patches
-from tests.engines.sglang_tests.triton_reach import reachable_kernels
+from tests.engines.sglang_tests.rig.patch_list import selected_patches
+from tests.engines.sglang_tests.rig.triton_reach import reachable_kernels
 
 pytestmark = pytest.mark.vendor("cpu")
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.engines.harness.models import checkpoint
-from tests.engines.sglang_tests.bench import drain, step, submit
+from tests.engines.sglang_tests.rig.bench import drain, step, submit
 
 
 def _runner(scheduler):
