@@ -1,1 +1,1 @@
-"""The SGLang adapter. `pack` declares its patches; what needs torch or the engine is imported lazily."""
+"""The SGLang adapter. It imports torch and the engine only when one of its patches runs."""

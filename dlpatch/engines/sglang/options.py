@@ -8,9 +8,10 @@ from typing import Any
 from dlpatch.engines.sglang import compat
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
-from dlpatch.engines.shared.features import VISION
+from dlpatch.engines.shared.features import QUANTISED, VISION
+from dlpatch.engines.shared.support import Works
 
-__all__ = ["BACKEND", "check_model", "check_options", "set_defaults"]
+__all__ = ["BACKEND", "check_model", "check_options", "check_quantisation", "set_defaults"]
 
 #: The name of the attention backend and of the op dispatch key.
 BACKEND = "dlpatch"
@@ -111,3 +112,15 @@ def check_model(config: Any) -> None:
     for feature, is_needed in _MODEL_NEEDS.items():
         if is_needed(config):
             SUPPORT.require(feature)
+    if config.quantization:
+        check_quantisation(config.quantization)
+
+
+def check_quantisation(method: str) -> None:
+    """Raises `UnsupportedError` unless the support table says that the checkpoint format works."""
+    key = method.replace("-", "_")
+    if key in QUANTISED:
+        SUPPORT.require(key)
+    working = [name for name in QUANTISED if isinstance(SUPPORT.rows[name], Works)]
+    if key not in working:
+        SUPPORT.refuse(f"{method} quantisation", f"The formats that load are {', '.join(working)}.")

@@ -1,15 +1,7 @@
-"""The adapter's pack. Each module of `patches` declares the patches of one concern."""
+"""The adapter's pack. The modules in `patches` and `fixes` declare its patches."""
 
-from __future__ import annotations
+from dlpatch.packs.pack import Pack
 
-from collections.abc import Callable
-from typing import Any
-
-from dlpatch import Pack
-from dlpatch.engines.shared.torchvision_schemas import declare_torchvision_schemas
-
-Original = Callable[..., Any]
+__all__ = ["pack"]
 
 pack = Pack("sglang", engine="sglang")
-
-declare_torchvision_schemas(pack)

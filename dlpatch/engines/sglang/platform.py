@@ -1,7 +1,8 @@
-"""The active vendor's device, as an SGLang platform."""
+"""The vendor's device, as an SGLang platform. SGLang creates it by name."""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,25 +12,28 @@ from sglang.srt.platforms.interface import SRTPlatform
 from dlpatch.engines.sglang import compat, options
 from dlpatch.engines.shared import active
 
+__all__ = ["KernelPlatform", "PlatformWithNamedPools"]
+
 
 class KernelPlatform(SRTPlatform):
-    """Claims no capability, which keeps SGLang away from Triton, FlashInfer, NCCL and its own graphs."""
+    """A platform that claims no capability, so SGLang uses no Triton, FlashInfer, NCCL or CUDA graph."""
 
     _enum = PlatformEnum.OOT
 
     def __init__(self) -> None:
-        self.device_name = active.context().vendor.name
-        self.device_type = active.context().device.type
+        self._context = active.context()
+        self.device_name = self._context.vendor.name
+        self.device_type = self._context.device.type
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
-        options.set_defaults(server_args, active.context())
+        options.set_defaults(server_args, self._context)
 
     def init_backend(self) -> None:
         from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
         from dlpatch.engines.sglang.layers.attention import KernelAttentionBackend
 
-        register_attention_backend(options.BACKEND)(KernelAttentionBackend)
+        register_attention_backend(options.BACKEND)(partial(KernelAttentionBackend, context=self._context))
 
     def get_default_attention_backend(self) -> str:
         return options.BACKEND
@@ -43,32 +47,34 @@ class KernelPlatform(SRTPlatform):
     def get_quantization_config(self, quantization: str) -> type:
         from dlpatch.engines.sglang.layers.quantised import config_class
 
-        return config_class(quantization)
+        options.check_quantisation(quantization)
+        return config_class(quantization, self._context)
 
     def get_torch_distributed_backend_str(self) -> str:
-        return active.context().vendor.collective_backend
+        return self._context.vendor.collective_backend
 
     def get_device(self, device_id: int | None = None) -> str:
-        bare = device_id is None or active.context().device.is_host
-        return self.device_type if bare else f"{self.device_type}:{device_id}"
+        if device_id is None or self._context.device.is_host:
+            return self.device_type
+        return f"{self.device_type}:{device_id}"
 
     def get_group_coordinator_device(self, local_rank: int) -> torch.device:
         return torch.device(self.get_device(local_rank))
 
     def get_device_name(self, device_id: int = 0) -> str:
-        return active.context().device.name()
+        return self._context.device.name()
 
     def get_device_capability(self, device_id: int = 0) -> None:
         return None
 
     def get_device_total_memory(self, device_id: int = 0) -> int:
-        return active.context().device.memory()[1]
+        return self._context.device.memory()[1]
 
     def is_pin_memory_available(self, device: Any = None) -> bool:
-        return not active.context().device.is_host and str(device) != "cpu"
+        return not self._context.device.is_host and str(device) != "cpu"
 
     def get_torch_profiler_activity_str(self) -> str:
-        return "CPU" if active.context().device.is_host else "GPU"
+        return "CPU" if self._context.device.is_host else "GPU"
 
     def get_torch_profiler_activity(self) -> Any:
         return getattr(torch.profiler.ProfilerActivity, self.device_type.upper(), None) or (
@@ -76,11 +82,11 @@ class KernelPlatform(SRTPlatform):
         )
 
     def empty_cache(self) -> None:
-        active.context().device.empty_cache()
+        self._context.device.empty_cache()
 
     def synchronize(self) -> None:
-        active.context().device.synchronize()
+        self._context.device.synchronize()
 
 
-class PlatformBeforeDefaultPools(compat.NamedCachePools, KernelPlatform):
+class PlatformWithNamedPools(compat.NamedCachePools, KernelPlatform):
     """The platform for releases before 0.5.22."""

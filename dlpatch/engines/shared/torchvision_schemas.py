@@ -1,16 +1,16 @@
-"""Let torchvision import beside a torch build that its compiled library does not fit."""
+"""Lets torchvision import beside a build of torch that its compiled library does not fit."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from dlpatch import Pack
+from dlpatch.packs.pack import Pack
 
 __all__ = ["declare_torchvision_schemas"]
 
 
 def declare_torchvision_schemas(pack: Pack) -> None:
-    """Add the patch `torchvision_schemas` to an adapter's pack."""
+    """Adds the patch `torchvision_schemas` to an adapter's pack."""
     pack.wrap(
         "torchvision.extension:_has_ops",
         requires={"torchvision": ">=0.19"},
@@ -21,12 +21,12 @@ def declare_torchvision_schemas(pack: Pack) -> None:
 
 
 def torchvision_schemas(original: Callable[[], bool]) -> bool:
-    # torchvision asks this just before it registers the two. Calling them still raises its own error.
+    # torchvision calls this just before it registers nms and qnms. Calling those still raises its own error.
     import torch
 
     loaded = original()
-    for name in () if loaded else ("nms", "qnms"):
-        if not hasattr(torch.ops.torchvision, name):
+    for name in ("nms", "qnms"):
+        if not loaded and not hasattr(torch.ops.torchvision, name):
             torch.library.define(
                 f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor"
             )

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from importlib.metadata import version
 
 import pytest
@@ -11,6 +12,7 @@ from dlpatch.engines.sglang.compat import SETTING_RELEASES
 from dlpatch.engines.sglang.support import SUPPORT
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.running.processes import EngineError
+from tests.engines.sglang_tests.rig.bench import drain
 
 pytestmark = pytest.mark.vendor("cpu")
 
@@ -33,7 +35,7 @@ def settings_of_this_release(scheduler):
 
 
 def test_the_table_names_only_settings_that_this_release_has(bench):
-    """A refusal would be switched off without a word if SGLang renamed its setting."""
+    """A refusal would be switched off silently if SGLang renamed its setting."""
     expected = {
         name for name in SETTINGS if version("sglang") in SpecifierSet(SETTING_RELEASES.get(name, ""))
     }
@@ -84,6 +86,7 @@ def test_the_adapters_own_backends_may_be_named(bench):
         ({"grammar_backend": "outlines"}, "--grammar-backend outlines"),
         ({"tp_size": 4096}, "--tp-size 4096"),
         ({"quantization": "fp8"}, "SGLang: FP8"),
+        ({"quantization": "w8a8_int8"}, "The formats that load are compressed_tensors, modelslim, awq"),
     ],
     ids=str,
 )
@@ -106,7 +109,7 @@ def test_a_value_outside_the_choices_is_refused(bench, arguments, message):
         ("llama", {"attention_chunk_size": 64}, "SGLang: Chunked local attention"),
     ],
 )
-def test_a_model_is_refused_by_the_op_that_it_needs(bench, tmp_path, family, changes, message):
+def test_a_model_is_refused_by_the_feature_that_it_needs(bench, tmp_path, family, changes, message):
     model = shutil.copytree(checkpoint(family), tmp_path / "model")
     (model / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | changes))
     with pytest.raises(EngineError, match=message):
@@ -124,27 +127,25 @@ def read_quantisation(scheduler, name, settings):
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
-        ("awq", {"bits": 8}, "8-bit AWQ linear"),
-        ("awq", {"bits": 4, "group_size": 128}, "quantised experts"),
-        ("modelslim", {"model.layers.0.mlp.up_proj.weight": "W4A8"}, "W4A8 linear"),
-        ("compressed-tensors", {"kv_cache_scheme": {"num_bits": 8}}, "a quantised KV cache"),
+        ("awq", {"bits": 8}, "needs 8-bit AWQ linear"),
+        ("awq", {"bits": 4, "group_size": 128}, "needs quantised experts"),
+        ("modelslim", {"model.layers.0.mlp.up_proj.weight": "W4A8"}, "needs ModelSlim's W4A8 linear"),
+        ("compressed-tensors", {"kv_cache_scheme": {"num_bits": 8}}, "has a quantised KV cache"),
+        ("modelslim", {"kv_cache_type": "C8"}, "has a quantised KV cache"),
     ],
 )
 def test_a_quantisation_is_refused_by_the_op_that_it_needs(bench, name, settings, message):
-    with pytest.raises(EngineError, match=f"This model needs {message}"):
+    with pytest.raises(EngineError, match=message):
         bench(read_quantisation, name, settings)
 
 
-def waits_when_idle(scheduler):
-    from unittest import mock
-
-    from tests.engines.sglang_tests.rig.bench import drain
-
+def idle_seconds(scheduler):
     drain(scheduler)
-    with mock.patch.object(scheduler.idle_sleeper, "poller") as poller:
-        scheduler.on_idle()
-    poller.poll.assert_called_once()
+    start = time.monotonic()
+    scheduler.on_idle()
+    return time.monotonic() - start
 
 
-def test_an_idle_scheduler_waits_on_its_socket(bench):
-    bench(waits_when_idle)
+def test_an_idle_scheduler_sleeps_instead_of_spinning(bench):
+    # SGLang waits on its socket for a second.
+    assert bench(idle_seconds) > 0.9

@@ -1,1 +1,1 @@
-"""SGLang's layers on the op contracts."""
+"""SGLang's layers on the vendor's kernels."""

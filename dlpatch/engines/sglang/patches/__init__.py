@@ -1,1 +1,1 @@
-"""The declarations. None imports torch or SGLang until one of its patches runs."""
+"""Patches that put SGLang on the vendor's device. No module imports torch or SGLang at its top."""

@@ -1,4 +1,4 @@
-"""Choosing the platform, and refusing what it cannot run."""
+"""Patches that let SGLang import, make it choose the adapter's platform, and refuse what cannot run."""
 
 from __future__ import annotations
 
@@ -8,16 +8,21 @@ from typing import Any
 
 from _dlpatch_entry import sglang as plugin
 from dlpatch.engines.sglang import options
-from dlpatch.engines.sglang.pack import Original, pack
+from dlpatch.engines.sglang.pack import pack
 from dlpatch.engines.sglang.patches.scheduling import isolation_is_on
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared import active
+from dlpatch.engines.shared.torchvision_schemas import declare_torchvision_schemas
 
 _RESOLVE = "sglang.srt.platforms:_resolve_platform"
-_WHY_OFFER = "The plugin stays idle unless offered a platform, and SGLang carries on when it skips a plugin."
+_WHY_OFFER = (
+    "The plugin names a platform only when it is given one, and SGLang skips a plugin without an error."
+)
+
+declare_torchvision_schemas(pack)
 
 
-def _resolve_to(class_name: str, resolve: Original) -> Any:
+def _resolve_to(class_name: str, resolve: Callable[[], Any]) -> Any:
     plugin.offered = offered = f"dlpatch.engines.sglang.platform:{class_name}"
     try:
         chosen = resolve()
@@ -26,27 +31,38 @@ def _resolve_to(class_name: str, resolve: Original) -> Any:
     if not isinstance(chosen, pkgutil.resolve_name(offered)):
         SUPPORT.refuse(
             f"the platform {type(chosen).__name__}",
-            "SGLang did not load the plugin 'dlpatch'. Install dlpatch in SGLang's environment, and unset "
-            "SGLANG_PLATFORM and SGLANG_PLUGINS or name it in them.",
+            "SGLang did not load the plugin 'dlpatch'. Install dlpatch in SGLang's environment. Unset "
+            "SGLANG_PLATFORM and SGLANG_PLUGINS, or name the plugin in them.",
         )
     return chosen
 
 
-@pack.wrap(_RESOLVE, versions=">=0.5.22", reason=_WHY_OFFER)
-def offer_platform(original: Original) -> Any:
+@pack.wrap(
+    _RESOLVE,
+    versions=">=0.5.22",
+    reason=_WHY_OFFER,
+    remove_when="SGLang has a call that sets the platform, and that fails if it cannot.",
+)
+def offer_platform(original: Callable[[], Any]) -> Any:
     return _resolve_to("KernelPlatform", original)
 
 
-@pack.wrap(_RESOLVE, versions="<0.5.22", reason=_WHY_OFFER)
-def offer_early_platform(original: Original) -> Any:
-    return _resolve_to("PlatformBeforeDefaultPools", original)
+@pack.wrap(
+    _RESOLVE,
+    versions="<0.5.22",
+    reason=_WHY_OFFER,
+    remove_when="Releases before 0.5.22 leave the support window.",
+)
+def offer_early_platform(original: Callable[[], Any]) -> Any:
+    return _resolve_to("PlatformWithNamedPools", original)
 
 
 @pack.wrap(
     "sglang.srt.arg_groups.pipeline:run_resolution_pipeline",
     reason="An option that needs CUDA-only code would fail deep in a worker, or be ignored.",
+    remove_when="A platform can check the options before SGLang resolves them.",
 )
-def refuse_options(original: Original, server_args: Any) -> None:
+def refuse_options(original: Callable[..., None], server_args: Any) -> None:
     options.check_options(server_args, active.context(), isolates_cached_prefill=isolation_is_on())
     original(server_args)
 
@@ -54,21 +70,10 @@ def refuse_options(original: Original, server_args: Any) -> None:
 @pack.wrap(
     "sglang.srt.arg_groups.platform_hook:handle_platform_defaults",
     reason="A model that needs an op which the kernels lack would fail in a worker, or give wrong tokens.",
+    remove_when="A platform can check the model's config before the workers start.",
 )
-def refuse_models(original: Original, server_args: Any) -> None:
+def refuse_models(original: Callable[..., None], server_args: Any) -> None:
     from sglang.srt.arg_groups.model_override_base import model_config_of
 
     original(server_args)
-    config = model_config_of(server_args)
-    options.check_model(config)
-    if config.quantization:
-        from dlpatch.engines.sglang.layers.quantised import config_class
-
-        config_class(config.quantization)
-
-
-@pack.model_registry("sglang.srt.models.registry:ModelRegistry")
-def register_model(registry: Any, architecture: str, implementation: str) -> Callable[[], None]:
-    from dlpatch.engines.sglang.models import override
-
-    return override(registry, architecture, implementation)
+    options.check_model(model_config_of(server_args))

@@ -1,1 +1,1 @@
-"""Running one step of SGLang: its batch and its graphs."""
+"""The parts of one step: its batch, its cache pages, its graphs and its sampling."""

@@ -1,4 +1,4 @@
-"""Stands where SGLang expects its decode graph runner."""
+"""Decode steps on the vendor's graphs."""
 
 from __future__ import annotations
 
@@ -8,15 +8,20 @@ from typing import Any
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from torch import Tensor
 
-from dlpatch.engines.shared import active
+from dlpatch.engines.sglang.runner.batch import build_batch
+from dlpatch.engines.shared.context import Context
 from dlpatch.kernels.batch import Batch
+
+__all__ = ["DecodeGraphRunner"]
 
 
 class DecodeGraphRunner:
-    def __init__(self, runner: Any) -> None:
+    """Takes the place of the decode graph runner in SGLang's model runner."""
+
+    def __init__(self, runner: Any, context: Context) -> None:
         self._runner = runner
         self._step: Any = None
-        self._graphs = active.context().decode_graphs(
+        self._graphs = context.decode_graphs(
             self._forward,
             max_batch=runner.max_running_requests,
             max_blocks=-(-runner.model_config.context_len // runner.page_size),
@@ -33,14 +38,15 @@ class DecodeGraphRunner:
 
     def execute(self, forward_batch: Any, pp_proxy_tensors: Any = None) -> Any:
         self._step = forward_batch
-        batch = self._runner.attn_backend.describe(forward_batch)
+        runner = self._runner
+        batch = build_batch(forward_batch, runner.req_to_token_pool.req_to_token, runner.page_size)
         logits = self._graphs(batch, forward_batch.input_ids, forward_batch.positions)
         return LogitsProcessorOutput(next_token_logits=logits)
 
     def _forward(self, batch: Batch, input_ids: Tensor, positions: Tensor) -> Tensor:
         step = copy.copy(self._step)
         step.batch_size, step.input_ids, step.positions = len(batch), input_ids, positions
-        # A replay would not see these change. A model that reads them must fail, not go wrong.
+        # A replay would keep their old values. None makes a model that reads them fail instead.
         step.seq_lens = step.seq_lens_cpu = step.req_pool_indices = step.out_cache_loc = None
         self._runner.attn_backend.batch = batch
         logits: Tensor = self._runner.model.forward(input_ids, positions, step).next_token_logits

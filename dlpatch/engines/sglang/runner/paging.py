@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+__all__ = ["Launchable", "allocate_decode", "allocate_extend"]
+
 
 class Launchable:
     """Lets a function be called as a Triton kernel is: `kernel[grid](...)`."""
@@ -21,11 +23,12 @@ class Launchable:
 def allocate_extend(
     prefix_lens: Tensor, seq_lens: Tensor, last_slots: Tensor, free_pages: Tensor, out: Tensor, *sizes: int
 ) -> None:
+    """Writes the slots of a prefill's new tokens to `out`. The last of `sizes` is the page size."""
     from sglang.srt.mem_cache.allocator.paged import alloc_extend_naive
 
     page_size = sizes[-1]
     needed = ((seq_lens + page_size - 1) // page_size - (prefix_lens + page_size - 1) // page_size).sum()
-    # The caller reports a shortage, after the launch.
+    # If there are too few pages, the caller reports that after the launch.
     if needed <= len(free_pages):
         alloc_extend_naive(prefix_lens, seq_lens, last_slots, free_pages, out, page_size, out.device)
 
@@ -33,6 +36,7 @@ def allocate_extend(
 def allocate_decode(
     seq_lens: Tensor, last_slots: Tensor, free_pages: Tensor, out: Tensor, *sizes: int
 ) -> None:
+    """Writes the slot of each sequence's new token to `out`. The last of `sizes` is the page size."""
     page_size = sizes[-1]
     out.copy_(last_slots + 1)
     if len(free_pages):

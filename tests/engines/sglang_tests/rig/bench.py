@@ -1,4 +1,4 @@
-"""One child with SGLang's real scheduler and model runner, in which patches can be switched on and off."""
+"""A child process with SGLang's real scheduler and model runner, whose patches can be switched."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ CAPACITY = scheduling.Capacity(cache_tokens=256, step_sequences=6)
 
 
 def build_scheduler(model, **arguments):
-    """All that SGLang does in a scheduler process, short of the event loop."""
+    """Does all that SGLang does in a scheduler process, but returns the scheduler instead of running it."""
     from sglang.srt.managers import scheduler
     from sglang.srt.runtime_context import publish
     from sglang.srt.server_args import PortArgs, ServerArgs
@@ -42,7 +42,7 @@ def submit(scheduler, name, prompt, **sampling):
 
 
 def step(scheduler):
-    """One turn of the event loop."""
+    """Runs one iteration of the event loop."""
     plan = scheduler.get_next_batch_to_run(scheduler.running_batch, scheduler.last_batch)
     scheduler.running_batch, batch = plan.running_batch, plan.batch_to_run
     if batch:
@@ -56,7 +56,7 @@ def drain(scheduler):
 
 
 class Rig:
-    """The scheduler with a model that always answers SAMPLED."""
+    """The real scheduler, with a model that always answers SAMPLED."""
 
     def __init__(self, scheduler):
         drain(scheduler)
@@ -86,7 +86,10 @@ class Rig:
         from sglang.srt.layers.logits_processor import LogitsProcessorOutput
         from sglang.srt.model_executor.model_runner import ModelRunnerOutput
 
-        batch = self.scheduler.tp_worker.model_runner.attn_backend.describe(forward_batch)
+        from dlpatch.engines.sglang.runner.batch import build_batch
+
+        runner = self.scheduler.tp_worker.model_runner
+        batch = build_batch(forward_batch, runner.req_to_token_pool.req_to_token, runner.page_size)
         for name, new, total in zip(forward_batch.rids, batch.query_lens, batch.kv_lens, strict=True):
             self.scheduled.append(scheduling.Scheduled(int(name), total - new, new))
         logits = torch.zeros(len(batch), self.scheduler.model_config.vocab_size)
@@ -112,7 +115,7 @@ class Bench:
         )
 
     def run(self, function, arguments, variables):
-        """`function(scheduler, *arguments)`, patched as `variables` say. It must be importable."""
+        """Calls `function(scheduler, *arguments)`, which must be importable, patched as `variables` say."""
         import pytest
 
         import dlpatch

@@ -1,0 +1,44 @@
+"""Unquantised linear layers and output heads on the kernels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sglang.srt.layers.quantization.unquant import UnquantizedEmbeddingMethod, UnquantizedLinearMethod
+from torch import Tensor
+
+from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.layers.binder import Layer
+from dlpatch.kernels import contracts
+
+__all__ = ["bind_embedding", "bind_linear"]
+
+
+class _KernelProduct:
+    """The `apply` of a quantisation method, on the linear kernel."""
+
+    def __init__(self, weight: Tensor, context: Context) -> None:
+        super().__init__()
+        outputs, inputs = weight.shape
+        spec = contracts.LinearSpec(dtype=weight.dtype, in_features=inputs, out_features=outputs)
+        self._linear = context.build(contracts.Linear, spec)
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self._linear(x, layer.weight, bias)
+
+
+class _KernelLinearMethod(_KernelProduct, UnquantizedLinearMethod):
+    pass
+
+
+class _KernelEmbeddingMethod(_KernelProduct, UnquantizedEmbeddingMethod):
+    pass
+
+
+def bind_linear(layer: Layer) -> None:
+    layer.module.quant_method = _KernelLinearMethod(layer.module.weight, layer.context)
+
+
+def bind_embedding(layer: Layer) -> None:
+    """Binds the product of an output head. A model may use its embedding as the head; the lookup stays."""
+    layer.module.quant_method = _KernelEmbeddingMethod(layer.module.weight, layer.context)
