@@ -1,4 +1,4 @@
-"""Model overrides, and weights that change while the engine runs."""
+"""Model overrides, embeddings, and weights that change while the engine runs."""
 
 import sys
 
@@ -39,6 +39,24 @@ def test_an_override_reaches_the_worker(target):
     ) as engine:
         ((_, completion),) = situations.answer(engine, [random_prompt(9, "override")], [4])
     assert completion.tokens == [42] * 4
+
+
+def embedding_error(engine, model, prompt):
+    """Returns the largest difference between SGLang's embedding and that of transformers."""
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+
+    tokens = AutoTokenizer.from_pretrained(model)(prompt, return_tensors="pt").input_ids
+    with torch.no_grad():
+        last = AutoModel.from_pretrained(model, dtype=torch.float32)(tokens).last_hidden_state[0, -1]
+    return float((torch.tensor(engine.encode(prompt)["embedding"]) - last / last.norm()).abs().max())
+
+
+@pytest.mark.long
+def test_a_decoder_gives_the_embeddings_of_transformers(target):
+    options = situations.small_options(target, "llama", "float32", engine_arguments={"is_embedding": True})
+    with target.offline(options) as engine:
+        assert engine.run(embedding_error, options.model, "The capital of France") < 1e-4
 
 
 def update_weights(engine, model):

@@ -1,5 +1,6 @@
 """Each patch of the installed release does something that SGLang does not do without it."""
 
+import re
 import subprocess
 import sys
 
@@ -37,9 +38,12 @@ def test_the_check_passes_with_the_patch(bench, check):
     bench(check)
 
 
-def test_the_check_fails_without_it(bench, name, check):
+def test_without_it_the_check_fails_for_the_expected_reason(bench, name, check):
     if name == "torchvision_schemas" and torchvision_loads_its_operators():
         pytest.skip("this torchvision fits this torch")
     with pytest.raises(EngineError) as failure:
         bench(check, DLPATCH_DISABLE=f"sglang.{name}")
-    assert f"in {check.__name__}\n" in str(failure.value).partition("--- the end of its output")[0]
+    traceback = str(failure.value).partition("--- the end of its output")[0]
+    # The source lines in a traceback are indented, and may hold the same words.
+    errors = "\n".join(line for line in traceback.splitlines() if not line.startswith(" "))
+    assert re.search(check.failure, errors), traceback

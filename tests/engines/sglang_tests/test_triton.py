@@ -34,7 +34,7 @@ WITHOUT_CAPABILITY = {
     "common.write_req_to_token_pool_triton": "no_triton",
     "position.compute_position_kernel": "no_triton",
 }
-# And beside these, which it takes for CUDA tensors alone.
+# SGLang has plain torch beside these too, and takes the kernel only for CUDA tensors.
 CUDA_ONLY = (
     "async_probe._assert_no_nan_kernel",
     "logit_bias._*_logit_bias_kernel",
@@ -53,11 +53,11 @@ def platform_lacks_triton(scheduler):
 
 
 def test_each_reachable_kernel_is_accounted_for(bench):
-    patches, refused, declined = selected_patches(), SUPPORT.refused(), bench(platform_lacks_triton)
+    patches, refused, lacks_triton = selected_patches(), SUPPORT.refused(), bench(platform_lacks_triton)
     harmless = [
         *(kernel for kernel, patch in REPLACED.items() if patch in patches),
         *(kernel for kernel, feature in REFUSED.items() if feature in refused),
-        *(kernel for kernel, patch in WITHOUT_CAPABILITY.items() if declined or patch in patches),
+        *(kernel for kernel, patch in WITHOUT_CAPABILITY.items() if lacks_triton or patch in patches),
         *CUDA_ONLY,
     ]
     kernels = reachable_kernels()

@@ -1,9 +1,13 @@
-"""For each patch, by its name, a check on the real engine that passes with it and fails without it."""
+"""For each patch, a check with its name that passes with the patch and fails without it.
+
+They run SGLang's own code, beside a real scheduler. Only hardware is ever pretended: a GPU, an Arm host, or a
+device that is not the CPU. `fails_with` gives the error that each check must end with when its patch is off.
+"""
 
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -12,34 +16,98 @@ import torch
 from tests.engines.harness.models import checkpoint
 from tests.engines.sglang_tests.rig.bench import drain, step, submit
 
+_COMPILED = "Detected recompile"
+_NO_TRITON_DRIVER = "active drivers"
+
+
+def fails_with(pattern):
+    def declare(check):
+        check.failure = pattern
+        return check
+
+    return declare
+
 
 def _runner(scheduler):
     return scheduler.tp_worker.model_runner
 
 
-def _fresh(function):
-    """What a cached function would answer now."""
-    getattr(function, "cache_clear", lambda: None)()
+def _device():
+    from dlpatch.engines.shared import active
+
+    return active.context().device
+
+
+@contextmanager
+def _restoring(holder, name):
+    before = getattr(holder, name)
+    try:
+        yield
+    finally:
+        setattr(holder, name, before)
+
+
+@contextmanager
+def _one_of_many_ranks():
+    """Leaves this process a thousandth of the host's memory."""
+    _device().bind(0, 1000)
+    try:
+        yield
+    finally:
+        _device().bind(0, 1)
+
+
+@contextmanager
+def _recording_calls():
+    """Gives a list that collects `module:function` for each Python call in the block."""
+    calls = []
+
+    def record(frame, event, argument):
+        if event == "call":
+            calls.append(f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}")
+
+    sys.setprofile(record)
+    try:
+        yield calls
+    finally:
+        sys.setprofile(None)
+
+
+def _uncached(function):
+    """Returns what a cached function would answer now."""
+    clear = getattr(function, "cache_clear", lambda: None)
+    clear()
     try:
         return function()
     finally:
-        getattr(function, "cache_clear", lambda: None)()
+        clear()
 
 
-def _never_compiles(call):
+def _without_compiling(call):
     with torch.compiler.set_stance("fail_on_recompile"):
         return call()
 
 
+def _resolved(model, **arguments):
+    from sglang.srt.server_args import ServerArgs
+
+    args = ServerArgs(model_path=model, **arguments)
+    args.resolve_once()
+    return args
+
+
+@fails_with("torchvision::q?nms does not exist")
 def torchvision_schemas(scheduler):
     script = "import dlpatch, sglang, torchvision.transforms"
-    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
+@fails_with("SGLang chose a platform of its own")
 def offer_platform(scheduler):
     from sglang.srt import platforms
 
-    assert platforms._resolve_platform().is_out_of_tree()
+    assert platforms._resolve_platform().is_out_of_tree(), "SGLang chose a platform of its own"
     with (
         mock.patch.dict(os.environ, SGLANG_PLUGINS="another"),
         pytest.raises(Exception, match="SGLANG_PLUGINS"),
@@ -50,93 +118,103 @@ def offer_platform(scheduler):
 offer_early_platform = offer_platform
 
 
+@fails_with("DID NOT RAISE")
 def refuse_models(scheduler):
-    from sglang.srt.server_args import ServerArgs
-
     with pytest.raises(Exception, match="SGLang: Qwen2-VL"):
-        ServerArgs(model_path=checkpoint("qwen2_vl")).resolve_once()
+        _resolved(checkpoint("qwen2_vl"))
 
 
+@fails_with("DID NOT RAISE")
 def refuse_options(scheduler):
-    from sglang.srt.server_args import ServerArgs
-
     with pytest.raises(Exception, match="SGLang: Pipeline parallelism"):
-        ServerArgs(model_path=scheduler.model_config.model_path, pp_size=2).resolve_once()
+        _resolved(scheduler.model_config.model_path, pp_size=2)
 
 
+@fails_with("SGLang takes its CUDA paths")
 def no_cuda_backend(scheduler):
     from sglang.srt import utils
 
     with mock.patch("torch.cuda.is_available", lambda: True), mock.patch("torch.version.cuda", "13.0"):
-        assert not _fresh(utils.is_cuda)
+        assert not _uncached(utils.is_cuda), "SGLang takes its CUDA paths"
 
 
+@fails_with("SGLang chose cuda")
 def platform_device(scheduler):
     from sglang.srt import utils
 
     with mock.patch("torch.cuda.is_available", lambda: True):
-        assert _fresh(utils.get_device) == "cpu"
+        device = _uncached(utils.get_device)
+    assert device == "cpu", f"SGLang chose {device}"
 
 
+@fails_with("SGLang takes its Arm paths")
 def no_arm_backend(scheduler):
     from sglang.srt import utils
 
-    read_once = mock.patch.dict(utils.cpu_has_amx_support.__globals__, _IS_HOST_CPU_ARM64=True)
-    with mock.patch("platform.machine", lambda: "aarch64"), read_once:
-        assert not _fresh(utils.is_host_cpu_arm64)
+    # Some releases look at the machine once, when they are imported.
+    at_import = mock.patch.dict(utils.cpu_has_amx_support.__globals__, _IS_HOST_CPU_ARM64=True)
+    with mock.patch("platform.machine", lambda: "aarch64"), at_import:
+        assert not _uncached(utils.is_host_cpu_arm64), "SGLang takes its Arm paths"
 
 
-def free_gigabytes(scheduler):
+def _free_bytes():
     from sglang.srt import utils
 
-    with mock.patch("dlpatch.vendors.cpu.host.memory", lambda: (3 << 20, 4 << 20)):
-        assert utils.get_available_gpu_memory("cpu", 0) == 3 / 1024
+    return utils.get_available_gpu_memory("cpu", 0) * 2**30
 
 
+@fails_with("SGLang counts on the memory of other ranks")
+def free_gigabytes(scheduler):
+    with _one_of_many_ranks():
+        assert 0 < _free_bytes() <= _device().memory()[1], "SGLang counts on the memory of other ranks"
+
+
+@fails_with("the cache takes most of the free memory")
 def default_cache_size(scheduler):
-    from sglang.srt import runtime_context
+    from sglang.srt.runtime_context import get_context
 
-    from dlpatch.engines.shared import active
+    def cache_bytes(**arguments):
+        # The scheduler of the bench was started with a cache size.
+        with _restoring(get_context(), "_server_args"):
+            get_context()._server_args = _resolved(scheduler.model_config.model_path, **arguments)
+            return _runner(scheduler).kv_cache_configurator._profile_available_bytes(0)
 
-    unsized = SimpleNamespace(max_total_tokens=None, mem_fraction_static=None)
-    with (
-        mock.patch.object(runtime_context, "get_server_args", lambda: unsized),
-        mock.patch.object(active.context().device, "default_cache_bytes", lambda: 12345),
-    ):
-        assert _runner(scheduler).kv_cache_configurator._profile_available_bytes(1) == 12345
+    assert 0 < cache_bytes() < _free_bytes() / 2, "the cache takes most of the free memory"
+    assert cache_bytes(mem_fraction_static=0.9) > _free_bytes() / 2, "the user's fraction was ignored"
 
 
+@fails_with("the only rank has a part of the memory")
 def bind_rank(scheduler):
     from sglang.srt.distributed import bootstrap
 
-    from dlpatch.engines.shared import active
-
-    # The groups exist already, which SGLang notices only after the rank is bound.
-    with (
-        mock.patch.object(active.context().device, "bind") as bind,
-        pytest.raises(RuntimeError, match="twice"),
-    ):
-        bootstrap.init_parallel_runtime(server_args=scheduler.server_args, device="cpu", dist_port=0)
-    bind.assert_called_once_with(0, 1)
+    whole = _free_bytes()
+    with _one_of_many_ranks():
+        # The groups exist already. SGLang notices that only after the rank is bound.
+        with pytest.raises(RuntimeError, match="twice"):
+            bootstrap.init_parallel_runtime(server_args=scheduler.server_args, device="cpu", dist_port=0)
+        assert _free_bytes() > whole / 10, "the only rank has a part of the memory"
 
 
+@fails_with("(?i)numa")
 def no_numa_binding(scheduler):
     from sglang.srt.utils import numa_utils
 
+    cores = os.sched_getaffinity(0)
     numa_utils.init_threads_binding(numa_index=999, world_size=1000)
+    assert os.sched_getaffinity(0) == cores
 
 
+@fails_with("the group is on cpu")
 def group_device(scheduler):
     from sglang.srt.distributed import parallel_state
 
-    from dlpatch.engines.shared import active
-
-    with mock.patch.object(type(active.context().device), "torch_device", torch.device("meta")):
+    with mock.patch.object(type(_device()), "torch_device", torch.device("meta")):
         group = parallel_state.init_world_group([0], 0, "gloo")
     group.destroy()
-    assert group.device.type == "meta"
+    assert group.device.type == "meta", f"the group is on {group.device}"
 
 
+@fails_with("the MLP was padded")
 def no_amx_padding(scheduler):
     from sglang.srt.configs import model_config, update_config
 
@@ -144,37 +222,43 @@ def no_amx_padding(scheduler):
     config = model_config.ModelConfig(runner.model_config.model_path)
     config.hf_config.intermediate_size = 100
     config = update_config.adjust_config_with_unaligned_cpu_tp(config, runner.load_config, 1)
-    assert config.hf_config.intermediate_size == 100
+    assert config.hf_config.intermediate_size == 100, "the MLP was padded"
 
 
+@fails_with("no kernel of the vendor ran")
 def bind_kernels(scheduler):
     runner = _runner(scheduler)
-    with mock.patch.object(runner, "model"):
+    x = torch.randn(3, runner.model_config.hidden_size)
+    expected, _ = runner.model.model.layers[0].mlp.gate_up_proj(x)
+    with _restoring(runner, "model"):
         runner.load_model()
-        assert type(runner.model.model.layers[0].mlp.down_proj.quant_method).__name__ == "KernelLinearMethod"
+        with _recording_calls() as calls:
+            output, _ = runner.model.model.layers[0].mlp.gate_up_proj(x)
+    assert any(call.startswith("dlpatch.vendors.cpu") for call in calls), "no kernel of the vendor ran"
+    torch.testing.assert_close(output, expected)
 
 
+@fails_with("0 steps were replayed")
 def decode_graphs(scheduler):
-    from dlpatch.vendors.cpu.graph import CpuGraph
-
     runner = _runner(scheduler)
-    with (
-        mock.patch.object(runner, "decode_cuda_graph_runner"),
-        mock.patch.object(CpuGraph, "replay", autospec=True, side_effect=CpuGraph.replay) as replay,
-    ):
+    with _restoring(runner, "decode_cuda_graph_runner"):
         runner.init_cuda_graphs()
         submit(scheduler, "graphs", [11, 12, 13], max_new_tokens=6, ignore_eos=True)
-        drain(scheduler)
-    assert replay.call_count >= 3
+        with _recording_calls() as calls:
+            drain(scheduler)
+    replays = calls.count("dlpatch.vendors.cpu.graph:replay")
+    assert replays >= 3, f"{replays} steps were replayed"
 
 
+@fails_with(_COMPILED)
 def uncompiled_embedding_mask(scheduler):
     from sglang.srt.layers.vocab_parallel_embedding import get_masked_input_and_mask
 
-    ids, outside = _never_compiles(lambda: get_masked_input_and_mask(torch.tensor([1, 6]), 4, 8, 0, 8, 8))
+    ids, outside = _without_compiling(lambda: get_masked_input_and_mask(torch.tensor([1, 6]), 4, 8, 0, 8, 8))
     assert (ids.tolist(), outside.tolist()) == ([0, 2], [True, False])
 
 
+@fails_with(_NO_TRITON_DRIVER)
 def soft_cap_logits(scheduler):
     from sglang.srt.layers import logits_processor
 
@@ -184,6 +268,7 @@ def soft_cap_logits(scheduler):
     torch.testing.assert_close(logits, expected)
 
 
+@fails_with(_NO_TRITON_DRIVER)
 def no_triton(scheduler):
     from sglang.srt.model_executor.forward_batch_info import compute_position
 
@@ -197,6 +282,7 @@ def _allocator():
     return PagedTokenToKVPoolAllocator(12, 4, torch.float32, "cpu", None, False)
 
 
+@fails_with(_NO_TRITON_DRIVER)
 def allocate_extend(scheduler):
     def allocate(prefixes, totals, last_slots):
         prefixes, totals = torch.tensor(prefixes), torch.tensor(totals)
@@ -207,6 +293,7 @@ def allocate_extend(scheduler):
     assert allocate([0], [13], [-1]) is None
 
 
+@fails_with(_NO_TRITON_DRIVER)
 def allocate_decode(scheduler):
     totals = torch.tensor([5, 3, 9])
     assert _allocator().alloc_decode(totals, totals, torch.tensor([43, 61, 83])).tolist() == [4, 62, 8]
@@ -216,15 +303,17 @@ _PROBABILITIES = torch.linspace(0, 1, 50).softmax(0).expand(20, -1)
 _SEEDS, _POSITIONS = torch.arange(20), torch.full((20,), 3)
 
 
+@fails_with(_COMPILED)
 def draw_seeded(scheduler):
     from sglang.srt.layers.sampler import sampling_from_probs_torch
 
     def draw():
         return sampling_from_probs_torch(_PROBABILITIES.clone(), _SEEDS, _POSITIONS).tolist()
 
-    assert _never_compiles(draw) == draw() and len(set(draw())) > 5
+    assert _without_compiling(draw) == draw() and len(set(draw())) > 5
 
 
+@fails_with("the two samplers draw other tokens")
 def draw_seeded_by_token(scheduler):
     from sglang.srt.layers import sampler
 
@@ -232,9 +321,8 @@ def draw_seeded_by_token(scheduler):
     truncated = sampler.top_k_top_p_min_p_sampling_from_probs_torch(
         _PROBABILITIES.clone(), *keep_all, _SEEDS, _POSITIONS
     )
-    assert (
-        truncated.tolist() == sampler.sampling_from_probs_torch(_PROBABILITIES, _SEEDS, _POSITIONS).tolist()
-    )
+    plain = sampler.sampling_from_probs_torch(_PROBABILITIES, _SEEDS, _POSITIONS)
+    assert truncated.tolist() == plain.tolist(), "the two samplers draw other tokens"
 
 
 def _sample(scheduler, name, seed):
@@ -242,12 +330,14 @@ def _sample(scheduler, name, seed):
     return submit(scheduler, name, [11, 12, 13], sampling_seed=seed, **options)
 
 
+@fails_with("one seed gave two answers")
 def honour_seeds(scheduler):
     first, second = (_sample(scheduler, name, seed=5) for name in ("first", "second"))
     drain(scheduler)
-    assert first.output_ids == second.output_ids
+    assert first.output_ids == second.output_ids, "one seed gave two answers"
 
 
+@fails_with("the seed was lost in the merge")
 def merge_seeds(scheduler):
     alone = _sample(scheduler, "alone", seed=5)
     drain(scheduler)
@@ -255,14 +345,15 @@ def merge_seeds(scheduler):
     step(scheduler)
     joining = _sample(scheduler, "joining", seed=5)
     drain(scheduler)
-    assert joining.output_ids == alone.output_ids
+    assert joining.output_ids == alone.output_ids, "the seed was lost in the merge"
 
 
+@fails_with(_COMPILED)
 def uncompiled_repetition_penalty(scheduler):
     names = ("sglang.srt.sampling.penalties", "sglang.srt.sampling.penaltylib.repetition_penalty")
     (module,) = (sys.modules[name] for name in names if name in sys.modules)
     logits = torch.tensor([[4.0, -4.0]])
-    _never_compiles(lambda: module.apply_scaling_penalties(logits, torch.tensor([[2.0, 2.0]])))
+    _without_compiling(lambda: module.apply_scaling_penalties(logits, torch.tensor([[2.0, 2.0]])))
     assert logits.tolist() == [[2.0, -8.0]]
 
 
@@ -275,13 +366,12 @@ def _assert_masks(apply):
     assert logits[0].isfinite().nonzero().flatten().tolist() == [1, 31, 32]
 
 
+@fails_with("Unsupported device: meta")
 def mask_by_grammar(scheduler):
-    from sglang.srt.constrained.xgrammar_backend import XGrammarGrammar
+    grammar = scheduler.grammar_manager.grammar_backend.dispatch_regex("[ab]+")
+    _assert_masks(grammar.apply_vocab_mask)
 
-    _assert_masks(lambda *arguments: XGrammarGrammar.apply_vocab_mask(None, *arguments))
 
-
+@fails_with("Unsupported device: meta")
 def mask_by_backend(scheduler):
-    from sglang.srt.constrained.xgrammar_backend import XGrammarGrammarBackend
-
-    _assert_masks(XGrammarGrammarBackend.apply_vocab_mask)
+    _assert_masks(scheduler.grammar_manager.grammar_backend.apply_vocab_mask)

@@ -34,24 +34,25 @@ def _names(tree):
 
 @cache
 def _functions(path):
-    """The functions of a module that defines kernels."""
+    """Returns the functions of a module, if it defines kernels."""
     source = path.read_text() if path.exists() else ""
     nodes = ast.parse(source).body if "triton.jit" in source else []
     return {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
 
 
 def _launched_by(path, name):
-    functions, waiting, seen = _functions(path), [name], set()
+    functions, waiting, visited = _functions(path), [name], set()
     while waiting:
         name = waiting.pop()
-        if name in functions and name not in seen:
-            seen.add(name)
-            waiting += [] if _is_kernel(functions[name]) else _names(functions[name])
-    return {name for name in seen if _is_kernel(functions[name])}
+        if name in functions and name not in visited:
+            visited.add(name)
+            if not _is_kernel(functions[name]):
+                waiting += _names(functions[name])
+    return {name for name in visited if _is_kernel(functions[name])}
 
 
 def reachable_kernels():
-    """The runner's modules that use each kernel, directly or through a function beside the kernel."""
+    """Maps each kernel to the runner's modules that use it, directly or through a function beside it."""
     users = {}
     for path in (path for pattern in RUNNER for path in (SITE / "sglang/srt").glob(pattern)):
         tree = ast.parse(path.read_text())
