@@ -1,0 +1,104 @@
+"""SGLang's options are fitted to a vendor's limits. The engine suite tries them on the real engine."""
+
+from dataclasses import dataclass
+
+import pytest
+
+from dlpatch.engines.sglang import options
+from dlpatch.engines.sglang.support import SUPPORT
+from dlpatch.engines.shared.support import WORKS
+from dlpatch.errors import UnsupportedError
+from dlpatch.kernels.limits import Limits
+from tests.support.contexts import card_context, cpu_context
+
+NARROW = Limits(dtypes=("float16",), block_sizes=(128, 64))
+
+
+@dataclass
+class Arguments:
+    """The options that the adapter reads, with SGLang's defaults."""
+
+    model_path: str = "model"
+    device: str | None = None
+    dtype: str = "auto"
+    page_size: int | None = None
+    tp_size: int = 1
+    pp_size: int = 1
+    enable_mixed_chunk: bool = False
+    attention_backend: str | None = None
+    sampling_backend: str | None = None
+    grammar_backend: str | None = None
+    mem_fraction_static: float | None = None
+    max_running_requests: int | None = None
+
+
+def with_defaults(context, **given):
+    args = Arguments(**given)
+    options.set_defaults(args, context)
+    return args
+
+
+def check(context, isolates=False, **given):
+    options.check_options(Arguments(**given), context, isolates_cached_prefill=isolates)
+
+
+@pytest.mark.parametrize(("limits", "expected"), [(Limits(), (16, "auto")), (NARROW, (128, "float16"))])
+def test_the_defaults_follow_the_limits(limits, expected):
+    args = with_defaults(cpu_context(limits))
+    assert (args.page_size, args.dtype) == expected
+
+
+def test_the_users_values_are_kept():
+    given = {"page_size": 64, "mem_fraction_static": 0.5, "max_running_requests": 3}
+    assert vars(with_defaults(cpu_context(NARROW), **given)).items() >= given.items()
+
+
+@pytest.mark.parametrize(("gigabytes", "expected"), [(8, (0.8, 256)), (64, (None, None))])
+def test_only_a_large_card_keeps_sglangs_memory_defaults(gigabytes, expected):
+    args = with_defaults(card_context(gigabytes << 30))
+    assert (args.mem_fraction_static, args.max_running_requests) == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"dtype": "bfloat16"}, "`--dtype bfloat16` in SGLang. On card, the choices are float16."),
+        ({"dtype": "float"}, "`--dtype float32`"),
+        ({"page_size": 16}, "`--page-size 16` in SGLang. On card, the choices are 128, 64."),
+        ({"device": "cpu"}, "`--device cpu` in SGLang. On card, the choices are npu."),
+        ({"tp_size": 4}, "at most 2 ranks"),
+        ({"attention_backend": "triton"}, "Leave out `--attention-backend`."),
+    ],
+    ids=str,
+)
+def test_a_value_outside_the_limits_is_refused(given, message):
+    with pytest.raises(UnsupportedError) as refusal:
+        check(card_context(limits=NARROW), **given)
+    assert message in str(refusal.value)
+
+
+def test_values_within_the_limits_pass_and_mixed_chunks_need_a_kernel_that_mixes():
+    given = {"dtype": "half", "page_size": 64, "device": "npu:1", "tp_size": 2, "enable_mixed_chunk": True}
+    check(card_context(limits=NARROW), **given)
+    with pytest.raises(UnsupportedError, match="--enable-mixed-chunk"):
+        check(card_context(limits=NARROW), isolates=True, **given)
+
+
+def test_changing_its_row_lifts_a_refusal(monkeypatch):
+    attempts = {
+        "pipeline_parallel": lambda: check(cpu_context(), pp_size=2),
+        "fp8": lambda: options.check_quantisation("fp8"),
+    }
+    for key, attempt in attempts.items():
+        with pytest.raises(UnsupportedError, match=SUPPORT.title(key)):
+            attempt()
+        monkeypatch.setitem(SUPPORT.rows, key, WORKS)
+        attempt()
+
+
+@pytest.mark.parametrize("method", ["gptq", "smooth_quant"])
+def test_an_unknown_format_is_refused_with_those_that_load(method):
+    with pytest.raises(
+        UnsupportedError, match=f"{method} quantisation .* compressed_tensors, modelslim, awq"
+    ):
+        options.check_quantisation(method)
