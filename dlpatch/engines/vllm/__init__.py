@@ -1,1 +1,1 @@
-"""The vLLM adapter. `pack` declares the patches; every other module is loaded through them."""
+"""The vLLM adapter. It brings a platform, a worker and a model runner, so it needs few patches."""

@@ -1,8 +1,8 @@
 """Makes vLLM's scheduler run a prefill that reads the cache alone.
 
-The scheduler keeps every limit itself; this only tells it whom to pass over. Running requests are held back
-by the step at which they are next eligible. A waiting request shows its prefix hit only when it asks for
-cache blocks, so it is turned away there, as if the cache were full. Steps given to one such prefill
+The scheduler keeps every limit itself, and this module only tells it which requests to skip. A running
+request is held back by the step at which it is next eligible. A waiting request shows its prefix hit only
+when it asks for cache blocks, so it is deferred there, as if the cache were full. Steps for one such prefill
 alternate with shared steps, so that neither kind starves.
 """
 
@@ -14,58 +14,61 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
-# Schedulers whose last step was shared, and kept a cached prefill out.
-_owing: WeakSet[Any] = WeakSet()
+__all__ = ["isolating"]
+
+# The schedulers whose last step was shared and deferred a cached prefill, which therefore runs next.
+_prefill_runs_next: WeakSet[Any] = WeakSet()
 
 
 @dataclass
-class _Admission:
-    """Stands in for `KVCacheManager.allocate_slots` during one step."""
+class _AllocationFilter:
+    """Takes the place of `KVCacheManager.allocate_slots` during one step."""
 
     allocate: Callable[..., Any]
     running: set[Any]
-    admitted: bool = False
-    exclusive: bool = False
-    turned_away: bool = False
+    has_requests: bool = False
+    has_cached_prefill: bool = False
+    has_deferred: bool = False
 
     def __call__(
         self, request: Any, num_new_tokens: int, num_new_computed_tokens: int = 0, *args: Any, **kwargs: Any
     ) -> Any:
-        reads_cache = request.num_computed_tokens + num_new_computed_tokens > 0
         if request in self.running:
-            alone = _is_mid_prefill(request)
+            is_cached_prefill = _is_mid_prefill(request)
         else:
-            alone = reads_cache and num_new_tokens > 1
-            if self.exclusive or (alone and self.admitted):
-                self.turned_away = True
+            num_cached_tokens = request.num_computed_tokens + num_new_computed_tokens
+            is_cached_prefill = num_cached_tokens > 0 and num_new_tokens > 1
+            if self.has_cached_prefill or (is_cached_prefill and self.has_requests):
+                self.has_deferred = True
                 return None
         blocks = self.allocate(request, num_new_tokens, num_new_computed_tokens, *args, **kwargs)
         if blocks is not None:
-            self.admitted = True
-            self.exclusive |= alone
+            self.has_requests = True
+            self.has_cached_prefill |= is_cached_prefill
         return blocks
 
 
 def _is_mid_prefill(request: Any) -> bool:
-    # Drafts do not count: the runner verifies them as rows of one token each.
+    # Drafts do not count, because the runner verifies them as rows of one token each.
     return bool(request.num_tokens - request.num_computed_tokens > 1)
 
 
 @contextmanager
 def isolating(scheduler: Any) -> Iterator[None]:
     """Keeps the rule for the step that is scheduled inside the block."""
-    chunks = [request for request in scheduler.running if _is_mid_prefill(request)]
-    prefill_turn = scheduler in _owing or 0 < len(chunks) == len(scheduler.running)
-    held = set(scheduler.running).difference(chunks[:1]) if prefill_turn else chunks
-    for request in held:
+    prefills = [request for request in scheduler.running if _is_mid_prefill(request)]
+    is_prefill_step = scheduler in _prefill_runs_next or 0 < len(prefills) == len(scheduler.running)
+    held_back = set(scheduler.running).difference(prefills[:1]) if is_prefill_step else prefills
+    for request in held_back:
+        # `schedule` first counts the step, so this skips exactly one.
         request.next_decode_eligible_step = scheduler.current_step + 2
     manager = scheduler.kv_cache_manager
-    admission = manager.allocate_slots = _Admission(manager.allocate_slots, set(scheduler.running))
+    step = manager.allocate_slots = _AllocationFilter(manager.allocate_slots, set(scheduler.running))
     try:
         yield
     finally:
         del manager.allocate_slots
-    if not prefill_turn and (chunks or admission.turned_away) and not admission.exclusive:
-        _owing.add(scheduler)
+    if not is_prefill_step and (prefills or step.has_deferred) and not step.has_cached_prefill:
+        _prefill_runs_next.add(scheduler)
     else:
-        _owing.discard(scheduler)
+        _prefill_runs_next.discard(scheduler)

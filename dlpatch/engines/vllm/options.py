@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Any
 from vllm import envs
 
 from dlpatch.engines.shared.context import Context
+from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.support import SUPPORT
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-__all__ = ["check_attention", "check_config", "fit_config"]
+__all__ = ["MISSING_ATTENTION_OPS", "check_attention", "check_config", "fit_config"]
 
-# Each field of vLLM's AttentionSelectorConfig that asks for an op which dlpatch lacks.
-_MISSING_ATTENTION_OPS = {
+#: Each field of vLLM's AttentionSelectorConfig that asks for an op which dlpatch lacks.
+MISSING_ATTENTION_OPS = {
     "use_sparse": "sparse attention",
     "has_sink": "attention with sinks",
     "use_mm_prefix": "attention that is bidirectional over images",
@@ -47,14 +48,18 @@ def fit_config(config: VllmConfig, context: Context) -> None:
 
 def check_attention(selector: Any) -> None:
     """Raises `UnsupportedError` if a layer asks for a kind of attention that has no op."""
-    for field, op in _MISSING_ATTENTION_OPS.items():
-        if _lookup(selector, field):
+    for field, op in MISSING_ATTENTION_OPS.items():
+        if compat.setting(selector, field):
             SUPPORT.refuse_op(op)
 
 
 def _is_set(config: VllmConfig, setting: str) -> bool:
-    root, _, variable = setting.partition(".")
-    value = _lookup(envs, variable) if root == "envs" else _lookup(config, setting)
+    # They are named here, and not looked up, so that they are seams in the lock.
+    variables = {
+        "envs.VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
+        "envs.VLLM_COMPUTE_NANS_IN_LOGITS": envs.VLLM_COMPUTE_NANS_IN_LOGITS,
+    }
+    value = variables[setting] if setting.startswith("envs.") else compat.setting(config, setting)
     # One rank is no parallelism.
     return bool(value) and not (setting.endswith("_parallel_size") and value == 1)
 
@@ -91,9 +96,9 @@ def _check_speculation(config: VllmConfig) -> None:
         return
     SUPPORT.require("speculative_decoding")
     remedy = "Leave out `speculative_config`."
-    if _lookup(speculation, "draft_model_config.architectures") != ["DeepSeekMTPModel"]:
+    if compat.setting(speculation, "draft_model_config.architectures") != ["DeepSeekMTPModel"]:
         SUPPORT.require("other_speculation")
-    elif _lookup(speculation, "draft_model_config.hf_config.num_nextn_predict_layers") != 1:
+    elif compat.setting(speculation, "draft_model_config.hf_config.num_nextn_predict_layers") != 1:
         SUPPORT.refuse("speculative decoding with several MTP layers", remedy)
     if speculation.rejection_sample_method == "synthetic":
         SUPPORT.refuse("synthetic acceptance of drafts", "Leave out `rejection_sample_method`.")
@@ -112,7 +117,7 @@ def _check_parallelism(parallel: Any, is_moe: bool, context: Context) -> None:
         )
     if parallel.data_parallel_backend == "ray":
         SUPPORT.refuse("data parallelism over Ray", "Leave out `data_parallel_backend`.")
-    if parallel.enable_dbo and _lookup(parallel, "dbo_schedule") != "all-reduce-overlap":
+    if parallel.enable_dbo and compat.DBO_SCHEDULE.read(parallel) != "all-reduce-overlap":
         SUPPORT.require("all_to_all_overlap")
     if parallel.data_parallel_size > 1 and is_moe:
         if parallel.all2all_backend != "allgather_reducescatter":
@@ -126,10 +131,3 @@ def _check_parallelism(parallel: Any, is_moe: bool, context: Context) -> None:
             )
         if "external_launcher" in executors:
             SUPPORT.refuse("data parallelism under an external launcher", default_executor)
-
-
-def _lookup(holder: Any, path: str) -> Any:
-    """Follows a dotted path. A release that lacks the setting lacks its feature, so that gives None."""
-    for name in path.split("."):
-        holder = getattr(holder, name, None)
-    return holder

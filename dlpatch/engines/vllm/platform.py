@@ -16,12 +16,16 @@ from dlpatch.errors import UnsupportedError
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+__all__ = ["DlpatchPlatform", "adopt_current_platform"]
+
 _vendor = active.context().vendor
-# Teaches torch the name of the device.
+# This teaches torch the name of the device.
 _ = active.context().device
 
 
 class DlpatchPlatform(Platform):
+    """The platform that names dlpatch's worker, attention backends and communicator."""
+
     _enum = PlatformEnum.OOT
     # vLLM makes torch devices of both.
     device_name = device_type = _vendor.device_type
@@ -31,7 +35,7 @@ class DlpatchPlatform(Platform):
     device_control_env_var = _vendor.visible_devices_variable or Platform.device_control_env_var
     # Collectives need to see every device of their node.
     ray_noset_device_env_vars = (f"RAY_EXPERIMENTAL_NOSET_{device_control_env_var}",)
-    # vLLM compiles some helpers on their own. This needs no C++ compiler or Triton.
+    # vLLM compiles some helpers on their own. This backend needs no C++ compiler or Triton.
     simple_compile_backend = "eager"
 
     @property
@@ -44,7 +48,7 @@ class DlpatchPlatform(Platform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        """The wheel's compiled kernels are for NVIDIA GPUs."""
+        """Imports nothing, because the wheel's compiled kernels are for NVIDIA GPUs."""
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:
@@ -52,7 +56,7 @@ class DlpatchPlatform(Platform):
 
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:
-        """`torch.manual_seed`, which vLLM has just called, seeds every device."""
+        """Does nothing. vLLM has just called `torch.manual_seed`, which seeds every device."""
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
@@ -72,7 +76,7 @@ class DlpatchPlatform(Platform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: VllmConfig) -> None:
-        """The vendor's limits have settled it."""
+        """Keeps the block size that `options.fit_config` chose by the vendor's limits."""
 
     @classmethod
     def get_attn_backend_cls(
@@ -88,7 +92,7 @@ class DlpatchPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        check_request(processed_inputs, params)
+        check_request(params)
 
 
 def adopt_current_platform() -> None:
@@ -98,6 +102,6 @@ def adopt_current_platform() -> None:
         current.__class__ = DlpatchPlatform
     elif not isinstance(current, DlpatchPlatform):
         raise UnsupportedError(
-            f"vllm.platform: vLLM set itself up for {type(current).__name__} before dlpatch was imported, "
-            f"so vendor {_vendor.name} cannot take over. Import dlpatch first, or use `dlpatch run`."
+            f"vLLM set itself up for {type(current).__name__} before dlpatch was imported, "
+            f"so the vendor {_vendor.name} cannot take over. Import dlpatch first, or use `dlpatch run`."
         )

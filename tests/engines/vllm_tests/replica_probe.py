@@ -9,10 +9,13 @@ from tests.engines.harness.running.probe import note
 pack = dlpatch.Pack("replica_probe", engine="vllm")
 
 
-@pack.wrap("dlpatch.engines.vllm.runner.forward:_agree", reason="Tests check what the ranks agreed on.")
-def note_agreement(original, tokens, prefilling):
-    counts, any_prefill = original(tokens, prefilling)
-    note("agreements", {"counts": counts, "prefilling": prefilling, "any_prefill": any_prefill})
+@pack.wrap(
+    "dlpatch.engines.vllm.runner.features.data_parallel:exchange_token_counts",
+    reason="Tests check what the ranks agreed on.",
+)
+def note_agreement(original, num_tokens, is_prefill):
+    counts, any_prefill = original(num_tokens, is_prefill)
+    note("agreements", {"counts": counts, "prefilling": is_prefill, "any_prefill": any_prefill})
     return counts, any_prefill
 
 
@@ -22,6 +25,10 @@ def note_gather(original, self, rows, counts):
     return original(self, rows, counts)
 
 
-@pack.wrap("dlpatch.engines.shared.active:limits", reason="Tests choose whether ranks must be padded.")
+@pack.wrap("dlpatch.engines.shared.active:context", reason="Tests choose whether ranks must be padded.")
 def pad_ranks(original):
-    return replace(original(), equal_tokens_across_ranks=os.environ["SUITE_PAD_RANKS"] == "True")
+    context = original()
+    context.limits = replace(
+        context.limits, equal_tokens_across_ranks=os.environ["SUITE_PAD_RANKS"] == "True"
+    )
+    return context

@@ -1,4 +1,4 @@
-"""DeepSeek's latent attention on the kernels. The cache holds the latent and the rope key, never heads."""
+"""DeepSeek's latent attention (MLA) on the kernels. Its cache holds the latent and the rope key."""
 
 from __future__ import annotations
 
@@ -8,35 +8,40 @@ import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 
-from dlpatch.engines.shared import active
+from dlpatch.engines.shared.layers.attention import CachedLatentAttention
+from dlpatch.engines.shared.layers.binder import Layer
 from dlpatch.engines.vllm.support import SUPPORT
-from dlpatch.kernels.contracts import LatentAttention, LatentAttentionSpec, LatentCacheSpec, LatentCacheWrite
+from dlpatch.kernels.contracts import LatentAttentionSpec
+
+__all__ = ["bind_latent_attention"]
 
 
-def bind_latent_attention(layer: Any, dtype: torch.dtype) -> None:
-    if layer.impl.sliding_window:
-        SUPPORT.refuse_op("latent attention with a sliding window", layer.layer_name)
-    latent, rope, plain = layer.kv_lora_rank, layer.qk_rope_head_dim, layer.qk_nope_head_dim
-    write = active.context().build(
-        LatentCacheWrite, LatentCacheSpec(dtype=dtype, latent_dim=latent, rope_dim=rope)
-    )
+def bind_latent_attention(layer: Layer) -> None:
+    module = layer.module
+    if module.impl.sliding_window:
+        SUPPORT.refuse_op("latent attention with a sliding window", layer.name)
+    latent_dim, rope_dim, nope_dim = module.kv_lora_rank, module.qk_rope_head_dim, module.qk_nope_head_dim
     spec = LatentAttentionSpec(
-        dtype=dtype, heads=layer.num_heads, scale=layer.scale, latent_dim=latent, rope_dim=rope
+        dtype=layer.dtype,
+        heads=module.num_heads,
+        scale=module.scale,
+        latent_dim=latent_dim,
+        rope_dim=rope_dim,
     )
-    attend = active.context().build(LatentAttention, spec)
+    attend = CachedLatentAttention(layer.context, spec)
 
-    def forward(query: Tensor, new_latent: Tensor, new_rope: Tensor, **unused: Any) -> Tensor:
+    def forward(query: Tensor, latent: Tensor, rope: Tensor, **unused: Any) -> Tensor:
         batch = get_forward_context().attn_metadata
-        latents, ropes = layer.kv_cache
-        write(new_latent, new_rope.view(-1, rope), latents, ropes, batch)
-        absorbed = _by_head(query[..., :plain], layer.W_UK_T)
-        mixed = attend(absorbed, query[..., plain:], latents, ropes, batch)
-        return _by_head(mixed, layer.W_UV).flatten(1)
+        latent_cache, rope_cache = module.kv_cache
+        query_latent, query_rope = _project_heads(query[..., :nope_dim], module.W_UK_T), query[..., nope_dim:]
+        rope = rope.view(-1, rope_dim)
+        output = attend(query_latent, query_rope, latent, rope, latent_cache, rope_cache, batch)
+        return _project_heads(output, module.W_UV).flatten(1)
 
-    layer.forward = forward
-    layer.cache_rows = ((1, latent), (1, rope))
+    module.forward = forward
+    module.token_cache_shapes = ((1, latent_dim), (1, rope_dim))
 
 
-def _by_head(x: Tensor, weights: Tensor) -> Tensor:
-    """x [tokens, heads, in] times weights [heads, in, out]."""
+def _project_heads(x: Tensor, weights: Tensor) -> Tensor:
+    """Multiplies x [tokens, heads, in] by weights [heads, in, out]."""
     return torch.bmm(x.transpose(0, 1), weights).transpose(0, 1).contiguous()

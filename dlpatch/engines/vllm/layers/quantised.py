@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,13 +12,14 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from dlpatch.engines.shared.checkpoints import MODELSLIM_FILE, AwqScheme, Checkpoint, read_checkpoint
+from dlpatch.engines.shared.context import Context
 from dlpatch.engines.vllm.layers.quantised_linear import DlpatchAwqMethod, DlpatchInt8Method
 from dlpatch.engines.vllm.support import SUPPORT
 
 __all__ = ["read_config"]
 
 
-def read_config(model_config: Any) -> CheckpointConfig | None:
+def read_config(model_config: Any, get_context: Callable[[], Context]) -> CheckpointConfig | None:
     """Returns None for a float checkpoint. Raises `UnsupportedError` if no op can run its format."""
     if (settings := model_config.model_arch_config.quantization_config) is not None:
         method = settings["quant_method"]
@@ -30,16 +32,23 @@ def read_config(model_config: Any) -> CheckpointConfig | None:
             return None
     configs = (model_config.hf_config, model_config.hf_text_config)
     has_own_head = not any(getattr(config, "tie_word_embeddings", False) for config in configs)
-    return CheckpointConfig(read_checkpoint(method, settings, SUPPORT), has_own_head)
+    return CheckpointConfig(read_checkpoint(method, settings, SUPPORT), has_own_head, get_context)
 
 
 class CheckpointConfig(QuantizationConfig):
-    """Gives each linear layer the method that loads its tensors. vLLM pickles it for the workers."""
+    """Gives each linear layer the method that loads its tensors.
 
-    def __init__(self, checkpoint: Checkpoint, has_own_head: bool) -> None:
+    vLLM makes it in the front end and pickles it for the workers, so it holds a function that returns the
+    context of the process in which the layers are built.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, has_own_head: bool, get_context: Callable[[], Context]
+    ) -> None:
         super().__init__()
         self._checkpoint = checkpoint
         self._has_own_head = has_own_head
+        self._get_context = get_context
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         if hasattr(layer, "moe_config"):
@@ -53,7 +62,9 @@ class CheckpointConfig(QuantizationConfig):
         scheme = self._checkpoint.scheme_for([parent + dot + name for name in fused])
         if scheme is None:
             return UnquantizedLinearMethod()
-        return DlpatchAwqMethod(scheme) if isinstance(scheme, AwqScheme) else DlpatchInt8Method(scheme)
+        if isinstance(scheme, AwqScheme):
+            return DlpatchAwqMethod(scheme, self._get_context())
+        return DlpatchInt8Method(scheme, self._get_context())
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         def rename(layer_name: str) -> list[str]:

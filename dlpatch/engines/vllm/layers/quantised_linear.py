@@ -14,14 +14,19 @@ from vllm.model_executor.parameter import (
     PackedvLLMParameter,
 )
 
-from dlpatch.engines.shared import active
 from dlpatch.engines.shared.checkpoints import AwqScheme, Int8Scheme
+from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.quantised import unpack_awq
 from dlpatch.engines.vllm.support import SUPPORT
+from dlpatch.errors import UnsupportedError
 from dlpatch.kernels.contracts import LinearSpec, Packed, W4A16Linear, W4A16Spec, W8A8Linear
 
+__all__ = ["DlpatchAwqMethod", "DlpatchInt8Method", "QuantisedMethod"]
 
-class _Method(LinearMethodBase):
+
+class QuantisedMethod(LinearMethodBase):
+    """Holds a layer's tensors until they are loaded, and then only what its kernel made of them."""
+
     kernel: W8A8Linear | W4A16Linear
 
     def create_weights(
@@ -40,10 +45,12 @@ class _Method(LinearMethodBase):
         for name, parameter in self.loaded.items():
             layer.register_parameter(name, parameter)
 
-    def parameters(self, whole_inputs: int, **loader: Any) -> dict[str, Tensor]:
+    def parameters(self, unsplit_inputs: int, **loader: Any) -> dict[str, Tensor]:
+        """Returns the empty parameters that vLLM's loader fills, by their names in the checkpoint."""
         raise NotImplementedError
 
-    def pack(self, name: str, **loaded: Tensor) -> Packed:
+    def pack(self, layer_name: str, **loaded: Tensor) -> Packed:
+        """Chooses the kernel, and returns the loaded tensors in its layout."""
         raise NotImplementedError
 
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -58,66 +65,72 @@ class _Method(LinearMethodBase):
         return self.kernel(x, self.packed, bias)
 
 
-# vLLM's list of such methods goes by class name, hence the prefix.
-class DlpatchInt8Method(_Method):
+# vLLM registers such methods by class name, so the names have a prefix.
+class DlpatchInt8Method(QuantisedMethod):
     kernel: W8A8Linear
 
-    def __init__(self, scheme: Int8Scheme) -> None:
-        self._by_row = ("weight_scale", "weight_offset") if scheme.has_offset else ("weight_scale",)
+    def __init__(self, scheme: Int8Scheme, context: Context) -> None:
+        self._scheme, self._context = scheme, context
 
-    def parameters(self, whole_inputs: int, **loader: Any) -> dict[str, Tensor]:
-        rows = self.spec.out_features
-        weight = torch.empty(rows, self.spec.in_features, dtype=torch.int8)
-        by_row = {name: torch.zeros(rows, 1, dtype=torch.float32) for name in self._by_row}
-        return {
+    def parameters(self, unsplit_inputs: int, **loader: Any) -> dict[str, Tensor]:
+        outputs = self.spec.out_features
+
+        def per_output() -> Any:
+            data = torch.zeros(outputs, 1, dtype=torch.float32)
+            return ChannelQuantScaleParameter(data=data, output_dim=0, **loader)
+
+        weight = torch.empty(outputs, self.spec.in_features, dtype=torch.int8)
+        parameters = {
             "weight": ModelWeightParameter(data=weight, input_dim=1, output_dim=0, **loader),
-            **{
-                name: ChannelQuantScaleParameter(data=x, output_dim=0, **loader) for name, x in by_row.items()
-            },
+            "weight_scale": per_output(),
         }
+        if self._scheme.has_offset:
+            parameters["weight_offset"] = per_output()
+        return parameters
 
-    def pack(self, name: str, **loaded: Tensor) -> Packed:
-        if "weight_offset" in loaded and loaded["weight_offset"].any():
-            SUPPORT.refuse_op("linear with asymmetric int8 weights", name)
-        _check_scales(loaded["weight_scale"], name)
-        self.kernel = active.context().build(W8A8Linear, self.spec)
+    def pack(self, layer_name: str, **loaded: Tensor) -> Packed:
+        if self._scheme.has_offset and loaded["weight_offset"].any():
+            SUPPORT.refuse_op("linear layers with asymmetric int8 weights", layer_name)
+        _check_scales(loaded["weight_scale"], layer_name)
+        self.kernel = self._context.build(W8A8Linear, self.spec)
         return self.kernel.prepare(loaded["weight"], loaded["weight_scale"].flatten())
 
 
-class DlpatchAwqMethod(_Method):
-    def __init__(self, scheme: AwqScheme) -> None:
-        self._scheme = scheme
+class DlpatchAwqMethod(QuantisedMethod):
+    def __init__(self, scheme: AwqScheme, context: Context) -> None:
+        self._scheme, self._context = scheme, context
 
-    def parameters(self, whole_inputs: int, **loader: Any) -> dict[str, Tensor]:
+    def parameters(self, unsplit_inputs: int, **loader: Any) -> dict[str, Tensor]:
         inputs, outputs = self.spec.in_features, self.spec.out_features
-        self._group_size = self._scheme.group_size or whole_inputs
+        self._group_size = self._scheme.group_size or unsplit_inputs
         groups, rest = divmod(inputs, self._group_size)
         if rest or outputs % 8:
             SUPPORT.refuse(
-                f"AWQ groups of {self._group_size} in a {outputs} x {inputs} layer", "Use fewer ranks."
+                f"AWQ groups of {self._group_size} in a layer of {outputs} x {inputs} weights",
+                "Use fewer ranks, so that no group is split.",
             )
         axes = {"input_dim": 0, "output_dim": 1, **loader}
 
-        def words(rows: int) -> Any:
+        def packed(rows: int) -> Any:
             data = torch.empty(rows, outputs // 8, dtype=torch.int32)
             return PackedvLLMParameter(data=data, packed_dim=1, packed_factor=8, **axes)
 
         scales = GroupQuantScaleParameter(data=torch.zeros(groups, outputs, dtype=self.spec.dtype), **axes)
-        return {"qweight": words(inputs), "qzeros": words(groups), "scales": scales}
+        return {"qweight": packed(inputs), "qzeros": packed(groups), "scales": scales}
 
-    def pack(self, name: str, **loaded: Tensor) -> Packed:
-        _check_scales(loaded["scales"], name)
-        self.kernel = kernel = active.context().build(
-            W4A16Linear, W4A16Spec(group_size=self._group_size, **vars(self.spec))
-        )
+    def pack(self, layer_name: str, **loaded: Tensor) -> Packed:
+        _check_scales(loaded["scales"], layer_name)
+        spec = W4A16Spec(group_size=self._group_size, **vars(self.spec))
+        self.kernel = kernel = self._context.build(W4A16Linear, spec)
         return kernel.prepare(*unpack_awq(**loaded))
 
 
-def _check_scales(scales: Tensor, name: str) -> None:
-    # vLLM does not check that a quantised model's weights were all in the checkpoint.
+def _check_scales(scales: Tensor, layer_name: str) -> None:
+    # vLLM does not check that all weights of a quantised model were in the checkpoint.
     if not scales.any():
-        SUPPORT.refuse(
-            f"this checkpoint: its config has {name} quantised, but it holds no scales for that layer"
+        raise UnsupportedError(
+            f"This checkpoint's config says that {layer_name} is quantised, but the checkpoint has no scales "
+            "for that layer. Correct the config, or choose another checkpoint."
         )
 
 

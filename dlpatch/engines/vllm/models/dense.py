@@ -10,9 +10,11 @@ from vllm.model_executor.models.llama import LlamaForCausalLM
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+__all__ = ["native_class"]
+
 
 class Qwen2ForCausalLM(qwen3.Qwen3ForCausalLM):
-    """Qwen3's layers with biases and without norms on query and key."""
+    """Qwen2, made of Qwen3's layers with biases and without norms on query and key."""
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         config = vllm_config.model_config.hf_config
@@ -21,7 +23,7 @@ class Qwen2ForCausalLM(qwen3.Qwen3ForCausalLM):
 
 
 def native_class(chosen: type, model_config: Any) -> type | None:
-    """None where the user asked for transformers, or a pack brought a class of its own."""
+    """Returns vLLM's own class, or None if the user asked for transformers or a pack brought a class."""
     if model_config.model_impl != "auto" or chosen.__name__ != "TransformersForCausalLM":
         return None
     config = model_config.hf_config

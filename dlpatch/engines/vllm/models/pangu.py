@@ -22,6 +22,8 @@ from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper, m
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+__all__ = ["PanguProMoEForCausalLM"]
+
 _FUSED = {
     ".q_proj": (".qkv_proj", "q"),
     ".k_proj": (".qkv_proj", "k"),
@@ -67,8 +69,8 @@ class GroupedMixture(nn.Module):
         ids = best + torch.arange(topk, device=best.device) * groups.shape[-1]
         return weights * self.router_scale.float().flatten()[ids], ids
 
-    def forward(self, hidden: Tensor) -> Any:
-        return self.experts(hidden, self.gate(hidden)[0])
+    def forward(self, hidden_states: Tensor) -> Any:
+        return self.experts(hidden_states, self.gate(hidden_states)[0])
 
 
 class Layer(nn.Module):
@@ -91,13 +93,17 @@ class Layer(nn.Module):
         self.post_attention_layernorm = RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
         self.mlp = GroupedMixture(vllm_config, f"{prefix}.mlp")
 
-    def forward(self, positions: Tensor, hidden: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, positions: Tensor, hidden_states: Tensor, residual: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         if residual is None:
-            hidden, residual = self.input_layernorm(hidden), hidden
+            hidden_states, residual = self.input_layernorm(hidden_states), hidden_states
         else:
-            hidden, residual = self.input_layernorm(hidden, residual)
-        hidden, total = self.post_attention_layernorm(self.self_attn(positions, hidden), residual)
-        return self.mlp(hidden), total
+            hidden_states, residual = self.input_layernorm(hidden_states, residual)
+        hidden_states, total = self.post_attention_layernorm(
+            self.self_attn(positions, hidden_states), residual
+        )
+        return self.mlp(hidden_states), total
 
 
 class Decoder(nn.Module):
@@ -129,11 +135,11 @@ class PanguProMoEForCausalLM(nn.Module):
         return self.model.embed_tokens(input_ids)
 
     def forward(self, input_ids: Tensor, positions: Tensor, inputs_embeds: Tensor | None = None) -> Any:
-        hidden = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
+        hidden_states = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
         residual = None
         for layer in self.model.layers:
-            hidden, residual = layer(positions, hidden, residual)
-        return self.model.norm(hidden, residual)[0]
+            hidden_states, residual = layer(positions, hidden_states, residual)
+        return self.model.norm(hidden_states, residual)[0]
 
     def compute_logits(self, hidden_states: Tensor) -> Any:
         return self.logits_processor(self.lm_head, hidden_states)

@@ -1,1 +1,1 @@
-"""Running one step of vLLM: its batch and its graphs."""
+"""The model runner, which takes a step from the scheduler's output to sampled tokens."""

@@ -1,8 +1,8 @@
-"""Turns the scheduled parts into the tensors of one forward pass."""
+"""Turns the scheduled requests into the tensors of one forward pass. It does not import vLLM."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,68 +10,87 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dlpatch.engines.vllm.runner.sequences import Part
-from dlpatch.kernels.batch import Batch
+from dlpatch.engines.vllm.runner.sequences import ScheduledRequest
+from dlpatch.kernels.batch import Batch, Spare
 
-#: vLLM's block pool keeps this one back, so padding and idle steps may write to it.
+__all__ = ["SPARE_BLOCK", "Step", "build_step", "idle_step", "pad_decode", "split_in_two"]
+
+#: vLLM's block pool gives this block to no request, so padding and idle steps may write to it.
 SPARE_BLOCK = 0
 
 
 @dataclass(slots=True)
 class Step:
+    """The inputs of one forward pass."""
+
     batch: Batch
     tokens: Tensor
     positions: Tensor
-    #: Takes the place of `tokens` where some of them stand for images.
-    embedded: Tensor | None = None
+    #: It takes the place of `tokens` if some of them stand for images.
+    embeddings: Tensor | None = None
 
 
-def build_step(parts: list[Part], block_size: int, device: torch.device) -> Step:
+def build_step(requests: list[ScheduledRequest], block_size: int, device: torch.device) -> Step:
     tokens: list[int] = []
     positions: list[int] = []
     query_lens: list[int] = []
     kv_lens: list[int] = []
-    owners: list[NDArray[np.int32]] = []
-    for part in parts:
-        stop = part.start + len(part.tokens)
-        tokens += part.tokens
-        positions += range(part.start, stop)
-        if part.drafts:
+    block_tables: list[NDArray[np.int32]] = []
+    for request in requests:
+        tokens += request.tokens
+        positions += range(request.num_cached_tokens, request.kv_len)
+        if request.drafts:
             # As rows of one token, drafts keep the step a decode: graphs apply, and it may share a batch.
-            query_lens += [1] * len(part.tokens)
-            kv_lens += range(part.start + 1, stop + 1)
-            owners += [part.sequence.blocks] * len(part.tokens)
+            for kv_len in range(request.num_cached_tokens + 1, request.kv_len + 1):
+                query_lens.append(1)
+                kv_lens.append(kv_len)
+                block_tables.append(request.sequence.block_table)
         else:
-            query_lens.append(len(part.tokens))
-            kv_lens.append(stop)
-            owners.append(part.sequence.blocks)
+            query_lens.append(len(request.tokens))
+            kv_lens.append(request.kv_len)
+            block_tables.append(request.sequence.block_table)
 
-    table = np.full((len(owners), max(map(len, owners))), SPARE_BLOCK, dtype=np.int32)
-    for row, blocks in zip(table, owners, strict=True):
+    table = np.full((len(block_tables), max(map(len, block_tables))), SPARE_BLOCK, dtype=np.int32)
+    for row, blocks in zip(table, block_tables, strict=True):
         row[: len(blocks)] = blocks
-    where = np.array(positions)
-    block_of_token = table[np.arange(len(owners)).repeat(query_lens), where // block_size]
-    slots = (block_of_token * block_size + where % block_size).astype(np.int32)
+    position_of_token = np.array(positions)
+    block_of_token = table[np.arange(len(table)).repeat(query_lens), position_of_token // block_size]
+    slots = (block_of_token * block_size + position_of_token % block_size).astype(np.int32)
 
     def upload(array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(device)
 
-    batch = Batch(query_lens, kv_lens, upload(table), upload(slots))
-    return Step(batch, upload(np.array(tokens)), upload(where))
+    batch = Batch(query_lens=query_lens, kv_lens=kv_lens, block_table=upload(table), slots=upload(slots))
+    return Step(batch, upload(np.array(tokens)), upload(position_of_token))
 
 
 def idle_step(device: torch.device) -> Step:
-    """A decode of one token that belongs to no request."""
+    """Returns a decode of one token that belongs to no request. Its token, block and slot are all zero."""
     zero = torch.zeros(1, dtype=torch.long, device=device)
-    return Step(Batch([1], [1], zero.int()[None], zero.int()), zero, zero)
+    return Step(
+        Batch(query_lens=[1], kv_lens=[1], block_table=zero.int()[None], slots=zero.int()), zero, zero
+    )
 
 
-def pad_decode(step: Step, rows: int) -> Step:
-    """Adds idle tokens. Zero is their token, position, block and slot alike."""
-    batch, extra = step.batch, rows - len(step.batch)
+def pad_decode(step: Step, num_tokens: int, block_size: int) -> Step:
+    """Returns the decode step with idle tokens added, so that it has `num_tokens`."""
 
     def pad(x: Tensor) -> Tensor:
-        return torch.cat((x, x.new_zeros(extra, *x.shape[1:])))
+        return torch.cat((x, x.new_zeros(num_tokens - len(x), *x.shape[1:])))
 
-    padded = Batch([1] * rows, [*batch.kv_lens, *[1] * extra], pad(batch.block_table), pad(batch.slots))
-    return Step(padded, pad(step.tokens), pad(step.positions))
+    batch = step.batch.padded(num_tokens, Spare(SPARE_BLOCK, block_size))
+    return Step(batch, pad(step.tokens), pad(step.positions))
+
+
+def split_in_two(requests: list[ScheduledRequest]) -> tuple[list[ScheduledRequest], list[ScheduledRequest]]:
+    """Splits a step between the requests nearest to its middle token. A single request is split itself."""
+    if len(requests) == 1:
+        (request,) = requests
+        cut = len(request.tokens) // 2
+        second = replace(
+            request, num_cached_tokens=request.num_cached_tokens + cut, tokens=request.tokens[cut:]
+        )
+        return [replace(request, tokens=request.tokens[:cut])], [second]
+    middle = requests[-1].rows.stop / 2
+    cut = min(range(1, len(requests)), key=lambda index: abs(requests[index].first_row - middle))
+    return requests[:cut], requests[cut:]

@@ -1,4 +1,4 @@
-"""Runs the model for each SchedulerOutput, in plain torch. One runner serves every release."""
+"""The model runner, which runs the model for each SchedulerOutput in plain torch, in every release."""
 
 from __future__ import annotations
 
@@ -10,13 +10,15 @@ from torch import Tensor
 from vllm.model_executor.model_loader import get_model
 from vllm.v1.outputs import ModelRunnerOutput
 
-from dlpatch.engines.shared import active
-from dlpatch.engines.vllm.layers import attention
-from dlpatch.engines.vllm.layers.binding import bind_kernels
+from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.layers.binder import bind_model
+from dlpatch.engines.vllm import compat
+from dlpatch.engines.vllm.layers.binding import BINDINGS
+from dlpatch.engines.vllm.runner import caches
 from dlpatch.engines.vllm.runner.features.drafter import Drafter
 from dlpatch.engines.vllm.runner.features.images import Images
 from dlpatch.engines.vllm.runner.forward import Forward
-from dlpatch.engines.vllm.runner.sequences import Part, Sequences
+from dlpatch.engines.vllm.runner.sequences import ScheduledRequest, Sequences
 from dlpatch.engines.vllm.sampling import logprobs, sampler
 
 if TYPE_CHECKING:
@@ -24,27 +26,31 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
     from vllm.v1.outputs import DraftTokenIds
 
-_OUTPUT_HAS_INDEX = any(field.name == "req_id_to_index" for field in fields(ModelRunnerOutput))
+__all__ = ["Runner"]
+
+_OUTPUT_HAS_INDEX = any(field.name == compat.OUTPUT_INDEX.name for field in fields(ModelRunnerOutput))
 
 
 class Runner:
-    def __init__(self, config: VllmConfig) -> None:
-        self._config = config
-        self._device = active.context().device.torch_device
+    """One rank's model, with its caches and the sequences that it serves."""
+
+    def __init__(self, config: VllmConfig, context: Context) -> None:
+        self._config, self._context = config, context
+        self._device = context.device.torch_device
         self._sequences = Sequences(
             f"{config.model_config.seed}/{config.parallel_config.data_parallel_index}"
         )
         self.model: Any = get_model(vllm_config=config)
-        bind_kernels(self.model, config.model_config.dtype)
-        self._drafter = Drafter(config, self.model) if config.speculative_config else None
+        bind_model(self.model, BINDINGS, context, config.model_config.dtype)
+        self._drafter = Drafter(config, self.model, context) if config.speculative_config else None
         self.drafts: DraftTokenIds | None = None
         self.images = Images(self.model, self._device)
-        self.attention_layers = attention.layers_with_cache(config)
-        self._awaiting_sample: tuple[list[Part], Tensor] | None = None
+        self.attention_layers = caches.layers_with_cache(config)
+        self._awaiting_sample: tuple[list[ScheduledRequest], Tensor] | None = None
 
-    def allocate_cache(self, blocks: int) -> None:
-        attention.allocate_caches(self._config, blocks, self._device)
-        self._forward = Forward(self._config, self.model, self.images)
+    def allocate_cache(self, num_blocks: int) -> None:
+        caches.allocate_caches(self._config, num_blocks, self._context)
+        self._forward = Forward(self._config, self.model, self.images, self._context)
 
     @torch.inference_mode()
     def run_idle_step(self) -> None:
@@ -52,44 +58,54 @@ class Runner:
 
     @torch.inference_mode()
     def execute(self, scheduled: SchedulerOutput) -> ModelRunnerOutput | None:
-        """Returns None if the model ran: vLLM then calls `sample`, with the step's grammars."""
-        parts = self._sequences.schedule(scheduled)
-        for source, destination in getattr(scheduled, "kv_cache_block_copies", None) or ():
-            attention.copy_block(self.attention_layers.values(), source, destination)
+        """Runs the model and returns None, after which vLLM calls `sample`. An empty step has an output."""
+        requests = self._sequences.update(scheduled)
+        for source, destination in compat.BLOCK_COPIES.read(scheduled) or ():
+            caches.copy_block(self.attention_layers.values(), source, destination)
         if scheduled.scheduled_encoder_inputs or scheduled.free_encoder_mm_hashes:
-            self.images.encode(scheduled, parts)
-        if not parts:
+            self.images.encode(scheduled, requests)
+        if not requests:
             return _output([])
-        self._awaiting_sample = parts, self._forward(parts)
+        self._awaiting_sample = requests, self._forward(requests)
         return None
 
     @torch.inference_mode()
     def sample(self, grammars: GrammarOutput | None) -> ModelRunnerOutput:
+        """Samples the tokens of the step that `execute` ran, and proposes the next drafts."""
         if self._awaiting_sample is None:
-            # `execute` failed. Given None, vLLM raises that error instead of one from here.
+            # `execute` failed. If vLLM gets None, it raises that error instead of one from here.
             return None
-        (parts, hidden), self._awaiting_sample = self._awaiting_sample, None
-        output = self._answer(parts, hidden, grammars)
+        (requests, hidden_states), self._awaiting_sample = self._awaiting_sample, None
+        output = self._sample(requests, hidden_states, grammars)
         if self._drafter:
-            self.drafts = self._drafter.propose(parts, hidden)
+            self.drafts = self._drafter.propose(requests, hidden_states)
         return output
 
-    def _answer(self, parts: list[Part], hidden: Tensor, grammars: GrammarOutput | None) -> ModelRunnerOutput:
+    def _sample(
+        self, requests: list[ScheduledRequest], hidden_states: Tensor, grammars: GrammarOutput | None
+    ) -> ModelRunnerOutput:
         mode = self._config.model_config.logprobs_mode
-        of_prompts = logprobs.of_prompts(parts, hidden, self.model.compute_logits, mode)
-        rows = [row for part in parts if part.samples for row in part.rows[-part.samples :]]
+        prompt_logprobs = logprobs.of_prompts(requests, hidden_states, self.model.compute_logits, mode)
+        sampling = [request for request in requests if request.num_samples]
+        rows = [row for request in sampling for row in request.rows[-request.num_samples :]]
         if not rows:
-            return _output(parts, sampled_token_ids=[[] for _ in parts])
-        if len(rows) < len(hidden):
-            hidden = hidden[torch.tensor(rows, device=self._device)]
-        answers, of_answers = sampler.sample(parts, self.model.compute_logits(hidden), grammars, mode)
-        for part, answer in zip(parts, answers, strict=True):
-            part.sequence.tokens += answer
-        return _output(parts, sampled_token_ids=answers, logprobs=of_answers, prompt_logprobs_dict=of_prompts)
+            return _output(requests, sampled_token_ids=[[] for _ in requests])
+        if len(rows) < len(hidden_states):
+            hidden_states = hidden_states[torch.tensor(rows, device=self._device)]
+        logits = self.model.compute_logits(hidden_states)
+        sampled, sampled_logprobs = sampler.sample(requests, logits, grammars, mode)
+        for request, tokens in zip(requests, sampled, strict=True):
+            request.sequence.tokens += tokens
+        return _output(
+            requests,
+            sampled_token_ids=sampled,
+            logprobs=sampled_logprobs,
+            prompt_logprobs_dict=prompt_logprobs,
+        )
 
 
-def _output(parts: list[Part], **results: Any) -> ModelRunnerOutput:
-    ids = [part.sequence.id for part in parts]
+def _output(requests: list[ScheduledRequest], **results: Any) -> ModelRunnerOutput:
+    ids = [request.sequence.id for request in requests]
     if _OUTPUT_HAS_INDEX:
-        results["req_id_to_index"] = {request: index for index, request in enumerate(ids)}
+        results[compat.OUTPUT_INDEX.name] = {request_id: index for index, request_id in enumerate(ids)}
     return ModelRunnerOutput(req_ids=ids, **results)

@@ -1,15 +1,15 @@
-"""vLLM's sampling options, in the order in which vLLM applies them."""
+"""Applies vLLM's sampling options, in the order in which vLLM applies them."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from dlpatch.engines.shared import sampling
-from dlpatch.engines.vllm.runner.sequences import Part, Sequence
+from dlpatch.engines.vllm import compat
+from dlpatch.engines.vllm.runner.sequences import ScheduledRequest, Sequence
 from dlpatch.engines.vllm.sampling import logprobs
 
 if TYPE_CHECKING:
@@ -17,9 +17,11 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.output import GrammarOutput
     from vllm.v1.outputs import LogprobsLists
 
-_NEVER = float("-inf")
+__all__ = ["sample"]
+
+_MINUS_INFINITY = float("-inf")
 # Below this temperature vLLM takes a request for greedy.
-_GREEDY = 1e-5
+_GREEDY_TEMPERATURE = 1e-5
 
 
 class _Row(NamedTuple):
@@ -30,49 +32,49 @@ class _Row(NamedTuple):
 
 
 def sample(
-    parts: list[Part], logits: Tensor, grammars: GrammarOutput | None, logprobs_mode: str
+    requests: list[ScheduledRequest], logits: Tensor, grammars: GrammarOutput | None, logprobs_mode: str
 ) -> tuple[list[list[int]], LogprobsLists | None]:
-    """The new tokens of each part, and their logprobs.
+    """Returns the new tokens of each request, and their logprobs.
 
     Drafts are accepted for as long as they equal what is sampled in their place. That keeps the
     distribution exact, and the tokens of a greedy or seeded request what they are without speculation.
     """
-    rows = [_Row(part.sequence, part.drafts[:depth]) for part in parts for depth in range(part.samples)]
+    rows = [
+        _Row(request.sequence, request.drafts[:depth])
+        for request in requests
+        for depth in range(request.num_samples)
+    ]
     logits = logits.float()
     if grammars is not None:
-        _apply_grammars(logits, parts, grammars)
-    wanted = any(row.sequence.params.num_logprobs is not None for row in rows)
-    scored = logits.clone() if wanted and logprobs_mode.startswith("raw") else logits
+        _apply_grammars(logits, requests, grammars)
+    wants_logprobs = any(row.sequence.params.num_logprobs is not None for row in rows)
+    scored = logits.clone() if wants_logprobs and logprobs_mode.startswith("raw") else logits
     for index, row in enumerate(rows):
         if _has_adjustments(row.sequence.params):
             _adjust(logits[index], row)
     chosen = _choose(logits, rows)
 
-    answers, first = [], 0
-    for part in parts:
+    sampled, first = [], 0
+    for request in requests:
         accepted = 0
-        while accepted < len(part.drafts) and chosen[first + accepted] == part.drafts[accepted]:
+        while accepted < len(request.drafts) and chosen[first + accepted] == request.drafts[accepted]:
             accepted += 1
-        answers.append(chosen[first : first + min(accepted + 1, part.samples)])
-        first += part.samples
-    return answers, logprobs.of_answers(parts, answers, scored, logprobs_mode) if wanted else None
+        sampled.append(chosen[first : first + min(accepted + 1, request.num_samples)])
+        first += request.num_samples
+    return sampled, logprobs.of_samples(requests, sampled, scored, logprobs_mode) if wants_logprobs else None
 
 
-def _apply_grammars(logits: Tensor, parts: list[Part], grammars: GrammarOutput) -> None:
+def _apply_grammars(logits: Tensor, requests: list[ScheduledRequest], grammars: GrammarOutput) -> None:
     rows_of, first = {}, 0
-    for part in parts:
-        rows_of[part.sequence.id] = range(first, first + part.samples)
-        first += part.samples
-    groups = [rows_of[request] for request in grammars.structured_output_request_ids]
-    rows = [row for group in groups for row in group]
-    masks = grammars.grammar_bitmask
-    if len(masks) > len(rows):
-        # Newer releases give every request as many masks as the most drafts need.
-        stride = len(masks) // len(groups)
-        masks = np.concatenate([masks[i * stride :][: len(group)] for i, group in enumerate(groups)])
-    allowed = np.unpackbits(masks.view(np.uint8), axis=-1, count=logits.shape[-1], bitorder="little")
-    index = torch.tensor(rows, device=logits.device)
-    logits[index] = logits[index].masked_fill_(torch.from_numpy(allowed == 0).to(logits.device), _NEVER)
+    for request in requests:
+        rows_of[request.sequence.id] = range(first, first + request.num_samples)
+        first += request.num_samples
+    groups = [rows_of[request_id] for request_id in grammars.structured_output_request_ids]
+    masks = compat.grammar_masks_by_row(grammars.grammar_bitmask, [len(rows) for rows in groups])
+    index = torch.tensor([row for rows in groups for row in rows], device=logits.device)
+    constrained = logits[index]
+    sampling.apply_bitmask(constrained, torch.tensor(masks, device=logits.device))
+    logits[index] = constrained
 
 
 def _has_adjustments(params: SamplingParams) -> bool:
@@ -93,20 +95,20 @@ def _adjust(logits: Tensor, row: _Row) -> None:
 
     sequence, params = row.sequence, row.sequence.params
     prompt = sequence.tokens[: sequence.prompt_length]
-    answer = sequence.tokens[sequence.prompt_length :] + [max(draft, 0) for draft in row.drafts]
+    output = sequence.tokens[sequence.prompt_length :] + [max(draft, 0) for draft in row.drafts]
     if params.allowed_token_ids:
-        logits += torch.full_like(logits, _NEVER).index_fill_(0, upload(params.allowed_token_ids), 0)
+        logits += torch.full_like(logits, _MINUS_INFINITY).index_fill_(0, upload(params.allowed_token_ids), 0)
     if params.logit_bias:
         logits[upload(list(params.logit_bias))] += upload([float(b) for b in params.logit_bias.values()])
     sampling.penalise(
-        logits, prompt, answer, params.repetition_penalty, params.frequency_penalty, params.presence_penalty
+        logits, prompt, output, params.repetition_penalty, params.frequency_penalty, params.presence_penalty
     )
     words = filter(None, params.bad_words_token_ids or ())
-    banned = [word[-1] for word in words if _ends_with(answer, word[:-1])]
-    if len(answer) < params.min_tokens:
+    banned = [word[-1] for word in words if _ends_with(output, word[:-1])]
+    if len(output) < params.min_tokens:
         banned += params.all_stop_token_ids
     if banned := [token for token in banned if 0 <= token < len(logits)]:
-        logits.index_fill_(0, upload(banned), _NEVER)
+        logits.index_fill_(0, upload(banned), _MINUS_INFINITY)
 
 
 def _ends_with(tokens: list[int], tail: list[int]) -> bool:
@@ -114,8 +116,10 @@ def _ends_with(tokens: list[int], tail: list[int]) -> bool:
 
 
 def _choose(logits: Tensor, rows: list[_Row]) -> list[int]:
-    """Leaves in `logits` what the random rows were drawn from."""
-    random_rows = [index for index, row in enumerate(rows) if row.sequence.params.temperature >= _GREEDY]
+    """Returns a token for each row. It leaves in `logits` what the random rows were drawn from."""
+    random_rows = [
+        index for index, row in enumerate(rows) if row.sequence.params.temperature >= _GREEDY_TEMPERATURE
+    ]
     chosen = _argmax(logits)
     if random_rows:
         drawing = [rows[index] for index in random_rows]
@@ -133,6 +137,6 @@ def _choose(logits: Tensor, rows: list[_Row]) -> list[int]:
 
 
 def _argmax(logits: Tensor) -> list[int]:
-    # On the host, NumPy's is vectorised and torch's is not.
+    # On the host, NumPy's argmax is vectorised and torch's is not.
     best = logits.numpy().argmax(-1) if logits.is_cpu else logits.argmax(-1)
     return list(best.tolist())

@@ -13,8 +13,12 @@ from dlpatch.engines.shared import active
 from dlpatch.engines.vllm.runner.features import overlap
 from dlpatch.kernels.graph import refuse_capture
 
+__all__ = ["Communicator"]
+
 
 class Communicator(DeviceCommunicatorBase):
+    """The communicator that the platform names. vLLM creates one for each process group."""
+
     def all_reduce(self, input_: Tensor) -> Tensor:
         _keep_gloo_out_of_graphs()
         total = input_.contiguous()
@@ -33,16 +37,16 @@ class Communicator(DeviceCommunicatorBase):
         is_sequence_parallel: bool = False,
         extra_tensors: list[Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Under data parallelism, every rank's experts see every rank's tokens."""
+        """Gathers the tokens of all data-parallel ranks, because each rank's experts serve them all."""
         _keep_gloo_out_of_graphs()
         counts = _rows_by_rank()
         return self._gather(hidden_states, counts), self._gather(router_logits, counts)
 
     def combine(self, hidden_states: Tensor, is_sequence_parallel: bool = False) -> Tensor:
         """Sums the ranks' results, and returns this rank's tokens."""
-        own = _tokens_by_rank()[self.rank_in_group]
+        num_tokens = _tokens_by_rank()[self.rank_in_group]
         rows: Tensor = self.all_reduce(hidden_states).split(_rows_by_rank())[self.rank_in_group]
-        return rows[:own]
+        return rows[:num_tokens]
 
     def _gather(self, rows: Tensor, counts: list[int]) -> Tensor:
         gathered = rows.new_empty(sum(counts), *rows.shape[1:])
@@ -62,7 +66,7 @@ def _tokens_by_rank() -> list[int]:
 
 
 def _rows_by_rank() -> list[int]:
-    """Ranks meet only in the experts' collectives, so that is where the vendor's limit pads them."""
+    """Returns how many rows each rank sends to the experts, padded if the vendor needs equal counts."""
     counts = _tokens_by_rank()
     return [max(counts)] * len(counts) if active.context().limits.equal_tokens_across_ranks else counts
 

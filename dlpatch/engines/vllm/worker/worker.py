@@ -12,6 +12,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from dlpatch.engines.shared import active
+from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.runner.runner import Runner
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.engines.vllm.worker import memory, ranks
@@ -21,23 +22,28 @@ if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 
+__all__ = ["Worker"]
+
 
 class Worker(WorkerBase):
+    """The worker that the platform names. It hands the context of its process to the runner."""
+
     model_runner: Runner
     local_rank: int
     block_size: int
 
     def init_device(self) -> None:
+        self._context = active.context()
         parallel = self.parallel_config
-        self.local_rank = ranks.bind_device(parallel, self.local_rank)
-        self.device = active.context().device.torch_device
+        self.local_rank = ranks.bind_device(parallel, self.local_rank, self._context)
+        self.device = self._context.device.torch_device
         seconds = parallel.distributed_timeout_seconds
         init_distributed_environment(
             parallel.world_size,
             self.rank,
             self.distributed_init_method,
             self.local_rank,
-            active.context().vendor.collective_backend,
+            self._context.vendor.collective_backend,
             None if seconds is None else timedelta(seconds=seconds),
         )
         ensure_model_parallel_initialized(parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
@@ -46,7 +52,7 @@ class Worker(WorkerBase):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         self.block_size = self.cache_config.block_size
         with set_current_vllm_config(self.vllm_config):
-            self.model_runner = Runner(self.vllm_config)
+            self.model_runner = Runner(self.vllm_config, self._context)
 
     def get_model(self) -> Any:
         return self.model_runner.model
@@ -55,28 +61,32 @@ class Worker(WorkerBase):
         return ("generate",)
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
+        """Describes each layer's cache, for releases `<0.35`."""
         layers = self.model_runner.attention_layers.items()
         specs = {name: layer.get_kv_cache_spec(self.vllm_config) for name, layer in layers}
         # In some releases a sliding-window layer picks a block size of its own.
         return {name: replace(spec, block_size=self.block_size) for name, spec in specs.items()}
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
-        """Takes the place of `get_kv_cache_spec` from 0.35 on."""
+        """Describes each layer's cache, for releases `>=0.35`."""
         layers = self.model_runner.attention_layers.items()
         return {name: layer.get_kv_cache_config(self.vllm_config) for name, layer in layers}
 
     def determine_available_memory(self) -> int:
-        return memory.cache_bytes(self.vllm_config, self.get_model())
+        return memory.cache_bytes(self.vllm_config, self.get_model(), self._context)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         if len(kv_cache_config.kv_cache_groups) != 1:
-            SUPPORT.refuse("models whose layers need different kinds of cache")
+            SUPPORT.refuse("models whose layers need different kinds of cache", "Choose another model.")
         (group,) = kv_cache_config.kv_cache_groups
-        if (size := getattr(group, "kv_cache_spec", group).block_size) != self.block_size:
-            SUPPORT.refuse(f"a model whose cache needs blocks of {size} tokens instead of {self.block_size}")
+        if (size := compat.CACHE_GROUP_SPEC.read(group, group).block_size) != self.block_size:
+            SUPPORT.refuse(
+                f"a model whose cache needs blocks of {size} tokens instead of {self.block_size}",
+                "Choose another model, or another `block_size`.",
+            )
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
         self.model_runner.allocate_cache(kv_cache_config.num_blocks)
 
@@ -99,7 +109,7 @@ class Worker(WorkerBase):
         self.model_runner.run_idle_step()
 
     def synchronize_device(self) -> None:
-        active.context().device.synchronize()
+        self._context.device.synchronize()
 
     def reset_encoder_cache(self) -> None:
         self.model_runner.images.clear()

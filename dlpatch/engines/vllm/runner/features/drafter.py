@@ -1,6 +1,6 @@
 """Speculative decoding with DeepSeek's multi-token prediction (MTP) layer.
 
-At each position the layer takes the model's hidden state and the next token, and predicts the one after.
+At each position the layer takes the model's hidden state and the next token, and predicts the token after it.
 """
 
 from __future__ import annotations
@@ -14,60 +14,75 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
 from vllm.v1.outputs import DraftTokenIds
 
-from dlpatch.engines.vllm.layers.binding import bind_kernels
+from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.layers.binder import bind_model
+from dlpatch.engines.vllm import compat
+from dlpatch.engines.vllm.layers.binding import BINDINGS
 from dlpatch.engines.vllm.runner.batch import build_step
-from dlpatch.engines.vllm.runner.sequences import Part
+from dlpatch.engines.vllm.runner.sequences import ScheduledRequest
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+__all__ = ["Drafter"]
+
 
 class Drafter:
-    def __init__(self, config: VllmConfig, target: Any) -> None:
+    """The MTP layer. It shares the embedding and the output head of the model `target`."""
+
+    def __init__(self, config: VllmConfig, target: Any, context: Context) -> None:
         self._config = config
         self._model = get_model(vllm_config=config, model_config=config.speculative_config.draft_model_config)
         self._model.model.embed_tokens = target.model.embed_tokens
         for layer in self._model.model.layers.values():
             layer.shared_head.head = target.lm_head
-        bind_kernels(self._model, config.model_config.dtype)
+        bind_model(self._model, BINDINGS, context, config.model_config.dtype)
 
-    def propose(self, parts: list[Part], hidden: Tensor) -> DraftTokenIds:
-        """Call it after the sequences have taken this step's tokens. Prefills only fill the layer's cache."""
-        shifted: list[Part] = []
+    def propose(self, requests: list[ScheduledRequest], hidden_states: Tensor) -> DraftTokenIds:
+        """Returns each request's drafts. Call it after the sequences have taken this step's tokens.
+
+        A prefill that has not ended only fills the layer's cache.
+        """
+        inputs: list[ScheduledRequest] = []
         rows: list[int] = []
-        for part in parts:
+        for request in requests:
             # This leaves out the rows of rejected drafts.
-            following = part.sequence.tokens[part.start + 1 : part.start + 1 + len(part.tokens)]
-            shifted.append(replace(part, row=len(rows), tokens=following))
-            rows += part.rows[: len(following)]
-        drafts: dict[str, list[int]] = {part.sequence.id: [] for part in parts if part.samples}
+            next_tokens = request.sequence.tokens[request.num_cached_tokens + 1 : request.kv_len + 1]
+            inputs.append(replace(request, first_row=len(rows), tokens=next_tokens))
+            rows += request.rows[: len(next_tokens)]
+        drafts: dict[str, list[int]] = {
+            request.sequence.id: [] for request in requests if request.num_samples
+        }
         for _ in range(self._config.speculative_config.num_speculative_tokens):
-            if not shifted:
+            if not inputs:
                 break
-            hidden, guesses = self._predict(shifted, _select(hidden, rows))
-            previous, shifted, rows = shifted, [], []
-            for part, guess in zip(previous, guesses, strict=True):
-                stop = part.start + len(part.tokens)
-                if part.samples:
-                    drafts[part.sequence.id].append(guess)
-                    if stop < self._capacity(part):
-                        shifted.append(replace(part, row=len(rows), start=stop, tokens=[guess]))
-                        rows.append(part.rows[-1])
+            hidden_states, predicted = self._predict(inputs, _select(hidden_states, rows))
+            previous, inputs, rows = inputs, [], []
+            for request, draft in zip(previous, predicted, strict=True):
+                if request.num_samples:
+                    drafts[request.sequence.id].append(draft)
+                    if request.kv_len < self._capacity(request):
+                        inputs.append(
+                            replace(
+                                request, first_row=len(rows), num_cached_tokens=request.kv_len, tokens=[draft]
+                            )
+                        )
+                        rows.append(request.rows[-1])
         return DraftTokenIds(list(drafts), list(drafts.values()))
 
-    def _predict(self, parts: list[Part], hidden: Tensor) -> tuple[Tensor, list[int]]:
-        step = build_step(parts, self._config.cache_config.block_size, hidden.device)
-        with set_forward_context(step.batch, self._config, num_tokens=len(hidden)):
-            output = self._model(input_ids=step.tokens, positions=step.positions, hidden_states=hidden)
-        # Newer releases return the state for the logits and the one to feed back apart.
-        for_logits, for_next = output if isinstance(output, tuple) else (output, output)
-        logits = self._model.compute_logits(_select(for_logits, [part.rows[-1] for part in parts]))
-        return for_next, logits.argmax(-1).tolist()
+    def _predict(self, requests: list[ScheduledRequest], hidden_states: Tensor) -> tuple[Tensor, list[int]]:
+        step = build_step(requests, self._config.cache_config.block_size, hidden_states.device)
+        with set_forward_context(step.batch, self._config, num_tokens=len(hidden_states)):
+            output = self._model(input_ids=step.tokens, positions=step.positions, hidden_states=hidden_states)
+        for_logits, for_next_step = compat.mtp_hidden_states(output)
+        logits = self._model.compute_logits(_select(for_logits, [request.rows[-1] for request in requests]))
+        return for_next_step, logits.argmax(-1).tolist()
 
-    def _capacity(self, part: Part) -> int:
-        allocated = len(part.sequence.blocks) * self._config.cache_config.block_size
+    def _capacity(self, request: ScheduledRequest) -> int:
+        """Returns how many of the sequence's tokens fit in the cache."""
+        allocated = len(request.sequence.block_table) * self._config.cache_config.block_size
         return int(min(allocated, self._config.model_config.max_model_len))
 
 
-def _select(hidden: Tensor, rows: list[int]) -> Tensor:
-    return hidden[torch.tensor(rows, device=hidden.device)]
+def _select(hidden_states: Tensor, rows: list[int]) -> Tensor:
+    return hidden_states[torch.tensor(rows, device=hidden_states.device)]

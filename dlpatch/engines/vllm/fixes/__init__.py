@@ -1,0 +1,1 @@
+"""Patches for faults of vLLM itself, which occur on any device."""

@@ -1,0 +1,53 @@
+"""Linear layers and the output head on the kernels."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from torch import Tensor
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+
+from dlpatch.engines.shared.layers.binder import Layer, PlainTorch
+from dlpatch.engines.vllm import compat
+from dlpatch.engines.vllm.layers.quantised_linear import QuantisedMethod
+from dlpatch.kernels import fallbacks
+from dlpatch.kernels.contracts import Linear, LinearSpec
+
+__all__ = ["bind_linear", "check_logits_processor", "report_torch_linear"]
+
+
+def bind_linear(layer: Layer) -> PlainTorch | None:
+    """Binds a linear layer, or an embedding, which a model with tied weights also uses as its head."""
+    module, method = layer.module, layer.module.quant_method
+    if isinstance(method, QuantisedMethod):
+        # It chose its kernel while the model loaded, to pack the weights.
+        return None
+    if not isinstance(method, UnquantizedLinearMethod | UnquantizedEmbeddingMethod):
+        return PlainTorch(Linear.name, f"{type(module).__name__} computes with {type(method).__name__}")
+    outputs, inputs = module.weight.shape
+    spec = LinearSpec(dtype=module.weight.dtype, in_features=inputs, out_features=outputs)
+    kernel = layer.context.build(Linear, spec)
+
+    def apply(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return kernel(x, layer.weight, bias)
+
+    # Layers may share one method object.
+    module.quant_method = copy.copy(method)
+    module.quant_method.apply = apply
+    return None
+
+
+def report_torch_linear(layer: Layer) -> PlainTorch:
+    return PlainTorch(fallbacks.LAYER, "torch.nn.Linear is not one of vLLM's linear layers")
+
+
+def check_logits_processor(layer: Layer) -> PlainTorch | None:
+    """Reports a logits processor that does not call the kernel of the output head."""
+    head_dtype = compat.HEAD_DTYPE.read(layer.module)
+    if head_dtype in (None, layer.dtype):
+        return None
+    return PlainTorch(
+        Linear.name, f"the output head computes in {head_dtype}, which is not the model's dtype"
+    )

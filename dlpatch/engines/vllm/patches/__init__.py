@@ -1,0 +1,1 @@
+"""The patches that put vLLM on the vendor's device, one module for each concern."""

@@ -1,0 +1,78 @@
+"""Changes how vLLM chooses, builds and loads a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from dlpatch.engines.shared import active
+from dlpatch.engines.shared.models import undo_for
+from dlpatch.engines.vllm.pack import pack
+
+# The head size for a vendor without such a limit, if the user switches the padding on.
+_DEFAULT_VISION_HEAD_SIZE = 128
+
+
+@pack.wrap(
+    "vllm.model_executor.model_loader.utils:_get_model_architecture",
+    versions=">=0.35",
+    reason="vLLM runs Llama and Qwen2 through transformers' modules and leaves their rotary embedding "
+    "to torch.compile. Its own layers for them reach the vendor's kernels.",
+    remove_when="The transformers backend uses vLLM's rotary op.",
+)
+def native_dense_models(original: Callable[[Any], tuple[type, str]], model_config: Any) -> tuple[type, str]:
+    from dlpatch.engines.vllm.models.dense import native_class
+
+    chosen, architecture = original(model_config)
+    return native_class(chosen, model_config) or chosen, architecture
+
+
+@pack.wrap(
+    "vllm.v1.attention.backends.mla.prefill.selector:get_mla_prefill_backend",
+    reason="Every latent attention layer builds a prefill backend, and all of vLLM's need CUDA libraries.",
+    remove_when="Releases before 0.32, whose platform cannot name that backend, leave the support window.",
+)
+def latent_prefill(original: Callable[[Any], type], vllm_config: Any) -> type:
+    from dlpatch.engines.vllm.layers.attention import NoPrefillBackend
+
+    return NoPrefillBackend
+
+
+@pack.wrap(
+    "vllm.config.vllm:VllmConfig._get_quantization_config",
+    reason="vLLM's quantisation methods end in CUDA kernels, and it does not know ModelSlim's format.",
+    remove_when="vLLM asks the platform for a checkpoint's quantisation config.",
+)
+def quantised_checkpoints(original: Callable[[Any, Any], Any], model_config: Any, load_config: Any) -> Any:
+    from dlpatch.engines.vllm.layers.quantised import read_config
+
+    return read_config(model_config, active.context)
+
+
+@pack.wrap(
+    "vllm.model_executor.model_loader.utils:process_weights_after_loading",
+    enabled=lambda: active.context().limits.vision_head_size is not None,
+    reason="The vendor's vision attention takes one head size. Disable this to keep the checkpoint's shapes.",
+    remove_when="The kernels take any head size.",
+)
+def pad_vision_heads(original: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+    from dlpatch.engines.vllm.layers import vision
+
+    vision.pad_vision_heads(model, active.context().limits.vision_head_size or _DEFAULT_VISION_HEAD_SIZE)
+    original(model, *args, **kwargs)
+
+
+@pack.model_registry("vllm.model_executor.models.registry:ModelRegistry")
+def register_model(registry: Any, architecture: str, implementation: str) -> Callable[[], None]:
+    undo = undo_for(registry.models, architecture)
+    registry.register_model(architecture, implementation)
+    return undo
+
+
+pack.model(
+    "PanguProMoEForCausalLM",
+    "dlpatch.engines.vllm.models.pangu:PanguProMoEForCausalLM",
+    versions=">=0.35",
+    reason="Neither vLLM nor transformers has this architecture.",
+    remove_when="vLLM has this architecture.",
+)

@@ -1,0 +1,55 @@
+"""Makes vLLM choose dlpatch's platform, and start without other layers' plugins or false alarms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from dlpatch.engines.shared import active
+from dlpatch.engines.vllm.pack import pack
+
+
+@pack.wrap(
+    "vllm.platforms:resolve_current_platform_cls_qualname",
+    reason="It selects dlpatch's platform. A plugin could not: vLLM swallows a plugin's errors, skips it "
+    "under VLLM_PLUGINS, and stops if the vendor's own plugin is installed too.",
+    remove_when="vLLM lets one platform plugin take priority over others, and reports its errors.",
+)
+def platform(original: Callable[[], str]) -> str:
+    return "dlpatch.engines.vllm.platform.DlpatchPlatform"
+
+
+@pack.wrap(
+    "vllm.engine.arg_utils:EngineArgs.__post_init__",
+    reason="If vLLM was imported before dlpatch, hundreds of its modules already hold a platform object.",
+    remove_when="vLLM's modules look the platform up when they use it.",
+)
+def adopt_early_platform(original: Callable[..., None], self: Any) -> None:
+    from dlpatch.engines.vllm.platform import adopt_current_platform
+
+    adopt_current_platform()
+    original(self)
+
+
+@pack.wrap(
+    "vllm.plugins:load_plugins_by_group",
+    reason="The plugins of another layer for the same device would patch vLLM for their own worker.",
+    remove_when="vLLM runs a platform's other plugins only when it has chosen that platform.",
+)
+def skip_rival_plugins(original: Callable[[str], dict[str, Any]], group: str) -> dict[str, Any]:
+    rivals = active.context().vendor.rivals.get("vllm", ())
+    plugins = original(group).items()
+    return {name: load for name, load in plugins if load.__module__.partition(".")[0] not in rivals}
+
+
+@pack.wrap(
+    "vllm.utils.import_utils:_has_module",
+    reason="vLLM logs an error when its bundled Triton kernels do not load, and a traceback when it probes "
+    "inside an absent package. Neither is needed here, and both look like a failed start.",
+    remove_when="vLLM's probes for optional modules log nothing when a module is absent.",
+)
+def quiet_optional_modules(original: Callable[[str], bool], module_name: str) -> bool:
+    package = module_name.partition(".")[0]
+    if module_name.endswith("triton_kernels") or (package != module_name and not original(package)):
+        return False
+    return original(module_name)
