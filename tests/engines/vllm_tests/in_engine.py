@@ -1,6 +1,39 @@
 """What tests run in the engine's process, with the `LLM` as first argument."""
 
+import importlib
+import inspect
+import os
+import re
 from contextlib import contextmanager
+from unittest import mock
+
+# The further engines of this process. They are kept, because ending one ends the process groups of all.
+_engines = []
+
+
+def error_of(llm, function, *arguments):
+    """Calls another function of this module, and returns the class and the message of its error, or ""."""
+    try:
+        function(llm, *arguments)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return ""
+
+
+def without(llm, patch, function, *arguments):
+    """Calls another function of this module while one patch is switched off."""
+    import dlpatch
+
+    dlpatch.revert()
+    try:
+        with mock.patch.dict(os.environ, DLPATCH_DISABLE=f"vllm.{patch}"):
+            dlpatch.apply(engine="vllm")
+            try:
+                return function(llm, *arguments)
+            finally:
+                dlpatch.revert()
+    finally:
+        dlpatch.apply(engine="vllm")
 
 
 def sample(llm, prompt, options):
@@ -17,27 +50,111 @@ def sample_in_mode(llm, mode, prompt, options):
         return sample(llm, prompt, options)
 
 
+def validate(llm, prompt):
+    """Checks a request as vLLM does before the engine gets it."""
+    from vllm import SamplingParams
+
+    tokens = {"type": "token", "prompt_token_ids": prompt}
+    llm.llm_engine.input_processor.process_inputs("request", tokens, SamplingParams(), ("generate",))
+
+
 def configure(llm, model, arguments):
-    """What `LLM` does before it starts any worker."""
+    """Does what `LLM` does before it starts any worker, and returns the configuration."""
     from vllm import EngineArgs
 
-    EngineArgs(model=model, max_model_len=128, **arguments).create_engine_config()
+    with _inspecting_models_in_this_process():
+        return EngineArgs(model=model, max_model_len=128, **arguments).create_engine_config()
 
 
-def load(llm, model):
-    """Builds another model on this engine's device, as the runner does."""
-    from vllm import EngineArgs
-    from vllm.config import set_current_vllm_config
+def block_size_within(llm, limits, model, arguments):
+    """Checks and fits a configuration as for a vendor with other limits."""
+    from dlpatch.engines.shared import active
+    from dlpatch.engines.shared.context import Context
+    from dlpatch.engines.vllm import options
 
-    from dlpatch.engines.vllm.runner.runner import Runner
+    config, context = configure(llm, model, arguments), Context(active.context().vendor, limits)
+    options.check_config(config, context)
+    options.fit_config(config, context)
+    return config.cache_config.block_size
 
-    config = EngineArgs(model=model, max_model_len=128).create_engine_config()
-    with set_current_vllm_config(config):
-        Runner(config)
+
+def answer_with(llm, model, arguments, prompt, images=()):
+    """Starts another engine in this process. Returns its prompt, its greedy answer and its fallbacks."""
+    from PIL import Image
+    from vllm import LLM, SamplingParams
+    from vllm.distributed.parallel_state import destroy_model_parallel
+    from vllm.model_executor.model_loader import utils
+
+    from dlpatch.kernels import fallbacks
+    from tests.engines.vllm_tests.driver import completion
+
+    # The groups of a dense model lack the one for experts. The new worker makes them all again.
+    destroy_model_parallel()
+    utils._MODEL_ARCH_BY_HASH.clear()
+    sizes = {"max_model_len": 128, "max_num_seqs": 2, "max_num_batched_tokens": 128}
+    request = {"prompt_token_ids": prompt}
+    if images:
+        request["multi_modal_data"] = {"image": [Image.fromarray(image) for image in images]}
+    with fallbacks.diverted() as reasons, _inspecting_models_in_this_process():
+        _engines.append(engine := LLM(model, num_gpu_blocks_override=16, **sizes | arguments))
+        params = SamplingParams(temperature=0, max_tokens=6, logprobs=3)
+        (output,) = engine.generate([request], params, use_tqdm=False)
+    return list(output.prompt_token_ids), completion(output.outputs[0], output), sorted(set(reasons))
 
 
-def model_class(llm):
-    return llm.apply_model(_class_name)[0]
+def call(llm, target):
+    """Returns what the function `module:name` returns."""
+    module, _, name = target.partition(":")
+    return getattr(importlib.import_module(module), name)()
+
+
+def refused_attention_fields(llm):
+    from dlpatch.engines.vllm.options import MISSING_ATTENTION_OPS
+
+    return list(MISSING_ATTENTION_OPS)
+
+
+def existing_settings(llm, settings):
+    """Returns those of the settings that this release has."""
+    from vllm import SamplingParams, envs
+    from vllm.config import MultiModalConfig
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+    config = llm.llm_engine.vllm_config
+    roots = {"envs": envs, "sampling_params": SamplingParams(), "attention": AttentionSelectorConfig}
+
+    def exists(setting):
+        names = setting.split(".")
+        holder = roots[names.pop(0)] if names[0] in roots else config
+        for name in names:
+            if not hasattr(holder, name):
+                return False
+            # A text model has no multimodal config.
+            holder = MultiModalConfig() if name == "multimodal_config" else getattr(holder, name)
+        return True
+
+    return set(filter(exists, settings))
+
+
+def existing_members(llm, targets):
+    """Returns those of the `module:Class.member` that this release has as a field, property or attribute."""
+
+    def exists(target):
+        module, owner, name = re.split(r":|\.(?=\w+$)", target)
+        found = getattr(importlib.import_module(module), owner, None)
+        definition = rf"^    {name}:|^    def {name}\(|self\.{name}\b[^=\n]* = "
+        return inspect.isclass(found) and re.search(definition, inspect.getsource(found), re.MULTILINE)
+
+    return set(filter(exists, targets))
+
+
+def quantised_layers(llm, settings, layer_names):
+    """Returns those of the layers that a compressed-tensors config quantises."""
+    from dlpatch.engines.shared.checkpoints import read_checkpoint
+    from dlpatch.engines.vllm.support import SUPPORT
+
+    checkpoint = read_checkpoint("compressed-tensors", settings, SUPPORT)
+    return [name for name in layer_names if checkpoint.scheme_for([name])]
 
 
 def vision_weight_shapes(llm):
@@ -48,8 +165,9 @@ def counters(llm):
     return {metric.name: metric.value for metric in llm.get_metrics() if hasattr(metric, "value")}
 
 
-def _class_name(model):
-    return type(model).__name__
+def _inspecting_models_in_this_process():
+    """vLLM starts a process to inspect each new model class, which costs as much as starting an engine."""
+    return mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda function: function())
 
 
 def _vision_weight_shapes(model):

@@ -43,7 +43,7 @@ class Rig:
             "req_ids": list(counts),
             "req_id_to_index": {name: index for index, name in enumerate(counts)},
             "sampled_token_ids": [
-                [scheduling.SAMPLED] * (request.num_computed_tokens >= request.num_tokens)
+                [scheduling.SAMPLED] if request.num_computed_tokens >= request.num_tokens else []
                 for request in requests
             ],
         }

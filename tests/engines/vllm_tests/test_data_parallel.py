@@ -25,12 +25,14 @@ pytestmark = [pytest.mark.long, since("0.35"), pytest.mark.parametrize("start", 
 @pytest.fixture
 def server(target, start):
     flags = ["--data-parallel-size", "2", "--api-server-count", "1"]
+    if start.expert_parallel:
+        flags.append("--enable-expert-parallel")
     options = Options(
         checkpoint("qwen3_moe"),
         target.dtypes[0],
         cache_tokens=4096,
         max_length=1024,
-        server_arguments=flags + ["--enable-expert-parallel"] * start.expert_parallel,
+        server_arguments=flags,
         environment={"DLPATCH_PACKS": f"{__package__}.replica_probe", "SUITE_PAD_RANKS": str(start.padded)},
     )
     return target.shared(target.serve, options)

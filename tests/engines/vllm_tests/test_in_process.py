@@ -1,19 +1,25 @@
-"""One in-process engine: the real scheduler, Triton's reach, vLLM's further options, and refusals."""
+"""Everything that one in-process engine can show: the scheduler, options, refusals, patches and bindings."""
 
 import re
+from importlib.metadata import version
 
 import numpy as np
 import pytest
+from packaging.specifiers import SpecifierSet
 
+from dlpatch.engines.shared.features import DENSE, LATENT, MIXTURES, VISION
+from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.support import SUPPORT
+from dlpatch.kernels.limits import Limits
 from tests.engines.harness.checks import compare, reference, situations
 from tests.engines.harness.checks.scheduling import Capacity
 from tests.engines.harness.models import checkpoint, custom_checkpoint
 from tests.engines.harness.models.architectures import ARCHITECTURES
 from tests.engines.harness.models.quantised import QUANTISED
+from tests.engines.harness.models.tokenizer import SPECIAL_IDS
 from tests.engines.harness.protocol import Options, Request, Sampling
-from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.text import random_prompt
+from tests.engines.suite.test_vision import picture
 from tests.engines.vllm_tests import in_engine, scheduler_rig, triton_reach
 from tests.engines.vllm_tests.starts import IN_PROCESS, since
 
@@ -22,27 +28,32 @@ pytestmark = pytest.mark.vendor("cpu")
 CAPACITY = Capacity()
 PROMPT = random_prompt(12, "options")
 
-# What stands in for the Triton kernels of vLLM's runners, by a pattern of their file.
-REPLACED_BY = {
-    r"sample/(logprob|prompt_logprob)": "logprobs.py",
-    r"rejection_sampler|structured_outputs": "sampler.py",
-    r"sample/(ops/|bad_words|gumbel|greedy_argmax|logit_bias|min_p|penalties)": "sampler.py",
-    r"block_table|buffer_utils|input_batch|gpu/states|model_runner|ubatch_utils|worker/utils": "step.py",
-    r"mm/rope": "images.py",
-    r"spec_decode/": "drafter.py, for MTP; other methods are refused",
-}
+# The files of vLLM's runners that have Triton kernels, by what dlpatch has instead.
+REPLACED = [
+    r"sample/(logprob|prompt_logprob)",  # sampling/logprobs.py
+    r"rejection_sampler|structured_outputs",  # sampling/sampler.py
+    r"sample/(ops/|bad_words|gumbel|greedy_argmax|logit_bias|min_p|penalties)",  # sampling/sampler.py
+    r"block_table|buffer_utils|input_batch|gpu/states|model_runner|ubatch_utils|worker/utils",  # runner/
+    r"mm/rope",  # runner/features/images.py
+    r"spec_decode/",  # runner/features/drafter.py
+]
+# The others, by the row of the support table that refuses their feature.
 REFUSED_AS = {
-    r"mamba|ssm": "hybrid models",
-    r"cp_utils|pcp_manager": "context parallelism",
-    r"pp_utils": "pipeline parallelism",
-    r"thinking_budget": "thinking_token_budget",
-    r"trace_replay": "trace replay",
-    r"watermark": "watermarking",
-    r"batch_shard": "batch-sharded sampling",
-    r"sample/output": "returning the sampling mask",
-    r"prompt_embeds": "prompt embeddings",
-    r"metrics/logits": "counting NaNs",
+    "recurrent_models": r"mamba|ssm",
+    "context_parallel": r"cp_utils|pcp_manager",
+    "pipeline_parallel": r"pp_utils",
+    "thinking_budget": r"thinking_budget",
+    "trace_replay": r"trace_replay",
+    "watermarking": r"watermark",
+    "sharded_sampling": r"batch_shard",
+    "sampling_mask": r"sample/output",
+    "prompt_embeds": r"prompt_embeds",
+    "nan_counts": r"metrics/logits",
 }
+
+
+def is_installed(versions):
+    return version("vllm") in SpecifierSet(versions, prereleases=True)
 
 
 @pytest.fixture
@@ -74,7 +85,7 @@ def test_the_scheduler_mixes_them_without_the_patch(engine):
 def test_each_triton_kernel_of_the_runner_is_replaced_or_refused(engine):
     kernels = engine.run(triton_reach.runner_kernels)
     assert sum(map(len, kernels.values())) > 30
-    known = "|".join(REPLACED_BY | REFUSED_AS)
+    known = "|".join([*REPLACED, *(files for key, files in REFUSED_AS.items() if SUPPORT.refusal(key))])
     assert {file: names for file, names in kernels.items() if not re.search(known, file)} == {}
 
     every_option = Sampling(
@@ -149,23 +160,74 @@ def test_a_seeded_request_ignores_its_neighbours_and_preemption(engine):
     assert among_others[0].tokens == engine.generate([seeded])[0][0].tokens
 
 
-def test_a_refused_request_leaves_the_engine_serving(engine):
-    with pytest.raises(EngineError, match="Prompt logprobs of a request that reads"):
-        engine.run(in_engine.sample, PROMPT, {"prompt_logprobs": 1, "skip_reading_prefix_cache": False})
-    with pytest.raises(EngineError, match="Token id -5 is out of vocabulary"):
-        engine.run(in_engine.sample, [300, -5], {})
+def error_of(engine, function, *arguments):
+    """Returns the error alone. An `EngineError` also holds earlier output, in which a pattern may match."""
+    return engine.run(in_engine.error_of, function, *arguments)
+
+
+def error_without(engine, patch, function, *arguments):
+    return engine.run(in_engine.without, patch, in_engine.error_of, function, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("key", "options"),
+    [
+        ("cached_prompt_logprobs", {"prompt_logprobs": 1, "skip_reading_prefix_cache": False}),
+        pytest.param(
+            "prompt_logprob_token_ids", {"prompt_logprob_token_ids": [[301]] * 11}, marks=since("0.35")
+        ),
+    ],
+)
+def test_a_refused_request_leaves_the_engine_serving(engine, key, options):
+    error = error_of(engine, in_engine.sample, PROMPT, options)
+    assert error.startswith(f"VLLMValidationError: {SUPPORT.refusal(key)}")
     situations.generate(engine, [PROMPT], [4])
+
+
+def test_a_negative_token_id_is_refused(engine):
+    assert "Token id -5 is out of vocabulary" in error_of(engine, in_engine.validate, [300, -5])
+    if is_installed("<0.28"):
+        assert error_without(engine, "refuse_negative_token_ids", in_engine.validate, [300, -5]) == ""
 
 
 @pytest.mark.parametrize("key", [key for key, row in SUPPORT.refused().items() if row.example])
 def test_refused_before_any_worker_starts(engine, key):
-    with pytest.raises(EngineError, match=re.escape(SUPPORT.refusal(key))):
-        engine.run(in_engine.configure, engine.model, SUPPORT.rows[key].example)
+    error = error_of(engine, in_engine.configure, engine.model, SUPPORT.rows[key].example)
+    assert error.startswith(f"UnsupportedError: {SUPPORT.refusal(key)}")
+
+
+def test_each_refused_setting_exists_in_the_releases_that_it_is_declared_for(engine):
+    """A setting that vLLM renames would switch its refusal off."""
+    settings = {setting for row in SUPPORT.refused().values() for setting in row.settings}
+    settings |= {f"attention.{field}" for field in engine.run(in_engine.refused_attention_fields)}
+    assert compat.SETTING_RELEASES.keys() <= settings
+    expected = {setting for setting in settings if is_installed(compat.SETTING_RELEASES.get(setting, ""))}
+    assert engine.run(in_engine.existing_settings, settings) == expected
+
+
+def test_each_difference_between_releases_has_the_right_range(engine):
+    members = [value for value in vars(compat).values() if isinstance(value, compat.Member)]
+    expected = {member.target for member in members if is_installed(member.versions)}
+    assert expected and engine.run(in_engine.existing_members, [m.target for m in members]) == expected
+
+
+def test_options_are_held_to_the_vendors_limits(engine):
+    def arguments(**given):
+        return (
+            in_engine.block_size_within,
+            Limits(dtypes=("float16",), block_sizes=(128,)),
+            engine.model,
+            given,
+        )
+
+    assert engine.run(*arguments(dtype="float16")) == 128
+    assert "the block size 32" in error_of(engine, *arguments(dtype="float16", block_size=32))
+    assert "the dtype float32" in error_of(engine, *arguments(dtype="float32"))
 
 
 def test_ray_is_refused_without_an_accelerator(engine):
-    with pytest.raises(EngineError, match="does not support the Ray executor"):
-        engine.run(in_engine.configure, engine.model, {"distributed_executor_backend": "ray"})
+    error = error_of(engine, in_engine.configure, engine.model, {"distributed_executor_backend": "ray"})
+    assert "does not support the Ray executor" in error
 
 
 @pytest.mark.parametrize(
@@ -174,13 +236,105 @@ def test_ray_is_refused_without_an_accelerator(engine):
         ("awq", {"bits": 8}, "8-bit AWQ linear"),
         ("awq", {"quant_method": "gptq", "desc_act": False, "sym": True}, "gptq linear"),
         ("compressed_tensors", {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}, "a quantised KV cache"),
+        ("fp8", {}, SUPPORT.refusal("fp8")),
     ],
+    ids=["8-bit AWQ", "GPTQ", "quantised cache", "FP8"],
 )
 def test_a_quantisation_is_refused_naming_its_op(engine, scheme, change, missing):
     config, weights = QUANTISED[scheme]()
     config["quantization_config"] |= change
-    with pytest.raises(EngineError, match=missing):
-        engine.run(in_engine.configure, custom_checkpoint("changed", config, weights), {})
+    assert missing in error_of(engine, in_engine.configure, custom_checkpoint("changed", config, weights), {})
+
+
+def test_compressed_tensors_patterns_choose_the_layers(engine):
+    settings = QUANTISED["compressed_tensors"]()[0]["quantization_config"]
+    gate, gate_proj, query = names = ["layers.0.mlp.gate", "layers.0.mlp.gate_proj", "layers.0.attn.q_proj"]
+    ignoring = settings | {"ignore": ["re:.*gate$", query, "mlp.gate_proj"]}
+    assert engine.run(in_engine.quantised_layers, ignoring, names) == [gate_proj]
+    settings["config_groups"]["group_0"]["targets"] = [r"re:layers\.0\.mlp", "re:attn"]
+    assert engine.run(in_engine.quantised_layers, settings, names) == [gate, gate_proj]
+
+
+def test_vllm_finds_no_platform_without_the_patch(engine):
+    resolve = in_engine.call, "vllm.platforms:resolve_current_platform_cls_qualname"
+    assert engine.run(in_engine.without, "platform", *resolve).endswith(".UnspecifiedPlatform")
+    assert engine.run(*resolve).endswith(".DlpatchPlatform")
+
+
+@pytest.mark.parametrize(
+    ("patch", "function"), [("empty_device_cache", "empty_cache"), ("empty_pinned_cache", "empty_host_cache")]
+)
+def test_torch_demands_an_accelerator_without(engine, patch, function):
+    call = in_engine.call, f"torch.accelerator:{function}"
+    assert "Cannot access accelerator" in error_without(engine, patch, *call)
+    assert error_of(engine, *call) == ""
+
+
+# The remaining tests start further engines in the same process, which costs about a second each.
+
+
+def answer_with(engine, family, dtype="float32", prompt=PROMPT, images=()):
+    return engine.run(in_engine.answer_with, checkpoint(family), {"dtype": dtype}, prompt, images)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        pytest.param(family, marks=[] if family in ("llama", "deepseek_v3") else pytest.mark.long)
+        for family in [*DENSE, *MIXTURES, *LATENT]
+    ],
+)
+def test_every_layer_of_a_text_model_is_on_a_kernel(engine, model):
+    prompt, answer, fallbacks = answer_with(engine, model)
+    compare.assert_greedy(checkpoint(model), prompt, answer, "float32")
+    assert fallbacks == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("model", ["compressed_tensors", "modelslim", "awq"])
+def test_every_layer_of_a_quantised_model_is_on_a_kernel(engine, model):
+    prompt, answer, fallbacks = answer_with(engine, model, "float16")
+    tolerance = "float16" if model == "awq" else "int8"
+    compare.assert_greedy(checkpoint(f"{model}_dequantised"), prompt, answer, tolerance)
+    assert fallbacks == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("model", "without_op"),
+    zip(VISION, [{"Conv3dLayer", "LayerNorm", "QuickGELU", "GELU"}, {"Conv3dLayer", "GELU"}], strict=True),
+    ids=VISION,
+)
+def test_a_vision_tower_names_its_layers_that_have_no_op(engine, model, without_op):
+    image = [SPECIAL_IDS[f"<|{name}|>"] for name in ("vision_start", "image_pad", "vision_end")]
+    images = [picture(84, 140, seed=1)]
+    prompt, answer, fallbacks = answer_with(engine, model, prompt=image + PROMPT, images=images)
+    compare.assert_greedy(checkpoint(model), prompt, answer, "float32", images)
+    # Newer releases also normalise the pixels in a layer.
+    assert {reason.partition(" has no op")[0] for reason in fallbacks} - {"FusedMMInputNorm"} == without_op
+
+
+@since("0.35")
+def test_without_native_dense_models_rotary_embedding_is_a_recorded_fallback(engine):
+    arguments = engine.model, {"dtype": "float32"}, PROMPT
+    prompt, answer, fallbacks = engine.run(
+        in_engine.without, "native_dense_models", in_engine.answer_with, *arguments
+    )
+    compare.assert_greedy(engine.model, prompt, answer, "float32")
+    assert any(reason.startswith("LlamaRotaryEmbedding has no op") for reason in fallbacks)
+
+
+@pytest.mark.parametrize(
+    ("patch", "model", "error"),
+    [
+        ("latent_prefill", "deepseek_v3", "(?i)flash.?att"),
+        ("quantised_checkpoints", "modelslim", "weight_offset|weight_scale"),
+    ],
+)
+def test_the_start_fails_without(engine, patch, model, error):
+    assert re.search(
+        error, error_without(engine, patch, in_engine.answer_with, checkpoint(model), {}, PROMPT)
+    )
 
 
 @since("0.35")
@@ -188,5 +342,5 @@ def test_a_quantisation_is_refused_naming_its_op(engine, scheme, change, missing
 def test_a_model_is_refused_naming_its_op(engine):
     config, weights = ARCHITECTURES["qwen3"]()
     config |= {"architectures": ["BloomForCausalLM"], "model_type": "bloom", "n_head": 4, "n_layer": 2}
-    with pytest.raises(EngineError, match="needs attention with ALiBi"):
-        engine.run(in_engine.load, custom_checkpoint("alibi", config, weights))
+    error = error_of(engine, in_engine.answer_with, custom_checkpoint("alibi", config, weights), {}, PROMPT)
+    assert "needs attention with ALiBi" in error
