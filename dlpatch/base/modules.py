@@ -7,7 +7,18 @@ import sys
 from collections.abc import Sequence
 from importlib.machinery import FileFinder, ModuleSpec, PathFinder
 
-__all__ = ["import_root", "is_importing", "locate", "within"]
+__all__ = [
+    "MAIN_MODULES",
+    "import_root",
+    "is_importable_by_children",
+    "is_importing",
+    "loaded_spec",
+    "locate",
+    "within",
+]
+
+#: The names of the main script, in a process and in a child that `multiprocessing` spawned.
+MAIN_MODULES = ("__main__", "__mp_main__")
 
 
 def within(module: str, package: str) -> bool:
@@ -26,6 +37,11 @@ def loaded_spec(name: str) -> ModuleSpec | None:
 def is_importing(name: str) -> bool:
     """Whether the module's first execution has begun and not ended."""
     return bool(getattr(loaded_spec(name), "_initializing", False))
+
+
+def is_importable_by_children(name: str) -> bool:
+    """Tells whether another process could import this module, which is imported here."""
+    return name not in MAIN_MODULES and getattr(sys.modules.get(name), "__file__", None) is not None
 
 
 def locate(name: str) -> ModuleSpec | None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from inspect import Parameter, Signature
 
-__all__ = ["after_first", "bare", "misfit"]
+__all__ = ["after_first", "find_rejected_call", "without_annotations"]
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _ANY_NAME = "any_other_keyword"
 
 
-def misfit(original: Signature, candidate: Signature) -> str | None:
+def find_rejected_call(original: Signature, candidate: Signature) -> str | None:
     """Describes a call that `original` accepts and `candidate` refuses. None when there is none."""
     for count, keywords in _telling_calls(original, candidate):
         if _accepts(original, count, keywords) and not _accepts(candidate, count, keywords):
@@ -30,7 +30,7 @@ def after_first(signature: Signature) -> Signature | None:
     return signature if parameters and parameters[0].kind is Parameter.VAR_POSITIONAL else None
 
 
-def bare(signature: Signature) -> Signature:
+def without_annotations(signature: Signature) -> Signature:
     """Without annotations, which count nowhere."""
     parameters = [p.replace(annotation=Parameter.empty) for p in signature.parameters.values()]
     return signature.replace(parameters=parameters, return_annotation=Signature.empty)

@@ -9,6 +9,7 @@ from dlpatch.base.modules import within
 from dlpatch.errors import ConfigurationError, DlpatchError
 from dlpatch.packs import registry
 from dlpatch.packs.pack import Pack
+from dlpatch.runtime.loading import load_all
 
 __all__ = ["find_packs"]
 
@@ -18,7 +19,7 @@ _ADVICE = "Give --pack the module that makes the Pack, such as acme.pack."
 def find_packs(modules: list[str]) -> list[Pack]:
     """Returns the packs that these modules declare, or else every known pack. Raises ConfigurationError."""
     if not modules:
-        return registry.load_all()
+        return load_all()
     return list(dict.fromkeys(pack for module in modules for pack in _declared_by(module.strip())))
 
 

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Iterator
 from inspect import Parameter, Signature
 
-from dlpatch.base.signatures import after_first, misfit
+from dlpatch.base.signatures import after_first, find_rejected_call
 from dlpatch.drift.dependencies import Dependency, Seam
 from dlpatch.drift.source import signatures
 
@@ -36,7 +36,7 @@ def _incompatibilities(seam: Seam, old_text: str, new_text: str) -> Iterator[str
     if signatures.is_async(old_text) != signatures.is_async(new_text):
         yield "its callers no longer fit"
     elif calls is None:
-        if misfit(old, new) or _shifts(old, new):
+        if find_rejected_call(old, new) or _shifts(old, new):
             yield "not every call of the old signature fits the new one"
     else:
         yield from (
@@ -46,7 +46,7 @@ def _incompatibilities(seam: Seam, old_text: str, new_text: str) -> Iterator[str
     for dependency in seam.dependencies:
         own = _signature_of(dependency)
         # A signature that was always narrower than the engine's fails only if the engine added a parameter.
-        if own and (call := misfit(new, own)) and (has_new_parameter or not misfit(old, own)):
+        if own and (call := find_rejected_call(new, own)) and (has_new_parameter or not find_rejected_call(old, own)):
             owner = (
                 "the pack's override" if dependency.override or not dependency.patch else dependency.patch.id
             )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 from dlpatch.errors import DeclarationError, suggestion
-from dlpatch.packs import registry
+from dlpatch.packs import declarations
 from dlpatch.packs.patch import Condition, Kind, ModelRegistry, Patch, Target, Undo, Watch
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class Pack:
         self.patches: list[Patch] = []
         self.watches: list[Watch] = []
         self.registries: list[ModelRegistry] = []
-        registry.register(self)
+        declarations.add_pack(self)
 
     def __repr__(self) -> str:
         return f"Pack({self.name!r}, engine={self.engine!r})"
@@ -157,7 +157,7 @@ class Pack:
                 order=options.get("order", 0),
                 enabled=options.get("enabled", True),
             )
-            registry.add_patch(self, patch)
+            declarations.add_patch(self, patch)
         except DeclarationError as error:
             raise DeclarationError(f"cannot declare {patch_id} for {target}: {error}") from None
 

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
 
 from dlpatch.errors import DlpatchError, PatchError, patch_error
-from dlpatch.packs.patch import Patch, Undo
+from dlpatch.packs.patch import ModelRegistry, Patch, Undo
 from dlpatch.patching.attributes import resolve
-
-if TYPE_CHECKING:
-    from dlpatch.runtime.selection import Selection
 
 __all__ = ["Actions"]
 
@@ -35,11 +31,10 @@ class Actions:
             if patch.kind == "setup" and patch not in self._done:
                 self._run(patch, None, patch.function)
 
-    def register_models(self, selection: Selection, patches: Iterable[Patch]) -> None:
-        """Call it once the registry's module is imported. A reload may have made a new registry."""
-        models = selection.models
+    def register_models(self, models: ModelRegistry, patches: Iterable[Patch]) -> None:
+        """Registers the models, again if a reload has made a new registry. Its module must be imported."""
         for patch in patches:
-            if models is not None and patch.kind == "model" and patch.engine == selection.engine:
+            if patch.kind == "model":
                 owner, name, _ = resolve(patch.id, models.target)
                 holder = getattr(owner, name)
                 if patch not in self._done or self._done[patch][1] is not holder:

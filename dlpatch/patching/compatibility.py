@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from dlpatch.base.signatures import after_first, bare, misfit
+from dlpatch.base.signatures import after_first, find_rejected_call, without_annotations
 from dlpatch.errors import patch_error
 from dlpatch.packs.patch import Patch
 from dlpatch.patching.closures import nature
@@ -32,7 +32,7 @@ def check_fit(patch: Patch, candidate: Any, original: Any, *, has_receiver: bool
     if wanted is None:
         return
     unnamed = _receiver_unnamed if has_receiver else lambda signature: signature
-    call = misfit(unnamed(wanted), unnamed(taken))
+    call = find_rejected_call(unnamed(wanted), unnamed(taken))
     if call is not None:
         raise patch_error(
             [patch.id],
@@ -83,7 +83,7 @@ def _signature(function: Any) -> inspect.Signature | None:
     if type(inner).__module__ == "builtins" and inspect.ismethoddescriptor(inner):
         return None
     try:
-        return bare(inspect.signature(function))
+        return without_annotations(inspect.signature(function))
     except (TypeError, ValueError):
         return None
 

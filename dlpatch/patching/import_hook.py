@@ -8,14 +8,15 @@ from __future__ import annotations
 import importlib.util
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Protocol
 
+from dlpatch.base.import_end import when_imported
 from dlpatch.base.modules import is_importing, loaded_spec
 
-__all__ = ["ImportHook", "Listener", "when_imported"]
+__all__ = ["ImportHook", "Listener"]
 
 
 class Listener(Protocol):
@@ -164,38 +165,3 @@ class _Loader:
         if vars(module).get("__loader__") is self:
             module.__loader__ = self._loader
         self._hook.run(self._spec.name, self._loader, module)
-
-
-def when_imported(name: str, callback: Callable[[str], None], *, fails: bool = False) -> bool:
-    """Calls back when an import that is under way succeeds, or else fails. False if none is under way.
-
-    An error in the callback fails the import.
-
-    The loader is running already, so the one event left is importlib's clearing of `_initializing`.
-    """
-    spec = loaded_spec(name)
-    if spec is None or not is_importing(name):
-        return False
-    if "_dlpatch_callbacks" not in vars(spec):
-        vars(spec)["_dlpatch_callbacks"] = []
-        spec.__class__ = type(type(spec).__name__, (type(spec),), {"__setattr__": _notice_the_end})
-    callbacks = vars(spec).get("_dlpatch_callbacks", [])
-    if (callback, fails) not in callbacks:
-        callbacks.append((callback, fails))
-    return True
-
-
-def _notice_the_end(spec: Any, attribute: str, value: object) -> None:
-    object.__setattr__(spec, attribute, value)
-    if attribute != "_initializing" or value:
-        return
-    object.__setattr__(spec, "__class__", type(spec).__base__)
-    callbacks = vars(spec).pop("_dlpatch_callbacks")
-    has_failed = spec.name not in sys.modules
-    try:
-        for callback, fails in callbacks:
-            if fails == has_failed:
-                callback(spec.name)
-    except BaseException:
-        sys.modules.pop(spec.name, None)
-        raise

@@ -10,17 +10,17 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from dlpatch.base.import_end import when_imported
 from dlpatch.base.modules import is_importing, within
 from dlpatch.errors import DlpatchError, PatchError
-from dlpatch.packs import registry
-from dlpatch.patching.import_hook import ImportHook, when_imported
+from dlpatch.packs import declarations, registry
+from dlpatch.patching.import_hook import ImportHook
 from dlpatch.runtime import startup_log
 from dlpatch.runtime.children import launchers
 from dlpatch.runtime.children.process import Family
 from dlpatch.runtime.failures import Failures
 
 if TYPE_CHECKING:
-    from dlpatch.packs.pack import Pack
     from dlpatch.packs.patch import Patch
     from dlpatch.runtime.patcher import Patcher
     from dlpatch.runtime.selection import Selection
@@ -52,7 +52,7 @@ class Runtime:
         self._patcher: Patcher | None = None
         self._lock = threading.RLock()
         os.register_at_fork(after_in_child=self._renew_lock)
-        registry.listeners.append(self._declared)
+        declarations.listeners.append(self._declared)
 
     @property
     def patcher(self) -> Patcher:
@@ -230,7 +230,7 @@ class Runtime:
         self.patcher.withdraw(self._live(), without=doomed)
         return doomed
 
-    def _declared(self, pack: Pack, module: str) -> None:
+    def _declared(self, pack: declarations.DeclaredPack, module: str) -> None:
         is_ours = registry.is_built_in(pack.module) and registry.is_built_in(module)
         if is_ours or self.is_passive or not self.family.heritage.is_armed(pack.engine):
             return

@@ -24,9 +24,9 @@ class Patcher:
     def holds(self, patch: Patch) -> bool:
         return self.sites.holds(patch) or self._actions.holds(patch)
 
-    def reconcile(self, selections: Collection[Selection], without: Collection[Patch] = ()) -> None:
+    def reconcile(self, selections: Collection[Selection]) -> None:
         """Applies what can be applied now and removes all else. Raises `PatchError` part of the way."""
-        wanted = [patch for selection in selections for patch in selection.patches if patch not in without]
+        wanted = [patch for selection in selections for patch in selection.patches]
         self._pack_modules.update(
             module for module, _ in registry.declaring_modules() if module in sys.modules
         )
@@ -35,7 +35,7 @@ class Patcher:
         self.sites.reconcile([patch for patch in wanted if not patch.is_action], self._is_ready)
         for selection in selections:
             if selection.models is not None and self._is_ready(selection.models.target.module):
-                self._actions.register_models(selection, wanted)
+                self._actions.register_models(selection.models, selection.patches)
 
     def withdraw(self, selections: Collection[Selection], without: Collection[Patch] = ()) -> None:
         """Like `reconcile`, but it only removes, so it cannot fail on a patch."""

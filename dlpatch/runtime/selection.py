@@ -125,9 +125,9 @@ def _left_because(engine: str, choice: vendors.Choice) -> str | None:
 
 def _why_not(selection: Selection, pack: Pack, patch: Patch) -> str | None:
     condition = patch.condition
-    if switches.names(env.DISABLE, patch.id):
+    if switches.is_named_in(env.DISABLE, patch.id):
         return f"switched off by {env.DISABLE.name}"
-    named = switches.names(env.ENABLE, patch.id)
+    named = switches.is_named_in(env.ENABLE, patch.id)
     wanted_vendors = condition.vendors or _workaround_of(pack)
     is_optional_extra = named and patch.enabled is not True
     if selection.left_because and (wanted_vendors or (registry.is_adapter(pack) and not is_optional_extra)):

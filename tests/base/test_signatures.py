@@ -4,7 +4,7 @@ import inspect
 import itertools
 import random
 
-from dlpatch.base.signatures import misfit
+from dlpatch.base.signatures import find_rejected_call
 
 
 def random_function(rng):
@@ -37,5 +37,5 @@ def test_misfit_agrees_with_trying_every_call():
     verdicts = []
     for (original, wanted), (candidate, offered) in itertools.product(known, repeat=2):
         verdicts.append(wanted <= offered)
-        assert (misfit(original, candidate) is None) == verdicts[-1], (original, candidate)
+        assert (find_rejected_call(original, candidate) is None) == verdicts[-1], (original, candidate)
     assert 200 < sum(verdicts) < len(verdicts) - 200

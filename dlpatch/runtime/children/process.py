@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from dlpatch import env
 from dlpatch.base import plugins
-from dlpatch.base.modules import is_importing, locate
+from dlpatch.base.modules import is_importable_by_children, is_importing, locate
 from dlpatch.errors import VendorError
 from dlpatch.packs import registry
 from dlpatch.runtime.children import state
@@ -52,11 +52,11 @@ class Family:
                 plugins.load_module(module, asker)
 
     def check_patterns(self) -> None:
-        from dlpatch.packs import switches
+        from dlpatch.runtime import loading
 
         # A pack that imports its engine has not declared its patches yet.
         if not any(map(is_importing, [*env.PACKS.items(), *self._inherited_modules])):
-            self.heritage.patterns = switches.check_patterns(self.heritage.patterns)
+            self.heritage.patterns = loading.check_patterns(self.heritage.patterns)
 
     def choice(self) -> Choice:
         """The vendor of this process, chosen once. Raises `VendorError`."""
@@ -90,7 +90,7 @@ class Family:
         """The heritage of a child that is started now."""
         modules = {name: (file, list(engines)) for name, (file, engines) in self._inherited_modules.items()}
         for module, engine in registry.declaring_modules():
-            if registry.can_travel(module) and not registry.is_built_in(module):
+            if is_importable_by_children(module) and not registry.is_built_in(module):
                 file = os.path.abspath(str(sys.modules[module].__file__))
                 engines = modules.setdefault(module, (file, []))[1]
                 engines.extend({engine} - set(engines))

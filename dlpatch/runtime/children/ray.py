@@ -10,7 +10,7 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from dlpatch.base.modules import locate
+from dlpatch.base.modules import is_importable_by_children, locate
 from dlpatch.errors import DlpatchError, DriftError
 from dlpatch.runtime.children import state
 
@@ -82,10 +82,8 @@ def check_against_driver(selection: Selection, inherited: state.Heritage) -> Non
 
 def _digests(selection: Selection) -> dict[str, str]:
     """A digest of the file that declares each patch that can reach a worker, by id."""
-    from dlpatch.packs.registry import can_travel
-
     by_module = {}
-    for module in {patch.module for patch in selection.patches if can_travel(patch.module)}:
+    for module in {patch.module for patch in selection.patches if is_importable_by_children(patch.module)}:
         try:
             with open(str(sys.modules[module].__file__), "rb") as file:
                 by_module[module] = hashlib.sha256(file.read()).hexdigest()[:8]

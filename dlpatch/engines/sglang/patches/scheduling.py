@@ -24,8 +24,8 @@ def _vendor_needs_isolation() -> bool:
 def isolation_is_on() -> bool:
     """Returns whether `isolate_cached_prefill` is selected in this process."""
     patch_id = "sglang.isolate_cached_prefill"
-    is_wanted = switches.names(env.ENABLE, patch_id) or _vendor_needs_isolation()
-    return is_wanted and not switches.names(env.DISABLE, patch_id)
+    is_wanted = switches.is_named_in(env.ENABLE, patch_id) or _vendor_needs_isolation()
+    return is_wanted and not switches.is_named_in(env.DISABLE, patch_id)
 
 
 @pack.wrap(
