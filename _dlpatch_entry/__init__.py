@@ -11,6 +11,7 @@ import sys
 __all__ = ["catch_up", "join", "passive_import"]
 
 _HERITAGE = "_DLPATCH_HERITAGE"
+CALL_LOG_VARIABLE = "_DLPATCH_CALLS"
 
 is_importing_passively = False
 

@@ -1,4 +1,7 @@
-"""The DLPATCH_* variables. Values forgive letter case and spaces; an empty one counts as unset."""
+"""Declares every DLPATCH_* variable with its help, and the `dlpatch` logger.
+
+Letter case and surrounding spaces in a value do not matter. An empty variable counts as unset.
+"""
 
 from __future__ import annotations
 
@@ -24,15 +27,15 @@ class Variable:
         VARIABLES.append(self)
 
     def text(self) -> str | None:
-        """The value in its own letter case, or None if it is unset or empty."""
+        """Returns the value in its own letter case, or None if it is unset or empty."""
         return os.environ.get(self.name, "").strip() or None
 
     def value(self) -> str | None:
-        """The value in lower case, or None if it is unset or empty."""
+        """Returns the value in lower case, or None if it is unset or empty."""
         return os.environ.get(self.name, "").strip().lower() or None
 
     def items(self) -> list[str]:
-        """The comma-separated items, in their own letter case."""
+        """Returns the comma-separated items, in their own letter case."""
         return [item.strip() for item in os.environ.get(self.name, "").split(",") if item.strip()]
 
 
@@ -42,7 +45,7 @@ VENDOR = Variable("DLPATCH_VENDOR", "Use this vendor. `none` leaves the device t
 PACKS = Variable("DLPATCH_PACKS", "Modules with more packs, comma-separated.")
 ENABLE = Variable("DLPATCH_ENABLE", "Patches to switch on: ids, pack names or globs, comma-separated.")
 DISABLE = Variable("DLPATCH_DISABLE", "Patches to switch off, in the same form. It wins over DLPATCH_ENABLE.")
-VERSIONS = Variable("DLPATCH_VERSIONS", "The version to take a build for, such as `vllm=0.35.0`.")
+VERSIONS = Variable("DLPATCH_VERSIONS", "The versions of builds that state none, such as `vllm=0.35.0`.")
 FORCE = Variable("DLPATCH_FORCE", "`1` turns a refused version or drift into a warning.")
 LOG = Variable("DLPATCH_LOG", "The log level: `debug`, `info` (the default), `warning` or `error`.")
 REFERENCE = Variable("DLPATCH_REFERENCE", "Ops that run the reference, comma-separated, or `all`.")
@@ -59,14 +62,15 @@ SIMULATOR_OPTIONS = Variable(
 
 
 def force() -> bool:
+    """Tells whether DLPATCH_FORCE is on. Raises `ConfigurationError` if it is neither on nor off."""
     text = FORCE.value() or "0"
     if text not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
-        raise ConfigurationError(f"DLPATCH_FORCE is {text!r}; expected 1 or 0")
+        raise ConfigurationError(f"DLPATCH_FORCE is {text!r}. Set it to 1 or 0.")
     return text in ("1", "true", "yes", "on")
 
 
 def declared_version(name: str) -> str | None:
-    """What DLPATCH_VERSIONS takes a build for. Raises if any item of the variable is malformed."""
+    """Returns the package's version in DLPATCH_VERSIONS. Raises `ConfigurationError` for any bad item."""
     from packaging.utils import canonicalize_name
     from packaging.version import InvalidVersion, Version
 
@@ -77,13 +81,13 @@ def declared_version(name: str) -> str | None:
             declared[canonicalize_name(package)] = str(Version(version if package else ""))
         except InvalidVersion:
             raise ConfigurationError(
-                f"DLPATCH_VERSIONS has {item!r}; expected NAME=VERSION, such as vllm=0.35.0"
+                f"DLPATCH_VERSIONS has {item!r}. Write each item as NAME=VERSION, such as vllm=0.35.0."
             ) from None
     return declared.get(canonicalize_name(name))
 
 
 class _StandardError(logging.Handler):
-    """Shows our lines where the program has set up no logging that would."""
+    """Prints a record to standard error, unless a handler of the program's own will show it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         others = [*logger.handlers, *(logging.root.handlers if logger.propagate else ())]
@@ -107,5 +111,5 @@ def configure_logging() -> None:
     if level is None:
         return
     if level not in (*_LEVELS, "warn") and not level.isdecimal():
-        raise ConfigurationError(f"DLPATCH_LOG is {level!r}; expected one of {', '.join(_LEVELS)}")
+        raise ConfigurationError(f"DLPATCH_LOG is {level!r}. Set it to one of {', '.join(_LEVELS)}.")
     logger.setLevel(int(level) if level.isdecimal() else level.upper())

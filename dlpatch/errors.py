@@ -1,4 +1,7 @@
-"""Every error that dlpatch raises."""
+"""Every error that dlpatch raises. All of them derive from `DlpatchError`.
+
+`patch_error` and `suggestion` word messages for dlpatch's own modules, and are not public.
+"""
 
 from __future__ import annotations
 
@@ -20,21 +23,29 @@ __all__ = [
     "UnsupportedError",
     "VendorError",
     "VersionError",
-    "patch_error",
-    "suggestion",
 ]
 
 
 class DlpatchError(Exception):
-    """The base of every dlpatch error. Not an `ImportError`, which engines catch and ignore."""
+    """The base of every dlpatch error. A command prints its message and exits with 2.
+
+    It is not an `ImportError`, because engines catch and ignore those.
+    """
 
 
 class ConfigurationError(DlpatchError):
-    """A variable or an argument names something unknown, or a pack cannot be loaded."""
+    """Raised when a variable or an argument has a bad value, or names something that is not there.
+
+    Examples are an unknown patch id in DLPATCH_DISABLE, an engine that is not installed, and a module in
+    DLPATCH_PACKS that cannot be imported.
+    """
 
 
 class VendorError(DlpatchError):
-    """The vendor is unknown, ambiguous, or cannot work on this machine."""
+    """Raised when the vendor is unknown or ambiguous, or when its device cannot work on this machine.
+
+    A vendor raises it from `detect` and `check`, with a message that says what to install or set.
+    """
 
 
 class KernelError(DlpatchError, ValueError):
@@ -53,68 +64,77 @@ class SimulatorError(DlpatchError):
 
 
 class VersionError(DlpatchError):
-    """A version is needed and cannot be told."""
+    """Raised when a range or a lock needs a package's version, and the package states none.
+
+    DLPATCH_VERSIONS supplies the version.
+    """
 
 
 class DriftError(DlpatchError):
-    """The installed engine is not the code that the patches were made for."""
+    """Raised by `apply` or the engine's import when the engine is not the code that a pack was locked with.
+
+    DLPATCH_FORCE=1 turns that into a warning. It is also raised in a Ray worker whose engine or patches
+    differ from the driver's.
+    """
 
 
 class UnsupportedError(DlpatchError):
-    """A model or feature that cannot work here, refused by name."""
+    """Raised when an engine is asked for a model, option or feature that cannot work on this vendor."""
 
 
 class DeclarationError(DlpatchError):
-    """A pack or a patch is declared wrongly."""
+    """Raised when a pack or a patch is declared wrongly, such as with a malformed target or range."""
 
 
 class PatchError(DlpatchError):
-    """A patch that should apply cannot."""
+    """Raised by `apply` or by the import of a target's module when a selected patch cannot be applied.
 
+    The target may be missing, the signatures may not fit, or the patch's own code may have raised.
+    """
+
+    #: The ids of the patches that failed.
     patch_ids: tuple[str, ...] = ()
 
 
 class ConflictError(PatchError):
-    """Two patches each want to be the value of one target."""
+    """Raised when two selected patches replace the same target or the same model architecture."""
 
 
 class SourceError(DlpatchError):
-    """A release cannot be found or read."""
+    """Raised by `check`, `lock` and `install` when a release cannot be found or read."""
 
 
 class NetworkError(SourceError):
-    """A package index does not answer."""
+    """Raised when a package index does not answer."""
 
 
 class LockError(DlpatchError):
-    """A lock file cannot be read, or a release cannot be locked."""
+    """Raised when a lock file or a pack's source cannot be read, or when a release cannot be locked."""
 
 
 class InstallError(DlpatchError):
-    """An engine cannot be installed."""
+    """Raised by `install` when an engine cannot be installed for this vendor and this Python."""
 
 
 def patch_error(
     patch_ids: Iterable[str],
     target: object,
-    *,
-    found: str,
-    expected: str,
+    problem: str,
     remedy: str,
     kind: type[PatchError] = PatchError,
 ) -> PatchError:
-    """Words every failure of a patch in the same way."""
+    """Returns the error for patches that cannot be applied. `problem` and `remedy` are whole sentences."""
     ids = tuple(patch_ids)
     error = kind(
-        f"cannot apply {' and '.join(ids)} to {target}: found {found}; expected {expected}. "
-        f"{remedy}, or switch the patch off with DLPATCH_DISABLE={ids[-1]}."
+        f"Cannot apply {' and '.join(ids)} to {target}. {problem} {remedy} "
+        f"To run without the patch, set DLPATCH_DISABLE={ids[-1]}."
     )
     error.patch_ids = ids
     return error
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A remark that names the closest choice, or nothing when none is close."""
+    """Returns a remark in parentheses that names the closest choice, or nothing when none is close."""
     from difflib import get_close_matches
 
     spellings = {choice.lower(): choice for choice in choices}

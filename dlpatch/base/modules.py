@@ -1,4 +1,4 @@
-"""What can be told about a module without importing it."""
+"""Answers questions about modules without importing them."""
 
 from __future__ import annotations
 
@@ -22,11 +22,12 @@ MAIN_MODULES = ("__main__", "__mp_main__")
 
 
 def within(module: str, package: str) -> bool:
+    """Tells whether the module is the package or lies inside it."""
     return module == package or module.startswith(package + ".")
 
 
 def loaded_spec(name: str) -> ModuleSpec | None:
-    """The spec of an imported module, read so that a lazy module stays asleep."""
+    """Returns the spec of an imported module, without making a lazy module load."""
     try:
         spec = object.__getattribute__(sys.modules.get(name), "__spec__")
     except AttributeError:
@@ -35,7 +36,7 @@ def loaded_spec(name: str) -> ModuleSpec | None:
 
 
 def is_importing(name: str) -> bool:
-    """Whether the module's first execution has begun and not ended."""
+    """Tells whether the module's first execution has begun and not ended."""
     return bool(getattr(loaded_spec(name), "_initializing", False))
 
 
@@ -85,7 +86,7 @@ def _namespace(name: str, path: Sequence[str]) -> ModuleSpec:
 
 
 def import_root(module: str, file: str | None) -> str | None:
-    """The entry of `sys.path` under which the module would be found at this file."""
+    """Returns the entry of `sys.path` under which the module would be found at this file."""
     if file is None:
         return None
     root = os.path.abspath(file)

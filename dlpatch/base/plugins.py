@@ -18,7 +18,7 @@ __all__ = ["adapters", "entry_points", "import_pack", "load_module", "requested_
 
 @functools.cache
 def adapters() -> dict[str, str]:
-    """The module of each built-in adapter's pack, by engine."""
+    """Returns the module of each built-in adapter's pack, by engine."""
     folder = os.path.join(os.path.dirname(os.path.dirname(__file__)), "engines")
     return {
         engine: f"dlpatch.engines.{engine}.pack"
@@ -28,9 +28,9 @@ def adapters() -> dict[str, str]:
 
 
 def entry_points(group: str) -> dict[str, str]:
-    """The `module:attribute` of each entry point in the group, by name."""
+    """Returns the `module:attribute` of each entry point in the group, by name."""
     # importlib.metadata takes longer to import than all of dlpatch, and most environments have no packs.
-    if not any(_mentions(folder, f"[{group}]".encode()) for folder in sys.path):
+    if not any(_may_have_group(folder, f"[{group}]".encode()) for folder in sys.path):
         return {}
     import importlib.metadata
 
@@ -42,7 +42,7 @@ def entry_points(group: str) -> dict[str, str]:
     return found
 
 
-def _mentions(folder: str, header: bytes) -> bool:
+def _may_have_group(folder: str, header: bytes) -> bool:
     try:
         names = os.listdir(folder or ".")
     except NotADirectoryError:
@@ -61,22 +61,22 @@ def _mentions(folder: str, header: bytes) -> bool:
 
 
 def requested_modules() -> dict[str, str]:
-    """The modules that entry points and DLPATCH_PACKS name, each with who names it."""
+    """Returns the pack modules that entry points and DLPATCH_PACKS name, each with what names it."""
     modules = {
         value.partition(":")[0]: f"the dlpatch.packs entry point {name}"
         for name, value in entry_points("dlpatch.packs").items()
     }
-    return modules | {_as_spelled(name): "DLPATCH_PACKS" for name in env.PACKS.items()}
+    return modules | {_with_real_case(name): "DLPATCH_PACKS" for name in env.PACKS.items()}
 
 
-def _as_spelled(name: str) -> str:
-    """The module's name in its own letter case."""
+def _with_real_case(name: str) -> str:
+    """Returns the name in the letter case of the module that exists, since variables ignore case."""
     if not all(part.isidentifier() for part in name.split(".")) or locate(name) is not None:
         return name
     import pkgutil
 
     parent, _, child = name.rpartition(".")
-    prefix = _as_spelled(parent) + "." if parent else ""
+    prefix = _with_real_case(parent) + "." if parent else ""
     path = (getattr(locate(prefix[:-1]), "submodule_search_locations", None) or []) if parent else None
     candidates = [child, child.lower(), *(module.name for module in pkgutil.iter_modules(path))]
     matches = (prefix + candidate for candidate in candidates if candidate.lower() == child.lower())
@@ -96,7 +96,7 @@ def import_pack(name: str) -> ModuleType:
     return module
 
 
-def load_module(name: str, asker: str, file: str | None = None) -> None:
+def load_module(name: str, requested_by: str, file: str | None = None) -> None:
     """Imports a pack's module, from `file` if that is known and exists. Raises `DlpatchError`."""
     try:
         if file is not None and name not in sys.modules and os.path.isfile(file):
@@ -105,9 +105,9 @@ def load_module(name: str, asker: str, file: str | None = None) -> None:
     except DlpatchError:
         raise
     except Exception as error:
-        where = f" (last seen at {file})" if file else ""
+        where = f" from {file}" if file else ""
         raise ConfigurationError(
-            f"cannot load the pack module {name}{where}, which {asker} names: {error!r}. "
+            f"Cannot load the pack module {name}{where}, which {requested_by} names: {error!r}. "
             "Install it or put its folder on PYTHONPATH, or stop naming it."
         ) from error
 
@@ -117,7 +117,8 @@ def _import_from(name: str, file: str) -> None:
         return
     root = import_root(name, file)
     if root is not None:
-        # First while it loads, so that no namesake wins; then last, for what it imports later.
+        # The folder comes first during the import, so that no other module of that name is taken.
+        # Afterwards it comes last, for the modules that the pack imports later.
         sys.path.insert(0, root)
         try:
             if getattr(locate(name), "origin", None) == file:

@@ -1,4 +1,4 @@
-"""Whether one callable accepts every call that another accepts."""
+"""Decides whether one callable accepts every call that another accepts."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ _ANY_NAME = "any_other_keyword"
 
 
 def find_rejected_call(original: Signature, candidate: Signature) -> str | None:
-    """Describes a call that `original` accepts and `candidate` refuses. None when there is none."""
-    for count, keywords in _telling_calls(original, candidate):
+    """Describes a call that `original` accepts and `candidate` rejects. Returns None if there is none."""
+    for count, keywords in _probe_calls(original, candidate):
         if _accepts(original, count, keywords) and not _accepts(candidate, count, keywords):
             names = [p.name for p in original.parameters.values() if p.kind in _POSITIONAL]
             positional = [*names, *["..."] * count][:count]
@@ -23,7 +23,7 @@ def find_rejected_call(original: Signature, candidate: Signature) -> str | None:
 
 
 def after_first(signature: Signature) -> Signature | None:
-    """The signature left once a first positional argument is given. None when it takes none."""
+    """Returns the signature without its first positional parameter, or None if it has none."""
     parameters = list(signature.parameters.values())
     if parameters and parameters[0].kind in _POSITIONAL:
         return signature.replace(parameters=parameters[1:])
@@ -31,13 +31,16 @@ def after_first(signature: Signature) -> Signature | None:
 
 
 def without_annotations(signature: Signature) -> Signature:
-    """Without annotations, which count nowhere."""
+    """Returns the signature without annotations, which dlpatch never compares."""
     parameters = [p.replace(annotation=Parameter.empty) for p in signature.parameters.values()]
     return signature.replace(parameters=parameters, return_annotation=Signature.empty)
 
 
-def _telling_calls(original: Signature, candidate: Signature) -> Iterator[tuple[int, list[str]]]:
-    """A keyword is refused on its own, so the shortest calls, and each with one more keyword, tell all."""
+def _probe_calls(original: Signature, candidate: Signature) -> Iterator[tuple[int, list[str]]]:
+    """Yields the minimal call for each count of positional arguments, and that call plus each keyword.
+
+    Keywords fail independently, so these cover every case.
+    """
     both = [*original.parameters.values(), *candidate.parameters.values()]
     extras = [*dict.fromkeys(p.name for p in both if p.kind in _NAMED), _ANY_NAME]
     positional = [p for p in original.parameters.values() if p.kind in _POSITIONAL]

@@ -1,4 +1,4 @@
-"""TOML reading on every supported Python."""
+"""Reads TOML on every supported Python."""
 
 import sys
 from pathlib import Path
@@ -9,8 +9,10 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+__all__ = ["read_toml"]
+
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """Parse a file, with or without a byte order mark. Raises OSError or ValueError."""
+    """Parses a file, with or without a byte order mark. Raises OSError or ValueError."""
     content: dict[str, Any] = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     return content

@@ -1,4 +1,4 @@
-"""`Pack`: the decorators with which patches are declared."""
+"""Defines `Pack`, whose decorators declare patches."""
 
 from __future__ import annotations
 
@@ -20,13 +20,15 @@ Register = TypeVar("Register", bound=Callable[[Any, str, str], Undo])
 
 
 class Options(TypedDict, total=False):
-    """What every kind of patch takes beside its target and reason."""
+    """The options that every kind of patch takes beside its target and reason."""
 
     #: The engine's releases, such as ">=0.27,<0.35".
     versions: str | None
+    #: The names of the vendors that the patch is for. None: every vendor.
     vendors: Iterable[str] | None
     #: Ranges of other distributions, or values of the vendor's facts.
     requires: Mapping[str, str] | None
+    #: What would make the patch unnecessary. `status` shows it.
     remove_when: str | None
     #: Among the wrappers of one target, lower is outer.
     order: int
@@ -45,9 +47,9 @@ class Pack:
 
     def __init__(self, name: str, engine: str) -> None:
         if not isinstance(name, str) or not name.replace("-", "_").isidentifier():
-            raise DeclarationError(f"{name!r} is not a pack name; use letters, digits, '_' and '-'")
+            raise DeclarationError(f"{name!r} is not a pack name. Use letters, digits, '_' and '-'.")
         if not isinstance(engine, str) or not all(part.isidentifier() for part in engine.split(".")):
-            raise DeclarationError(f"pack {name}: engine={engine!r} is not an import name such as 'vllm'")
+            raise DeclarationError(f"The pack {name} has engine={engine!r}. Give an import name such as 'vllm'.")
         declaring = _declaring_namespace()
         self.name = name
         self.engine = engine
@@ -96,7 +98,8 @@ class Pack:
         """Adds an architecture, or overrides the engine's class for one, with a lazy `module:Class`."""
         Target.parse(implementation)
         if not isinstance(architecture, str) or not architecture.strip():
-            raise DeclarationError(f"pack {self.name}: {architecture!r} is not the name of an architecture")
+            raise DeclarationError(f"The pack {self.name} declares the model {architecture!r}. "
+ "Give the name of an architecture, such as 'LlamaForCausalLM'.")
         name = options.get("name", architecture)
         self._declare("model", Target(architecture), implementation, name, reason, options)
 
@@ -125,8 +128,8 @@ class Pack:
             name = options.get("name", getattr(inner, "__name__", None))
             if not callable(inner) or not name:
                 raise DeclarationError(
-                    f"pack {self.name}: the patch of {target} is {declared!r}; expected a function or class "
-                    "with a name. Decorate one, or pass name="
+                    f"The pack {self.name} patches {target} with {declared!r}, which is not a function or "
+                    "class with a name. Decorate one, or pass name=."
                 )
             self._declare(
                 kind, target, declared if kind in ("add", "replace") else inner, name, reason, options
@@ -159,11 +162,11 @@ class Pack:
             )
             declarations.add_patch(self, patch)
         except DeclarationError as error:
-            raise DeclarationError(f"cannot declare {patch_id} for {target}: {error}") from None
+            raise DeclarationError(f"Cannot declare {patch_id} for {target}. {error}") from None
 
 
 def _declaring_namespace() -> dict[str, Any]:
-    """The globals of the code that called into this module."""
+    """Returns the globals of the code that called into this module."""
     frame = sys._getframe(1)
     while frame.f_globals is globals() and frame.f_back:
         frame = frame.f_back
@@ -180,14 +183,14 @@ def _check(reason: str, options: Options) -> None:
     known = Options.__annotations__
     for option in options:
         if option not in known:
-            raise DeclarationError(f"unknown option {option}{suggestion(option, known)}")
+            raise DeclarationError(f"There is no option {option}{suggestion(option, known)}.")
     if not isinstance(reason, str) or not reason.strip():
-        raise DeclarationError("reason= must say why the patch exists")
+        raise DeclarationError("reason= must say why the patch exists.")
     if not isinstance(options.get("order", 0), (int, float)):
-        raise DeclarationError(f"order={options['order']!r} is not a number")
+        raise DeclarationError(f"order={options['order']!r} is not a number.")
     enabled = options.get("enabled", True)
     if not isinstance(enabled, bool) and not callable(enabled):
-        raise DeclarationError(f"enabled={enabled!r} is neither a bool nor a callable")
+        raise DeclarationError(f"enabled={enabled!r} is neither a bool nor a callable.")
 
 
 def _condition(
@@ -199,14 +202,14 @@ def _condition(
 
     names = None if vendors is None else (vendors,) if isinstance(vendors, str) else tuple(vendors)
     if versions is not None and not isinstance(versions, str):
-        raise DeclarationError(f"versions={versions!r} is not a range such as '>=0.27,<0.35'")
+        raise DeclarationError(f"versions={versions!r} is not a range such as '>=0.27,<0.35'.")
     if names is not None and not (names and all(isinstance(name, str) for name in names)):
-        raise DeclarationError(f"vendors={vendors!r} names no vendor; leave it out to mean every vendor")
+        raise DeclarationError(f"vendors={vendors!r} names no vendor. Leave it out to mean every vendor.")
     if not isinstance(requires or {}, Mapping):
-        raise DeclarationError(f"requires={requires!r} is not a mapping such as {{'torch': '<2.9'}}")
+        raise DeclarationError(f"requires={requires!r} is not a mapping such as {{'torch': '<2.9'}}.")
     for name, wanted in (requires or {}).items():
         if not isinstance(wanted, str):
-            raise DeclarationError(f"requires[{name!r}] is {wanted!r}; expected a string")
+            raise DeclarationError(f"requires[{name!r}] is {wanted!r}. Give a string such as '<2.9'.")
         if wanted.lstrip().startswith(("<", ">", "~")):
             VersionRange(wanted)
     return Condition(

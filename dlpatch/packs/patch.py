@@ -1,4 +1,4 @@
-"""What a pack declares, as data."""
+"""The records that a pack's declarations are stored as."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Undo = Callable[[], object]
 
 @dataclass(frozen=True)
 class Target:
-    """`module:attribute.path`. The subject of a setup or a model has no path."""
+    """A target names what is patched, as `module:attribute.path`. A setup or a model has no path."""
 
     module: str
     path: str = ""
@@ -31,7 +31,7 @@ class Target:
         module, _, path = text.partition(":") if isinstance(text, str) else ("", "", "")
         names = [*module.split("."), *path.split(".")]
         if not all(name.isidentifier() for name in names):
-            raise DeclarationError(f"{text!r} is not a target; expected 'module:attribute.path'")
+            raise DeclarationError(f"{text!r} is not a target. Write it as 'module:attribute.path'.")
         return cls(module, path)
 
     def __str__(self) -> str:
@@ -40,19 +40,21 @@ class Target:
 
 @dataclass(frozen=True)
 class Condition:
-    """The cells of the matrix in which a declaration holds."""
+    """A condition limits a declaration to some releases, vendors and versions of other packages."""
 
     versions: VersionRange | None = None
     vendors: tuple[str, ...] | None = None
     requires: Mapping[str, str] = field(default_factory=dict)
 
     def admits(self, version: str | Version) -> bool:
-        """Whether this release of the engine is in range, whatever the vendor."""
+        """Tells whether this release of the engine is in range, whatever the vendor."""
         return self.versions is None or version in self.versions
 
 
 @dataclass(frozen=True, eq=False)
 class Patch:
+    """A patch is one declared change to one target."""
+
     id: str
     kind: Kind
     target: Target
@@ -69,12 +71,14 @@ class Patch:
 
     @property
     def is_action(self) -> bool:
-        """Whether it does something that is undone later, rather than setting an attribute."""
+        """Tells whether it does something that is undone later, rather than setting an attribute."""
         return self.kind in ("setup", "model")
 
 
 @dataclass(frozen=True)
 class Watch:
+    """A watch puts a name into the lock without patching it."""
+
     target: Target
     condition: Condition
     reason: str
@@ -82,7 +86,7 @@ class Watch:
 
 @dataclass(frozen=True, eq=False)
 class ModelRegistry:
-    """How an engine learns of a model class."""
+    """A model registry says where an engine keeps its model classes, and how to add one."""
 
     target: Target
     register: Callable[[Any, str, str], Undo]

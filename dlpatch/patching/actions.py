@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from dlpatch.errors import DlpatchError, PatchError, patch_error
+from dlpatch.errors import PatchError
 from dlpatch.packs.patch import ModelRegistry, Patch, Undo
 from dlpatch.patching.attributes import resolve
+from dlpatch.patching.failures import function_raised
 
 __all__ = ["Actions"]
 
 
 class Actions:
+    """Keeps track of the setups and models that have run, so that each runs once and can be undone."""
+
     def __init__(self) -> None:
-        # What undoes each, and the registry that a model went into.
+        # For each patch: the function that undoes it and, for a model, the registry that it went into.
         self._done: dict[Patch, tuple[Undo | None, object]] = {}
 
-    def holds(self, patch: Patch) -> bool:
+    def is_applied(self, patch: Patch) -> bool:
         return patch in self._done
 
     def undo_all_but(self, wanted: Iterable[Patch]) -> None:
@@ -26,7 +29,7 @@ class Actions:
             if undo is not None:
                 undo()
 
-    def set_up(self, patches: Iterable[Patch]) -> None:
+    def run_setups(self, patches: Iterable[Patch]) -> None:
         for patch in sorted(patches, key=lambda patch: (patch.order, patch.id)):
             if patch.kind == "setup" and patch not in self._done:
                 self._run(patch, None, patch.function)
@@ -41,7 +44,7 @@ class Actions:
                     self._run(patch, holder, models.register, holder, patch.target.module, patch.function)
 
     def _run(self, patch: Patch, holder: object, action: Callable[..., object], *arguments: object) -> None:
-        # Marked first: the action may import a module, whose import comes back here.
+        # It is marked as done first, because the action may import a module, which leads back here.
         self._done[patch] = (None, holder)
         try:
             undo = action(*arguments)
@@ -49,8 +52,6 @@ class Actions:
             self._done.pop(patch, None)
             if isinstance(error, PatchError) or not isinstance(error, Exception):
                 raise
-            found = f"that it raised {error if isinstance(error, DlpatchError) else repr(error)}"
-            raise patch_error(
-                [patch.id], patch.target, found=found, expected="it to succeed", remedy="Mend the cause"
-            ) from error
+            culprit = "Its @pack.setup function" if patch.kind == "setup" else "The model registry"
+            raise function_raised(patch, culprit, error) from error
         self._done[patch] = (undo if callable(undo) else None, holder)

@@ -9,16 +9,16 @@ from types import ModuleType
 from typing import Any
 
 from dlpatch.base.modules import within
-from dlpatch.errors import PatchError, patch_error, suggestion
 from dlpatch.packs.patch import Patch, Target
+from dlpatch.patching.failures import no_attribute
 
-__all__ = ["ABSENT", "is_definition", "module_names", "no_attribute", "own_value", "pickle_home", "resolve"]
+__all__ = ["ABSENT", "is_definition", "module_names", "own_value", "pickle_name", "resolve"]
 
 ABSENT: Any = object()
 
 
 def resolve(patch_id: str, target: Target, *, may_be_absent: bool = False) -> tuple[Any, str, Any]:
-    """The owner, name and unbound value of a target in an imported module. Raises `PatchError`."""
+    """Returns the owner, name and unbound value of a target in an imported module. Raises `PatchError`."""
     owner: Any = sys.modules[target.module]
     *holders, name = target.path.split(".")
     for holder in holders:
@@ -34,19 +34,8 @@ def resolve(patch_id: str, target: Target, *, may_be_absent: bool = False) -> tu
     return owner, name, value
 
 
-def no_attribute(patch_id: str, target: Target, owner: Any, name: str) -> PatchError:
-    holder = getattr(owner, "__name__", type(owner).__name__)
-    return patch_error(
-        [patch_id],
-        target,
-        found=f"no attribute {name} in {holder}{suggestion(name, dir(owner))}",
-        expected="it to exist",
-        remedy="Correct the target, give the patch a versions= range without this release",
-    )
-
-
 def own_value(owner: Any, name: str) -> Any:
-    """What the owner itself holds, not its class or its bases."""
+    """Returns what the owner itself holds under the name, ignoring its class and its bases."""
     if hasattr(owner, "__dict__") and (name in vars(owner) or not _is_slot(owner, name)):
         return vars(owner).get(name, ABSENT)
     return getattr(owner, name, ABSENT)
@@ -57,14 +46,17 @@ def _is_slot(owner: Any, name: str) -> bool:
 
 
 def is_definition(value: Any) -> bool:
-    """Functions (also decorated ones) and classes have aliases. Constants and bound methods have copies."""
+    """Tells whether the value is a function, also a decorated one, or a class. Only those have aliases."""
     if inspect.ismethod(value) or not callable(value):
         return False
     return isinstance(value, type) or inspect.isroutine(value) or hasattr(value, "__name__")
 
 
-def pickle_home(patch: Patch, owner: Any, name: str, value: Any) -> tuple[str, str] | None:
-    """Where pickle will find the patched value. None: under the original's own name."""
+def pickle_name(patch: Patch, owner: Any, name: str, value: Any) -> tuple[str, str] | None:
+    """Returns the module and qualified name for pickle to find the patched value under.
+
+    None means that the original's own name will lead to it.
+    """
     if isinstance(owner, type):
         return owner.__module__, f"{owner.__qualname__}.{name}"
     module, qualname = getattr(value, "__module__", None), getattr(value, "__qualname__", "")
@@ -75,8 +67,9 @@ def pickle_home(patch: Patch, owner: Any, name: str, value: Any) -> tuple[str, s
 
 
 def module_names(module_name: str) -> Sequence[tuple[str, Any]]:
+    """Returns the names that an imported module defines, with their values."""
     module = sys.modules.get(module_name)
     if not issubclass(type(module), ModuleType):
         return ()
-    # Not vars(): that would wake a lazy module.
+    # vars() would make a lazy module load.
     return list(object.__getattribute__(module, "__dict__").items())

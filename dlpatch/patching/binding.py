@@ -11,29 +11,32 @@ from typing import Any
 
 from dlpatch.patching.closures import Function
 
-__all__ = ["Binding", "take_apart", "through_bases"]
+__all__ = ["Binding", "unbind", "inherited_original"]
 
 
 @dataclass(frozen=True)
 class Binding:
+    """A binding is the plain function inside an attribute, and the way to make the attribute again."""
+
     #: Takes `self` or `cls` first, if the attribute gets one.
     function: Function
+    #: Makes a function bind as the attribute did, for example with `staticmethod`.
     rebuild: Callable[[Function], Any]
+    #: Whether `function` takes `self` or `cls`.
     has_receiver: bool = False
     is_getter: bool = False
-    is_classmethod: bool = False
 
 
-def take_apart(value: Any, owner: object, name: str) -> Binding | None:
-    """None for a value that is neither callable nor a property."""
+def unbind(value: Any, owner: object, name: str) -> Binding | None:
+    """Returns the binding of an attribute, or None if it is neither callable nor a property."""
     if not isinstance(owner, type):
         return Binding(value, _itself) if callable(value) else None
     if isinstance(value, staticmethod):
         return Binding(value.__func__, staticmethod)
     if isinstance(value, classmethod):
-        return Binding(value.__func__, classmethod, has_receiver=True, is_classmethod=True)
+        return Binding(value.__func__, classmethod, has_receiver=True)
     if isinstance(value, ClassMethodDescriptorType):
-        return Binding(value, classmethod, has_receiver=True, is_classmethod=True)
+        return Binding(value, classmethod, has_receiver=True)
     if isinstance(value, property) and value.fget is not None:
         return Binding(value.fget, value.getter, has_receiver=True, is_getter=True)
     if isinstance(value, functools.cached_property):
@@ -54,10 +57,10 @@ def take_apart(value: Any, owner: object, name: str) -> Binding | None:
     return Binding(value, staticmethod)
 
 
-def through_bases(binding: Binding, owner: type, name: str) -> Function:
-    """The original of an inherited target: whatever the next base class holds at the time of the call.
+def inherited_original(binding: Binding, owner: type, name: str) -> Function:
+    """Returns a function that calls whatever the next base class holds at the time of the call.
 
-    So a patch of the base shows through whenever it is applied, and a mixin keeps its place in the MRO.
+    So a patch of the base has effect whenever it is applied, and a mixin keeps its place in the MRO.
     """
     base: Any = super
 

@@ -1,4 +1,7 @@
-"""Notes which patches are called, for the pytest plugin. Unless it is switched on, it costs nothing."""
+"""Records which patches are called, for the pytest plugin. Unless it is switched on, it costs nothing.
+
+Every process leaves the files ID.applied and ID.called in the folder that the plugin names.
+"""
 
 from __future__ import annotations
 
@@ -7,34 +10,32 @@ import os
 import sys
 from typing import Any
 
+from _dlpatch_entry import CALL_LOG_VARIABLE
 from dlpatch.packs.patch import Patch
 from dlpatch.patching.closures import Function
 
-__all__ = ["FOLDER_VARIABLE", "counted"]
-
-#: Names a folder, in which every process leaves the files ID.applied and ID.called.
-FOLDER_VARIABLE = "_DLPATCH_CALLS"
+__all__ = ["logged"]
 
 
-def counted(patch: Patch, function: Function) -> Function:
-    """The patch's function, made to leave a mark on its first call if marks are asked for."""
-    folder = os.environ.get(FOLDER_VARIABLE)
+def logged(patch: Patch, function: Function) -> Function:
+    """Returns the patch's function, wrapped to record its first call if the call log is on."""
+    folder = os.environ.get(CALL_LOG_VARIABLE)
     if not folder:
         return function
-    _mark(folder, patch, "applied")
-    unseen = [patch]
+    _record(folder, patch, "applied")
+    not_yet_called = [patch]
 
     @functools.wraps(function)
-    def counting(*args: Any, **kwargs: Any) -> Any:
-        if unseen and not _is_compiling():
-            unseen.clear()
-            _mark(folder, patch, "called")
+    def log_first_call(*args: Any, **kwargs: Any) -> Any:
+        if not_yet_called and not _is_compiling():
+            not_yet_called.clear()
+            _record(folder, patch, "called")
         return function(*args, **kwargs)
 
-    return counting
+    return log_first_call
 
 
-def _mark(folder: str, patch: Patch, event: str) -> None:
+def _record(folder: str, patch: Patch, event: str) -> None:
     # A child may outlive the test run and its folder.
     if os.path.isdir(folder):
         with open(os.path.join(folder, f"{patch.id}.{event}"), "w", encoding="utf-8") as file:

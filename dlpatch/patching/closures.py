@@ -1,4 +1,4 @@
-"""Makes the plain functions that stand in for patched ones.
+"""Makes the plain functions that take the place of patched ones.
 
 They are closures, not proxies: `torch.compile` skips a `wrapt.FunctionWrapper`, and pickle refuses it.
 """
@@ -12,16 +12,17 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from types import FunctionType
 from typing import Any, Literal
 
-__all__ = ["Function", "Nature", "forward", "nature", "renamed_copy", "wrapped"]
+__all__ = ["Function", "FunctionKind", "forward", "function_kind", "renamed_copy", "wrapped"]
 
 Function = Callable[..., Any]
-Nature = Literal["plain", "async", "generator", "async generator"]
+FunctionKind = Literal["plain", "async", "generator", "async generator"]
 
 # Methods of `functools.cache` objects, which callers reach through the function.
 _CACHE_METHODS = ("cache_clear", "cache_info", "cache_parameters")
 
 
-def nature(function: object) -> Nature:
+def function_kind(function: object) -> FunctionKind:
+    """Tells whether the function is async, a generator, both or neither."""
     if inspect.isasyncgenfunction(function):
         return "async generator"
     if inspect.iscoroutinefunction(function):
@@ -30,23 +31,23 @@ def nature(function: object) -> Nature:
 
 
 def wrapped(wrapper: Function, original: Function, like: object, label: str) -> FunctionType:
-    """A function that looks like `like` and calls `wrapper(original, ...)`."""
-    function = _copy(_TEMPLATES[nature(like)](_original_by_position(wrapper), original), label)
-    _take_identity(function, like)
+    """Returns a function that looks like `like` and calls `wrapper(original, ...)`."""
+    function = _copy(_TEMPLATES[function_kind(like)](_original_by_position(wrapper), original), label)
+    _copy_metadata(function, like)
     _show_signature(function, like)
     return function
 
 
 def forward(function: Function, *, like: object, label: str) -> FunctionType:
-    """A function with the nature of `like` and the signature of `function`, which it calls."""
-    result = _copy(_TEMPLATES[nature(like)](_call, function), label)
-    _take_identity(result, like)
+    """Returns a function that calls `function` and has its signature, but the name and kind of `like`."""
+    result = _copy(_TEMPLATES[function_kind(like)](_call, function), label)
+    _copy_metadata(result, like)
     _show_signature(result, function)
     return result
 
 
 def renamed_copy(function: FunctionType, like: object) -> FunctionType:
-    """The function under the name of `like`. The pack's own object keeps its name."""
+    """Returns a copy of the function under the name of `like`. The pack's own object keeps its name."""
     result = _copy(function, None)
     result.__dict__.update(function.__dict__)
     result.__annotations__ = function.__annotations__
@@ -56,7 +57,7 @@ def renamed_copy(function: FunctionType, like: object) -> FunctionType:
     return result
 
 
-def _take_identity(function: FunctionType, like: Any) -> None:
+def _copy_metadata(function: FunctionType, like: Any) -> None:
     functools.update_wrapper(function, like, updated=("__dict__",) if inspect.isroutine(like) else ())
     # torch.compile's markers point at the function that they were set on, and would route around the patch.
     for name in [name for name in vars(function) if name.startswith("_torchdynamo")]:
@@ -76,7 +77,7 @@ def _show_signature(function: Any, of: Any) -> None:
 
 
 def _copy(function: Any, label: str | None, **code_changes: Any) -> FunctionType:
-    # Dynamo counts recompilations by code object, so stand-ins must not share one.
+    # Dynamo counts recompilations by code object, so patched functions must not share one.
     code = function.__code__.replace(co_name=label or function.__code__.co_name, **code_changes)
     result = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
     result.__kwdefaults__ = function.__kwdefaults__

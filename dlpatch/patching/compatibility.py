@@ -1,4 +1,4 @@
-"""Whether a patch can stand in for its target."""
+"""Checks that a patch can take the place of its target."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import Any
 from dlpatch.base.signatures import after_first, find_rejected_call, without_annotations
 from dlpatch.errors import patch_error
 from dlpatch.packs.patch import Patch
-from dlpatch.patching.closures import nature
+from dlpatch.patching.closures import function_kind
 
-__all__ = ["check_fit"]
+__all__ = ["check_compatible"]
 
 
-def check_fit(patch: Patch, candidate: Any, original: Any, *, has_receiver: bool) -> None:
+def check_compatible(patch: Patch, candidate: Any, original: Any, *, has_receiver: bool) -> None:
     """Raises `PatchError` unless `candidate` accepts every call that `original` accepts."""
-    _check_nature(patch, candidate, original)
+    _check_kind(patch, candidate, original)
     offered = _signature(candidate)
     if offered is None:
         return
@@ -24,9 +24,8 @@ def check_fit(patch: Patch, candidate: Any, original: Any, *, has_receiver: bool
         raise patch_error(
             [patch.id],
             patch.target,
-            found=f"a wrapper with the signature {offered}",
-            expected="one that takes `original` first",
-            remedy="Add that parameter",
+            f"A wrapper must take `original` first, but this one has the signature {offered}.",
+            "Add that parameter.",
         )
     wanted = _signature(original)
     if wanted is None:
@@ -37,33 +36,32 @@ def check_fit(patch: Patch, candidate: Any, original: Any, *, has_receiver: bool
         raise patch_error(
             [patch.id],
             patch.target,
-            found=f"the signature {wanted}, which accepts the call {call}",
-            expected=f"one that fits the patch's {offered}",
-            remedy="Make the patch accept every call of the original, give it a versions= range",
+            f"The target has the signature {wanted} and accepts the call {call}, "
+            f"but the patch has the signature {offered} and does not.",
+            "Make the patch accept every call of the original, or give it a versions= range.",
         )
 
 
-def _check_nature(patch: Patch, candidate: Any, original: Any) -> None:
-    # A plain decorator hides the nature of what it wraps, so either may be the true one.
-    wanted = {nature(original), nature(_unwrapped(original))}
-    offered = {nature(candidate), nature(_unwrapped(candidate))}
-    outer = nature(original)
-    if nature(candidate) == "plain":
+def _check_kind(patch: Patch, candidate: Any, original: Any) -> None:
+    # A plain decorator hides the kind of what it wraps, so either may be the true one.
+    wanted = {function_kind(original), function_kind(_unwrapped(original))}
+    offered = {function_kind(candidate), function_kind(_unwrapped(candidate))}
+    outer = function_kind(original)
+    if function_kind(candidate) == "plain":
         # It can pass on a coroutine or return an iterator, but has no coroutine to pass on as a replacement.
         fits = patch.kind == "wrap" or outer in ("plain", "generator") or outer in offered
     else:
-        fits = nature(candidate) in wanted
+        fits = function_kind(candidate) in wanted
     if not fits:
         raise patch_error(
             [patch.id],
             patch.target,
-            found=f"a target that is {_NATURES[outer]}",
-            expected=f"{_NATURES[nature(candidate)]}, as the patch is",
-            remedy="Define the patch as the target is defined",
+            f"The target is {_KIND_NAMES[outer]}, but the patch is {_KIND_NAMES[function_kind(candidate)]}.",
+            "Define the patch as the same kind of function.",
         )
 
 
-_NATURES = {
+_KIND_NAMES = {
     "plain": "a plain function",
     "async": "an async function",
     "generator": "a generator function",
@@ -76,7 +74,7 @@ def _unwrapped(function: Any) -> Any:
 
 
 def _signature(function: Any) -> inspect.Signature | None:
-    """None for builtins, whose stated signatures are too often wrong to hold a patch to."""
+    """Returns the signature, or None for a builtin, whose stated signature is too often wrong."""
     inner = _unwrapped(function)
     if getattr(inner, "unchecked", None) is True or inspect.isbuiltin(inner):
         return None
@@ -89,7 +87,7 @@ def _signature(function: Any) -> inspect.Signature | None:
 
 
 def _receiver_unnamed(signature: inspect.Signature) -> inspect.Signature:
-    """Nobody passes `self` by keyword, so a patch may call it what it likes."""
+    """Makes `self` positional-only. Nobody passes it by keyword, so a patch may give it any name."""
     parameters = list(signature.parameters.values())
     if parameters and parameters[0].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD:
         parameters[0] = parameters[0].replace(kind=inspect.Parameter.POSITIONAL_ONLY)

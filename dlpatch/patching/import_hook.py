@@ -20,7 +20,10 @@ __all__ = ["ImportHook", "Listener"]
 
 
 class Listener(Protocol):
-    def wants(self, name: str) -> bool: ...
+    """A listener is told about the imports of the modules that it wants."""
+
+    def wants(self, name: str) -> bool:
+        """Tells whether the listener wants to hear of this module."""
 
     def before_import(self, name: str) -> None:
         """The module is about to run. An error fails its import."""
@@ -28,14 +31,15 @@ class Listener(Protocol):
     def after_import(self, name: str) -> None:
         """The module has run. An error fails its import."""
 
-    def import_failed(self, name: str) -> None: ...
+    def import_failed(self, name: str) -> None:
+        """The module, or `after_import`, has raised an error."""
 
     def run_as_script(self, name: str) -> None:
         """`python -m` is about to run the module as `__main__`, which is no import."""
 
 
 class ImportHook:
-    """A finder that finds nothing itself, and wraps the loaders of the modules that the listener wants."""
+    """This finder finds nothing itself. It wraps the loaders of the modules that the listener wants."""
 
     belongs_to_dlpatch = True
 
@@ -53,7 +57,7 @@ class ImportHook:
         sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
 
     def is_ready(self, name: str) -> bool:
-        """Whether the module's code has run to its end."""
+        """Tells whether the module's code has run to its end."""
         if sys.modules.get(name) is None or name in self._running:
             return False
         return name in self._finishing or not is_importing(name) or _has_run(name)
@@ -97,7 +101,7 @@ class ImportHook:
     def _finish(self, name: str) -> None:
         parent_name, _, child = name.rpartition(".")
         parent = getattr(sys.modules.get(parent_name), "__dict__", {})
-        # Builders may spell the module `package.child`, which Python binds only after this returns.
+        # A `build` function may use `package.child`, which Python binds only after this returns.
         binds = name in sys.modules and child not in parent
         if binds:
             parent[child] = sys.modules[name]
@@ -117,18 +121,18 @@ class ImportHook:
 
 
 def _has_run(name: str) -> bool:
-    """Other threads may look in the moment between our return and Python's clearing of its own mark."""
+    """Tells whether the hook has finished the module. Python still marks it as importing for a moment."""
     return hasattr(loaded_spec(name), "_dlpatch_has_run")
 
 
 class _Loader:
-    """Stands in for a spec's loader until the module runs, and leaves no trace after."""
+    """Takes the place of a spec's loader until the module runs, and leaves no trace after."""
 
     def __init__(self, hook: ImportHook, spec: ModuleSpec) -> None:
         self._hook = hook
         self._spec: Any = spec
         self._loader: Any = spec.loader
-        self._announced = False
+        self._listener_knows = False
         self._imported_meanwhile: ModuleSpec | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -139,9 +143,9 @@ class _Loader:
         return self._loader.get_code(name)
 
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:
-        # Announced here, before the module is in sys.modules, so that a pack may import the engine.
+        # The listener is told before the module is in sys.modules, so that a pack may import the engine.
         before = sys.modules.get(spec.name)
-        self._announced = True
+        self._listener_knows = True
         self._hook.listener.before_import(spec.name)
         if sys.modules.get(spec.name) is not before:
             self._imported_meanwhile = loaded_spec(spec.name)
@@ -158,7 +162,7 @@ class _Loader:
         if self._imported_meanwhile is not None:
             module.__spec__ = self._imported_meanwhile
             return
-        if not self._announced:
+        if not self._listener_knows:
             self._hook.listener.before_import(self._spec.name)
         if self._spec.loader is self:
             self._spec.loader = self._loader

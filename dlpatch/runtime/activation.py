@@ -158,10 +158,10 @@ class Runtime:
             raise self.failures.enclosing.pop(name)
         if self._patcher is None:
             return
-        self._patcher.sites.rebind_aliases(name)
+        self._patcher.attributes.rebind_aliases(name)
         if name in self._watched:
             with self._locked():
-                self._patcher.sites.forget(name)
+                self._patcher.attributes.forget(name)
                 try:
                     self._patcher.reconcile(self._live())
                 except BaseException as error:
@@ -171,7 +171,7 @@ class Runtime:
                     raise
                 for engine, selection in self.selections.items():
                     self.failures.forget_mended(
-                        engine, {p.id for p in selection.patches if self.patcher.holds(p)}
+                        engine, {p.id for p in selection.patches if self.patcher.is_applied(p)}
                     )
 
     def import_failed(self, name: str) -> None:

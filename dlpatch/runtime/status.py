@@ -96,8 +96,8 @@ def _add_engine(report: Report, runtime: Runtime, engine: str) -> None:
 def _state(
     runtime: Runtime, chosen: Selection, patch: Patch, errors: list[DlpatchError], is_armed: bool
 ) -> tuple[State, str]:
-    if runtime.patcher.holds(patch):
-        is_covered = runtime.patcher.sites.is_overwritten(patch)
+    if runtime.patcher.is_applied(patch):
+        is_covered = runtime.patcher.attributes.is_overwritten(patch)
         return "applied", "other code has since put its own value over it" if is_covered else patch.reason
     if patch in chosen.skipped:
         return "skipped", chosen.skipped[patch]
