@@ -1,19 +1,35 @@
-"""What engines, pytest and Ray load on their own. Nothing here imports dlpatch unless it was asked for.
+"""Holds what engines, pytest and Ray load on their own. Nothing here imports dlpatch unless it is asked to.
+
+dlpatch imports this module, so this module reaches dlpatch only by name and through `adopt_state`.
 
 PYTEST_DONT_REWRITE: an engine may import this package before pytest does, which would warn.
 """
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
+from collections.abc import Callable
 
-__all__ = ["catch_up", "join", "passive_import"]
+__all__ = [
+    "CALL_LOG_VARIABLE",
+    "CHILD_STATE_VARIABLE",
+    "catch_up",
+    "dlpatch_variables",
+    "join",
+    "passive_import",
+]
 
-_HERITAGE = "_DLPATCH_HERITAGE"
-CALL_LOG_VARIABLE = "_DLPATCH_CALLS"
+# The variables that dlpatch sets for itself. Those that users set are in `dlpatch.env`.
+#: Holds the vendor, packs and armed engines of the parent process. `sitecustomize` repeats the name.
+CHILD_STATE_VARIABLE = "_DLPATCH_CHILD_STATE"
+#: Names the folder in which every process records the patches that it applied and called.
+CALL_LOG_VARIABLE = "_DLPATCH_CALL_LOG"
 
 is_importing_passively = False
+#: Importing dlpatch sets this to the function that replaces this process's state with a parent's.
+adopt_state: Callable[[str | None], None] | None = None
 
 
 def passive_import() -> None:
@@ -24,25 +40,28 @@ def passive_import() -> None:
     global is_importing_passively
     is_importing_passively = True
     try:
-        import dlpatch  # noqa: F401
+        importlib.import_module("dlpatch")
     finally:
         is_importing_passively = False
 
 
+def dlpatch_variables() -> dict[str, str]:
+    """Returns the variables of this process that belong to dlpatch, whether users or dlpatch set them."""
+    return {name: value for name, value in os.environ.items() if "DLPATCH_" in name}
+
+
 def join() -> None:
-    """Ray's set-up hook: gives a worker the patches that its environment describes."""
-    if _HERITAGE in os.environ:
-        import dlpatch  # noqa: F401
+    """Gives a worker the patches that its environment describes. It is Ray's set-up hook."""
+    if CHILD_STATE_VARIABLE in os.environ:
+        importlib.import_module("dlpatch")
 
 
 def catch_up(variables: dict[str, str]) -> None:
     """Gives a child of a fork server its parent's present patches, in place of the server's."""
-    for name in [name for name in os.environ if "DLPATCH_" in name]:
+    for name in dlpatch_variables():
         del os.environ[name]
     os.environ.update(variables)
-    if "dlpatch" not in sys.modules:
+    if "dlpatch" in sys.modules and adopt_state is not None:
+        adopt_state(variables.get(CHILD_STATE_VARIABLE))
+    else:
         join()
-        return
-    from dlpatch.api import adopt
-
-    adopt(variables.get(_HERITAGE))

@@ -5,7 +5,6 @@ pytest loads this in every run, so it imports dlpatch only for a test that asks 
 
 from __future__ import annotations
 
-import importlib
 import os
 import sys
 import tempfile
@@ -16,10 +15,11 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from _dlpatch_entry import CALL_LOG_VARIABLE, passive_import
+
 if TYPE_CHECKING:
     from dlpatch import Pack, Report
 
-_CALLS = "_DLPATCH_CALLS"
 _uncalled: dict[pytest.Config, dict[str, str]] = {}
 
 
@@ -35,13 +35,13 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "dlpatch(*packs, vendor=None): apply packs, or their modules, for this test only"
     )
-    if _judges_calls(config):
+    if _checks_calls(config):
         folder, environment = tempfile.TemporaryDirectory(prefix="dlpatch-calls-"), pytest.MonkeyPatch()
-        environment.setenv(_CALLS, folder.name)
+        environment.setenv(CALL_LOG_VARIABLE, folder.name)
         config.add_cleanup(folder.cleanup)
         config.add_cleanup(environment.undo)
         if "dlpatch" in sys.modules:
-            # A conftest or `dlpatch run` may have applied patches that note no calls.
+            # A conftest or `dlpatch run` may have applied patches that log no calls.
             from dlpatch.runtime.activation import runtime
 
             runtime.reapply()
@@ -81,31 +81,36 @@ def _dlpatch_marker(request: pytest.FixtureRequest) -> None:
 
 
 def _packs(wanted: Iterable[Pack | str]) -> list[Pack]:
-    if "dlpatch" not in sys.modules:
-        # This import must not patch the engines of other tests.
-        importlib.import_module("dlpatch").revert()
+    """Returns the packs that a test names, each as a pack, by its name or by its module."""
+    # A plain import would patch the engines of other tests.
+    passive_import()
     from dlpatch.base import plugins
     from dlpatch.errors import ConfigurationError
     from dlpatch.packs import registry
+    from dlpatch.runtime.activation import runtime
 
+    runtime.load_requested_packs()
     packs = []
     for item in wanted:
         if not isinstance(item, str):
             packs.append(item)
             continue
         if not any(pack.name == item for pack in registry.packs()):
-            plugins.load_module(item, "a test")
+            plugins.load_module(plugins.adapters().get(item, item), "a test")
         found = [pack for pack in registry.packs() if item in (pack.name, pack.module)]
         found = found or [pack for pack in registry.packs() if pack.module.startswith(item + ".")]
         if not found:
-            raise ConfigurationError(f"the module {item} declares no pack")
+            raise ConfigurationError(
+                f"The module {item} declares no pack. Name the module that makes the Pack."
+            )
         packs += found
     if not packs:
-        raise ConfigurationError('name a pack or its module, as in @pytest.mark.dlpatch("my_patches")')
+        raise ConfigurationError('Name a pack or its module, as in @pytest.mark.dlpatch("my_patches").')
     return packs
 
 
 def _apply(stack: ExitStack, packs: list[Pack], allowed: list[Pack], vendor: str | None) -> Report:
+    """Applies the packs until the stack closes. The engines' other packs are off, unless `allowed`."""
     import dlpatch
     from dlpatch import env
     from dlpatch.packs import registry
@@ -118,10 +123,10 @@ def _apply(stack: ExitStack, packs: list[Pack], allowed: list[Pack], vendor: str
     ]
     names = {pack.name for pack in allowed}
     disabled = [item for item in env.DISABLE.items() if item not in names]
-    stack.enter_context(pytest.MonkeyPatch.context()).setenv("DLPATCH_DISABLE", ",".join(disabled + others))
-    if _CALLS in os.environ:
+    stack.enter_context(pytest.MonkeyPatch.context()).setenv(env.DISABLE.name, ",".join(disabled + others))
+    if CALL_LOG_VARIABLE in os.environ:
         for pack in packs:
-            Path(os.environ[_CALLS], f"{pack.name}.tested").touch()
+            Path(os.environ[CALL_LOG_VARIABLE], f"{pack.name}.tested").touch()
     for engine in engines:
         stack.callback(dlpatch.revert, engine)
     reports = [dlpatch.apply(engine, vendor) for engine in engines]
@@ -129,15 +134,15 @@ def _apply(stack: ExitStack, packs: list[Pack], allowed: list[Pack], vendor: str
     return reports[-1]
 
 
-def _judges_calls(config: pytest.Config) -> bool:
-    """Workers of pytest-xdist leave their marks in the controller's folder."""
+def _checks_calls(config: pytest.Config) -> bool:
+    """Tells whether this process checks the call log. Workers of pytest-xdist only write to it."""
     return bool(config.getoption("dlpatch_require_calls")) and not hasattr(config, "workerinput")
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
-    if not _judges_calls(session.config):
+    if not _checks_calls(session.config):
         return
-    folder = Path(os.environ[_CALLS])
+    folder = Path(os.environ[CALL_LOG_VARIABLE])
     tested = {mark.stem for mark in folder.glob("*.tested")}
     _uncalled[session.config] = uncalled = {
         mark.stem: mark.read_text(encoding="utf-8")

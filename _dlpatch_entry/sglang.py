@@ -5,4 +5,5 @@ offered: str | None = None
 
 
 def platform() -> str | None:
+    """Returns the path of the platform class, or None to leave the choice to SGLang."""
     return offered

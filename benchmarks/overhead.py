@@ -1,4 +1,4 @@
-"""What dlpatch costs: its import beside `logging` and `dataclasses`, and a wrapped call beside wrapt's.
+"""Times `import dlpatch` against `logging` and `dataclasses`, and a wrapped call against wrapt's.
 
 Run it on an idle machine: python benchmarks/overhead.py
 """
@@ -43,7 +43,7 @@ def pass_on(original, *args, **kwargs):
 
 
 def interpreter_seconds(code: str) -> float:
-    """The CPU time of a fresh interpreter that runs the code."""
+    """Returns the CPU time of a fresh interpreter that runs the code."""
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     subprocess.run([sys.executable, "-c", code], check=True)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -60,7 +60,7 @@ def measure_import(rounds: int) -> None:
     spec = importlib.util.find_spec("dlpatch")
     assert spec is not None and spec.origin is not None, "dlpatch is not installed"
     # The standard library has its bytecode, and so has an installed dlpatch.
-    compileall.compile_dir(Path(spec.origin).with_name("core"), quiet=1)
+    compileall.compile_dir(Path(spec.origin).parent, quiet=1)
     codes = ("import dlpatch", "import logging, dataclasses")
     ours, peer = zip(
         *([1e3 * interpreter_seconds(code) for code in codes] for _ in range(rounds)), strict=True

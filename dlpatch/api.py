@@ -1,8 +1,7 @@
-"""`apply`, `status` and `revert`, and what importing dlpatch does."""
+"""Implements `apply`, `status` and `revert`, and what importing dlpatch does."""
 
 from __future__ import annotations
 
-import copy
 import os
 import sys
 from typing import TYPE_CHECKING
@@ -13,27 +12,18 @@ from dlpatch.base import plugins
 from dlpatch.base.modules import locate
 from dlpatch.errors import ConfigurationError, VendorError, suggestion
 from dlpatch.runtime.activation import runtime
-from dlpatch.runtime.children import state as heritage
-from dlpatch.runtime.children.state import Heritage
-from dlpatch.runtime.report import Report
+from dlpatch.runtime.children.state import ChildState
 
 if TYPE_CHECKING:
+    from dlpatch.runtime.report import Report
     from dlpatch.vendors.interface import Vendor
     from dlpatch.vendors.registry import Choice
 
-__all__ = [
-    "adopt",
-    "apply",
-    "current_vendor",
-    "drives",
-    "installed_engine",
-    "revert",
-    "start",
-    "status",
-    "vendor_name",
-]
+__all__ = ["apply", "current_vendor", "installed_engine", "revert", "start", "status"]
 
-_BY_APPLY = "named in dlpatch.apply"
+_NAMED_IN_APPLY = "named in dlpatch.apply"
+
+_has_started = False
 
 
 def apply(engine: str | None = None, vendor: str | None = None) -> Report:
@@ -42,156 +32,152 @@ def apply(engine: str | None = None, vendor: str | None = None) -> Report:
     It imports no target module: a patch whose module is not imported yet is `pending`. When it raises
     `DlpatchError`, nothing of it stays.
     """
-    from dlpatch.runtime.status import survey
+    from dlpatch.runtime.status import build_report
 
     env.configure_logging()
-    with runtime.selecting():
-        runtime.family.load_packs(None)
+    runtime.load_requested_packs()
     engines = _installed_engines() if engine is None else [installed_engine(engine)]
     choice = _named_vendor(vendor)
-    before = copy.deepcopy(runtime.family.heritage)
-    if choice is not None:
-        runtime.family.set_choice(choice)
     runtime.is_passive = False
-    with runtime.transaction(engines):
-        try:
-            for name in engines:
-                runtime.family.heritage.arm(name, True)
-            runtime.publish()
-            # Other engines' patches may have been chosen for another vendor.
-            for name in dict.fromkeys([*engines, *(runtime.selections if choice else ())]):
-                runtime.activate(name)
-        except BaseException:
-            runtime.family.heritage = before
-            raise
-    return survey(runtime, engines)
+    runtime.apply(engines, choice)
+    return build_report(runtime, engines)
 
 
 def status() -> Report:
-    """The vendor, and each patch of every engine with its state. It changes nothing and reports errors."""
-    from dlpatch.runtime.status import survey
+    """Reports the vendor, and each patch of every engine with its state.
 
-    return survey(runtime, None)
+    It applies nothing. Errors are listed in the report, not raised.
+    """
+    from dlpatch.runtime.status import build_report
+
+    return build_report(runtime, None)
 
 
 def revert(engine: str | None = None) -> None:
     """Undoes the patches of one engine, or everything, and keeps later imports unpatched until `apply`."""
-    state = runtime.family.heritage
     if engine is None:
-        state.armed, state.exceptions = False, []
+        runtime.revert_all()
     else:
-        engine = _known(engine)
-        state.arm(engine, False)
-    for name in [engine] if engine else runtime.family.engines():
-        runtime.deactivate(name)
-    if not runtime.selections and state.vendor is not None and state.vendor[2] == _BY_APPLY:
-        runtime.family.set_choice(None)
+        runtime.revert([_known_engine(engine)])
+    runtime.is_passive = False
+    vendor = runtime.process.state.vendor
+    if not runtime.selections and vendor is not None and vendor[2] == _NAMED_IN_APPLY:
+        runtime.process.set_choice(None)
     runtime.publish(keep_hook=False)
 
 
-def vendor_name() -> str:
-    """The vendor of this process, or `none`. Raises `VendorError`."""
-    return runtime.family.choice().name
-
-
 def current_vendor() -> Vendor | None:
-    return runtime.family.choice().vendor
+    """Returns the vendor of this process, or None if the device is left to the engine."""
+    return runtime.process.choice().vendor
 
 
-def drives(engine: str) -> bool:
-    """Whether the engine's adapter is on. Raises the error, if any, that keeps it from working."""
-    runtime.before_import(engine)
-    return engine in runtime.selections and runtime.selections[engine].drives
+def installed_engine(engine: str) -> str:
+    """Returns the engine's exact name. Raises `ConfigurationError` if it is unknown or not installed."""
+    engine = _known_engine(engine)
+    if locate(engine) is None:
+        remedy = f"Run `dlpatch install {engine}`" if engine in plugins.adapters() else "Install it"
+        raise ConfigurationError(f"The engine {engine} is not installed for {sys.executable}. {remedy}.")
+    return engine
 
 
 def start() -> None:
-    """Arms every engine, or those that the parent process had armed, and patches what is imported already."""
-    inherited = os.environ.get(heritage.VARIABLE)
-    if runtime.family.heritage == Heritage() or inherited is None:
-        runtime.family.heritage.armed, runtime.family.heritage.exceptions = True, []
-        if inherited:
-            runtime.family.inherit(Heritage.parse(inherited))
-    if runtime.family.heritage.simulator_variables and (vendor := current_vendor()):
+    """Arms every engine, or those that the parent process had armed, and patches what is imported already.
+
+    It runs again if dlpatch is reloaded, or is imported again after an import that failed.
+    """
+    global _has_started
+    inherited = os.environ.get(_dlpatch_entry.CHILD_STATE_VARIABLE)
+    # On a later run, the variable holds this process's own state.
+    if inherited and not _has_started:
+        _inherit(inherited)
+    elif not inherited:
+        runtime.arm_all()
+    _has_started = True
+    _dlpatch_entry.adopt_state = _adopt_state
+    if runtime.process.state.simulator_variables and (vendor := current_vendor()):
         # A simulator has to be in place before anything imports the vendor's library.
         vendor.check()
     if _dlpatch_entry.is_importing_passively or _is_command_line():
+        runtime.revert_all()
         runtime.is_passive = True
         return
     env.configure_logging()
-    _arm()
+    _activate_imported_engines()
 
 
-def adopt(inherited: str | None) -> None:
-    """Takes over the state of another process than the one that this process was forked from."""
-    state = Heritage.parse(inherited) if inherited else Heritage()
-    for engine in list(runtime.selections):
-        if not state.is_armed(engine):
-            runtime.deactivate(engine)
-    runtime.family.inherit(state)
-    _arm()
+def _adopt_state(inherited: str | None) -> None:
+    """Replaces the state that came from a fork server with that of the real parent."""
+    if inherited:
+        _inherit(inherited)
+    else:
+        runtime.process.inherit(ChildState())
+        runtime.revert_all()
+    _activate_imported_engines()
 
 
-def _arm() -> None:
-    with runtime.selecting():
-        runtime.family.load_packs(None)
+def _inherit(inherited: str) -> None:
+    state = ChildState.parse(inherited)
+    runtime.process.inherit(state)
+    runtime.arm_all(but=state.reverted)
+
+
+def _activate_imported_engines() -> None:
+    runtime.load_requested_packs()
     runtime.publish()
-    for engine in runtime.family.armed_engines:
+    for engine in runtime.process.armed_engines:
         if sys.modules.get(engine) is not None:
             runtime.activate(engine)
 
 
 def _is_command_line() -> bool:
-    """Whether this process is `dlpatch ...` or `python -m dlpatch ...`."""
+    """Tells whether this process is `dlpatch ...` or `python -m dlpatch ...`.
+
+    Both import this package before any code of the command runs, so they cannot call `passive_import`.
+    """
     arguments: list[str] = getattr(sys, "argv", None) or [""]
     if arguments[0] != "-m":
         return os.path.basename(arguments[0]) == "dlpatch"
+    # While Python looks for the module, its name is only in the original arguments.
     return sys.orig_argv[-len(arguments)] in ("dlpatch", "-mdlpatch")
 
 
 def _named_vendor(vendor: str | None) -> Choice | None:
-    """Raises `VendorError` for a vendor that is unknown, or that the process can no longer change to."""
+    """Returns the vendor that `apply` was given. Raises `VendorError` if it is unknown or comes too late."""
     from dlpatch.vendors import registry as vendors
 
     if vendor is None or not str(vendor).strip():
         return None
     name = vendors.choose(str(vendor)).name
-    held = runtime.family.heritage.vendor
-    if held is not None and held[0] != name:
-        for engine, chosen in runtime.selections.items():
-            if held[2] == _BY_APPLY or (chosen.drives and engine in sys.modules):
+    current_name, _, why = runtime.process.state.vendor or (name, False, "")
+    if current_name != name:
+        for engine, selection in runtime.selections.items():
+            if why == _NAMED_IN_APPLY or (selection.uses_adapter and engine in sys.modules):
                 raise VendorError(
-                    f"cannot change the vendor to {name}: {engine} is patched for {held[0]} already. "
-                    "Name the vendor before the engine is imported, or call dlpatch.revert() first."
+                    f"Cannot change the vendor to {name}, because {engine} is patched for {current_name} "
+                    "already. Name the vendor before the engine is imported, or call dlpatch.revert() first."
                 )
-    return vendors.Choice(name, True, _BY_APPLY)
+    return vendors.Choice(name, True, _NAMED_IN_APPLY)
 
 
-def _known(engine: str) -> str:
-    engines = runtime.family.engines()
+def _known_engine(engine: str) -> str:
+    engines = runtime.process.engines()
     spellings = {name.lower(): name for name in engines}
     if engine in engines:
         return engine
     if isinstance(engine, str) and engine.strip().lower() in spellings:
         return spellings[engine.strip().lower()]
     raise ConfigurationError(
-        f"no pack is known for the engine {engine!r}{suggestion(str(engine), engines)}; choose from "
-        f"{', '.join(engines)}, or first import the module that declares its pack"
+        f"No pack is known for the engine {engine!r}{suggestion(str(engine), engines)}. Choose from "
+        f"{', '.join(engines)}, or first import the module that declares its pack."
     )
 
 
-def installed_engine(engine: str) -> str:
-    engine = _known(engine)
-    if locate(engine) is None:
-        remedy = f"Run `dlpatch install {engine}`" if engine in plugins.adapters() else "Install it"
-        raise ConfigurationError(f"the engine {engine} is not installed for {sys.executable}. {remedy}.")
-    return engine
-
-
 def _installed_engines() -> list[str]:
-    engines = [engine for engine in runtime.family.engines() if locate(engine) is not None]
-    if not engines:
+    known = runtime.process.engines()
+    installed = [engine for engine in known if locate(engine) is not None]
+    if not installed:
         raise ConfigurationError(
-            f"no engine is installed for {sys.executable}; looked for {', '.join(runtime.family.engines())}. "
+            f"None of the engines {', '.join(known)} is installed for {sys.executable}. "
             "Run `dlpatch install ENGINE`."
         )
-    return engines
+    return installed

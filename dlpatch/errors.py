@@ -15,9 +15,11 @@ __all__ = [
     "DriftError",
     "InstallError",
     "KernelError",
+    "KernelError",
     "LockError",
     "NetworkError",
     "PatchError",
+    "SimulatorError",
     "SimulatorError",
     "SourceError",
     "UnsupportedError",
@@ -54,6 +56,21 @@ class KernelError(DlpatchError, ValueError):
 
 class SimulatorError(DlpatchError):
     """The Ascend simulator refused a call: a device would fail, or the simulator has no model of it."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(what)
+        self.what = what
+
+    def __str__(self) -> str:
+        return f"the Ascend simulator refuses: {self.what}"
+
+
+class KernelError(DlpatchError, ValueError):
+    """Raised when a native kernel of the cpu vendor refuses its arguments."""
+
+
+class SimulatorError(DlpatchError):
+    """Raised by the Ascend simulator for a call that would fail on a device, or that it cannot model."""
 
     def __init__(self, what: str) -> None:
         super().__init__(what)

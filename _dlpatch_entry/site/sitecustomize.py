@@ -7,10 +7,11 @@ in those until an engine is imported, and it is written in syntax that all of th
 import os
 import sys
 
-_HERITAGE = "_DLPATCH_HERITAGE"
+# The same name as in `_dlpatch_entry`, which this Python may be unable to import.
+_CHILD_STATE_VARIABLE = "_DLPATCH_CHILD_STATE"
 
 
-def _run_the_users_own():  # type: () -> None
+def _run_the_users_sitecustomize():  # type: () -> None
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     this = sys.modules.pop("sitecustomize")
@@ -23,14 +24,14 @@ def _run_the_users_own():  # type: () -> None
         sys.modules.setdefault("sitecustomize", this)
 
 
-class _Refusal(object):  # noqa: UP004
+class _EngineImportBlocker(object):  # noqa: UP004
     """Fails an engine's import, since Python only prints an error that is raised here."""
 
     def __init__(self):  # type: () -> None
         import json
 
         try:
-            self.engines = json.loads(os.environ[_HERITAGE])["engines"]
+            self.engines = json.loads(os.environ[_CHILD_STATE_VARIABLE])["engines"]
         except (ValueError, KeyError, TypeError):
             self.engines = []
         self.busy = False
@@ -58,10 +59,10 @@ class _Refusal(object):  # noqa: UP004
         if type(self.error).__module__.startswith("dlpatch"):
             raise self.error  # type: ignore[misc]
         message = (
-            "the parent process patches {0} with dlpatch, which {1} cannot import: {2!r}. "
+            "The parent process patches {0} with dlpatch, which {1} cannot import: {2!r}. "
             "Install dlpatch for that Python, or unset {3} to run it unpatched."
         )
-        raise RuntimeError(message.format(spec.name, sys.executable, self.error, _HERITAGE))
+        raise RuntimeError(message.format(spec.name, sys.executable, self.error, _CHILD_STATE_VARIABLE))
 
     def exec_module(self, module):  # type: (Any) -> None
         self.create_module(module.__spec__)
@@ -80,7 +81,7 @@ if MYPY:
     from typing import Any  # noqa: F401
 
 try:
-    _run_the_users_own()
+    _run_the_users_sitecustomize()
 finally:
-    if os.environ.get(_HERITAGE) and _import_dlpatch() is not None:
-        sys.meta_path.insert(0, _Refusal())
+    if os.environ.get(_CHILD_STATE_VARIABLE) and _import_dlpatch() is not None:
+        sys.meta_path.insert(0, _EngineImportBlocker())

@@ -1,4 +1,4 @@
-"""The `dlpatch` command."""
+"""Parses the `dlpatch` command line, and runs the command that it names."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import argparse
 import importlib
 import os
 import sys
+import textwrap
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -23,12 +24,6 @@ to begin:
   dlpatch run -- vllm serve MODEL
 
 variables:
-  DLPATCH_VENDOR                    use this vendor; `none` leaves the device to the engine
-  DLPATCH_PACKS                     modules with more packs, comma-separated
-  DLPATCH_ENABLE, DLPATCH_DISABLE   patch ids or globs, comma-separated
-  DLPATCH_VERSIONS                  what to take a build for, such as vllm=0.35.0
-  DLPATCH_FORCE                     1 turns a refused version or drift into a warning
-  DLPATCH_LOG                       debug, info, warning or error
 """
 
 
@@ -46,7 +41,7 @@ class _ShowVersion(argparse.Action):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns the exit code. A `DlpatchError` becomes one message and the code 2."""
+    """Runs a command and returns its exit code. A `DlpatchError` becomes one message and the code 2."""
     parser = _parser()
     options = parser.parse_args(arguments)
     if options.subcommand is None:
@@ -75,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="dlpatch",
         description=_DESCRIPTION,
-        epilog=_EPILOG,
+        epilog=_EPILOG + _variables_help(),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show dlpatch's version and exit")
@@ -83,3 +78,16 @@ def _parser() -> argparse.ArgumentParser:
     for command in COMMANDS:
         importlib.import_module(f"dlpatch.cli.{command}").add_parser(subparsers)
     return parser
+
+
+def _variables_help() -> str:
+    column = max(len(variable.name) for variable in env.VARIABLES) + 4
+    return "\n".join(
+        textwrap.fill(
+            variable.help,
+            width=100,
+            initial_indent=f"  {variable.name}".ljust(column),
+            subsequent_indent=" " * column,
+        )
+        for variable in env.VARIABLES
+    )

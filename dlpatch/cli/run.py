@@ -1,4 +1,4 @@
-"""`dlpatch run`: run any command patched."""
+"""`dlpatch run` runs any command patched."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ import signal
 import sys
 from typing import Any
 
+from dlpatch.api import installed_engine
 from dlpatch.base import plugins
 from dlpatch.cli.vendor_options import add_vendor_arguments, child_environment
 from dlpatch.errors import ConfigurationError
+from dlpatch.runtime.activation import runtime
 
 __all__ = ["add_parser"]
 
@@ -43,13 +45,13 @@ def add_parser(subparsers: Any) -> None:
 def _run(options: argparse.Namespace) -> int:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command:
-        raise ConfigurationError("nothing to run; try `dlpatch run -- vllm serve MODEL`")
+        raise ConfigurationError("There is nothing to run. Try `dlpatch run -- vllm serve MODEL`.")
     environment = child_environment(options)
     # An environment need not be activated for its own programs to be found.
     beside_python = os.path.dirname(sys.executable)
     program = shutil.which(command[0]) or shutil.which(command[0], path=beside_python)
     if program is None and not os.path.exists(command[0]):
-        hint = f"; `dlpatch install {command[0]}` installs it" if command[0] in plugins.adapters() else ""
+        hint = f". `dlpatch install {command[0]}` installs it." if command[0] in plugins.adapters() else ""
         print(f"dlpatch: error: command not found: {command[0]}{hint}", file=sys.stderr)
         return 127
     if program is not None and os.path.dirname(program) == beside_python and not options.simulate:
@@ -61,21 +63,13 @@ def _run(options: argparse.Namespace) -> int:
     try:
         os.execve(program or command[0], [program or command[0], *command[1:]], environment)
     except OSError as error:
-        print(f"dlpatch: error: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        print(f"dlpatch: error: Cannot run {command[0]}: {error.strerror}.", file=sys.stderr)
         return 126
 
 
 def _check_engine(command: list[str]) -> None:
-    """Where the command is an engine of this environment, turns its certain failure into one line."""
-    from dlpatch.api import installed_engine
-    from dlpatch.runtime import selection
-    from dlpatch.runtime.activation import runtime
-
+    """If the command is an engine, checks its patches now. A failure is then one line, not a traceback."""
     is_module = os.path.basename(command[0]).startswith("python") and command[1:2] == ["-m"]
     engine = "".join(command[2:3]).partition(".")[0] if is_module else os.path.basename(command[0])
     if engine in plugins.adapters():
-        with runtime.selecting():
-            runtime.family.load_packs(installed_engine(engine))
-            chosen = selection.select(engine, runtime.family.choice())
-            runtime.family.check_patterns()
-            selection.check(chosen)
+        runtime.select(installed_engine(engine))

@@ -1,4 +1,4 @@
-"""`dlpatch status`: what a bug report needs."""
+"""`dlpatch status` shows what a bug report needs."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def add_parser(subparsers: Any) -> None:
 
 def _status(options: argparse.Namespace) -> int:
     if options.vendor:
-        os.environ["DLPATCH_VENDOR"] = options.vendor
+        os.environ[env.VENDOR.name] = options.vendor
     if env.VENDOR.value():
         # A typo gets one line, not a report.
         vendors.choose()

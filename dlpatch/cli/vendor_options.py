@@ -1,10 +1,11 @@
-"""`--vendor`, `--simulate` and `--chip`, which `run` and `verify` share."""
+"""Handles `--vendor`, `--simulate` and `--chip`, which `run` and `verify` share."""
 
 from __future__ import annotations
 
 import argparse
 import os
 
+from dlpatch import env
 from dlpatch.errors import VendorError
 from dlpatch.runtime.activation import runtime
 from dlpatch.runtime.children import state
@@ -25,39 +26,37 @@ def add_vendor_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def child_environment(options: argparse.Namespace) -> dict[str, str]:
-    """The whole environment of a new process that is patched as the options say. Raises `DlpatchError`.
+    """Returns the whole environment of a new process that is patched as the options say.
 
-    It also makes that vendor this process's own.
+    It also makes that vendor this process's own. Raises `DlpatchError`.
     """
-    family = runtime.family
+    process = runtime.process
     if options.chip and not options.simulate:
-        raise VendorError("--chip chooses what to simulate; add --simulate")
+        raise VendorError("--chip chooses what to simulate, so add --simulate.")
     if options.vendor and options.vendor.strip():
         choice = vendors.choose(options.vendor)
-        os.environ["DLPATCH_VENDOR"] = choice.name
-        family.set_choice(choice)
+        os.environ[env.VENDOR.name] = choice.name
+        process.set_choice(choice)
     simulator = _simulator_variables(options.chip) if options.simulate else {}
-    family.choice()
-    with runtime.selecting():
-        family.load_packs(None)
-    family.heritage.armed, family.heritage.exceptions = True, []
-    family.heritage.simulator_variables = list(simulator) or family.heritage.simulator_variables
+    process.choice()
+    runtime.load_requested_packs()
+    process.state.simulator_variables = list(simulator) or process.state.simulator_variables
     environment = {**os.environ, **simulator}
-    state.export(family.bequest(), environment)
+    state.export(process.state_for_children(), environment)
     return environment
 
 
 def _simulator_variables(chip: str | None) -> dict[str, str]:
-    choice = runtime.family.choice()
+    choice = runtime.process.choice()
     vendor = choice.vendor
     if vendor is None or not vendor.simulated_chips or not choice.named:
-        able = ", ".join(name for name in vendors.names() if vendors.load(name).simulated_chips)
+        with_simulator = ", ".join(name for name in vendors.names() if vendors.load(name).simulated_chips)
         problem = (
-            f"the vendor {choice.name} has no simulator" if choice.named else "--simulate needs --vendor"
+            f"The vendor {choice.name} has no simulator" if choice.named else "--simulate needs --vendor"
         )
-        raise VendorError(f"{problem}; choose from {able}")
+        raise VendorError(f"{problem}. Choose from {with_simulator}.")
     chips = {name.lower(): name for name in vendor.simulated_chips}
     wanted = (chip or vendor.simulated_chips[0]).strip().lower()
     if wanted not in chips:
-        raise VendorError(f"{vendor.name} cannot simulate {chip!r}; choose from {', '.join(chips.values())}")
+        raise VendorError(f"{vendor.name} cannot simulate {chip!r}. Choose from {', '.join(chips.values())}.")
     return dict(vendor.simulate(chips[wanted]))

@@ -46,7 +46,11 @@ def _incompatibilities(seam: Seam, old_text: str, new_text: str) -> Iterator[str
     for dependency in seam.dependencies:
         own = _signature_of(dependency)
         # A signature that was always narrower than the engine's fails only if the engine added a parameter.
-        if own and (call := find_rejected_call(new, own)) and (has_new_parameter or not find_rejected_call(old, own)):
+        if (
+            own
+            and (call := find_rejected_call(new, own))
+            and (has_new_parameter or not find_rejected_call(old, own))
+        ):
             owner = (
                 "the pack's override" if dependency.override or not dependency.patch else dependency.patch.id
             )

@@ -49,7 +49,9 @@ class Pack:
         if not isinstance(name, str) or not name.replace("-", "_").isidentifier():
             raise DeclarationError(f"{name!r} is not a pack name. Use letters, digits, '_' and '-'.")
         if not isinstance(engine, str) or not all(part.isidentifier() for part in engine.split(".")):
-            raise DeclarationError(f"The pack {name} has engine={engine!r}. Give an import name such as 'vllm'.")
+            raise DeclarationError(
+                f"The pack {name} has engine={engine!r}. Give an import name such as 'vllm'."
+            )
         declaring = _declaring_namespace()
         self.name = name
         self.engine = engine
@@ -98,8 +100,10 @@ class Pack:
         """Adds an architecture, or overrides the engine's class for one, with a lazy `module:Class`."""
         Target.parse(implementation)
         if not isinstance(architecture, str) or not architecture.strip():
-            raise DeclarationError(f"The pack {self.name} declares the model {architecture!r}. "
- "Give the name of an architecture, such as 'LlamaForCausalLM'.")
+            raise DeclarationError(
+                f"The pack {self.name} declares the model {architecture!r}. "
+                "Give the name of an architecture, such as 'LlamaForCausalLM'."
+            )
         name = options.get("name", architecture)
         self._declare("model", Target(architecture), implementation, name, reason, options)
 

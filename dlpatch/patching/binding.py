@@ -11,7 +11,7 @@ from typing import Any
 
 from dlpatch.patching.closures import Function
 
-__all__ = ["Binding", "unbind", "inherited_original"]
+__all__ = ["Binding", "inherited_original", "unbind"]
 
 
 @dataclass(frozen=True)

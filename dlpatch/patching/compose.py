@@ -12,7 +12,7 @@ from typing import Any
 from dlpatch.errors import PatchError, patch_error
 from dlpatch.packs.patch import Patch
 from dlpatch.patching import call_log, closures
-from dlpatch.patching.binding import Binding, unbind, inherited_original
+from dlpatch.patching.binding import Binding, inherited_original, unbind
 from dlpatch.patching.compatibility import check_compatible
 from dlpatch.patching.failures import conflict, function_raised
 
@@ -33,7 +33,9 @@ class OriginalAttribute:
     built: dict[Patch, Any] = field(default_factory=dict)
 
 
-def compose(attribute: OriginalAttribute, patches: Sequence[Patch], is_engine_code: Callable[[str], bool]) -> Any:
+def compose(
+    attribute: OriginalAttribute, patches: Sequence[Patch], is_engine_code: Callable[[str], bool]
+) -> Any:
     """Nests the wrappers, by order and id, around the replacement or the original. Raises `PatchError`."""
     replacements = sorted((patch for patch in patches if patch.kind != "wrap"), key=lambda patch: patch.id)
     if len(replacements) > 1:
@@ -51,7 +53,9 @@ def compose(attribute: OriginalAttribute, patches: Sequence[Patch], is_engine_co
     for patch in reversed(wrappers):
         # Callers know only the engine's signature, whatever a replacement adds to it.
         reference = unbind(attribute.original, attribute.owner, attribute.name) if replacements else None
-        check_compatible(patch, patch.function, (reference or binding).function, has_receiver=binding.has_receiver)
+        check_compatible(
+            patch, patch.function, (reference or binding).function, has_receiver=binding.has_receiver
+        )
         function = like = closures.wrapped(call_log.logged(patch, patch.function), function, like, patch.id)
         _set_pickle_name(function, attribute)
     return binding.rebuild(function)
@@ -92,7 +96,12 @@ def _built(attribute: OriginalAttribute, patch: Patch, binding: Binding | None) 
         except Exception as error:
             raise function_raised(patch, "Its @pack.build function", error) from error
         if value is None and callable(original):
-            raise patch_error([patch.id], patch.target, "Its @pack.build function returned None.", "Return the replacement value.")
+            raise patch_error(
+                [patch.id],
+                patch.target,
+                "Its @pack.build function returned None.",
+                "Return the replacement value.",
+            )
         attribute.built[patch] = value
     value = attribute.built[patch]
     if value is original:
@@ -114,7 +123,10 @@ def _under_original_name(attribute: OriginalAttribute, patch: Patch, new: Any, o
     if isinstance(new, type):
         if "<locals>" in new.__qualname__:
             new.__name__ = getattr(original, "__name__", attribute.name)
-            new.__module__, new.__qualname__ = attribute.pickle_name or (original.__module__, original.__qualname__)
+            new.__module__, new.__qualname__ = attribute.pickle_name or (
+                original.__module__,
+                original.__qualname__,
+            )
         return new
     logged = call_log.logged(patch, new)
     wanted, offered = closures.function_kind(original), closures.function_kind(new)

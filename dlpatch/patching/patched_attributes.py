@@ -70,7 +70,9 @@ class PatchedAttributes:
 
     def forget(self, module: str) -> None:
         """Has the targets in a module resolved again, since it ran again. Its old objects stay patched."""
-        self._entry_by_patch = {patch: entry for patch, entry in self._entry_by_patch.items() if patch.target.module != module}
+        self._entry_by_patch = {
+            patch: entry for patch, entry in self._entry_by_patch.items() if patch.target.module != module
+        }
 
     def reconcile(self, wanted: Iterable[Patch], is_ready: Callable[[str], bool]) -> None:
         """Applies the wanted patches whose modules are ready, and removes all that are not wanted.
@@ -97,13 +99,17 @@ class PatchedAttributes:
                 try:
                     self._refresh(entry)
                 except PatchError:
-                    self._entry_by_patch = {patch: place for patch, place in self._entry_by_patch.items() if place is not entry}
+                    self._entry_by_patch = {
+                        patch: place for patch, place in self._entry_by_patch.items() if place is not entry
+                    }
                     entry.locations = {}
                     self._restore(entry)
         self._drop_empty()
 
     def _keep_only(self, wanted: set[Patch]) -> None:
-        self._entry_by_patch = {patch: entry for patch, entry in self._entry_by_patch.items() if patch in wanted}
+        self._entry_by_patch = {
+            patch: entry for patch, entry in self._entry_by_patch.items() if patch in wanted
+        }
         for entry in self._entries:
             entry.locations = {patch: place for patch, place in entry.locations.items() if patch in wanted}
 
@@ -158,7 +164,11 @@ class PatchedAttributes:
         for entry in self._entries:
             if entry.attribute.owner is owner and entry.attribute.name == name:
                 own = own_value(owner, name)
-                if (own is entry.value) if entry.applied else (entry.locations or value is entry.attribute.original):
+                if (
+                    (own is entry.value)
+                    if entry.applied
+                    else (entry.locations or value is entry.attribute.original)
+                ):
                     return entry
         return None
 
@@ -167,7 +177,10 @@ class PatchedAttributes:
             _keep_device_contexts_working(owner)
         has_aliases = isinstance(owner, ModuleType) and is_definition(value)
         inherited = isinstance(owner, type) and value is not ABSENT and name not in vars(owner)
-        entry = _Entry(OriginalAttribute(owner, name, value, inherited, pickle_name(patch, owner, name, value)), has_aliases)
+        entry = _Entry(
+            OriginalAttribute(owner, name, value, inherited, pickle_name(patch, owner, name, value)),
+            has_aliases,
+        )
         if (patch, id(value)) in self._kept_classes:
             entry.attribute.built[patch] = self._kept_classes.pop((patch, id(value)))[1]
         self._entries.append(entry)

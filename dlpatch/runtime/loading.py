@@ -13,8 +13,18 @@ from dlpatch.vendors import registry as vendors
 
 if TYPE_CHECKING:
     from dlpatch.packs.pack import Pack
+    from dlpatch.runtime.selection import Selection
 
-__all__ = ["check_patterns", "load_all"]
+__all__ = ["check_patterns", "load_all", "load_built_in_packs"]
+
+
+def load_built_in_packs(selection: Selection) -> None:
+    """Imports the engine's adapter, and the vendor's workarounds for the engine."""
+    engine, vendor = selection.engine, selection.vendor
+    if engine in plugins.adapters():
+        plugins.load_module(plugins.adapters()[engine], "dlpatch")
+    if vendor is not None and engine in vendor.workarounds:
+        plugins.load_module(vendor.workarounds[engine], f"the vendor {vendor.name}")
 
 
 def load_all() -> list[Pack]:

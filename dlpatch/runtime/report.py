@@ -1,4 +1,4 @@
-"""What `apply` and `status` return."""
+"""Defines the `Report` that `apply` and `status` return."""
 
 from __future__ import annotations
 
@@ -13,15 +13,21 @@ State = Literal["applied", "pending", "skipped", "failed"]
 
 @dataclass(frozen=True)
 class PatchRecord:
+    """A patch record gives the state of one patch of one target."""
+
     id: str
     target: str
     state: State
     #: Why the patch is in that state.
     detail: str
+    #: What would make the patch unnecessary, if its author has said so.
+    remove_when: str | None = None
 
 
 @dataclass(frozen=True)
 class EngineRecord:
+    """An engine record gives the version of one engine, and says what drives its device."""
+
     name: str
     #: None: it is not installed, or nothing states its version.
     version: str | None
@@ -31,14 +37,15 @@ class EngineRecord:
 
 @dataclass
 class Report:
-    """`print` it for a table, or take `to_dict()` for JSON."""
+    """A report describes the vendor, the engines and every patch. Printing it gives a table."""
 
     patches: list[PatchRecord] = field(default_factory=list)
     #: None: it could not be chosen, and `errors` says why.
     vendor: str | None = None
+    #: Why that vendor was chosen.
     vendor_detail: str = ""
     engines: list[EngineRecord] = field(default_factory=list)
-    #: Of dlpatch, Python and torch, and the vendor's facts.
+    #: The versions of dlpatch, Python and torch, and the vendor's facts.
     versions: dict[str, str] = field(default_factory=dict)
     #: Each has an `op` that ran on the reference, and the `reason`.
     fallbacks: list[dict[str, str]] = field(default_factory=list)
@@ -46,6 +53,7 @@ class Report:
     errors: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the report as data that is ready for JSON."""
         return asdict(self)
 
     def __str__(self) -> str:
@@ -61,11 +69,20 @@ class Report:
         if self.patches:
             rows = [(patch.id, patch.state, patch.target, patch.detail) for patch in self.patches]
             sections.append(_table([("PATCH", "STATE", "TARGET", "DETAIL"), *rows]))
+        sections.append("\n".join(self._removal_lines()))
         if self.fallbacks:
             rows_of_two = [(fallback["op"], fallback["reason"]) for fallback in self.fallbacks]
             sections.append(_table([("FALLBACK", "REASON"), *rows_of_two]))
         notes = [*(f"warning: {line}" for line in self.warnings), *(f"error: {line}" for line in self.errors)]
         return "\n\n".join(filter(None, [*sections, "\n".join(notes)]))
+
+    def _removal_lines(self) -> list[str]:
+        """Returns a line for each `remove_when`, with the selected patches that share it."""
+        ids: dict[str, set[str]] = {}
+        for patch in self.patches:
+            if patch.remove_when and patch.state != "skipped":
+                ids.setdefault(patch.remove_when, set()).add(patch.id)
+        return [f"Remove {', '.join(sorted(names))} when: {when}" for when, names in ids.items()]
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:

@@ -1,75 +1,65 @@
-"""Decides which patches of one engine apply. It changes nothing."""
+"""Decides which of an engine's declared patches apply. It loads nothing and applies nothing."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from dlpatch import env
-from dlpatch.base import plugins
 from dlpatch.base.modules import locate
 from dlpatch.base.versions import VersionRange, installed_version, release
-from dlpatch.errors import (
-    ConflictError,
-    DeclarationError,
-    DlpatchError,
-    DriftError,
-    VersionError,
-    patch_error,
-)
+from dlpatch.errors import DeclarationError, DlpatchError, VersionError, patch_error
 from dlpatch.packs import registry, switches
-from dlpatch.packs.patch import ModelRegistry, Patch
+from dlpatch.patching.failures import function_raised
 from dlpatch.vendors import registry as vendors
 
 if TYPE_CHECKING:
     from dlpatch.packs.pack import Pack
+    from dlpatch.packs.patch import ModelRegistry, Patch
+    from dlpatch.vendors.interface import Vendor
 
-__all__ = ["Selection", "check", "select"]
+__all__ = ["Selection", "select_patches"]
 
 
-@dataclass
 class Selection:
-    engine: str
-    version: str | None
-    choice: vendors.Choice
-    #: Why the device is left to the engine. None when the vendor is ours to drive.
-    left_because: str | None
-    patches: list[Patch] = field(default_factory=list)
-    skipped: dict[Patch, str] = field(default_factory=dict)
-    models: ModelRegistry | None = None
-    warnings: list[str] = field(default_factory=list)
+    """A selection holds the patches that apply to the installed engine on one vendor, and those skipped."""
+
+    def __init__(self, engine: str, choice: vendors.Choice) -> None:
+        self.engine = engine
+        self.version = installed_version(engine)
+        self.choice = choice
+        #: Why the device is left to the engine. None if dlpatch may drive it.
+        self.left_because = _why_device_is_left(engine, choice)
+        self.patches: list[Patch] = []
+        #: The reason for each patch that does not apply.
+        self.skipped: dict[Patch, str] = {}
+        #: The registry for the selected models. None if there are none.
+        self.models: ModelRegistry | None = None
+        self.warnings: list[str] = []
 
     @property
-    def vendor(self) -> str:
-        return vendors.NONE if self.left_because else self.choice.name
+    def vendor(self) -> Vendor | None:
+        """Returns the vendor that the patches are for, or None if the device is left to the engine."""
+        return None if self.left_because else self.choice.vendor
 
     @property
-    def drives(self) -> bool:
-        """Whether one of our adapters puts the engine on the vendor's device."""
-        adapter = plugins.adapters().get(self.engine)
-        ours = (patch for pack in registry.packs() if pack.module == adapter for patch in pack.patches)
-        return not self.left_because and any(patch in self.patches for patch in ours)
+    def uses_adapter(self) -> bool:
+        """Tells whether a built-in adapter puts the engine on the vendor's device."""
+        adapters = filter(registry.is_adapter, registry.packs(self.engine))
+        return not self.left_because and any(patch in self.patches for a in adapters for patch in a.patches)
 
     def waits_for(self, patch: Patch) -> str | None:
-        """The module at whose import the patch is applied."""
+        """Returns the module at whose import the patch is applied. A setup waits for none."""
         if patch.kind == "model":
             return self.models.target.module if self.models else None
         return None if patch.kind == "setup" else patch.target.module
 
 
-def select(engine: str, choice: vendors.Choice) -> Selection:
-    """Loads the adapter and the vendor's workarounds, and sorts the patches. Raises `DlpatchError`."""
-    selection = Selection(engine, installed_version(engine), choice, _left_because(engine, choice))
-    if engine in plugins.adapters():
-        plugins.load_module(plugins.adapters()[engine], "dlpatch")
-    vendor = None if selection.left_because else choice.vendor
-    if vendor is not None and engine in vendor.workarounds:
-        plugins.load_module(vendor.workarounds[engine], f"the vendor {vendor.name}")
-    for pack in registry.packs(engine):
+def select_patches(selection: Selection) -> None:
+    """Puts each declared patch into the selection's `patches` or `skipped`. Raises `DlpatchError`."""
+    for pack in registry.packs(selection.engine):
         for patch in pack.patches:
-            reason = _why_not(selection, pack, patch)
+            reason = _why_skipped(selection, pack, patch)
             if reason is not None:
                 selection.skipped[patch] = reason
             elif any((patch.id, patch.target) == (other.id, other.target) for other in selection.patches):
@@ -78,105 +68,68 @@ def select(engine: str, choice: vendors.Choice) -> Selection:
                 selection.patches.append(patch)
     if any(patch.kind == "model" for patch in selection.patches):
         selection.models = _model_registry(selection)
-    return selection
 
 
-def check(selection: Selection) -> None:
-    """Raises what is known without an import: an unusable vendor, drift, conflicts, missing modules."""
-    force = env.force()
-    if selection.drives and selection.choice.vendor is not None:
-        selection.choice.vendor.check()
-    for pack in registry.packs(selection.engine):
-        _judge(selection, pack, force)
-    bases: dict[tuple[bool, str], Patch] = {}
-    for patch in sorted(selection.patches, key=lambda patch: patch.id):
-        if patch.kind not in ("wrap", "setup"):
-            other = bases.setdefault((patch.kind == "model", str(patch.target)), patch)
-            if other is not patch:
-                raise patch_error(
-                    [other.id, patch.id],
-                    patch.target,
-                    found="2 replacements, which conflict",
-                    expected="at most one",
-                    remedy="Give them ranges that do not overlap",
-                    kind=ConflictError,
-                )
-        needed = [
-            selection.waits_for(patch),
-            patch.function.partition(":")[0] if patch.kind == "model" else None,
-        ]
-        for module in filter(None, needed):
-            if locate(module) is None:
-                raise patch_error(
-                    [patch.id],
-                    patch.target,
-                    found=f"no module {module} beside {selection.engine} {selection.version or ''}".rstrip(),
-                    expected="it to exist",
-                    remedy="Correct the name, gate the patch with versions= or requires=",
-                )
-
-
-def _left_because(engine: str, choice: vendors.Choice) -> str | None:
+def _why_device_is_left(engine: str, choice: vendors.Choice) -> str | None:
     if choice.name == vendors.NONE:
         return f"the vendor is none ({choice.why})" if choice.named else choice.why
     rival = None if choice.named else choice.rival(engine)
     return rival and f"{rival} is installed and serves {choice.name} (DLPATCH_VENDOR={choice.name} overrides)"
 
 
-def _why_not(selection: Selection, pack: Pack, patch: Patch) -> str | None:
+def _why_skipped(selection: Selection, pack: Pack, patch: Patch) -> str | None:
     condition = patch.condition
     if switches.is_named_in(env.DISABLE, patch.id):
         return f"switched off by {env.DISABLE.name}"
-    named = switches.is_named_in(env.ENABLE, patch.id)
-    wanted_vendors = condition.vendors or _workaround_of(pack)
-    is_optional_extra = named and patch.enabled is not True
-    if selection.left_because and (wanted_vendors or (registry.is_adapter(pack) and not is_optional_extra)):
+    is_switched_on = switches.is_named_in(env.ENABLE, patch.id)
+    wanted_vendors = condition.vendors or _vendors_with_workarounds(pack)
+    # An adapter's optional patch can be switched on even where the engine drives the device.
+    needs_adapter = registry.is_adapter(pack) and not (is_switched_on and patch.enabled is not True)
+    if selection.left_because and (wanted_vendors or needs_adapter):
         return f"the device is left to the engine: {selection.left_because}"
-    if wanted_vendors and selection.vendor not in wanted_vendors:
-        return f"for the vendor {' or '.join(wanted_vendors)}, not {selection.vendor}"
-    if not named and patch.enabled is False:
+    if wanted_vendors and selection.choice.name not in wanted_vendors:
+        return f"for the vendor {' or '.join(wanted_vendors)}, not {selection.choice.name}"
+    if not is_switched_on and patch.enabled is False:
         return f"off until it is named in {env.ENABLE.name}"
-    if condition.versions and not condition.admits(_known(selection.engine, selection.version, patch)):
+    if condition.versions and not condition.admits(_release_of(selection.engine, selection.version, patch)):
         return f"for {selection.engine} {condition.versions}, not {selection.version}"
-    vendor = None if selection.left_because else selection.choice.vendor
     for name, wanted in condition.requires.items():
-        unmet = _unmet(name, wanted, vendor.facts() if vendor else {}, patch)
+        unmet = _why_unmet(name, wanted, selection.vendor.facts() if selection.vendor else {}, patch)
         if unmet is not None:
             return f"requires {name} {wanted}, but {unmet}"
-    if not named and callable(patch.enabled) and not _ask(patch):
+    if not is_switched_on and not _is_enabled(patch):
         return f"not needed here; naming it in {env.ENABLE.name} switches it on"
     return None
 
 
-def _workaround_of(pack: Pack) -> tuple[str, ...]:
-    """A vendor's workarounds name that vendor, whether or not each patch says so."""
+def _vendors_with_workarounds(pack: Pack) -> tuple[str, ...]:
+    """Returns the vendors that list the pack as a workaround. Its patches are for those vendors alone."""
     return tuple(vendor.name for vendor in vendors.loaded() if pack.module in vendor.workarounds.values())
 
 
-def _ask(patch: Patch) -> bool:
+def _is_enabled(patch: Patch) -> bool:
     try:
-        return bool(callable(patch.enabled) and patch.enabled())
+        return bool(patch.enabled() if callable(patch.enabled) else patch.enabled)
     except DlpatchError:
         raise
     except Exception as error:
-        found = f"that its enabled= callable raised {error!r}"
-        raise patch_error(
-            [patch.id], patch.target, found=found, expected="a bool", remedy="Mend it"
-        ) from error
+        raise function_raised(patch, "Its enabled= function", error) from error
 
 
-def _known(name: str, version: str | None, patch: Patch) -> str:
+def _release_of(name: str, version: str | None, patch: Patch) -> str:
+    """Returns the release that a package's version counts as. Raises `VersionError`, naming the patch."""
     try:
         return str(release(version or ""))
     except VersionError:
-        found = f"the version {version!r}" if version else "no version"
+        problem = f"its version {version!r} is not a release number" if version else "it states no version"
         raise VersionError(
-            f"cannot tell whether {patch.id} applies to {patch.target}: found {found} for {name}; expected a "
-            f"release number. Say what to take it for with DLPATCH_VERSIONS={name}=VERSION."
+            f"Cannot tell whether {patch.id} applies to {patch.target}. That depends on the release of "
+            f"{name}, but {problem}. Set DLPATCH_VERSIONS={name}=VERSION."
         ) from None
 
 
-def _unmet(name: str, wanted: str, facts: Mapping[str, str], patch: Patch) -> str | None:
+def _why_unmet(name: str, wanted: str, facts: Mapping[str, str], patch: Patch) -> str | None:
+    """Says why an item of `requires` is not met. It names a fact of the vendor, or else a package."""
     found = facts[name] if name in facts else installed_version(name)
     if not found and (name in facts or locate(name) is None):
         return "it is not known" if name in facts else "it is not installed"
@@ -187,13 +140,13 @@ def _unmet(name: str, wanted: str, facts: Mapping[str, str], patch: Patch) -> st
     except DeclarationError:
         if name not in facts:
             raise DeclarationError(
-                f"{patch.id} requires {name} {wanted!r}, which is not a version range"
+                f"{patch.id} requires {name} {wanted!r}, which is not a version range such as '<2.9'."
             ) from None
         listed = wanted.lower().replace("!=", "").replace("==", "").replace(" ", "").split(",")
-        met = (str(found).lower() in listed) != wanted.lstrip().startswith("!=")
+        is_met = (str(found).lower() in listed) != wanted.lstrip().startswith("!=")
     else:
-        met = _known(name, found, patch) in admitted
-    return None if met else f"it is {found}"
+        is_met = _release_of(name, found, patch) in admitted
+    return None if is_met else f"it is {found}"
 
 
 def _model_registry(selection: Selection) -> ModelRegistry:
@@ -201,41 +154,11 @@ def _model_registry(selection: Selection) -> ModelRegistry:
     for pack in registry.packs(selection.engine):
         for candidate in pack.registries:
             versions = candidate.condition.versions
-            if versions is None or _known(selection.engine, selection.version, model) in versions:
+            if versions is None or _release_of(selection.engine, selection.version, model) in versions:
                 return candidate
     raise patch_error(
         [model.id],
         model.target,
-        found=f"no model registry for {selection.engine} {selection.version}",
-        expected="one declared with pack.model_registry",
-        remedy="Declare one",
+        f"There is no model registry for {selection.engine} {selection.version}.",
+        "Declare one with pack.model_registry.",
     )
-
-
-def _judge(selection: Selection, pack: Pack, force: bool) -> None:
-    """Holds the installed build against the pack's lock, if it has one."""
-    patches = [patch for patch in selection.patches if patch in pack.patches]
-    if pack.file is None or (pack.patches and not patches):
-        return
-    if not os.path.isfile(os.path.join(os.path.dirname(pack.file), f"{pack.name}.lock")):
-        return
-    from dlpatch.drift.verdict_cache import judge
-
-    try:
-        version = str(release(selection.version or ""))
-    except VersionError:
-        refusal = (
-            f"cannot hold {selection.engine} against the lock of the pack {pack.name}: found no release "
-            f"number. Say what to take it for with DLPATCH_VERSIONS={selection.engine}=VERSION."
-        )
-        if not force:
-            raise VersionError(refusal) from None
-        selection.warnings.append(f"going on because of DLPATCH_FORCE: {refusal}")
-        return
-    judgement = judge(pack, patches, version)
-    if judgement.refusal and not force:
-        raise DriftError(judgement.refusal)
-    if judgement.refusal:
-        selection.warnings.append(f"going on because of DLPATCH_FORCE: {judgement.refusal}")
-    elif judgement.warning:
-        selection.warnings.append(judgement.warning)

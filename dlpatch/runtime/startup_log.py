@@ -1,4 +1,4 @@
-"""The start-up line and the warnings that go with it, said once for a process and its children."""
+"""Logs the start-up line and its warnings, once for a process and all of its children."""
 
 from __future__ import annotations
 
@@ -12,45 +12,43 @@ from dlpatch.env import logger
 if TYPE_CHECKING:
     from dlpatch.runtime.selection import Selection
 
-__all__ = ["announce", "driver_of", "say_once", "warn_of_script"]
+__all__ = ["describe_driver", "log_once", "log_selection"]
 
 
-def driver_of(selection: Selection) -> str:
-    """Which layer drives the device, and why."""
+def describe_driver(selection: Selection) -> str:
+    """Says which layer drives the device, and why."""
     engine, choice = selection.engine, selection.choice
     if selection.left_because:
         return f"the device is left to {engine}: {selection.left_because}"
-    if not selection.drives:
+    if not selection.uses_adapter:
         return f"patched for {choice.name}; no adapter is on, so the device is left to {engine}"
-    rival = choice.rival(engine)
-    return f"dlpatch drives {choice.name}" + (f" in place of {rival}" if rival else "") + f" ({choice.why})"
+    if rival := choice.rival(engine):
+        return f"dlpatch drives {choice.name} in place of {rival} ({choice.why})"
+    return f"dlpatch drives {choice.name} ({choice.why})"
 
 
-def announce(selection: Selection, said: list[str]) -> None:
-    vendor = selection.choice.vendor if selection.drives else None
-    line = "; ".join([driver_of(selection), *(vendor.caveats() if vendor else ())])
-    gave_way = selection.left_because and not selection.choice.named
-    is_news = selection.engine in plugins.adapters() or (
-        gave_way and any(patch.condition.vendors for patch in selection.skipped)
+def log_selection(selection: Selection, logged_lines: list[str]) -> None:
+    """Logs what drives the device, the selection's warnings and, at debug level, each patch."""
+    vendor = selection.vendor if selection.uses_adapter else None
+    line = "; ".join([describe_driver(selection), *(vendor.caveats() if vendor else ())])
+    is_left_by_detection = selection.left_because and not selection.choice.named
+    # A pack that has nothing to do with devices stays quiet.
+    concerns_device = selection.engine in plugins.adapters() or (
+        is_left_by_detection and any(patch.condition.vendors for patch in selection.skipped)
     )
     heading = f"{selection.engine} {selection.version or '(no version)'}"
-    say_once(logging.INFO if is_news else logging.DEBUG, f"{heading}: {line}", said)
+    log_once(logging.INFO if concerns_device else logging.DEBUG, f"{heading}: {line}", logged_lines)
     for warning in selection.warnings:
-        say_once(logging.WARNING, warning, said)
+        log_once(logging.WARNING, warning, logged_lines)
     for patch in selection.patches:
         logger.debug("%s is selected for %s", patch.id, patch.target)
     for patch, reason in selection.skipped.items():
         logger.debug("%s is skipped: %s", patch.id, reason)
 
 
-def warn_of_script(selection: Selection, module: str) -> None:
-    for patch in selection.patches:
-        if selection.waits_for(patch) == module:
-            logger.warning("%s does not reach the copy of %s that runs as __main__", patch.id, module)
-
-
-def say_once(level: int, line: str, said: list[str]) -> None:
-    digest = f"{zlib.crc32(line.encode()):x}"
-    if digest not in said:
-        said.append(digest)
+def log_once(level: int, line: str, logged_lines: list[str]) -> None:
+    """Logs the line unless its checksum is in `logged_lines`, and adds the checksum."""
+    checksum = f"{zlib.crc32(line.encode()):x}"
+    if checksum not in logged_lines:
+        logged_lines.append(checksum)
         logger.log(level, "%s", line)

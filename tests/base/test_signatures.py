@@ -1,4 +1,4 @@
-"""The rule of fit, held against Python's own verdict on real calls."""
+"""Compares `find_rejected_call` with what Python does when the calls are really made."""
 
 import inspect
 import itertools
@@ -11,11 +11,19 @@ def random_function(rng):
     names = rng.sample("abc", rng.randint(0, 3))
     first, second = sorted(rng.randint(0, len(names)) for _ in range(2))
     defaults_from = rng.randint(0, second)
-    positional = [name + "=0" * (index >= defaults_from) for index, name in enumerate(names[:second])]
+    positional = [
+        f"{name}=0" if index >= defaults_from else name for index, name in enumerate(names[:second])
+    ]
     keywords = [name + rng.choice(["", "=0"]) for name in names[second:]]
-    star = ["*args"] if rng.random() < 0.4 else ["*"] * bool(keywords)
-    parts = [*positional[:first], *["/"] * bool(first), *positional[first:], *star, *keywords]
-    return eval(f"lambda {', '.join(parts + ['**kwargs'] * (rng.random() < 0.4))}: None")
+    parts = [*positional[:first], "/", *positional[first:]] if first else positional
+    if rng.random() < 0.4:
+        parts.append("*args")
+    elif keywords:
+        parts.append("*")
+    parts += keywords
+    if rng.random() < 0.4:
+        parts.append("**kwargs")
+    return eval(f"lambda {', '.join(parts)}: None")
 
 
 def accepted_calls(function):
@@ -30,7 +38,7 @@ def accepted_calls(function):
     return calls
 
 
-def test_misfit_agrees_with_trying_every_call():
+def test_the_verdict_agrees_with_trying_every_call():
     rng = random.Random(0)
     functions = [random_function(rng) for _ in range(70)]
     known = [(inspect.signature(function), accepted_calls(function)) for function in functions]

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.runtime.test_vendors import install_card
+from tests.support.processes import environment
 from tests.support.project import PLUS_ONE
 
 
@@ -22,7 +23,7 @@ def test_the_exit_code_passes_through(project):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGPIPE])
 def test_signals_reach_the_command(project, number):
     command = [sys.executable, "-m", "dlpatch", "run", "--", "sh", "-c", "echo ready; exec sleep 300"]
-    with subprocess.Popen(command, env=project.environment(), stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(command, env=environment(**project.variables()), stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout.readline() == b"ready\n"
             process.send_signal(number)
@@ -42,13 +43,17 @@ def test_vendor_and_simulator(project):
     ("arguments", "code", "words"),
     [
         (["run"], 2, "nothing to run"),
+<<<<<<< HEAD
         (["run", "--vendor", "acsend", "--", "true"], 2, "Choose from cpu, ascend, maca, camb, card, none"),
+=======
+        (["run", "--vendor", "acsend", "--", "true"], 2, "from cpu, ascend, maca, camb, card, none"),
+>>>>>>> 9f0f1e8 (Hold an engine's state in one enum, and select in one place)
         (
             ["run", "--vendor", "cpu", "--simulate", "--", "true"],
             2,
-            "cpu has no simulator; choose from ascend",
+            "cpu has no simulator. Choose from ascend",
         ),
-        (["run", "--vendor", "card", "--simulate", "--chip", "Y", "--", "true"], 2, "choose from X1, X2"),
+        (["run", "--vendor", "card", "--simulate", "--chip", "Y", "--", "true"], 2, "Choose from X1, X2"),
         (["run", "--chip", "X1", "--", "true"], 2, "add --simulate"),
         (["run", "--", "no-such-command"], 127, "command not found"),
         (["run", "--", "site/helpers.py"], 126, "Permission denied"),
@@ -60,3 +65,10 @@ def test_bad_input_gets_one_line(project, arguments, code, words):
     install_card(project)
     (line,) = project.dlpatch(*arguments, code=code).stderr.splitlines()
     assert line.startswith("dlpatch: error: ") and words in line
+
+
+def test_an_engine_that_would_fail_gets_one_line_and_is_not_started(project):
+    project.write({"vllm/__init__.py": "print('started')"})
+    result = project.dlpatch("run", "--", sys.executable, "-m", "vllm", code=2, DLPATCH_DISABLE="vlm")
+    (line,) = result.stderr.splitlines()
+    assert "did you mean vllm?" in line and result.stdout == ""

@@ -73,7 +73,7 @@ def test_pointing_to_another_class_of_the_engine_leaves_that_class_alone(project
 def test_an_inherited_target_is_patched_on_the_named_class_only(project, base_is_patched):
     project.write(
         {
-            "toy/family.py": """
+            "toy/classes.py": """
                 class Base:
                     def name(self): return "base"
                     @classmethod
@@ -92,15 +92,15 @@ def test_an_inherited_target_is_patched_on_the_named_class_only(project, base_is
     )
     project.pack(f"""
         for member in ("name", "kind", "one", "size"):
-            @pack.wrap(f"toy.family:Child.{{member}}", reason="r", name=member)
+            @pack.wrap(f"toy.classes:Child.{{member}}", reason="r", name=member)
             def shout(original, *args): return original(*args).upper()
 
-        @pack.wrap("toy.family:Base.name", reason="r", enabled={base_is_patched})
+        @pack.wrap("toy.classes:Base.name", reason="r", enabled={base_is_patched})
         def z_base(original, self): return original(self) + "s"
     """)
     project.python(f"""
         import acme, dlpatch, pickle
-        from toy.family import *
+        from toy.classes import *
         base = {"bases" if base_is_patched else "base"!r}
         assert (Child().name(), Sibling().name(), Both().name()) == (base.upper(), base, "MIXIN")
         assert (Both.kind(), Child().one(), Child().size) == ("BOTH", "ONE", "SIZE")

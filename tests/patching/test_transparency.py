@@ -1,7 +1,5 @@
 """Transparent: what a patched object keeps of the original."""
 
-import importlib.util
-
 import pytest
 
 SHAPES = """
@@ -53,11 +51,11 @@ SHAPES = """
 FUNCTIONS = ["plain", "coroutine", "generator", "stream", "cached", "managed"]
 METHODS = ["Thing.method", "Thing.of_class", "Thing.static"]
 PASS_THROUGH = f"""
-    SEEN = []
+    CALLS = []
     for path in {[*FUNCTIONS, *METHODS, "Thing.value", "Thing.once", "Thing.partial", "Thing.builtin"]}:
         @pack.wrap(f"toy.shapes:{{path}}", reason="r", name=path)
         def note(original, *args, **kwargs):
-            SEEN.append(args)
+            CALLS.append(args)
             return original(*args, **kwargs)
 """
 
@@ -74,15 +72,15 @@ def test_wrapped_callables_look_the_same_and_pickle(project):
         import inspect, operator, pickle, toy.shapes
         def functions():
             return operator.attrgetter(*{FUNCTIONS + METHODS})(toy.shapes)
-        def looks(f):
-            natures = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+        def metadata(f):
+            kinds = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
             return inspect.signature(f), f.__name__, f.__qualname__, f.__module__, f.__doc__, [
-                nature(f) for nature in (*natures, inspect.ismethod)
+                is_kind(f) for is_kind in (*kinds, inspect.ismethod)
             ]
         originals = functions()
         import acme
         for original, patched in zip(originals, functions()):
-            assert patched != original and looks(patched) == looks(original), original
+            assert patched != original and metadata(patched) == metadata(original), original
             assert pickle.loads(pickle.dumps(patched)) == patched
         assert toy.shapes.plain.marker == "kept"
         assert inspect.getfullargspec(toy.shapes.plain) == inspect.getfullargspec(originals[0])
@@ -117,10 +115,10 @@ def test_wrapped_callables_behave_the_same(project):
             assert value == 1
         thing = Sub()
         thing.value = 4
-        del acme.SEEN[:]
+        del acme.CALLS[:]
         assert (thing.method(1), thing.of_class(2), thing.static(3), thing.value) == (1, ("Sub", 2), 3, 4)
         assert thing.once is thing.once and (thing.partial(), thing.builtin(6.5)) == (5, 6)
-        assert acme.SEEN == [(thing, 1), (Sub, 2), (3,), (thing,), (thing,), (thing,), (6.5,)]
+        assert acme.CALLS == [(thing, 1), (Sub, 2), (3,), (thing,), (thing,), (thing,), (6.5,)]
     """)
 
 
@@ -169,7 +167,8 @@ def test_a_plain_replacement_of_an_async_function_is_refused(project):
     project.python("import acme\nwith refused('acme.bad', 'an async function'):\n    import toy.shapes")
 
 
-@pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="the core also runs without torch")
+@pytest.mark.torch
+@pytest.mark.slow
 def test_patches_hold_under_torch_compile_and_device_contexts(project):
     # More wrappers than Dynamo's recompile limit allows one code object.
     functions = "".join(f"def f{index}(x): return x + {index}\n" for index in range(10))

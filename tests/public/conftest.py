@@ -1,30 +1,17 @@
-"""Fresh interpreters, since importing dlpatch arms the process that does it."""
+"""Runs fresh interpreters, since importing dlpatch arms the process that does it."""
 
-import os
-import subprocess
-import sys
+from functools import partial
 
 import pytest
+
+from tests.support import processes
 
 
 @pytest.fixture
 def python(tmp_path):
-    def run(*arguments, code=0, **variables):
-        inherited = {name: value for name, value in os.environ.items() if "DLPATCH_" not in name}
-        result = subprocess.run(
-            [sys.executable, *map(str, arguments)],
-            env={**inherited, "DLPATCH_VENDOR": "cpu", **variables},
-            cwd=tmp_path,
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
-        assert result.returncode == code, result.stdout + result.stderr
-        return result
-
-    return run
+    return partial(processes.python, cwd=tmp_path, DLPATCH_VENDOR="cpu")
 
 
 @pytest.fixture
 def dlpatch(python):
-    return lambda *arguments, **options: python("-m", "dlpatch", *arguments, **options)
+    return partial(python, "-m", "dlpatch")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from importlib import metadata, util
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -145,7 +145,7 @@ assert not read_counts(".")
 """
 
 
-def lacking(names, found):
+def missing(names, found):
     return set(names.split()) - set(found)
 
 
@@ -155,6 +155,8 @@ def test_packs_and_reports(python, tmp_path):
     python("-c", f"REPORT = {REPORT!r}\n{PACKS}", DLPATCH_VERSIONS="toy=1.0")
 
 
+@pytest.mark.torch
+@pytest.mark.slow
 def test_module_paths_and_ops(python):
     python("-c", f"MEMBERS, OPS, LIMITS = {(MEMBERS, OPS, LIMITS)!r}\n{MODULES}")
 
@@ -162,17 +164,29 @@ def test_module_paths_and_ops(python):
 @pytest.mark.parametrize("command", FLAGS)
 def test_flags(dlpatch, command):
     usage = dlpatch(command, "--help").stdout.split("\n\n")[0]
-    assert not lacking(FLAGS[command], re.findall(r"--[a-z-]+", usage))
+    assert not missing(FLAGS[command], re.findall(r"--[a-z-]+", usage))
 
 
 def test_version(dlpatch):
     assert dlpatch("--version").stdout.split() == ["dlpatch", metadata.version("dlpatch")]
 
 
-def test_variables_are_named_in_the_source():
-    package = Path(util.find_spec("dlpatch").origin).parent
-    source = "\n".join(path.read_text(encoding="utf-8") for path in package.rglob("*.py"))
-    assert not lacking(VARIABLES, re.findall(r"\bDLPATCH_[A-Z_]+", source))
+def test_variables(dlpatch):
+    assert not missing(VARIABLES, re.findall(r"^  (DLPATCH_[A-Z_]+)  +\S", dlpatch("--help").stdout, re.M))
+
+
+def test_error_classes(python):
+    names = """
+        ConfigurationError ConflictError DeclarationError DriftError InstallError LockError NetworkError
+        PatchError SourceError UnsupportedError VendorError VersionError
+    """
+    script = """
+import dlpatch
+for name in dlpatch.errors.__all__:
+    assert issubclass(getattr(dlpatch.errors, name), dlpatch.DlpatchError), name
+    print(name)
+"""
+    assert not missing(names, python("-c", script).stdout.split())
 
 
 def test_exit_codes(dlpatch, tmp_path):
@@ -186,12 +200,12 @@ def test_exit_codes(dlpatch, tmp_path):
 
 def test_vendor_names(dlpatch):
     message = dlpatch("status", "--vendor", "unheard", code=2).stderr
-    assert not lacking("cpu ascend maca camb none", re.findall(r"\w+", message))
+    assert not missing("cpu ascend maca camb none", re.findall(r"\w+", message))
 
 
 def test_chips(dlpatch):
     message = dlpatch("run", "--vendor", "ascend", "--simulate", "--chip", "Z", "--", "true", code=2).stderr
-    assert not lacking("A2 A3 310P", re.findall(r"\w+", message))
+    assert not missing("A2 A3 310P", re.findall(r"\w+", message))
 
 
 @pytest.mark.parametrize(
@@ -208,12 +222,12 @@ def test_pack_names_and_patch_ids(python, tmp_path, vendor, packs):
         (tmp_path / engine / "__init__.py").touch()
     script = "import dlpatch; print(*(patch.id for patch in dlpatch.status().patches))"
     ids = python("-c", script, DLPATCH_VENDOR=vendor).stdout.split()
-    assert not lacking(packs, (name.partition(".")[0] for name in ids))
+    assert not missing(packs, (name.partition(".")[0] for name in ids))
     documented = """
         lmdeploy.isolate_cached_prefill vllm.isolate_cached_prefill sglang.isolate_cached_prefill
         lmdeploy.pad_vision_heads vllm.pad_vision_heads
     """
-    assert not lacking(documented + "camb_sglang.no_mlu_backend" * (vendor == "camb"), ids)
+    assert not missing(documented + "camb_sglang.no_mlu_backend" * (vendor == "camb"), ids)
 
 
 def test_status_json(dlpatch, tmp_path):
@@ -222,23 +236,25 @@ def test_status_json(dlpatch, tmp_path):
         "import dlpatch\ndlpatch.Pack('acme', 'toy').replace('toy:one', reason='Why.', name='two')(lambda: 2)"
     )
     report = json.loads(dlpatch("status", "--json", DLPATCH_PACKS="acme").stdout)
-    assert not lacking(REPORT, report)
-    assert not lacking("id target state detail", report["patches"][0])
-    assert not lacking("name version driver", report["engines"][0])
+    assert not missing(REPORT, report)
+    assert not missing("id target state detail remove_when", report["patches"][0])
+    assert not missing("name version driver", report["engines"][0])
 
 
 def test_matrix_json(dlpatch):
-    assert not lacking("vendors evidence cells kept_out", json.loads(dlpatch("matrix", "--json").stdout))
+    assert not missing("vendors evidence cells kept_out", json.loads(dlpatch("matrix", "--json").stdout))
 
 
+@pytest.mark.torch
+@pytest.mark.slow
 def test_verify_json(dlpatch):
     call = Path(__file__).parent / "fixtures" / "calls" / "rms_norm.safetensors"
     record = json.loads(dlpatch("verify", "--vendor", "cpu", "--replay", call, "--json").stdout)
-    assert not lacking("vendor device facts caveats versions machine limits results passed", record)
-    assert not lacking(LIMITS, record["limits"])
-    assert not lacking("isa", record["facts"])
+    assert not missing("vendor device facts caveats versions machine limits results passed", record)
+    assert not missing(LIMITS, record["limits"])
+    assert not missing("isa", record["facts"])
     keys = "op dtype tolerance worst_error cases kernel_cases fallbacks failures"
-    assert not lacking(f"{keys} kernel_seconds reference_seconds", record["results"][0])
+    assert not missing(f"{keys} kernel_seconds reference_seconds", record["results"][0])
 
 
 def test_entry_points(python):

@@ -8,9 +8,13 @@ def test_import_loads_nothing_heavy(project):
         """
         import sys, dlpatch
         heavy = ("torch", "wrapt", "packaging", "importlib.metadata", "dlpatch.engines", "dlpatch.kernels",
-                 "dlpatch.vendors", "dlpatch.drift", "dlpatch.index", "lmdeploy", "vllm", "sglang")
+                 "dlpatch.vendors", "dlpatch.drift", "dlpatch.index", "lmdeploy", "vllm", "sglang",
+                 "dataclasses", "inspect")
         assert [name for name in sys.modules if name.startswith(heavy)] == []
         assert dlpatch.__all__ == ["DlpatchError", "Pack", "Report", "apply", "revert", "status"]
+        from dlpatch import *
+        assert (Pack.__name__, Report.__name__) == ("Pack", "Report")
+        assert set(dlpatch.__all__) <= set(dir(dlpatch)) and not hasattr(dlpatch, "Pakc")
         """,
         DLPATCH_VENDOR=None,
     )

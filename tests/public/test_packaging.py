@@ -3,13 +3,14 @@
 import json
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
+from tests.support.processes import ROOT
 from tests.support.project import PLUS_ONE
 
-CHECKOUT = Path(__file__).parents[2]
+pytestmark = [pytest.mark.build, pytest.mark.network]
+
 PACKAGES = ("dlpatch", "_dlpatch_entry")
 BUILD_FILES = ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE", ".gitignore")
 
@@ -19,9 +20,9 @@ def source(project):
     """A copy of the checkout, so that building leaves nothing in the real one."""
     folder = project.root / "source"
     for package in PACKAGES:
-        shutil.copytree(CHECKOUT / package, folder / package, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / package, folder / package, ignore=shutil.ignore_patterns("__pycache__"))
     for name in BUILD_FILES:
-        shutil.copy(CHECKOUT / name, folder)
+        shutil.copy(ROOT / name, folder)
     return folder
 
 

@@ -89,10 +89,14 @@ def test_locking_again_gives_the_same_bytes(toy, tmp_path, sources):
     assert (tmp_path / "frozen.lock").read_bytes() == (LOCK / "frozen.lock").read_bytes()
 
 
+@pytest.mark.torch
+@pytest.mark.slow
 def test_saved_calls_replay(python):
     lines = python("-c", REPLAY, *sorted(CALLS.glob("*.safetensors"))).stdout.splitlines()
     assert lines.count("passed") == 15
 
 
+@pytest.mark.torch
+@pytest.mark.slow
 def test_saved_calls_hold_their_values(python):
     python(HERE / "stored_calls.py", CALLS)

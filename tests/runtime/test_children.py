@@ -1,4 +1,4 @@
-"""Everywhere: children get the same patches."""
+"""Child processes get the same patches as their parent."""
 
 import sys
 
@@ -49,7 +49,7 @@ def parent(*lines):
     return PARENT + "".join(f"        {line}\n" for line in lines)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow), "forkserver"])
 def test_children_and_grandchildren_are_patched_before_they_unpickle(project, method):
     project.python(
         parent(
@@ -109,7 +109,7 @@ def test_a_child_that_cannot_load_a_pack_fails_only_on_importing_the_engine(proj
             "assert subprocess.run([sys.executable, '-c', 'import toy']).returncode == 1",
         )
     )
-    assert result.stderr.count("cannot load the pack module acme") == 1
+    assert result.stderr.count("Cannot load the pack module acme") == 1
 
 
 def test_a_child_without_dlpatch_fails_only_on_importing_the_engine(project):
@@ -153,9 +153,9 @@ def test_a_worker_that_differs_from_the_driver_is_refused(project, change, words
     result = project.python(
         parent(
             "from pathlib import Path",
-            "from dlpatch.runtime.children.ray import worker_variables",
+            "from dlpatch.runtime.activation import runtime",
             "def rewrite(file, old, new): Path(file).write_text(Path(file).read_text().replace(old, new))",
-            "variables = worker_variables()",
+            "variables = runtime.worker_variables()",
             "variables['PYTHONPATH'] = variables['PYTHONPATH'].replace('${PYTHONPATH}', 'site')",
             change,
             "assert work.in_subprocess(env=variables) == 3",
@@ -179,3 +179,15 @@ def test_a_pack_may_import_another_patched_engine(project):
     project.pack("import toy", name="other", engine="second")
     code = "import second, toy; print(toy.scale(1))"
     project.python(parent("import other", f"assert work.in_subprocess(code={code!r}) == 3"))
+
+
+def test_a_child_fails_on_importing_the_engine_if_it_cannot_read_the_state(project):
+    state = '{"engines": ["toy"], "from_another_version": 1}'
+    project.python(
+        parent(
+            f"os.environ['_DLPATCH_CHILD_STATE'] = {state!r}",
+            "assert work.in_subprocess(code='print(5)') == 5",
+            "child = subprocess.run([sys.executable, '-c', 'import toy'], capture_output=True, text=True)",
+            "assert child.returncode == 1 and 'Use one version of dlpatch' in child.stderr",
+        )
+    )

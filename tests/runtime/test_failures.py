@@ -1,4 +1,4 @@
-"""All or nothing, and never silent."""
+"""A patch that cannot apply is an error, and nothing of a failed `apply` stays."""
 
 import pytest
 
@@ -20,12 +20,12 @@ BROKEN = {
     "setup": ('@pack.setup("thing", reason="r")\ndef bad(): 1 / 0', "ZeroDivisionError"),
     "immutable": ('@pack.wrap("builtins:int.bit_length", reason="r")\ndef bad(f, x): ...', "cannot be set"),
     "conflict": (
-        '@pack.replace("toy:scale", reason="r")\ndef rival(x, factor=2): ...\n'
+        '@pack.replace("toy:scale", reason="r")\ndef second(x, factor=2): ...\n'
         '@pack.replace("toy.ops:scale", reason="r")\ndef bad(x, factor=2): ...',
-        "acme.rival",
+        "acme.second",
     ),
 }
-LATE_MISFIT = '@pack.wrap("toy.late:ping", reason="r")\ndef bad(original, extra): ...'
+LATE_MISMATCH = '@pack.wrap("toy.late:ping", reason="r")\ndef bad(original, extra): ...'
 
 
 @pytest.mark.parametrize("fault", BROKEN)
@@ -39,7 +39,7 @@ def test_apply_names_the_fault_and_leaves_nothing(project, fault):
         def snapshot():
             return [dict(vars(module)) for module in (toy, toy.ops, toy.user, toy.late)], dict(os.environ)
         before, finders = snapshot(), list(sys.meta_path)
-        with refused("acme.bad", {words!r}, "found", "expected", "DLPATCH_DISABLE"):
+        with refused("acme.bad", {words!r}, "Cannot apply", "DLPATCH_DISABLE=acme."):
             dlpatch.apply(engine="toy")
         assert snapshot() == before and sys.meta_path == finders
         assert states()["acme.bad"] == "failed" and states()["acme.plus_one"] != "applied"
@@ -48,7 +48,9 @@ def test_apply_names_the_fault_and_leaves_nothing(project, fault):
 
 def test_a_failed_apply_keeps_what_was_there_before(project):
     project.pack(PLUS_ONE)
-    project.pack('@pack.wrap("toy:scale", reason="r")\ndef good(f, *a, **k): ...', LATE_MISFIT, name="other")
+    project.pack(
+        '@pack.wrap("toy:scale", reason="r")\ndef good(f, *a, **k): ...', LATE_MISMATCH, name="other"
+    )
     result = project.python("""
         import acme, toy.late, dlpatch
         before = toy.scale
@@ -58,11 +60,11 @@ def test_a_failed_apply_keeps_what_was_there_before(project):
         import toy.user
         assert toy.scale is toy.user.rescale is before
     """)
-    assert "error: the patches that were declared after toy was imported are not applied" in result.stderr
+    assert "error: The patches declared after toy was imported are not applied" in result.stderr
 
 
 def test_a_late_pack_that_is_broken_fails_the_next_import(project):
-    project.pack(LATE_MISFIT)
+    project.pack(LATE_MISMATCH)
     project.python("""
         import toy.late, acme
         with refused("acme.bad"):
@@ -71,7 +73,7 @@ def test_a_late_pack_that_is_broken_fails_the_next_import(project):
 
 
 def test_a_later_failure_fails_the_import_each_time(project):
-    project.pack(PLUS_ONE, LATE_MISFIT)
+    project.pack(PLUS_ONE, LATE_MISMATCH)
     project.python("""
         import sys, acme, dlpatch, toy
         dlpatch.apply("toy")
@@ -90,7 +92,7 @@ def test_a_later_failure_fails_the_import_each_time(project):
 
 def test_a_failure_ends_an_import_that_began_before_dlpatch(project):
     project.write({"toy/late.py": "import acme\ndef ping(): ..."})
-    project.pack(LATE_MISFIT)
+    project.pack(LATE_MISMATCH)
     project.python("""
         for attempt in range(2):
             with refused("acme.bad"):
@@ -101,7 +103,7 @@ def test_a_failure_ends_an_import_that_began_before_dlpatch(project):
 
 def test_an_engine_cannot_swallow_a_failure(project):
     project.write({"toy/plugins.py": "try:\n    import toy.late\nexcept Exception:\n    pass"})
-    project.pack(LATE_MISFIT)
+    project.pack(LATE_MISMATCH)
     project.python("""
         import acme
         with refused("acme.bad"):

@@ -1,17 +1,13 @@
-"""Ray workers on a cluster that was started without dlpatch's variables."""
+"""Ray workers get the driver's patches, on a cluster that was started without dlpatch's variables."""
 
-import importlib.util
-import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
 from tests.support.project import PLUS_ONE
 
-pytestmark = [
-    pytest.mark.long,
-    pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="Ray is optional"),
-]
+pytestmark = [pytest.mark.ray, pytest.mark.long]
 
 DRIVER = """
     import pathlib, sys
@@ -23,10 +19,10 @@ DRIVER = """
     try:
         sys.path.append("private")
         import acme, toy
-        from dlpatch.runtime.children import state as heritage
+        from dlpatch.runtime.children import state
 
         # As if dlpatch lay at another path on the workers' machine.
-        heritage.SITE_FOLDER = sys.argv[1] or heritage.SITE_FOLDER
+        state.SITE_FOLDER = sys.argv[1] or state.SITE_FOLDER
         ray.init(address=cluster.address, runtime_env={"env_vars": {"MINE": "kept"}})
 
         @ray.remote(max_calls=1, max_retries=0)
@@ -53,8 +49,9 @@ LOOPBACK_UP = (
 
 @pytest.mark.parametrize("site_folder", ["", "/elsewhere"])
 def test_workers_get_the_drivers_patches_or_refuse(project, site_folder):
+    assert find_spec("ray"), "This test needs Ray. Install it, or leave the test out with -m 'not ray'."
     isolated = ["unshare", "--map-root-user", "--net"]
-    if subprocess.run([*isolated, "true"]).returncode:
+    if project.run(*isolated, "true", code=None).returncode:
         pytest.skip("this machine allows no network namespace")
     project.pack(PLUS_ONE, folder=project.root / "private")
     project.write({"driver.py": "    from helpers import *" + DRIVER}, project.root)

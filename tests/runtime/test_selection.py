@@ -126,7 +126,7 @@ def test_packs_from_the_variable(project):
     project.python("import dlpatch, toy\nassert toy.scale(1) == 3", DLPATCH_PACKS=" ACME, ")
     project.python("import toy, dlpatch\nassert toy.scale(1) == 3", DLPATCH_PACKS="Acme")
     result = project.python("import dlpatch", code=1, DLPATCH_PACKS="absent")
-    assert "cannot load the pack module absent, which DLPATCH_PACKS names" in result.stderr
+    assert "Cannot load the pack module absent, which DLPATCH_PACKS names" in result.stderr
 
 
 def test_log_levels(project):
@@ -150,4 +150,5 @@ def test_a_report_prints_as_a_table_and_as_json(project):
         "target": "toy.late:ping",
         "state": "skipped",
         "detail": "off until it is named in DLPATCH_ENABLE",
+        "remove_when": None,
     }

@@ -1,4 +1,4 @@
-"""Once, and undoable."""
+"""Each patch is applied exactly once, and `revert` undoes it."""
 
 import pytest
 
@@ -67,20 +67,20 @@ def test_reloading_a_pack_replaces_it(project):
 WALK = """
     import importlib, os, random, sys, traceback
     # Loaded once for all walks. dlpatch itself must be fresh in each.
-    import importlib.metadata, json, logging, packaging.specifiers, packaging.utils, wrapt
+    import dataclasses, importlib.metadata, json, logging, packaging.specifiers, packaging.utils, wrapt
 
     MODULES = ["toy", "toy.ops", "toy.user", "toy.late"]
 
-    def check(on, orphans):
+    def check(on, unpatched):
         modules = sys.modules
         if "toy" in modules:
             toy = modules["toy"]
-            assert (toy.ops.scale(1), toy.scale(1)) == (2 + on, 2 + (on and "toy" not in orphans))
+            assert (toy.ops.scale(1), toy.scale(1)) == (2 + on, 2 + (on and "toy" not in unpatched))
             assert (toy.ops.LIMIT, toy.ops.Layer().forward(0)) == (4 + on, on)
             assert toy.ops.extra() == "EXTRA" if on else not hasattr(toy.ops, "extra")
             assert hasattr(toy.ops.scale, "__wrapped__") == on
         if "toy.user" in modules:
-            user, reached = modules["toy.user"], on and "toy.user" not in orphans
+            user, reached = modules["toy.user"], on and "toy.user" not in unpatched
             assert (user.run(1), user.Layer().forward(0)) == (2 + reached, reached)
         if "toy.late" in modules:
             assert modules["toy.late"].ping() == ("pong" if on else "ping")
@@ -88,7 +88,7 @@ WALK = """
     def walk(rng, steps):
         armed, declared = True, False
         # After a reload, other modules hold the old objects. Those keep their patches, and get no new ones.
-        outdated, orphans = set(), set()
+        outdated, unpatched = set(), set()
         for _ in range(20):
             step = rng.choice(["import", "import", "reload", "reload", "pack", "apply", "revert", "status"])
             name = rng.choice(MODULES)
@@ -112,8 +112,8 @@ WALK = """
                 state = ("applied" if "toy.late" in sys.modules else "pending") if armed else "skipped"
                 assert states()["acme.pong"] == state
             on = armed and declared
-            orphans = orphans & outdated if on and step != "pack" else set(outdated)
-            check(on, orphans)
+            unpatched = unpatched & outdated if on and step != "pack" else set(outdated)
+            check(on, unpatched)
 
     for seed in range(int(sys.argv[1]), int(sys.argv[2])):
         if os.fork() == 0:
@@ -129,7 +129,15 @@ WALK = """
 """
 
 
-@pytest.mark.parametrize("seeds", [(0, 40), pytest.param((40, 600), marks=pytest.mark.long)], ids=str)
+@pytest.mark.parametrize(
+    "seeds",
+    [
+        (0, 10),
+        pytest.param((10, 40), marks=pytest.mark.slow),
+        pytest.param((40, 600), marks=pytest.mark.long),
+    ],
+    ids=str,
+)
 def test_seeded_walks_over_import_apply_reload_and_revert(project, seeds):
     project.pack(*EVERY_KIND)
     project.python(WALK, *seeds)

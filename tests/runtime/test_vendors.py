@@ -1,4 +1,4 @@
-"""A good guest: how the vendor is chosen."""
+"""The vendor is named or detected, and the device is left to an engine that serves it already."""
 
 import pytest
 

@@ -1,10 +1,10 @@
-"""Small real packages in a temporary folder, and fresh interpreters that use them."""
+"""Writes small real packages into a temporary folder, and runs fresh interpreters that use them."""
 
-import os
-import subprocess
 import sys
 import textwrap
 from pathlib import Path
+
+from tests.support import processes
 
 ENGINE = {
     "toy/__init__.py": "from toy.ops import scale\n",
@@ -85,23 +85,13 @@ class Project:
         header = f"import dlpatch\npack = dlpatch.Pack({name!r}, engine={engine!r})\n"
         self.write({f"{name}.py": header + "\n".join(map(textwrap.dedent, declarations))}, folder)
 
-    def environment(self, **variables):
-        inherited = {name: value for name, value in os.environ.items() if "DLPATCH_" not in name}
-        # Named, so that the tests hold on a machine with an accelerator. None unsets a variable.
-        merged = {**inherited, "PYTHONPATH": str(self.site), "DLPATCH_VENDOR": "cpu", **variables}
-        return {name: value for name, value in merged.items() if value is not None}
+    def variables(self, **variables):
+        """Returns what a process of this project gets beside the usual environment. None unsets one."""
+        # The vendor is named, so that the tests hold on a machine with an accelerator.
+        return {"PYTHONPATH": self.site, "DLPATCH_VENDOR": "cpu", **variables}
 
-    def run(self, *command, code=0, **variables):
-        result = subprocess.run(
-            [str(part) for part in command],
-            env=self.environment(**variables),
-            cwd=self.root,
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
-        assert result.returncode == code, result.stdout + result.stderr
-        return result
+    def run(self, *command, **options):
+        return processes.run(*command, cwd=self.root, **self.variables(**options))
 
     def python(self, script, *arguments, code=0, **variables):
         """Runs a script, which makes its own assertions and may use the helpers."""

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
 import socket
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from dlpatch.base.modules import is_importable_by_children, locate
-from dlpatch.errors import DlpatchError, DriftError
+from _dlpatch_entry import CHILD_STATE_VARIABLE, dlpatch_variables
+from dlpatch.base.modules import is_importable_by_children
+from dlpatch.errors import DriftError
 from dlpatch.runtime.children import state
 
 if TYPE_CHECKING:
@@ -20,49 +20,30 @@ if TYPE_CHECKING:
 __all__ = ["check_against_driver", "runtime_env", "worker_variables"]
 
 
-def worker_variables() -> dict[str, str]:
-    """The variables that give a worker on any machine this process's patches. Empty when there are none."""
-    from dlpatch.runtime import selection
-    from dlpatch.runtime.activation import runtime
-
-    if state.VARIABLE not in os.environ:
-        return {}
-    selections = dict(runtime.selections)
-    for engine in set(runtime.family.armed_engines) - selections.keys():
-        # An engine that cannot be patched says so if it is ever imported.
-        with contextlib.suppress(DlpatchError), runtime.selecting():
-            if locate(engine) is not None:
-                runtime.family.load_packs(engine)
-                selections[engine] = selection.select(engine, runtime.family.choice_for(engine))
-    bequest = runtime.family.bequest()
-    bequest.driver = {engine: (chosen.version, _digests(chosen)) for engine, chosen in selections.items()}
-    variables = {name: value for name, value in os.environ.items() if "DLPATCH_" in name}
-    variables.update({name: os.environ[name] for name in bequest.simulator_variables if name in os.environ})
+def worker_variables(child_state: state.ChildState, selections: Iterable[Selection]) -> dict[str, str]:
+    """Adds the driver's selections to the state, and returns the variables that carry it to a worker."""
+    child_state.driver = {each.engine: (each.version, _digests(each)) for each in selections}
+    simulator = {name: os.environ[name] for name in child_state.simulator_variables if name in os.environ}
     # Ray fills in the node's own value.
     path = os.pathsep.join([state.SITE_FOLDER, "${PYTHONPATH}"])
-    return {**variables, state.VARIABLE: bequest.dump(), "PYTHONPATH": path}
+    return {**dlpatch_variables(), **simulator, CHILD_STATE_VARIABLE: child_state.dump(), "PYTHONPATH": path}
 
 
-def runtime_env(given: Mapping[str, Any] | None = None, *, for_job: bool = True) -> dict[str, Any]:
-    """A Ray `runtime_env` for a job or an actor: the given one, and what its workers need of dlpatch."""
+def runtime_env(given: Mapping[str, Any] | None, variables: Mapping[str, str]) -> dict[str, Any]:
+    """Returns a job's `runtime_env` with the workers' variables added. The job's own variables win."""
     result = dict(given or {})
-    ours, theirs = worker_variables(), dict(result.get("env_vars") or {})
-    if not ours:
-        return result
+    ours, theirs = dict(variables), dict(result.get("env_vars") or {})
     if "PYTHONPATH" in theirs:
         ours["PYTHONPATH"] = os.pathsep.join([state.SITE_FOLDER, theirs.pop("PYTHONPATH")])
-    theirs.pop(state.VARIABLE, None)
+    theirs.pop(CHILD_STATE_VARIABLE, None)
     result["env_vars"] = {**ours, **theirs}
-    if for_job:
-        # For a node on which dlpatch is installed at another path than the one in PYTHONPATH.
-        result.setdefault("worker_process_setup_hook", "_dlpatch_entry.join")
+    # A node may have dlpatch at another path than the one in PYTHONPATH.
+    result.setdefault("worker_process_setup_hook", "_dlpatch_entry.join")
     return result
 
 
-def check_against_driver(selection: Selection, inherited: state.Heritage) -> None:
-    """In a worker, raises `DriftError` naming each difference from the driver."""
-    if selection.engine not in inherited.driver:
-        return
+def check_against_driver(selection: Selection, inherited: state.ChildState) -> None:
+    """Raises `DriftError`, naming each difference between this worker's selection and the driver's."""
     version, theirs = inherited.driver[selection.engine]
     ours = _digests(selection)
     why_not = {patch.id: f" ({reason})" for patch, reason in selection.skipped.items()}
@@ -75,13 +56,13 @@ def check_against_driver(selection: Selection, inherited: state.Heritage) -> Non
         differences.insert(0, f"it has {selection.engine} {selection.version} and the driver {version}")
     if differences:
         raise DriftError(
-            f"the worker on {socket.gethostname()} differs from the driver: {'; '.join(differences)}. "
+            f"The worker on {socket.gethostname()} differs from the driver: {'; '.join(differences)}. "
             f"Install the same {selection.engine}, dlpatch and packs on every node."
         )
 
 
 def _digests(selection: Selection) -> dict[str, str]:
-    """A digest of the file that declares each patch that can reach a worker, by id."""
+    """Returns a digest of the declaring file for each patch that can reach a worker, by patch id."""
     by_module = {}
     for module in {patch.module for patch in selection.patches if is_importable_by_children(patch.module)}:
         try:

@@ -1,86 +1,92 @@
-"""What a process hands to its children, through the environment."""
+"""The state that a process hands to its children, through the environment."""
 
 from __future__ import annotations
 
 import json
 import os
 from collections.abc import MutableMapping
-from dataclasses import dataclass, field
 
 import _dlpatch_entry
+from _dlpatch_entry import CHILD_STATE_VARIABLE
 from dlpatch.errors import ConfigurationError
 
-__all__ = ["SITE_FOLDER", "VARIABLE", "Heritage", "export", "unexport"]
+__all__ = ["SITE_FOLDER", "ChildState", "export", "unexport"]
 
-VARIABLE = "_DLPATCH_HERITAGE"
 #: Holds the `sitecustomize` that makes a new interpreter import dlpatch.
 SITE_FOLDER = os.path.join(os.path.dirname(_dlpatch_entry.__file__), "site")
 
+# `unexport` restores an empty PYTHONPATH as empty, and an unset one as unset.
+_pythonpath_was_empty = False
 
-@dataclass
-class Heritage:
-    #: Whether engines are armed, unless `exceptions` lists them.
-    armed: bool = False
-    exceptions: list[str] = field(default_factory=list)
-    #: The armed engines known so far, for a child that cannot even import dlpatch.
-    engines: list[str] = field(default_factory=list)
-    #: The vendor's name, whether it was named, and why it was chosen.
-    vendor: tuple[str, bool, str] | None = None
-    #: DLPATCH_VENDOR at the time. A child that is given another value takes that instead.
-    vendor_variable: str | None = None
-    #: The variables with which `run --simulate` set up a simulator.
-    simulator_variables: list[str] = field(default_factory=list)
-    #: The file of each module that declares patches, and the engines that they are for.
-    modules: dict[str, tuple[str, list[str]]] = field(default_factory=dict)
-    #: Items of DLPATCH_ENABLE and DLPATCH_DISABLE that are known to be no typos.
-    patterns: list[str] = field(default_factory=list)
-    #: Lines that have been logged, so that children do not repeat them.
-    said: list[str] = field(default_factory=list)
-    #: For a worker on another machine: each engine's version and patches in the driver.
-    driver: dict[str, tuple[str | None, dict[str, str]]] = field(default_factory=dict)
 
-    def is_armed(self, engine: str) -> bool:
-        return self.armed != (engine in self.exceptions)
+class ChildState:
+    """The child state is all that a new process needs in order to apply the same patches as its parent.
 
-    def arm(self, engine: str, armed: bool) -> None:
-        self.exceptions = [name for name in self.exceptions if name != engine]
-        if armed != self.armed:
-            self.exceptions.append(engine)
+    It is not a dataclass, because importing `dataclasses` would make `import dlpatch` much slower.
+    """
+
+    def __init__(self) -> None:
+        #: The armed engines. `sitecustomize` reads this key in a child that cannot import dlpatch.
+        self.engines: list[str] = []
+        #: The engines that stay unpatched. A child arms all others, so that its own packs work.
+        self.reverted: list[str] = []
+        #: The vendor's name, whether it was named, and why it was chosen.
+        self.vendor: tuple[str, bool, str] | None = None
+        #: DLPATCH_VENDOR at the time. A child that is given another value takes that instead.
+        self.vendor_variable: str | None = None
+        #: The names of the variables with which `run --simulate` set up a simulator.
+        self.simulator_variables: list[str] = []
+        #: The file of each module that declares patches, and the engines that they are for.
+        self.modules: dict[str, tuple[str, list[str]]] = {}
+        #: The items of DLPATCH_ENABLE and DLPATCH_DISABLE that are known to match a pack or a patch.
+        self.checked_patterns: list[str] = []
+        #: Checksums of the lines that have been logged, so that children do not repeat them.
+        self.logged_lines: list[str] = []
+        #: For a Ray worker: each engine's version in the driver, and a digest of each of its patches.
+        self.driver: dict[str, tuple[str | None, dict[str, str]]] = {}
+
+    def copy(self) -> ChildState:
+        return self.parse(self.dump())
 
     def dump(self) -> str:
         return json.dumps(vars(self), separators=(",", ":"))
 
     @classmethod
-    def parse(cls, text: str) -> Heritage:
+    def parse(cls, text: str) -> ChildState:
+        """Reads what `dump` wrote. Raises `ConfigurationError` for any other text."""
+        state = cls()
         try:
-            return cls(**json.loads(text))
-        except (TypeError, ValueError) as error:
+            fields = json.loads(text)
+        except ValueError:
+            fields = None
+        if not isinstance(fields, dict) or fields.keys() - vars(state).keys():
             raise ConfigurationError(
-                f"cannot read {VARIABLE}, in which a parent process hands down its patches ({error}). "
+                f"Cannot read {CHILD_STATE_VARIABLE}, in which a parent process hands down its patches. "
                 "Use one version of dlpatch in all processes, or unset the variable."
-            ) from None
+            )
+        vars(state).update(fields)
+        return state
 
 
-def export(heritage: Heritage, environment: MutableMapping[str, str] = os.environ) -> None:
-    environment[VARIABLE] = heritage.dump()
+def export(state: ChildState, environment: MutableMapping[str, str] = os.environ) -> None:
+    """Puts the state, and the `sitecustomize` that reads it, into an environment."""
+    global _pythonpath_was_empty
+    environment[CHILD_STATE_VARIABLE] = state.dump()
     before = environment.get("PYTHONPATH")
     if before is None or before.split(os.pathsep)[0] != SITE_FOLDER:
-        environment["PYTHONPATH"] = os.pathsep.join([SITE_FOLDER, *_others(before)])
-        _was_empty[0] = before == ""
+        environment["PYTHONPATH"] = os.pathsep.join([SITE_FOLDER, *_other_entries(before)])
+        _pythonpath_was_empty = before == ""
 
 
 def unexport() -> None:
     """Takes out what `export` put in, and keeps what the program has changed since."""
-    os.environ.pop(VARIABLE, None)
+    os.environ.pop(CHILD_STATE_VARIABLE, None)
     path = os.environ.get("PYTHONPATH", "")
     if SITE_FOLDER in path.split(os.pathsep):
-        os.environ["PYTHONPATH"] = os.pathsep.join(_others(path))
-        if not os.environ["PYTHONPATH"] and not _was_empty[0]:
+        os.environ["PYTHONPATH"] = os.pathsep.join(_other_entries(path))
+        if not os.environ["PYTHONPATH"] and not _pythonpath_was_empty:
             del os.environ["PYTHONPATH"]
 
 
-_was_empty = [False]
-
-
-def _others(path: str | None) -> list[str]:
+def _other_entries(path: str | None) -> list[str]:
     return [entry for entry in path.split(os.pathsep) if entry != SITE_FOLDER] if path else []
