@@ -15,11 +15,9 @@ __all__ = [
     "DriftError",
     "InstallError",
     "KernelError",
-    "KernelError",
     "LockError",
     "NetworkError",
     "PatchError",
-    "SimulatorError",
     "SimulatorError",
     "SourceError",
     "UnsupportedError",
@@ -48,21 +46,6 @@ class VendorError(DlpatchError):
 
     A vendor raises it from `detect` and `check`, with a message that says what to install or set.
     """
-
-
-class KernelError(DlpatchError, ValueError):
-    """A native kernel of the cpu vendor refused its arguments."""
-
-
-class SimulatorError(DlpatchError):
-    """The Ascend simulator refused a call: a device would fail, or the simulator has no model of it."""
-
-    def __init__(self, what: str) -> None:
-        super().__init__(what)
-        self.what = what
-
-    def __str__(self) -> str:
-        return f"the Ascend simulator refuses: {self.what}"
 
 
 class KernelError(DlpatchError, ValueError):

@@ -43,11 +43,7 @@ def test_vendor_and_simulator(project):
     ("arguments", "code", "words"),
     [
         (["run"], 2, "nothing to run"),
-<<<<<<< HEAD
         (["run", "--vendor", "acsend", "--", "true"], 2, "Choose from cpu, ascend, maca, camb, card, none"),
-=======
-        (["run", "--vendor", "acsend", "--", "true"], 2, "from cpu, ascend, maca, camb, card, none"),
->>>>>>> 9f0f1e8 (Hold an engine's state in one enum, and select in one place)
         (
             ["run", "--vendor", "cpu", "--simulate", "--", "true"],
             2,
