@@ -1,5 +1,19 @@
 """The features and model families that every engine's support table answers for, with their titles."""
 
+__all__ = [
+    "DENSE",
+    "DEPLOYMENT",
+    "FAMILIES",
+    "FEATURES",
+    "LATENT",
+    "MIXTURES",
+    "QUANTISED",
+    "RUNNING",
+    "SAMPLING",
+    "TITLES",
+    "VISION",
+]
+
 SAMPLING = {
     "temperature": "Temperature",
     "top_k": "Top-k",

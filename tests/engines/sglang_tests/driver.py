@@ -52,6 +52,9 @@ def _completion(result, sampling):
 
 class SglangDriver(Driver):
     engine = "sglang"
+    absent_in_this_release = (
+        {"watermarking": "SGLang has it from 0.5.22 on."} if is_before("sglang", "0.5.22") else {}
+    )
     repetition_counts_prompt = False
     imports_unpatched = not is_before("sglang", "1")
 

@@ -32,7 +32,7 @@ def bind_checkpoint(scheduler, path):
     from sglang.srt.layers.rotary_embedding import factory
     from sglang.srt.model_loader import get_model
 
-    # SGLang shares rotary embeddings between models, and the scheduler's are bound already.
+    # Otherwise this model would share the rotary embedding of the scheduler's model.
     factory._ROPE_DICT.clear()
     model = get_model(
         model_config=ModelConfig(path, dtype="float32"),

@@ -1,13 +1,12 @@
 """Each patch of the installed release does something that SGLang does not do without it."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.sglang_tests.rig.patch_list import selected_patches
+from tests.support.processes import python
 
 pytestmark = pytest.mark.vendor("cpu")
 
@@ -17,7 +16,7 @@ IN_THE_FRONT_END = ("seed_each_sample",)
 
 def torchvision_loads_its_operators():
     script = "import torchvision.extension as e; assert e._has_ops()"
-    return subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+    return python("-c", script, code=None).returncode == 0
 
 
 def pytest_generate_tests(metafunc):

@@ -71,17 +71,17 @@ def bind_model(
     recorded. A module that several layers share is bound once.
     """
     outcomes: dict[str, PlainTorch | None] = {}
-    seen: set[torch.nn.Module] = set()
+    visited: set[torch.nn.Module] = set()
 
     def visit(layer: Layer, is_covered: bool) -> None:
-        seen.add(layer.module)
+        visited.add(layer.module)
         binding = next((row for row in (*bindings, _TORCH_LAYERS) if row.matches(layer.module)), None)
         if binding is not None:
             outcomes[layer.name] = binding.bind(layer)
         elif not is_covered and not _is_container(layer.module):
             outcomes[layer.name] = PlainTorch(fallbacks.LAYER, f"{type(layer.module).__name__} has no op")
         for name, child in list(layer.module.named_children()):
-            if child not in seen:
+            if child not in visited:
                 inner = Layer(child, f"{layer.name}.{name}".lstrip("."), layer.module, dtype, context)
                 visit(inner, binding is not None and binding.covers_children)
 

@@ -313,7 +313,8 @@ def draw_seeded(scheduler):
     assert _without_compiling(draw) == draw() and len(set(draw())) > 5
 
 
-@fails_with("the two samplers draw other tokens")
+# Some releases do not even take a seed together with min-p.
+@fails_with("the two samplers draw other tokens|With sampling seed, .* wrong results")
 def draw_seeded_by_token(scheduler):
     from sglang.srt.layers import sampler
 
