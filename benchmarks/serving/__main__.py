@@ -25,7 +25,7 @@ def say(text: str) -> None:
 
 
 def winners(trials: list[tuple[Running, dict[str, float]]]) -> list[Running]:
-    """The settings of one peer that are its best in some workload."""
+    """Returns the settings of one peer that are its best in some workload."""
     best = [max(trials, key=lambda trial: trial[1][workload])[0] for workload in WORKLOADS]
     return [running for running, _ in trials if running in best]
 

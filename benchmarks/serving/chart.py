@@ -8,7 +8,7 @@ _LABELS, _PANEL, _LONGEST_BAR, _ROW, _TOP = 190, 230, 165, 26, 62
 
 
 def bars(title: str, panels: dict[str, dict[str, list[float]]], muted: Collection[str]) -> str:
-    """Panels side by side. A bar is the median of its values, and a line shows their range."""
+    """Draws panels side by side. A bar is the median of its values, and a line shows their range."""
     names = list(next(iter(panels.values())))
     width, height = _LABELS + _PANEL * len(panels), _TOP + _ROW * len(names) + 8
     parts = [

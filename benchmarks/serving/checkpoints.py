@@ -151,7 +151,7 @@ def _made(make: Callable[[Path, Path], None], source: Path, target: Path) -> Pat
 
 
 def prepare(model: str, formats: set[str], folder: Path) -> dict[str, Path]:
-    """The model `small` or `large` in each format. `hf` is the ordinary bfloat16 checkpoint."""
+    """Returns the model `small` or `large` in each format. `hf` is the ordinary bfloat16 checkpoint."""
     folder.mkdir(parents=True, exist_ok=True)
     source = Path(checkpoint("smollm2"))
     if model == "large":

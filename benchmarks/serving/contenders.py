@@ -1,4 +1,4 @@
-"""Who runs, with which settings, and how one is measured."""
+"""The engines that the benchmark compares, their settings, and how each is measured."""
 
 import contextlib
 import os
@@ -76,7 +76,7 @@ def everyone(threads: int) -> list[Contender]:
 
 
 def _random_prompts(count: int, length: int) -> list[list[int]]:
-    """New each time, so that no prefix cache helps."""
+    """Returns new prompts each time, so that no prefix cache helps."""
     return [random.choices(_TOKENS, k=length) for _ in range(count)]
 
 
@@ -125,7 +125,7 @@ class Running:
         return self._remote.call("generate", prompts, count, timeout=_TIMEOUT)[0]
 
     def rates(self, steps: int) -> dict[str, float]:
-        """Tokens a second in each workload. Decode is what `steps` more tokens add to a request's time."""
+        """Returns tokens a second by workload. Decode is what `steps` more tokens add to a request's time."""
         with self._turn():
             rates = {
                 "prefill": PREFILL_TOKENS
@@ -143,11 +143,11 @@ class Running:
             return self._remote.call("generate", [prompt], count)[1][0]
 
     def resident_bytes(self) -> int:
-        """Of all its processes, with shared pages counted once."""
+        """Returns the memory of all its processes, with shared pages counted once."""
         return sum(process.memory_full_info().pss for process in self._remote.processes())
 
     def at_context(self, length: int, steps: int) -> dict[str, float]:
-        """Seconds a decoded token, and how far the prefill raised any process's resident memory."""
+        """Returns the seconds for a decoded token, and how far the prefill raised any process's memory."""
         prompts, processes = _random_prompts(1, length - steps - 1), self._remote.processes()
         with self._turn():
             for process in processes:

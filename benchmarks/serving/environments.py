@@ -38,7 +38,7 @@ def _install_llama_cpp(python: Path) -> None:
 
 
 def ensure(name: str, folder: Path) -> Path:
-    """The interpreter of the environment `name` under `folder`."""
+    """Returns the interpreter of the environment `name` under `folder`, which it makes if need be."""
     home = folder / name
     python, ready = home / "bin/python", home / "ready"
     if not ready.exists():

@@ -20,7 +20,7 @@ def processor() -> str:
 
 
 def measure_limits(threads: int, folder: Path) -> dict[str, float]:
-    """`flops` and `bytes` a second."""
+    """Measures the machine's `flops` and `bytes` a second."""
     program, source = folder / "limits", Path(__file__).with_name("limits.c")
     compiler = shlex.split(os.environ.get("CC") or "cc")
     subprocess.run([*compiler, "-O2", "-march=native", "-pthread", source, "-o", program], check=True)
@@ -28,7 +28,7 @@ def measure_limits(threads: int, folder: Path) -> dict[str, float]:
 
 
 def best_rates(model: Path, limits: dict[str, float]) -> dict[str, float]:
-    """Tokens a second if a step took only its arithmetic or its weight reading, whichever is longer."""
+    """Returns tokens a second if a step took only its arithmetic or its weight reads, whichever is longer."""
     config = json.loads((model / "config.json").read_text())
     hidden, layers = config["hidden_size"], config["num_hidden_layers"]
     keys = hidden * config["num_key_value_heads"] // config["num_attention_heads"]

@@ -22,7 +22,7 @@ def _table(heading: list[str], rows: list[list[str]]) -> str:
 
 
 def rates_by_name(contenders: dict) -> dict[str, dict[str, list[float]]]:
-    """Each round's rate, by name and workload. A peer counts with its best setting for that workload."""
+    """Returns each round's rate by name and workload. A peer counts with its best setting for each."""
     rates: dict[str, dict[str, list[float]]] = {}
     for entry in contenders.values():
         for workload in WORKLOADS if entry["rounds"] else ():
@@ -120,7 +120,7 @@ def headline(results: dict) -> str:
 
 
 def documents(results: dict) -> dict[Path, str]:
-    """The text of each file that shows the results."""
+    """Returns the text of each file that shows the results."""
 
     def filled(path: Path, text: str) -> str:
         marked = re.compile(r"(<!-- speed:begin -->).*(<!-- speed:end -->)", re.DOTALL)

@@ -63,7 +63,7 @@ def lmdeploy(model: str) -> Generate:
 
 
 def llama_cpp(model: str, threads: int, flash_attention: bool) -> Generate:
-    """Its C interface, with no server or scheduler around it."""
+    """Runs llama.cpp through its C interface, with no server or scheduler around it."""
     import llama_cpp as c
     import numpy as np
 

@@ -83,7 +83,7 @@ def _family(item):
 
 
 def _applies(item, target):
-    """Whether the test can mean anything here. A feature that is refused has a test of the refusal."""
+    """Says whether the test applies here. A feature that is refused has a test of the refusal."""
     gap, family, option = target.driver.gap, _family(item), _parameter(item, "option")
     interface = _parameter(item, "interface") or "offline"
     return not (

@@ -67,7 +67,9 @@ def test_a_slice_begins_where_its_seed_says_and_ends_on_time(tmp_path):
 
     def passed(seed):
         options = ["-p", "tests.conftest", "-v", "--slice", seed, "--slice-seconds", "0"]
-        output = python("-m", "pytest", *options, cwd=tmp_path, PYTHONPATH=ROOT, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1).stdout
+        output = python(
+            "-m", "pytest", *options, cwd=tmp_path, PYTHONPATH=ROOT, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
+        ).stdout
         (only,) = re.findall(r"test\[(\d+)\] PASSED", output)
         return only
 

@@ -1,1 +1,1 @@
-"""What the shared engine suite is made of. Nothing here imports an engine."""
+"""The parts of the shared engine suite. The tests' own process imports no engine."""

@@ -17,7 +17,7 @@ ENGINES = ("lmdeploy", "vllm", "sglang")
 
 
 def is_before(engine: str, release: str) -> bool:
-    """Whether the installed engine is older. The docs' tables, made without it, describe the newest."""
+    """Says whether the installed engine is older than the release. It is False if none is installed."""
     try:
         return Version(version(engine)) < Version(release)
     except PackageNotFoundError:
@@ -26,7 +26,7 @@ def is_before(engine: str, release: str) -> bool:
 
 @dataclass(frozen=True)
 class Options:
-    """How to start an engine. None leaves the engine's default: do not pass the option at all."""
+    """The options of one start. None leaves the engine's default: do not pass the option at all."""
 
     model: str
     dtype: str | None = None  # float32, bfloat16 or float16
@@ -46,7 +46,7 @@ class Options:
 
 @dataclass(frozen=True)
 class Sampling:
-    """None means that the option has no effect, whatever the engine's default is."""
+    """The sampling options of a request. None switches an option off, whatever the engine's default is."""
 
     max_tokens: int = 8
     temperature: float = 0.0  # 0 is greedy
@@ -69,7 +69,7 @@ class Sampling:
     regex: str | None = None
 
     def given(self):
-        """The options that are set, by name."""
+        """Returns the options that are set, by name."""
         return {name: value for name, value in asdict(self).items() if value is not None}
 
 
@@ -81,7 +81,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Completion:
-    """Plain Python values only: it is unpickled where the engine is not imported."""
+    """One answer. It holds only plain values, because it is unpickled where the engine is not imported."""
 
     tokens: list[int]
     text: str
@@ -128,18 +128,18 @@ class Driver(ABC):
 
     @abstractmethod
     def server_command(self, options: Options, port: int) -> list[str]:
-        """What follows `dlpatch run --`: on 127.0.0.1, with logprobs and `cache_in_use` allowed."""
+        """Returns the command that serves on 127.0.0.1, with logprobs and `cache_in_use` allowed."""
 
     @abstractmethod
     def cache_in_use(self, url: str) -> float:
-        """How much cache the requests of the server at `http://host:port` hold, in any unit."""
+        """Returns how much cache the requests of the server at `http://host:port` hold, in any unit."""
 
     def environment(self, options: Options) -> dict[str, str]:
-        """Variables for the options that the engine takes in no other way."""
+        """Returns variables for the options that the engine takes in no other way."""
         return {}
 
     def request_body(self, sampling: Sampling, chat: bool) -> dict:
-        """The sampling fields for /v1/chat/completions or /v1/completions."""
+        """Returns the sampling fields for /v1/chat/completions or /v1/completions."""
         body = sampling.given()
         if chat and "logprobs" in body:
             body.update(logprobs=True, top_logprobs=sampling.logprobs)
@@ -148,7 +148,7 @@ class Driver(ABC):
         return {self.server_spelling.get(name, name): value for name, value in body.items()}
 
     def served_prompt_logprobs(self, url: str, model: str, prompt: str) -> list[float]:
-        """The server's logprob of each prompt token but the first."""
+        """Returns the server's logprob of each prompt token but the first."""
         import openai
 
         with openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
@@ -170,7 +170,7 @@ class Driver(ABC):
         return Support(table.engine, table.rows | absent)
 
     def gap(self, feature: str, scope: str = ""):
-        """The row that says why the feature does not work in an interface or a family, if it does not."""
+        """Returns the row that says why the feature does not work in an interface or a family, or None."""
         from dlpatch.engines.shared.support import Works
 
         # The suite has checkpoints that are no family of their own.

@@ -64,12 +64,12 @@ class Target:
         return "simulated" if self.simulate else "contract" if self.stand_ins else "hardware"
 
     def command(self, *command) -> list[str]:
-        """`command` under `dlpatch run`."""
+        """Returns the command, put under `dlpatch run`."""
         simulator = ["--simulate", *(["--chip", self.chip] if self.chip else [])] if self.simulate else []
         return [sys.executable, "-m", "dlpatch", "run", "--vendor", self.vendor, *simulator, "--", *command]
 
     def environment(self, **more) -> dict[str, str]:
-        """For a process that stays off the network and finds this environment's commands."""
+        """Returns variables that keep a process off the network and put this environment on its PATH."""
         stand_ins = [STAND_INS / self.vendor] if self.stand_ins else []
         return {
             "OMP_NUM_THREADS": "1",

@@ -9,7 +9,7 @@ from tests.engines.harness.models.tokenizer import ANSWER_IDS
 
 
 def random_prompt(length, seed) -> list[int]:
-    """Words of the tiny tokenizer. Any larger vocabulary has these ids too."""
+    """Returns word tokens of the tiny tokenizer. Any larger vocabulary has these ids too."""
     return random.Random(f"{seed}:{length}").choices(ANSWER_IDS, k=length)
 
 
@@ -22,7 +22,7 @@ def decode(model, tokens) -> str:
 
 
 def token_id(model, token) -> int:
-    """Servers spell a token as its text, or as it stands in the vocabulary."""
+    """Returns the id of a token, which a server spells as its text or as it stands in the vocabulary."""
     (only,) = encode(model, token.replace("Ġ", " "))
     return only
 

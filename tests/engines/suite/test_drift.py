@@ -20,7 +20,7 @@ SEAM = "lmdeploy.utils:get_max_batch_size"
 
 
 def with_fork(target, folder, stated_version):
-    """Options under which the folder comes before the installed engine."""
+    """Returns options under which the folder comes before the installed engine."""
     info = folder / f"lmdeploy-{stated_version}.dist-info"
     info.mkdir()
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: lmdeploy\nVersion: {stated_version}\n")

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.needs("isolation")
 
 
 def strict_options(target, switch):
-    """A mixture of experts, so that a short run has one too."""
+    """Returns options with a kernel that refuses mixed batches, for a mixture of experts."""
     environment = {"SUITE_REFUSE_MIXED": "1", switch: f"{target.engine}.isolate_cached_prefill"}
     if target.simulate:
         environment["DLPATCH_SIMULATOR_OPTIONS"] = "refuse_mixed_batch=1"

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.long
 
 
 def scored_answers(model, **options):
-    """Fixed answers with the logprobs of their own tokens and of the three likeliest."""
+    """Returns fixed answers with the logprobs of their own tokens and of the three likeliest."""
     answers = []
     for length in (30, 45, 60, 75):
         prompt, tokens = random_prompt(length, "scale"), random_prompt(32, length)

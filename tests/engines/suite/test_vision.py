@@ -15,7 +15,7 @@ from tests.engines.harness.protocol import Options, Sampling
 
 
 def picture(height, width, seed):
-    """Sides are multiples of 28, so that no resizing filter comes into the comparison."""
+    """Returns an image. Its sides must be multiples of 28, so that no resizing affects the comparison."""
     tiles = np.random.RandomState(seed).randint(0, 256, (height // 7, width // 7, 3), dtype=np.uint8)
     return tiles.repeat(7, axis=0).repeat(7, axis=1)
 
@@ -43,7 +43,7 @@ def assert_sees(server, images):
 
 
 def assert_answers_about_images(target, family, **changes):
-    """Also for an engine's own tests, which switch the padding of vision heads on and off."""
+    """Checks a server's answers about images. Engines' own tests call it to try padded vision heads."""
     options = Options(checkpoint(family), target.dtypes[0], cache_tokens=2048, max_length=512, **changes)
     with target.serve(options) as server:
         assert_sees(server, [picture(84, 140, seed=1)])

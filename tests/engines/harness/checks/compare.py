@@ -1,4 +1,4 @@
-"""Holds an engine's answers against transformers in float32.
+"""Compares an engine's answers with those of transformers in float32.
 
 transformers is given the engine's own tokens, so one forward pass checks a whole answer, and a
 16-bit run that takes the other side of a near tie is still checked after it.
@@ -40,12 +40,12 @@ LARGEST_SCALE_ERROR = 0.01
 
 
 def assert_greedy(model, prompt, completion, dtype, images=()):
-    """`completion` is transformers' greedy answer to `prompt`, and so are its logprobs if it has any."""
+    """Checks that the tokens, and the logprobs if there are any, are transformers' greedy answer."""
     assert_all_greedy(model, [(prompt, completion)], dtype, images)
 
 
 def assert_all_greedy(model, answers, dtype, images=()):
-    """The same for several (prompt, completion) pairs, whose errors are judged together."""
+    """Checks the same for several (prompt, completion) pairs, whose errors are judged together."""
     shortfalls, errors = [], []
     for prompt, completion in answers:
         assert completion.tokens, f"no tokens in {completion}"
@@ -59,7 +59,7 @@ def assert_all_greedy(model, answers, dtype, images=()):
 
 
 def shortfall(scores, tokens):
-    """How far each token's score lies below the best of its row."""
+    """Returns how far each token's score lies below the best of its row."""
     return scores.max(axis=1) - scores[np.arange(len(tokens)), tokens]
 
 
@@ -70,7 +70,7 @@ def logprob_errors(expected, completion):
 
 
 def margin(dtype):
-    """Logits that are this close may come in either order."""
+    """Returns the distance within which two logits may come in either order."""
     return FLOAT32_TIE if dtype == "float32" else TOLERANCES[dtype].worst
 
 
@@ -86,7 +86,7 @@ def assert_close(model, errors, dtype):
 
 
 def attention_scale_error(model, answers) -> float:
-    """The error in the attention scale that best explains the logprobs, by least squares."""
+    """Returns the error in the attention scale that best explains the logprobs, by least squares."""
     errors, effects = [], []
     for prompt, completion in answers:
         right = reference.logprobs(model, prompt, completion.tokens)
@@ -105,7 +105,7 @@ def assert_attention_scale(model, answers):
     assert abs(error) < LARGEST_SCALE_ERROR, f"the logprobs fit an attention scale {error:+.1%} off"
 
 
-def _assert_within(model, values, bound, dtype, complaint):
+def _assert_within(model, values, bound, dtype, message):
     config, sizes = json.loads((Path(model) / "config.json").read_text()), np.abs(values)
     if dtype == "float16" and config.get("num_hidden_layers", 0) >= DEEP_MODEL_LAYERS:
         bound = DEEP_FLOAT16_WORST
@@ -113,6 +113,6 @@ def _assert_within(model, values, bound, dtype, complaint):
     has_experts = "num_experts_per_tok" in config
     allowed = np.ceil(REROUTED_SHARE * len(sizes)) if has_experts and dtype != "float32" else 0
     assert len(beyond) <= allowed, (
-        f"{len(beyond)} of {len(sizes)} {complaint} in {dtype}: the first is number {beyond[0]}, "
+        f"{len(beyond)} of {len(sizes)} {message} in {dtype}: the first is number {beyond[0]}, "
         f"off by {sizes[beyond[0]]:.4f}; the worst is off by {sizes.max():.4f}, and {bound} is allowed"
     )

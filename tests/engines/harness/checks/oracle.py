@@ -44,7 +44,7 @@ def load(folder, dtype, attention_scale):
 
 
 def image_inputs(model, input_ids, images):
-    """Qwen2-VL's patches, for images whose sides are multiples of 28 and so need no resizing."""
+    """Returns Qwen2-VL's patches, for images whose sides are multiples of 28 and so need no resizing."""
     import torch
 
     patches, grids = [], []

@@ -14,7 +14,7 @@ from tests.engines.harness.storage import cache_folder, content_key, stored
 
 
 def logits(model, prompt, answer, images=(), dtype="float32", attention_scale=1.0) -> np.ndarray:
-    """One row for each token of `answer`: the logits after all that came before it."""
+    """Returns one row for each token of `answer`: the logits after all that came before it."""
     question = (model, [*prompt, *answer[:-1]], len(prompt) - 1)
     key = content_key(_oracle_key(), *question, dtype, attention_scale, *(i.tobytes() for i in images))
 

@@ -35,7 +35,7 @@ def one(api, sampling):
 
 
 def sample(api, **options):
-    """Drawn tokens, and transformers' logprobs at each. A seed makes the draw the same in every run."""
+    """Returns sampled tokens, and transformers' logprobs at each. A seed makes every run the same."""
     seed = None if api.driver.gap("seed", api.interface) else 11
     tokens = one(api, Sampling(**{"max_tokens": 48, "temperature": 1.0, "seed": seed, **options})).tokens
     assert len(tokens) == options.get("max_tokens", 48)
@@ -47,13 +47,13 @@ def better_than_chosen(api, tokens, rows):
 
 
 def plain_answer(api):
-    """Greedy tokens, and the place of one that is new in them and not among the first."""
+    """Returns greedy tokens, and the index (2 or more) of one that does not occur earlier."""
     tokens = one(api, Sampling(12)).tokens
     return tokens, next(place for place in range(2, 12) if tokens[place] not in tokens[:place])
 
 
 def assert_greedy_after(api, sampling, adjust):
-    """Each token is the best once `adjust(logits, earlier tokens)` has changed the logits in place."""
+    """Checks that each token is the best after `adjust(logits, earlier tokens)` has changed the logits."""
     tokens = one(api, sampling).tokens
     assert len(tokens) >= (sampling.min_tokens or sampling.max_tokens)
     tokens = tokens[: sampling.min_tokens]
@@ -143,7 +143,7 @@ def banning(token):
 
 
 def clearly_chosen(api):
-    """The one of the first greedy tokens that leads the runner-up by most."""
+    """Returns the one of the first greedy tokens whose logit leads the second best by most."""
     tokens = one(api, Sampling(6)).tokens
     best_two = np.sort(reference.logits(api.model, api.prompt(WORDS), tokens))[:, -2:]
     return tokens[np.diff(best_two).argmax()]
@@ -187,7 +187,7 @@ def logprobs(api):
 
 
 def prompt_logprobs(api):
-    """Longer than a chunk, and asked twice, since a prefix hit must not swallow any."""
+    """The prompt is longer than a chunk, and is sent twice, because a prefix hit must not drop logprobs."""
     words = text.random_prompt(150, "scored")
     expected = reference.logprobs(api.model, words[:1], words[1:])[np.arange(149), words[1:]]
     for _ in range(2):

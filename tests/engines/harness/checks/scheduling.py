@@ -102,7 +102,7 @@ def _kind(part, computed_before):
 
 
 def _arrivals(rng, capacity):
-    """(step, prompt, max_tokens): bursts of fresh prompts, shared prefixes, later turns and long prompts."""
+    """Returns (step, prompt, max_tokens) for fresh prompts, shared prefixes, chat turns and long prompts."""
 
     def tokens(least, most):
         return [rng.randrange(10, 400) for _ in range(rng.randint(least, most))]

@@ -23,7 +23,7 @@ def small_options(target, family, dtype, **changes) -> Options:
 
 
 def answer(engine, prompts, lengths, logprobs=None):
-    """(prompt, completion) pairs, unchecked but for their length."""
+    """Returns (prompt, completion) pairs. It checks only their lengths."""
     requests = [Request(p, Sampling(n, logprobs=logprobs)) for p, n in zip(prompts, lengths, strict=True)]
     completions = [completion for (completion,) in engine.generate(requests)]
     for completion, length in zip(completions, lengths, strict=True):
@@ -47,7 +47,7 @@ def alone(engine):
 
 
 def batched(engine):
-    """Ragged prompts, one of a single token, whose answers end at different steps."""
+    """Batches prompts of different lengths, one of a single token, whose answers end at different steps."""
     prompts = [random_prompt(length, "batched") for length in (1, 17, 63, 5, 32)]
     steps = generate(engine, prompts, [20, 9, 14, 24, 12])
     assert max(map(len, steps)) > 1, "nothing was batched"
@@ -87,7 +87,7 @@ def preemption(engine, sequences=None):
 
 
 def cached_prefills_in_a_crowd(engine):
-    """Prefix hits, a prefix shared within the batch, a later turn and later chunks, among fresh prompts."""
+    """Mixes fresh prompts with prefix hits, a prefix shared in the batch, a chat's next turn, and chunks."""
     known, new = random_prompt(140, "known"), random_prompt(130, "new")
     ((_, turn),) = answer(engine, [known], [4])
     fresh = [random_prompt(length, "crowd") for length in (7, 12, 9)]

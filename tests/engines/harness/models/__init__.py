@@ -27,7 +27,7 @@ SMOLLM2_FILES = (
 
 @cache
 def checkpoint(name: str) -> str:
-    """The folder of "smollm2", a name in `features.FAMILIES`, or `NAME_dequantised` for a quantised one."""
+    """Returns the folder of "smollm2", of a name in `features.FAMILIES`, or of `NAME_dequantised`."""
     if name == "smollm2":
         return _download(SMOLLM2, SMOLLM2_FILES)
     from tests.engines.harness.models.architectures import ARCHITECTURES

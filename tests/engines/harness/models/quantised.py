@@ -11,7 +11,7 @@ AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # the column that each nibble of a word ho
 
 
 def _split():
-    """The config, the weights that stay as they are, and the float32 weights of the projections."""
+    """Returns the config, the weights that stay as they are, and the projections' float32 weights."""
     config, weights = qwen2()
     names = [name.removesuffix(".weight") for name in weights if name.endswith("_proj.weight")]
     return config, weights, {name: weights.pop(f"{name}.weight").astype(np.float32) for name in names}
@@ -23,7 +23,7 @@ def _int8(weight):
 
 
 def _int4(weight):
-    """Levels [inputs, outputs], with zero points and scales [groups, outputs]."""
+    """Returns levels [inputs, outputs], with zero points and scales [groups, outputs]."""
     groups = weight.T.reshape(-1, GROUP, len(weight))
     low, high = groups.min(axis=1), groups.max(axis=1)
     scales = ((high - low) / 15).astype(np.float16).astype(np.float32)
@@ -88,7 +88,7 @@ def awq():
 
 
 def fp8():
-    """Float weights that the config asks to have quantised at load, which is enough to be refused."""
+    """Returns float weights whose config asks for FP8 at load, which is enough to be refused."""
     config, weights = qwen2()
     scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3"}
     return config | {"quantization_config": scheme | {"weight_block_size": [128, 128]}}, weights

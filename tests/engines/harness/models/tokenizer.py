@@ -63,7 +63,7 @@ def tokenizer_files():
 
 
 def _byte_symbols():
-    """The printable character that byte-level tokenizers write for each byte."""
+    """Returns the printable character that byte-level tokenizers write for each byte."""
     stand_ins = itertools.count(256)
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
     return [chr(byte if byte in printable else next(stand_ins)) for byte in range(256)]

@@ -37,7 +37,7 @@ class Offline(Running):
         return self.child.call("generate", requests, timeout=timeout)
 
     def run(self, function, *arguments):
-        """`function(engine, *arguments)` in the child. It must be importable by its name."""
+        """Calls `function(engine, *arguments)` in the child, which imports the function by its name."""
         return self.child.call("run", function, arguments)
 
     def prompt(self, words: list[int]) -> list[int]:
@@ -74,7 +74,7 @@ class Server(Running):
         self.child.wait_for(lambda: time.sleep(0.3) or not self.cache_in_use(), "the cache was free", 120)
 
     def press_control_c(self):
-        """A terminal signals the whole foreground process group."""
+        """Signals the whole process group, as a terminal does."""
         self.child.processes()
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.child.process.pid, signal.SIGINT)
@@ -104,7 +104,7 @@ class Endpoint:
         return self.server.dtype
 
     def prompt(self, words):
-        """The tokens that the model gets for `words`."""
+        """Returns the tokens that the model gets for `words`."""
         return text.chat_prompt(self.model, self._messages(words)) if self.is_chat else words
 
     def create(self, words, sampling, stream=False, **fields):

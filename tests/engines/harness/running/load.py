@@ -40,7 +40,7 @@ def run_load(server, seed):
 
 
 def words_for(number):
-    """Few enough prompts that many are in the cache or in flight twice. Some share a long prefix."""
+    """Returns one of so few prompts that many are cached or in flight twice. Some share a long prefix."""
     variant = number % 23
     return random_prompt(135 * (variant % 5 == 0), "system") + random_prompt(3 + 2 * variant, "load")
 

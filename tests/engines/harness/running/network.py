@@ -47,7 +47,7 @@ def enter_loopback_namespace() -> bool:
 
 
 def free_port() -> int:
-    """Below 32768: outgoing connections take the ports above, and engines derive more ports by adding."""
+    """Returns a port below 32768. Outgoing connections take those above, and engines add offsets to it."""
     first = 20000 + int.from_bytes(os.urandom(2), "big") % 10000
     for port in range(first, first + 1000):
         with socket.socket() as probe:

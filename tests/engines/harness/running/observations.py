@@ -20,7 +20,7 @@ class Observations:
         self.folder = folder
 
     def ranks(self) -> list[int]:
-        """The ids of the processes that have run a step."""
+        """Returns the ids of the processes that have run a step."""
         return sorted(int(path.stem) for path in self.folder.glob("*.steps"))
 
     def read(self, kind, process="*") -> list:
@@ -29,7 +29,7 @@ class Observations:
         return [json.loads(line) for text in texts for line in text.split("\n")[:-1]]
 
     def steps(self) -> list[list[Part]]:
-        """Those of one rank."""
+        """Returns the steps of one rank."""
         steps = [step for rank in self.ranks()[:1] for step in self.read("steps", rank)]
         return [[Part(*part) for part in step] for step in steps]
 
@@ -44,7 +44,7 @@ class Observations:
         return {op["name"] for op in self.read("ops")}
 
     def dtype(self) -> str:
-        """The dtype that the model really runs in."""
+        """Returns the dtype that the model really runs in."""
         (dtype,) = {op["dtype"] for op in self.read("ops") if op["name"].endswith("cache_write")}
         return dtype
 
@@ -52,7 +52,7 @@ class Observations:
         return dict(self.read("fallbacks"))
 
     def device_counts(self):
-        """What the Ascend simulator counted."""
+        """Returns what the Ascend simulator counted."""
         from dlpatch.vendors.ascend.simulator.counts import read_counts
 
         return read_counts(self.folder / "counts")
@@ -63,5 +63,5 @@ def prefills(steps) -> list[Part]:
 
 
 def mixed(steps) -> list[list[Part]]:
-    """The steps in which a prefill that reads the cache has company."""
+    """Returns the steps in which a prefill that reads the cache is batched with another sequence."""
     return [step for step in steps if len(step) > 1 and any(part.cached for part in prefills([step]))]

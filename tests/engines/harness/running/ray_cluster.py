@@ -26,7 +26,7 @@ def ip(*arguments, inside=()):
 
 @contextmanager
 def second_namespace():
-    """Joins this namespace to a new one, and yields the words that run a command there."""
+    """Joins this namespace to a new one, and yields the prefix that runs a command there."""
     if [name for _, name in socket.if_nameindex() if name != "lo" and is_up(name)]:
         pytest.fail("A Ray test runs only in the suite's loopback-only network namespace.")
     command = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
@@ -51,7 +51,7 @@ def is_up(link):
 
 @contextmanager
 def two_nodes(target, resource, worker_environment=None):
-    """Each node has one of `resource`. Yields the variables that a driver in this namespace needs."""
+    """Starts two nodes with one of `resource` each, and yields the variables that a driver needs."""
     plain = {name: value for name, value in target.environment().items() if not name.startswith("DLPATCH_")}
     shared = {"GLOO_SOCKET_IFNAME": LINK, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
     address = f"{HEAD}:{free_port()}"
