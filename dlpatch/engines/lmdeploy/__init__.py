@@ -1,1 +1,1 @@
-"""The lmdeploy adapter: `pack` and `patches` declare it; the other modules load with the engine."""
+"""The lmdeploy adapter. `patches` and `fixes` declare it, and the other modules load with the engine."""

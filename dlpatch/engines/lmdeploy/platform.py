@@ -1,21 +1,24 @@
-"""What lmdeploy's backend is in every release."""
+"""The backend, which is lmdeploy's extension point. `backends` adds what differs between releases."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lmdeploy.pytorch.backends.default import DefaultOpsBackend
 
 from dlpatch.engines.lmdeploy.layers import attention, elementwise, linear, moe, sampling
+from dlpatch.engines.lmdeploy.layers.bindings import BINDINGS
 from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
 from dlpatch.engines.lmdeploy.runner.graphs import DecodeRunner
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
+from dlpatch.engines.shared.layers.binder import bind_model
 
 __all__ = ["Backend", "implementation"]
 
-# By the name of lmdeploy's op.
+# The implementation of each op, by lmdeploy's name for the op.
 _IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
     "PagedAttention": attention.paged_attention,
     "FlashAttention": attention.VisionAttention,
@@ -33,20 +36,24 @@ _IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
     "FusedMoE": moe.Experts,
     "MultinomialSampling": sampling.SeededSampling,
 }
-# Plain torch in lmdeploy's default backend, and right on any device.
+# lmdeploy's default backend has these in plain torch, which is right on any device.
 _PORTABLE = {"RotaryEmbedding", "LayerNorm", "Embedding", "RouterGemm", "CacheBlockCopy"}
 
 
 def implementation(op: str) -> Callable[..., Any] | None:
-    """What builds `op`, or None for the engine's own. Raises `UnsupportedError` if neither will do."""
-    if op not in _IMPLEMENTATIONS and op not in _PORTABLE:
-        if "F8" in op:
-            SUPPORT.require("fp8")
-        SUPPORT.refuse_op(f"lmdeploy's {op}")
-    return _IMPLEMENTATIONS.get(op)
+    """Returns the function that builds `op`, or None for lmdeploy's own. Raises `UnsupportedError`."""
+    if op in _IMPLEMENTATIONS:
+        return partial(_IMPLEMENTATIONS[op], active.context())
+    if op in _PORTABLE:
+        return None
+    if "F8" in op:
+        SUPPORT.require("fp8")
+    SUPPORT.refuse_op(f"lmdeploy's {op}")
 
 
 class Backend(DefaultOpsBackend):
+    """Gives lmdeploy the vendor's name, batches, graphs and collectives."""
+
     @staticmethod
     def get_name() -> str:
         return active.context().vendor.name
@@ -57,14 +64,18 @@ class Backend(DefaultOpsBackend):
 
     @classmethod
     def update_step_context(cls, step_context: Any) -> Any:
-        step_context.attn_metadata = StepMetadata.of(step_context)
+        step_context.attn_metadata = StepMetadata.from_step(step_context)
         return step_context
 
     @staticmethod
     def build_graph_runner(
         model: Any, model_config: Any, cache_config: Any, backend_config: Any, device: Any
     ) -> DecodeRunner:
-        return DecodeRunner(model, model_config, cache_config, backend_config, device)
+        # This is the first time that the backend sees the loaded model.
+        bind_model(model, BINDINGS, active.context(), model_config.dtype)
+        runner = DecodeRunner(model, model_config, cache_config, backend_config, device)
+        runner.context = active.context()
+        return runner
 
     @staticmethod
     def ccl_backend() -> str:

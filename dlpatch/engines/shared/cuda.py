@@ -1,4 +1,4 @@
-"""Redirecting an engine's uses of CUDA to the vendor's device, without changing `torch` for anyone else."""
+"""Redirects an engine's uses of CUDA to the vendor's device, without changing `torch` for anyone else."""
 
 from __future__ import annotations
 
@@ -9,17 +9,19 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from dlpatch import DlpatchError
-from dlpatch.engines.shared import active
+from dlpatch.engines.shared.context import Context
+from dlpatch.errors import UnsupportedError
 
 __all__ = ["CudaMeansDevice", "TorchView"]
 
 
-class _Marker:
-    """A stream or an event. All work goes to the device's default stream, which keeps it in order.
+class _StreamOrEvent:
+    """Stands in for a stream or an event. All work goes to the default stream, which keeps it in order.
 
-    Nothing therefore needs waiting for, except by the host, and a copy to the host waits by itself.
+    So only the host ever has to wait, and a copy to the host waits by itself.
     """
+
+    _context: Context
 
     def __init__(self, *args: Any, **kwargs: Any) -> None: ...
 
@@ -35,48 +37,55 @@ class _Marker:
         return True
 
     def synchronize(self) -> None:
-        active.context().device.synchronize()
+        self._context.device.synchronize()
 
 
 class _Cuda:
-    """The part of `torch.cuda` that has a meaning on every device."""
+    """Offers the part of `torch.cuda` that has a meaning on every device."""
 
-    Stream = Event = _Marker
-    _current = _Marker()
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        # They must be classes, because engines name them in annotations that Python evaluates.
+        self.Stream = self.Event = type("StreamOrEvent", (_StreamOrEvent,), {"_context": context})
+        self._current: _StreamOrEvent = self.Stream()
 
-    def current_stream(self, device: object = None) -> _Marker:
+    def current_stream(self, device: object = None) -> _StreamOrEvent:
         return self._current
 
     def stream(self, stream: object) -> AbstractContextManager[None]:
         return nullcontext()
 
     def current_device(self) -> torch.device:
-        return active.context().device.torch_device
+        return self._context.device.torch_device
 
     def set_device(self, index: int) -> None:
-        if not active.context().device.is_host:
-            active.context().device.bind(index)
+        if not self._context.device.is_host:
+            self._context.device.bind(index)
 
     def synchronize(self, device: object = None) -> None:
-        active.context().device.synchronize()
+        self._context.device.synchronize()
 
     def empty_cache(self) -> None:
-        active.context().device.empty_cache()
+        self._context.device.empty_cache()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise DlpatchError(f"This feature needs torch.cuda.{name}, which dlpatch does not support.")
+        raise UnsupportedError(
+            f"This feature needs torch.cuda.{name}, which dlpatch does not support. Switch the feature off."
+        )
 
 
 class TorchView:
-    """Stands for `torch` in one module of an engine. Only `cuda` differs."""
+    """Stands in for `torch` in one module of an engine. Only `cuda` differs."""
 
-    cuda = _Cuda()
+    def __init__(self, context: Context) -> None:
+        self.cuda = _Cuda(context)
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(torch, name)
-        # Engines test `isinstance(x, torch.Tensor)` a hundred times a step. Functions may be patched later.
+        # Classes are kept, because engines look up `torch.Tensor` a hundred times a step. Functions are not,
+        # because they may be patched later.
         if isinstance(value, type):
             setattr(self, name, value)
         return value
@@ -87,10 +96,14 @@ def _is_cuda(value: object) -> bool:
 
 
 class CudaMeansDevice(TorchFunctionMode):
-    """Inside it, and in this thread alone, tensors made on or moved to "cuda" go to the vendor's device.
+    """Puts tensors that are made on "cuda", or moved there, on the vendor's device.
 
-    It slows every torch call, so it is for start-up.
+    It acts in the block and in this thread only. It slows every torch call, so it is for start-up.
     """
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self._context = context
 
     def __torch_function__(
         self,
@@ -101,9 +114,9 @@ class CudaMeansDevice(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if _is_cuda(kwargs.get("device")):
-            kwargs = {**kwargs, "device": active.context().device.torch_device}
+            kwargs = {**kwargs, "device": self._context.device.torch_device}
         elif func is torch.Tensor.cuda:
-            return args[0].to(active.context().device.torch_device)
+            return args[0].to(self._context.device.torch_device)
         elif func is torch.Tensor.to and len(args) > 1 and _is_cuda(args[1]):
-            args = (args[0], active.context().device.torch_device, *args[2:])
+            args = (args[0], self._context.device.torch_device, *args[2:])
         return func(*args, **kwargs)

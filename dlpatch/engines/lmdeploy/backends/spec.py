@@ -8,16 +8,15 @@ from typing import Any
 from lmdeploy.pytorch.backends.default.cache import DefaultCacheBackend
 from lmdeploy.pytorch.engine.cache_engine.layout import ContiguousBlockCacheLayout
 
+from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.platform import Backend, implementation
 
 __all__ = ["SpecBackend"]
 
-# Fields of specs whose names differ from the builders' parameters.
-_PARAMETERS = {"output_dtype": "dtype", "top_k_group": "topk_group"}
-_PAGED_PARAMETERS = {"head_dim": "head_size", "v_head_dim": "v_head_size"}
-
 
 class ContiguousCaches(DefaultCacheBackend):
+    """Gives keys and values separate tensors, because the kernels need each to be contiguous."""
+
     @classmethod
     def build_block_layout(cls, tensor_specs: Iterable[Any], num_layers: int) -> Any:
         return ContiguousBlockCacheLayout(tuple(tensor_specs), num_layers=num_layers)
@@ -30,8 +29,7 @@ class SpecBackend(Backend):
         build = implementation(op)
         if build is None:
             return super().build_op(spec, enable_deterministic=enable_deterministic)
-        names = _PAGED_PARAMETERS if op == "PagedAttention" else _PARAMETERS
-        return build(**{names.get(field, field): value for field, value in vars(spec).items()})
+        return build(**compat.builder_arguments(op, spec))
 
     @classmethod
     def get_cache_backend(cls) -> type:

@@ -1,11 +1,10 @@
-"""An engine's end of disaggregation: the handshake, holding a prefill's cache, and fetching one."""
+"""Connects an engine to the other node: it shakes hands, holds a prefill's cache and fetches one."""
 
 from __future__ import annotations
 
 import asyncio
 import hashlib
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -19,7 +18,7 @@ from lmdeploy.pytorch.disagg.conn import protocol
 from dlpatch.engines.lmdeploy.disaggregation.transport import Blocks, CacheServer, Peer, TransferError, pull
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
-from dlpatch.env import logger
+from dlpatch.env import TRANSPORT_ADDRESS, logger
 from dlpatch.errors import ConfigurationError
 
 __all__ = ["AwaitedTcpConnection", "TcpConnection"]
@@ -27,7 +26,6 @@ __all__ = ["AwaitedTcpConnection", "TcpConnection"]
 
 #: Seconds for which a prefill's cache is held when nobody fetches or frees it.
 HOLD_SECONDS = 60.0
-_ADDRESS_VARIABLE = "DLPATCH_TRANSPORT_ADDRESS"
 
 
 def _digest(prompt: Sequence[int]) -> bytes:
@@ -35,16 +33,18 @@ def _digest(prompt: Sequence[int]) -> bytes:
 
 
 def _listening_address() -> tuple[str, int]:
-    text = os.environ.get(_ADDRESS_VARIABLE, "").strip() or "127.0.0.1"
+    text = TRANSPORT_ADDRESS.text() or "127.0.0.1"
     try:
         address = urlparse(f"//{text}")
         return address.hostname or "127.0.0.1", address.port or 0
     except ValueError:
-        raise ConfigurationError(f"{_ADDRESS_VARIABLE}={text} is not HOST or HOST:PORT.") from None
+        raise ConfigurationError(
+            f"{TRANSPORT_ADDRESS.name} is {text!r}, which is no address. Set it to HOST or HOST:PORT."
+        ) from None
 
 
 class TcpConnection:
-    """Stands for lmdeploy's `EngineP2PConnection`, whose backends want RDMA and raw device addresses."""
+    """Replaces lmdeploy's `EngineP2PConnection`, whose backends need RDMA and raw device addresses."""
 
     def __init__(self, engine: Any) -> None:
         self.engine = engine
@@ -125,9 +125,10 @@ class TcpConnection:
         return list(self.engine.scheduler.block_manager.get_block_table(seq).tolist())
 
     async def fetch(self, seq: Any) -> None:
-        """Gives `seq` all of its prompt but the last token as history, or none if the transfer fails.
+        """Fetches the cache of the prompt, and marks all its tokens but the last as cached.
 
-        This node thus samples every token, and stop words, grammars and logprobs need no second path.
+        If the transfer fails, no token is cached. This node samples every token either way, so stop
+        words, grammars and logprobs need no second path.
         """
         if seq.status.name != "MIGRATION_READY":
             return
@@ -143,24 +144,28 @@ class TcpConnection:
         except OSError as error:
             source = seq.migration_request.remote_engine_id
             logger.warning(
-                "session %s prefills here, as no cache came from %s: %s", seq.session_id, source, error
+                "Session %s prefills here, because no cache came from %s: %s.", seq.session_id, source, error
             )
         finally:
             allocator.free(pinned)
 
     async def _copy(self, request: Any, digest: bytes, blocks: list[int]) -> None:
-        peer, cache, theirs = self._peers.get(request.remote_engine_id), self._cache, request.remote_block_ids
+        peer, cache, remote_blocks = (
+            self._peers.get(request.remote_engine_id),
+            self._cache,
+            request.remote_block_ids,
+        )
         if peer is None:
             raise TransferError("there was no handshake with it")
-        if len(theirs) != len(blocks):
-            raise TransferError(f"it offers {len(theirs)} blocks, and the prompt has {len(blocks)}")
-        if not all(0 <= number < 2**63 for number in (request.remote_session_id, *theirs)):
+        if len(remote_blocks) != len(blocks):
+            raise TransferError(f"it offers {len(remote_blocks)} blocks, and the prompt has {len(blocks)}")
+        if not all(0 <= number < 2**63 for number in (request.remote_session_id, *remote_blocks)):
             raise TransferError("the request names no session or blocks of it")
         staged = cache if cache.on_host else cache.staging(len(blocks))
         memory = staged.in_place(blocks if cache.on_host else range(len(blocks)))
-        await asyncio.to_thread(pull, peer, request.remote_session_id, digest, theirs, memory)
+        await asyncio.to_thread(pull, peer, request.remote_session_id, digest, remote_blocks, memory)
         if not cache.on_host:
-            # Between steps and in their thread, because a copy from another would break a graph's capture.
+            # This runs between steps, in their thread. A copy from another would break graph capture.
             index = torch.tensor(blocks).to(cache.regions[0].device)
             for region, arrived in zip(cache.regions, staged.regions, strict=True):
                 with torch.inference_mode():
@@ -169,7 +174,7 @@ class TcpConnection:
 
 
 class AwaitedTcpConnection(TcpConnection):
-    """For the releases that await the handshake's first step."""
+    """Serves the releases that await `p2p_initialize`."""
 
     async def p2p_initialize(self, init_request: Any) -> Any:
         return super().p2p_initialize(init_request)

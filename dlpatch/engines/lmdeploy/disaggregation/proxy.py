@@ -1,4 +1,4 @@
-"""What the proxy does when a node fails or a client leaves."""
+"""Turns a node's failure into an OpenAI error, and frees the cache of a request that has failed."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def openai_error(
 
 
 def error_in(answer: str | bytes, node_url: str) -> dict[str, Any] | None:
-    """The OpenAI error for a node's answer, unless that is a completion."""
+    """Returns the OpenAI error for a node's answer, or None if the answer is a completion."""
     try:
         body = dict(json.loads(answer))
     except (TypeError, ValueError):
@@ -44,7 +44,7 @@ def error_in(answer: str | bytes, node_url: str) -> dict[str, Any] | None:
 
 
 def free_prefill(request: dict[str, Any]) -> None:
-    """In the background, for a request whose decode node may not have fetched the cache."""
+    """Asks the prefill node, in the background, to free a cache that the decode node may not have fetched."""
     migration = request.get("migration_request")
     if migration and not migration["is_dummy_prefill"]:
         in_background(_free(migration["remote_engine_id"], migration["remote_session_id"]))

@@ -1,4 +1,4 @@
-"""The id of a prefill node's response, by which the proxy names the session that holds the cache."""
+"""Puts the session's id in a prefill node's responses. The proxy names the held cache by that id."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ __all__ = ["node", "session_id", "with_session_id"]
 
 
 class Node:
-    """This process's server. It has one engine."""
+    """Holds the role of this process's server, which has one engine."""
 
     is_prefill = False
 
@@ -28,6 +28,7 @@ class _SessionId:
 
 
 def with_session_id(response_class: type) -> type:
+    """Returns a subclass whose id is the session's on a prefill node."""
     return type(
         response_class.__name__, (_SessionId, response_class), {"__module__": response_class.__module__}
     )

@@ -34,7 +34,7 @@ _SECRET_BYTES = 32
 # Session, digest of the prompt, number of blocks.
 _HEADER = struct.Struct("!q32sI")
 _GRANTED, _REFUSED = b"\1", b"\0"
-_BUFFERS_A_CALL = min(os.sysconf("SC_IOV_MAX"), 64)
+_BUFFERS_PER_CALL = min(os.sysconf("SC_IOV_MAX"), 64)
 
 
 class TransferError(OSError):
@@ -49,7 +49,7 @@ class Peer:
 
 
 class Blocks:
-    """A cache as regions: contiguous tensors whose first axis is the block."""
+    """Views a cache as regions, which are contiguous tensors whose first axis is the block."""
 
     def __init__(self, regions: Iterable[Tensor]) -> None:
         self.regions = [region for region in regions if region.numel()]
@@ -61,7 +61,7 @@ class Blocks:
         return [f"{region.dtype}{list(region.shape[1:])}" for region in self.regions]
 
     def in_place(self, blocks: Sequence[int]) -> Iterable[memoryview]:
-        """The memory of a host cache, with neighbouring blocks joined."""
+        """Returns the memory of these blocks of a host cache, with neighbouring blocks joined."""
         runs: list[list[int]] = []
         for block in blocks:
             if runs and runs[-1][1] == block:
@@ -88,7 +88,7 @@ def _rows(region: Tensor) -> tuple[memoryview, int]:
 def _move(call: Callable[[list[memoryview]], int], buffers: Iterable[memoryview]) -> None:
     """Repeats a vectored send or receive until every buffer is done."""
     remaining, pending = iter(buffers), list[memoryview]()
-    while pending := pending + list(islice(remaining, _BUFFERS_A_CALL - len(pending))):
+    while pending := pending + list(islice(remaining, _BUFFERS_PER_CALL - len(pending))):
         moved = call(pending)
         if not moved:
             raise TransferError("the peer closed the connection")
@@ -112,7 +112,7 @@ def _receive(link: socket.socket, size: int) -> bytes:
 
 
 def pull(peer: Peer, session: int, digest: bytes, blocks: Sequence[int], into: Iterable[memoryview]) -> None:
-    """Fills `into` with the peer's `blocks`. Raises `OSError` if it cannot, having perhaps written to it."""
+    """Fills `into` with the peer's `blocks`. Raises `OSError` on failure, perhaps after writing a part."""
     with socket.create_connection((peer.host, peer.port), TIMEOUT) as link:
         header = _HEADER.pack(session, digest, len(blocks))
         link.sendall(bytes.fromhex(peer.secret) + header + np.array(blocks, ">i8").tobytes())
@@ -124,7 +124,7 @@ def pull(peer: Peer, session: int, digest: bytes, blocks: Sequence[int], into: I
 
 
 class Holder(Protocol):
-    """The owner of the cache. Both methods are called from the server's threads."""
+    """Owns the cache. Both methods are called from the server's threads."""
 
     def holds(self, session: int, digest: bytes, blocks: Sequence[int]) -> bool: ...
 
@@ -132,7 +132,7 @@ class Holder(Protocol):
 
 
 class CacheServer(socketserver.ThreadingTCPServer):
-    """Serves held blocks to peers that show a secret of `invite`. It runs from its making until `close`."""
+    """Serves held blocks to peers that send a secret from `invite`. It runs until `close`."""
 
     daemon_threads = allow_reuse_address = True
     request_queue_size = socket.SOMAXCONN
@@ -145,7 +145,7 @@ class CacheServer(socketserver.ThreadingTCPServer):
         threading.Thread(target=self.serve_forever, name="dlpatch-cache-server", daemon=True).start()
 
     def invite(self, name: str) -> Peer:
-        """What the peer `name` needs to pull. Its earlier secret stops working."""
+        """Returns the address and a new secret for the peer `name`. Its earlier secret stops working."""
         self._secrets[name] = secrets.token_bytes(_SECRET_BYTES)
         return Peer(str(self.server_address[0]), self.server_address[1], self._secrets[name].hex())
 
@@ -162,12 +162,12 @@ class CacheServer(socketserver.ThreadingTCPServer):
         try:
             self._serve(request)
         except OSError as error:
-            logger.warning("no cache went to %s: %s", client_address[0], error)
+            logger.warning("No cache was sent to %s: %s.", client_address[0], error)
 
     def _serve(self, link: socket.socket) -> None:
-        shown = _receive(link, _SECRET_BYTES)
-        if not any(hmac.compare_digest(shown, secret) for secret in list(self._secrets.values())):
-            raise TransferError("it did not show the secret")
+        received = _receive(link, _SECRET_BYTES)
+        if not any(hmac.compare_digest(received, secret) for secret in list(self._secrets.values())):
+            raise TransferError("it did not send the secret")
         session, digest, count = _HEADER.unpack(_receive(link, _HEADER.size))
         if count > self._cache.count:
             raise TransferError("it asked for more blocks than the cache has")

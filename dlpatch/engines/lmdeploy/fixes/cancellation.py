@@ -1,4 +1,4 @@
-"""A client that leaves while its answer is under way."""
+"""Frees the cache of a request whose client leaves before the answer is complete."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from typing import Any
 
+from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.lmdeploy.serving.background import in_background
 
@@ -19,7 +20,7 @@ async def _end_session(engine: Any, session_id: int) -> None:
 @pack.wrap(
     "lmdeploy.pytorch.engine.mp_engine.base:MPEngineInstance.async_stream_infer",
     versions=">=0.12,!=0.12.3,<0.14",
-    reason="A cancelled request keeps its cache for ever: the server's clean-up is itself cancelled, or "
+    reason="A cancelled request keeps its cache forever: the server's clean-up is itself cancelled, or "
     "waits for a start that never comes.",
     remove_when="lmdeploy 0.13 is no longer supported.",
 )
@@ -33,6 +34,6 @@ async def end_cancelled_session(
     except asyncio.CancelledError:
         # Without its state, the server's own clean-up has nothing to wait for.
         self.session_states.pop(session_id, None)
-        getattr(self.engine, "pending_cancel_sessions", set()).discard(session_id)
+        compat.forget_pending_cancel(self.engine, session_id)
         in_background(_end_session(self.engine, session_id))
         raise

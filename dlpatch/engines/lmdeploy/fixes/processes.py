@@ -1,8 +1,7 @@
-"""The processes of one machine: the server's engine, and the ranks of the `mp` executor."""
+"""Keeps the server, its engine process and the ranks of the `mp` executor from outliving each other."""
 
 from __future__ import annotations
 
-import asyncio
 import multiprocessing
 import os
 import signal
@@ -13,7 +12,6 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from dlpatch.engines.lmdeploy.pack import pack
-from dlpatch.engines.shared import active
 from dlpatch.env import logger
 
 _EXECUTOR = "lmdeploy.pytorch.engine.executor.mp_executor"
@@ -35,7 +33,7 @@ def _exit_with_parent() -> None:
 
 
 class _Handshake:
-    """A manager's condition whose release may find the manager gone."""
+    """Wraps a manager's condition, so that releasing it does not fail when the manager has gone."""
 
     def __init__(self, condition: Any) -> None:
         self.notify, self._condition = condition.notify, condition
@@ -50,8 +48,8 @@ class _Handshake:
 
 @pack.wrap(
     _ENGINE_PROCESS,
-    reason="The server shuts their manager down as soon as it has the engine's port. On a busy machine the "
-    "engine then gets no reply to releasing the lock, and dies.",
+    reason="The server shuts the handshake's manager down as soon as it has the engine's port. On a busy "
+    "machine the engine then gets no reply to releasing the lock, and dies.",
     remove_when="The manager outlives the handshake.",
 )
 def finish_handshake(
@@ -63,7 +61,7 @@ def finish_handshake(
 @pack.wrap(
     _ENGINE_PROCESS,
     reason="A server's engine process outlives a server that is killed, and keeps the device.",
-    remove_when="It watches its parent.",
+    remove_when="The engine process watches its parent.",
 )
 def exit_with_server(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     _exit_with_parent()
@@ -73,7 +71,8 @@ def exit_with_server(original: Callable[..., None], *args: Any, **kwargs: Any) -
 @pack.wrap(
     _ENGINE_PROCESS,
     versions="<0.14",
-    reason="Ctrl-C ends the engine's process first, and the server then waits for ever for open requests.",
+    reason="Ctrl-C ends the engine's process first, and the server then waits forever for open requests.",
+    remove_when="lmdeploy 0.13 is no longer supported.",
 )
 def leave_control_c_to_server(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     if os.getpgrp() != os.getpid():
@@ -84,7 +83,7 @@ def leave_control_c_to_server(original: Callable[..., None], *args: Any, **kwarg
 @pack.wrap(
     "lmdeploy.pytorch.engine.mp_engine.zmq_engine:ZMQMPEngine._start_mp_proc",
     versions="<0.14",
-    reason="When the engine's process is lost, the server and its clients wait for ever.",
+    reason="When the engine's process is lost, the server and its clients wait forever.",
     remove_when="lmdeploy 0.13 is no longer supported.",
 )
 def stop_with_lost_engine(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
@@ -93,7 +92,7 @@ def stop_with_lost_engine(original: Callable[..., None], self: Any, *args: Any, 
     def stop_if_lost() -> None:
         # An orderly close shuts the client's sockets before it ends the process.
         if not (hasattr(self, "rpc_client") and self.rpc_client.sync_socket.closed):
-            logger.error("the engine's process has ended; stopping the server")
+            logger.error("The engine's process has ended, so the server stops.")
             os._exit(1)
 
     _after_exit(self.proc.sentinel, stop_if_lost)
@@ -101,23 +100,12 @@ def stop_with_lost_engine(original: Callable[..., None], self: Any, *args: Any, 
 
 @pack.wrap(
     f"{_EXECUTOR}:MPWorkerWrapper.init_process_group",
-    reason="Ranks on the host must share out its cores, and no rank may outlive a killed engine.",
+    reason="A rank outlives an engine that is killed, and keeps its device.",
     remove_when=_DEPRECATED,
 )
-def start_rank(original: Callable[..., None], self: Any, rank: int, *args: Any, **kwargs: Any) -> None:
-    active.context().device.bind(rank, self.world_size)
+def exit_with_engine(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     _exit_with_parent()
-    original(self, rank, *args, **kwargs)
-
-
-@pack.replace(
-    f"{_EXECUTOR}:SharedBuffer.receive_async",
-    reason="At every 32nd message a rank blocks its event loop until all ranks have read it. Another rank "
-    "may by then be inside a blocking collective that waits for this rank's loop, and both hang.",
-    remove_when=_DEPRECATED,
-)
-async def receive_off_the_loop(self: Any) -> Any:
-    return await asyncio.to_thread(self.receive)
+    original(*args, **kwargs)
 
 
 @pack.wrap(
@@ -132,8 +120,8 @@ def stop_with_lost_rank(original: Callable[..., None], self: Any, **kwargs: Any)
     def stop_if_lost() -> None:
         process.join()
         if process.exitcode not in (None, 0, -signal.SIGTERM):
-            # As the executor does for a rank that raises. Its locks may have died with the rank.
-            logger.error("rank %d ended with status %d; stopping the engine", self.proc_id, process.exitcode)
+            # The executor does the same for a rank that raises. The dead rank may still hold its locks.
+            logger.error("Rank %d ended with status %d, so the engine stops.", self.proc_id, process.exitcode)
             os._exit(1)
 
     _after_exit(process.sentinel, stop_if_lost)

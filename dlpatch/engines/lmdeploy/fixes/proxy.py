@@ -1,4 +1,4 @@
-"""Prefill/decode disaggregation: the proxy."""
+"""Makes lmdeploy's proxy report a node's failure and recover from it."""
 
 from __future__ import annotations
 
@@ -17,19 +17,6 @@ _FAILURES = "The proxy passes a node's failure on, and frees what the request he
 
 
 @pack.wrap(
-    "lmdeploy.cli.serve:SubCliServe.add_parser_proxy",
-    reason="--migration-protocol leaves out TCP, which the engine's enum has.",
-    remove_when="It offers TCP.",
-)
-def offer_tcp(original: Callable[[], None]) -> None:
-    from lmdeploy.cli.serve import SubCliServe
-
-    original()
-    option = SubCliServe.subparsers.choices["proxy"]._option_string_actions["--migration-protocol"]
-    option.choices = [*option.choices, "TCP"]
-
-
-@pack.wrap(
     "lmdeploy.serve.proxy.proxy:proxy",
     reason="FastAPI would send a node's failure in a shape whose message OpenAI's clients drop.",
     remove_when=_FAILURES,
@@ -38,7 +25,9 @@ def answer_with_openai_errors(original: Callable[..., None], *args: Any, **kwarg
     from fastapi.responses import JSONResponse
     from lmdeploy.serve.proxy.proxy import app
 
-    app.add_exception_handler(NodeError, lambda _, it: JSONResponse({"error": it.error}, it.error["code"]))
+    app.add_exception_handler(
+        NodeError, lambda _, failure: JSONResponse({"error": failure.error}, failure.error["code"])
+    )
     original(*args, **kwargs)
 
 
@@ -86,7 +75,7 @@ async def report_stream_errors(
 
 @pack.wrap(
     f"{_POOL}.connect",
-    reason="Requests that meet during a handshake can wait for ever, and a failed one is a bare 500.",
+    reason="Requests that meet during a handshake can wait forever, and a failed one is a bare 500.",
     remove_when="Handshakes of one pair of nodes are serialised.",
 )
 async def one_handshake_at_a_time(original: Callable[..., Any], self: Any, conn_req: Any) -> None:
@@ -96,8 +85,8 @@ async def one_handshake_at_a_time(original: Callable[..., Any], self: Any, conn_
             await original(self, conn_req)
         except TimeoutError as error:
             message = (
-                f"{conn_req.p_url} and {conn_req.d_url} did not connect over {conn_req.protocol.name}; "
-                "their logs say why. Nodes under dlpatch need --migration-protocol TCP."
+                f"{conn_req.p_url} and {conn_req.d_url} did not connect over {conn_req.protocol.name}. "
+                "Their logs say why. Nodes under dlpatch need --migration-protocol TCP."
             )
             raise NodeError(openai_error(message)) from error
 
@@ -105,7 +94,7 @@ async def one_handshake_at_a_time(original: Callable[..., Any], self: Any, conn_
 @pack.wrap(
     f"{_POOL}.dereg_instance",
     reason="The links of a prefill node outlive it, so it gets no new handshake when it is back.",
-    remove_when="They are dropped like a decode node's.",
+    remove_when="The proxy drops them as it does a decode node's.",
 )
 def forget_links(original: Callable[[Any, str], None], self: Any, endpoint: str) -> None:
     original(self, endpoint)

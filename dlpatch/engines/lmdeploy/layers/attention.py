@@ -1,4 +1,4 @@
-"""Attention: over the paged cache, over MLA's latent cache, and within images."""
+"""Attention over the paged cache, over MLA's latent cache, and within images."""
 
 from __future__ import annotations
 
@@ -12,22 +12,22 @@ from torch import Tensor
 
 from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
 from dlpatch.engines.lmdeploy.support import SUPPORT
-from dlpatch.engines.shared import active
-from dlpatch.kernels.ops import attention
-from dlpatch.kernels.ops import cache as paged
+from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.layers.attention import CachedAttention, CachedLatentAttention
+from dlpatch.kernels import contracts
+from dlpatch.kernels.batch import Batch
 
 __all__ = ["VisionAttention", "paged_attention"]
 
 
-def _refuse_any(asked: dict[str, object]) -> None:
-    for feature, is_asked in asked.items():
-        if is_asked:
-            SUPPORT.refuse_op(f"attention with {feature}")
+def _refuse_variants(variants: dict[str, object]) -> None:
+    for variant, is_needed in variants.items():
+        if is_needed:
+            SUPPORT.refuse_op(f"attention with {variant}")
 
 
 def _soft_cap(options: dict[str, Any]) -> float | None:
-    # 0.11 spells it "logical".
-    cap = options.get("logit_softcapping") or options.get("logical_softcapping")
+    cap = options.get("logit_softcapping")
     return cap if cap and cap > 0 else None
 
 
@@ -38,6 +38,7 @@ def _window(sliding_window: int | tuple[int, int] | None) -> int | None:
 
 
 def paged_attention(
+    context: Context,
     num_heads: int,
     head_size: int,
     scale: float | None = None,
@@ -45,9 +46,10 @@ def paged_attention(
     v_head_size: int | None = None,
     **options: Any,
 ) -> PagedAttention:
+    """Builds ordinary or latent attention, and refuses the variants that no op has."""
     window, cap = _window(options.get("sliding_window")), _soft_cap(options)
     is_latent = v_head_size not in (None, head_size)
-    _refuse_any(
+    _refuse_variants(
         {
             "ALiBi": options.get("alibi"),
             "sinks": options.get("learnable_sink"),
@@ -58,12 +60,17 @@ def paged_attention(
         }
     )
     kind = LatentAttention if is_latent else PagedAttention
-    return kind(num_heads, head_size, scale, num_kv_heads, v_head_size, None, window, cap)
+    layer = kind(num_heads, head_size, scale, num_kv_heads, v_head_size, None, window, cap)
+    layer.context = context
+    return layer
 
 
 class PagedAttention(AttentionImpl):
-    # A layer does not say its dtype, so the kernels are chosen in the warm-up.
-    _kernels: tuple[Any, Any] | None = None
+    """Writes a step's keys and values to the cache and attends over it. `paged_attention` makes it."""
+
+    # It is no argument of `__init__`, because an override would make lmdeploy's constructor a seam.
+    context: Context
+    _layer: Any = None
 
     def forward(
         self,
@@ -79,60 +86,59 @@ class PagedAttention(AttentionImpl):
         nsa_indices: Tensor | None = None,
         inplace: bool = False,
     ) -> Tensor:
-        if self._kernels is None:
-            _refuse_any({"sinks": learnable_sink is not None, "a sparse index": nsa_indices is not None})
-            self._kernels = self._build(query.dtype)
-        write, attend = self._kernels
-        return self._run(write, attend, query, key, value, k_cache, v_cache, attn_metadata.batch)
+        if self._layer is None:
+            _refuse_variants({"sinks": learnable_sink is not None, "a sparse index": nsa_indices is not None})
+            self._layer = self._build(query.dtype)
+        return self._attend(query, key, value, k_cache, v_cache, attn_metadata.batch)
 
-    def _build(self, dtype: torch.dtype) -> tuple[Any, Any]:
-        stored = paged.CacheSpec(dtype=dtype, kv_heads=self.num_kv_heads, head_dim=self.head_size)
-        spec = attention.AttentionSpec(
-            **vars(stored),
+    def _build(self, dtype: torch.dtype) -> CachedAttention | CachedLatentAttention:
+        spec = contracts.AttentionSpec(
+            dtype=dtype,
             heads=self.num_heads,
+            kv_heads=self.num_kv_heads,
+            head_dim=self.head_size,
             scale=self.scale,
             sliding_window=self.sliding_window,
             soft_cap=self.logit_softcapping,
         )
-        return active.context().build(paged.CacheWrite, stored), active.context().build(
-            attention.PagedAttention, spec
-        )
+        return CachedAttention(self.context, spec)
 
-    def _run(self, write: Any, attend: Any, query: Tensor, *stored: Any) -> Tensor:
-        write(*stored)
-        output: Tensor = attend(query, *stored)
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, key_cache: Any, value_cache: Tensor, batch: Batch
+    ) -> Tensor:
+        output: Tensor = self._layer(query, key, value, key_cache, value_cache, batch)
         return output
 
 
 class LatentAttention(PagedAttention):
-    """lmdeploy joins latent and rope key into one head, of which the value is the leading part."""
+    """Runs MLA. lmdeploy joins the latent and the rope key into one head, and the value is its first part."""
 
-    def _build(self, dtype: torch.dtype) -> tuple[Any, Any]:
-        latent, rope = self.v_head_size, self.head_size - self.v_head_size
-        stored = paged.LatentCacheSpec(dtype=dtype, latent_dim=latent, rope_dim=rope)
-        spec = attention.LatentAttentionSpec(**vars(stored), heads=self.num_heads, scale=self.scale)
-        return active.context().build(paged.LatentCacheWrite, stored), active.context().build(
-            attention.LatentAttention, spec
+    def _build(self, dtype: torch.dtype) -> CachedLatentAttention:
+        spec = contracts.LatentAttentionSpec(
+            dtype=dtype,
+            heads=self.num_heads,
+            latent_dim=self.v_head_size,
+            rope_dim=self.head_size - self.v_head_size,
+            scale=self.scale,
         )
+        return CachedLatentAttention(self.context, spec)
 
-    def _run(self, write: Any, attend: Any, query: Tensor, *stored: Any) -> Tensor:
-        key, _, joined, _, batch = stored
-        sizes = [self.v_head_size, self.head_size - self.v_head_size]
-        if not hasattr(joined, "latent_parts"):
-            # The layer's memory is cut in two: all latents, then all rope keys. Whoever copies blocks must
-            # therefore take them from these parts.
-            blocks, block_size = joined.shape[:2]
-            parts = joined.view(-1).split_with_sizes([blocks * block_size * size for size in sizes])
-            joined.latent_parts = [part.view(blocks, block_size, 1, -1) for part in parts]
-        caches = joined.latent_parts
-        write(*key[:, 0].split_with_sizes(sizes, -1), *caches, batch)
-        output: Tensor = attend(*query.split_with_sizes(sizes, -1), *caches, batch)
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, key_cache: Any, value_cache: Tensor, batch: Batch
+    ) -> Tensor:
+        if not hasattr(key_cache, "latent_parts"):
+            # The views stay on the tensor, where the transport of disaggregation finds them.
+            key_cache.latent_parts = self._layer.split_cache(key_cache, block_size=key_cache.shape[1])
+        output: Tensor = self._layer.joined(query, key, key_cache.latent_parts, batch)
         return output
 
 
 class VisionAttention(FlashAttentionImpl):
+    """Attends within each image, without a cache."""
+
     def __init__(
         self,
+        context: Context,
         num_heads: int,
         head_dim: int,
         scale: float | None = None,
@@ -140,20 +146,23 @@ class VisionAttention(FlashAttentionImpl):
         v_head_dim: int | None = None,
         **options: Any,
     ) -> None:
-        _refuse_any(
+        _refuse_variants(
             {
                 "a causal mask and no cache": options.get("causal", True),
                 "a window or soft cap and no cache": _window(options.get("sliding_window"))
                 or _soft_cap(options),
-                "unlike heads and no cache": (num_kv_heads or num_heads, v_head_dim or head_dim)
+                "heads of different sizes or numbers and no cache": (
+                    num_kv_heads or num_heads,
+                    v_head_dim or head_dim,
+                )
                 != (num_heads, head_dim),
             }
         )
         scale = scale or head_dim**-0.5
         self._kernel = cache(
-            lambda dtype, size: active.context().build(
-                attention.VisionAttention,
-                attention.VisionAttentionSpec(dtype=dtype, heads=num_heads, head_dim=size, scale=scale),
+            lambda dtype, size: context.build(
+                contracts.VisionAttention,
+                contracts.VisionAttentionSpec(dtype=dtype, heads=num_heads, head_dim=size, scale=scale),
             )
         )
 
@@ -168,8 +177,8 @@ class VisionAttention(FlashAttentionImpl):
         kv_seqlens: Tensor,
         max_q_seqlen: int | None = None,
     ) -> Tensor:
-        _refuse_any({"keys of other tokens and no cache": key.shape != query.shape})
+        _refuse_variants({"keys of other tokens and no cache": key.shape != query.shape})
         queries, keys, values = (x.flatten(0, -3) for x in (query, key, value))
-        # The size is the tensors', because the heads may have been padded since the layer was built.
+        # The size comes from the tensors, because the heads may have been padded after the layer was built.
         output: Tensor = self._kernel(query.dtype, query.shape[-1])(queries, keys, values, q_seqlens.tolist())
         return output.view(query.shape)

@@ -1,4 +1,4 @@
-"""Norm, activation and rotary embedding. Layers do not say their dtype, so the warm-up chooses kernels."""
+"""Norms, gated activations and rotary embeddings."""
 
 from __future__ import annotations
 
@@ -10,54 +10,47 @@ from lmdeploy.pytorch.backends.apply_rotary_emb import ApplyRotaryEmbImpl
 from lmdeploy.pytorch.backends.norm import RMSNormImpl
 from torch import Tensor
 
-from dlpatch.engines.shared import active
-from dlpatch.kernels.ops import activation, norm, rotary
+from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.layers.elementwise import GatedActivation, Norm
+from dlpatch.kernels import contracts
 
 __all__ = ["GeluAndMul", "RmsNorm", "Rotary", "SiluAndMul"]
 
 
 class RmsNorm(RMSNormImpl):
-    def __init__(self, hidden_size: int, eps: float = 1e-6, quant_dtype: torch.dtype | None = None) -> None:
-        self._kernel = cache(
-            lambda op, dtype: active.context().build(
-                op, norm.NormSpec(dtype=dtype, size=hidden_size, eps=eps)
-            )
+    def __init__(
+        self, context: Context, hidden_size: int, eps: float = 1e-6, quant_dtype: torch.dtype | None = None
+    ) -> None:
+        self._norm = cache(
+            lambda dtype: Norm(context, contracts.NormSpec(dtype=dtype, size=hidden_size, eps=eps))
         )
 
     def forward(self, x: Tensor, weight: Tensor, residual: Tensor | None = None) -> object:
-        if residual is None:
-            return self._kernel(norm.RmsNorm, x.dtype)(x, weight)
-        return self._kernel(norm.AddRmsNorm, x.dtype)(x, residual, weight)
+        return self._norm(x.dtype)(x, weight, residual)
 
 
-class _Gated:
-    def __init__(self, name: activation.Activation) -> None:
-        self._kernel = cache(
-            lambda dtype, size: active.context().build(
-                activation.GatedActivation, activation.ActivationSpec(dtype=dtype, size=size, activation=name)
-            )
-        )
+class SiluAndMul(SiluAndMulImpl):
+    def __init__(self, context: Context, inplace: bool = False) -> None:
+        self._activation = GatedActivation(context, "silu")
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._kernel(x.dtype, x.shape[-1] // 2)(x)
+        return self._activation(x)
 
 
-class SiluAndMul(_Gated, SiluAndMulImpl):
-    def __init__(self, inplace: bool = False) -> None:
-        super().__init__("silu")
+class GeluAndMul(GeluAndMulImpl):
+    def __init__(self, context: Context, approximate: str = "none") -> None:
+        self._activation = GatedActivation(context, "gelu_tanh" if approximate == "tanh" else "gelu")
 
-
-class GeluAndMul(_Gated, GeluAndMulImpl):
-    def __init__(self, approximate: str = "none") -> None:
-        super().__init__("gelu_tanh" if approximate == "tanh" else "gelu")
+    def forward(self, x: Tensor) -> Tensor:
+        return self._activation(x)
 
 
 class Rotary(ApplyRotaryEmbImpl):
-    def __init__(self) -> None:
+    def __init__(self, context: Context) -> None:
         self._kernel = cache(
-            lambda dtype, head_dim, rotary_dim, interleaved: active.context().build(
-                rotary.Rotary,
-                rotary.RotarySpec(
+            lambda dtype, head_dim, rotary_dim, interleaved: context.build(
+                contracts.Rotary,
+                contracts.RotarySpec(
                     dtype=dtype, head_dim=head_dim, rotary_dim=rotary_dim, interleaved=interleaved
                 ),
             )
@@ -81,9 +74,11 @@ class Rotary(ApplyRotaryEmbImpl):
         if not inplace:
             query, key = query.clone(), key.clone()
         queries, keys = (x if x.dim() == 3 else x.flatten(0, -3) for x in (query, key))
-        turned = self._kernel(query.dtype, head_dim, 2 * cos.shape[-1], complex_mode)(queries, keys, cos, sin)
-        # Some models turn a slice of their heads and never look at the result.
-        for target, result in zip((query, key), turned, strict=True):
+        rotated = self._kernel(query.dtype, head_dim, 2 * cos.shape[-1], complex_mode)(
+            queries, keys, cos, sin
+        )
+        # Some models pass a slice of their heads and ignore the result, so it must be written in place.
+        for target, result in zip((query, key), rotated, strict=True):
             if result is not target:
                 target.copy_(result.view(target.shape))
         return query, key

@@ -12,14 +12,14 @@ from lmdeploy.pytorch.backends.qmodules import LinearW8A8Impl
 from torch import Tensor
 
 from dlpatch.engines.lmdeploy.support import SUPPORT
-from dlpatch.engines.shared import active
+from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.quantised import unpack_awq
-from dlpatch.kernels.ops import linear
+from dlpatch.kernels import contracts
 
 __all__ = ["AwqLinear", "Linear", "W8A8Linear"]
 
 
-def _summed(output: Tensor, all_reduce: bool, group: Any) -> Tensor:
+def _reduce(output: Tensor, all_reduce: bool, group: Any) -> Tensor:
     if all_reduce:
         torch.distributed.all_reduce(output, group=group)
     return output
@@ -27,12 +27,18 @@ def _summed(output: Tensor, all_reduce: bool, group: Any) -> Tensor:
 
 class Linear(LinearImpl):
     def __init__(
-        self, in_features: int, out_features: int, bias: bool = True, dtype: torch.dtype | None = None
+        self,
+        context: Context,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        # By the weight, which may since have been tied to another or padded.
+        # The shape comes from the weight, which may be tied to another or padded after this call.
         self._kernel = cache(
-            lambda dtype, shape: active.context().build(
-                linear.Linear, linear.LinearSpec(dtype=dtype, out_features=shape[0], in_features=shape[1])
+            lambda dtype, shape: context.build(
+                contracts.Linear,
+                contracts.LinearSpec(dtype=dtype, out_features=shape[0], in_features=shape[1]),
             )
         )
 
@@ -46,12 +52,13 @@ class Linear(LinearImpl):
         rank: int = 0,
         scatter_size: list[int] | None = None,
     ) -> Tensor:
-        return _summed(self._kernel(weight.dtype, weight.shape)(x, weight, bias), all_reduce, group)
+        return _reduce(self._kernel(weight.dtype, weight.shape)(x, weight, bias), all_reduce, group)
 
 
 class W8A8Linear(LinearW8A8Impl):
     def __init__(
         self,
+        context: Context,
         in_features: int,
         out_features: int,
         bias: bool = True,
@@ -61,8 +68,8 @@ class W8A8Linear(LinearW8A8Impl):
         if quant_dtype not in (None, torch.int8):
             SUPPORT.require("fp8")
             SUPPORT.refuse_op(f"a linear layer in {quant_dtype}")
-        spec = linear.LinearSpec(dtype=dtype, in_features=in_features, out_features=out_features)
-        self._kernel = active.context().build(linear.W8A8Linear, spec)
+        spec = contracts.LinearSpec(dtype=dtype, in_features=in_features, out_features=out_features)
+        self._kernel = context.build(contracts.W8A8Linear, spec)
 
     def update_weights(self, weight: Tensor, scale: Tensor, bias: Tensor | None = None) -> tuple[Any, ...]:
         self._packed = self._kernel.prepare(weight.data, scale.data.flatten())
@@ -77,12 +84,13 @@ class W8A8Linear(LinearW8A8Impl):
         all_reduce: bool = False,
         group: Any = None,
     ) -> Tensor:
-        return _summed(self._kernel(x, self._packed, bias), all_reduce, group)
+        return _reduce(self._kernel(x, self._packed, bias), all_reduce, group)
 
 
 class AwqLinear(LinearW4A16Impl):
     def __init__(
         self,
+        context: Context,
         in_features: int,
         out_features: int,
         w_bit: int,
@@ -90,13 +98,13 @@ class AwqLinear(LinearW4A16Impl):
         bias: bool = False,
         dtype: torch.dtype | None = None,
     ) -> None:
-        spec = linear.W4A16Spec(
+        spec = contracts.W4A16Spec(
             dtype=dtype or torch.float16,
             in_features=in_features,
             out_features=out_features,
             group_size=group_size,
         )
-        self._kernel = active.context().build(linear.W4A16Linear, spec)
+        self._kernel = context.build(contracts.W4A16Linear, spec)
 
     def update_weights(
         self, qweight: Tensor, scales: Tensor, qzeros: Tensor, bias: Tensor | None = None
@@ -114,4 +122,4 @@ class AwqLinear(LinearW4A16Impl):
         all_reduce: bool = False,
         group: Any = None,
     ) -> Tensor:
-        return _summed(self._kernel(x, self._packed, bias), all_reduce, group)
+        return _reduce(self._kernel(x, self._packed, bias), all_reduce, group)

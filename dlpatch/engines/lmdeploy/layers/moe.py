@@ -1,4 +1,4 @@
-"""Mixture of experts."""
+"""The routers and experts of a mixture of experts."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ from lmdeploy.pytorch.backends.moe import FusedMoEImpl
 from torch import Tensor
 
 from dlpatch.engines.lmdeploy.support import SUPPORT
-from dlpatch.engines.shared import active
-from dlpatch.kernels.ops import moe
+from dlpatch.engines.shared.context import Context
+from dlpatch.kernels import contracts
 
 __all__ = ["BiasedRouter", "Experts", "Router", "SoftmaxTopK"]
 
 
 class Router:
-    """Takes the fields of `RoutingSpec` that the logits do not show."""
+    """Chooses experts. `routing` has the fields of `RoutingSpec` but `dtype` and `experts`."""
 
-    def __init__(self, **routing: Any) -> None:
+    def __init__(self, context: Context, **routing: Any) -> None:
         self._kernel = cache(
-            lambda dtype, experts: active.context().build(
-                moe.MoeRouting, moe.RoutingSpec(dtype=dtype, experts=experts, **routing)
+            lambda dtype, experts: context.build(
+                contracts.MoeRouting, contracts.RoutingSpec(dtype=dtype, experts=experts, **routing)
             )
         )
 
@@ -36,14 +36,15 @@ def _refuse_fixed_groups(groups: int) -> None:
 
 
 class SoftmaxTopK(Router):
-    def __init__(self, top_k: int, dim: int = -1, n_groups: int = -1) -> None:
+    def __init__(self, context: Context, top_k: int, dim: int = -1, n_groups: int = -1) -> None:
         _refuse_fixed_groups(n_groups)
-        super().__init__(top_k=top_k)
+        super().__init__(context, top_k=top_k)
 
 
 class BiasedRouter(Router):
     def __init__(
         self,
+        context: Context,
         scoring_func: str,
         top_k: int,
         n_group: int,
@@ -55,6 +56,7 @@ class BiasedRouter(Router):
     ) -> None:
         _refuse_fixed_groups(router_n_groups)
         super().__init__(
+            context,
             top_k=top_k,
             scoring=scoring_func,
             renormalize=renormalize,
@@ -66,12 +68,14 @@ class BiasedRouter(Router):
 
 
 class Experts(FusedMoEImpl):
-    def __init__(self, top_k: int, num_experts: int, renormalize: bool = False, **parallelism: Any) -> None:
+    def __init__(
+        self, context: Context, top_k: int, num_experts: int, renormalize: bool = False, **parallelism: Any
+    ) -> None:
         self._renormalize = renormalize
         self._kernel = cache(
-            lambda dtype, hidden, inner: active.context().build(
-                moe.Experts,
-                moe.ExpertsSpec(
+            lambda dtype, hidden, inner: context.build(
+                contracts.Experts,
+                contracts.ExpertsSpec(
                     dtype=dtype, experts=num_experts, hidden_size=hidden, intermediate_size=inner
                 ),
             )

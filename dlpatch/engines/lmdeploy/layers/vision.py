@@ -1,4 +1,4 @@
-"""Padding the heads of Qwen2-VL's and Qwen2.5-VL's vision towers, once, in their weights."""
+"""Pads the heads of Qwen2-VL's and Qwen2.5-VL's vision towers, once, in their weights."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from dlpatch.engines.lmdeploy.layers.elementwise import Rotary
 from dlpatch.engines.lmdeploy.layers.linear import Linear
+from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.vision_heads import pad_angles, pad_heads
 
 __all__ = ["pad_towers"]
@@ -23,13 +24,14 @@ class _PaddedRotary(Rotary):
         return super().forward(query, key, cos, sin, *args, **kwargs)
 
 
-def pad_towers(model: nn.Module, size: int) -> None:
+def pad_towers(context: Context, model: nn.Module, size: int) -> None:
+    """Pads every smaller head to `size`. A tower with quantised weights stays as it is."""
     for module in model.modules():
         if f"{type(module).__module__}.{type(module).__name__}".endswith(_ATTENTION_MODULES):
-            _pad(module, size)
+            _pad(context, module, size)
 
 
-def _pad(attention: Any, size: int) -> None:
+def _pad(context: Context, attention: Any, size: int) -> None:
     qkv, output, head = attention.qkv, attention.proj, attention.head_dim
     if head >= size or not all(isinstance(layer.impl, Linear) for layer in (qkv, output)):
         return
@@ -37,4 +39,4 @@ def _pad(attention: Any, size: int) -> None:
         parameter.data = pad_heads(parameter.data, axis, head, size)
     qkv.head_size = qkv.head_size_v = size
     qkv.all_out_features = [features // head * size for features in qkv.all_out_features]
-    attention.apply_rotary_pos_emb.impl = _PaddedRotary()
+    attention.apply_rotary_pos_emb.impl = _PaddedRotary(context)

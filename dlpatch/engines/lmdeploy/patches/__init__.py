@@ -1,1 +1,1 @@
-"""Declarations by topic. They import neither torch nor lmdeploy until a patch runs."""
+"""Patches that put lmdeploy on the vendor's device. They import torch and lmdeploy only when they run."""

@@ -1,4 +1,4 @@
-"""Sending lmdeploy's uses of CUDA to the vendor's device. `torch` itself is left as it is."""
+"""Sends lmdeploy's uses of CUDA to the vendor's device, and leaves `torch` itself as it is."""
 
 from __future__ import annotations
 
@@ -11,29 +11,41 @@ from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.shared import active
 
 _ENGINE = "lmdeploy.pytorch.engine"
-_NEUTRAL = "lmdeploy takes streams, events and the device's name from its backend."
+_FROM_BACKEND = "lmdeploy takes streams, events and the device's name from its backend."
+_WITHOUT_0_11 = "lmdeploy 0.11 is no longer supported."
 _STREAMS = "This module uses CUDA's streams or devices on any device. Only its own name `torch` changes."
 _COPY = "Each step's inputs are copied to CUDA."
 
 
-@pack.build(f"{_ENGINE}.model_agent.agent:torch", versions=">=0.12", reason=_STREAMS, remove_when=_NEUTRAL)
-@pack.build(f"{_ENGINE}.model_agent:torch", versions="<0.12", reason=_STREAMS)
-@pack.build(f"{_ENGINE}.cache_engine.engine:torch", versions=">=0.18", reason=_STREAMS, remove_when=_NEUTRAL)
-@pack.build(f"{_ENGINE}.cache_engine:torch", versions="<0.18", reason=_STREAMS)
-@pack.build(f"{_ENGINE}.logits_process:torch", reason=_STREAMS, remove_when=_NEUTRAL)
-@pack.build(f"{_ENGINE}.executor.mp_executor:torch", reason=_STREAMS, remove_when=_NEUTRAL)
+@pack.build(
+    f"{_ENGINE}.model_agent.agent:torch", versions=">=0.12", reason=_STREAMS, remove_when=_FROM_BACKEND
+)
+@pack.build(f"{_ENGINE}.model_agent:torch", versions="<0.12", reason=_STREAMS, remove_when=_WITHOUT_0_11)
+@pack.build(
+    f"{_ENGINE}.cache_engine.engine:torch", versions=">=0.18", reason=_STREAMS, remove_when=_FROM_BACKEND
+)
+@pack.build(
+    f"{_ENGINE}.cache_engine:torch",
+    versions="<0.18",
+    reason=_STREAMS,
+    remove_when="lmdeploy 0.17 is no longer supported.",
+)
+@pack.build(f"{_ENGINE}.logits_process:torch", reason=_STREAMS, remove_when=_FROM_BACKEND)
+@pack.build(f"{_ENGINE}.executor.mp_executor:torch", reason=_STREAMS, remove_when=_FROM_BACKEND)
 def redirect_cuda(original: ModuleType) -> object:
     from dlpatch.engines.shared.cuda import TorchView
 
-    return TorchView()
+    return TorchView(active.context())
 
 
 @pack.replace(
-    f"{_ENGINE}.model_agent.agent:_try_to_cuda", versions=">=0.12", reason=_COPY, remove_when=_NEUTRAL
+    f"{_ENGINE}.model_agent.agent:_try_to_cuda", versions=">=0.12", reason=_COPY, remove_when=_FROM_BACKEND
 )
-@pack.replace(f"{_ENGINE}.model_agent:_try_to_cuda", versions="<0.12", reason=_COPY)
+@pack.replace(
+    f"{_ENGINE}.model_agent:_try_to_cuda", versions="<0.12", reason=_COPY, remove_when=_WITHOUT_0_11
+)
 def inputs_to_device(val: Any, non_blocking: bool = False) -> Any:
-    # Always blocking: events count as done at once, and the engine then frees the host's copy.
+    # The copy always blocks, because events count as done at once, and the engine then frees the host's copy.
     if val is None:
         return None
     device = active.context().device.torch_device
@@ -43,7 +55,7 @@ def inputs_to_device(val: Any, non_blocking: bool = False) -> Any:
 @pack.replace(
     "lmdeploy.pytorch.utils:get_gpu_memory",
     reason="The cache is sized by CUDA's free memory.",
-    remove_when=_NEUTRAL,
+    remove_when=_FROM_BACKEND,
 )
 def device_memory(device_id: int | None = None) -> tuple[int, int]:
     return active.context().device.memory()
@@ -52,7 +64,7 @@ def device_memory(device_id: int | None = None) -> tuple[int, int]:
 @pack.wrap(
     f"{_ENGINE}.model_agent:BaseModelAgent.build_model",
     reason="Weights are made on 'cuda'. For this call and thread, that names the vendor's device.",
-    remove_when=_NEUTRAL,
+    remove_when=_FROM_BACKEND,
 )
 def weights_on_device(original: Callable[[Any], None], self: Any) -> None:
     from dlpatch.engines.shared.cuda import CudaMeansDevice
@@ -61,19 +73,19 @@ def weights_on_device(original: Callable[[Any], None], self: Any) -> None:
     if device.is_host and self.dist_config.world_size == 1:
         device.bind(0)
     self.device = device.torch_device
-    with CudaMeansDevice():
+    with CudaMeansDevice(active.context()):
         original(self)
 
 
 @pack.wrap(
     f"{_ENGINE}.model_agent:BaseModelAgent.build_cache_engine",
     reason="Caches are made on 'cuda'. For this call and thread, that names the vendor's device.",
-    remove_when=_NEUTRAL,
+    remove_when=_FROM_BACKEND,
 )
 def cache_on_device(original: Callable[[Any], None], self: Any) -> None:
     from dlpatch.engines.shared.cuda import CudaMeansDevice
 
-    with CudaMeansDevice():
+    with CudaMeansDevice(active.context()):
         original(self)
 
 
@@ -81,7 +93,7 @@ def cache_on_device(original: Callable[[Any], None], self: Any) -> None:
     f"{_ENGINE}.model_agent:BaseModelAgent.warmup",
     reason="The warm-up makes its inputs on 'cuda', and writes a full batch into one cache slot. One "
     "sequence is enough to try every kernel; graphs are captured when first needed.",
-    remove_when=_NEUTRAL,
+    remove_when=_FROM_BACKEND,
 )
 def warm_up_one_sequence(original: Callable[[Any], None], self: Any) -> None:
     from dlpatch.engines.shared.cuda import CudaMeansDevice
@@ -89,7 +101,19 @@ def warm_up_one_sequence(original: Callable[[Any], None], self: Any) -> None:
     config, self.cache_config = self.cache_config, copy.copy(self.cache_config)
     self.cache_config.max_batches = 1
     try:
-        with CudaMeansDevice():
+        with CudaMeansDevice(active.context()):
             original(self)
     finally:
         self.cache_config = config
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.engine.engine:Engine.from_pretrained",
+    reason="A pipeline loads in one thread and runs in another. Each has its own OpenMP workers, so GNU "
+    "OpenMP sees more threads than cores, and puts them to sleep between any two ops.",
+    remove_when="One thread loads and runs the model.",
+)
+def release_loading_threads(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    engine = original(*args, **kwargs)
+    active.context().device.release_threads()
+    return engine

@@ -1,4 +1,4 @@
-"""What single model families need beyond the backend."""
+"""Registers model overrides, and gives single model families what they need beyond the backend."""
 
 from __future__ import annotations
 
@@ -8,60 +8,27 @@ from typing import Any
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
+from dlpatch.engines.shared.models import undo_for
 
 _BUILD_MODEL = "lmdeploy.pytorch.engine.model_agent:BaseModelAgent.build_model"
+# For a vendor without that limit, when a user switches the padding on.
+_DEFAULT_VISION_HEAD_SIZE = 128
 
 
 @pack.model_registry("lmdeploy.pytorch.models.module_map:CUSTOM_MODULE_MAP")
 def register_model(registry: dict[str, str], architecture: str, implementation: str) -> Callable[[], None]:
-    before = registry.get(architecture)
+    undo = undo_for(registry, architecture)
     registry[architecture] = implementation.replace(":", ".")
-
-    def undo() -> None:
-        if before is None:
-            registry.pop(architecture, None)
-        else:
-            registry[architecture] = before
-
     return undo
 
 
 @pack.replace(
     "lmdeploy.pytorch.configurations.utils:flash_mla_available",
     reason="DeepSeek's config asks CUDA whether the GPU can run FlashMLA.",
-    remove_when="It asks only on CUDA.",
+    remove_when="lmdeploy asks only on CUDA.",
 )
 def no_flash_mla() -> bool:
     return False
-
-
-@pack.wrap(
-    "lmdeploy.pytorch.models.deepseek_v2:MoEGate.__init__",
-    reason="For DeepSeek-V2's group_limited_greedy, lmdeploy sets the logits of barred groups to 0 before "
-    "the softmax, which changes every weight and can choose a barred expert. The model bars them after it.",
-    remove_when="lmdeploy's routing equals transformers'.",
-)
-def route_within_groups(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
-    from dlpatch.engines.lmdeploy.layers.moe import Router
-
-    original(self, *args, **kwargs)
-    if self.topk_method == "group_limited_greedy":
-        self.topk_method = "greedy"
-        self.softmax_topk.impl = Router(top_k=self.top_k, groups=self.n_group, top_groups=self.topk_group)
-
-
-@pack.wrap(
-    "lmdeploy.pytorch.models.qwen2_vl:VisionMlp.__init__",
-    reason="lmdeploy runs Qwen2-VL's tower with GELU, though the model was trained with quick GELU.",
-    remove_when="It takes the config's activation.",
-)
-def vision_activation(
-    original: Callable[..., None], self: Any, config: Any, *args: Any, **kwargs: Any
-) -> None:
-    from transformers.activations import ACT2FN
-
-    original(self, config, *args, **kwargs)
-    self.act = ACT2FN[config.hidden_act]
 
 
 @pack.wrap(
@@ -79,27 +46,29 @@ def float32_images(original: Callable[[Any, Any], Any], hf_config: Any, backend_
 
 @pack.wrap(
     _BUILD_MODEL,
-    reason="lmdeploy takes every AWQ checkpoint for the common kind, and would run others on unset weights.",
+    reason="lmdeploy reads all AWQ checkpoints as the common variant, and runs others on unset weights.",
     remove_when="lmdeploy checks the AWQ variant.",
 )
 def refuse_awq_variants(original: Callable[[Any], None], self: Any) -> None:
-    from dlpatch.engines.shared.layers.quantised import awq_lacks
+    from dlpatch.engines.shared.checkpoints import read_checkpoint
 
-    quantisation = getattr(self.model_config.hf_config, "quantization_config", None) or {}
-    if quantisation.get("quant_method") == "awq" and (op := awq_lacks({"bits": 4} | quantisation)):
-        SUPPORT.refuse_op(op)
+    settings = getattr(self.model_config.hf_config, "quantization_config", None) or {}
+    if settings.get("quant_method") == "awq":
+        # The reader refuses what no op can run. lmdeploy itself chooses the layers to quantise.
+        read_checkpoint("awq", settings, SUPPORT)
     original(self)
 
 
 @pack.wrap(
     _BUILD_MODEL,
     enabled=lambda: active.context().limits.vision_head_size is not None,
-    reason="The vendor's vision attention takes one head size. Off, the weights keep their shapes.",
+    reason="The vendor's vision attention takes one head size. This pads the heads to it, in the weights.",
     remove_when="The kernels take heads of 80.",
 )
 def pad_vision_heads(original: Callable[[Any], None], self: Any) -> None:
     from dlpatch.engines.lmdeploy.layers.vision import pad_towers
 
     original(self)
+    context = active.context()
     with self.all_context():
-        pad_towers(self.patched_model, active.context().limits.vision_head_size or 128)
+        pad_towers(context, self.patched_model, context.limits.vision_head_size or _DEFAULT_VISION_HEAD_SIZE)

@@ -1,4 +1,4 @@
-"""Tensor parallelism with lmdeploy's Ray executor, on any vendor that has a Ray resource."""
+"""Runs tensor parallelism with lmdeploy's Ray executor, on any vendor that has a Ray resource."""
 
 from __future__ import annotations
 
@@ -54,5 +54,5 @@ def bind_ray_worker(original: Callable[..., None], self: Any, rank: int, *args: 
 def first_collective_on_device(original: Callable[[Any], None], self: Any) -> None:
     from dlpatch.engines.shared.cuda import CudaMeansDevice
 
-    with CudaMeansDevice():
+    with CudaMeansDevice(active.context()):
         original(self)

@@ -1,16 +1,96 @@
-"""What is scheduled with what, and when."""
+"""Fits lmdeploy's scheduling to the vendor's kernels and to a synchronous device."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from dlpatch.engines.lmdeploy.isolation import Isolation
+from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.shared import active
 
-# The eviction helper's method, newest name first. They are one patch, so that one id switches it on.
-_CAPACITY_CHECKS = ("try_make_capacity_for", "evict_for_seq")
+# To prevent starvation, a sequence that has been passed over this often runs next. Arrival order never needs
+# this, but beside a long prompt the scheduler takes the shortest prompts first.
+_MAX_TIMES_PASSED_OVER = 4
+
+
+@contextmanager
+def _method_replaced(owner: object, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Gives one object another method for the duration of the block."""
+    own = vars(owner).get(name)
+    setattr(owner, name, method)
+    try:
+        yield
+    finally:
+        if own is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, own)
+
+
+class _Isolation:
+    """Keeps a prefill that reads the cache out of any batch, around the scheduling of one scheduler.
+
+    Whether a prefill reads the cache is known only after the prefix match, which may hit the blocks of an
+    earlier member of the same batch. Next the scheduler asks whether the cache has room. The answer "no"
+    ends the batch and leaves the sequence waiting, so the rule is applied there.
+    """
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._capacity_check = compat.capacity_check_name(scheduler.eviction_helper)
+        self._oldest: Any = None
+        self._times_passed_over = 0
+
+    def schedule(self, schedule_prefill: Callable[[], Any]) -> Any:
+        if self._times_passed_over >= _MAX_TIMES_PASSED_OVER and any(
+            s is self._oldest for s in self._scheduler.waiting
+        ):
+            with self._hide_other_waiting(self._oldest):
+                output = schedule_prefill()
+            if output.running:
+                self._times_passed_over = 0
+                return output
+        return self._schedule_isolated(schedule_prefill)
+
+    def _schedule_isolated(self, schedule_prefill: Callable[[], Any]) -> Any:
+        helper = self._scheduler.eviction_helper
+        has_room = getattr(helper, self._capacity_check)
+        admitted: list[Any] = []
+        ended_early = False
+
+        def admit(seq: Any, *args: Any, **kwargs: Any) -> bool:
+            nonlocal ended_early
+            others = [other for other in admitted if other is not seq]
+            if others and any(member.num_history_ids > 0 for member in (seq, *others)):
+                ended_early = True
+                return False
+            fits = bool(has_room(seq, *args, **kwargs))
+            if fits:
+                admitted.append(seq)
+            return fits
+
+        with _method_replaced(helper, self._capacity_check, admit):
+            output = schedule_prefill()
+        if ended_early:
+            self._count_passed_over()
+        return output
+
+    def _count_passed_over(self) -> None:
+        oldest = min(self._scheduler.waiting, key=lambda seq: seq.arrive_time)
+        self._times_passed_over = self._times_passed_over + 1 if oldest is self._oldest else 1
+        self._oldest = oldest
+
+    def _hide_other_waiting(self, seq: Any) -> AbstractContextManager[None]:
+        manager = self._scheduler.seq_manager
+        get_sequences, waiting = manager.get_sequences, seq.status
+
+        def get_only_seq(status: Any) -> Any:
+            found = get_sequences(status)
+            return {key: s for key, s in found.items() if s is seq} if status == waiting else found
+
+        return _method_replaced(manager, "get_sequences", get_only_seq)
 
 
 @pack.wrap(
@@ -25,8 +105,7 @@ def isolate_cached_prefill(
     if not is_prefill:
         return original(self, is_prefill, *args, **kwargs)
     if not hasattr(self, "_dlpatch_isolation"):
-        check = next((name for name in _CAPACITY_CHECKS if hasattr(self.eviction_helper, name)), None)
-        self._dlpatch_isolation = Isolation(self, check or _CAPACITY_CHECKS[0])
+        self._dlpatch_isolation = _Isolation(self)
     return self._dlpatch_isolation.schedule(lambda: original(self, is_prefill, *args, **kwargs))
 
 
@@ -38,16 +117,5 @@ def isolate_cached_prefill(
     remove_when="lmdeploy 0.11 is no longer supported.",
 )
 def answer_between_steps(original: Callable[..., None], self: Any, forward_event: Any) -> None:
-    # As under the other executors, whose models do not hold the event either.
+    # The other executors do not give their models the event either.
     original(self, None)
-
-
-@pack.wrap(
-    "lmdeploy.pytorch.paging.block_manager.window_block_manager:_num_blocks_to_drop",
-    reason="For each block reserved ahead of a sequence, one that is still inside its sliding window is "
-    "dropped, and the tokens go wrong.",
-    remove_when="It counts the blocks before the window.",
-)
-def keep_window_blocks(original: Callable[[Any, int], int], seq: Any, window_size: int) -> int:
-    before_window = (seq.num_history_ids - window_size - seq.num_ignored_history) // seq.block_size
-    return max(0, min(original(seq, window_size), int(before_window)))

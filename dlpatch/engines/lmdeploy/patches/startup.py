@@ -1,4 +1,4 @@
-"""Choosing the engine, the device and the dtype."""
+"""Chooses the engine, the device and the dtype, and checks the options."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from dlpatch.engines.lmdeploy.disaggregation import responses
 from dlpatch.engines.lmdeploy.options import DEFAULT_DEVICE, device_type_for, fit_config, refuse_features
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.shared import active
+from dlpatch.engines.shared.torchvision_schemas import declare_torchvision_schemas
 
 if TYPE_CHECKING:
     from argparse import Action
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 _OPEN_DEVICE_LIST = "lmdeploy lets a package register a device type."
 _FLOAT32 = "lmdeploy accepts dtype='float32'."
 _BATCH_SIZE_OF_UNKNOWN_DEVICE = 128
+
+declare_torchvision_schemas(pack)
 
 
 @pack.wrap(
@@ -43,6 +46,7 @@ def accept_vendor(original: Callable[[Any], None], self: Any) -> None:
 @pack.wrap(
     "lmdeploy.pytorch.engine.engine:Engine.from_pretrained",
     reason="Options must fit the vendor's limits, or be refused, before a process starts or a model loads.",
+    remove_when="lmdeploy lets a backend check and adjust the config.",
 )
 def fit_options(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     from lmdeploy.messages import PytorchEngineConfig
@@ -53,17 +57,6 @@ def fit_options(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call.arguments["engine_config"] = fit_config(active.context(), config)
     responses.node.is_prefill = config.role.name == "Prefill"
     return original(*call.args, **call.kwargs)
-
-
-@pack.wrap(
-    "lmdeploy.pytorch.engine.executor.base:ExecutorBase._adjust_block_size",
-    reason="Wide heads get blocks of 32 for the sake of Triton kernels, whatever the vendor's kernels take.",
-    remove_when="The executor asks the backend for its block sizes.",
-)
-def keep_block_size(original: Callable[[Any], None], self: Any) -> None:
-    has_own_cache_rules = getattr(self.model_config, "update_cache_config_func", None) is not None
-    if has_own_cache_rules:
-        original(self)
 
 
 def _with_choice(option: Action, choice: str) -> Action:
@@ -108,10 +101,11 @@ def bfloat16_from_limits(device_type: str = DEFAULT_DEVICE) -> bool:
 
 @pack.replace(
     "lmdeploy.utils:try_import_deeplink",
-    reason="lmdeploy exits without dlinfer on the devices that it knows; with it, two layers would patch.",
+    reason="lmdeploy exits without dlinfer on the devices that it knows. With it, both would patch.",
     remove_when=_OPEN_DEVICE_LIST,
 )
 def leave_dlinfer_out(device_type: str) -> None:
+    # The vendor's libraries load here, where dlinfer's would.
     _ = active.context().device
 
 

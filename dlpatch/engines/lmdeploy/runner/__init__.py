@@ -1,1 +1,1 @@
-"""Running one step of lmdeploy: its batch and its graphs."""
+"""Runs one step of lmdeploy, with its batch and its graphs."""

@@ -1,4 +1,4 @@
-"""Running the model: decode steps through graphs, the rest eagerly."""
+"""Runs the model: decode steps through graphs, and all others eagerly."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from lmdeploy.pytorch.backends.graph_runner import GraphRunner
 from torch import Tensor
 
 from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
-from dlpatch.engines.shared import active
+from dlpatch.engines.shared.context import Context
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.decode_graphs import DecodeGraphs
@@ -17,13 +17,17 @@ __all__ = ["DecodeRunner"]
 
 # The model's inputs that have a column for each token.
 _PER_TOKEN = ("input_ids", "position_ids", "mrope_position_ids")
-_HANDLED = {*_PER_TOKEN, "past_key_values", "attn_metadata"}
+_GRAPH_INPUTS = {*_PER_TOKEN, "past_key_values", "attn_metadata"}
 # The engine reserves it for padding.
 _SPARE_BLOCK = 0
 
 
 class DecodeRunner(GraphRunner):
-    # Both are learnt from the first step, which is a prefill.
+    """Runs the steps of one model. Whoever makes it sets `context`."""
+
+    # It is no argument of `__init__`, because an override would make lmdeploy's constructor a seam.
+    context: Context
+    # The first step, which is a prefill, shows whether the model can use graphs.
     _uses_graphs: bool | None = None
     _graphs: DecodeGraphs | None = None
 
@@ -31,9 +35,9 @@ class DecodeRunner(GraphRunner):
         metadata = kwargs["attn_metadata"]
         if self._uses_graphs and metadata.is_decoding:
             given = {name for name, value in kwargs.items() if value is not None}
-            if given <= _HANDLED:
+            if given <= _GRAPH_INPUTS:
                 return self._decode(kwargs)
-            fallbacks.record(fallbacks.GRAPH, f"the model takes {', '.join(sorted(given - _HANDLED))}")
+            fallbacks.record(fallbacks.GRAPH, f"the model takes {', '.join(sorted(given - _GRAPH_INPUTS))}")
         output = self.model(**kwargs)
         if self._uses_graphs is None:
             self._uses_graphs = self._can_use_graphs(output)
@@ -45,11 +49,11 @@ class DecodeRunner(GraphRunner):
         self._inputs: dict[str, Any] = {}
 
     def get_capture_batch_sizes(self) -> list[int]:
-        """The sizes that the engine warms up."""
+        """Returns the batch sizes that the engine warms up."""
         return [1]
 
     def _can_use_graphs(self, output: object) -> bool:
-        if self.backend_config.eager_mode or not active.context().limits.captures_graphs:
+        if self.backend_config.eager_mode or not self.context.limits.captures_graphs:
             return False
         if not isinstance(output, Tensor):
             fallbacks.record(fallbacks.GRAPH, "the model returns more than its hidden states")
@@ -58,7 +62,7 @@ class DecodeRunner(GraphRunner):
     def _decode(self, inputs: dict[str, Any]) -> Tensor:
         if self._graphs is None:
             blocks, block_size = inputs["past_key_values"][0][0].shape[:2]
-            self._graphs = active.context().decode_graphs(
+            self._graphs = self.context.decode_graphs(
                 self._forward,
                 max_batch=self.cache_config.max_batches,
                 max_blocks=blocks,

@@ -1,1 +1,1 @@
-"""Checks and clean-up around the requests that lmdeploy serves."""
+"""Checks, logits processors and clean-up for the requests that lmdeploy serves."""

@@ -1,4 +1,4 @@
-"""Clean-up that must outlive the request that asks for it."""
+"""Runs clean-up that must outlive the request that asks for it."""
 
 import asyncio
 from collections.abc import Coroutine

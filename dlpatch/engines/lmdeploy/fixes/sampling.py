@@ -1,0 +1,69 @@
+"""Mends sampling options that end the engine's loop, fail or have no effect."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.engines.lmdeploy.serving.logits_processors import PENALTIES, LogitBias, Penalties
+
+_LOCAL = "Its result is a local function, which cannot be sent to the engine's process (error 500)."
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.engine.logits_process:_torch_topk",
+    reason="A top_k or logprobs above the size of the vocabulary ends the engine's loop.",
+    remove_when="lmdeploy limits both to the size of the vocabulary.",
+)
+def top_k_within_vocabulary(
+    original: Callable[..., Any], x: Any, k: int, dim: int = -1, *args: Any, **kwargs: Any
+) -> Any:
+    return original(x, min(k, x.shape[dim]), dim, *args, **kwargs)
+
+
+@pack.wrap(
+    "lmdeploy.serve.core.generation_config:build_generation_config",
+    versions=">=0.16",
+    reason="The server ignores presence_penalty and frequency_penalty.",
+    remove_when="lmdeploy has both penalties.",
+)
+def apply_penalties(original: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
+    config = original(request, *args, **kwargs)
+    presence, frequency = (getattr(request, name, None) or 0.0 for name in PENALTIES)
+    if presence or frequency:
+        config.logits_processors = [*(config.logits_processors or ()), Penalties(presence, frequency)]
+    return config
+
+
+@pack.wrap(
+    "lmdeploy.serve.openai.chat_completions.logits_processors:logit_bias_logits_processor",
+    versions=">=0.16",
+    reason=_LOCAL,
+    remove_when="Its result pickles.",
+)
+@pack.wrap(
+    "lmdeploy.serve.openai.api_server:logit_bias_logits_processor",
+    versions="<0.16",
+    reason=_LOCAL,
+    remove_when="lmdeploy 0.15 is no longer supported.",
+)
+def send_logit_bias(original: Callable[..., Any], *args: Any, **kwargs: Any) -> LogitBias:
+    # The original has checked and clamped the biases, and bound them to that function.
+    return LogitBias(*original(*args, **kwargs).args)
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.engine.model_agent:BaseModelAgent._get_inputs_from_delta",
+    versions=">=0.12.2",
+    reason="A step is prepared before the last has ended, so the repetition penalty misses the newest token.",
+    remove_when="The generated ids include the newest token.",
+)
+def penalise_newest_token(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    inputs, *_, sampling = prepared = original(self, *args, **kwargs)
+    # A token that is there twice does not change the penalty, but would change the count of n-grams.
+    if sampling.repetition_penalty is not None and not sampling.max_repetition_ngram_size:
+        sampling.generated_ids = torch.cat((sampling.generated_ids, inputs.input_ids.T), 1)
+    return prepared
