@@ -1,20 +1,29 @@
-"""A process in which scenarios run: the tests' own process must not import dlpatch or lmdeploy."""
+"""A process in which scenarios run, because the tests' own process must not import dlpatch or lmdeploy."""
 
 import importlib
 import multiprocessing
 import os
 import sys
+import tempfile
+import time
+import traceback
 from contextlib import contextmanager
 
 import pytest
 
-from tests.engines.harness.running.processes import TIMEOUT, Remote, answer_calls
+from tests.engines.harness.running.processes import Remote, answer_calls
+
+SECONDS_FOR_A_FORK = 200
+RAISED = 3
+# Most of the time of a start goes to importing these.
+SLOW_IMPORTS = ("torch._dynamo", "transformers", "fastapi", "openai", "aiohttp")
 
 
 @contextmanager
-def scenario_runner(target, **variables):
-    command = [sys.executable, "-m", __name__]
-    child = Remote(target.command(*command) if target.simulate else command, target.environment(**variables))
+def scenario_runner(target):
+    """Starts the process. It also has the patch of prefill scheduling, which `cpu` does not need."""
+    environment = target.environment(DLPATCH_ENABLE="lmdeploy.isolate_cached_prefill")
+    child = Remote([sys.executable, "-m", __name__], environment)
     try:
         yield child
     finally:
@@ -22,36 +31,44 @@ def scenario_runner(target, **variables):
 
 
 class Scenarios:
-    """`name` is "module.function" in this folder."""
+    """Runs scenarios by their names, which are `module.function` in the folder `scenarios`."""
 
     def run(self, name, *arguments):
         importlib.import_module("dlpatch")
         module, function = name.split(".")
         try:
-            return getattr(importlib.import_module(f"{__package__}.{module}"), function)(*arguments)
-        except (SystemExit, pytest.fail.Exception) as failure:  # neither may end the later scenarios
+            return getattr(importlib.import_module(f"{__package__}.scenarios.{module}"), function)(*arguments)
+        except (SystemExit, pytest.fail.Exception) as failure:
+            # Neither is an `Exception`, so either would end the process and the later scenarios.
             raise AssertionError(str(failure)) from failure
 
-    def run_afresh(self, name, variables):
-        """In a fork, which is spared the slow imports. Returns the exit status."""
-        for slow in ("torch._dynamo", "transformers"):
-            importlib.import_module(slow)
+    def run_in_fork(self, name, variables):
+        """Returns "passed", "raised", "crashed" or "hung", and the output. Never call `run` before it."""
+        for module in SLOW_IMPORTS:
+            importlib.import_module(module)
 
-        def run():
+        def run(output):
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(output.fileno(), stream.fileno())
             os.environ.update(variables)
             try:
                 self.run(name)
-            except BaseException as error:
-                sys.excepthook(type(error), error, error.__traceback__)
-                os._exit(1)
+            except Exception:
+                traceback.print_exc()
+                os._exit(RAISED)
             os._exit(0)
 
-        fork = multiprocessing.get_context("fork").Process(target=run)
-        fork.start()
-        fork.join(TIMEOUT / 5)
-        fork.kill()
-        fork.join()
-        return fork.exitcode
+        with tempfile.TemporaryFile("a+", errors="replace") as output:
+            fork = multiprocessing.get_context("fork").Process(target=run, args=[output])
+            fork.start()
+            # `join` would also wait for the processes that the fork has started.
+            deadline = time.monotonic() + SECONDS_FOR_A_FORK
+            while fork.is_alive() and time.monotonic() < deadline:
+                time.sleep(0.1)
+            outcome = {0: "passed", RAISED: "raised", None: "hung"}.get(fork.exitcode, "crashed")
+            fork.kill()
+            output.seek(0)
+            return outcome, output.read()
 
 
 if __name__ == "__main__":

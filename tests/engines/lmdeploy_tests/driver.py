@@ -81,6 +81,15 @@ def generation_config(sampling):
     )
 
 
+def async_engine_of(pipeline):
+    """Before 0.12 the pipeline is the `AsyncEngine` itself."""
+    return getattr(pipeline, "async_engine", pipeline)
+
+
+def engine_of(pipeline):
+    return async_engine_of(pipeline).engine
+
+
 async def outputs(engine, prompt, config):
     """`Pipeline` takes no token ids, so this is the call that it makes for a prompt."""
     sessions = getattr(engine, "session_mgr", None)
@@ -136,7 +145,7 @@ class Lmdeploy(Driver):
 
     def generate(self, engine, requests):
         async def complete_all():
-            core = getattr(engine, "async_engine", engine)
+            core = async_engine_of(engine)
             return await asyncio.gather(*(complete(core, request) for request in requests))
 
         answers = asyncio.run_coroutine_threadsafe(complete_all(), engine.internal_thread.loop).result()

@@ -17,8 +17,6 @@ from tests.engines.harness.text import random_prompt
 from tests.engines.lmdeploy_tests.cluster import cluster
 from tests.engines.lmdeploy_tests.driver import before
 
-pytestmark = pytest.mark.long
-
 SECONDS_TO_AN_ERROR = 30
 both_endpoints = pytest.mark.parametrize("interface", ["chat", "completions"])
 
@@ -59,7 +57,7 @@ def assert_disaggregated(nodes, interface, **arguments):
 
 
 def assert_idle(nodes):
-    """Sooner than the prefill node would give up holding a cache by itself."""
+    """Waits for less time than the prefill node holds a cache that nobody frees."""
 
     def is_idle():
         time.sleep(0.3)
@@ -68,17 +66,19 @@ def assert_idle(nodes):
     nodes.proxy.child.wait_for(is_idle, "the caches were free and the counts zero", 45)
 
 
-@both_endpoints
+@pytest.mark.parametrize("interface", ["chat", pytest.param("completions", marks=pytest.mark.long)])
 def test_answers_equal_a_single_servers(nodes, interface):
     assert_disaggregated(nodes, interface)
     assert_idle(nodes)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("option", ["seed", "logprobs", "json_schema", "min_tokens", "repetition_penalty"])
 def test_sampling_covers_the_first_token(nodes, option):
     sampling.check(nodes.proxy.endpoint("chat"), option)
 
 
+@pytest.mark.long
 @both_endpoints
 def test_an_answer_may_end_at_its_first_token(nodes, interface):
     api, words = nodes.proxy.endpoint(interface), random_prompt(20, "first")
@@ -88,6 +88,7 @@ def test_an_answer_may_end_at_its_first_token(nodes, interface):
     assert (stopped.text, stopped.finish_reason) == ("", "stop")
 
 
+@pytest.mark.long
 @pytest.mark.skipif(before("0.16"), reason="the server itself answers 200")
 def test_a_bad_request_gets_its_status(nodes):
     with pytest.raises(EngineError, match=r"^400.*context length"):
@@ -95,6 +96,7 @@ def test_a_bad_request_gets_its_status(nodes):
     assert_idle(nodes)
 
 
+@pytest.mark.long
 def test_after_a_load_with_cancellations_nothing_is_held(nodes):
     def ask(number):
         rng = random.Random(number)
@@ -114,6 +116,7 @@ def test_after_a_load_with_cancellations_nothing_is_held(nodes):
     assert_idle(nodes)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("role", ["Decode", "Prefill"])
 def test_a_killed_node_gives_an_error_and_serves_again_once_it_is_back(nodes, role):
     api, node = nodes.proxy.endpoint("chat"), nodes.nodes[role]
@@ -143,6 +146,7 @@ def test_a_killed_node_gives_an_error_and_serves_again_once_it_is_back(nodes, ro
     assert_idle(nodes)
 
 
+@pytest.mark.long
 @pytest.mark.vendor("cpu")
 @pytest.mark.skipif(before("0.15"), reason="it has at most one of the faults")
 def test_without_real_ids_chat_fails_and_completions_keep_their_cache(nodes):
@@ -155,11 +159,13 @@ def test_without_real_ids_chat_fails_and_completions_keep_their_cache(nodes):
         nodes.proxy.endpoint("chat").complete(words, Sampling(4))
 
 
+@pytest.mark.long
 def test_a_latent_cache_travels(target, tmp_path):
     with cluster(target, options(target, "deepseek_v3"), tmp_path) as nodes:
         assert_disaggregated(nodes, "completions")
 
 
+@pytest.mark.long
 @pytest.mark.vendor("cpu")
 def test_the_hybrid_strategy_equals_a_single_server(target, tmp_path):
     with cluster(target, options(target), tmp_path, "Hybrid", ["Hybrid"]) as nodes:

@@ -1,4 +1,4 @@
-"""Model overrides, and the padding of vision heads."""
+"""The binder's account of each family, model overrides, and the padding of vision heads."""
 
 import pytest
 
@@ -7,11 +7,27 @@ from tests.engines.harness.checks import reference, situations
 from tests.engines.harness.models import architectures, checkpoint, custom_checkpoint
 from tests.engines.harness.protocol import Options
 from tests.engines.harness.text import random_prompt
+from tests.engines.lmdeploy_tests.driver import before, engine_of
+from tests.engines.lmdeploy_tests.switching import each_without, switched_off
 from tests.engines.suite.test_vision import assert_answers_about_images
 
-pytestmark = pytest.mark.long
-
 PADDING = "lmdeploy.pad_vision_heads"
+
+
+@pytest.mark.vendor("cpu")
+@pytest.mark.parametrize(
+    ("model", "dtype", "expected"),
+    [
+        ("llama", "float32", set()),
+        ("qwen3_moe", "float32", set()),
+        ("awq", "float16", set()),
+        ("smooth_quant", "float16", set()),
+        ("deepseek_v3", "float32", {"DeepseekV2BMM", "MoEGate" if before("0.17") else "RouterGemm"}),
+        ("qwen2_vl", "float32", {"Conv3d", "LayerNorm", "Linear", "GELU", "QuickGELUActivation"}),
+    ],
+)
+def test_only_the_layers_in_plain_torch_are_fallbacks(run_scenario, model, dtype, expected):
+    assert run_scenario("models.layers_off_the_kernels", model, dtype) == expected
 
 
 def registry_before_and_after_revert(engine):
@@ -25,12 +41,16 @@ def registry_before_and_after_revert(engine):
     return states, registered, set(CUSTOM_MODULE_MAP)
 
 
+@pytest.mark.long
 @pytest.mark.vendor("cpu")
 @pytest.mark.parametrize(("architecture", "ranks"), [("AcmeForCausalLM", 2), ("Qwen2ForCausalLM", 1)])
 def test_a_pack_adds_or_replaces_a_model_in_every_worker(target, architecture, ranks):
     config, weights = architectures.qwen2()
     model = custom_checkpoint("override", config | {"architectures": [architecture]}, weights)
-    environment = {"DLPATCH_PACKS": f"{__package__}.overrides", "DLPATCH_ENABLE": f"acme.{architecture}"}
+    environment = {
+        "DLPATCH_PACKS": f"{__package__}.packs.overrides",
+        "DLPATCH_ENABLE": f"acme.{architecture}",
+    }
     prompt = random_prompt(12, "override")
     with target.offline(
         Options(model, "float32", cache_tokens=512, ranks=ranks, environment=environment)
@@ -43,11 +63,12 @@ def test_a_pack_adds_or_replaces_a_model_in_every_worker(target, architecture, r
 
 
 def tower_shapes(engine):
-    model = getattr(engine, "async_engine", engine).engine.executor.model_agent.patched_model.get_model()
+    model = engine_of(engine).executor.model_agent.patched_model.get_model()
     attention = model.visual.blocks[0].attn
     return tuple(attention.qkv.weight.shape), tuple(attention.proj.weight.shape)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", VISION)
 def test_padded_and_unpadded_heads_give_the_same_tokens(target, family):
     """The shared suite runs the vendor's own choice, and this the other."""
@@ -55,10 +76,11 @@ def test_padded_and_unpadded_heads_give_the_same_tokens(target, family):
     assert_answers_about_images(target, family, environment={switch: PADDING})
 
 
-@pytest.mark.parametrize(("switch", "width"), [("DLPATCH_ENABLE", 2 * 128), ("DLPATCH_DISABLE", 2 * 80)])
-def test_heads_are_padded_in_the_weights_unless_switched_off(target, switch, width):
-    options = Options(
-        checkpoint("qwen2_vl"), cache_tokens=2048, max_length=512, environment={switch: PADDING}
-    )
+@pytest.mark.long
+@each_without("pad_vision_heads", and_with_all=True)
+def test_heads_are_padded_in_the_weights_unless_switched_off(target, without):
+    environment = switched_off(without) or {"DLPATCH_ENABLE": PADDING}
+    options = Options(checkpoint("qwen2_vl"), cache_tokens=2048, max_length=512, environment=environment)
+    width = 2 * (80 if without else 128)
     with target.offline(options) as engine:
         assert engine.run(tower_shapes) == ((3 * width, 160), (160, width))

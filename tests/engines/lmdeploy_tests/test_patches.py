@@ -1,181 +1,270 @@
-"""Each patch has a scenario that comes about with it, and fails without it."""
+"""Each patch has a test that passes with it, and fails without it for the patch's own reason."""
 
-from contextlib import suppress
+import importlib
+import re
+from pathlib import Path
 
+import openai
 import pytest
 
-from tests.engines.harness.checks import sampling
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.protocol import Options, Sampling
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.text import random_prompt
 from tests.engines.lmdeploy_tests.child import scenario_runner
-from tests.engines.lmdeploy_tests.driver import before
-from tests.engines.lmdeploy_tests.test_ray import RAY_PATCHES
+from tests.engines.lmdeploy_tests.switching import TESTED, each_without, switched_off
 
 pytestmark = pytest.mark.vendor("cpu")
 
+NO_CUDA = r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|dummy base class|requires CUDA"
+
+
+def uses_cuda_in(function):
+    return rf"(?s), in {function}\n.*({NO_CUDA})"
+
+
+def asserts(message):
+    return f"AssertionError: {message}"
+
+
+# By patch: its scenario, and a pattern that the output has when the scenario runs without the patch.
 SCENARIOS = {
-    **dict.fromkeys(
-        (
-            *("select_backend", "select_builder_backend", "contiguous_caches", "redirect_cuda"),
-            *("inputs_to_device", "device_memory", "weights_on_device", "cache_on_device"),
-            *("warm_up_one_sequence", "accept_vendor", "check_vendor_device", "default_batch_size"),
-        ),
-        "generates",
+    # patches/backend.py
+    "select_backend": ("engine.generates", "Unsupported device type: cpu"),
+    "select_builder_backend": ("engine.generates", "Unsupported device type: cpu"),
+    "contiguous_caches": ("engine.generates", "contiguous"),
+    "eager_rotary_angles": ("startup.compiles_nothing", asserts("the rotary angles are compiled")),
+    "keep_block_size": ("models.a_latent_cache_keeps_its_block_size", asserts("the block size was changed")),
+    # patches/device.py
+    "redirect_cuda": ("engine.generates", uses_cuda_in("__init__")),
+    "inputs_to_device": ("engine.generates", uses_cuda_in("_try_to_cuda")),
+    "device_memory": ("engine.generates", uses_cuda_in("get_gpu_memory")),
+    "weights_on_device": ("engine.generates", uses_cuda_in("build_model")),
+    "cache_on_device": ("engine.generates", uses_cuda_in("build_cache_engine")),
+    "warm_up_one_sequence": ("engine.generates", uses_cuda_in("warmup")),
+    "release_loading_threads": (
+        "startup.the_loading_thread_keeps_no_openmp_workers",
+        asserts("the OpenMP workers"),
     ),
-    "eager_rotary_angles": "compiles_nothing",
-    "no_flash_mla": "deepseek_generates",
-    "route_within_groups": "deepseek_generates",
-    "keep_block_size": "a_latent_cache_keeps_its_block_size",
-    "choose_pytorch_engine": "turbomind_is_not_tried",
-    "offer_vendor": "command_line_takes_vendor_and_float32",
-    "offer_float32": "command_line_takes_vendor_and_float32",
-    "bfloat16_from_limits": "bfloat16_is_kept",
-    "leave_dlinfer_out": "dlinfer_is_not_needed",
-    "float32_images": "images_may_be_float32",
-    "torchvision_schemas": "torchvision_imports",
-    "fit_options": "options_are_refused_by_name",
-    "refuse_awq_variants": "awq_variants_are_refused_by_name",
-    "check_request_tokens": "bad_tokens_leave_the_engine_running",
-    "check_engine_tokens": "bad_tokens_leave_the_engine_running",
-    "top_k_within_vocabulary": "top_k_may_exceed_the_vocabulary",
-    "penalise_newest_token": "the_newest_token_is_penalised",
-    "answer_between_steps": "an_answer_comes_in_parts",
-    "keep_window_blocks": "blocks_reserved_ahead_leave_the_window_whole",
-    "release_loading_threads": "the_loading_thread_keeps_no_helpers",
-    "receive_off_the_loop": "a_rank_keeps_running_at_the_barrier",
-    "finish_handshake": "the_engine_process_survives_its_handshake",
-    "fast_greedy_sampling": "greedy_sampling_avoids_torchs_argmax",
-    "vision_activation": "the_vision_tower_takes_the_configs_activation",
+    # patches/disaggregation.py
+    "tcp_connection": (
+        "disaggregation.a_prefill_is_held_for_a_limited_time",
+        "has no attribute 'held_sequence'",
+    ),
+    "hold_prefilled_cache": (
+        "disaggregation.a_prefill_is_held_for_a_limited_time",
+        asserts("the cache is still held"),
+    ),
+    "fetch_caches": (
+        "disaggregation.a_failed_transfer_prefills_on_the_decode_node",
+        "in _migration_loop_process_ready",
+    ),
+    "finish_steps_before_transfer": (
+        "disaggregation.a_transfer_waits_for_the_steps_already_sent",
+        "unexpected keyword argument 'dlpatch_reached'",
+    ),
+    "prefill_after_transfer": (
+        "disaggregation.a_failed_transfer_prefills_on_the_decode_node",
+        asserts("the tokens are wrong"),
+    ),
+    "offer_tcp": ("proxy.the_proxy_offers_tcp", "invalid choice: 'TCP'"),
+    # patches/models.py
+    "no_flash_mla": ("models.deepseek_generates", uses_cuda_in("flash_mla_available")),
+    "float32_images": ("models.images_may_be_float32", "float32"),
+    "refuse_awq_variants": ("support.awq_variants_are_refused_by_name", "DID NOT RAISE"),
+    # patches/ranks.py, sampling.py and scheduling.py
+    "receive_off_the_loop": ("processes.a_rank_keeps_running_at_the_barrier", asserts("the ranks hang")),
+    "fast_greedy_sampling": (
+        "sampling.greedy_sampling_is_faster_than_torchs_argmax",
+        asserts("it is no faster"),
+    ),
+    "isolate_cached_prefill": (
+        "scheduling.workloads_keep_the_rules",
+        asserts("seed .* reads the cache shares a step"),
+    ),
+    "answer_between_steps": ("scheduling.an_answer_comes_in_parts", asserts("the answer came at once")),
+    # patches/startup.py
+    "torchvision_schemas": ("startup.torchvision_imports", "operator torchvision::nms does not exist"),
+    "choose_pytorch_engine": ("startup.turbomind_is_not_tried", asserts("TurboMind was tried")),
+    "accept_vendor": ("engine.generates", r"assert self\.dtype in"),
+    "fit_options": ("support.an_option_is_refused", "DID NOT RAISE"),
+    "offer_vendor": ("startup.command_line_takes_vendor_and_float32", "invalid choice: 'cpu'"),
+    "offer_float32": ("startup.command_line_takes_vendor_and_float32", "invalid choice: 'float32'"),
+    "default_batch_size": ("engine.generates", "in get_max_batch_size"),
+    "bfloat16_from_limits": ("startup.bfloat16_is_kept", asserts("bfloat16 is not offered")),
+    "leave_dlinfer_out": ("startup.dlinfer_is_not_needed", "No module named 'dlinfer'"),
+    "check_vendor_device": ("engine.generates", "PyTorch is not available"),
+    # fixes/cancellation.py
+    "end_cancelled_session": (
+        "processes.a_request_cancelled_as_it_starts_frees_its_cache",
+        asserts("the cache of the cancelled request"),
+    ),
+    # fixes/disaggregation.py
+    "drop_link_at_once": ("disaggregation.a_node_drops_its_link", asserts("the link was not dropped")),
+    "clear_migration_event": (
+        "disaggregation.a_failed_transfer_prefills_on_the_decode_node",
+        asserts("the engine did not answer"),
+    ),
+    "advance_prefill_chunks": (
+        "disaggregation.a_prefill_node_finishes_a_long_prompt",
+        asserts("the engine did not answer"),
+    ),
+    "remember_session": ("disaggregation.completion_ids_name_the_session", asserts("the id is not")),
+    "chat_session_id": ("disaggregation.chat_ids_name_the_session", asserts("the id is not")),
+    "completion_session_id": ("disaggregation.completion_ids_name_the_session", asserts("the id is not")),
+    # fixes/models.py
+    "route_within_groups": ("models.deepseek_generates", asserts(".* transformers")),
+    "vision_activation": (
+        "models.the_vision_tower_takes_the_configs_activation",
+        asserts("the activation is not"),
+    ),
+    # fixes/processes.py
+    "finish_handshake": (
+        "processes.the_engine_process_survives_its_handshake",
+        "(?s)in _mp_proc.*(EOFError|BrokenPipeError|ConnectionResetError)",
+    ),
+    # fixes/proxy.py
+    "answer_with_openai_errors": (
+        "proxy.a_client_gets_the_nodes_failure_as_an_openai_error",
+        asserts("the proxy answered with a bare 500"),
+    ),
+    "report_node_errors": ("proxy.a_dead_node_is_an_error", "DID NOT RAISE"),
+    "report_stream_errors": (
+        "proxy.a_dead_node_is_an_error_in_a_stream",
+        asserts("clients would skip the line"),
+    ),
+    "one_handshake_at_a_time": ("proxy.failed_handshakes_all_end", asserts("the handshakes ended in")),
+    "forget_links": (
+        "proxy.a_prefill_node_takes_its_links_with_it",
+        asserts("the link has outlived its node"),
+    ),
+    # fixes/requests.py, sampling.py and scheduling.py
+    "check_request_tokens": (
+        "sampling.bad_tokens_leave_the_engine_running",
+        "IndexError: index out of range",
+    ),
+    "check_engine_tokens": ("sampling.bad_tokens_leave_the_engine_running", "IndexError: index out of range"),
+    "top_k_within_vocabulary": ("sampling.top_k_may_exceed_the_vocabulary", "k out of range"),
+    "penalise_newest_token": (
+        "sampling.the_newest_token_is_penalised",
+        asserts("the newest token was not counted"),
+    ),
+    "keep_window_blocks": (
+        "scheduling.blocks_reserved_ahead_leave_the_window_whole",
+        asserts("a block inside the window"),
+    ),
 }
-OF_DISAGGREGATION = {
-    "tcp_connection": "a_prefill_is_held_for_a_limited_time",
-    "hold_prefilled_cache": "a_prefill_is_held_for_a_limited_time",
-    "advance_prefill_chunks": "a_prefill_node_finishes_a_long_prompt",
-    "drop_link_at_once": "a_node_drops_its_link",
-    "fetch_caches": "a_failed_transfer_prefills_on_the_decode_node",
-    "finish_steps_before_transfer": "a_transfer_waits_for_the_steps_already_sent",
-    "prefill_after_transfer": "a_failed_transfer_prefills_on_the_decode_node",
-    "clear_migration_event": "a_failed_transfer_prefills_on_the_decode_node",
-    **dict.fromkeys(("note_session", "chat_session_id", "completion_session_id"), "ids_name_the_session"),
-    "offer_tcp": "the_proxy_offers_tcp",
-    "report_node_errors": "a_dead_node_is_an_error",
-    "report_stream_errors": "a_dead_node_is_an_error_in_a_stream",
-    "one_handshake_at_a_time": "failed_handshakes_all_end",
-    "forget_links": "a_prefill_node_takes_its_links_with_it",
+# The other scenarios hold in every release. These need code that only some have, or start another process.
+ONLY_WHERE_PATCHED = {
+    "models.images_may_be_float32",
+    "disaggregation.chat_ids_name_the_session",
+    "disaggregation.completion_ids_name_the_session",
+    "processes.a_request_cancelled_as_it_starts_frees_its_cache",
 }
-SCENARIOS = {patch: f"scenarios.{name}" for patch, name in SCENARIOS.items()} | {
-    patch: f"disaggregation_scenarios.{name}" for patch, name in OF_DISAGGREGATION.items()
-}
-# The endpoint and option whose check in the shared suite needs the patch.
-SERVED = {
-    "apply_penalties": ("chat", "presence_penalty"),
-    "send_logit_bias": ("chat", "logit_bias"),
-    "refuse_ignored_fields": ("completions", "n"),
-    "refuse_several_samples": ("chat", "n"),
-    "refuse_ignored_fields_and_penalties": ("chat", "frequency_penalty"),
-}
-IN_OTHER_FILES = {
-    *("start_rank", "stop_with_lost_rank", "exit_with_server"),  # test_ranks.py
-    *("leave_control_c_to_server", "end_cancelled_session"),  # below
-    "answer_with_openai_errors",  # test_disaggregation.py
-    "stop_with_lost_engine",  # ../test_two_ranks.py, on the releases that need it
-    *RAY_PATCHES,
-}
-ONLY_SOME_RELEASES = {
-    "scenarios.images_may_be_float32": "0.14",
-    "disaggregation_scenarios.ids_name_the_session": "0.15",
+WORDS = random_prompt(12, "served")
+
+
+def penalties_change_the_answer(server):
+    (plain,), (penalised,) = (
+        server.endpoint("chat").complete(WORDS, Sampling(48, presence_penalty=penalty)) for penalty in (0, 2)
+    )
+    assert plain.tokens != penalised.tokens, "the penalty was ignored"
+
+
+def a_logit_bias_changes_the_answer(server):
+    (plain,) = server.endpoint("chat").complete(WORDS, Sampling(1))
+    (biased,) = server.endpoint("chat").complete(WORDS, Sampling(1, logit_bias={plain.tokens[0]: -100}))
+    assert plain.tokens != biased.tokens
+
+
+def is_refused(interface, **sampling):
+    def check(server):
+        (field,) = sampling
+        with pytest.raises(EngineError, match=f"^400.*dlpatch does not support.*`{field}`"):
+            server.endpoint(interface).complete(WORDS, Sampling(4, **sampling))
+
+    return check
+
+
+NOT_REFUSED = (pytest.fail.Exception, "DID NOT RAISE")
+# By patch: a check of a running server, and the error that it raises without the patch.
+SERVER_CHECKS = {
+    "apply_penalties": (penalties_change_the_answer, AssertionError, "the penalty was ignored"),
+    "send_logit_bias": (a_logit_bias_changes_the_answer, openai.InternalServerError, None),
+    "refuse_ignored_fields": (is_refused("completions", n=3), *NOT_REFUSED),
+    "refuse_several_samples": (is_refused("chat", n=3), *NOT_REFUSED),
+    "refuse_ignored_fields_and_penalties": (is_refused("chat", frequency_penalty=0.7), *NOT_REFUSED),
 }
 
 
 @pytest.fixture(scope="module")
-def child(target):
-    with scenario_runner(target) as child:
-        yield child
+def states(run_scenario):
+    """The state of each patch of the adapter, also of those for other releases."""
+    states = run_scenario("engine.patch_states")
+    return {id.removeprefix("lmdeploy."): state for id, state in states.items() if id.startswith("lmdeploy.")}
 
 
 @pytest.fixture(scope="module")
-def in_force(child):
-    ids = child.call("run", "scenarios.patches_in_force")
-    return {name.removeprefix("lmdeploy.") for name in ids if name.startswith("lmdeploy.")}
+def forks(target):
+    with scenario_runner(target) as parent:
+        yield parent
 
 
-def test_every_patch_has_a_test(in_force):
-    assert "redirect_cuda" in in_force
-    assert in_force <= {*SCENARIOS, *SERVED, *IN_OTHER_FILES}
+def server_without(target, patch):
+    sizes = {"cache_tokens": 4096, "max_length": 1024}
+    return target.serve(Options(checkpoint("llama"), "float32", environment=switched_off(patch), **sizes))
 
 
-@pytest.mark.parametrize(
-    "scenario",
-    [
-        *(
-            name
-            for name in dict.fromkeys(SCENARIOS.values())
-            if not before(ONLY_SOME_RELEASES.get(name, "0"))
-        ),
-        "scenarios.torch_is_as_it_was",
-        "scenarios.a_missing_op_is_refused_by_name",
-    ],
-)
-def test_with_the_patches(child, scenario):
-    child.call("run", scenario)
+def test_every_patch_has_a_test_that_switches_it_off(states):
+    for file in Path(__file__).parent.glob("test_*.py"):
+        importlib.import_module(f"{__package__}.{file.stem}")
+    assert states.keys() == TESTED
 
 
-@pytest.mark.long
-def test_each_scenario_fails_without_its_patch(target, in_force):
-    with scenario_runner(target) as forks:
-        assert forks.call("run_afresh", "scenarios.generates", {}) == 0, forks.output()
-        statuses = {
-            patch: forks.call("run_afresh", scenario, {"DLPATCH_DISABLE": f"lmdeploy.{patch}"})
-            for patch, scenario in SCENARIOS.items()
-            if patch in in_force
-        }
-    assert [patch for patch, status in statuses.items() if status == 0] == []
+@pytest.mark.parametrize("scenario", dict.fromkeys(scenario for scenario, _ in SCENARIOS.values()))
+def test_a_scenario_passes_with_the_patches(run_scenario, states, scenario):
+    is_needed = any(states[patch] != "skipped" for patch, (name, _) in SCENARIOS.items() if name == scenario)
+    if scenario in ONLY_WHERE_PATCHED and not is_needed:
+        pytest.skip("This release does not have the fault.")
+    run_scenario(scenario)
+
+
+def test_torch_is_as_it_was(run_scenario):
+    run_scenario("startup.torch_is_as_it_was")
 
 
 @pytest.mark.long
-def test_the_servers_checks_fail_without_their_patches(target, in_force):
-    patches = [patch for patch in SERVED if patch in in_force]
-    environment = {"DLPATCH_DISABLE": ",".join(f"lmdeploy.{patch}" for patch in patches)}
-    options = Options(
-        checkpoint("llama"), "float32", cache_tokens=4096, max_length=1024, environment=environment
-    )
-    with target.serve(options) as server:
-        sampling.check(server.endpoint("chat"), "temperature")
-        for interface, option in (SERVED[patch] for patch in patches):
-            with pytest.raises((Exception, pytest.fail.Exception)):
-                sampling.check(server.endpoint(interface), option)
+def test_a_fork_passes_with_the_patches(forks):
+    outcome, output = forks.call("run_in_fork", "engine.generates", {})
+    assert outcome == "passed", output
 
 
 @pytest.mark.long
-@pytest.mark.skipif(not before("0.14"), reason="later servers notice that their engine has ended")
-@pytest.mark.parametrize("patched", [True, False])
-def test_the_engine_outlasts_control_c_while_a_request_is_open(target, patched):
-    environment = {} if patched else {"DLPATCH_DISABLE": "lmdeploy.leave_control_c_to_server"}
-    options = Options(
-        checkpoint("llama"), "float32", cache_tokens=4096, max_length=1024, environment=environment
-    )
-    with target.serve(options) as server:
-        server.client = server.client.with_options(timeout=15)
-        chunks = server.endpoint("chat").create(random_prompt(10, "interrupted"), Sampling(300), stream=True)
-        next(chunks)
-        server.press_control_c()
-        endings = []
-        with suppress(Exception):  # the stream times out
-            endings = [choice.finish_reason for chunk in chunks for choice in chunk.choices]
-        assert ("length" in endings) == patched
+@each_without(*SCENARIOS)
+def test_a_scenario_fails_without_its_patch(forks, states, without):
+    if states[without] == "skipped":
+        pytest.skip("The patch is for other releases.")
+    scenario, reason = SCENARIOS[without]
+    outcome, output = forks.call("run_in_fork", scenario, switched_off(without))
+    print(output)
+    assert outcome == "raised" and re.search(reason, output)
 
 
 @pytest.mark.long
-@pytest.mark.skipif(before("0.12") or not before("0.14"), reason="the others do not have the fault")
-def test_a_cancelled_request_frees_its_cache_only_with_the_patch(target, in_force):
-    scenario = "scenarios.a_request_cancelled_as_it_starts_frees_its_cache"
-    with scenario_runner(target) as child:
-        child.call("run", scenario)
-    if "end_cancelled_session" in in_force:
-        with (
-            scenario_runner(target, DLPATCH_DISABLE="lmdeploy.end_cancelled_session") as child,
-            pytest.raises(EngineError, match="TimeoutError"),
-        ):
-            child.call("run", scenario)
+def test_the_servers_checks_pass_with_the_patches(target, states):
+    with server_without(target, None) as server:
+        for patch, (check, *_) in SERVER_CHECKS.items():
+            if states[patch] != "skipped":
+                check(server)
+
+
+@pytest.mark.long
+@each_without(*SERVER_CHECKS)
+def test_a_servers_check_fails_without_its_patch(target, states, without):
+    if states[without] == "skipped":
+        pytest.skip("The patch is for other releases.")
+    check, error, message = SERVER_CHECKS[without]
+    with server_without(target, without) as server:
+        assert server.endpoint("chat").complete(WORDS, Sampling(1))[0].tokens
+        with pytest.raises(error, match=message):
+            check(server)

@@ -1,21 +1,34 @@
-"""The mp executor: no hang in many runs, and no process left when one is killed."""
+"""The processes of one machine: ranks do not hang, and no process is left when another is killed."""
 
 import psutil
 import pytest
 
 from tests.engines.harness.checks import situations
+from tests.engines.harness.protocol import Sampling
 from tests.engines.harness.text import random_prompt
+from tests.engines.lmdeploy_tests.driver import before, engine_of
+from tests.engines.lmdeploy_tests.switching import each_without, switched_off
 
 pytestmark = [pytest.mark.long, pytest.mark.vendor("cpu")]
 
-PATIENCE = 30
+before_0_14 = pytest.mark.skipif(
+    not before("0.14"), reason="Later servers notice that their engine has ended."
+)
+
+
+def options(target, without, **changes):
+    return situations.small_options(target, "qwen2", "float32", environment=switched_off(without), **changes)
 
 
 def two_ranks(target, without=None):
-    environment = {"DLPATCH_DISABLE": f"lmdeploy.{without}"} if without else {}
-    return target.offline(
-        situations.small_options(target, "qwen2", "float32", ranks=2, environment=environment)
-    )
+    return target.offline(options(target, without, ranks=2))
+
+
+def assert_ends_only_with_the_patch(child, killed, other, without):
+    child.processes()
+    killed.kill()
+    has_ended = other not in child.survivors(5 if without else 30)
+    assert has_ended == (without is None)
 
 
 def test_many_requests_cross_the_barrier_without_a_hang(target):
@@ -25,24 +38,60 @@ def test_many_requests_cross_the_barrier_without_a_hang(target):
             situations.generate(engine, [random_prompt(9, run % 2), random_prompt(30, run % 3)], [40, 33])
 
 
-@pytest.mark.parametrize("patched", [True, False])
-@pytest.mark.parametrize(("victim", "patch"), [("engine", "start_rank"), ("rank", "stop_with_lost_rank")])
-def test_a_killed_process_takes_the_others_with_it(target, victim, patch, patched):
-    with two_ranks(target, without=None if patched else patch) as engine:
+def share_of_free_memory(pipeline):
+    from dlpatch.vendors.cpu import host
+
+    return sum(engine_of(pipeline).executor.gather_free_mem()) / host.memory()[0]
+
+
+@each_without("bind_rank", and_with_all=True)
+def test_ranks_divide_the_hosts_memory(target, without):
+    with two_ranks(target, without) as engine:
+        assert round(engine.run(share_of_free_memory)) == (2 if without else 1)
+
+
+@each_without("exit_with_engine", and_with_all=True)
+def test_a_killed_engine_takes_its_ranks_with_it(target, without):
+    with two_ranks(target, without) as engine:
         situations.alone(engine)
-        ranks = [psutil.Process(pid) for pid in engine.observed.ranks()]
-        engine.child.processes()
-        (engine.child.process if victim == "engine" else ranks[1]).kill()
-        assert (ranks[0] not in engine.child.survivors(PATIENCE if patched else 5)) == patched
+        rank = psutil.Process(engine.observed.ranks()[0])
+        assert_ends_only_with_the_patch(engine.child, engine.child.process, rank, without)
 
 
-@pytest.mark.parametrize("patched", [True, False])
-def test_a_killed_server_takes_its_engine_with_it(target, patched):
-    environment = {} if patched else {"DLPATCH_DISABLE": "lmdeploy.exit_with_server"}
-    with target.serve(
-        situations.small_options(target, "qwen2", "float32", environment=environment)
-    ) as server:
+@each_without("stop_with_lost_rank", and_with_all=True)
+def test_a_killed_rank_takes_the_other_with_it(target, without):
+    with two_ranks(target, without) as engine:
+        situations.alone(engine)
+        first, second = map(psutil.Process, engine.observed.ranks())
+        assert_ends_only_with_the_patch(engine.child, second, first, without)
+
+
+@each_without("exit_with_server", and_with_all=True)
+def test_a_killed_server_takes_its_engine_with_it(target, without):
+    with target.serve(options(target, without)) as server:
         engine = psutil.Process(*server.observed.ranks())
-        server.child.processes()
-        server.child.process.kill()
-        assert (engine not in server.child.survivors(PATIENCE if patched else 5)) == patched
+        assert_ends_only_with_the_patch(server.child, server.child.process, engine, without)
+
+
+@before_0_14
+@each_without("stop_with_lost_engine", and_with_all=True)
+def test_a_killed_engine_takes_its_server_with_it(target, without):
+    with target.serve(options(target, without)) as server:
+        engine, main = psutil.Process(*server.observed.ranks()), psutil.Process(server.child.process.pid)
+        assert_ends_only_with_the_patch(server.child, engine, main, without)
+
+
+@before_0_14
+@each_without("leave_control_c_to_server", and_with_all=True)
+def test_the_engine_outlasts_control_c_while_a_request_is_open(target, without):
+    with target.serve(options(target, without)) as server:
+        server.client = server.client.with_options(timeout=15)
+        chunks = server.endpoint("chat").create(random_prompt(10, "interrupted"), Sampling(300), stream=True)
+        next(chunks)
+        server.press_control_c()
+        try:
+            endings = [choice.finish_reason for chunk in chunks for choice in chunk.choices]
+        except Exception as error:  # Its class depends on the HTTP library that openai uses.
+            assert without and "Timeout" in type(error).__name__
+        else:
+            assert ("length" in endings) == (without is None)

@@ -9,12 +9,20 @@ from tests.engines.harness.running import ray_cluster
 from tests.engines.harness.running.processes import EngineError, python_path
 from tests.engines.harness.target import Target
 from tests.engines.harness.text import random_prompt
+from tests.engines.lmdeploy_tests.driver import engine_of
+from tests.engines.lmdeploy_tests.switching import each_without, switched_off
 from tests.engines.lmdeploy_tests.test_verdict import copy_of_lmdeploy
 from tests.vendors.example import announce_vendor
 
 pytestmark = pytest.mark.long
 
-RAY_PATCHES = ["vendor_ray_resource", "order_ray_workers", "bind_ray_worker", "first_collective_on_device"]
+# By patch: the error that ends the start without it.
+RAY_FAILURES = {
+    "vendor_ray_resource": r"(?s)in get_device_str.*Unsupported device type",
+    "order_ray_workers": r"(?s)in _init_distributed_environment_by_device.*Unsupported device type",
+    "bind_ray_worker": "no device is bound",
+    "first_collective_on_device": r"(?s)in warmup_dist.*(CUDA|NVIDIA)",
+}
 
 
 @contextmanager
@@ -34,7 +42,7 @@ def on_ray(target, cluster, **variables):
 def nodes_of_workers(engine):
     import ray
 
-    workers = getattr(engine, "async_engine", engine).engine.executor.workers
+    workers = engine_of(engine).executor.workers
     return ray.get([worker.get_node_ip.remote() for worker in workers])
 
 
@@ -60,15 +68,28 @@ def test_a_worker_with_another_release_stops_the_start(target, tmp_path):
         pass
 
 
-@pytest.mark.vendor("cpu")
-def test_a_vendor_that_lmdeploy_does_not_know_needs_each_patch(target, tmp_path):
-    announce_vendor(tmp_path, "acme", f"{__package__}.ray_vendor")
+@pytest.fixture(scope="module")
+def acme_cluster(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vendor")
+    announce_vendor(folder, "acme", f"{__package__}.packs.ray_vendor")
     acme = Target("lmdeploy", "acme")
     with pytest.MonkeyPatch.context() as patched:
-        patched.setenv("PYTHONPATH", python_path(tmp_path))
+        patched.setenv("PYTHONPATH", python_path(folder))
         with ray_cluster.two_nodes(acme, "ACME") as cluster:
-            with on_ray(acme, cluster) as engine:
-                situations.answer(engine, [random_prompt(9, "ray")], [4])
-            for patch in RAY_PATCHES:
-                with pytest.raises(EngineError), on_ray(acme, cluster, DLPATCH_DISABLE=f"lmdeploy.{patch}"):
-                    pass
+            yield acme, cluster
+
+
+@pytest.mark.vendor("cpu")
+def test_a_vendor_that_lmdeploy_does_not_know_runs(acme_cluster):
+    with on_ray(*acme_cluster) as engine:
+        situations.answer(engine, [random_prompt(9, "ray")], [4])
+
+
+@pytest.mark.vendor("cpu")
+@each_without(*RAY_FAILURES)
+def test_such_a_vendor_needs_each_patch(acme_cluster, without):
+    with (
+        pytest.raises(EngineError, match=RAY_FAILURES[without]),
+        on_ray(*acme_cluster, **switched_off(without)),
+    ):
+        pass

@@ -150,11 +150,8 @@ class TcpConnection:
             allocator.free(pinned)
 
     async def _copy(self, request: Any, digest: bytes, blocks: list[int]) -> None:
-        peer, cache, remote_blocks = (
-            self._peers.get(request.remote_engine_id),
-            self._cache,
-            request.remote_block_ids,
-        )
+        peer = self._peers.get(request.remote_engine_id)
+        cache, remote_blocks = self._cache, request.remote_block_ids
         if peer is None:
             raise TransferError("there was no handshake with it")
         if len(remote_blocks) != len(blocks):

@@ -11,7 +11,7 @@ from lmdeploy.pytorch.strategies.ar.sequence import ARSequenceStrategy
 
 from tests.engines.harness.checks.scheduling import SAMPLED, Scheduled
 
-HAS_SHORT_TURNS = "allow_long_prefill" in inspect.signature(Scheduler.schedule).parameters
+HAS_SHORT_PREFILL_STEPS = "allow_long_prefill" in inspect.signature(Scheduler.schedule).parameters
 
 
 class Rig:
@@ -30,7 +30,7 @@ class Rig:
             seq_meta=SequenceMeta(capacity.block_size, strategy=ARSequenceStrategy()),
         )
         self.step_tokens = capacity.step_tokens
-        self.running, self.chunked, self.turns = [], None, random.Random(0)
+        self.running, self.chunked, self.random = [], None, random.Random(0)
 
     def add(self, request, prompt, max_tokens):
         session = self.scheduler.add_session(request)
@@ -42,11 +42,11 @@ class Rig:
     def step(self):
         if self.chunked:
             return self.next_chunk()
-        short_turn = HAS_SHORT_TURNS and self.turns.random() < 0.5
-        return self.prefill(**({"allow_long_prefill": False} if short_turn else {})) or self.decode()
+        is_short = HAS_SHORT_PREFILL_STEPS and self.random.random() < 0.5
+        return self.prefill(**({"allow_long_prefill": False} if is_short else {})) or self.decode()
 
-    def prefill(self, **turn):
-        batch = self.scheduler.schedule(is_prefill=True, **turn).running
+    def prefill(self, **options):
+        batch = self.scheduler.schedule(is_prefill=True, **options).running
         self.scheduler.activate_seqs(batch)
         if len(batch) == 1 and batch[0].num_token_ids > self.step_tokens:
             self.chunked = batch[0]

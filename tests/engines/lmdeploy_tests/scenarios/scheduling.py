@@ -1,23 +1,21 @@
-"""Scenarios for the prefill patch on the real scheduler."""
+"""Scheduling, mostly on the real scheduler without a model."""
 
 import pytest
-from lmdeploy.pytorch.paging.scheduler import Scheduler
 
 from tests.engines.harness.checks import scheduling
 from tests.engines.harness.checks.scheduling import Capacity
-from tests.engines.lmdeploy_tests.scheduler_rig import HAS_SHORT_TURNS, Rig
+from tests.engines.harness.models import checkpoint
+from tests.engines.lmdeploy_tests.scenarios.engine import (
+    answer_parts,
+    started,
+)
+from tests.engines.lmdeploy_tests.scenarios.scheduler_rig import HAS_SHORT_PREFILL_STEPS, Rig
 
 KNOWN = list(range(10, 50))
 
 
 def workloads_keep_the_rules():
     scheduling.check_isolation(Rig, Capacity())
-
-
-def workloads_break_them_without_the_patch():
-    with pytest.MonkeyPatch.context() as patched:
-        patched.setattr(Scheduler, "schedule", Scheduler.schedule.__wrapped__)
-        scheduling.check_mixing(Rig, Capacity())
 
 
 def first_prefills(rig):
@@ -32,7 +30,7 @@ def a_prefix_shared_within_one_batch():
 
 
 def a_later_turn_without_prefix_caching():
-    """A session that keeps its blocks between turns has history that no prefix match made."""
+    """A session that keeps its blocks between turns has cached tokens that no prefix match found."""
     import numpy as np
 
     rig = Rig(Capacity(), prefix_caching=False)
@@ -53,9 +51,26 @@ def a_stream_of_shorter_prompts_starves_nothing():
     rig.add(0, KNOWN, 1)
     rig.prefill()
     rig.add(1, KNOWN + [9] * 20, 1)
-    turn = {"allow_long_prefill": False} if HAS_SHORT_TURNS else {}
+    options = {"allow_long_prefill": False} if HAS_SHORT_PREFILL_STEPS else {}
     for request in range(2, 12):
         rig.add(request, [100 + request] * 3, 1)
-        if any(part.request == 1 for part in rig.prefill(**turn)):
+        if any(part.request == 1 for part in rig.prefill(**options)):
             return
     pytest.fail("the prefix hit never ran")
+
+
+def blocks_reserved_ahead_leave_the_window_whole():
+    from lmdeploy.pytorch.paging.block_manager.window_block_manager import WindowBlockManager
+
+    capacity = Capacity(block_size=16, cache_tokens=512, step_tokens=128, step_sequences=4)
+    seq = Rig(capacity, prefix_caching=False).add(0, list(range(81)), max_tokens=50)
+    blocks = WindowBlockManager(32, 0, window_size=48)
+    blocks.allocate(seq, 16)
+    seq.set_step(80)
+    blocks.allocate(seq, 16)
+    assert seq.num_ignored_history == 80 - 48, "a block inside the window was dropped"
+
+
+def an_answer_comes_in_parts():
+    with started(checkpoint("qwen2")) as pipeline:
+        assert len(answer_parts(pipeline, 80)) > 4, "the answer came at once"

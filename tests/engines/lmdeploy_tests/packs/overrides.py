@@ -1,4 +1,4 @@
-"""A pack of a user's, which adds an architecture to lmdeploy."""
+"""A user's pack, which adds an architecture to lmdeploy."""
 
 import dlpatch
 

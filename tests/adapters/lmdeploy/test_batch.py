@@ -1,0 +1,32 @@
+"""A step of lmdeploy as a `Batch`, with blocks of four tokens."""
+
+from types import SimpleNamespace
+
+import torch
+
+from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
+
+
+def batch_of(query_lens, kv_lens, block_table):
+    step = SimpleNamespace(
+        input_ids=torch.zeros(1, sum(query_lens)),
+        q_seqlens=torch.tensor(query_lens),
+        kv_seqlens=torch.tensor(kv_lens),
+        q_start_loc=None,
+        block_offsets=torch.tensor(block_table),
+        kv_caches=[[torch.zeros(10, 4, 1, 8)]],
+        is_decoding=set(query_lens) == {1},
+    )
+    batch = StepMetadata.from_step(step).batch
+    assert (batch.query_lens, batch.kv_lens, batch.block_table.tolist()) == (query_lens, kv_lens, block_table)
+    assert batch.slots.dtype == batch.block_table.dtype == torch.int32
+    return batch
+
+
+def test_a_decode_writes_each_sequences_last_slot():
+    assert batch_of([1, 1, 1], [4, 5, 1], [[7, 0], [2, 9], [3, 0]]).slots.tolist() == [31, 36, 12]
+
+
+def test_a_prefill_starts_after_its_cached_tokens_and_crosses_blocks():
+    batch = batch_of([5, 3, 1], [5, 6, 2], [[7, 1], [2, 9], [3, 0]])
+    assert batch.slots.tolist() == [28, 29, 30, 31, 4, 11, 36, 37, 13]

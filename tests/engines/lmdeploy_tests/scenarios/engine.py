@@ -1,0 +1,64 @@
+"""Starts an engine in this process, and asks it for answers."""
+
+import asyncio
+import contextlib
+from concurrent.futures import wait
+from dataclasses import replace
+
+import dlpatch
+from tests.engines.harness.checks import compare
+from tests.engines.harness.models import checkpoint
+from tests.engines.harness.protocol import Options, Request, Sampling
+from tests.engines.harness.running.network import free_port
+from tests.engines.harness.text import random_prompt
+from tests.engines.lmdeploy_tests.driver import (
+    async_engine_of,
+    complete,
+    driver,
+    engine_of,
+    generation_config,
+    outputs,
+)
+
+PROMPT = random_prompt(20, "scenario")
+# Only an engine that hangs takes this long.
+SECONDS_TO_WAIT = 30
+
+
+def patch_states():
+    return {patch.id: patch.state for patch in dlpatch.status().patches}
+
+
+@contextlib.contextmanager
+def started(model, cache_tokens=512, dtype="float32", **options):
+    pipeline = driver.start(Options(model, dtype, max_length=256, cache_tokens=cache_tokens, **options))
+    yield pipeline
+    # Not after a failure, because closing an engine whose loop is stuck would hang.
+    driver.stop(pipeline)
+
+
+def on_loop(pipeline, coroutine, failure="the engine did not answer"):
+    """Runs the coroutine on the pipeline's event loop. It fails with `failure` if that takes too long."""
+    future = asyncio.run_coroutine_threadsafe(coroutine, pipeline.internal_thread.loop)
+    assert wait([future], SECONDS_TO_WAIT).done, failure
+    return future.result()
+
+
+def answer(pipeline, prompt=PROMPT, **sampling):
+    return on_loop(pipeline, complete(async_engine_of(pipeline), Request(prompt, Sampling(**sampling))))
+
+
+def answer_parts(pipeline, tokens, **config_fields):
+    config = replace(generation_config(Sampling(tokens)), **config_fields)
+    return on_loop(pipeline, outputs(async_engine_of(pipeline), PROMPT, config))
+
+
+def dead_node():
+    return f"http://127.0.0.1:{free_port()}"
+
+
+def generates(family="qwen2"):
+    with started(checkpoint(family)) as pipeline:
+        cache = engine_of(pipeline).executor.model_agent.cache_engine.gpu_cache
+        assert cache[0][0].is_contiguous(), "the cache is not contiguous"
+        compare.assert_greedy(checkpoint(family), PROMPT, answer(pipeline, logprobs=3), "float32")

@@ -1,0 +1,80 @@
+"""The support table against the real engine, and the refusals that are no row of it."""
+
+import inspect
+import re
+from dataclasses import fields
+from importlib.metadata import version
+
+import lmdeploy
+import pytest
+from packaging.specifiers import SpecifierSet
+
+from dlpatch.engines.lmdeploy.compat import NEWER_CONFIG_FIELDS
+from dlpatch.engines.lmdeploy.support import SUPPORT
+from dlpatch.errors import UnsupportedError
+from tests.engines.harness.models import architectures, checkpoint, custom_checkpoint, quantised
+from tests.engines.harness.protocol import Options
+from tests.engines.lmdeploy_tests.driver import driver, pipeline_arguments
+
+
+def the_tables_settings_exist():
+    """A setting that lmdeploy has renamed would switch its refusal off."""
+    from lmdeploy.pytorch.engine.engine import Engine
+    from lmdeploy.serve.openai.protocol import CompletionRequest
+
+    existing = {field.name for field in fields(lmdeploy.PytorchEngineConfig)}
+    existing |= set(inspect.signature(Engine.from_pretrained).parameters)
+    too_new = {
+        name
+        for name, releases in NEWER_CONFIG_FIELDS.items()
+        if version("lmdeploy") not in SpecifierSet(releases)
+    }
+    named = {setting for row in SUPPORT.refused().values() for setting in row.settings}
+    assert {*named, *NEWER_CONFIG_FIELDS} - existing == too_new
+    assert {"n", "logprobs", "echo", "suffix"} <= CompletionRequest.model_fields.keys()
+
+
+def assert_refused(message, model=None, **settings):
+    with pytest.raises(UnsupportedError, match=re.escape(message)):
+        lmdeploy.pipeline(
+            model or checkpoint("qwen2"), **pipeline_arguments({"num_gpu_blocks": 32} | settings)
+        )
+
+
+def the_tables_examples_are_refused():
+    for key, row in driver.support.refused().items():
+        if row.example:
+            assert_refused(SUPPORT.refusal(key), **row.example)
+
+
+def an_option_is_refused():
+    assert_refused(SUPPORT.refusal("batch_overlap"), enable_microbatch=True)
+
+
+def values_outside_the_vendors_limits_are_refused():
+    assert_refused("Ray executor on cpu", distributed_executor_backend="ray")
+    assert_refused("needs 4096 devices", tp=4096)
+    assert_refused("device_type='camb', but dlpatch drives the vendor 'cpu'", device_type="camb")
+
+
+def fp8_is_refused():
+    assert_refused(SUPPORT.refusal("fp8"), checkpoint("fp8"))
+
+
+def lmdeploy_itself_rejects_compressed_tensors():
+    with pytest.raises((RuntimeError, TypeError, ValueError), match="compressed-tensors"):
+        driver.start(Options(checkpoint("compressed_tensors"), cache_tokens=512))
+
+
+def awq_variants_are_refused_by_name():
+    config, weights, *files = quantised.QUANTISED["awq"]()
+    config["quantization_config"]["zero_point"] = False
+    with pytest.raises(UnsupportedError, match="without zero points"):
+        driver.start(Options(custom_checkpoint("awq_symmetric", config, weights, *files), cache_tokens=512))
+
+
+def a_missing_op_is_refused_by_name():
+    config, weights = architectures.qwen3_moe()
+    model = custom_checkpoint("fixed_groups", config | {"router_n_groups": 2}, weights)
+    with pytest.raises(UnsupportedError, match="router_n_groups"):
+        driver.start(Options(model, cache_tokens=512))

@@ -1,0 +1,21 @@
+"""The support table against the real engine, all in one process."""
+
+import pytest
+
+pytestmark = pytest.mark.vendor("cpu")
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "support.the_tables_settings_exist",
+        "support.the_tables_examples_are_refused",
+        "support.values_outside_the_vendors_limits_are_refused",
+        "support.fp8_is_refused",
+        "support.lmdeploy_itself_rejects_compressed_tensors",
+        "support.a_missing_op_is_refused_by_name",
+        "models.a_reward_model_gives_its_score",
+    ],
+)
+def test_the_table_is_true(run_scenario, scenario):
+    run_scenario(scenario)
