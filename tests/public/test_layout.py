@@ -1,0 +1,87 @@
+"""The rules of the source tree that import-linter's contracts in pyproject.toml cannot state."""
+
+import os
+import re
+import shutil
+import sysconfig
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+
+import grimp
+import pytest
+
+from tests.support.processes import ROOT, run
+
+MAX_FILES = 15
+EXEMPT = ("dlpatch/vendors/cpu/native", "tests/public/fixtures")
+ADAPTERS = sorted(pack.parent.name for pack in ROOT.glob("dlpatch/engines/*/pack.py"))
+# An adapter also has `patches/sampling.py` if the engine's sampler needs patches.
+ADAPTER_FILES = """
+    pack.py support.py options.py compat.py platform.py
+    patches/device.py patches/models.py patches/scheduling.py patches/startup.py
+    fixes/__init__.py layers/attention.py layers/linear.py layers/moe.py runner/batch.py runner/graphs.py
+"""
+
+
+def folders(*tops):
+    """Yields each folder with the names of its files, leaving out what building and testing leave behind."""
+    for top in tops:
+        for folder, subfolders, names in os.walk(ROOT / top):
+            subfolders[:] = [name for name in subfolders if not name.startswith((".", "__pycache__"))]
+            files = [name for name in names if not name.startswith(".") and ".so" not in Path(name).suffixes]
+            yield Path(folder).relative_to(ROOT), files
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = grimp.build_graph("dlpatch", "_dlpatch_entry", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert "dlpatch.engines.shared.active" in imports
+    try:
+        TopologicalSorter(imports).prepare()
+    except CycleError as error:
+        pytest.fail(" imports ".join(reversed(error.args[1])))
+
+
+def test_every_folder_with_python_is_a_package():
+    """import-linter silently skips a folder without `__init__.py`, and all that lies below it."""
+    with_python = [folder for folder, files in folders("dlpatch") if any(f.endswith(".py") for f in files)]
+    needed = {parent for folder in with_python for parent in (folder, *folder.parents[:-1])}
+    assert [folder for folder in needed if not (ROOT / folder / "__init__.py").exists()] == []
+
+
+def test_no_folder_is_crowded():
+    crowded = {
+        str(folder): len(files)
+        for folder, files in folders("dlpatch", "tests", "tools")
+        if len(files) > MAX_FILES and not folder.as_posix().startswith(EXEMPT)
+    }
+    assert crowded == {}
+
+
+@pytest.mark.parametrize("engine", ADAPTERS)
+def test_the_adapters_have_one_shape(engine):
+    assert {"lmdeploy", "sglang", "vllm"} <= set(ADAPTERS)
+    expected = [*ADAPTER_FILES.split(), f"{engine}.lock"]
+    assert [name for name in expected if not (ROOT / "dlpatch/engines" / engine / name).is_file()] == []
+
+
+def test_the_linter_finds_planted_imports(tmp_path):
+    shutil.copytree(
+        ROOT / "dlpatch", tmp_path / "dlpatch", ignore=shutil.ignore_patterns("__pycache__", "*.so")
+    )
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    planted = {
+        "dlpatch.engines.shared.sampling": "torch_npu",
+        "dlpatch.engines.shared.models": "dlpatch.vendors.ascend.chips",
+        "dlpatch.base.toml": "dlpatch.packs.patch",
+        "dlpatch.drift.render": "dlpatch.patching.closures",
+    }
+    for module, imported in planted.items():
+        with open(tmp_path / f"{module.replace('.', '/')}.py", "a", encoding="utf-8") as file:
+            file.write(f"\ndef planted():\n    import {imported}\n")
+    (tmp_path / "dlpatch/homeless.py").touch()
+
+    linter = Path(sysconfig.get_path("scripts"), "lint-imports")
+    output = " ".join(run(linter, "--no-cache", cwd=tmp_path, code=1).stdout.split())
+    assert set(planted.items()) <= set(re.findall(r"([\w.]+) -> ([\w.]+)", output))
+    assert "dlpatch.homeless" in output
