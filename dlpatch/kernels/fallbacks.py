@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dlpatch.env import logger
 
-__all__ = ["GRAPH", "LAYER", "Fallback", "diverted", "listeners", "record", "recorded"]
+__all__ = ["GRAPH", "LAYER", "Fallback", "diverted", "listeners", "record", "record_engine_code", "recorded"]
 
 #: Stands for the op when a model's decode steps could not be captured.
 GRAPH = "decode_graph"
@@ -30,8 +30,8 @@ _diversions: list[list[str]] = []
 listeners: list[Callable[[], None]] = []
 
 
-def record(op: str, reason: str, level: int = logging.WARNING) -> None:
-    """Notes a fallback, and logs it the first time."""
+def record(op: str, reason: str, level: int = logging.WARNING, summary: str = "") -> None:
+    """Notes a fallback, and logs it the first time. `summary` begins the line, unless the reference runs."""
     if _diversions:
         _diversions[-1].append(reason)
         return
@@ -39,10 +39,17 @@ def record(op: str, reason: str, level: int = logging.WARNING) -> None:
     if fallback in _recorded:
         return
     _recorded[fallback] = None
-    what = {GRAPH: "decode runs eagerly", LAYER: "a layer has no kernel"}.get(op, f"{op} runs the reference")
-    logger.log(level, "%s: %s", what, reason)
+    summary = summary or ("decode runs eagerly" if op == GRAPH else f"{op} runs the reference")
+    logger.log(level, "%s: %s", summary, reason)
     for listener in listeners:
         listener()
+
+
+def record_engine_code(op: str, reason: str) -> None:
+    """Notes a layer that runs neither a kernel nor the reference, but the engine's own code."""
+    # A layer without an op is no surprise. One that misses its op is.
+    level = logging.INFO if op == LAYER else logging.WARNING
+    record(op, f"{reason}, so it runs the engine's own code", level, "a layer has no kernel")
 
 
 def recorded() -> list[Fallback]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -87,9 +86,7 @@ def bind_model(
 
     visit(Layer(model, "", None, dtype, context), False)
     for outcome in filter(None, outcomes.values()):
-        # A layer without an op is no surprise. One that misses its op is.
-        level = logging.INFO if outcome.op == fallbacks.LAYER else logging.WARNING
-        fallbacks.record(outcome.op, f"{outcome.reason}, so it runs the engine's own code", level)
+        fallbacks.record_engine_code(outcome.op, outcome.reason)
     return outcomes
 
 

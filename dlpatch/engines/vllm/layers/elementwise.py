@@ -30,8 +30,7 @@ def bind_norm(layer: Layer) -> PlainTorch | None:
 
     def forward(x: Tensor, residual: Tensor | None = None) -> Any:
         if x.dtype != dtype:
-            reason = f"{name} got {x.dtype} inputs in a {dtype} model, so it runs the engine's own code"
-            fallbacks.record(RmsNorm.name, reason)
+            fallbacks.record_engine_code(RmsNorm.name, f"{name} got {x.dtype} inputs in a {dtype} model")
             return module.forward_native(x, residual)
         return norm(x, module.weight, residual)
 

@@ -35,8 +35,7 @@ def bind_rotary(layer: Layer) -> PlainTorch | None:
 
     def forward(positions: Tensor, query: Tensor, key: Tensor | None = None, *offsets: Any) -> Any:
         if key is None or offsets or positions.ndim != positions_ndim:
-            reason = f"{name} got arguments that the op does not take, so it runs the engine's own code"
-            fallbacks.record(kernel.name, reason)
+            fallbacks.record_engine_code(kernel.name, f"{name} got arguments that the op does not take")
             return module.forward_native(positions, query, key, *offsets)
         memo = get_forward_context().attn_metadata.memo if is_forward_context_available() else {}
         return rotate(kernel, query, key, *step_angles(module, positions, memo))
