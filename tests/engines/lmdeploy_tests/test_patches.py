@@ -32,7 +32,7 @@ SCENARIOS = {
     # patches/backend.py
     "select_backend": ("engine.generates", "Unsupported device type: cpu"),
     "select_builder_backend": ("engine.generates", "Unsupported device type: cpu"),
-    "contiguous_caches": ("engine.generates", "contiguous"),
+    "contiguous_caches": ("engine.generates", "key_cache must have stride|the cache is not contiguous"),
     "eager_rotary_angles": ("startup.compiles_nothing", asserts("the rotary angles are compiled")),
     "keep_block_size": ("models.a_latent_cache_keeps_its_block_size", asserts("the block size was changed")),
     # patches/device.py
@@ -65,7 +65,7 @@ SCENARIOS = {
     ),
     "prefill_after_transfer": (
         "disaggregation.a_failed_transfer_prefills_on_the_decode_node",
-        asserts("the tokens are wrong"),
+        r"(?s)prefills here.*IndexError: index 1 is out of bounds",
     ),
     "offer_tcp": ("proxy.the_proxy_offers_tcp", "invalid choice: 'TCP'"),
     # patches/models.py
