@@ -12,9 +12,10 @@ from packaging.tags import Tag, sys_tags
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
+from dlpatch.base.cache_dir import digest
 from dlpatch.env import logger
 from dlpatch.errors import NetworkError, SourceError
-from dlpatch.index.addresses import local_path, without_login
+from dlpatch.index.addresses import is_malformed, local_path, redacted, without_login
 from dlpatch.index.settings import IndexSettings
 
 if TYPE_CHECKING:
@@ -46,13 +47,26 @@ class Index:
     """This treats all the places that pip would look in as one index."""
 
     def __init__(self, settings: IndexSettings) -> None:
+        """Raises SourceError for a malformed address, which pip and uv would print with its login."""
+        for option, urls in (("an index", settings.indexes), ("find-links", settings.values("find-links"))):
+            if any(map(is_malformed, urls)):
+                raise SourceError(
+                    f"The address of {option} in your pip or uv settings is malformed. It is not shown, "
+                    "because it may hold a password. Write it as https://USER:PASSWORD@HOST/PATH, and "
+                    "escape special characters in the login and the path, such as / as %2F and @ as %40."
+                )
         self.settings = settings
         self._indexes = [without_login(url) for url in settings.indexes]
         self._find_links = [without_login(url) for url in settings.values("find-links")]
         self._wheels: dict[str, list[Link]] = {}
 
     def __str__(self) -> str:
-        return ", ".join(self._indexes + self._find_links) or "no index at all"
+        return ", ".join(map(redacted, self._indexes + self._find_links)) or "no index at all"
+
+    @property
+    def cache_key(self) -> str:
+        """Returns a name that differs between sets of indexes, and stays when a password changes."""
+        return digest(", ".join(self._indexes + self._find_links))
 
     @cached_property
     def session(self) -> Session:

@@ -16,7 +16,7 @@ from typing import IO, cast
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from dlpatch.base.cache_dir import cache_folder, digest, replacing
+from dlpatch.base.cache_dir import cache_folder, replacing
 from dlpatch.env import logger
 from dlpatch.errors import NetworkError, SourceError
 from dlpatch.index.client import Index, Link
@@ -35,7 +35,7 @@ def fetch_sources(index: Index, project: str, version: Version | None) -> Wheel:
     """Fetches the Python files of a release, by default the newest. A cached version needs no network."""
     version = version or index.wheel(project, None).version
     label = f"{project} {version}"
-    path = cache_folder("releases", digest(str(index)), f"{canonicalize_name(project)}-{version}.zip")
+    path = cache_folder("releases", index.cache_key, f"{canonicalize_name(project)}-{version}.zip")
     with contextlib.suppress(OSError, SourceError):
         return Wheel(path, label)
     link = index.wheel(project, version)

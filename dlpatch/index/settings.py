@@ -62,10 +62,14 @@ class IndexSettings:
         """Returns the variables that give uv the settings of pip, which it does not read itself."""
         pip = _pip_files() | _pip_variables()
         environment = {
-            variables[-1]: ("," if option == "find-links" else " ").join(self.values(option))
+            variables[-1]: " ".join(self.values(option))
             for option, variables in _UV_VARIABLES.items()
             if option in pip and option != "proxy"
         }
+        if "find-links" in pip:
+            environment["UV_FIND_LINKS"] = ",".join(
+                url.replace(",", "%2C") if "://" in url else url for url in self.values("find-links")
+            )
         if "index-url" in pip:
             environment["UV_DEFAULT_INDEX"] = environment.pop("UV_INDEX_URL")
         if "proxy" in pip:
@@ -102,7 +106,9 @@ def _uv_variables() -> dict[str, str]:
     for option, variables in _UV_VARIABLES.items():
         values = [value for name in variables if (value := os.environ.get(name, "").strip())]
         if values and option != "proxy":
-            entries = " ".join(values if option in _LISTS else values[:1]).replace(",", " ").split()
+            text = " ".join(values if option in _LISTS else values[:1])
+            # uv separates only find-links with commas. Elsewhere, a comma may be part of a password.
+            entries = (text.replace(",", " ") if option == "find-links" else text).split()
             options[option] = " ".join(_without_index_name(entry) for entry in entries)
     return options
 
@@ -133,13 +139,26 @@ def _pip_files() -> dict[str, str]:
     if not os.path.isfile(named):
         files += [Path(os.path.expanduser("~/.pip/pip.conf")), user / "pip/pip.conf"]
     parser = configparser.RawConfigParser()
-    try:
-        parser.read([*files, Path(sys.prefix, "pip.conf"), named], encoding="utf-8-sig")
-    except (configparser.Error, UnicodeError) as error:
-        problem = " ".join(str(error).split())
-        raise SourceError(f"Cannot read pip's configuration ({problem}). Correct that file.") from error
+    for file in [*files, Path(sys.prefix, "pip.conf"), Path(named)]:
+        try:
+            parser.read(file, encoding="utf-8-sig")
+        except (configparser.Error, UnicodeError) as error:
+            raise SourceError(
+                f"Cannot read pip's configuration {file} ({_describe_fault(error)}). Correct that file."
+            ) from None
     sections = [parser[name] for name in ("global", "install") if parser.has_section(name)]
     return {_option(key): value for section in sections for key, value in section.items() if value}
+
+
+def _describe_fault(error: Exception) -> str:
+    """Says what is wrong with a pip.conf. The error's own text quotes the line, which may hold a login."""
+    if isinstance(error, configparser.MissingSectionHeaderError):
+        return f"line {error.lineno} comes before any section such as [global]"
+    if isinstance(error, configparser.ParsingError):
+        return f"line {error.errors[0][0]} is not `name = value`"
+    if isinstance(error, (configparser.DuplicateOptionError, configparser.DuplicateSectionError)):
+        return f"line {error.lineno} repeats a name"
+    return "it is not UTF-8"
 
 
 def _uv_files() -> dict[str, str]:

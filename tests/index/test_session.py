@@ -1,6 +1,7 @@
 """Requests to an index on loopback use the user's logins, certificates, proxy and time limit."""
 
 import base64
+import json
 import os
 import shutil
 import socket
@@ -11,7 +12,7 @@ import pytest
 from dlpatch.errors import NetworkError, SourceError
 from dlpatch.index.client import Index
 from dlpatch.index.download import copy_members
-from dlpatch.index.settings import IndexSettings
+from dlpatch.index.settings import IndexSettings, read_settings
 from tests.support.processes import python, run
 from tests.support.workshop import IndexServer, write_files, write_wheel
 
@@ -82,6 +83,97 @@ def test_a_redirect_keeps_the_login_only_for_the_same_server(server, other_serve
     assert other_server.requests == 1
 
 
+def test_a_server_that_refuses_after_a_redirect_does_not_get_the_login_later(server, other_server):
+    require_login(server, "me:s3cret")
+    require_login(other_server, "someone:else")
+    server.next_answers = [(302, {"Location": f"{other_server.url}/toy/"})]
+    both = index(with_login(server.url, "me:s3cret"), extra_index_url=other_server.url)
+    assert [str(link.version) for link in both.wheels("toy")] == ["1.0"]
+    assert other_server.logins[:2] == [None, None] and not any(other_server.logins)
+
+
+def test_a_redirect_to_a_local_file_is_not_followed(shop, server, wheel):
+    page = write_files(shop.root, {"page.html": f'<a href="{wheel.name}">toy</a>'}) / "page.html"
+    server.next_answers = [(302, {"Location": page.as_uri()})]
+    with pytest.raises(NetworkError, match="Cannot reach"):
+        versions(server.url)
+
+
+@pytest.mark.parametrize("option", ["extra_index_url", "find_links"])
+@pytest.mark.parametrize(
+    "start",
+    [
+        *("http://me:s3cr/et@", "http://me:s3cr#et@", "http://me:s3cr?et@", "http://me:s3cr et@"),
+        *("http://me:[s3cret]@", "http://me:123/s3cret@", "http://me:x@s3cr/et@", "http://s3cr/et@"),
+        *("me:s3cret@", "my_name:s3cr/et@", "s3cret@", "http:/me:s3cret@"),
+    ],
+)
+def test_a_malformed_login_is_refused_before_any_request_and_not_shown(server, start, option):
+    with pytest.raises(SourceError, match="is malformed") as refusal:
+        index(server.url, **{option: server.url.replace("http://", start)})
+    assert "s3cr" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("end", ["/s3cret@view", "/toy/?token=s3cret", "/toy/?token=s3cret&for=me@home"])
+def test_what_may_be_a_secret_in_a_valid_address_is_not_shown(server, end):
+    server.next_answers = [(403, {})]
+    links = index(server.url, no_index="1", find_links=server.url + end)
+    with pytest.raises(NetworkError, match="answered 403") as refusal:
+        links.wheels("toy")
+    assert "s3cret" not in f"{refusal.value} {links}"
+
+
+def test_indexes_that_are_shown_alike_have_their_own_caches(server):
+    first, second = (index(f"{server.url}/{feed}@view") for feed in ("first", "second"))
+    assert first.cache_key != second.cache_key
+    assert index(with_login(server.url, "me:new")).cache_key == index(server.url).cache_key
+
+
+@pytest.mark.parametrize("login", ["me:s3cret", "me:s3cr/et", "me:[s3cret]"])
+def test_a_login_in_a_link_or_a_redirect_is_not_shown(server, other_server, wheel, tmp_path, login):
+    require_login(other_server, "someone:else")
+    address = with_login(f"{other_server.url}/{wheel.name}", login)
+    for answers in ([(200, {}, f'<a href="{address}">toy</a>')], [(302, {"Location": address})] * 3):
+        server.next_answers, plain = answers, index(server.url)
+        with pytest.raises(SourceError) as refusal:
+            copy_members(plain, plain.wheel("toy", None), bool, tmp_path / "copy.zip")
+        assert "s3cr" not in str(refusal.value)
+
+
+def test_a_comma_is_part_of_a_password(shop, server):
+    require_login(server, "me:s3cr,et")
+    shop.pack('pack.watch("toy.core:f")')
+    done = shop.check("toy==7", UV_EXTRA_INDEX_URL=with_login(server.url, "me:s3cr,et"))
+    assert "The nearest versions are 1.0" in done.stderr and "s3cr" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        ("index-url = https://me:s3cret@127.0.0.1", "line 1 comes before any section"),
+        ("[global]\ns3cret@127.0.0.1", "line 2 is not `name = value`"),
+        ("[global]\ns3cret@127.0.0.1:1\ns3cret@127.0.0.1:2", "line 3 repeats a name"),
+    ],
+)
+def test_a_damaged_pip_conf_is_not_quoted(shop, monkeypatch, text, fault):
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(write_files(shop.root, {"pip.conf": text}) / "pip.conf"))
+    with pytest.raises(SourceError, match=f"pip.conf \\({fault}") as refusal:
+        read_settings()
+    assert "s3cret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("attribute", ["data-yanked", 'data-yanked=""', 'data-yanked = "why"', ""])
+def test_a_yanked_file_needs_no_reason(server, wheel, attribute):
+    server.next_answers = [(200, {}, f'<a href="{wheel.name}" {attribute}>toy</a>')]
+    assert index(server.url).wheel("toy", None).yanked == bool(attribute)
+
+
+def test_an_odd_upload_time_does_not_matter(server, wheel):
+    page = json.dumps({"files": [{"url": wheel.name, "upload-time": "2025-01-02 03:04:05 UTC"}]})
+    server.next_answers = [(200, {"Content-Type": "application/json"}, page)]
+    assert versions(server.url) == ["1.0"]
+
+
 def test_server_errors_and_lost_connections_are_tried_three_times(server):
     server.next_answers = [(503, {}), None]
     assert versions(server.url) == ["1.0"]
@@ -115,6 +207,17 @@ def test_pips_proxy_is_used(server, other_server, options):
     proxy = f"127.0.0.1:{other_server.server_port}"
     assert versions(server.url, proxy=proxy, **options) == ["1.0"]
     assert (server.requests, other_server.requests) == (0, 1)
+
+
+@pytest.mark.parametrize("in_pips_settings", [False, True])
+def test_no_proxy_is_obeyed(server, other_server, monkeypatch, in_pips_settings):
+    proxy = f"http://127.0.0.1:{other_server.server_port}"
+    monkeypatch.setenv("HTTP_PROXY", proxy)
+    options = {"proxy": proxy} if in_pips_settings else {}
+    for exceptions in ("[::1],fd00::/8", "[::1],fd00::/8,127.0.0.1"):
+        monkeypatch.setenv("NO_PROXY", exceptions)
+        assert versions(server.url, **options) == ["1.0"]
+    assert (server.requests, other_server.requests) == (1, 1)
 
 
 def test_a_socks_proxy_for_other_hosts_does_not_matter(server, other_server, monkeypatch):

@@ -108,8 +108,9 @@ class IndexServer(ThreadingHTTPServer):
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.folder, self.ranges, self.html, self.authorization = folder, True, False, None
-        self.yanked, self.sent, self.requests = set(), 0, 0
-        # Each of these serves one request in place of the index: a status with headers, or None to hang up.
+        self.yanked, self.sent, self.requests, self.logins = set(), 0, 0, []
+        # Each of these serves one request in place of the index: a status with headers and perhaps a body,
+        # or None to hang up.
         self.next_answers = []
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}/simple"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -122,12 +123,14 @@ class IndexServer(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests += 1
+        self.server.logins.append(self.headers["Authorization"])
         _, kind, name, *_ = unquote(urlsplit(self.path).path).split("/")
         if self.server.authorization != self.headers["Authorization"]:
             self._send(401, b"")
         elif self.server.next_answers:
             if answer := self.server.next_answers.pop(0):
-                self._send(answer[0], b"", answer[1])
+                status, headers, *body = answer
+                self._send(status, "".join(body).encode(), headers)
         elif kind == "files":
             self._send_file((self.server.folder / name).read_bytes())
         else:
