@@ -139,7 +139,9 @@ def pytest_runtest_setup(item):
 def pytest_runtest_makereport(item, call):
     report = yield
     target = item.config.stash.get(TARGET, None)
-    if target and call.when == "call" and item.path.parent == SUITE and _family(item) and not report.skipped:
+    # An engine may also fail in a fixture, while it starts or stops.
+    has_result = report.failed or (call.when == "call" and report.passed)
+    if target and has_result and item.path.parent == SUITE and _family(item):
         cell = (target.engine, version(target.engine), target.vendor, target.evidence, _family(item))
         results.note(*cell, f"{item.nodeid} {target.chip or ''}", report.passed)
     if target and report.failed and call.when != "teardown":

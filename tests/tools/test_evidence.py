@@ -8,7 +8,8 @@ import pytest
 from dlpatch.base.toml import read_toml
 from dlpatch.releases.catalogue import EVIDENCE_FILE, load_matrix
 from tests.engines.harness import results
-from tests.support.processes import dlpatch
+from tests.support.processes import ROOT, dlpatch, python
+from tests.support.workshop import write_files
 from tools.evidence import RECORD_FILE, Setup, cells_text, merge, read_logs, read_record, record_text
 
 MATRIX = load_matrix()
@@ -57,6 +58,38 @@ def test_a_family_passes_if_each_of_its_tests_passed_when_it_last_ran(tmp_path, 
         results.note("vllm", f"{OLDEST}+cpu", "cpu", "hardware", family, test, passed)
     torch = metadata.version("torch").partition("+")[0]
     assert read_logs([results.LOG]) == {setup(torch=torch): {"llama": True, "qwen2": False}}
+
+
+def test_a_failure_in_a_fixture_counts_against_the_family(tmp_path):
+    conftest = """
+        from types import SimpleNamespace
+        from tests.engines import conftest as suite
+        from tests.engines.conftest import pytest_runtest_makereport
+
+        def pytest_configure(config):
+            suite.SUITE, suite.results.LOG = config.rootpath, config.rootpath / "results.jsonl"
+            config.stash[suite.TARGET] = SimpleNamespace(
+                engine="pytest", vendor="cpu", evidence="hardware", chip=None, shared_output=str
+            )
+    """
+    tests = """
+        import pytest
+
+        @pytest.fixture
+        def engine(family):
+            assert family != "fails_to_start"
+            if family == "skipped":
+                pytest.skip()
+            yield
+            assert family != "fails_to_stop"
+
+        @pytest.mark.parametrize("family", ["works", "fails_to_start", "fails_to_stop", "skipped"])
+        def test_tokens(engine): ...
+    """
+    write_files(tmp_path, {"conftest.py": conftest, "test_suite.py": tests, "pytest.ini": ""})
+    python("-m", "pytest", code=1, cwd=tmp_path, PYTHONPATH=ROOT, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1)
+    (families,) = read_logs([tmp_path / "results.jsonl"]).values()
+    assert families == {"works": True, "fails_to_start": False, "fails_to_stop": False}
 
 
 def test_recording_replaces_only_what_ran_again(tmp_path):
