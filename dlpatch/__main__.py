@@ -1,3 +1,5 @@
+"""Runs the command line for `python -m dlpatch`."""
+
 import sys
 
 from dlpatch.cli.main import main

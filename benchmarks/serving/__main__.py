@@ -2,13 +2,13 @@
 
 import argparse
 import json
-import os
 import signal
 import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from _dlpatch_entry import passive_import
 from benchmarks.serving import checkpoints, environments, machine, report
 from benchmarks.serving.contenders import OURS, PEERS, WORKLOADS, Contender, Running, everyone
 from tests.engines.harness.running.network import enter_loopback_namespace
@@ -68,12 +68,10 @@ def measure(model: str, contenders: list[Contender], pythons: dict, files: dict,
 
 
 def run(options: argparse.Namespace) -> dict:
-    # Importing dlpatch asks for patches in every child process, and the peers must run without.
-    clean = dict(os.environ)
+    # A plain import of dlpatch asks for patches in every child process, and the peers must run without.
+    passive_import()
     from dlpatch.vendors.cpu import host, vendor
 
-    os.environ.clear()
-    os.environ.update(clean)
     threads, folder = host.physical_cores(), options.folder.absolute()
     contenders = [each for each in everyone(threads) if not any(word in each.label for word in options.skip)]
     pythons = {

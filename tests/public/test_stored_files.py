@@ -74,7 +74,7 @@ def test_a_changed_source_drifts(toy, tmp_path):
         "toy.ops:Layer.forward": "body",
         "toy.ops:fetch": "signature",
         "toy.ops:helper": "moved",
-        "toy.ops:scale": "missing",  # Not moved: `also_in` lists its namesake.
+        "toy.ops:scale": "missing",  # Not moved: `also_in` lists the other module.
     }
     roles = {role for seam in report["seams"] for role in seam["roles"]}
     assert roles >= {"wrapped", "replaced", "watched", "imported"}
