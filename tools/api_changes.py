@@ -16,6 +16,7 @@ __all__ = ["breaking_changes"]
 #: The modules that the docs tell users to import from.
 MODULES = (
     "dlpatch",
+    "dlpatch.errors",
     "dlpatch.kernels.contracts",
     "dlpatch.kernels.graph",
     "dlpatch.kernels.limits",

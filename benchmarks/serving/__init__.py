@@ -1,1 +1,4 @@
-"""Serving speed on the cpu vendor, beside vLLM's own CPU backend and llama.cpp. See docs/performance.md."""
+"""Measures serving speed on the cpu vendor, beside vLLM's own CPU backend and llama.cpp.
+
+docs/reference/performance.md has the figures and the method.
+"""

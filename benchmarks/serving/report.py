@@ -1,4 +1,4 @@
-"""Turns results into the tables of docs/performance.md. Run alone, it rewrites them from the stored run."""
+"""Turns results into the tables of the docs. Run alone, it rewrites them from the stored run."""
 
 import json
 import re
@@ -6,14 +6,12 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.serving import chart
-from benchmarks.serving.contenders import CACHE_BYTES, LLAMA_CPP, OURS, PEERS, VLLM_CPU, WORKLOADS
+from benchmarks.serving.contenders import CACHE_BYTES, OURS, PEERS, VLLM_CPU, WORKLOADS
 
 ROOT = Path(__file__).parents[2]
 STORED = Path(__file__).with_name("results.json")
 MODELS = {"small": "SmolLM2-135M", "large": "Random Llama, 1B parameters, head size 128"}
 HEADINGS = ("Prefill of 512", "Decode, batch 1", "Decode, batch 16")
-#: The least that vLLM on dlpatch should reach with the small model, as a ratio, in each workload.
-FLOORS = {VLLM_CPU: (1.2, 2.2, 1.8), LLAMA_CPP: (1.0, 0.8, 1.0)}
 
 
 def _table(heading: list[str], rows: list[list[str]]) -> str:
@@ -36,13 +34,11 @@ def _ratios(rates: dict, above: str, below: str, workload: str) -> list[float]:
     return [a / b for a, b in zip(rates[above][workload], rates[below][workload], strict=True)]
 
 
-def _ratio_row(rates: dict, above: str, below: str, floors: tuple[float, ...] | None) -> list[str]:
+def _ratio_row(rates: dict, above: str, below: str) -> list[str]:
     cells = [f"{above} / {below}"]
-    for index, workload in enumerate(WORKLOADS):
+    for workload in WORKLOADS:
         ratios = _ratios(rates, above, below, workload)
-        cell = f"**{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
-        missed = floors and median(ratios) < floors[index]
-        cells.append(f"{cell}, short of {floors[index]}" if missed else cell)
+        cells.append(f"**{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})")
     return cells
 
 
@@ -51,9 +47,9 @@ def _speed(model: str, results: dict) -> list[str]:
     rows = [[name, *(f"{median(own[key]):.0f}" for key in WORKLOADS)] for name, own in rates.items()]
     rows.append(["The machine's limit in bf16", *(f"{limit[key]:.0f}" for key in WORKLOADS)])
     peers = [name for name in PEERS if name in rates]
-    ratios = [_ratio_row(rates, OURS, name, FLOORS[name] if model == "small" else None) for name in peers]
+    ratios = [_ratio_row(rates, OURS, name) for name in peers]
     for name in (name for name in rates if name not in (OURS, *PEERS)):
-        ratios.append(_ratio_row(rates, name, OURS, (0, 1.0, 0) if name.startswith(OURS) else (0.85,) * 3))
+        ratios.append(_ratio_row(rates, name, OURS))
     ratios.append([f"{OURS} / the limit", *(f"{median(rates[OURS][k]) / limit[k]:.2f}" for k in WORKLOADS)])
     return [
         f"### {MODELS[model]}",
@@ -126,7 +122,7 @@ def documents(results: dict) -> dict[Path, str]:
         marked = re.compile(r"(<!-- speed:begin -->).*(<!-- speed:end -->)", re.DOTALL)
         return marked.sub(lambda found: f"{found[1]}\n{text}\n{found[2]}", path.read_text())
 
-    page, readme = ROOT / "docs/performance.md", ROOT / "README.md"
+    page, readme = ROOT / "docs/reference/performance.md", ROOT / "README.md"
     rates = rates_by_name(results["models"]["small"]["contenders"])
     panels = {
         heading: {name: own[workload] for name, own in rates.items()}

@@ -47,7 +47,7 @@ class Report:
     engines: list[EngineRecord] = field(default_factory=list)
     #: The versions of dlpatch, Python and torch, and the vendor's facts.
     versions: dict[str, str] = field(default_factory=dict)
-    #: Each has an `op` that ran on the reference, and the `reason`.
+    #: Each has an `op` that did not run on a kernel or in a graph, and the `reason`.
     fallbacks: list[dict[str, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)

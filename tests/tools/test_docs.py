@@ -1,12 +1,16 @@
 """The generated regions of the docs are current, and say what the support tables and the record say."""
 
+import re
 import shutil
 
+import griffe
 import pytest
 
+import dlpatch
 from dlpatch.engines.shared.features import TITLES
 from dlpatch.engines.shared.support import WORKS, Absent, Refused, Support, Works
 from tests.support.processes import ROOT, python
+from tools.docs.api import describe, patching_api
 from tools.docs.features import engine_details, feature_cell, model_cell
 from tools.docs.regions import GENERATORS, pages
 from tools.evidence import Setup
@@ -48,7 +52,7 @@ def test_a_stale_region_is_found_in_any_folder_and_rewritten(tmp_path):
     ("rows", "word"),
     [
         ({}, "yes"),
-        ({"n": Works("At most 8.")}, "yes"),
+        ({"n": Works("At most 8.")}, "partly"),
         ({"n": REFUSED}, "refused"),
         ({"n": ABSENT}, "n/a"),
         ({"completions:n": REFUSED}, "partly"),
@@ -74,14 +78,48 @@ def test_an_engines_section_has_its_reasons_notes_interfaces_and_own_rows():
         "## Toy",
         "| Where the interfaces differ | Offline | Chat | Completions |",
         f"| {TITLES['seed']} | n/a | yes | refused |",
-        "| Feature or model | State | Reason or note |",
-        f"| {TITLES['pooling']} | yes | Only a \\| b. |",
-        f"| {TITLES['fp8']} | refused | It has no op. Leave it out. |",
-        f"| {TITLES['seed']}, offline | n/a | It has no such field. |",
-        f"| {TITLES['seed']}, in completions | refused | It has no op. Leave it out. |",
-        "| Listed only for Toy | State | Reason or note |",
-        "| Sleep mode | yes |  |",
+        "| Works | Limits |",
+        f"| {TITLES['pooling']} | Only a \\| b. |",
+        "| Sleep mode |  |",
+        "| Refused | Why, and what to do |",
+        f"| {TITLES['fp8']}; {TITLES['seed']}, in completions | It has no op. Leave it out. |",
+        "| Not in Toy | Why |",
+        f"| {TITLES['seed']}, offline | It has no such field. |",
     ]
+
+
+def test_the_api_reference_shows_a_class_without_its_private_parts():
+    source = '''
+class Cache(Base):
+    """A cache."""
+    limit: ClassVar[int | None] = 8
+    """The most entries."""
+    entries: list = field(default_factory=list)
+    _hits = 0
+    @classmethod
+    def open(cls, path: str, *, mode="r") -> Cache:
+        """Opens one.
+
+        It may fail.
+        """
+    def _evict(self): ...
+'''
+    text = describe(griffe.visit("toy", ROOT / "toy.py", source)["Cache"], "## Cache")
+    assert [line for line in text.splitlines() if line and "---" not in line] == [
+        "## Cache",
+        "A cache.",
+        "It derives from `Base`.",
+        "| Attribute | Type | Default | Meaning |",
+        "| `limit` | `int \\| None` | `8` | The most entries. |",
+        "| `entries` | `list` |  |  |",
+        "- `open(path: str, *, mode='r') -> Cache` (class method)",
+        "  Opens one. It may fail.",
+    ]
+
+
+@pytest.mark.parametrize("name", [*dlpatch.__all__, *dlpatch.errors.__all__])
+def test_the_api_reference_has_every_exported_name(name):
+    assert re.search(rf"^(## `dlpatch\.|\| `){name}`", patching_api(), re.MULTILINE)
 
 
 def test_a_model_cell_shows_only_runs_of_its_own_release_and_vendor():

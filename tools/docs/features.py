@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Iterator, Mapping
 
-from dlpatch.engines.shared.features import FAMILIES, TITLES
+from dlpatch.engines.shared.features import DEPLOYMENT, FAMILIES, RUNNING, SAMPLING, TITLES
 from dlpatch.engines.shared.support import Absent, Refused, Support, Works
 from dlpatch.releases.catalogue import EVIDENCE, load_matrix
 from tools.docs.markdown import table
@@ -11,6 +11,7 @@ from tools.evidence import Record, read_record
 
 __all__ = ["engine_details", "feature_cell", "features", "model_cell", "models"]
 
+_GROUPS = {"Sampling": SAMPLING, "Scheduling and workers": RUNNING, "Deployment": DEPLOYMENT}
 _COLUMNS = {"offline": "Offline", "chat": "Chat", "completions": "Completions"}
 _WORDS: Mapping[type, str] = {Works: "yes", Refused: "refused", Absent: "n/a"}
 _SCOPES = {
@@ -24,11 +25,11 @@ _SCOPES = {
 def features() -> str:
     """Returns one table with a column for each engine, and then the details of each engine."""
     supports = [_support(engine) for engine in load_matrix().engines]
-    rows = [
-        [title, *(feature_cell(support, feature) for support in supports)]
-        for feature, title in TITLES.items()
-        if feature not in FAMILIES
-    ]
+    rows = []
+    for group, titles in _GROUPS.items():
+        rows.append([f"**{group}**", *[""] * len(supports)])
+        for feature, title in titles.items():
+            rows.append([title, *(feature_cell(support, feature) for support in supports)])
     overview = table(["Feature", *(support.engine for support in supports)], rows)
     return "\n\n".join([overview, *map(engine_details, supports)])
 
@@ -36,29 +37,25 @@ def features() -> str:
 def feature_cell(support: Support, feature: str) -> str:
     """Sums up a feature over all interfaces and model families, in one word."""
     scopes = [*_COLUMNS, *(family for family in FAMILIES if f"{family}:{feature}" in support.rows)]
-    words = {_word(support.row(feature, scope)) for scope in scopes}
-    if "yes" in words:
-        return "yes" if len(words) == 1 else "partly"
-    return "refused" if "refused" in words else "n/a"
+    rows = [support.row(feature, scope) for scope in scopes]
+    if any(isinstance(row, Works) for row in rows):
+        return "yes" if all(isinstance(row, Works) and not row.note for row in rows) else "partly"
+    return "refused" if any(isinstance(row, Refused) for row in rows) else "n/a"
 
 
 def engine_details(support: Support) -> str:
     """Returns the section that explains an engine's column, and lists the rows that only it has."""
-    shared, own = [], []
-    for key, row in support.rows.items():
-        scope, _, feature = key.rpartition(":")
-        title = f"{support.title(key)}, {_SCOPES[scope]}" if scope else support.title(key)
-        if feature not in TITLES:
-            own.append([title, _word(row), _explanation(row)])
-        elif _explanation(row):
-            shared.append([title, _word(row), _explanation(row)])
     parts = [f"## {support.engine}"]
     if by_interface := list(_interface_rows(support)):
         parts.append(table(["Where the interfaces differ", *_COLUMNS.values()], by_interface))
-    if shared:
-        parts.append(table(["Feature or model", "State", "Reason or note"], shared))
-    if own:
-        parts.append(table([f"Listed only for {support.engine}", "State", "Reason or note"], own))
+    headers = {
+        Works: ["Works", "Limits"],
+        Refused: ["Refused", "Why, and what to do"],
+        Absent: [f"Not in {support.engine}", "Why"],
+    }
+    for kind, header in headers.items():
+        if rows := _rows_by_explanation(support, kind):
+            parts.append(table(header, rows))
     return "\n\n".join(parts)
 
 
@@ -109,3 +106,14 @@ def _interface_rows(support: Support) -> Iterator[list[str]]:
         words = [_word(support.row(feature, interface)) for interface in _COLUMNS]
         if len(set(words)) > 1:
             yield [title, *words]
+
+
+def _rows_by_explanation(support: Support, kind: type) -> list[list[str]]:
+    """Returns a row for each explanation, with all the features that share it."""
+    titles: dict[str, list[str]] = {}
+    for key, row in support.rows.items():
+        scope, _, feature = key.rpartition(":")
+        if isinstance(row, kind) and (_explanation(row) or feature not in TITLES):
+            title = f"{support.title(key)}, {_SCOPES[scope]}" if scope else support.title(key)
+            titles.setdefault(_explanation(row), []).append(title)
+    return [["; ".join(shared), explanation] for explanation, shared in titles.items()]

@@ -11,10 +11,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cogapp import Cog
+from cogapp.options import Markers
 
 from dlpatch import env
 from tools import rows
-from tools.docs import features, releases
+from tools.docs import api, features, releases
 from tools.docs.markdown import table
 
 __all__ = ["GENERATORS", "pages", "regenerate"]
@@ -29,10 +30,14 @@ def _variables() -> str:
 GENERATORS: dict[str, Callable[[], str]] = {
     "version_matrix": releases.version_matrix,
     "support_windows": releases.support_windows,
+    "retiring_patches": releases.retiring_patches,
     "suite_rows": rows.as_markdown,
     "variables": _variables,
     "models": features.models,
     "features": features.features,
+    "patching_api": api.patching_api,
+    "vendor_api": api.vendor_api,
+    "op_contracts": api.op_contracts,
 }
 
 
@@ -42,6 +47,8 @@ def pages() -> list[Path]:
 
 def regenerate(page: Path) -> str:
     """Returns the text that the page should have."""
-    output = io.StringIO()
-    Cog().process_file(io.StringIO(page.read_text(encoding="utf-8")), output, str(page), dict(GENERATORS))
+    output, cog = io.StringIO(), Cog()
+    # cog's own marker, "]]]", also ends some type annotations in the API reference.
+    cog.options.markers = Markers("[[[cog", "]]] -->", "[[[end]]]")
+    cog.process_file(io.StringIO(page.read_text(encoding="utf-8")), output, str(page), dict(GENERATORS))
     return output.getvalue()

@@ -2,11 +2,12 @@
 
 from dlpatch.cli.matrix import built_in_packs
 from dlpatch.drift.retirement import retirements
+from dlpatch.packs.patch import Patch
 from dlpatch.releases.catalogue import EVIDENCE, load_matrix
 from dlpatch.releases.table import cell_rows, hardware_caveat, kept_out_rows
 from tools.docs.markdown import table
 
-__all__ = ["support_windows", "version_matrix"]
+__all__ = ["retiring_patches", "support_windows", "version_matrix"]
 
 
 def version_matrix() -> str:
@@ -24,21 +25,22 @@ def version_matrix() -> str:
 
 
 def support_windows() -> str:
-    engines, packs = load_matrix().engines.values(), built_in_packs()
+    engines = load_matrix().engines.values()
     windows = [[engine.name, engine.window.rule, str(len(engine.releases))] for engine in engines]
-    patches = [
-        [
-            f"{engine.name} {retirement.version}",
-            f"`{patch.id}`",
-            f"`{patch.condition.versions}`",
-            patch.remove_when or "",
-        ]
-        for engine in engines
+    return table(["Engine", "Support window", "Releases in it"], windows)
+
+
+def retiring_patches() -> str:
+    """Returns the patches that only old releases need, by the last release that needs each."""
+    packs = built_in_packs()
+    rows = [
+        [f"{engine.name} {retirement.version}", ", ".join(map(_with_range, retirement.patches))]
+        for engine in load_matrix().engines.values()
         for retirement in retirements(engine, packs)
-        for patch in retirement.patches
+        if retirement.patches
     ]
-    parts = [
-        table(["Engine", "Support window", "Releases in it"], windows),
-        table(["When this release leaves", "This patch goes", "Its range", "Remove when"], patches),
-    ]
-    return "\n\n".join(parts)
+    return table(["When this release leaves", "These declarations go"], rows)
+
+
+def _with_range(patch: Patch) -> str:
+    return f"`{patch.id}` (`{patch.condition.versions}`)"
