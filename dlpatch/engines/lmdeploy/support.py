@@ -70,10 +70,7 @@ SUPPORT = Support(
             settings=("speculative_config",),
             example={"speculative_config": {"method": "eagle"}},
         ),
-        "pooling": Works(
-            "lmdeploy has reward models only. It divides the score of a prompt that runs alone by its "
-            "default temperature of 0.8, on any device."
-        ),
+        "pooling": Works("lmdeploy has reward models only."),
         "quantised_cache": Refused(
             "The attention kernels read only unquantised caches.",
             settings=("quant_policy",),

@@ -149,6 +149,8 @@ SCENARIOS = {
         "sampling.the_newest_token_is_penalised",
         asserts("the newest token was not counted"),
     ),
+    "keep_returned_logits": ("models.a_reward_model_gives_its_score", asserts("the score is 1.25 times")),
+    "copy_last_logits": ("models.a_reward_model_gives_its_score", asserts("the score is 1.25 times")),
     "keep_window_blocks": (
         "scheduling.blocks_reserved_ahead_leave_the_window_whole",
         asserts("a block inside the window"),

@@ -14,7 +14,6 @@ pytestmark = pytest.mark.vendor("cpu")
         "support.fp8_is_refused",
         "support.lmdeploy_itself_rejects_compressed_tensors",
         "support.a_missing_op_is_refused_by_name",
-        "models.a_reward_model_gives_its_score",
     ],
 )
 def test_the_table_is_true(run_scenario, scenario):

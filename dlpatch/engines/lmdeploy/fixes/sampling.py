@@ -1,4 +1,4 @@
-"""Mends sampling options that end the engine's loop, fail or have no effect."""
+"""Mends sampling options that end the engine's loop, fail, have no effect or change returned logits."""
 
 from __future__ import annotations
 
@@ -9,6 +9,10 @@ from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.lmdeploy.serving.logits_processors import PENALTIES, LogitBias, Penalties
 
 _LOCAL = "Its result is a local function, which cannot be sent to the engine's process (error 500)."
+_IN_PLACE = (
+    "Sampling changes its logits in place, and for a prompt that runs alone they are a view of those that "
+    "are returned. So a reward model's score is divided by the default temperature of 0.8."
+)
 
 
 @pack.wrap(
@@ -67,3 +71,29 @@ def penalise_newest_token(original: Callable[..., Any], self: Any, *args: Any, *
     if sampling.repetition_penalty is not None and not sampling.max_repetition_ngram_size:
         sampling.generated_ids = torch.cat((sampling.generated_ids, inputs.input_ids.T), 1)
     return prepared
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.engine.model_agent:BaseModelAgent._step_postprocess_with_output",
+    versions=">=0.12",
+    reason=_IN_PLACE,
+    remove_when="lmdeploy samples from a copy when it returns the logits.",
+)
+async def keep_returned_logits(
+    original: Callable[..., Any], self: Any, last_logits: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if kwargs.get("return_logits"):
+        last_logits = last_logits.clone()
+    return await original(self, last_logits, *args, **kwargs)
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.engine.model_agent:BaseModelAgent._slice_outs",
+    versions="<0.12",
+    reason=_IN_PLACE,
+    remove_when="lmdeploy 0.11 is no longer supported.",
+)
+def copy_last_logits(original: Callable[..., Any], self: Any, inputs: Any, seq_length: Any) -> Any:
+    last_rows = original(self, inputs, seq_length)
+    # A decode step has no other rows, so it pays for no copy.
+    return last_rows.clone() if len(last_rows) < len(inputs) else last_rows

@@ -51,11 +51,7 @@ def a_reward_model_gives_its_score():
 
     hidden = AutoModel.from_pretrained(checkpoint("qwen2")).float()(torch.tensor([PROMPT]))[0][0, -1]
     expected = head("score.2", head("score.0", hidden).relu()).item()
-    # See the note in the support table.
-    assert score == pytest.approx(expected / lmdeploy.GenerationConfig().temperature, abs=1e-3), (
-        score,
-        expected,
-    )
+    assert score == pytest.approx(expected, abs=1e-3), f"the score is {score / expected:.2f} times the model's"
 
 
 def layers_off_the_kernels(family, dtype):
