@@ -133,6 +133,8 @@ SCENARIOS = {
         "proxy.a_dead_node_is_an_error_in_a_stream",
         asserts("clients would skip the line"),
     ),
+    "report_hybrid_errors": ("proxy.a_dead_hybrid_node_is_an_error", "DID NOT RAISE"),
+    "report_hybrid_stream_errors": ("proxy.a_dead_hybrid_node_is_an_error_in_a_stream", "DID NOT RAISE"),
     "one_handshake_at_a_time": ("proxy.failed_handshakes_all_end", asserts("the handshakes ended in")),
     "forget_links": (
         "proxy.a_prefill_node_takes_its_links_with_it",

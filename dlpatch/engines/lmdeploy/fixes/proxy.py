@@ -14,6 +14,13 @@ from dlpatch.engines.lmdeploy.pack import pack
 _MANAGER = "lmdeploy.serve.proxy.proxy:NodeManager"
 _POOL = "lmdeploy.pytorch.disagg.conn.proxy_conn:PDConnectionPool"
 _FAILURES = "The proxy passes a node's failure on, and frees what the request held."
+_SKIPPED_LINE = "A node's error or death ends the stream with a line that clients skip: the answer looks whole."
+
+
+def _error_event(line: bytes, node_url: str) -> bytes | None:
+    """Returns the event that shows clients the error in a line of a stream, or None if the line has none."""
+    error = None if line.startswith(b"data:") else error_in(line, node_url)
+    return f"data: {json.dumps({'error': error})}\n\n".encode() if error else None
 
 
 @pack.wrap(
@@ -54,7 +61,7 @@ async def report_node_errors(
 
 @pack.wrap(
     f"{_MANAGER}.stream_generate",
-    reason="A node's error or death ends the stream with a line that clients skip: the answer looks whole.",
+    reason=_SKIPPED_LINE,
     remove_when=_FAILURES,
 )
 async def report_stream_errors(
@@ -63,14 +70,43 @@ async def report_stream_errors(
     has_answered = False
     try:
         async for line in original(self, request, node_url, endpoint):
-            if not line.startswith(b"data:") and (error := error_in(line, node_url)):
-                line = f"data: {json.dumps({'error': error})}\n\n".encode()
-            else:
-                has_answered = True
-            yield line
+            event = _error_event(line, node_url)
+            has_answered |= event is None
+            yield event or line
     finally:
         if not has_answered:
             free_prefill(request)
+
+
+@pack.wrap(
+    f"{_MANAGER}.forward_raw_request_generate",
+    versions=">=0.12.2",
+    reason="Under the Hybrid strategy, a node's error or death becomes an answer with status 200.",
+    remove_when=_FAILURES,
+)
+async def report_hybrid_errors(
+    original: Callable[..., Any], self: Any, raw_request: Any, node_url: str, endpoint: str
+) -> Any:
+    start = time.time()
+    answer = await original(self, raw_request, node_url, endpoint)
+    if error := error_in(answer, node_url):
+        # The caller counts the request as finished only if this call returns.
+        self.post_call(node_url, start)
+        raise NodeError(error)
+    return answer
+
+
+@pack.wrap(
+    f"{_MANAGER}.forward_raw_request_stream_generate",
+    versions=">=0.12.2",
+    reason=_SKIPPED_LINE,
+    remove_when=_FAILURES,
+)
+async def report_hybrid_stream_errors(
+    original: Callable[..., Any], self: Any, raw_request: Any, node_url: str, endpoint: str
+) -> AsyncIterator[bytes]:
+    async for line in original(self, raw_request, node_url, endpoint):
+        yield _error_event(line, node_url) or line
 
 
 @pack.wrap(

@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import openai
 import pytest
@@ -76,17 +77,43 @@ def a_prefill_node_takes_its_links_with_it():
     assert list(pool.pool) == [("other", "decode")], "the link has outlived its node"
 
 
-def a_client_gets_the_nodes_failure_as_an_openai_error():
+@contextmanager
+def proxy_with_a_dead_node(strategy, role):
+    """Starts the proxy in a thread. Yields a client, and the proxy's record of its only node."""
     from lmdeploy.serve.proxy.proxy import Status, node_manager, proxy
 
     port = free_port()
-    options = {"server_name": "127.0.0.1", "server_port": port, "serving_strategy": "DistServe"}
+    options = {"server_name": "127.0.0.1", "server_port": port, "serving_strategy": strategy}
     threading.Thread(target=proxy, kwargs=options | {"disable_cache_status": True}, daemon=True).start()
-    node_manager.nodes[dead_node()] = Status(role=EngineRole.Prefill, models=["a"])
+    node_manager.nodes = {dead_node(): (node := Status(role=role, models=["a"]))}
     with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0) as client:
         # The retries wait for the proxy to listen.
         client.with_options(max_retries=10).models.list()
-        with pytest.raises(openai.InternalServerError) as failure:
-            client.completions.create(model="a", prompt="b")
+        yield client, node
+
+
+def assert_bad_gateway(strategy, role):
+    with (
+        proxy_with_a_dead_node(strategy, role) as (client, node),
+        pytest.raises(openai.InternalServerError) as failure,
+    ):
+        client.completions.create(model="a", prompt="b")
     assert failure.value.status_code == 502, "the proxy answered with a bare 500"
     assert "did not answer" in failure.value.body["message"]
+    assert node.unfinished == 0
+
+
+def a_client_gets_the_nodes_failure_as_an_openai_error():
+    assert_bad_gateway("DistServe", EngineRole.Prefill)
+
+
+def a_dead_hybrid_node_is_an_error():
+    assert_bad_gateway("Hybrid", EngineRole.Hybrid)
+
+
+def a_dead_hybrid_node_is_an_error_in_a_stream():
+    with (
+        proxy_with_a_dead_node("Hybrid", EngineRole.Hybrid) as (client, _),
+        pytest.raises(openai.APIError, match="did not answer"),
+    ):
+        list(client.completions.create(model="a", prompt="b", stream=True))
