@@ -255,6 +255,12 @@ def test_compressed_tensors_patterns_choose_the_layers(engine):
     assert engine.run(in_engine.quantised_layers, settings, names) == [gate, gate_proj]
 
 
+def test_a_pattern_keeps_its_last_dot_when_layers_are_renamed(engine):
+    settings = QUANTISED["compressed_tensors"]()[0]["quantization_config"] | {"ignore": [r"re:layers\.1\."]}
+    names = ["layers.1.mlp.up_proj", "layers.10.mlp.up_proj"]
+    assert engine.run(in_engine.quantised_layers, settings, names) == ["layers.10.mlp.up_proj"]
+
+
 def test_vllm_finds_no_platform_without_the_patch(engine):
     resolve = in_engine.call, "vllm.platforms:resolve_current_platform_cls_qualname"
     assert engine.run(in_engine.without, "platform", *resolve).endswith(".UnspecifiedPlatform")

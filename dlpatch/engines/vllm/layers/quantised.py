@@ -69,7 +69,7 @@ class CheckpointConfig(QuantizationConfig):
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         def rename(layer_name: str) -> list[str]:
             # The mapper is made for the names of tensors, so its prefixes end in a dot.
-            return [name.rstrip(".") for name in hf_to_vllm_mapper.apply_list([f"{layer_name}."])]
+            return [name.removesuffix(".") for name in hf_to_vllm_mapper.apply_list([f"{layer_name}."])]
 
         self._checkpoint.add_aliases(rename)
 
