@@ -14,7 +14,9 @@ from dlpatch.engines.lmdeploy.pack import pack
 _MANAGER = "lmdeploy.serve.proxy.proxy:NodeManager"
 _POOL = "lmdeploy.pytorch.disagg.conn.proxy_conn:PDConnectionPool"
 _FAILURES = "The proxy passes a node's failure on, and frees what the request held."
-_SKIPPED_LINE = "A node's error or death ends the stream with a line that clients skip: the answer looks whole."
+_SKIPPED_LINE = (
+    "A node's error or death ends the stream with a line that clients skip: the answer looks whole."
+)
 
 
 def _error_event(line: bytes, node_url: str) -> bytes | None:
