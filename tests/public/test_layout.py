@@ -19,7 +19,8 @@ ADAPTERS = sorted(pack.parent.name for pack in ROOT.glob("dlpatch/engines/*/pack
 ADAPTER_FILES = """
     pack.py support.py options.py compat.py platform.py
     patches/device.py patches/models.py patches/scheduling.py patches/startup.py
-    fixes/__init__.py layers/attention.py layers/linear.py layers/moe.py runner/batch.py runner/graphs.py
+    fixes/__init__.py layers/attention.py layers/binding.py layers/linear.py layers/moe.py
+    runner/batch.py runner/graphs.py
 """
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from lmdeploy.pytorch.backends.default import DefaultOpsBackend
 
 from dlpatch.engines.lmdeploy.layers import attention, elementwise, linear, moe, sampling
-from dlpatch.engines.lmdeploy.layers.bindings import BINDINGS
+from dlpatch.engines.lmdeploy.layers.binding import BINDINGS
 from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
 from dlpatch.engines.lmdeploy.runner.graphs import DecodeRunner
 from dlpatch.engines.lmdeploy.support import SUPPORT

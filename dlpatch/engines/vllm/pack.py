@@ -1,9 +1,7 @@
 """The pack that runs vLLM on the active vendor. The modules of `patches` and `fixes` add to it."""
 
-from dlpatch.engines.shared.torchvision_schemas import declare_torchvision_schemas
 from dlpatch.packs.pack import Pack
 
 __all__ = ["pack"]
 
 pack = Pack("vllm", engine="vllm")
-declare_torchvision_schemas(pack)

@@ -28,14 +28,14 @@ def logprobs(llm, model, tokens):
         inner = torch.nn.functional.silu(linear(f"{name}.gate_proj", x)) * linear(f"{name}.up_proj", x)
         return linear(f"{name}.down_proj", inner)
 
-    def turn(x):
+    def rotate(x):
         a, b = x.chunk(2, -1)
         return torch.cat((a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()), -1)
 
     def attention(name, x):
         q, k, v = (linear(f"{name}.{p}_proj", x).unflatten(1, (-1, size)).transpose(0, 1) for p in "qkv")
         attend = torch.nn.functional.scaled_dot_product_attention
-        mixed = attend(turn(q), turn(k), v, is_causal=True, enable_gqa=True)
+        mixed = attend(rotate(q), rotate(k), v, is_causal=True, enable_gqa=True)
         return linear(f"{name}.o_proj", mixed.transpose(0, 1).flatten(1))
 
     def mixture(name, x):

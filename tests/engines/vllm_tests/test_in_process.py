@@ -308,8 +308,11 @@ def test_every_layer_of_a_quantised_model_is_on_a_kernel(engine, model):
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "without_op"),
-    zip(VISION, [{"Conv3dLayer", "LayerNorm", "QuickGELU", "GELU"}, {"Conv3dLayer", "GELU"}], strict=True),
-    ids=VISION,
+    [
+        ("qwen2_vl", {"Conv3dLayer", "LayerNorm", "QuickGELU", "GELU"}),
+        ("qwen2_5_vl", {"Conv3dLayer", "GELU"}),
+    ],
+    ids=list(VISION),
 )
 def test_a_vision_tower_names_its_layers_that_have_no_op(engine, model, without_op):
     image = [SPECIAL_IDS[f"<|{name}|>"] for name in ("vision_start", "image_pad", "vision_end")]

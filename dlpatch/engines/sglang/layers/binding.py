@@ -27,15 +27,17 @@ from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding
 from dlpatch.engines.sglang.layers import elementwise, linear, moe
 from dlpatch.engines.sglang.layers.attention import is_latent_attention
 from dlpatch.engines.sglang.layers.quantised import AwqMethod, W8A8Method
-from dlpatch.engines.shared.layers.binder import Binding, Layer, PlainTorch, instance_of, needs_no_kernel
+from dlpatch.engines.shared.layers.binder import (
+    Binding,
+    Layer,
+    PlainTorch,
+    exactly,
+    instance_of,
+    needs_no_kernel,
+)
 from dlpatch.kernels import contracts, fallbacks
 
 __all__ = ["BINDINGS"]
-
-
-def _exactly(*classes: type) -> Callable[[Any], bool]:
-    """Matches no subclass, because a subclass may compute something else."""
-    return lambda module: type(module) in classes
 
 
 def _with_method(*classes: type) -> Callable[[Any], bool]:
@@ -61,9 +63,9 @@ BINDINGS = (
     # These methods chose their kernels before the weights were loaded.
     Binding(_with_method(W8A8Method, AwqMethod), _bound_elsewhere),
     Binding(instance_of(LinearBase, torch.nn.Linear), _other_linear),
-    Binding(_exactly(RMSNorm), elementwise.bind_norm),
+    Binding(exactly(RMSNorm), elementwise.bind_norm),
     Binding(instance_of(RotaryEmbedding), elementwise.bind_rotary),
-    Binding(_exactly(SiluAndMul, GeluAndMul), elementwise.bind_activation),
+    Binding(exactly(SiluAndMul, GeluAndMul), elementwise.bind_activation),
     Binding(instance_of(TopK), moe.bind_router),
     Binding(
         lambda module: isinstance(getattr(module, "quant_method", None), UnquantizedFusedMoEMethod),

@@ -11,7 +11,7 @@ import torch
 from dlpatch.engines.shared.context import Context
 from dlpatch.kernels import fallbacks
 
-__all__ = ["Binding", "Layer", "PlainTorch", "bind_model", "instance_of", "needs_no_kernel"]
+__all__ = ["Binding", "Layer", "PlainTorch", "bind_model", "exactly", "instance_of", "needs_no_kernel"]
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,11 @@ class Binding:
 
 def instance_of(*classes: type) -> Callable[[Any], bool]:
     return lambda module: isinstance(module, classes)
+
+
+def exactly(*classes: type) -> Callable[[Any], bool]:
+    """Matches no subclass, because a subclass may compute something else."""
+    return lambda module: type(module) in classes
 
 
 def needs_no_kernel(*classes: type) -> Binding:

@@ -6,8 +6,7 @@ shapes that each rank really holds, and leaves every weight where vLLM's loader 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
@@ -21,16 +20,11 @@ from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import StageMissingLayer
 
-from dlpatch.engines.shared.layers.binder import Binding, Layer, instance_of, needs_no_kernel
+from dlpatch.engines.shared.layers.binder import Binding, Layer, exactly, instance_of, needs_no_kernel
 from dlpatch.engines.vllm.layers import attention, elementwise, linear, mla, moe, rotary, vision
 from dlpatch.engines.vllm.support import SUPPORT
 
 __all__ = ["BINDINGS"]
-
-
-def _exactly(*classes: type) -> Callable[[Any], bool]:
-    """Matches no subclass, because a subclass of these layers computes something else."""
-    return lambda module: type(module) in classes
 
 
 def _refuse(layer: Layer) -> NoReturn:
@@ -40,8 +34,8 @@ def _refuse(layer: Layer) -> NoReturn:
 BINDINGS = (
     # It stands for a tower that was left out. It is first, because it shows that tower's attributes.
     needs_no_kernel(StageMissingLayer),
-    Binding(_exactly(Attention), attention.bind_attention, covers_children=True),
-    Binding(_exactly(MLAAttention), mla.bind_latent_attention, covers_children=True),
+    Binding(exactly(Attention), attention.bind_attention, covers_children=True),
+    Binding(exactly(MLAAttention), mla.bind_latent_attention, covers_children=True),
     Binding(instance_of(AttentionLayerBase), _refuse),
     Binding(moe.is_moe, moe.bind_moe),
     Binding(moe.is_bound_with_its_moe, lambda layer: None, covers_children=True),
@@ -50,7 +44,7 @@ BINDINGS = (
     Binding(instance_of(torch.nn.Linear), linear.report_torch_linear),
     Binding(instance_of(LogitsProcessor), linear.check_logits_processor),
     Binding(instance_of(RMSNorm), elementwise.bind_norm),
-    Binding(_exactly(SiluAndMul), elementwise.bind_silu),
-    Binding(_exactly(GeluAndMul), elementwise.bind_gelu),
+    Binding(exactly(SiluAndMul), elementwise.bind_silu),
+    Binding(exactly(GeluAndMul), elementwise.bind_gelu),
     Binding(instance_of(RotaryEmbeddingBase), rotary.bind_rotary, covers_children=True),
 )

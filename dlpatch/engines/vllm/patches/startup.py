@@ -6,7 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from dlpatch.engines.shared import active
+from dlpatch.engines.shared.torchvision_schemas import declare_torchvision_schemas
 from dlpatch.engines.vllm.pack import pack
+
+declare_torchvision_schemas(pack)
 
 
 @pack.wrap(

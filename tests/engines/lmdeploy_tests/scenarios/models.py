@@ -51,12 +51,14 @@ def a_reward_model_gives_its_score():
 
     hidden = AutoModel.from_pretrained(checkpoint("qwen2")).float()(torch.tensor([PROMPT]))[0][0, -1]
     expected = head("score.2", head("score.0", hidden).relu()).item()
-    assert score == pytest.approx(expected, abs=1e-3), f"the score is {score / expected:.2f} times the model's"
+    assert score == pytest.approx(expected, abs=1e-3), (
+        f"the score is {score / expected:.2f} times the model's"
+    )
 
 
 def layers_off_the_kernels(family, dtype):
     """Starts the model, checks its tokens, and returns the classes of the layers that are fallbacks."""
-    from dlpatch.engines.lmdeploy.layers.bindings import BINDINGS
+    from dlpatch.engines.lmdeploy.layers.binding import BINDINGS
     from dlpatch.engines.shared import active
     from dlpatch.engines.shared.layers.binder import bind_model
     from dlpatch.kernels import fallbacks
