@@ -126,7 +126,7 @@ def ray(session: nox.Session) -> None:
 def patching(session: nox.Session) -> None:
     """Runs the tests of the patching mechanism on the oldest and the newest supported Python."""
     install(session, *group("test"))
-    folders = ["tests/base", "tests/patching", "tests/runtime"]
+    folders = ["tests/base", "tests/packs", "tests/patching", "tests/runtime"]
     session.run("pytest", *folders, "-m", "not (torch or ray or long)", *session.posargs)
 
 

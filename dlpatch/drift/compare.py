@@ -51,8 +51,8 @@ class Finding:
 
     @property
     def remove_when(self) -> dict[str, str]:
-        """Maps each patch that depends on the seam to its `remove_when`, if it states one."""
-        patches = [dependency.patch for dependency in self.seam.dependencies if dependency.patch]
+        """Maps each patch whose target is the seam to its `remove_when`, if it states one."""
+        patches = [found.patch for found in self.seam.dependencies if found.patch and found.role in DECLARED]
         return dict(sorted((patch.id, patch.remove_when) for patch in patches if patch.remove_when))
 
     def used_by(self, pack: str) -> str:

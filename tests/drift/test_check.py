@@ -129,6 +129,7 @@ def test_a_finding_shows_when_its_patches_can_be_removed(locked):
     found = records(locked.check(changed, "--json"))
     assert found["toy.core:wrapped"]["remove_when"] == {"acme.outer": conditions["acme.outer"]}
     assert found["toy.core:LIMIT"]["remove_when"] == {}
+    assert found["toy.core:helper"]["remove_when"] == {}, "the patch only imports it"
     output = locked.check(changed, "--github").stdout
     paragraphs = output.split("\n\n")
     (drift,) = [text for text in paragraphs if text.startswith("  body  toy.core:replaced")]
