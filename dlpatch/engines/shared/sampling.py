@@ -28,15 +28,18 @@ def uniform(seed: int, position: int) -> float:
 def apply_bitmask(logits: Tensor, bitmask: Tensor) -> None:
     """Rules out each token whose bit is clear in a grammar's int32 `bitmask`, [rows, words of 32 tokens].
 
-    Both are on one device. Tokens beyond the mask's width stay as they are.
+    The mask may be on the host or on the device. Tokens beyond the mask's width stay as they are.
     """
     # Imported late, because only a request with a grammar needs it.
     from xgrammar import apply_token_bitmask_inplace
 
     width = min(logits.shape[-1], 32 * bitmask.shape[-1])
-    # xgrammar's own choice for a device would be Triton or torch.compile.
-    backend = "cpu" if logits.is_cpu else "torch_native"
-    apply_token_bitmask_inplace(logits, bitmask, vocab_size=width, backend=backend)
+    # The mask is decoded on the host, because xgrammar's other backends need Triton or shift bits, which
+    # not every device can do.
+    masked = logits if logits.is_cpu else torch.zeros(len(logits), width, dtype=torch.float32, device="cpu")
+    apply_token_bitmask_inplace(masked, bitmask.cpu(), vocab_size=width, backend="cpu")
+    if not logits.is_cpu:
+        logits[:, :width].masked_fill_(masked.isinf().to(logits.device), -torch.inf)
 
 
 def penalise(

@@ -73,7 +73,7 @@ def _apply_grammars(logits: Tensor, requests: list[ScheduledRequest], grammars: 
     masks = compat.grammar_masks_by_row(grammars.grammar_bitmask, [len(rows) for rows in groups])
     index = torch.tensor([row for rows in groups for row in rows], device=logits.device)
     constrained = logits[index]
-    sampling.apply_bitmask(constrained, torch.tensor(masks, device=logits.device))
+    sampling.apply_bitmask(constrained, torch.tensor(masks, device="cpu"))
     logits[index] = constrained
 
 
