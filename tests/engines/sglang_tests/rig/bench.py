@@ -61,6 +61,8 @@ class Rig:
     def __init__(self, scheduler):
         drain(scheduler)
         assert scheduler.flush_cache()
+        # As its idle loop does. After one retraction it would otherwise admit too little for another.
+        scheduler.new_token_ratio_tracker.reset()
         self.scheduler, self.requests, self.scheduled = scheduler, [], []
 
     def add(self, request, prompt, max_tokens):
