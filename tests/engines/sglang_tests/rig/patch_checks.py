@@ -361,7 +361,7 @@ def uncompiled_repetition_penalty(scheduler):
 def _assert_masks(apply):
     words = torch.tensor([[-(1 << 31) + 2, 1]], dtype=torch.int32)
     # No release of SGLang knows this device.
-    apply(torch.zeros(1, 40, device="meta"), words.to("meta"))
+    apply(torch.zeros(1, 40, device="meta"), words)
     logits = torch.zeros(1, 40)
     apply(logits, words)
     assert logits[0].isfinite().nonzero().flatten().tolist() == [1, 31, 32]
