@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.layers.arguments import Constructor
 from dlpatch.kernels import fallbacks
 
-__all__ = ["Binding", "Layer", "PlainTorch", "bind_model", "exactly", "instance_of", "needs_no_kernel"]
+__all__ = [
+    "Binding",
+    "Layer",
+    "PlainTorch",
+    "bind_model",
+    "exactly",
+    "instance_of",
+    "needs_no_kernel",
+    "recording_arguments",
+]
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,8 @@ class Binding:
     bind: Callable[[Layer], PlainTorch | None]
     #: Whether `bind` has dealt with those of the module's children that match no row.
     covers_children: bool = False
+    #: The constructors of the code that `bind` replaces, each with the arguments that `bind` knows.
+    constructors: Sequence[Constructor] = ()
 
 
 def instance_of(*classes: type) -> Callable[[Any], bool]:
@@ -66,13 +79,23 @@ _TORCH_LAYERS = needs_no_kernel(
 )
 
 
+@contextmanager
+def recording_arguments(bindings: Sequence[Binding]) -> Iterator[None]:
+    """Records what the table's constructors are given. Build the model inside it, before `bind_model`."""
+    with ExitStack() as stack:
+        for constructor in {constructor for row in bindings for constructor in row.constructors}:
+            stack.enter_context(constructor.recording())
+        yield
+
+
 def bind_model(
     model: torch.nn.Module, bindings: Sequence[Binding], context: Context, dtype: torch.dtype
 ) -> dict[str, PlainTorch | None]:
     """Binds each module by the first row that matches it, and returns each layer's outcome by name.
 
     A module that matches no row is a fallback, unless it only holds other modules. Every fallback is
-    recorded. A module that several layers share is bound once.
+    recorded. A module that several layers share is bound once. A layer that was built with an argument
+    that its row does not know is refused.
     """
     outcomes: dict[str, PlainTorch | None] = {}
     visited: set[torch.nn.Module] = set()
@@ -81,6 +104,8 @@ def bind_model(
         visited.add(layer.module)
         binding = next((row for row in (*bindings, _TORCH_LAYERS) if row.matches(layer.module)), None)
         if binding is not None:
+            for constructor in binding.constructors:
+                constructor.check(layer.module, layer.name)
             outcomes[layer.name] = binding.bind(layer)
         elif not is_covered and not _is_container(layer.module):
             outcomes[layer.name] = PlainTorch(fallbacks.LAYER, f"{type(layer.module).__name__} has no op")
