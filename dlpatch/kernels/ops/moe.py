@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, Literal
@@ -16,7 +16,7 @@ from dlpatch.kernels.inputs import Inputs
 from dlpatch.kernels.op import Cases, Op, Spec
 from dlpatch.kernels.ops.activation import Activation, gate
 
-__all__ = ["Experts", "ExpertsSpec", "MoeRouting", "RoutingSpec"]
+__all__ = ["Experts", "ExpertsSpec", "MoeRouting", "RoutingSpec", "sum_experts"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +97,20 @@ class MoeRouting(Op[RoutingSpec]):
             yield spec, {"logits": logits, "bias": bias}, f"{tokens} tokens"
 
 
+def sum_experts(
+    x: Tensor, weights: Tensor, ids: Tensor, held: range, mlp: Callable[[Tensor, int], Tensor]
+) -> Tensor:
+    """Returns the weighted sum of each token's experts. `mlp` gets tokens and an index into `held`."""
+    refuse_capture("experts run the reference, which reads the routing on the host")
+    total = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
+    host_ids = ids.cpu()
+    for expert in filter(held.__contains__, host_ids.unique().tolist()):
+        tokens, choice = (index.to(x.device) for index in torch.where(host_ids == expert))
+        output = mlp(x[tokens], expert - held.start)
+        total.index_add_(0, tokens, output.float() * weights[tokens, choice, None])
+    return total.to(x.dtype)
+
+
 class Experts(Op[ExpertsSpec]):
     """Returns the weighted sum of each token's gated MLPs, [tokens, hidden]. Other ranks' experts add 0.
 
@@ -107,15 +121,11 @@ class Experts(Op[ExpertsSpec]):
     name = "experts"
 
     def __call__(self, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-        refuse_capture("experts run the reference, which reads the routing on the host")
-        total = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
-        held, host_ids = self.spec.held, ids.cpu()
-        for expert in filter(held.__contains__, host_ids.unique().tolist()):
-            tokens, choice = (index.to(x.device) for index in torch.where(host_ids == expert))
-            inner = gate(functional.linear(x[tokens], gate_up[expert - held.start]), self.spec.activation)
-            output = functional.linear(inner, down[expert - held.start])
-            total.index_add_(0, tokens, output.float() * weights[tokens, choice, None])
-        return total.to(x.dtype)
+        def mlp(tokens: Tensor, index: int) -> Tensor:
+            inner = gate(functional.linear(tokens, gate_up[index]), self.spec.activation)
+            return functional.linear(inner, down[index])
+
+        return sum_experts(x, weights, ids, self.spec.held, mlp)
 
     @classmethod
     def tolerance(cls, dtype: torch.dtype) -> float:

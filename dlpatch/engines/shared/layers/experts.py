@@ -1,0 +1,49 @@
+"""The variants of a mixture of experts that the `experts` op does not take as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dlpatch.kernels.ops.moe import sum_experts
+
+__all__ = ["ExpertsCall", "plain_experts", "weighting_inputs"]
+
+#: Takes x, the routing weights and ids, and the weights of the two projections, as `Experts` does.
+ExpertsCall = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+def weighting_inputs(experts: ExpertsCall) -> ExpertsCall:
+    """Makes the routing weights scale each expert's input instead of its output."""
+
+    def call(x: Tensor, weights: Tensor, ids: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        rows = (x[:, None] * weights[..., None].to(x.dtype)).flatten(0, 1)
+        outputs = experts(rows, torch.ones_like(weights).reshape(-1, 1), ids.reshape(-1, 1), up, down)
+        return outputs.unflatten(0, ids.shape).sum(1)
+
+    return call
+
+
+def plain_experts(
+    held: range,
+    activation: Callable[[Tensor], Tensor],
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+) -> ExpertsCall:
+    """Returns experts in plain torch, with any activation and with biases. The caller reports the fallback.
+
+    `activation` gets the whole output of the first projection, so it may be gated or not.
+    """
+
+    def call(x: Tensor, weights: Tensor, ids: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        def mlp(tokens: Tensor, index: int) -> Tensor:
+            inner = functional.linear(tokens, up[index], None if up_bias is None else up_bias[index])
+            bias = None if down_bias is None else down_bias[index]
+            return functional.linear(activation(inner), down[index], bias)
+
+        return sum_experts(x, weights, ids, held, mlp)
+
+    return call
