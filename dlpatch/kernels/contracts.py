@@ -13,6 +13,8 @@ from dlpatch.kernels.op import Op
 from dlpatch.kernels.ops.activation import ActivationSpec, GatedActivation
 from dlpatch.kernels.ops.attention import (
     AttentionSpec,
+    ChunkedAttention,
+    ChunkedAttentionSpec,
     LatentAttention,
     LatentAttentionSpec,
     PagedAttention,
@@ -33,6 +35,8 @@ __all__ = [
     "Batch",
     "CacheSpec",
     "CacheWrite",
+    "ChunkedAttention",
+    "ChunkedAttentionSpec",
     "Experts",
     "ExpertsSpec",
     "GatedActivation",

@@ -62,7 +62,7 @@ def multimodal_rotary(spec, query, key, cos, sin):
     return rotary(spec, query, key, cos, sin)
 
 
-def causal(query, key_cache, value_cache, batch, scale, window=None, cap=None):
+def causal(query, key_cache, value_cache, batch, scale, window=None, cap=None, chunk=None):
     size, group = key_cache.shape[1], query.shape[1] // key_cache.shape[2]
     result = query.new_zeros(*query.shape[:2], value_cache.shape[-1])
     row = 0
@@ -72,7 +72,8 @@ def causal(query, key_cache, value_cache, batch, scale, window=None, cap=None):
             for c in (key_cache, value_cache)
         )
         for position in range(total - new, total):
-            visible = slice(max(0, position + 1 - (window or total)), position + 1)
+            first = position - position % chunk if chunk else max(0, position + 1 - (window or total))
+            visible = slice(first, position + 1)
             scores = (keys[visible] * query[row]).sum(-1) * scale
             scores = torch.tanh(scores / cap) * cap if cap else scores
             result[row] = (scores.softmax(0)[..., None] * values[visible]).sum(0)
@@ -83,6 +84,14 @@ def causal(query, key_cache, value_cache, batch, scale, window=None, cap=None):
 def paged_attention(spec, query, key, value, key_cache, value_cache, batch):
     result = causal(query, key_cache, value_cache, batch, spec.scale, spec.sliding_window, spec.soft_cap)
     return [result, key_cache, value_cache]
+
+
+def chunked_attention(spec, query, key, value, key_cache, value_cache, batch):
+    return [
+        causal(query, key_cache, value_cache, batch, spec.scale, chunk=spec.chunk_size),
+        key_cache,
+        value_cache,
+    ]
 
 
 def latent_attention(spec, query_latent, query_rope, latent_cache, rope_cache, batch):

@@ -10,7 +10,7 @@ import pytest
 from tests.support import processes
 
 STAND_INS = Path(__file__).with_name("stand_ins")
-ON_THE_REFERENCE = {"latent_cache_write", "latent_attention"}
+ON_THE_REFERENCE = {"chunked_attention", "latent_cache_write", "latent_attention"}
 
 both_vendors = pytest.mark.parametrize("vendor", ["maca", "camb"])
 

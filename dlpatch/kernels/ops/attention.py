@@ -13,11 +13,14 @@ from dlpatch.kernels import state
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.graph import refuse_capture
 from dlpatch.kernels.inputs import Inputs
+from dlpatch.kernels.limits import Limits
 from dlpatch.kernels.op import Cases, Op, Spec
 from dlpatch.kernels.ops.cache import latent_steps
 
 __all__ = [
     "AttentionSpec",
+    "ChunkedAttention",
+    "ChunkedAttentionSpec",
     "LatentAttention",
     "LatentAttentionSpec",
     "PagedAttention",
@@ -44,6 +47,14 @@ class AttentionSpec(HeadsSpec):
     sliding_window: int | None = None
     #: Scaled scores become tanh(score / soft_cap) * soft_cap.
     soft_cap: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChunkedAttentionSpec(HeadsSpec):
+    kv_heads: int
+    head_dim: int
+    #: A query sees only the tokens of its own chunk. Chunks are counted from the start of the sequence.
+    chunk_size: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +104,9 @@ def _attend_causally(
     scale: float,
     window: int | None = None,
     cap: float | None = None,
+    is_chunked: bool = False,
 ) -> Tensor:
+    """Attends over what `read` takes from the cache. With `is_chunked`, the window does not slide."""
     refuse_capture("attention runs the reference, whose shapes follow the lengths")
     results = []
     for rows, begin, end in _chunks(batch):
@@ -110,10 +123,36 @@ def _attend_causally(
         mask = (distance < 0) | (key_positions < 0)[:, None, :]
         if window:
             mask = mask | (distance >= window)
+        if window and is_chunked:
+            chunk_starts = query_positions // window * window
+            mask = mask | (key_positions[:, None, :] < chunk_starts[:, :, None])
+            key_positions = key_positions.maximum(chunk_starts[:, :1])
         keys, values = read(batch.block_table[rows], key_positions.clamp_min(0))
         tokens = query[batch.query_starts[rows.start] : batch.query_starts[rows.stop]]
         results.append(_attend(tokens.unflatten(0, (-1, new))[:, begin:end], keys, values, mask, scale, cap))
     return torch.cat(results)
+
+
+def _reader(
+    key_cache: Tensor, value_cache: Tensor, limits: Limits
+) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    def read(table: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        keys = state.read(key_cache, table, positions, limits.cache_layout)
+        return keys, state.read(value_cache, table, positions, limits.cache_layout)
+
+    return read
+
+
+def _paged_cases(make: Inputs, specs: Sequence[AttentionSpec | ChunkedAttentionSpec]) -> Cases:
+    for variant, spec in enumerate(specs):
+        heads, dim = spec.kv_heads, spec.head_dim
+        for batch, block_size, label in make.batches(variant):
+            query, key, value = make.fused(len(batch.slots), (spec.heads, heads, heads), dim)
+            caches = {
+                "key_cache": make.cache(batch, block_size, heads, dim, key),
+                "value_cache": make.cache(batch, block_size, heads, dim, value),
+            }
+            yield spec, {"query": query, "key": key, "value": value, **caches, "batch": batch}, label
 
 
 class PagedAttention(Op[AttentionSpec]):
@@ -129,12 +168,7 @@ class PagedAttention(Op[AttentionSpec]):
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, batch: Batch
     ) -> Tensor:
-        spec, layout = self.spec, self.limits.cache_layout
-
-        def read(table: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-            keys = state.read(key_cache, table, positions, layout)
-            return keys, state.read(value_cache, table, positions, layout)
-
+        spec, read = self.spec, _reader(key_cache, value_cache, self.limits)
         if not batch:
             return torch.empty_like(query)
         return _attend_causally(query, batch, read, spec.scale, spec.sliding_window, spec.soft_cap)
@@ -150,15 +184,30 @@ class PagedAttention(Op[AttentionSpec]):
             replace(narrow, sliding_window=24),
             replace(narrow, soft_cap=2.0),
         ]
-        for variant, spec in enumerate(specs):
-            heads, dim = spec.kv_heads, spec.head_dim
-            for batch, block_size, label in make.batches(variant):
-                query, key, value = make.fused(len(batch.slots), (spec.heads, heads, heads), dim)
-                caches = {
-                    "key_cache": make.cache(batch, block_size, heads, dim, key),
-                    "value_cache": make.cache(batch, block_size, heads, dim, value),
-                }
-                yield spec, {"query": query, "key": key, "value": value, **caches, "batch": batch}, label
+        return _paged_cases(make, specs)
+
+
+class ChunkedAttention(Op[ChunkedAttentionSpec]):
+    """Attends like `PagedAttention`, but only within fixed chunks of the sequence, as Llama 4 does."""
+
+    name = "chunked_attention"
+    caches = ("key_cache", "value_cache")
+    state_kind = state.PagedCache()
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, batch: Batch
+    ) -> Tensor:
+        spec, read = self.spec, _reader(key_cache, value_cache, self.limits)
+        if not batch:
+            return torch.empty_like(query)
+        return _attend_causally(query, batch, read, spec.scale, spec.chunk_size, is_chunked=True)
+
+    @classmethod
+    def cases(cls, make: Inputs) -> Cases:
+        spec = ChunkedAttentionSpec(
+            dtype=make.dtype, heads=2, kv_heads=1, head_dim=128, scale=0.15, chunk_size=24
+        )
+        return _paged_cases(make, [spec])
 
 
 class LatentAttention(Op[LatentAttentionSpec]):

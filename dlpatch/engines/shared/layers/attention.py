@@ -14,10 +14,16 @@ __all__ = ["CachedAttention", "CachedLatentAttention"]
 class CachedAttention:
     """The cache write and the paged attention of one layer."""
 
-    def __init__(self, context: Context, spec: contracts.AttentionSpec) -> None:
+    def __init__(
+        self, context: Context, spec: contracts.AttentionSpec | contracts.ChunkedAttentionSpec
+    ) -> None:
         stored = contracts.CacheSpec(dtype=spec.dtype, kv_heads=spec.kv_heads, head_dim=spec.head_dim)
         self._write = context.build(contracts.CacheWrite, stored)
-        self._attend = context.build(contracts.PagedAttention, spec)
+        self._attend: contracts.PagedAttention | contracts.ChunkedAttention
+        if isinstance(spec, contracts.ChunkedAttentionSpec):
+            self._attend = context.build(contracts.ChunkedAttention, spec)
+        else:
+            self._attend = context.build(contracts.PagedAttention, spec)
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, batch: Batch
