@@ -22,7 +22,7 @@ def given_arguments(function: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     The default of whatever goes into `**kwargs` is taken to be None.
     """
     signature = _signature(function)
-    given = {}
+    given: dict[str, Any] = {}
     for name, value in signature.bind(*args, **kwargs).arguments.items():
         parameter = signature.parameters[name]
         if parameter.kind is parameter.VAR_KEYWORD:

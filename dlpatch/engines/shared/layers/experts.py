@@ -22,7 +22,7 @@ def weighting_inputs(experts: ExpertsCall) -> ExpertsCall:
     def call(x: Tensor, weights: Tensor, ids: Tensor, up: Tensor, down: Tensor) -> Tensor:
         rows = (x[:, None] * weights[..., None].to(x.dtype)).flatten(0, 1)
         outputs = experts(rows, torch.ones_like(weights).reshape(-1, 1), ids.reshape(-1, 1), up, down)
-        return outputs.unflatten(0, ids.shape).sum(1)
+        return outputs.reshape(*ids.shape, outputs.shape[-1]).sum(1)
 
     return call
 
