@@ -1,10 +1,14 @@
 """The engine's own server under `dlpatch run`, through the official openai client."""
 
+import os
 import time
 
 import pytest
 
 from dlpatch.engines.shared.features import SAMPLING
+from tests.engines.guarantees.fuzzing import client, values
+from tests.engines.guarantees.fuzzing.campaign import Campaign
+from tests.engines.guarantees.fuzzing.dialect import engines_with_a_dialect, load_dialect
 from tests.engines.harness.checks import compare, sampling
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.protocol import Options, Sampling
@@ -17,13 +21,32 @@ ENDLESS = Sampling(max_tokens=900)
 both_endpoints = pytest.mark.parametrize("interface", ["chat", "completions"])
 
 
+# Another seed draws other requests.
+SEED = int(os.environ.get("SUITE_SEED", "0"))
+FUZZED = engines_with_a_dialect()
+fuzzed = pytest.mark.engine(*FUZZED)
+
+
+def start(target, anew=False):
+    if anew:
+        target.release()
+    options = {"chunk_tokens": 128, "cache_tokens": 4096, "max_length": values.CONTEXT, "max_batch": 32}
+    options["prefix_caching"] = not target.driver.cache_in_use_counts_prefixes
+    if target.engine in FUZZED:
+        dialect = load_dialect(target.engine)
+        options |= {"server_arguments": dialect.server_arguments, "environment": dict(dialect.environment)}
+    return target.shared(target.serve, Options(checkpoint("llama"), target.dtypes[0], **options))
+
+
 @pytest.fixture
 def server(target):
-    sizes = {"chunk_tokens": 128, "cache_tokens": 4096, "max_length": 1024, "max_batch": 32}
-    prefix_caching = not target.driver.cache_in_use_counts_prefixes
-    return target.shared(
-        target.serve, Options(checkpoint("llama"), target.dtypes[0], prefix_caching=prefix_caching, **sizes)
-    )
+    return start(target)
+
+
+@pytest.fixture
+def campaign(target):
+    with client.own_addresses() as own:
+        yield Campaign(lambda anew: start(target, anew), load_dialect(target.engine), own)
 
 
 @both_endpoints
@@ -84,6 +107,36 @@ def test_load(server):
         server.wait_until_cache_is_free()
         memory.append(sum(process.memory_info().rss for process in server.child.processes()))
     assert memory[1] - memory[0] < MEMORY_GROWTH
+
+
+def assert_no_failure(reports):
+    if reports:
+        pytest.fail("\n\n".join(reports), pytrace=False)
+
+
+@fuzzed
+def test_every_field_and_route_is_accounted_for(campaign):
+    """Say in the engine's dialect what a new field does, and refuse it in the adapter if it is ignored."""
+    assert campaign.unaccounted() == []
+
+
+@fuzzed
+def test_no_request_ends_the_server_or_changes_its_neighbour(campaign):
+    cases = [case for case in [*campaign.listed(), *campaign.drawn(SEED, 100)] if not case.is_endless()]
+    with campaign.server.observed.watch() as steps:
+        assert_no_failure(campaign.run(cases, SEED))
+    assert max(map(len, steps)) > 1 and min(campaign.answered, campaign.refused) > len(cases) / 10
+
+
+@fuzzed
+@pytest.mark.long
+def test_nor_does_any_edge_value_or_a_mix_of_them(campaign):
+    assert_no_failure(campaign.run([*campaign.each_value(), *campaign.drawn(SEED + 1, 2000)], SEED))
+
+
+@fuzzed
+def test_no_call_of_another_route_does(campaign):
+    assert_no_failure(campaign.call_other_routes())
 
 
 def test_control_c_leaves_no_process(server):

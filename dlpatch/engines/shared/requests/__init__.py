@@ -1,0 +1,1 @@
+"""What keeps one request from being misread, or from harming the others."""

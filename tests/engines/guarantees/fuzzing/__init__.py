@@ -1,0 +1,1 @@
+"""Draws requests from a server's own schema, and sends them beside an ordinary one."""
