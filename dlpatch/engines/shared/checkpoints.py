@@ -83,6 +83,10 @@ class Checkpoint(ABC):
         if self._scheme_of(layer_name):
             self._support.refuse_op("a quantised output head")
 
+    def has_bias(self, layer_name: str) -> bool:
+        """Tells whether the format lists a bias for the layer, which the architecture may lack."""
+        return False
+
     @abstractmethod
     def add_aliases(self, rename: Rename) -> None:
         """Lets `scheme_for` also take the engine's names, for a model that renames its layers."""
@@ -171,6 +175,10 @@ class _ModelSlim(Checkpoint):
         if others := set(kinds.values()) - {"W8A8_DYNAMIC"}:
             self._support.refuse_op(f"ModelSlim's {' and '.join(sorted(others))} linear layers")
         self._schemes = {name: Int8Scheme(has_offset=f"{name}.weight_offset" in settings) for name in kinds}
+        self._biased = {name.removesuffix(".bias") for name in settings if name.endswith(".bias")}
+
+    def has_bias(self, layer_name: str) -> bool:
+        return layer_name in self._biased
 
     def check_experts(self, layer_name: str) -> None:
         # Models name their experts' projections differently, and some experts may be left in float.
@@ -180,6 +188,7 @@ class _ModelSlim(Checkpoint):
     def add_aliases(self, rename: Rename) -> None:
         aliases = {alias: scheme for name, scheme in self._schemes.items() for alias in rename(name)}
         self._schemes = aliases | self._schemes
+        self._biased = set(_with_aliases(list(self._biased), rename))
 
     def _scheme_of(self, layer_name: str) -> Scheme | None:
         return self._schemes.get(layer_name)

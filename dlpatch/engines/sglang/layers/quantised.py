@@ -16,7 +16,6 @@ from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.checkpoints import MODELSLIM_FILE, AwqScheme, Int8Scheme, read_checkpoint
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.quantised import unpack_awq
-from dlpatch.errors import UnsupportedError
 from dlpatch.kernels import contracts
 
 __all__ = ["AwqMethod", "W8A8Method", "config_class"]
@@ -41,9 +40,6 @@ class _Method(LinearMethodBase):
         self._packed: contracts.Packed = ()
 
     def _add_parameter(self, layer: Any, name: str, data: Tensor, **attributes: Any) -> None:
-        # A NaN that is left after loading shows that the checkpoint lacks the tensor.
-        if data.is_floating_point():
-            data.fill_(torch.nan)
         parameter = torch.nn.Parameter(data, requires_grad=False)
         vars(parameter).update(attributes)
         layer.register_parameter(name, parameter)
@@ -52,12 +48,7 @@ class _Method(LinearMethodBase):
     def _take_parameters(self, layer: Any) -> list[Tensor]:
         """Removes the loaded tensors from the layer, and returns them."""
         tensors = [getattr(layer, name).data for name in self._parameter_names]
-        for name, tensor in zip(self._parameter_names, tensors, strict=True):
-            if tensor.is_floating_point() and tensor.isnan().any():
-                raise UnsupportedError(
-                    f"The checkpoint's config says that {self._layer_name} is quantised, but its tensor "
-                    f"{name} is missing. Choose another checkpoint."
-                )
+        for name in self._parameter_names:
             delattr(layer, name)
         # SGLang answers a request to update weights with this message, before it writes any.
         layer._derived_weight_cache_error = SUPPORT.refusal("quantised_weight_updates")
@@ -154,17 +145,17 @@ class _Config(QuantizationConfig):
 
     def __init__(self, settings: dict[str, Any]) -> None:
         super().__init__()
-        self._checkpoint = read_checkpoint(self.method, settings, SUPPORT)
+        self.checkpoint = read_checkpoint(self.method, settings, SUPPORT)
         if not getattr(settings.get("hf_config"), "tie_word_embeddings", False):
-            self._checkpoint.check_output_head()
+            self.checkpoint.check_output_head()
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         if isinstance(layer, FusedMoE):
-            self._checkpoint.check_experts(prefix)
+            self.checkpoint.check_experts(prefix)
         if not isinstance(layer, LinearBase):
             return None
         parent, dot, leaf = prefix.rpartition(".")
-        scheme = self._checkpoint.scheme_for(
+        scheme = self.checkpoint.scheme_for(
             [parent + dot + part for part in _FUSED_LAYERS.get(leaf, [leaf])]
         )
         if isinstance(scheme, Int8Scheme):

@@ -46,20 +46,20 @@ class CheckpointConfig(QuantizationConfig):
         self, checkpoint: Checkpoint, has_own_head: bool, get_context: Callable[[], Context]
     ) -> None:
         super().__init__()
-        self._checkpoint = checkpoint
+        self.checkpoint = checkpoint
         self._has_own_head = has_own_head
         self._get_context = get_context
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         if hasattr(layer, "moe_config"):
-            self._checkpoint.check_experts(prefix)
+            self.checkpoint.check_experts(prefix)
         if isinstance(layer, ParallelLMHead) and self._has_own_head and prefix:
-            self._checkpoint.check_output_head(prefix)
+            self.checkpoint.check_output_head(prefix)
         if not isinstance(layer, LinearBase):
             return None
         parent, dot, leaf = prefix.rpartition(".")
         fused = self.packed_modules_mapping.get(leaf, [leaf])
-        scheme = self._checkpoint.scheme_for([parent + dot + name for name in fused])
+        scheme = self.checkpoint.scheme_for([parent + dot + name for name in fused])
         if scheme is None:
             return UnquantizedLinearMethod()
         if isinstance(scheme, AwqScheme):
@@ -71,10 +71,10 @@ class CheckpointConfig(QuantizationConfig):
             # The mapper is made for the names of tensors, so its prefixes end in a dot.
             return [name.removesuffix(".") for name in hf_to_vllm_mapper.apply_list([f"{layer_name}."])]
 
-        self._checkpoint.add_aliases(rename)
+        self.checkpoint.add_aliases(rename)
 
     def get_name(self) -> str:
-        return self._checkpoint.method
+        return self.checkpoint.method
 
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
         return [torch.bfloat16, torch.float16, torch.float32]

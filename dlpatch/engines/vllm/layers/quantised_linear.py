@@ -18,7 +18,6 @@ from dlpatch.engines.shared.checkpoints import AwqScheme, Int8Scheme
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.quantised import unpack_awq
 from dlpatch.engines.vllm.support import SUPPORT
-from dlpatch.errors import UnsupportedError
 from dlpatch.kernels.contracts import LinearSpec, Packed, W4A16Linear, W4A16Spec, W8A8Linear
 
 __all__ = ["DlpatchAwqMethod", "DlpatchInt8Method", "QuantisedMethod"]
@@ -91,7 +90,6 @@ class DlpatchInt8Method(QuantisedMethod):
     def pack(self, layer_name: str, **loaded: Tensor) -> Packed:
         if self._scheme.has_offset and loaded["weight_offset"].any():
             SUPPORT.refuse_op("linear layers with asymmetric int8 weights", layer_name)
-        _check_scales(loaded["weight_scale"], layer_name)
         self.kernel = self._context.build(W8A8Linear, self.spec)
         return self.kernel.prepare(loaded["weight"], loaded["weight_scale"].flatten())
 
@@ -119,19 +117,9 @@ class DlpatchAwqMethod(QuantisedMethod):
         return {"qweight": packed(inputs), "qzeros": packed(groups), "scales": scales}
 
     def pack(self, layer_name: str, **loaded: Tensor) -> Packed:
-        _check_scales(loaded["scales"], layer_name)
         spec = W4A16Spec(group_size=self._group_size, **vars(self.spec))
         self.kernel = kernel = self._context.build(W4A16Linear, spec)
         return kernel.prepare(*unpack_awq(**loaded))
-
-
-def _check_scales(scales: Tensor, layer_name: str) -> None:
-    # vLLM does not check that all weights of a quantised model were in the checkpoint.
-    if not scales.any():
-        raise UnsupportedError(
-            f"This checkpoint's config says that {layer_name} is quantised, but the checkpoint has no scales "
-            "for that layer. Correct the config, or choose another checkpoint."
-        )
 
 
 register_weight_loader_v2_supported_method(DlpatchInt8Method)

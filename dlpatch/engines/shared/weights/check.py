@@ -1,0 +1,186 @@
+"""Refuses a load that leaves a parameter without values, or that drops a tensor of the checkpoint."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dlpatch.engines.shared.weights import heads, marks, names, spare
+from dlpatch.engines.shared.weights.reads import Reads
+from dlpatch.env import logger
+from dlpatch.errors import DlpatchError, UnsupportedError
+
+__all__ = ["WeightCheck", "overridden"]
+
+Weights = Iterable[tuple[str, Tensor]]
+
+_MOST_NAMED = 6
+_REMEDY = "Make sure that the download is complete and that config.json belongs to these weights"
+# What loaders raise for a tensor that has no parameter, or the wrong shape.
+_LOADER_ERRORS = (LookupError, ValueError, AssertionError, AttributeError, RuntimeError)
+
+
+@contextmanager
+def overridden(instance: object, name: str, value: Any) -> Iterator[None]:
+    """Hides a method of one object behind `value` while the block runs."""
+    members = vars(instance)
+    previous = {name: members[name]} if name in members else {}
+    members[name] = value
+    try:
+        yield
+    finally:
+        del members[name]
+        members.update(previous)
+
+
+class WeightCheck:
+    """Watches the first load of a model. It overwrites values, so it is not for a model that is in use.
+
+    `config` is the model's transformers config. A model that does not generate tokens needs no head. A
+    drafter takes only its own layers from the checkpoint, and its embedding and head from the model.
+    """
+
+    def __init__(
+        self, model: torch.nn.Module, config: Any, *, generates: bool = True, is_drafter: bool = False
+    ) -> None:
+        self._model, self._config = model, config
+        self._generates, self._is_drafter = generates, is_drafter
+        is_distributed = torch.distributed.is_initialized()
+        self._has_other_ranks = is_distributed and torch.distributed.get_world_size() > 1
+        # The other ranks skip what only one of them may add, such as the bias of a split layer.
+        self._follows_tensors = not is_distributed or torch.distributed.get_rank() == 0
+        self._layers = {names.decoder_layer(name) for name, _ in model.named_parameters()}
+        self._reads = Reads()
+        self._harmless: set[str] = set()
+        self._heads_and_embeddings: dict[str, Tensor] = {}
+        self._cut_layers: set[int] = set()
+        self._in_hand: str | None = None
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Raises `UnsupportedError` at the end of the block, in which all tensors must pass `watch`."""
+        for _, parameter in self._parameters():
+            marks.mark(parameter)
+        try:
+            yield
+        except _LOADER_ERRORS as error:
+            if self._in_hand is None or isinstance(error, DlpatchError) or "memory" in str(error):
+                raise
+            cause = textwrap.shorten(f"{type(error).__name__}: {error}", 200)
+            raise UnsupportedError(
+                f"The model has no place for the checkpoint's tensor {self._in_hand} ({cause}). "
+                f"{_REMEDY}, or choose another checkpoint."
+            ) from error
+        finally:
+            self._reads.finish(self._model)
+        self._judge()
+
+    @contextmanager
+    def in_load_weights(self) -> Iterator[None]:
+        """Does all of it for an engine that passes the whole checkpoint to the model's `load_weights`."""
+        load_weights: Any = self._model.load_weights
+
+        def checked(weights: Weights) -> Any:
+            with overridden(self._model, "load_weights", load_weights), self.loading():
+                return load_weights(self.watch(weights))
+
+        with overridden(self._model, "load_weights", checked):
+            yield
+
+    def watch(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+        """Passes tensors on to the loader, except those of layers that the model was built without."""
+        built = [layer for layer in self._layers if layer is not None]
+        last_layer = max(built) if built and not self._is_drafter else None
+        for name, tensor in weights:
+            layer = names.decoder_layer(name)
+            if layer is not None and last_layer is not None and layer > last_layer:
+                self._cut_layers.add(layer)
+                continue
+            if names.is_head(name) or names.is_embedding(name):
+                self._heads_and_embeddings[name] = tensor
+            if spare.adds_nothing(name, tensor):
+                self._harmless.add(name)
+            self._in_hand = f"{name} of shape {list(tensor.shape)}"
+            yield name, self._reads.follow(name, tensor) if self._follows_tensors else tensor
+            self._in_hand = None
+
+    def _parameters(self) -> list[tuple[str, Tensor]]:
+        return [(name, value) for name, value in self._model.named_parameters() if self._is_needed(name)]
+
+    def _is_needed(self, name: str) -> bool:
+        if self._is_drafter:
+            return not name.endswith(("embed_tokens.weight", "head.weight"))
+        return self._generates or not names.is_head(name)
+
+    def _judge(self) -> None:
+        problems = []
+        if missing := self._missing():
+            problems.append(f"The checkpoint has no values for these parameters: {_listed(missing)}.")
+        if unused := self._unused():
+            problems.append(f"The model does not use these tensors of the checkpoint: {_listed(unused)}.")
+        if too_large := self._too_large():
+            problems.append(f"These tensors are larger than the model's parameters: {_listed(too_large)}.")
+        if problems:
+            removal = " Remove a tensor from the checkpoint only if it is no part of the model." * bool(unused)
+            raise UnsupportedError(
+                f"{' '.join(problems)} The answers would be wrong. {_REMEDY}, or choose another checkpoint."
+                + removal
+            )
+        if self._cut_layers:
+            logger.info(
+                "The model ends before layer %d of the checkpoint, and does not load the layers from there on.",
+                min(self._cut_layers),
+            )
+
+    def _missing(self) -> list[str]:
+        parts = {name: marks.unwritten_part(parameter) for name, parameter in self._parameters()}
+        return [
+            name + part
+            for name, part in parts.items()
+            if part is not None and not (part == "" and self._tie_head(name))
+        ]
+
+    def _tie_head(self, name: str) -> bool:
+        """Ties a head that nothing has filled. Some models do that later, and some never."""
+        return (
+            names.is_head(name)
+            and (heads.is_tied(self._config) or heads.repeats_embedding(self._heads_and_embeddings))
+            and heads.tie(self._model, name)
+        )
+
+    def _unused(self) -> list[str]:
+        used = self._reads.used
+        unused = [
+            name
+            for name in self._reads.shapes
+            if name not in used and name not in self._harmless and self._is_needed(name)
+        ]
+        if self._is_drafter:
+            own_layers = set(map(names.decoder_layer, used)) - {None}
+            unused = [name for name in unused if names.decoder_layer(name) in own_layers]
+        tables = self._heads_and_embeddings
+        if not tables.keys().isdisjoint(unused) and heads.repeats_embedding(tables):
+            unused = [name for name in unused if name not in tables]
+        return spare.needed(unused, used, self._config, has_other_ranks=self._has_other_ranks)
+
+    def _too_large(self) -> list[str]:
+        """Returns the tensors of which the loader took only a part, as if it were one of several ranks."""
+        if self._has_other_ranks:
+            return []
+        return [
+            f"{name} of shape {list(shape)}"
+            for name, shape in self._reads.shapes.items()
+            if name in self._reads.used
+            and self._reads.values_read[name] < shape.numel()
+            and not spare.may_be_trimmed(name)
+        ]
+
+
+def _listed(items: Sequence[str]) -> str:
+    rest = len(items) - _MOST_NAMED
+    return ", ".join(items[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")

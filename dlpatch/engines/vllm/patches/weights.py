@@ -1,0 +1,60 @@
+"""Makes vLLM load all of a checkpoint, or refuse it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from dlpatch.engines.vllm.pack import pack
+
+_LOADERS = "vllm.model_executor.model_loader"
+_UNCHECKED = "vLLM drops some tensors that it has no place for, and leaves some parameters unset."
+_WHEN_CHECKED = "vLLM accounts for every tensor, and for every part of a parameter."
+
+
+@pack.wrap(
+    f"{_LOADERS}.default_loader:DefaultModelLoader.load_weights", reason=_UNCHECKED, remove_when=_WHEN_CHECKED
+)
+@pack.wrap(
+    f"{_LOADERS}.runai_streamer_loader:RunaiModelStreamerLoader.load_weights",
+    reason=_UNCHECKED,
+    remove_when=_WHEN_CHECKED,
+)
+def check_weights(original: Callable[..., None], self: Any, model: Any, model_config: Any) -> None:
+    from dlpatch.engines.shared.weights.check import WeightCheck
+
+    check = WeightCheck(model, model_config.hf_config, is_drafter=model_config.runner_type == "draft")
+    with check.in_load_weights():
+        original(self, model, model_config)
+
+
+@pack.wrap(
+    f"{_LOADERS}.default_loader:DefaultModelLoader.load_model",
+    reason="With a tied config, vLLM drops a head that differs from the embedding. Newer releases see such "
+    "a head, but only in safetensors.",
+    remove_when="vLLM compares the two in any file format.",
+)
+def untie_own_head(
+    original: Callable[..., Any], self: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    from dlpatch.engines.shared.weights import heads
+
+    def list_files() -> Any:
+        return self._prepare_weights(model_config.model, None, model_config.revision, True, None)[1]
+
+    heads.untie_own_head(model_config.hf_config, list_files)
+    return original(self, vllm_config, model_config, *args, **kwargs)
+
+
+@pack.wrap(
+    f"{_LOADERS}.utils:initialize_model",
+    reason="ModelSlim's smoothing gives biases to norms and projections that vLLM builds without.",
+    remove_when="A quantisation config can add parameters to any layer.",
+)
+def smoothing_biases(original: Callable[..., Any], vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
+    from dlpatch.engines.shared.weights.biases import add_biases
+
+    model = original(vllm_config, *args, **kwargs)
+    if checkpoint := getattr(vllm_config.quant_config, "checkpoint", None):
+        add_biases(model, checkpoint)
+    return model
