@@ -1,6 +1,7 @@
 """Each patch has a test that passes with it, and fails without it for the patch's own reason."""
 
 import importlib
+import pkgutil
 import re
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from tests.engines.harness.models import checkpoint
 from tests.engines.harness.protocol import Options, Sampling
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.text import random_prompt
+from tests.engines.lmdeploy_tests import cases
 from tests.engines.lmdeploy_tests.child import scenario_runner
 from tests.engines.lmdeploy_tests.switching import TESTED, each_without, switched_off
 
@@ -165,6 +167,13 @@ ONLY_WHERE_PATCHED = {
     "disaggregation.completion_ids_name_the_session",
     "processes.a_request_cancelled_as_it_starts_frees_its_cache",
 }
+# The scenarios that only `make matrix` runs.
+LONG = set()
+for found in pkgutil.iter_modules(cases.__path__):
+    topic = importlib.import_module(f"{cases.__name__}.{found.name}")
+    SCENARIOS |= topic.SCENARIOS
+    ONLY_WHERE_PATCHED |= getattr(topic, "ONLY_WHERE_PATCHED", set())
+    LONG |= getattr(topic, "LONG", set())
 WORDS = random_prompt(12, "served")
 
 
@@ -220,12 +229,20 @@ def server_without(target, patch):
 
 
 def test_every_patch_has_a_test_that_switches_it_off(states):
-    for file in Path(__file__).parent.glob("test_*.py"):
-        importlib.import_module(f"{__package__}.{file.stem}")
+    engines = Path(__file__).parents[1]
+    for file in engines.rglob("test_*.py"):
+        if "lmdeploy_tests.switching" in file.read_text():
+            importlib.import_module(".".join(file.relative_to(engines.parents[1]).with_suffix("").parts))
     assert states.keys() == TESTED
 
 
-@pytest.mark.parametrize("scenario", dict.fromkeys(scenario for scenario, _ in SCENARIOS.values()))
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        pytest.param(scenario, marks=[pytest.mark.long] if scenario in LONG else [])
+        for scenario in dict.fromkeys(scenario for scenario, _ in SCENARIOS.values())
+    ],
+)
 def test_a_scenario_passes_with_the_patches(run_scenario, states, scenario):
     is_needed = any(states[patch] != "skipped" for patch, (name, _) in SCENARIOS.items() if name == scenario)
     if scenario in ONLY_WHERE_PATCHED and not is_needed:
