@@ -24,7 +24,10 @@ FAULTS = {
         lambda: checkpoints.without("qwen3", f"{ATTENTION}.k_proj.weight"),
         rf"no values .*: {ATTENTION}\.qkv_proj\.weight\[512:768\]\.",
     ),
-    "no expert": (lambda: checkpoints.without("qwen3_moe", EXPERT), r"no values .*layers\.1\.mlp\.\S+\[5\]\."),
+    "no expert": (
+        lambda: checkpoints.without("qwen3_moe", EXPERT),
+        r"no values .*layers\.1\.mlp\.\S+\[5\]\.",
+    ),
     "no quantised values": (
         lambda: checkpoints.without("awq", f"{ATTENTION}.v_proj.qweight"),
         rf"no values .*: {ATTENTION}\.qkv_proj\.qweight\[:, 48:64\]\.",
@@ -41,7 +44,9 @@ FAULTS = {
 
 
 def options_for(target, model, dtype=None, **changes):
-    return replace(situations.small_options(target, "qwen3", dtype or target.dtypes[0], **changes), model=model)
+    return replace(
+        situations.small_options(target, "qwen3", dtype or target.dtypes[0], **changes), model=model
+    )
 
 
 def assert_answers_as(target, options, twin, tolerance=None):

@@ -27,7 +27,11 @@ def load(model, dtype="float32"):
 def test_check_weights(call, is_on):
     model = checkpoints.with_extra("model.layers.0.input_layernorm.bias", 256)
     error = call("check_weights", in_engine.error_of, *load(model))
-    assert "does not use these tensors of the checkpoint: model.layers.0.input_l" in error if is_on else not error
+    assert (
+        "does not use these tensors of the checkpoint: model.layers.0.input_l" in error
+        if is_on
+        else not error
+    )
 
 
 @with_and_without

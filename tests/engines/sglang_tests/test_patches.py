@@ -1,6 +1,8 @@
 """Each patch of the installed release does something that SGLang does not do without it."""
 
+import importlib
 import re
+from pathlib import Path
 
 import pytest
 
@@ -27,10 +29,11 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def check(name):
-    # It imports torch, which this process cannot do beside torch_npu.
-    from tests.engines.sglang_tests.rig import patch_checks
-
-    return getattr(patch_checks, name)
+    # They import torch, which this process cannot do beside torch_npu.
+    files = Path(__file__).with_name("rig").glob("*_checks.py")
+    modules = [importlib.import_module(f"{__package__}.rig.{file.stem}") for file in files]
+    (found,) = [getattr(module, name) for module in modules if hasattr(module, name)]
+    return found
 
 
 def test_the_check_passes_with_the_patch(bench, check):

@@ -19,7 +19,10 @@ def check_weights(original: Callable[..., None], self: Any, model: Any, *args: A
     generates = not type(model).__name__.endswith(("RewardModel", "Classification"))
     check = WeightCheck(model, getattr(model, "config", None), generates=generates)
     read_file = self._get_weights_iterator
-    with overridden(self, "_get_weights_iterator", lambda path: check.watch(read_file(path))), check.loading():
+    with (
+        overridden(self, "_get_weights_iterator", lambda path: check.watch(read_file(path))),
+        check.loading(),
+    ):
         original(self, model, *args, **kwargs)
 
 
@@ -33,7 +36,9 @@ def untie_own_head(original: Callable[[Any], None], self: Any) -> None:
 
     from dlpatch.engines.shared.weights import heads
 
-    if heads.untie_own_head(self.model_config.hf_config, lambda: ModelWeightLoader(self.model_path)._shard_paths):
+    if heads.untie_own_head(
+        self.model_config.hf_config, lambda: ModelWeightLoader(self.model_path)._shard_paths
+    ):
         self.model_config.tie_word_embeddings = False
     original(self)
 

@@ -155,9 +155,7 @@ class _Config(QuantizationConfig):
         if not isinstance(layer, LinearBase):
             return None
         parent, dot, leaf = prefix.rpartition(".")
-        scheme = self.checkpoint.scheme_for(
-            [parent + dot + part for part in _FUSED_LAYERS.get(leaf, [leaf])]
-        )
+        scheme = self.checkpoint.scheme_for([parent + dot + part for part in _FUSED_LAYERS.get(leaf, [leaf])])
         if isinstance(scheme, Int8Scheme):
             return W8A8Method(prefix, self.context, scheme)
         if isinstance(scheme, AwqScheme):

@@ -22,7 +22,9 @@ def check_weights(original: Callable[..., Any], self: Any, *, model_config: Any,
     load = self.load_weights_and_postprocess
 
     def checked(model: Any, *args: Any) -> None:
-        with WeightCheck(model, model_config.hf_config, generates=model_config.is_generation).in_load_weights():
+        with WeightCheck(
+            model, model_config.hf_config, generates=model_config.is_generation
+        ).in_load_weights():
             load(model, *args)
 
     with overridden(self, "load_weights_and_postprocess", checked):

@@ -126,14 +126,16 @@ class WeightCheck:
         if too_large := self._too_large():
             problems.append(f"These tensors are larger than the model's parameters: {_listed(too_large)}.")
         if problems:
-            removal = " Remove a tensor from the checkpoint only if it is no part of the model." * bool(unused)
+            removal = " Remove a tensor from the checkpoint only if it is no part of the model." * bool(
+                unused
+            )
             raise UnsupportedError(
                 f"{' '.join(problems)} The answers would be wrong. {_REMEDY}, or choose another checkpoint."
                 + removal
             )
         if self._cut_layers:
             logger.info(
-                "The model ends before layer %d of the checkpoint, and does not load the layers from there on.",
+                "The checkpoint's layers from number %d on are no part of the model, and are not loaded.",
                 min(self._cut_layers),
             )
 

@@ -57,7 +57,9 @@ def tie(model: torch.nn.Module, head_name: str) -> bool:
     """Puts the model's embedding in the place of that parameter. Returns False if it has none that fits."""
     shape = model.get_parameter(head_name).shape
     fitting = [
-        weight for name, weight in model.named_parameters() if names.is_embedding(name) and weight.shape == shape
+        weight
+        for name, weight in model.named_parameters()
+        if names.is_embedding(name) and weight.shape == shape
     ]
     if len(fitting) == 1:
         model.get_submodule(head_name.removesuffix(".weight")).weight = fitting[0]

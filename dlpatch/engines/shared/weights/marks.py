@@ -35,7 +35,7 @@ def unwritten_part(parameter: Tensor) -> str | None:
     if parameter.dim() > 2:
         entries = torch.stack([flags.flatten(1).any(1) for flags in marked.values()]).any(0)
         return f"[{', '.join(map(str, entries.nonzero().flatten().tolist()))}]"
-    axis, flags = next((axis, flags) for axis, flags in marked.items() if not flags.all())
+    axis, flags = next((axis, flags) for axis, flags in marked.items() if flags.any() and not flags.all())
     lines = flags.nonzero().flatten().tolist()
     return f"[{':, ' if axis == -1 and parameter.dim() == 2 else ''}{lines[0]}:{lines[-1] + 1}]"
 

@@ -37,7 +37,9 @@ def build(shapes=SHAPES, dtype=torch.float32):
 
 def checkpoint(*left_out, **more):
     shapes = {name: shape for name, shape in SHAPES.items() if "qkv" not in name and "experts" not in name}
-    shapes |= {f"{LAYER}.{part}.weight": (4, 8) for part in ("q", "k", "v", *(f"experts.{n}" for n in range(3)))}
+    shapes |= {
+        f"{LAYER}.{part}.weight": (4, 8) for part in ("q", "k", "v", *(f"experts.{n}" for n in range(3)))
+    }
     return {name: torch.randn(shape) for name, shape in shapes.items() if name not in left_out} | more
 
 
@@ -108,7 +110,9 @@ def test_quantised_values_are_not_taken_for_marks():
     assert marks.unwritten_part(torch.randint(-128, 128, (4096, 512), dtype=torch.int8)) is None
 
 
-@pytest.mark.parametrize("name", [f"{LAYER}.norm.bias", f"{LAYER}.q_norm.weight", f"{LAYER}.experts.3.weight"])
+@pytest.mark.parametrize(
+    "name", [f"{LAYER}.norm.bias", f"{LAYER}.q_norm.weight", f"{LAYER}.experts.3.weight"]
+)
 def test_a_tensor_that_is_only_looked_at_and_copied_is_named(name):
     assert f"tensors of the checkpoint: {name}. The answers" in refusal(checkpoint(**{name: torch.ones(8)}))
 
@@ -215,7 +219,10 @@ def test_tensors_are_followed_into_threads_and_through_fusion():
             pool.submit(lambda: model.a.weight.data.copy_(torch.cat([first, second]))).result()
 
     model.load_weights = load_weights
-    with pytest.raises(UnsupportedError, match=r"checkpoint: z\. The"), WeightCheck(model, None).in_load_weights():
+    with (
+        pytest.raises(UnsupportedError, match=r"checkpoint: z\. The"),
+        WeightCheck(model, None).in_load_weights(),
+    ):
         model.load_weights([(name, torch.ones(4, 4)) for name in "xyz"])
     assert model.load_weights is load_weights
 
