@@ -11,11 +11,12 @@ import pytest
 
 from _dlpatch_entry import passive_import
 from tests.engines.harness import results
-from tests.engines.harness.protocol import ENGINES
+from tests.engines.harness.protocol import ENGINES, is_before
 from tests.engines.harness.running.processes import STARTS
 
 HERE = Path(__file__).parent
 SUITE = HERE / "suite"
+SURVEY = HERE / "survey"
 TARGET = pytest.StashKey()
 LAST_FILE = pytest.StashKey()
 MARKERS = [
@@ -25,6 +26,8 @@ MARKERS = [
     "vendor(*names): only for these vendors",
     "engine(*names): only for these engines",
     "simulator: only with --simulate",
+    "newest: only for the engine's newest supported release",
+    "survey: only with --survey, which leaves out all other tests",
 ]
 
 pytest.register_assert_rewrite(
@@ -39,6 +42,7 @@ def pytest_addoption(parser):
     group.addoption("--simulate", action="store_true", help="on the vendor's simulator")
     group.addoption("--chip", help="the chip to simulate")
     group.addoption("--stand-ins", action="store_true", help="on the stand-ins for the vendor's libraries")
+    group.addoption("--survey", action="store_true", help="run every architecture, and nothing else")
     group.addoption("--cold", action="store_true", help="start every engine anew, without the warm parent")
     group.addoption("--max-cold-starts", type=int, metavar="N", help="fail if the run makes more")
     group.addoption("--host-network", action="store_true", help="do not enter a loopback-only namespace")
@@ -91,10 +95,18 @@ def _applies(item, target):
         or any(target.vendor not in only.args for only in item.iter_markers("vendor"))
         or any(target.engine not in only.args for only in item.iter_markers("engine"))
         or (item.get_closest_marker("simulator") and not target.simulate)
+        or (item.get_closest_marker("newest") and not _is_newest(target.engine))
+        or bool(item.get_closest_marker("survey")) != item.config.getoption("survey")
         or (item.path.parent == SUITE and family and gap(family))
         or (item.path.parent == SUITE and option and target.driver.is_absent(option, interface))
         or getattr(_parameter(item, "start"), "dtype", None) not in (None, *target.dtypes[1:])
     )
+
+
+def _is_newest(engine):
+    from dlpatch.releases.catalogue import load_matrix
+
+    return not is_before(engine, load_matrix().engines[engine].newest)
 
 
 def _grouped_by_start(items):
@@ -117,7 +129,7 @@ def pytest_runtestloop(session):
     # A shell's background job ignores Ctrl-C, and its children would too. Being ended must still clean up.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    if any(item.path.parent != SUITE or _family(item) == "smollm2" for item in session.items):
+    if any(item.path.parent not in (SUITE, SURVEY) or _family(item) == "smollm2" for item in session.items):
         checkpoint("smollm2")
     if not config.getoption("host_network") and not enter_loopback_namespace():
         print("\nNo network namespace can be made here: engines may listen on every interface.")

@@ -15,7 +15,7 @@ from cogapp.options import Markers
 
 from dlpatch import env
 from tools import rows
-from tools.docs import api, features, releases
+from tools.docs import api, architectures, features, releases
 from tools.docs.markdown import table
 
 __all__ = ["GENERATORS", "pages", "regenerate"]
@@ -34,6 +34,8 @@ GENERATORS: dict[str, Callable[[], str]] = {
     "suite_rows": rows.as_markdown,
     "variables": _variables,
     "models": features.models,
+    "survey_counts": architectures.counts,
+    "survey_results": architectures.results,
     "features": features.features,
     "patching_api": api.patching_api,
     "vendor_api": api.vendor_api,

@@ -1,0 +1,84 @@
+"""A tiny random checkpoint of any architecture, and transformers' answers for it. Both are kept on disk."""
+
+import atexit
+import json
+import os
+import sys
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from tests.engines.harness.checks.reference import log_softmax
+from tests.engines.harness.running.processes import ROOT, Remote
+from tests.engines.harness.storage import cache_folder, content_key, stored
+
+HERE = Path(__file__).parent
+FOLDER = cache_folder() / "survey"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: str
+    model_class: str  # in transformers
+
+    @property
+    def config(self) -> dict:
+        return json.loads((Path(self.folder) / "config.json").read_text())
+
+    @property
+    def tensor_names(self) -> list[str]:
+        from safetensors import safe_open
+
+        with safe_open(f"{self.folder}/model.safetensors", "numpy") as file:
+            return list(file.keys())
+
+    def logprobs(self, prompt, answer) -> np.ndarray:
+        """Returns transformers' float32 logprobs for each token of `answer`, after all that came before."""
+        question = (self.folder, self.model_class, [*prompt, *answer[:-1]], len(prompt) - 1)
+
+        def write(path):
+            np.save(path, _call("logits", *question))
+
+        key = content_key(_sources("builder.py"), *question)
+        return log_softmax(np.load(stored(FOLDER / "answers" / f"{key}.npy", write)))
+
+
+def tiny_checkpoint(architecture, model_class=None, **changes) -> Checkpoint:
+    """Returns the checkpoint, with `changes` to its config. Raises `EngineError` if it cannot be built."""
+    model_class = model_class or architecture
+
+    def write_config(path):
+        path.write_text(_call("config", model_class))
+
+    # In two steps, so that a change to the rules rebuilds only the checkpoints whose config it changes.
+    key = content_key(_sources("shrinking.py", "exceptions.py"), model_class)
+    config = json.loads(stored(FOLDER / "configs" / f"{key}.json", write_config).read_text())
+    config |= {"architectures": [architecture], **changes}
+    # Engines guess a chat template from words in the path, so the name is only hashed.
+    folder = FOLDER / "models" / f"tiny-{content_key(_sources('weights.py'), config)}"
+    stored(folder, lambda draft: _call("save", model_class, config, str(draft)))
+    return Checkpoint(str(folder), model_class)
+
+
+@cache
+def _sources(*names):
+    return content_key(version("transformers"), *((HERE / name).read_bytes() for name in names))
+
+
+def _call(method, *arguments):
+    if _builder().process.poll() is not None:
+        _builder.cache_clear()
+    return _builder().call(method, *arguments)
+
+
+@cache
+def _builder():
+    environment = {name: value for name, value in os.environ.items() if "DLPATCH" not in name}
+    environment |= {"PYTHONPATH": str(ROOT), "TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", f"{__package__}.builder"]
+    builder = Remote(command, environment | {"HF_HUB_OFFLINE": "1"}, is_engine=False)
+    atexit.register(builder.close)
+    return builder

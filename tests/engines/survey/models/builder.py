@@ -1,0 +1,55 @@
+"""The process in which transformers builds the survey's checkpoints and answers for them. It has no dlpatch."""
+
+import gc
+import sys
+from functools import lru_cache
+
+from tests.engines.harness.running.processes import answer_calls
+
+
+class Builder:
+    def config(self, model_class):
+        from tests.engines.survey.models.shrinking import tiny_config
+
+        return tiny_config(_class(model_class).config_class).to_json_string()
+
+    def save(self, model_class, config, folder):
+        from tests.engines.survey.models.weights import save_checkpoint
+
+        save_checkpoint(_class(model_class), config, folder)
+
+    def logits(self, folder, model_class, tokens, first):
+        import torch
+
+        with torch.inference_mode():
+            output = _load(folder, model_class)(input_ids=torch.tensor([tokens]), use_cache=False)
+        return output.logits[0, first:].float().numpy()
+
+
+def _class(name):
+    import transformers
+
+    return getattr(transformers, name)
+
+
+@lru_cache(maxsize=1)
+def _load(folder, model_class):
+    import torch
+
+    model, loading = _class(model_class).from_pretrained(
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
+    )
+    assert not any(loading.values()), f"transformers does not read back what it saved: {loading}"
+    # A model that also speaks makes its text in this part.
+    return getattr(model, "thinker", model).eval()
+
+
+if __name__ == "__main__":
+    # transformers imports these when they are installed, and they do not load beside a plain CPU torch.
+    sys.modules.update(dict.fromkeys(["torch_npu", "torchvision", "torchaudio", "triton"]))
+    gc.set_threshold(50_000)
+    answer_calls(sys.argv[-1], Builder())

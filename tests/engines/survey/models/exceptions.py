@@ -1,0 +1,106 @@
+"""What the rules of `shrinking` cannot know, by model type."""
+
+_SLIDING, _FULL, _LINEAR = "sliding_attention", "full_attention", "linear_attention"
+
+
+def _rope(kind, theta, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **parameters}}
+
+
+def _llama3(theta):
+    bands = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+    return _rope("llama3", theta, factor=8.0, **bands) | {"max_position_embeddings": 131072}
+
+
+def _yarn(theta, factor=4.0, **parameters):
+    scaled = _rope("yarn", theta, factor=factor, original_max_position_embeddings=4096, **parameters)
+    return scaled | {"max_position_embeddings": int(4096 * factor)}
+
+
+def _longrope(frequencies):
+    factors = {
+        "short_factor": [1 + index / frequencies for index in range(frequencies)],
+        "long_factor": [1.0 + index for index in range(frequencies)],
+    }
+    scaled = _rope("longrope", 10000.0, original_max_position_embeddings=4096, **factors)
+    return scaled | {"max_position_embeddings": 131072}
+
+
+def _by_layer_type(sliding, full):
+    return {"rope_parameters": {_SLIDING: sliding["rope_parameters"], _FULL: full["rope_parameters"]}}
+
+
+def _deepseek_yarn(mscale):
+    return _yarn(10000.0, 40.0, beta_fast=32.0, beta_slow=1.0, mscale=mscale, mscale_all_dim=mscale)
+
+
+_BIASED_ROUTER = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
+_GLM_MOE = {"head_dim": 128, "attention_bias": True, "routed_scaling_factor": 2.5}
+_HUNYUAN = {"use_qk_norm": True} | _rope("dynamic", 10000.0, alpha=1000.0, factor=1.0)
+_GEMMA_EXPERTS = {"num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+_ATTENTION_AND_CONVOLUTION = {"num_hidden_layers": 3, "layer_types": ["conv", _FULL, "conv"]}
+
+#: What published checkpoints have and the class's defaults lack, at its real size. The rules shrink it.
+PUBLISHED = {
+    "arcee": _yarn(10000.0, 20.0, beta_fast=32.0, beta_slow=1.0, mscale=1.0),
+    "cohere2_moe": {"num_shared_experts": 2, "expert_selection_fn": "sigmoid"},
+    "deepseek_v2": {
+        **_deepseek_yarn(0.707),
+        **{"topk_method": "group_limited_greedy", "scoring_func": "softmax", "moe_layer_freq": 1},
+        **{"n_group": 8, "topk_group": 3, "num_experts_per_tok": 6, "first_k_dense_replace": 1},
+    },
+    "deepseek_v3": _deepseek_yarn(1.0) | _BIASED_ROUTER,
+    "deepseek_v32": _deepseek_yarn(1.0) | _BIASED_ROUTER,
+    "diffusion_gemma_text": _GEMMA_EXPERTS,
+    "emu3": {"vocabulary_map": {"<image>": 510, "<|extra_200|>": 505}},
+    "exaone4": _llama3(1e6),
+    "gemma3_text": _by_layer_type(_rope("default", 10000.0), _rope("linear", 1e6, factor=8.0)),
+    "gemma4": {"vision_config": {}},
+    "gemma4_assistant": {"text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}},
+    "gemma4_text": {"final_logit_softcapping": 30.0},
+    "gemma4_unified": {"vision_config": {}},
+    "gemma4_unified_assistant": {"text_config": {}},
+    "glm4_moe": _GLM_MOE,
+    "glm4_moe_lite": {"topk_method": "noaux_tc", "first_k_dense_replace": 1},
+    "glm4v_moe_text": _GLM_MOE,
+    "glm4v_text": {"partial_rotary_factor": 0.5},
+    "glm_moe_dsa": _BIASED_ROUTER,
+    "granitemoeshared": {"shared_intermediate_size": 1024},
+    "hunyuan_v1_dense": _HUNYUAN,
+    "hunyuan_v1_moe": _HUNYUAN | {"num_experts": 64, "moe_topk": 8},
+    "llama": _llama3(500000.0) | {"attention_bias": True, "mlp_bias": True},
+    "llama4_text": _llama3(500000.0) | {"interleave_moe_layer_step": 2},
+    "minicpm3": _longrope(16),
+    "minimax_m2": {"rotary_dim": 64, "partial_rotary_factor": 0.5, "scoring_func": "sigmoid"}
+    | {"use_qk_norm": True, "use_routing_bias": True},
+    "olmo3": _by_layer_type(_rope("default", 500000.0), _yarn(500000.0, 8.0)),
+    "phi3": _longrope(48) | {"sliding_window": 2047},
+    "qwen2": _yarn(1e6),
+    "qwen3": _yarn(1e6),
+    "qwen2_5_omni": {"enable_audio_output": False},
+    "qwen3_moe": {"head_dim": 128, "norm_topk_prob": True},
+    "qwen3_omni_moe": {"enable_audio_output": False},
+    "stablelm": {"use_parallel_residual": True},
+    "starcoder2": {"sliding_window": 4096},
+}
+
+# No published checkpoint of these shares keys and values between heads.
+_FULL_HEADS = {"num_key_value_heads": 4}
+
+#: Values that replace what the rules give.
+TINY = {
+    "deepseek_v4": {"o_groups": 2},
+    "dory": {"num_hidden_layers": 4, "n_input_layers": 1, "n_output_layers": 1},
+    "flex_olmo": _FULL_HEADS,
+    "gemma3n_text": {"num_hidden_layers": 4, "layer_types": [_SLIDING, _FULL] * 2, "num_kv_shared_layers": 2},
+    "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": [_LINEAR, _FULL]},
+    "jais2": _FULL_HEADS,
+    "lfm2": _ATTENTION_AND_CONVOLUTION,
+    "lfm2_moe": _ATTENTION_AND_CONVOLUTION,
+    "mamba2": {"num_heads": 8, "hidden_size": 256},
+    "mllama_text_model": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
+    "olmo": _FULL_HEADS,
+    "olmoe": _FULL_HEADS,
+    "phi": _FULL_HEADS | {"qk_layernorm": False},
+    "zamba2": _FULL_HEADS | {"num_hidden_layers": 2, "layers_block_type": [_LINEAR, "hybrid"]},
+}

@@ -1,0 +1,72 @@
+"""Gives a model of transformers random weights, and saves it in the layout of published checkpoints."""
+
+import copy
+import json
+import re
+from pathlib import Path
+
+import torch
+
+from tests.engines.harness.models.architectures import ARCHITECTURES
+from tests.engines.harness.models.tokenizer import SPECIAL_IDS, tokenizer_files
+
+MOST_PARAMETERS = 80_000_000
+NOISE = 0.2
+# How much a matrix enlarges its input, by its name. Attention and routing are sharp, and the activations
+# reach the limits that some models put on them.
+GAINS = {
+    r"\b(q_proj|q_b_proj|gate|router)\b": 2.0,
+    r"\b(gate_proj|up_proj|gate_up_proj)\b": 3.0,
+    r"\bdown_proj\b": 0.2,
+}
+LOGIT_DEVIATION = 2.0
+
+
+def save_checkpoint(model_class, config: dict, folder: str):
+    def build():
+        return model_class(model_class.config_class.from_dict(copy.deepcopy(config)))
+
+    with torch.device("meta"):
+        sizes = {name: value.numel() for name, value in build().state_dict().items()}
+    assert sum(sizes.values()) <= MOST_PARAMETERS, f"It is not tiny, above all in {max(sizes, key=sizes.get)}."
+    torch.manual_seed(0)
+    model = build()
+    _randomise(getattr(model, "thinker", model))
+    model.to(torch.bfloat16).save_pretrained(folder)
+
+    generation = {"bos_token_id": SPECIAL_IDS["<|endoftext|>"], "eos_token_id": SPECIAL_IDS["<|im_end|>"]}
+    files = {"config.json": config | {"dtype": "bfloat16"}, "generation_config.json": generation}
+    for name, content in (files | tokenizer_files() | _processor_files(config)).items():
+        (Path(folder) / name).write_text(json.dumps(content, indent=1))
+
+
+@torch.no_grad()
+def _randomise(model):
+    for name, value in model.named_parameters():
+        if not value.is_floating_point():
+            continue
+        if value.squeeze().ndim < 2 or re.search(r"bias$|norm\w*\.weight$", name):
+            _add_noise(value)
+        else:
+            gain = next((gain for pattern, gain in GAINS.items() if re.search(pattern, name)), 1.0)
+            inputs = value[0].numel() if value.ndim > 3 else value.shape[-1]
+            value.normal_(0, gain / inputs**0.5)
+    for name, value in model.named_buffers():
+        # The other buffers are constants, which an engine may compute for itself.
+        if value.is_floating_point() and re.search(r"(_bias|_scalar)$", name):
+            _add_noise(value)
+    if head := model.get_output_embeddings():
+        head.weight.normal_(0, LOGIT_DEVIATION / head.weight.shape[-1] ** 0.5)
+        # No answer ends early, or holds the placeholder of an image.
+        head.weight[list(SPECIAL_IDS.values())] *= 0.1
+
+
+def _add_noise(value):
+    """Zeros and ones would hide an engine that drops a bias or a norm's weight."""
+    value.add_(NOISE * torch.randn_like(value))
+
+
+def _processor_files(config):
+    """Returns the files that describe images, for the families that the suite has them for."""
+    has_them = "vision_config" in config and config["model_type"] in ARCHITECTURES
+    return ARCHITECTURES[config["model_type"]]()[2] if has_them else {}

@@ -1,0 +1,94 @@
+"""How a pair of engine and architecture can end, and which ends are allowed."""
+
+import re
+from dataclasses import dataclass
+
+RIGHT = "right"
+REFUSED = "refused"
+NOT_IN_THE_ENGINE = "not in the engine"
+ALLOWED = (RIGHT, REFUSED, NOT_IN_THE_ENGINE)
+
+WRONG = "wrong"
+CRASHED = "crashed"
+WRONGLY_REFUSED = "wrongly refused"
+NO_CHECKPOINT = "no checkpoint"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kind: str
+    detail: str = ""  # one line: the cause, the error or the size of the difference
+    output: str = ""  # all that explains a failure
+
+
+@dataclass(frozen=True)
+class Cause:
+    """A cause for which a model may be refused. Each field is a regular expression."""
+
+    in_refusal: str
+    in_tensors: str  # in the name of one of the decoder's tensors
+    in_config: str  # in `name=value` of one of the config's fields
+
+
+_NEVER = "(?!)"
+CAUSES = {
+    "recurrent layers": Cause(
+        r"state-space|linear attention|recurrent|mamba|gated.?delta|conv1d|convolution",
+        r"conv|A_log|mamba|linear_attn",
+        _NEVER,
+    ),
+    "sparse attention": Cause(r"sparse (attention|index)|indexer|NSAIndex", r"index|compressor", _NEVER),
+    "attention sinks": Cause(r"sink", r"sink", _NEVER),
+    "ALiBi": Cause(r"alibi", _NEVER, r"^(alibi=True|model_type=(bloom|mpt))$"),
+    "shared caches": Cause(r"another layer|KV sharing|shared cache", _NEVER, r"^num_kv_shared_layers=[1-9]"),
+    "vision tower": Cause(r"vision|multimodal|images|cross.attention", _NEVER, r"^(vision|vq)_config=\{"),
+}
+_TOWER_TENSOR = r"vision|visual|audio|vqmodel|projector|connector"
+
+#: The pairs that the engine cannot load on any device: a part of its error, and the reason.
+UNLOADABLE: dict[tuple[str, str], tuple[str, str]] = {}
+
+
+def needs(config: dict, tensor_names) -> list[str]:
+    """Returns the causes that a checkpoint really has."""
+    names = [name for name in tensor_names if not re.search(_TOWER_TENSOR, name)]
+    fields = list(_fields(config))
+    return [
+        title
+        for title, cause in CAUSES.items()
+        if any(re.search(cause.in_tensors, name) for name in names)
+        or any(re.search(cause.in_config, field) for field in fields)
+    ]
+
+
+def of_failed_start(engine, architecture, needed, output) -> Outcome:
+    """Judges a start that failed. A refusal must name a cause that the model has: one of `needed`."""
+    sign, reason = UNLOADABLE.get((engine, architecture), (None, None))
+    if sign and sign in output:
+        return Outcome(NOT_IN_THE_ENGINE, reason)
+    error = root_error(output)
+    refusal = re.search(r"UnsupportedError: (.+)", error)
+    if not refusal:
+        return Outcome(CRASHED, error, output)
+    for title in needed:
+        if re.search(CAUSES[title].in_refusal, refusal[1], re.IGNORECASE):
+            return Outcome(REFUSED, title)
+    return Outcome(WRONGLY_REFUSED, refusal[1], output)
+
+
+def root_error(output) -> str:
+    """Returns the error that began a failure. A worker's is in the output, after the one that was raised."""
+    raised, _, printed = re.sub(r"\x1b\[[\d;]*m", "", output).partition("--- the end of its output ---")
+    pattern = r"(?:^|ERROR.* - |\] )((?:[\w.]+\.)?\w*(?:Error|Exception)(?:: .*)?)$"
+    errors = re.findall(pattern, raised, re.MULTILINE)
+    if not errors or re.search("Engine core|scheduler|died|internal error", errors[-1], re.IGNORECASE):
+        errors = re.findall(pattern, printed, re.MULTILINE) or errors
+    refusals = [error for error in errors if "UnsupportedError: " in error]
+    return (refusals or errors or raised.splitlines()[:1])[-1].strip()
+
+
+def _fields(config):
+    for name, value in config.items():
+        yield f"{name}={value}"
+        if isinstance(value, dict):
+            yield from _fields(value)

@@ -1,0 +1,125 @@
+"""Runs one architecture in one engine, and says how that ended."""
+
+import json
+import traceback
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib.metadata import version
+
+from dlpatch.engines.shared.features import VISION
+from dlpatch.kernels.fallbacks import GRAPH
+from tests.engines.harness.checks import compare
+from tests.engines.harness.protocol import Options, Request, Sampling
+from tests.engines.harness.running.processes import EngineError
+from tests.engines.harness.storage import cache_folder
+from tests.engines.harness.text import random_prompt
+from tests.engines.suite.test_vision import assert_sees, picture
+from tests.engines.survey import outcomes
+from tests.engines.survey.models import FOLDER, tiny_checkpoint
+from tests.engines.survey.outcomes import Outcome
+from tests.engines.survey.registries import shared_architectures
+
+LOG = cache_folder() / "survey.jsonl"
+# The long prompt takes two chunks. Of the decode steps, one warms a graph up, one captures it, and the rest
+# replay it.
+PROMPTS = [random_prompt(9, "survey"), random_prompt(150, "survey")]
+SAMPLING = Sampling(max_tokens=8, logprobs=5)
+SIZES = {"chunk_tokens": 128, "cache_tokens": 1024, "max_length": 256, "max_batch": 2}
+ANSWER_SECONDS = 90
+TEXT_ONLY = {
+    "lmdeploy": {"language_model_only": True},
+    "vllm": {"language_model_only": True},
+    "sglang": {"disable_multimodal": True},
+}
+IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+
+
+def survey(target, architecture) -> Outcome:
+    """Runs the pair, and adds its outcome to the log that `python -m tools.survey --record` reads."""
+    outcome = _run(target, architecture)
+    result = {"engine": target.engine, "version": version(target.engine), "vendor": target.vendor}
+    result |= {"architecture": architecture, "outcome": outcome.kind, "detail": outcome.detail}
+    kept = FOLDER / "output" / target.engine / f"{architecture}.txt"
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    kept.write_text(outcome.output)
+    with LOG.open("a") as log:
+        log.write(json.dumps(result) + "\n")
+    return outcome
+
+
+def judge(checkpoint, completions) -> Outcome:
+    """Compares an engine's answers to `PROMPTS` with transformers'."""
+    try:
+        expected = [checkpoint.logprobs(p, c.tokens) for p, c in zip(PROMPTS, completions, strict=True)]
+    except EngineError as error:
+        return _failure(outcomes.NO_CHECKPOINT, error)
+    pairs = list(zip(expected, completions, strict=True))
+    errors = [compare.logprob_errors(rows, completion) for rows, completion in pairs]
+    try:
+        for (rows, completion), logprob_errors in zip(pairs, errors, strict=True):
+            assert len(completion.tokens) == SAMPLING.max_tokens, f"The answer ended early: {completion}"
+            compare.assert_best(checkpoint.folder, compare.shortfall(rows, completion.tokens), "float32")
+            compare.assert_close(checkpoint.folder, logprob_errors, "float32")
+    except AssertionError as error:
+        short, long = (max(map(abs, each)) for each in errors)
+        detail = f"Logprobs are off by {short:.2g} after the short prompt, and {long:.2g} after the long one."
+        return Outcome(outcomes.WRONG, detail, str(error))
+    return Outcome(outcomes.RIGHT)
+
+
+def _run(target, architecture):
+    try:
+        checkpoint = tiny_checkpoint(architecture, shared_architectures(target.engine)[architecture])
+    except EngineError as error:
+        return _failure(outcomes.NO_CHECKPOINT, error)
+    config = checkpoint.config
+    has_towers = "text_config" in config or "thinker_config" in config
+    takes_images = config["model_type"] in VISION and not target.driver.gap(config["model_type"])
+    is_text_only = has_towers and not takes_images
+    options = Options(checkpoint.folder, "float32", **SIZES)
+    arguments = TEXT_ONLY[target.engine] if is_text_only else {}
+    outcome = _text(target, architecture, checkpoint, replace(options, engine_arguments=arguments))
+    if outcome.kind == outcomes.RIGHT and takes_images:
+        outcome = _image(target, options) or outcome
+    if outcome.kind == outcomes.RIGHT and is_text_only:
+        outcome = replace(outcome, detail=", ".join(filter(None, ["text only", outcome.detail])))
+    return replace(outcome, output=f"The checkpoint is {checkpoint.folder}\n{outcome.output}")
+
+
+def _text(target, architecture, checkpoint, options):
+    with ExitStack() as stack:
+        try:
+            engine = stack.enter_context(target.offline(replace(options, environment=IN_PROCESS)))
+        except EngineError as error:
+            needed = outcomes.needs(checkpoint.config, checkpoint.tensor_names)
+            return outcomes.of_failed_start(target.engine, architecture, needed, str(error))
+        try:
+            answers = engine.generate([Request(prompt, SAMPLING) for prompt in PROMPTS], ANSWER_SECONDS)
+            assert all(answer.tokens for (answer,) in answers), "An answer has no tokens."
+        except (EngineError, AssertionError) as error:
+            return _failure(outcomes.CRASHED, error)
+        finally:
+            fallbacks = engine.observed.fallbacks()
+            # An orderly stop takes longer than all the rest, and other tests cover it.
+            engine.child.process.kill()
+    outcome = judge(checkpoint, [answer for (answer,) in answers])
+    if outcome.kind == outcomes.RIGHT and GRAPH in fallbacks:
+        outcome = replace(outcome, detail="no graphs")
+    return replace(outcome, output=f"{outcome.output}\nFallbacks: {fallbacks}")
+
+
+def _image(target, options):
+    """Returns the failure, if there is one."""
+    try:
+        with target.serve(options) as server:
+            try:
+                assert_sees(server, [picture(84, 140, seed=1)])
+            except AssertionError as error:
+                return Outcome(outcomes.WRONG, f"With an image, {error}".splitlines()[0], str(error))
+    except Exception:
+        return _failure(outcomes.CRASHED, traceback.format_exc())
+    return None
+
+
+def _failure(kind, error):
+    return Outcome(kind, outcomes.root_error(str(error)), str(error))
