@@ -39,7 +39,9 @@ def read_record(path: Path = RECORD_FILE) -> Record:
 
 def merge(old: Record, lines: Iterable[str], matrix: Matrix) -> Record:
     """Returns the record with the logged outcomes. A newer release replaces all results of an older one."""
-    record = {engine: Survey(version=it["version"], results=dict(it["results"])) for engine, it in old.items()}
+    record = {
+        engine: Survey(version=it["version"], results=dict(it["results"])) for engine, it in old.items()
+    }
     for result in map(json.loads, lines):
         engine, version = result["engine"], str(release(result["version"]))
         if result["vendor"] != "cpu" or version != matrix.engines[engine].newest:

@@ -41,7 +41,9 @@ CAUSES = {
     "attention sinks": Cause(r"sink", r"sink", _NEVER),
     "ALiBi": Cause(r"alibi", _NEVER, r"^(alibi=True|model_type=(bloom|mpt))$"),
     "shared caches": Cause(r"another layer|KV sharing|shared cache", _NEVER, r"^num_kv_shared_layers=[1-9]"),
-    "vision tower": Cause(r"vision|multimodal|images|cross.attention", _NEVER, r"^(vision|vq)_config=\{"),
+    "vision tower": Cause(
+        r"vision|multimodal|images|cross.attention", _NEVER, r"^(vision|vq|audio)_config=\{"
+    ),
 }
 _TOWER_TENSOR = r"vision|visual|audio|vqmodel|projector|connector"
 

@@ -35,7 +35,9 @@ def transformers_architectures() -> set[str]:
     tables = _assignments(models / "auto/modeling_auto.py")
     names = {name for table in _GENERATIVE for _, name in _pairs(tables[table])}
     for model_type, name in _pairs(tables[_MULTIMODAL]):
-        if any("vision_config" in path.read_text() for path in models.glob(f"{model_type}/configuration_*.py")):
+        if any(
+            "vision_config" in path.read_text() for path in models.glob(f"{model_type}/configuration_*.py")
+        ):
             names.add(name)
     return names
 

@@ -14,6 +14,7 @@ import numpy as np
 from tests.engines.harness.checks.reference import log_softmax
 from tests.engines.harness.running.processes import ROOT, Remote
 from tests.engines.harness.storage import cache_folder, content_key, stored
+from tests.engines.survey.models.exceptions import RENAMED
 
 HERE = Path(__file__).parent
 FOLDER = cache_folder() / "survey"
@@ -57,9 +58,11 @@ def tiny_checkpoint(architecture, model_class=None, **changes) -> Checkpoint:
     key = content_key(_sources("shrinking.py", "exceptions.py"), model_class)
     config = json.loads(stored(FOLDER / "configs" / f"{key}.json", write_config).read_text())
     config |= {"architectures": [architecture], **changes}
+    tower = config.get("vision_config") or {}
+    renamed = RENAMED.get(config["model_type"], {}) | RENAMED.get(tower.get("model_type"), {})
     # Engines guess a chat template from words in the path, so the name is only hashed.
-    folder = FOLDER / "models" / f"tiny-{content_key(_sources('weights.py'), config)}"
-    stored(folder, lambda draft: _call("save", model_class, config, str(draft)))
+    folder = FOLDER / "models" / f"tiny-{content_key(_sources('weights.py'), config, renamed)}"
+    stored(folder, lambda draft: _call("save", model_class, config, renamed, str(draft)))
     return Checkpoint(str(folder), model_class)
 
 

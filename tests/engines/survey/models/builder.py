@@ -1,6 +1,7 @@
 """The process in which transformers builds the survey's checkpoints and answers for them. It has no dlpatch."""
 
 import gc
+import json
 import sys
 from functools import lru_cache
 
@@ -11,12 +12,12 @@ class Builder:
     def config(self, model_class):
         from tests.engines.survey.models.shrinking import tiny_config
 
-        return tiny_config(_class(model_class).config_class).to_json_string()
+        return json.dumps(tiny_config(_class(model_class).config_class).to_diff_dict())
 
-    def save(self, model_class, config, folder):
+    def save(self, model_class, config, renamed, folder):
         from tests.engines.survey.models.weights import save_checkpoint
 
-        save_checkpoint(_class(model_class), config, folder)
+        save_checkpoint(_class(model_class), config, renamed, folder)
 
     def logits(self, folder, model_class, tokens, first):
         import torch

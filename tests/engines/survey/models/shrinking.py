@@ -11,6 +11,7 @@ import re
 from pathlib import Path
 
 from transformers import PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tests.engines.harness.models.tokenizer import SPECIAL_IDS, VOCABULARY_SIZE
 from tests.engines.survey.models.exceptions import PUBLISHED, TINY
@@ -41,13 +42,14 @@ _DECODER = {
     _HEADS: HEADS,
     r"swa_num_key_value_heads": HEADS // 2,
     r"(mamba_n|mamba_num|linear_num\w*)_heads": lambda real: max(2, real // 8),
-    r"moe_intermediate_size|expert_ffn_hidden_size|moe_hidden_size": EXPERT_WIDTH,
+    r"moe_(intermediate|hidden)_size|expert_(ffn_hidden_size|hidden_dim)": EXPERT_WIDTH,
     _WIDTHS: 2 * EXPERT_WIDTH,
     r"(q|o)_lora_rank": 128,
     r"max_position_embeddings|n_positions|max_seq_len": LENGTH,
     r"original_max_position_embeddings": UNSCALED_LENGTH,
     r"sliding_window(_size)?|local_attention|attention_chunk_size": WINDOW,
-    r"floor_scale|log_scaling_n_floor|index_topk": WINDOW,
+    r"floor_scale|log_scaling_n_floor": WINDOW,
+    r"index_topk|indexer_budget": 32,
     r"num_experts_per_tok|moe_k|moe_top_?k|top_k_experts": lambda real: min(real, 3),
     r"first_k_dense_replace|num_dense_layers": 1,
     r"n_group": lambda real: min(real, 4),
@@ -90,6 +92,8 @@ def _model(config_class, inherited):
     if "tie_word_embeddings" in given:
         passed_on["tie_word_embeddings"] = given["tie_word_embeddings"]
     decoder = _model(type(parts.pop(inner)), passed_on)
+    if not decoder.model_type.endswith("_text") and decoder.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        decoder.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[decoder.model_type]]
     hidden = decoder.get_text_config().hidden_size
     fields = _apply(_TOKENS | _joints(hidden) | {"insert_layer_id": 1}, given)
     fields |= {inner: decoder} | {name: _tower(part, hidden) for name, part in parts.items()}
@@ -98,6 +102,7 @@ def _model(config_class, inherited):
 
 def _decoder(config_class, given, real):
     fields = _apply(_TOKENS | _expert_rules(given) | _DECODER, given) | _head_sizes(given)
+    fields |= {"bos_token_id": SPECIAL_IDS["<|endoftext|>"], "eos_token_id": SPECIAL_IDS["<|im_end|>"]}
     for pattern, value in _SWITCHED_ON.items():
         fields |= {name: value for name in _named(pattern, given)}
     if rotary := vars(real).get("rope_parameters"):
@@ -182,7 +187,9 @@ def _tower(real, text_hidden):
 
 def _joints(text_hidden):
     """Returns the rule for the layers between a tower and the decoder."""
-    sizes = r"\w*(hidden_size|intermediate_size|hidden_dim|put_dim|out_dim|proj_dims|projection_dim)"
+    sizes = (
+        r"\w*(hidden_size|intermediate_size|hidden_dim|embed_dim|put_dim|out_dim|proj_dims|projection_dim)"
+    )
     return {sizes: text_hidden}
 
 
@@ -197,7 +204,9 @@ def _apply(rules, given):
 
 
 def _defaults(config_class):
-    own = {field.name for field in dataclasses.fields(config_class)} - set(PreTrainedConfig.__dataclass_fields__)
+    own = {field.name for field in dataclasses.fields(config_class)} - set(
+        PreTrainedConfig.__dataclass_fields__
+    )
     return {
         field.name: field.default
         for field in dataclasses.fields(config_class)
@@ -218,7 +227,12 @@ def _inherited(part):
 
 
 def _make(config_class, fields):
-    return config_class(**copy.deepcopy(fields))
+    config = config_class(**copy.deepcopy(fields))
+    # A class takes in older spellings and drops them. Published files have them, and engines read them.
+    for name in fields.keys() - _defaults(config_class).keys():
+        if name not in vars(config) and name not in config.attribute_map:
+            setattr(config, name, fields[name])
+    return config
 
 
 def _named(pattern, fields):

@@ -6,9 +6,10 @@ import re
 from pathlib import Path
 
 import torch
+from safetensors.torch import load, save_file
 
 from tests.engines.harness.models.architectures import ARCHITECTURES
-from tests.engines.harness.models.tokenizer import SPECIAL_IDS, tokenizer_files
+from tests.engines.harness.models.tokenizer import ANSWER_IDS, SPECIAL_IDS, tokenizer_files
 
 MOST_PARAMETERS = 80_000_000
 NOISE = 0.2
@@ -22,17 +23,23 @@ GAINS = {
 LOGIT_DEVIATION = 2.0
 
 
-def save_checkpoint(model_class, config: dict, folder: str):
+def save_checkpoint(model_class, config: dict, renamed: dict[str, str], folder: str):
     def build():
         return model_class(model_class.config_class.from_dict(copy.deepcopy(config)))
 
     with torch.device("meta"):
         sizes = {name: value.numel() for name, value in build().state_dict().items()}
-    assert sum(sizes.values()) <= MOST_PARAMETERS, f"It is not tiny, above all in {max(sizes, key=sizes.get)}."
+    assert sum(sizes.values()) <= MOST_PARAMETERS, (
+        f"It is not tiny, above all in {max(sizes, key=sizes.get)}."
+    )
     torch.manual_seed(0)
     model = build()
     _randomise(getattr(model, "thinker", model))
     model.to(torch.bfloat16).save_pretrained(folder)
+    for pattern, replacement in renamed.items():
+        tensors = load((file := Path(folder) / "model.safetensors").read_bytes())
+        tensors = {re.sub(pattern, replacement, name): value for name, value in tensors.items()}
+        save_file(tensors, file, metadata={"format": "pt"})
 
     generation = {"bos_token_id": SPECIAL_IDS["<|endoftext|>"], "eos_token_id": SPECIAL_IDS["<|im_end|>"]}
     files = {"config.json": config | {"dtype": "bfloat16"}, "generation_config.json": generation}
@@ -57,8 +64,9 @@ def _randomise(model):
             _add_noise(value)
     if head := model.get_output_embeddings():
         head.weight.normal_(0, LOGIT_DEVIATION / head.weight.shape[-1] ** 0.5)
-        # No answer ends early, or holds the placeholder of an image.
-        head.weight[list(SPECIAL_IDS.values())] *= 0.1
+        # The model answers in words: no answer ends early, or holds the placeholder of an image.
+        head.weight[: ANSWER_IDS.start] *= 0.1
+        head.weight[ANSWER_IDS.stop :] *= 0.1
 
 
 def _add_noise(value):
