@@ -1,4 +1,4 @@
-"""`--survey` runs every pair. Without it, a few pairs that are known to be right run on the newest release."""
+"""`--survey` runs every pair. Without it, a few that are known to be right run on the newest release."""
 
 import pytest
 

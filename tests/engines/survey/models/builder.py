@@ -1,4 +1,4 @@
-"""The process in which transformers builds the survey's checkpoints and answers for them. It has no dlpatch."""
+"""The process in which transformers builds the survey's checkpoints and runs them. It has no dlpatch."""
 
 import gc
 import json

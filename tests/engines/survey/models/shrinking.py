@@ -104,7 +104,7 @@ def _decoder(config_class, given, real):
     fields = _apply(_TOKENS | _expert_rules(given) | _DECODER, given) | _head_sizes(given)
     fields |= {"bos_token_id": SPECIAL_IDS["<|endoftext|>"], "eos_token_id": SPECIAL_IDS["<|im_end|>"]}
     for pattern, value in _SWITCHED_ON.items():
-        fields |= {name: value for name in _named(pattern, given)}
+        fields |= dict.fromkeys(_named(pattern, given), value)
     if rotary := vars(real).get("rope_parameters"):
         fields |= _rotary(config_class, copy.deepcopy(rotary))
     exceptions = TINY.get(config_class.model_type, {})
