@@ -15,7 +15,7 @@ from tests.engines.harness.storage import cache_folder
 from tests.engines.harness.text import random_prompt
 from tests.engines.suite.test_vision import assert_sees, picture
 from tests.engines.survey import outcomes
-from tests.engines.survey.models import FOLDER, tiny_checkpoint
+from tests.engines.survey.models import FOLDER, has_towers, tiny_checkpoint
 from tests.engines.survey.outcomes import Outcome
 from tests.engines.survey.registries import shared_architectures
 
@@ -73,9 +73,8 @@ def _run(target, architecture):
     except EngineError as error:
         return _failure(outcomes.NO_CHECKPOINT, error)
     config = checkpoint.config
-    has_towers = "text_config" in config or "thinker_config" in config
     takes_images = config["model_type"] in VISION and not target.driver.gap(config["model_type"])
-    is_text_only = has_towers and not takes_images
+    is_text_only = has_towers(config) and not takes_images
     options = Options(checkpoint.folder, "float32", **SIZES)
     arguments = TEXT_ONLY[target.engine] if is_text_only else {}
     outcome = _text(target, architecture, checkpoint, replace(options, engine_arguments=arguments))

@@ -29,7 +29,11 @@ PRELOADED = {
         "lmdeploy.pytorch.engine.executor.uni_executor",
         "lmdeploy.pytorch.nn",
     ],
-    "vllm": ["vllm.entrypoints.llm", "vllm.model_executor.layers.quantization.online.base"],
+    "vllm": [
+        "vllm.entrypoints.llm",
+        "vllm.entrypoints.common.cli_args",
+        "vllm.model_executor.layers.quantization.online.base",
+    ],
     "sglang": ["sglang.srt.entrypoints.engine", "sglang.srt.models.registry"],
 }
 # How many workers a start on one rank may spawn.

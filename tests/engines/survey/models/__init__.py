@@ -12,12 +12,20 @@ from pathlib import Path
 import numpy as np
 
 from tests.engines.harness.checks.reference import log_softmax
+from tests.engines.harness.models.architectures import ARCHITECTURES
+from tests.engines.harness.models.tokenizer import SPECIAL_IDS, tokenizer_files
 from tests.engines.harness.running.processes import ROOT, Remote
 from tests.engines.harness.storage import cache_folder, content_key, stored
 from tests.engines.survey.models.exceptions import RENAMED
 
 HERE = Path(__file__).parent
 FOLDER = cache_folder() / "survey"
+_PROCESSOR_TOKENS = {
+    "image_token": "<|image_pad|>",
+    "video_token": "<|video_pad|>",
+    **dict.fromkeys(["boi_token", "image_start_token", "image_wrapper_token"], "<|vision_start|>"),
+    **dict.fromkeys(["eoi_token", "image_end_token", "eof_token", "image_newline_token"], "<|vision_end|>"),
+}
 
 
 @dataclass(frozen=True)
@@ -60,10 +68,34 @@ def tiny_checkpoint(architecture, model_class=None, **changes) -> Checkpoint:
     config |= {"architectures": [architecture], **changes}
     tower = config.get("vision_config") or {}
     renamed = RENAMED.get(config["model_type"], {}) | RENAMED.get(tower.get("model_type"), {})
+    files = _documents(config)
+
+    def write(draft):
+        _call("save", model_class, config, renamed, str(draft))
+        for name, content in files.items():
+            (draft / name).write_text(json.dumps(content))
+
     # Engines guess a chat template from words in the path, so the name is only hashed.
-    folder = FOLDER / "models" / f"tiny-{content_key(_sources('weights.py'), config, renamed)}"
-    stored(folder, lambda draft: _call("save", model_class, config, renamed, str(draft)))
-    return Checkpoint(str(folder), model_class)
+    name = f"tiny-{content_key(_sources('weights.py'), files, renamed)}"
+    return Checkpoint(str(stored(FOLDER / "models" / name, write)), model_class)
+
+
+def has_towers(config) -> bool:
+    return "text_config" in config or "thinker_config" in config
+
+
+def _documents(config):
+    """Returns the JSON files of a checkpoint, by name."""
+    generation = {"bos_token_id": SPECIAL_IDS["<|endoftext|>"], "eos_token_id": SPECIAL_IDS["<|im_end|>"]}
+    files = {"config.json": config | {"dtype": "bfloat16"}, "generation_config.json": generation}
+    files |= tokenizer_files()
+    if has_towers(config) and config["model_type"] in ARCHITECTURES:
+        files |= ARCHITECTURES[config["model_type"]]()[2]
+    elif has_towers(config):
+        # An engine may load the processor even to serve text. This gives it the defaults of its class.
+        files["preprocessor_config.json"] = {}
+        files["tokenizer_config.json"]["extra_special_tokens"] = _PROCESSOR_TOKENS
+    return files
 
 
 @cache

@@ -1,6 +1,7 @@
 """The process in which transformers builds the survey's checkpoints and runs them. It has no dlpatch."""
 
 import gc
+import inspect
 import json
 import sys
 from functools import lru_cache
@@ -15,9 +16,9 @@ class Builder:
         return json.dumps(tiny_config(_class(model_class).config_class).to_diff_dict())
 
     def save(self, model_class, config, renamed, folder):
-        from tests.engines.survey.models.weights import save_checkpoint
+        from tests.engines.survey.models.weights import save_weights
 
-        save_checkpoint(_class(model_class), config, renamed, folder)
+        save_weights(_class(model_class), config, renamed, folder)
 
     def logits(self, folder, model_class, tokens, first):
         import torch
@@ -45,6 +46,9 @@ def _load(folder, model_class):
         output_loading_info=True,
     )
     assert not any(loading.values()), f"transformers does not read back what it saved: {loading}"
+    pixels = inspect.signature(model.forward).parameters.get("pixel_values")
+    if pixels and pixels.default is pixels.empty:
+        return model.language_model.eval()
     # A model that also speaks makes its text in this part.
     return getattr(model, "thinker", model).eval()
 

@@ -48,6 +48,7 @@ PUBLISHED = {
     "afmoe": {"n_group": 1, "topk_group": 1, "route_norm": True, "score_func": "sigmoid"},
     "arcee": _yarn(10000.0, 20.0, beta_fast=32.0, beta_slow=1.0, mscale=1.0),
     "cohere2_moe": {"num_shared_experts": 2, "expert_selection_fn": "sigmoid"},
+    "cohere_compass": {"tie_word_embeddings": True},
     "cohere_compass_text": {
         "rope_parameters": {_SLIDING: {"rope_type": "default", "rope_theta": 5e4}, _FULL: None}
     },

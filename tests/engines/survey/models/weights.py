@@ -1,15 +1,13 @@
 """Gives a model of transformers random weights, and saves it in the layout of published checkpoints."""
 
 import copy
-import json
 import re
 from pathlib import Path
 
 import torch
 from safetensors.torch import load, save_file
 
-from tests.engines.harness.models.architectures import ARCHITECTURES
-from tests.engines.harness.models.tokenizer import ANSWER_IDS, SPECIAL_IDS, tokenizer_files
+from tests.engines.harness.models.tokenizer import ANSWER_IDS
 
 MOST_PARAMETERS = 80_000_000
 NOISE = 0.2
@@ -23,7 +21,7 @@ GAINS = {
 LOGIT_DEVIATION = 2.0
 
 
-def save_checkpoint(model_class, config: dict, renamed: dict[str, str], folder: str):
+def save_weights(model_class, config: dict, renamed: dict[str, str], folder: str):
     def build():
         return model_class(model_class.config_class.from_dict(copy.deepcopy(config)))
 
@@ -40,11 +38,6 @@ def save_checkpoint(model_class, config: dict, renamed: dict[str, str], folder: 
         tensors = load((file := Path(folder) / "model.safetensors").read_bytes())
         tensors = {re.sub(pattern, replacement, name): value for name, value in tensors.items()}
         save_file(tensors, file, metadata={"format": "pt"})
-
-    generation = {"bos_token_id": SPECIAL_IDS["<|endoftext|>"], "eos_token_id": SPECIAL_IDS["<|im_end|>"]}
-    files = {"config.json": config | {"dtype": "bfloat16"}, "generation_config.json": generation}
-    for name, content in (files | tokenizer_files() | _processor_files(config)).items():
-        (Path(folder) / name).write_text(json.dumps(content, indent=1))
 
 
 @torch.no_grad()
@@ -72,9 +65,3 @@ def _randomise(model):
 def _add_noise(value):
     """Zeros and ones would hide an engine that drops a bias or a norm's weight."""
     value.add_(NOISE * torch.randn_like(value))
-
-
-def _processor_files(config):
-    """Returns the files that describe images, for the families that the suite has them for."""
-    has_them = "vision_config" in config and config["model_type"] in ARCHITECTURES
-    return ARCHITECTURES[config["model_type"]]()[2] if has_them else {}
