@@ -38,17 +38,15 @@ CAUSES = {
         _NEVER,
     ),
     "sparse attention": Cause(r"sparse (attention|index)|indexer|NSAIndex", r"index|compressor", _NEVER),
-    "attention sinks": Cause(r"sink", r"sink", _NEVER),
+    "attention sinks": Cause(r"sink", r"sink|softmax_offset", _NEVER),
     "ALiBi": Cause(r"alibi", _NEVER, r"^(alibi=True|model_type=(bloom|mpt))$"),
     "shared caches": Cause(r"another layer|KV sharing|shared cache", _NEVER, r"^num_kv_shared_layers=[1-9]"),
     "vision tower": Cause(
         r"vision|multimodal|images|cross.attention", _NEVER, r"^(vision|vq|audio)_config=\{"
     ),
 }
+_POINTS_TO_THE_LOG = "engine core|scheduler|died|internal error|check the logs"
 _TOWER_TENSOR = r"vision|visual|audio|vqmodel|projector|connector"
-
-#: The pairs that the engine cannot load on any device: a part of its error, and the reason.
-UNLOADABLE: dict[tuple[str, str], tuple[str, str]] = {}
 
 
 def needs(config: dict, tensor_names) -> list[str]:
@@ -63,11 +61,8 @@ def needs(config: dict, tensor_names) -> list[str]:
     ]
 
 
-def of_failed_start(engine, architecture, needed, output) -> Outcome:
+def of_failed_start(needed, output) -> Outcome:
     """Judges a start that failed. A refusal must name a cause that the model has: one of `needed`."""
-    sign, reason = UNLOADABLE.get((engine, architecture), (None, None))
-    if sign and sign in output:
-        return Outcome(NOT_IN_THE_ENGINE, reason)
     error = root_error(output)
     refusal = re.search(r"UnsupportedError: (.+)", error)
     if not refusal:
@@ -79,14 +74,26 @@ def of_failed_start(engine, architecture, needed, output) -> Outcome:
 
 
 def root_error(output) -> str:
-    """Returns the error that began a failure. A worker's is in the output, after the one that was raised."""
+    """Returns the error that began a failure, from the text of an `EngineError`."""
     raised, _, printed = re.sub(r"\x1b\[[\d;]*m", "", output).partition("--- the end of its output ---")
-    pattern = r"(?:^|ERROR.* - |\] )((?:[\w.]+\.)?\w*(?:Error|Exception)(?:: .*)?)$"
-    errors = re.findall(pattern, raised, re.MULTILINE)
-    if not errors or re.search("Engine core|scheduler|died|internal error", errors[-1], re.IGNORECASE):
-        errors = re.findall(pattern, printed, re.MULTILINE) or errors
+    errors = _errors(raised)
+    if not errors or re.search(_POINTS_TO_THE_LOG, errors[-1], re.IGNORECASE):
+        errors = _errors(printed) or errors
     refusals = [error for error in errors if "UnsupportedError: " in error]
     return (refusals or errors or raised.splitlines()[:1])[-1].strip()
+
+
+def _errors(text):
+    """Returns the last line of each traceback. An error without a message gets the name of its function."""
+    errors, function = [], ""
+    for line in text.splitlines():
+        if frame := re.search(r'File ".*/(.+)", line \d+, in (.+)', line):
+            function = f"{frame[2]} of {frame[1]}"
+        elif error := re.search(r"(?:^|ERROR.* - |\] )((?:[\w.]+\.)?\w*(?:Error|Exception))(: .+)?:?$", line):
+            errors.append(error[1] + (error[2] or f" in {function}"))
+        elif error := re.match(r"  Value error, (.+) \[type=", line):  # pydantic's
+            errors.append(f"ValueError: {error[1]}")
+    return errors
 
 
 def _fields(config):

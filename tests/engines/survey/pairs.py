@@ -14,7 +14,7 @@ from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.storage import cache_folder
 from tests.engines.harness.text import random_prompt
 from tests.engines.suite.test_vision import assert_sees, picture
-from tests.engines.survey import outcomes
+from tests.engines.survey import outcomes, unloadable
 from tests.engines.survey.models import FOLDER, has_towers, tiny_checkpoint
 from tests.engines.survey.outcomes import Outcome
 from tests.engines.survey.registries import shared_architectures
@@ -91,7 +91,8 @@ def _text(target, architecture, checkpoint, options):
             engine = stack.enter_context(target.offline(replace(options, environment=IN_PROCESS)))
         except EngineError as error:
             needed = outcomes.needs(checkpoint.config, checkpoint.tensor_names)
-            return outcomes.of_failed_start(target.engine, architecture, needed, str(error))
+            known = unloadable.explain(target.engine, architecture, str(error))
+            return replace(known, output=str(error)) if known else outcomes.of_failed_start(needed, str(error))
         try:
             answers = engine.generate([Request(prompt, SAMPLING) for prompt in PROMPTS], ANSWER_SECONDS)
             assert all(answer.tokens for (answer,) in answers), "An answer has no tokens."
