@@ -14,11 +14,15 @@ FLAGS = {
     "matrix": "--json",
     "lock": "--pack --supported",
     "check": "--pack --supported --json --github",
-    "verify": "--vendor --simulate --chip --op --replay --json",
+    "verify": "--vendor --simulate --chip --op --replay --json --engine --model --layers",
 }
 VARIABLES = """
     DLPATCH_VENDOR DLPATCH_PACKS DLPATCH_ENABLE DLPATCH_DISABLE DLPATCH_VERSIONS DLPATCH_FORCE DLPATCH_LOG
     DLPATCH_REFERENCE DLPATCH_COMPARE DLPATCH_CPU_ISA DLPATCH_TRANSPORT_ADDRESS DLPATCH_SIMULATOR_OPTIONS
+"""
+MODEL_RECORD = """
+    engine engine_options model layers model_layers dtype quantisation vendor device facts caveats versions
+    machine packs situations attention_scale fallbacks notes first_difference logs passed
 """
 REPORT = "patches vendor vendor_detail engines versions fallbacks warnings errors"
 LIMITS = """
@@ -255,6 +259,22 @@ def test_verify_json(dlpatch):
     assert not missing("isa", record["facts"])
     keys = "op dtype tolerance worst_error cases kernel_cases fallbacks failures"
     assert not missing(f"{keys} kernel_seconds reference_seconds", record["results"][0])
+
+
+@pytest.mark.torch
+def test_verify_model_json():
+    """The keys of the parts. The engine suite checks those of the whole record, which needs an engine."""
+    from dlpatch.verify.judge import ScaleResult, SituationResult
+    from dlpatch.verify.tolerance import Tolerance
+    from dlpatch.verify.verification import Difference
+
+    keys = {
+        SituationResult: "name happened detail tokens other_choices median_error worst_error tolerance problems",
+        Tolerance: "margin median worst outliers",
+        ScaleResult: "error limit phase",
+        Difference: "detail layer layer_name op op_module saved_call",
+    }
+    assert not any(missing(names, part.__dataclass_fields__) for part, names in keys.items())
 
 
 def test_entry_points(python):

@@ -17,7 +17,7 @@ EXEMPT = ("dlpatch/vendors/cpu/native", "tests/public/fixtures")
 ADAPTERS = sorted(pack.parent.name for pack in ROOT.glob("dlpatch/engines/*/pack.py"))
 # An adapter also has `patches/sampling.py` if the engine's sampler needs patches.
 ADAPTER_FILES = """
-    pack.py support.py options.py compat.py platform.py
+    pack.py support.py options.py compat.py platform.py offline.py
     patches/device.py patches/models.py patches/scheduling.py patches/startup.py
     fixes/__init__.py layers/attention.py layers/binding.py layers/linear.py layers/moe.py
     runner/batch.py runner/graphs.py

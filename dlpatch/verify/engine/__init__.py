@@ -1,0 +1,1 @@
+"""The side of the engine: what it is asked, and how it is watched."""

@@ -1,0 +1,1 @@
+"""Finds, fetches and cuts the checkpoint. It imports no torch."""

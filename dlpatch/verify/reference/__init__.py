@@ -1,0 +1,1 @@
+"""The side of transformers, which runs in a process without patches."""
