@@ -261,7 +261,6 @@ def test_verify_json(dlpatch):
     assert not missing(f"{keys} kernel_seconds reference_seconds", record["results"][0])
 
 
-@pytest.mark.torch
 def test_verify_model_json():
     """The keys of the parts. The engine suite checks those of the whole record, which needs an engine."""
     from dlpatch.verify.judge import ScaleResult, SituationResult
