@@ -130,7 +130,9 @@ def _verify_model(options: argparse.Namespace, vendor: Vendor, environment: dict
         from dlpatch.verify.verification import Question, verify_model
 
         with _libraries_print_to_stderr():
-            question = Question(engine, options.model, options.layers, options.engine_options[1:], vendor, environment)
+            question = Question(
+                engine, options.model, options.layers, options.engine_options[1:], vendor, environment
+            )
             record = verify_model(question)
     except DlpatchError:
         raise

@@ -78,7 +78,7 @@ def _distances(rows: Array, wanted: Array) -> Array:
     for theirs, ours in zip(wanted, rows, strict=True):
         sizes = np.square(theirs).sum(axis=1, keepdims=True)
         squares = sizes + np.square(ours).sum(axis=1) - 2 * theirs @ ours.T
-        total += np.log(np.maximum(squares / sizes, 1e-14))
+        total += np.log(np.clip(squares / sizes, 1e-14, 1))
     return total
 
 
@@ -123,7 +123,10 @@ def _attention_scale(spans: list[_Span], layer: int) -> str | None:
     result = judge_scale(
         np.concatenate([span.errors[layer].ravel() for span in spans]),
         np.concatenate([span.own_errors[layer].ravel() for span in spans]),
-        {key: np.concatenate([span.effects[key][layer].ravel() for span in spans]) for key in spans[0].effects},
+        {
+            key: np.concatenate([span.effects[key][layer].ravel() for span in spans])
+            for key in spans[0].effects
+        },
         groups,
     )
     return f"its output fits an attention scale {result.error:+.1%} off" if result.is_wrong else None

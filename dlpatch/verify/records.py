@@ -29,7 +29,9 @@ class Answer:
     logprobs: Array
 
     @classmethod
-    def from_rows(cls, prompt: list[int], tokens: Sequence[int], rows: Sequence[Mapping[int, float]]) -> Answer:
+    def from_rows(
+        cls, prompt: list[int], tokens: Sequence[int], rows: Sequence[Mapping[int, float]]
+    ) -> Answer:
         """Makes an answer from the chosen tokens, and the logprobs by token that each step reported."""
         steps = list(zip(tokens, rows, strict=True))
         width = min(TOP_LOGPROBS, *map(len, rows))
@@ -37,7 +39,9 @@ class Answer:
             [token, *sorted(row.keys() - {token}, key=row.__getitem__, reverse=True)][:width]
             for token, row in steps
         ]
-        logprobs = [[row.get(one, np.nan) for one in ones] for ones, row in zip(candidates, rows, strict=True)]
+        logprobs = [
+            [row.get(one, np.nan) for one in ones] for ones, row in zip(candidates, rows, strict=True)
+        ]
         return cls(prompt, np.array(candidates), np.array(logprobs, dtype=np.float64))
 
     @property

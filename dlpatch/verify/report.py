@@ -32,7 +32,7 @@ def _heading(record: dict[str, Any]) -> Iterator[str]:
 
 
 def _table(record: dict[str, Any]) -> Iterator[str]:
-    yield f"{'situation':15}{'tokens':>7}{'median error':>14}{'allowed':>9}{'worst error':>13}{'allowed':>9}  result"
+    yield "situation       tokens  median error  allowed  worst error  allowed  result"
     for one in record["situations"]:
         allowed = one["tolerance"]
         result = "WRONG" if one["problems"] else "ok" if one["happened"] else "did not apply"
@@ -66,7 +66,9 @@ def _verdict(record: dict[str, Any]) -> Iterator[str]:
     if record["passed"]:
         yield "right"
         return
-    yield from (f"{one['name']}: {problem}" for one in record["situations"] for problem in one["problems"][:1])
+    yield from (
+        f"{one['name']}: {problem}" for one in record["situations"] for problem in one["problems"][:1]
+    )
     difference = record["first_difference"]
     yield difference["detail"]
     if difference["op"]:
@@ -74,7 +76,11 @@ def _verdict(record: dict[str, Any]) -> Iterator[str]:
         yield f"  Repeat that call: dlpatch verify --replay {difference['saved_call']}"
         yield f"  Avoid that kernel: DLPATCH_REFERENCE={difference['op']}"
     elif difference["layer"] is not None:
-        suspects = "a pack, the engine's model or its weights" if record["packs"] else "the engine's model or its weights"
+        suspects = (
+            "a pack, the engine's model or its weights"
+            if record["packs"]
+            else "the engine's model or its weights"
+        )
         yield f"No kernel differs from its reference by more than its tolerance, so look first at {suspects}."
     yield f"The output of both sides is in {record['logs']}."
     yield "WRONG"

@@ -145,4 +145,6 @@ def fit_scale(errors: ArrayLike, effects: ArrayLike, groups: ArrayLike | None = 
     if groups is not None:
         pulls = np.bincount(np.asarray(groups)[usual], pulls)
     step, standard_error = WRONG_SCALE - 1, np.linalg.norm(pulls) / weight
-    return ScaleFit(float(step * slope), max(LARGEST_SCALE_ERROR, float(step * _STANDARD_ERRORS * standard_error)))
+    return ScaleFit(
+        float(step * slope), max(LARGEST_SCALE_ERROR, float(step * _STANDARD_ERRORS * standard_error))
+    )

@@ -96,7 +96,9 @@ def verify_model(question: Question) -> dict[str, Any]:
         "versions": {name: installed_version(name) or "unknown" for name in libraries}
         | {"python": platform.python_version()},
         "machine": platform.machine(),
-        "packs": [pack.name for pack in registry.packs(question.engine) if not registry.is_built_in(pack.module)],
+        "packs": [
+            pack.name for pack in registry.packs(question.engine) if not registry.is_built_in(pack.module)
+        ],
         "situations": [asdict(result) for result in judgement.situations],
         "attention_scale": asdict(judgement.scale) | {"passed": not judgement.scale.is_wrong},
         "fallbacks": [{"op": op, "reason": reason} for op, reason in run.fallbacks],
@@ -144,7 +146,9 @@ class _Sides:
         try:
             run, reference, notes = self.run(is_traced=True)
         except DlpatchError as error:
-            return Difference(f"The run that looks for the first layer failed. {error}", **self._wrong_kernel())
+            return Difference(
+                f"The run that looks for the first layer failed. {error}", **self._wrong_kernel()
+            )
         kernel = self._wrong_kernel()
         if judge(run, reference).passed:
             had_graphs = any(one.happened for one in first_run.situations if one.name == GRAPHS)
@@ -152,7 +156,9 @@ class _Sides:
             return Difference(f"A second run, without graphs, was right. So the fault {cause}.", **kernel)
         rows = notes.read_layers(self._checkpoint.layers)
         if rows is None or reference.expected[run.situations[0].name][0].exact.layers is None:
-            return Difference("This model has no list of decoder layers whose outputs could be read.", **kernel)
+            return Difference(
+                "This model has no list of decoder layers whose outputs could be read.", **kernel
+            )
         found = first_different_layer(run, reference, rows)
         if found is None:
             return Difference(
@@ -161,7 +167,9 @@ class _Sides:
                 **kernel,
             )
         name = f"{reference.stack}.{found.layer}"
-        return Difference(f"The first layer that differs is {name}: {found.detail}.", found.layer, name, **kernel)
+        return Difference(
+            f"The first layer that differs is {name}: {found.detail}.", found.layer, name, **kernel
+        )
 
     def _wrong_kernel(self) -> dict[str, Any]:
         for path in sorted(self._logs.glob("*.safetensors")):
@@ -186,7 +194,9 @@ class _Sides:
 
 def _reference_environment() -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if "DLPATCH_" not in name}
-    paths = [path for path in inherited.get("PYTHONPATH", "").split(os.pathsep) if path not in ("", SITE_FOLDER)]
+    paths = [
+        path for path in inherited.get("PYTHONPATH", "").split(os.pathsep) if path not in ("", SITE_FOLDER)
+    ]
     return {
         # torch counts the host's cores, whatever share of them a container has.
         "OMP_NUM_THREADS": str(host.physical_cores()),
@@ -218,6 +228,6 @@ def _scale_notes(judgement: Judgement) -> list[str]:
     if judgement.scale.limit < WRONG_SCALE - 1 or not judgement.passed:
         return []
     return [
-        "Rounding moves this model's logprobs so much more than the attention scale does that a 2% error in it "
-        "could pass. Verify in a more exact dtype to rule it out."
+        "Rounding moves this model's logprobs so much more than the attention scale does that a 2% error "
+        "in it could pass. Verify in a more exact dtype to rule it out."
     ]

@@ -268,7 +268,8 @@ def test_verify_model_json():
     from dlpatch.verify.verification import Difference
 
     keys = {
-        SituationResult: "name happened detail tokens other_choices median_error worst_error tolerance problems",
+        SituationResult: "name happened detail tokens other_choices median_error worst_error tolerance "
+        "problems",
         Tolerance: "margin median worst outliers",
         ScaleResult: "error limit phase",
         Difference: "detail layer layer_name op op_module saved_call",

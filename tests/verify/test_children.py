@@ -62,7 +62,9 @@ def test_a_refusal_comes_back_whole(call):
 
 
 def test_a_killed_process_is_put_down_to_memory(call, tmp_path):
-    with pytest.raises(DlpatchError, match=rf"(?s)^acme could not run .* memory.*--layers.*{tmp_path}/acme.log"):
+    with pytest.raises(
+        DlpatchError, match=rf"(?s)^acme could not run .* memory.*--layers.*{tmp_path}/acme.log"
+    ):
         call("get_killed")
 
 

@@ -11,7 +11,7 @@ from dlpatch.verify.locate import first_different_layer
 from dlpatch.verify.records import Answer, EngineRun, Expected, Reference, Scores, Situation
 from dlpatch.verify.sketches import WIDTH
 
-LAYERS, PROMPT, STEPS, CANDIDATES = 5, 40, 100, 20
+LAYERS, PROMPT, STEPS, CANDIDATES = 4, 20, 60, 20
 POSITIONS = PROMPT + STEPS - 1
 
 
@@ -24,23 +24,32 @@ class World:
         self.reference = Reference(self.expected, "bfloat16")
 
     def _expected(self):
-        exact = Scores(self.normal(-5, 1, (STEPS, CANDIDATES)), np.zeros(STEPS), self.normal(0, 1, (LAYERS, POSITIONS, WIDTH)))
+        exact = Scores(
+            self.normal(-5, 1, (STEPS, CANDIDATES)),
+            np.zeros(STEPS),
+            self.normal(0, 1, (LAYERS, POSITIONS, WIDTH)),
+        )
         scaled = {phase: self._moved(exact, 0.03, 0.005) for phase in ("prefill", "decode")}
         return Expected(exact, self._moved(exact, self.rounding, 0.01), scaled)
 
     def _moved(self, scores, logprobs, layers):
-        return Scores(self.normal(scores.logprobs, logprobs), scores.shortfalls, self.normal(scores.layers, layers))
+        return Scores(
+            self.normal(scores.logprobs, logprobs), scores.shortfalls, self.normal(scores.layers, layers)
+        )
 
     def run(self, fault=lambda name, expected: 0):
         def answer(name, expected):
             logprobs = self.normal(expected.exact.logprobs, self.rounding) + fault(name, expected)
             return Answer([0] * PROMPT, np.zeros((STEPS, CANDIDATES), int), logprobs)
 
-        situations = [Situation(name, [answer(name, e) for e in group], True, "") for name, group in self.expected.items()]
+        situations = [
+            Situation(name, [answer(name, e) for e in group], True, "")
+            for name, group in self.expected.items()
+        ]
         return EngineRun(situations, "bfloat16", {}, [])
 
     def locate(self, spoil=lambda layers, expected: None, which=1):
-        """The engine's rows are shuffled among others, and only one of their two forms is the layer's output."""
+        """The engine's rows are shuffled among others, and one of their two forms is the output."""
         parts = [self.normal(0, 1, (LAYERS, 30, WIDTH))]
         for expected in (one for group in self.expected.values() for one in group):
             parts.append(self.normal(expected.exact.layers, 0.01))

@@ -14,8 +14,17 @@ from dlpatch.verify.model import obtain as obtaining
 from dlpatch.verify.model.obtain import obtain
 
 SHARDS = {
-    "a.safetensors": ["model.embed_tokens.weight", "model.layers.0.mlp.experts.3.weight", "visual.blocks.3.weight"],
-    "b.safetensors": ["model.layers.1.weight", "model.layers.2.weight", "model.layers.10.weight", "lm_head.weight"],
+    "a.safetensors": [
+        "model.embed_tokens.weight",
+        "model.layers.0.mlp.experts.3.weight",
+        "visual.blocks.3.weight",
+    ],
+    "b.safetensors": [
+        "model.layers.1.weight",
+        "model.layers.2.weight",
+        "model.layers.10.weight",
+        "lm_head.weight",
+    ],
     "c.safetensors": ["model.layers.3.weight", "model.layers.11.eh_proj.weight", "mtp.layers.0.weight"],
 }
 KEPT = {*SHARDS["a.safetensors"], "model.layers.1.weight", "lm_head.weight"}
@@ -71,7 +80,9 @@ def test_a_cut_has_only_the_first_layers_and_links_what_it_can(model, tmp_path):
     before = {path: path.read_bytes() for path in model.iterdir()}
     cut, total = obtain(str(model), 2, tmp_path / "scratch")
     assert (cut.layers, total, cut.folder.name) == (2, 11, "Model-7B")
-    tensors = {name: value for path in cut.folder.glob("*.safetensors") for name, value in load_file(path).items()}
+    tensors = {
+        name: value for path in cut.folder.glob("*.safetensors") for name, value in load_file(path).items()
+    }
     np.testing.assert_equal(tensors, {name: tensor(name) for name in KEPT})
     assert set(cut.file_of) == KEPT
     assert set(cut.read_json("quant_model_description.json")) == {*KEPT, "model_quant_type"}
@@ -79,7 +90,10 @@ def test_a_cut_has_only_the_first_layers_and_links_what_it_can(model, tmp_path):
         "text_config": {"num_hidden_layers": 2, "layer_types": ["a", "b"], "num_nextn_predict_layers": 0},
         "vision_config": {"num_hidden_layers": 11},
     }
-    assert {path.name for path in cut.folder.iterdir() if path.is_symlink()} == {"a.safetensors", "tokenizer.json"}
+    assert {path.name for path in cut.folder.iterdir() if path.is_symlink()} == {
+        "a.safetensors",
+        "tokenizer.json",
+    }
     assert {path: path.read_bytes() for path in model.iterdir()} == before
 
 

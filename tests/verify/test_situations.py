@@ -63,7 +63,11 @@ def test_every_situation_happens_in_an_engine_that_has_it(situations):
         ({"block": 1000}, "cached prefix", "computed the prefix again"),
         ({"replays": False}, "decode graphs", "options"),
         ({"replays": False, "has_graphs": False}, "decode graphs", "no graphs"),
-        ({"replays": False, "fallback": ("decode_graph", "it reads the host")}, "decode graphs", "reads the host"),
+        (
+            {"replays": False, "fallback": ("decode_graph", "it reads the host")},
+            "decode graphs",
+            "reads the host",
+        ),
     ],
 )
 def test_a_situation_that_did_not_arise_says_why(situations, options, name, why):

@@ -29,7 +29,9 @@ class Engine(OfflineEngine):
         arguments = _server_arguments(model, options)
         self.config_overrides = dict(arguments["backend_config"].hf_overrides or {})
         taken = inspect.signature(pipeline).parameters
-        self._pipeline = pipeline(model, **{name: value for name, value in arguments.items() if name in taken})
+        self._pipeline = pipeline(
+            model, **{name: value for name, value in arguments.items() if name in taken}
+        )
         # Before 0.12 the pipeline is the `AsyncEngine` itself.
         self._engine = getattr(self._pipeline, "async_engine", self._pipeline)
         self.context_length = min(self._engine.session_len, self._engine.engine.max_session_len)
@@ -44,15 +46,19 @@ class Engine(OfflineEngine):
         self._pipeline.close()
 
     async def _answer(self, request: Request) -> Answer:
-        # `ignore_eos` would forbid the stop tokens, and so change the choice. An answer may end early instead.
+        # `ignore_eos` would forbid the stop tokens, which changes the choice. So an answer may end early.
         config = GenerationConfig(
             max_new_tokens=request.max_tokens, logprobs=TOP_LOGPROBS, include_stop_str_in_output=True
         )
         parts = [part async for part in await _stream(self._engine, request.prompt, config)]
         if parts[-1].finish_reason not in ("length", "stop"):
-            raise RuntimeError(f"lmdeploy ended a request with {parts[-1].finish_reason!r}: {parts[-1].response}")
+            raise RuntimeError(
+                f"lmdeploy ended a request with {parts[-1].finish_reason!r}: {parts[-1].response}"
+            )
         tokens = [int(token) for part in parts for token in part.token_ids or ()]
-        return Answer.from_rows(request.prompt, tokens, [row for part in parts for row in part.logprobs or ()])
+        return Answer.from_rows(
+            request.prompt, tokens, [row for part in parts for row in part.logprobs or ()]
+        )
 
 
 def _server_arguments(model: str, options: Sequence[str]) -> dict[str, Any]:

@@ -36,7 +36,9 @@ class Engine(OfflineEngine):
             # Logprobs of the prompt would keep a request from reading the prefix cache.
             logprob_start_len=-1,
         )
-        return [_answer(request, result["meta_info"]) for request, result in zip(requests, results, strict=True)]
+        return [
+            _answer(request, result["meta_info"]) for request, result in zip(requests, results, strict=True)
+        ]
 
     def stop(self) -> None:
         self._engine.shutdown()

@@ -28,7 +28,9 @@ class Engine(OfflineEngine):
     def generate(self, requests: Sequence[Request]) -> list[Answer]:
         prompts = [{"prompt_token_ids": request.prompt} for request in requests]
         outputs = self._llm.generate(prompts, [_greedy(request) for request in requests], use_tqdm=False)
-        return [_answer(request, output.outputs[0]) for request, output in zip(requests, outputs, strict=True)]
+        return [
+            _answer(request, output.outputs[0]) for request, output in zip(requests, outputs, strict=True)
+        ]
 
     def stop(self) -> None:
         self._llm.llm_engine.engine_core.shutdown()

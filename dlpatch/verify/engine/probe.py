@@ -31,7 +31,8 @@ def note_steps(original: Callable[..., None], self: Any, *args: Any, **kwargs: A
 
 
 @pack.wrap(
-    "dlpatch.kernels.decode_graphs:DecodeGraphs.__init__", reason="A replay leaves no other trace on the host."
+    "dlpatch.kernels.decode_graphs:DecodeGraphs.__init__",
+    reason="A replay leaves no other trace on the host.",
 )
 def note_replays(
     original: Callable[..., None], self: Any, forward: Any, new_graph: Callable[[], Any], **options: Any
@@ -55,14 +56,24 @@ def note_replays(
     reason="It is where every engine hands over its loaded model, in the dtype that it really runs in.",
 )
 def note_model(
-    original: Callable[..., Any], model: Any, bindings: Any, context: Any, dtype: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any],
+    model: Any,
+    bindings: Any,
+    context: Any,
+    dtype: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     outcomes = original(model, bindings, context, dtype, *args, **kwargs)
     # A second model is a drafter.
     if not _models:
         _models.append(model)
         vendor = context.vendor
-        device = {"device": context.device.name(), "facts": dict(vendor.facts()), "caveats": [*vendor.caveats()]}
+        device = {
+            "device": context.device.name(),
+            "facts": dict(vendor.facts()),
+            "caveats": [*vendor.caveats()],
+        }
         dtype_name, has_graphs = str(dtype).removeprefix("torch."), context.limits.captures_graphs
         _notes.write("model", {"dtype": dtype_name, "has_graphs": has_graphs, "device": device})
         if _settings["traced_layers"]:

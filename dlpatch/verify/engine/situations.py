@@ -89,7 +89,7 @@ class Situations:
         detail = (
             f"{hit} of {len(shared)} shared tokens came from the cache"
             if happened
-            else "the engine computed the prefix again, so its prefix cache is off for this model or these options"
+            else "the engine computed the prefix again, as it does with this model or these options"
         )
         return Situation("cached prefix", first.answers + later.answers, happened, detail)
 

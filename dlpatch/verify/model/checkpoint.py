@@ -33,7 +33,7 @@ class Checkpoint:
         self.folder = folder
         if not (folder / "config.json").is_file():
             raise ConfigurationError(
-                f"{folder} has no config.json. Give --model the folder of a checkpoint in transformers' format."
+                f"{folder} has no config.json. Give --model a checkpoint in transformers' format."
             )
         self.config = self.read_json("config.json")
 
@@ -59,8 +59,8 @@ class Checkpoint:
     def quantisation(self) -> str | None:
         if (self.folder / MODELSLIM_FILE).is_file():
             return "modelslim"
-        settings = self.config.get("quantization_config") or text_config(self.config).get("quantization_config")
-        return str(settings["quant_method"]).lower().replace("-", "_") if "quant_method" in (settings or {}) else None
+        settings = (text_config(self.config) | self.config).get("quantization_config") or {}
+        return str(settings.get("quant_method", "")).lower().replace("-", "_") or None
 
     @cached_property
     def index_file(self) -> str | None:

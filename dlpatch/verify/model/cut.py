@@ -33,7 +33,7 @@ def kept_tensors(checkpoint: Checkpoint, layers: int) -> dict[str, str]:
     kept = {name: file for name, file in checkpoint.file_of.items() if _is_kept(name, layers)}
     if len(kept) == len(checkpoint.file_of):
         raise ConfigurationError(
-            "The names of this model's tensors do not show their layers, so it cannot be cut. Leave --layers out."
+            "This model cannot be cut, because its tensors' names show no layers. Leave --layers out."
         )
     return kept
 

@@ -1,4 +1,4 @@
-"""Fetches a model from the Hugging Face hub. It asks for each file by name, since some mirrors cannot list."""
+"""Fetches a model from the Hugging Face hub. It names each file, since some mirrors cannot list."""
 
 from __future__ import annotations
 
@@ -39,7 +39,9 @@ class Repository:
             self._fetch_code({name for path in configs for name in _OWN_CLASS.findall(path.read_text())})
         candidates = (*INDEX_FILES[:2], SINGLE_FILES[0], INDEX_FILES[2], SINGLE_FILES[1])
         if not any(map(self._fetch_if_there, candidates)):
-            raise ConfigurationError(f"{self._name} has no weights: none of {', '.join(candidates)} is there.")
+            raise ConfigurationError(
+                f"{self._name} has no weights: none of {', '.join(candidates)} is there."
+            )
         return Checkpoint(folder)
 
     def fetch_all(self, names: Iterable[str]) -> None:

@@ -64,6 +64,6 @@ def _check_memory(weights: int, layers: int) -> None:
         fitting = int(0.8 * layers * free / needed)
         remedy = f"Try --layers {max(1, fitting)}." if layers > 1 else "Use a host with more memory."
         raise ConfigurationError(
-            f"transformers needs at least {needed / 2**30:.1f} GiB of the host's memory to run {layers} layers "
-            f"of this model in float32, and {free / 2**30:.1f} GiB are free. {remedy}"
+            f"transformers needs at least {needed / 2**30:.1f} GiB of the host's memory to run {layers} "
+            f"layers of this model in float32, and {free / 2**30:.1f} GiB are free. {remedy}"
         )

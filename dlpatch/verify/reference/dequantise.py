@@ -1,4 +1,4 @@
-"""Turns a quantised checkpoint into float weights, since transformers needs a GPU's libraries for its formats.
+"""Turns a quantised checkpoint into float weights, which transformers can run on the host.
 
 It shares no code with the adapters' loaders, so a fault in those shows as a difference.
 """
@@ -42,9 +42,13 @@ def dequantise(checkpoint: Checkpoint, dtype: torch.dtype) -> Dequantised:
             parts = (tensors.pop(f"{layer}.{part}") for part in ("qweight", "qzeros", "scales"))
             tensors[f"{layer}.weight"] = _from_awq(*parts).to(dtype)
         elif kind == "weight" and tensors[name].dtype == torch.int8:
-            scale = tensors.pop(f"{layer}.weight_scale" if f"{layer}.weight_scale" in tensors else f"{layer}.scale")
+            scale = tensors.pop(
+                f"{layer}.weight_scale" if f"{layer}.weight_scale" in tensors else f"{layer}.scale"
+            )
             offset = tensors.pop(f"{layer}.weight_offset", torch.zeros(1))
-            tensors[name] = ((tensors[name].float() - offset.view(-1, 1)) * scale.float().view(-1, 1)).to(dtype)
+            tensors[name] = ((tensors[name].float() - offset.view(-1, 1)) * scale.float().view(-1, 1)).to(
+                dtype
+            )
             int8_layers.append(layer)
     return Dequantised(tensors, int8_layers)
 
@@ -53,4 +57,5 @@ def _from_awq(words: Tensor, zero_words: Tensor, scales: Tensor) -> Tensor:
     shifts = torch.tensor(_AWQ_SHIFTS, dtype=torch.int32)
     levels, zeros = ((packed[..., None] >> shifts & 15).flatten(1) for packed in (words, zero_words))
     groups = levels.unflatten(0, (len(scales), -1))
-    return ((groups - zeros[:, None]) * scales.float()[:, None]).flatten(0, 1).T.contiguous()
+    weights: Tensor = (groups - zeros[:, None]) * scales.float()[:, None]
+    return weights.flatten(0, 1).T.contiguous()

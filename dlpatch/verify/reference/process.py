@@ -96,11 +96,15 @@ class _Scorer:
         takes_count = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._sketches = {}
         with torch.inference_mode(), variation:
-            output = model(input_ids=tokens, use_cache=False, **({"logits_to_keep": steps} if takes_count else {}))
+            output = model(
+                input_ids=tokens, use_cache=False, **({"logits_to_keep": steps} if takes_count else {})
+            )
         rows = output.logits[0, -steps:].double().log_softmax(-1).numpy()
         rows = np.pad(rows, ((0, 0), (0, 1)), constant_values=-np.inf)
         candidates = answer.candidates.clip(-1, rows.shape[1] - 1)
-        layers = np.stack([self._sketches[index] for index in sorted(self._sketches)]) if self._sketches else None
+        layers = (
+            np.stack([self._sketches[index] for index in sorted(self._sketches)]) if self._sketches else None
+        )
         self._show_progress()
         return Scores(np.take_along_axis(rows, candidates, 1), shortfalls(rows, candidates[:, 0]), layers)
 
@@ -128,7 +132,9 @@ class _Scorer:
 def _notes(loaded: Loaded, rounded: list[Scores], dtype: str) -> list[str]:
     notes = []
     if loaded.unused:
-        notes.append(f"transformers does not use {len(loaded.unused)} of the tensors, such as {loaded.unused[0]}.")
+        notes.append(
+            f"transformers does not use {len(loaded.unused)} of the tensors, such as {loaded.unused[0]}."
+        )
     if any(np.isnan(scores.logprobs).any() for scores in rounded):
         notes.append(f"This model overflows {dtype} in transformers too. Run it in bfloat16 or float32.")
     return notes

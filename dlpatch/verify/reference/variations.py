@@ -50,7 +50,9 @@ class WideProducts(TorchFunctionMode):
         def widen(value: Any) -> Any:
             return value.to(wide) if isinstance(value, Tensor) else value
 
-        return function(*map(widen, args), **{key: widen(value) for key, value in kwargs.items()}).to(args[0].dtype)
+        return function(*map(widen, args), **{key: widen(value) for key, value in kwargs.items()}).to(
+            args[0].dtype
+        )
 
 
 def round_input_to_int8(module: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -28,12 +28,26 @@ def verify(target):
     target.release()
 
     def run(model, *arguments, code=0, fault=None, vendor=target.vendor, **variables):
-        simulator = ["--simulate", *(["--chip", target.chip] if target.chip else [])] if target.simulate else []
-        command = ["dlpatch", "verify", "--vendor", vendor, *simulator, "--engine", target.engine, "--model", model]
+        simulator = (
+            ["--simulate", *(["--chip", target.chip] if target.chip else [])] if target.simulate else []
+        )
+        command = [
+            "dlpatch",
+            "verify",
+            "--vendor",
+            vendor,
+            *simulator,
+            "--engine",
+            target.engine,
+            "--model",
+            model,
+        ]
         if fault:
             variables |= {"DLPATCH_PACKS": f"{__package__}.planted.{fault}", "PLANTED_ENGINE": target.engine}
         environment = target.environment(**target.driver.environment(Options(model)), **variables)
-        done = subprocess.run([sys.executable, "-m", *command, *arguments], env=environment, capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "-m", *command, *arguments], env=environment, capture_output=True, text=True
+        )
         print(done.stdout, done.stderr)
         assert done.returncode == code
         return done
@@ -90,7 +104,9 @@ def test_a_wrong_kernel_is_named_and_its_call_is_kept(verify, tmp_path):
     """The vendor has no graphs and one kernel, which drops the bias that only Qwen2's attention has."""
     announce_vendor(tmp_path, "faulty", "tests.kernels.faulty_vendor")
     options = "--json", "--", "--dtype", "float32"
-    record = record_of(verify(checkpoint("qwen2"), *options, code=1, vendor="faulty", PYTHONPATH=python_path(tmp_path)))
+    record = record_of(
+        verify(checkpoint("qwen2"), *options, code=1, vendor="faulty", PYTHONPATH=python_path(tmp_path))
+    )
     difference = record["first_difference"]
     assert (difference["layer"], difference["op"]) == (0, "linear")
     assert "layers.0.self_attn" in difference["op_module"] and Path(difference["saved_call"]).is_file()
@@ -100,14 +116,24 @@ def test_a_wrong_kernel_is_named_and_its_call_is_kept(verify, tmp_path):
 
 @on_cpu
 def test_a_fault_of_the_graphs_alone_is_told_apart(verify):
-    difference = record_of(verify(checkpoint("qwen3"), "--json", code=1, fault="stale_graph"))["first_difference"]
+    difference = record_of(verify(checkpoint("qwen3"), "--json", code=1, fault="stale_graph"))[
+        "first_difference"
+    ]
     assert difference["layer"] is None and "decode graphs" in difference["detail"]
 
 
 @on_cpu
 def test_engine_options_reach_the_engine_and_config_overrides_reach_both_sides(verify, target):
     engine = target.engine
-    options = EAGER[engine], RANKS[engine], "2", OVERRIDES[engine], '{"rms_norm_eps": 0.1}', "--dtype", "float32"
+    options = (
+        EAGER[engine],
+        RANKS[engine],
+        "2",
+        OVERRIDES[engine],
+        '{"rms_norm_eps": 0.1}',
+        "--dtype",
+        "float32",
+    )
     record = record_of(verify(checkpoint("qwen3"), "--json", "--", *options))
     assert happened(record) == SITUATIONS[:4]
     assert "as the engine's options ask" in record["situations"][-1]["detail"]

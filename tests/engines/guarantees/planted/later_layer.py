@@ -7,7 +7,10 @@ import dlpatch
 ENGINE = os.environ["PLANTED_ENGINE"]
 # What loads a model, and where the model is afterwards.
 LOADERS = {
-    "lmdeploy": ("lmdeploy.pytorch.weight_loader.model_weight_loader:load_model_weights", lambda _, model: model),
+    "lmdeploy": (
+        "lmdeploy.pytorch.weight_loader.model_weight_loader:load_model_weights",
+        lambda _, model: model,
+    ),
     "vllm": ("vllm.model_executor.model_loader:get_model", lambda model: model),
     "sglang": ("sglang.srt.model_executor.model_runner:ModelRunner.load_model", lambda _, self: self.model),
 }
