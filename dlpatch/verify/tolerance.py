@@ -39,6 +39,7 @@ _FEWEST_FOR_A_MEDIAN = 8
 # How many times transformers' own error an engine may show. The worst of a sample varies more.
 _TIMES_OWN_MEDIAN, _TIMES_OWN_WORST = 2, 3
 _STANDARD_ERRORS = 4
+_FIT_ROUNDS = 8
 
 
 @dataclass(frozen=True)
@@ -129,22 +130,25 @@ class ScaleFit:
 
 
 def fit_scale(errors: ArrayLike, effects: ArrayLike, groups: ArrayLike | None = None) -> ScaleFit:
-    """Fits errors, by least squares, to the `effects` that `WRONG_SCALE` has on the same values.
+    """Fits errors to the `effects` that `WRONG_SCALE` has on the same values.
 
-    Values with the same number in `groups` err together, and count as one towards the fit's certainty.
+    It is Huber's regression without the largest effects, so that rerouted tokens do not steer it. Values
+    with the same number in `groups` err together, and count as one towards the fit's certainty.
     """
-    size = np.hypot(errors, effects)
-    usual = np.isfinite(size)
+    usual = np.isfinite(errors) & np.isfinite(effects)
     if usual.any():
-        usual &= size <= np.quantile(size[usual], 1 - _REROUTED_SHARE)
+        sizes = np.abs(effects)
+        usual &= sizes <= np.quantile(sizes[usual], 1 - _REROUTED_SHARE)
     error, effect = np.asarray(errors)[usual], np.asarray(effects)[usual]
-    if not (weight := effect @ effect):
+    if not (weight := (1 - _REROUTED_SHARE) * (effect @ effect)):
         return ScaleFit(0.0, math.inf)
-    slope = (error @ effect) / weight
-    pulls = effect * (error - slope * effect)
+    slope = 0.0
+    for _ in range(_FIT_ROUNDS):
+        rest = error - slope * effect
+        bound = np.quantile(np.abs(rest), 1 - _REROUTED_SHARE)
+        pulls = effect * rest.clip(-bound, bound)
+        slope += pulls.sum() / weight
     if groups is not None:
         pulls = np.bincount(np.asarray(groups)[usual], pulls)
-    step, standard_error = WRONG_SCALE - 1, np.linalg.norm(pulls) / weight
-    return ScaleFit(
-        float(step * slope), max(LARGEST_SCALE_ERROR, float(step * _STANDARD_ERRORS * standard_error))
-    )
+    step, uncertainty = WRONG_SCALE - 1, _STANDARD_ERRORS * np.linalg.norm(pulls) / weight
+    return ScaleFit(float(step * slope), max(LARGEST_SCALE_ERROR, float(step * uncertainty)))

@@ -120,7 +120,7 @@ def test_a_models_own_code_is_fetched_with_its_imports_only_if_trusted(hub, mode
 
 def test_a_model_too_large_for_the_host_is_refused_before_its_download(hub, tmp_path, monkeypatch):
     monkeypatch.setattr(obtaining.host, "memory", lambda: (1 << 29, 1 << 29))
-    with pytest.raises(ConfigurationError, match=r"1\.1 GiB .* 0\.5 GiB are free\. Try --layers 3\."):
+    with pytest.raises(ConfigurationError, match=r"1\.1 GiB .* 0\.5 GiB are free\. Try --layers 4\."):
         obtain("acme/model", None, tmp_path / "scratch")
     assert not [name for name in hub if name.endswith(".safetensors")]
 

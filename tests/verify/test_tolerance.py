@@ -46,8 +46,10 @@ def test_rerouted_tokens_in_transformers_do_not_widen_the_bounds():
 @pytest.mark.parametrize("share", [-0.02, 0.0, 0.02])
 def test_a_scale_error_is_found_under_larger_noise(share):
     effects, noise = RANDOM.normal(0, 0.03, 8000), RANDOM.normal(0, 0.05, 8000)
+    # Rerouted tokens, in the engine and under the wrong scale.
+    noise[:200], effects[100:300] = 3.0, 2.0
     fit = fit_scale(effects * share / 0.02 + noise, effects)
-    assert fit.error == pytest.approx(share, abs=0.005)
+    assert fit.error == pytest.approx(share, abs=0.003)
     assert (fit.is_wrong, fit.limit) == (share != 0, 0.01)
 
 
