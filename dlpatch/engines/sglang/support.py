@@ -78,7 +78,7 @@ SUPPORT = Support(
             title="Other models with a vision or audio encoder",
         ),
         "cross_attention": Refused(_NO_OP, _OTHER_MODEL, title="Cross attention"),
-        "chunked_local_attention": Refused(_NO_OP, _OTHER_MODEL, title="Chunked local attention"),
+        "chunked_local_attention": Works(title="Chunked local attention"),
         "attention_sinks": Refused(_NO_OP, _OTHER_MODEL, title="Attention sinks"),
         "sparse_attention": Refused(_NO_OP, _OTHER_MODEL, title="Sparse attention"),
         "alibi": Refused(_NO_OP, _OTHER_MODEL, title="ALiBi"),

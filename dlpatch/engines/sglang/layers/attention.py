@@ -3,53 +3,103 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
+from torch.nn import functional
 
 from dlpatch.engines.sglang import compat
+from dlpatch.engines.sglang.layers.rotary import length_scaling
 from dlpatch.engines.sglang.runner.batch import build_batch
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.layers.arguments import refuse_unknown
 from dlpatch.engines.shared.layers.attention import CachedAttention, CachedLatentAttention
 from dlpatch.kernels import contracts
 from dlpatch.kernels.batch import Batch
 
-__all__ = ["KernelAttentionBackend", "is_latent_attention"]
+__all__ = ["KernelAttentionBackend", "fit_cache_to_layers", "is_latent_attention"]
+
+
+def _attention_layers(model: Any) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, RadixAttention)]
+
+
+def _head_size(layer: Any) -> int:
+    """Returns the size to which a layer's heads are padded, because the op has one for keys and values."""
+    return int(max(layer.qk_head_dim, layer.v_head_dim))
+
+
+def fit_cache_to_layers(runner: Any) -> None:
+    """Makes a token's place in the cache large enough for every layer. SGLang gives all layers the same."""
+    if runner.use_mla_backend:
+        return
+    config = runner.model_config
+    widths = (layer.tp_k_head_num * _head_size(layer) for layer in _attention_layers(runner.model))
+    heads = config.get_num_kv_heads(get_parallel().attn_tp_size)
+    if widest := max(widths, default=0):
+        config.head_dim = config.v_head_dim = -(-widest // heads)
 
 
 class _Paged:
     """The ordinary attention of one layer, with its part of the cache."""
 
-    def __init__(self, layer: Any, runner: Any, context: Context, window: int | None) -> None:
-        if layer.qk_head_dim != layer.v_head_dim:
-            SUPPORT.refuse_op("attention with keys and values of different head sizes")
-        kv_heads, head_dim = layer.tp_k_head_num, layer.qk_head_dim
-        self._query_shape = (-1, layer.tp_q_head_num, head_dim)
-        pools = runner.token_to_kv_pool.get_kv_buffer(layer.layer_id)
-        self._keys, self._values = (pool.view(-1, runner.page_size, kv_heads, head_dim) for pool in pools)
-        spec = contracts.AttentionSpec(
-            dtype=runner.dtype,
-            heads=layer.tp_q_head_num,
-            scale=layer.scaling,
-            kv_heads=kv_heads,
-            head_dim=head_dim,
-            sliding_window=window,
-            soft_cap=layer.logit_cap or None,
+    def __init__(self, layer: Any, runner: Any, context: Context) -> None:
+        kv_heads, self._size = layer.tp_k_head_num, _head_size(layer)
+        self._query_shape = (-1, layer.tp_q_head_num, layer.qk_head_dim)
+        self._is_padded, self._value_size = layer.qk_head_dim != layer.v_head_dim, layer.v_head_dim
+        # A layer that is narrower than the widest leaves the end of its pool unused.
+        self._keys, self._values = (
+            pool.view(-1)[: len(pool) * kv_heads * self._size].view(-1, runner.page_size, kv_heads, self._size)
+            for pool in runner.token_to_kv_pool.get_kv_buffer(layer.layer_id)
         )
-        self._attention = CachedAttention(context, spec)
+        self._attention = CachedAttention(context, _spec(layer, runner))
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, step: KernelAttentionBackend) -> Tensor:
         query = query.reshape(self._query_shape)
-        return self._attention(query, key, value, self._keys, self._values, batch).flatten(1)
+        if self._is_padded:
+            query, key, value = (functional.pad(x, (0, self._size - x.shape[-1])) for x in (query, key, value))
+        output = self._attend(query, key, value, step)
+        return (output[..., : self._value_size] if self._is_padded else output).flatten(1)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, step: KernelAttentionBackend) -> Tensor:
+        return self._attention(query, key, value, self._keys, self._values, step.batch)
+
+
+class _OverWholePrompt(_Paged):
+    """The attention of a prefix language model, in which a prompt's tokens also see those after them.
+
+    SGLang switches chunks and the prefix cache off for such a model, so a prefill has whole prompts.
+    """
+
+    def __init__(self, layer: Any, runner: Any, context: Context) -> None:
+        super().__init__(layer, runner, context)
+        self._repeats = layer.tp_q_head_num // layer.tp_k_head_num
+        spec = contracts.VisionAttentionSpec(
+            dtype=runner.dtype, heads=layer.tp_q_head_num, scale=layer.scaling, head_dim=self._size
+        )
+        self._attend_fully = context.build(contracts.VisionAttention, spec)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, step: KernelAttentionBackend) -> Tensor:
+        output = super()._attend(query, key, value, step)
+        # After a preemption, the prefill also has a part of the answer, which stays causal.
+        for start, length in zip(step.batch.query_starts, step.prompt_lens, strict=False):
+            prompt = slice(start, start + length)
+            keys, values = (x[prompt].repeat_interleave(self._repeats, 1) for x in (key, value))
+            output[prompt] = self._attend_fully(query[prompt], keys, values, [length])
+        return output
 
 
 class _Latent:
     """The MLA of one layer, with its part of the cache. The up-projections are absorbed in prefill too."""
 
     def __init__(self, layer: Any, runner: Any, context: Context) -> None:
+        if layer.sliding_window_size > 0 or layer.logit_cap or layer.attn_type.name != "DECODER":
+            SUPPORT.refuse_op("latent attention with a window or a soft cap, or that is not causal")
         spec = contracts.LatentAttentionSpec(
             dtype=runner.dtype,
             heads=layer.tp_q_head_num,
@@ -62,41 +112,60 @@ class _Latent:
         pool = runner.token_to_kv_pool.get_key_buffer(layer.layer_id)
         self._caches = self._attention.split_cache(pool, runner.page_size)
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
-        return self._attention.joined(query, key, self._caches, batch).flatten(1)
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, step: KernelAttentionBackend) -> Tensor:
+        return self._attention.joined(query, key, self._caches, step.batch).flatten(1)
 
 
-def _configured_window(config: Any, layer_id: int) -> int | None:
-    """Returns the sliding window that transformers gives a layer."""
+def _spec(layer: Any, runner: Any) -> contracts.AttentionSpec | contracts.ChunkedAttentionSpec:
+    sizes: dict[str, Any] = {
+        "dtype": runner.dtype,
+        "heads": layer.tp_q_head_num,
+        "scale": layer.scaling,
+        "kv_heads": layer.tp_k_head_num,
+        "head_dim": _head_size(layer),
+    }
+    window, cap = _window(layer, runner.model_config.hf_text_config), layer.logit_cap or None
+    if not (chunk_size := layer.use_irope and runner.model_config.attention_chunk_size):
+        return contracts.AttentionSpec(**sizes, sliding_window=window, soft_cap=cap)
+    if window or cap:
+        SUPPORT.refuse_op("chunked attention with a window or a soft cap")
+    return contracts.ChunkedAttentionSpec(**sizes, chunk_size=chunk_size)
+
+
+def _window(layer: Any, config: Any) -> int | None:
+    """Returns how many tokens a query sees, itself included. The config counts, as it does in transformers."""
+    configured = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None) or ()
+    if configured and "sliding_attention" in kinds and layer.layer_id < len(kinds):
+        return int(configured) if kinds[layer.layer_id] == "sliding_attention" else None
+    if (size := layer.sliding_window_size) > 0:
+        # SGLang's size leaves the query out, but several of its models pass the config's on as it is.
+        return int(size if size == configured else size + 1)
     # Some checkpoints carry the key for an architecture that has no window.
-    if "sliding_window" not in inspect.signature(type(config)).parameters:
-        return None
-    kinds = getattr(config, "layer_types", None)
-    slides = kinds[layer_id] == "sliding_attention" if kinds else getattr(config, "use_sliding_window", True)
-    return getattr(config, "sliding_window", None) if slides else None
+    has_window = "sliding_window" in inspect.signature(type(config)).parameters
+    # SGLang's Mistral, Mixtral and Qwen classes drop the window, which changes the tokens of long prompts.
+    slides = has_window and not kinds and getattr(config, "use_sliding_window", True)
+    return configured if slides else None
 
 
 def _paged_layers(runner: Any, context: Context) -> dict[Any, _Paged]:
-    layers = [module for module in runner.model.modules() if isinstance(module, RadixAttention)]
-    # SGLang's Mistral, Mixtral and Qwen classes drop the window, which changes the tokens of long prompts.
-    model_sets_windows = any(layer.sliding_window_size > 0 for layer in layers)
-
-    def window(layer: Any) -> int | None:
-        if not model_sets_windows:
-            return _configured_window(runner.model_config.hf_text_config, layer.layer_id)
-        return layer.sliding_window_size + 1 if layer.sliding_window_size > 0 else None
-
+    layers = _attention_layers(runner.model)
     if not layers:
         SUPPORT.refuse_op("attention other than SGLang's RadixAttention")
+    if len({layer.layer_id for layer in layers}) < len(layers):
+        SUPPORT.refuse_op("attention over the cache of another layer")
+    # This field says whether the layers that SGLang marks as bidirectional are.
+    is_prefix_model = getattr(runner.model_config.hf_text_config, "prefix_lm", None)
+    kinds = ("DECODER",) if is_prefix_model is None else ("DECODER", "DECODER_BIDIRECTIONAL")
     for layer in layers:
-        if layer.is_cross_attention or layer.attn_type.name != "DECODER":
+        if layer.is_cross_attention or layer.attn_type.name not in kinds:
             SUPPORT.refuse_op("paged attention that is not causal")
-    return {layer: _Paged(layer, runner, context, window(layer)) for layer in layers}
+    return {layer: (_OverWholePrompt if is_prefix_model else _Paged)(layer, runner, context) for layer in layers}
 
 
 def is_latent_attention(module: Any) -> bool:
     """Returns whether the module is an MLA layer. Several models define one, and they share no base class."""
-    return hasattr(module, "attn_mqa")
+    return hasattr(module, "kv_b_proj") and hasattr(module, "w_kc")
 
 
 def _latent_layers(runner: Any, context: Context) -> dict[Any, _Latent]:
@@ -104,9 +173,10 @@ def _latent_layers(runner: Any, context: Context) -> dict[Any, _Latent]:
     from sglang.srt.models.deepseek_common.attention_forward_methods.forward_methods import AttnForwardMethod
 
     AttentionBackendRegistry.register(runner.prefill_attention_backend_str, lambda *_: AttnForwardMethod.MLA)
-    layers = [module.attn_mqa for module in runner.model.modules() if is_latent_attention(module)]
+    holders = filter(is_latent_attention, runner.model.modules())
+    layers = [module.attn_mqa if hasattr(module, "attn_mqa") else module.attn for module in holders]
     if not layers:
-        SUPPORT.refuse_op("latent attention other than SGLang's DeepSeek layer")
+        SUPPORT.refuse_op("latent attention whose up-projections are not absorbed")
     return {layer: _Latent(layer, runner, context) for layer in layers}
 
 
@@ -119,11 +189,17 @@ class KernelAttentionBackend(AttentionBackend):
         self.token_to_kv_pool = runner.token_to_kv_pool
         self.runner_ids = compat.runner_ids(runner)
         self.page_size: int = runner.page_size
+        self.length_scaling = length_scaling(runner.model)
         self._layers = (_latent_layers if runner.use_mla_backend else _paged_layers)(runner, context)
         self.batch: Batch
+        #: For each request of a prefill, the length of its prompt, and that with the answer so far.
+        self.prompt_lens: Sequence[int] = ()
+        self.total_lens: Sequence[int] = ()
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         self.batch = build_batch(forward_batch, self.req_to_token_pool.req_to_token, self.page_size)
+        # Text has the same position on every axis.
+        forward_batch.mrope_positions = forward_batch.positions
 
     def forward(
         self,
@@ -133,10 +209,10 @@ class KernelAttentionBackend(AttentionBackend):
         layer: Any,
         forward_batch: Any,
         save_kv_cache: bool = True,
-        **kwargs: Any,
+        **unknown: Any,
     ) -> Tensor:
         if not save_kv_cache:
             SUPPORT.refuse_op("attention over the cache of another layer")
-        if kwargs and (given := [name for name, value in kwargs.items() if value is not None]):
-            SUPPORT.refuse_op(f"attention with {', '.join(given)}")
-        return self._layers[layer](q, k, v, self.batch)
+        if unknown:
+            refuse_unknown(f"{layer.layer_id} (RadixAttention)", unknown)
+        return self._layers[layer](q, k, v, self)

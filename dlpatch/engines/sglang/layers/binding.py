@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.activation import GeluAndMul, SiluAndMul
-from sglang.srt.layers.layernorm import RMSNorm
+from sglang.srt.layers.layernorm import Gemma3RMSNorm, Gemma4RMSNorm, GemmaRMSNorm, RMSNorm
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.logits_processor import LogitsProcessor
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import TopK
 from sglang.srt.layers.pooler import Pooler
 from sglang.srt.layers.quantization.unquant import (
@@ -23,10 +24,12 @@ from sglang.srt.layers.quantization.unquant import (
 )
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding
+from sglang.srt.layers.rotary_embedding.rope_variant import Phi3LongRoPEScaledRotaryEmbedding
 
-from dlpatch.engines.sglang.layers import elementwise, linear, moe
+from dlpatch.engines.sglang.layers import elementwise, known, linear, moe, rotary
 from dlpatch.engines.sglang.layers.attention import is_latent_attention
 from dlpatch.engines.sglang.layers.quantised import AwqMethod, W8A8Method
+from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.layers.binder import (
     Binding,
     Layer,
@@ -57,23 +60,41 @@ def _latent_up_projections(layer: Layer) -> PlainTorch:
     return PlainTorch(fallbacks.LAYER, "the absorbed up-projection of latent attention has no op")
 
 
+def _other_experts(layer: Layer) -> None:
+    SUPPORT.refuse_op(f"experts that run {type(layer.module.quant_method).__name__}", layer.name)
+
+
+def _check_attention(layer: Layer) -> None:
+    known.check_attention(layer.module, layer.name)
+
+
 BINDINGS = (
     Binding(_with_method(UnquantizedLinearMethod), linear.bind_linear),
     Binding(_with_method(UnquantizedEmbeddingMethod), linear.bind_embedding),
     # These methods chose their kernels before the weights were loaded.
     Binding(_with_method(W8A8Method, AwqMethod), _bound_elsewhere),
     Binding(instance_of(LinearBase, torch.nn.Linear), _other_linear),
-    Binding(exactly(RMSNorm), elementwise.bind_norm),
-    Binding(instance_of(RotaryEmbedding), elementwise.bind_rotary),
-    Binding(exactly(SiluAndMul, GeluAndMul), elementwise.bind_activation),
-    Binding(instance_of(TopK), moe.bind_router),
     Binding(
-        lambda module: isinstance(getattr(module, "quant_method", None), UnquantizedFusedMoEMethod),
+        exactly(RMSNorm, GemmaRMSNorm, Gemma3RMSNorm, Gemma4RMSNorm),
+        elementwise.bind_norm,
+        constructors=known.NORMS,
+    ),
+    Binding(
+        instance_of(RotaryEmbedding, Phi3LongRoPEScaledRotaryEmbedding),
+        rotary.bind_rotary,
+        constructors=known.ROTARY,
+    ),
+    Binding(exactly(SiluAndMul, GeluAndMul), elementwise.bind_activation, constructors=known.ACTIVATIONS),
+    Binding(instance_of(TopK), moe.bind_router, constructors=[known.ROUTER]),
+    Binding(
+        _with_method(UnquantizedFusedMoEMethod),
         moe.bind_experts,
         covers_children=True,
+        constructors=[known.EXPERTS],
     ),
+    Binding(instance_of(FusedMoE), _other_experts),
     # The attention backend binds or refuses these later, when the cache exists.
-    Binding(instance_of(RadixAttention), _bound_elsewhere),
+    Binding(instance_of(RadixAttention), _check_attention, constructors=[known.ATTENTION]),
     Binding(is_latent_attention, _latent_up_projections),
     needs_no_kernel(LogitsProcessor, Pooler),
 )

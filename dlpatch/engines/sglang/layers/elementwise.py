@@ -1,70 +1,57 @@
-"""SGLang's norms, rotary embeddings and gated activations on the kernels."""
+"""SGLang's norms and gated activations on the kernels."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from sglang.srt.layers.activation import GeluAndMul
-from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding
-from sglang.srt.layers.rotary_embedding.rope_variant import DeepseekScalingRotaryEmbedding
-from sglang.srt.model_executor.forward_context import get_attn_backend
+from sglang.srt.layers.layernorm import Gemma4RMSNorm, RMSNorm
 from torch import Tensor
 
+from dlpatch.engines.shared.layers.arguments import refuse_unknown
 from dlpatch.engines.shared.layers.binder import Layer, PlainTorch
-from dlpatch.engines.shared.layers.elementwise import GatedActivation, Norm, rotate, step_angles
+from dlpatch.engines.shared.layers.elementwise import GatedActivation, Norm
 from dlpatch.kernels import contracts
 from dlpatch.kernels.ops.activation import Activation
 
-__all__ = ["bind_activation", "bind_norm", "bind_rotary"]
+__all__ = ["bind_activation", "bind_norm"]
 
 #: Options of SGLang's `RMSNorm` that the norm ops do not take.
 _NORM_VARIANTS = ("variance_size_override", "fp32_residual", "override_orig_dtype")
 
 
+def _weight_offset(norm: Any) -> float:
+    """Returns what the norm adds to its weight. One without a learned weight holds ones, or a fused scale."""
+    if isinstance(norm, Gemma4RMSNorm):
+        return norm.scale_shift if norm.with_scale else 0.0
+    return 0.0 if isinstance(norm, RMSNorm) else 1.0
+
+
 def bind_norm(layer: Layer) -> PlainTorch | None:
     module = layer.module
-    variants = [name for name in _NORM_VARIANTS if getattr(module, name)]
-    if not module.has_weight:
-        variants.append("no weight")
-    elif module.weight.dtype != layer.dtype:
+    variants = [name for name in _NORM_VARIANTS if getattr(module, name, None)]
+    if module.weight.dtype != layer.dtype:
         variants.append(f"a weight in {module.weight.dtype}")
     if variants:
         return PlainTorch(contracts.RmsNorm.name, f"an RMSNorm has {' and '.join(variants)}")
-    spec = contracts.NormSpec(dtype=layer.dtype, size=module.hidden_size, eps=module.variance_epsilon)
-    norm = Norm(layer.context, spec)
+    eps = module.eps if hasattr(module, "eps") else module.variance_epsilon
+    norm = Norm(layer.context, contracts.NormSpec(dtype=layer.dtype, size=len(module.weight), eps=eps))
+    offset = _weight_offset(module)
 
     def forward(
-        x: Tensor, residual: Tensor | None = None, post_residual_addition: Tensor | None = None, **_: Any
+        x: Tensor,
+        residual: Tensor | None = None,
+        post_residual_addition: Tensor | None = None,
+        # The next layer, in case SGLang's kernel can quantise for it.
+        quant_linear: Any = None,
+        **unknown: Any,
     ) -> Any:
+        if unknown:
+            refuse_unknown(layer.name, unknown)
         if residual is not None and post_residual_addition is not None:
             residual = residual + post_residual_addition
-        return norm(x, module.weight, residual)
-
-    module.forward = forward
-    return None
-
-
-def bind_rotary(layer: Layer) -> PlainTorch | None:
-    module = layer.module
-    # A subclass fits the op if it only computes other angles.
-    known = (RotaryEmbedding.forward_native, DeepseekScalingRotaryEmbedding.forward_native)
-    if type(module).forward_native not in known:
-        return PlainTorch(contracts.Rotary.name, f"{type(module).__name__} has a rotation of its own")
-    spec = contracts.RotarySpec(
-        dtype=layer.dtype,
-        head_dim=module.head_size,
-        rotary_dim=module.rotary_dim,
-        interleaved=not module.is_neox_style,
-    )
-    kernel = layer.context.build(contracts.Rotary, spec)
-
-    def forward(
-        positions: Tensor, query: Tensor, key: Tensor, offsets: Tensor | None = None, **_: Any
-    ) -> Any:
-        if offsets is not None:
-            positions = positions + offsets
-        angles = step_angles(module, positions.flatten(), get_attn_backend().batch.memo)
-        return rotate(kernel, query, key, *angles)
+        # The sum is not kept, because the weight may be updated.
+        return norm(x, module.weight + offset if offset else module.weight, residual)
 
     module.forward = forward
     return None
@@ -74,4 +61,11 @@ def bind_activation(layer: Layer) -> None:
     activation: Activation = "silu"
     if isinstance(layer.module, GeluAndMul):
         activation = "gelu_tanh" if layer.module.approximate == "tanh" else "gelu"
-    layer.module.forward = GatedActivation(layer.context, activation)
+    gated = GatedActivation(layer.context, activation)
+
+    def forward(x: Tensor, **unknown: Any) -> Tensor:
+        if unknown:
+            refuse_unknown(layer.name, unknown)
+        return gated(x)
+
+    layer.module.forward = forward

@@ -1,4 +1,7 @@
-"""Unquantised linear layers and output heads on the kernels."""
+"""Unquantised linear layers and output heads on the kernels.
+
+Only the product is replaced. The layer's own code still acts on all its arguments.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,9 @@ class _KernelLinearMethod(_KernelProduct, UnquantizedLinearMethod):
 
 
 class _KernelEmbeddingMethod(_KernelProduct, UnquantizedEmbeddingMethod):
-    pass
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        # SGLang loads the bias of a head, and then does not pass it.
+        return super().apply(layer, x, getattr(layer, "bias", None) if bias is None else bias)
 
 
 def bind_linear(layer: Layer) -> None:

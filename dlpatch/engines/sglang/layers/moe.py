@@ -1,82 +1,215 @@
-"""SGLang's router and fused experts on the kernels."""
+"""SGLang's router and experts on the kernels. Variants that the ops do not take run in plain torch."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
+import torch
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from torch import Tensor
+from torch.nn import functional
 
+from dlpatch.engines.sglang.layers import known
 from dlpatch.engines.sglang.support import SUPPORT
-from dlpatch.engines.shared.layers.binder import Layer
-from dlpatch.kernels import contracts
+from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.layers.arguments import refuse_unknown
+from dlpatch.engines.shared.layers.binder import Layer, PlainTorch
+from dlpatch.engines.shared.layers.experts import ExpertsCall, plain_experts, weighting_inputs
+from dlpatch.kernels import contracts, fallbacks
 
-__all__ = ["bind_experts", "bind_router"]
+__all__ = ["bind_experts", "bind_router", "run_experts"]
 
-#: Options of SGLang's experts that the op does not take. Their own code needs Triton, so they are refused.
-_EXPERT_VARIANTS = (
-    "apply_router_weight_on_input",
-    "no_combine",
-    "gemm1_alpha",
-    "gemm1_clamp_limit",
-    "swiglu_limit",
-)
+#: These blocks give their experts the routed scaling factor, but apply it themselves unless they are on CUDA.
+_SCALING_BLOCKS = {"DeepseekV2MoE", "Glm4MoeSparseMoeBlock", "Glm4MoeLiteSparseMoeBlock", "MiniCPM5Moe"}
+#: The activations of the experts op, by SGLang's names for them.
+_GATES: dict[str, Any] = {"silu": "silu", "silu_rounded": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh"}
+_LIMITS = ("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "swiglu_limit")
+
+#: Takes the hidden states and the router's logits, and returns weights and ids as `MoeRouting` does.
+_Route = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-def bind_router(layer: Layer) -> None:
+def bind_router(layer: Layer) -> PlainTorch | None:
     config = layer.module.topk_config
-    # The router does not know the number of experts, but the layer beside it does.
-    experts = getattr(getattr(layer.parent, "experts", None), "num_experts", None)
-    if experts is None or config.custom_routing_function or config.scoring_func not in ("softmax", "sigmoid"):
-        SUPPORT.refuse_op("a router other than softmax, grouped, or sigmoid with a bias", layer.name)
+    known.check_router(config, layer.name)
+    if getattr(config, "num_shared_topk_slots", 0):
+        SUPPORT.refuse_op("shared experts that are fused with the routed ones", layer.name)
+    # Without this flag, the experts or the model scale the sum.
+    scale = (config.apply_routed_scaling_factor_on_output and config.routed_scaling_factor) or 1.0
+    outcome = None
+    if config.custom_routing_function and not config.use_grouped_topk:
+        route = _models_own_route(config, scale)
+        outcome = PlainTorch(contracts.MoeRouting.name, "the model has a router of its own")
+    elif config.scoring_func in ("softmax", "sigmoid"):
+        route = _kernel_route(layer, config, scale)
+    else:
+        return PlainTorch(contracts.MoeRouting.name, f"a router scores with {config.scoring_func}")
+
+    def forward(
+        hidden_states: Tensor, router_logits: Tensor, *, num_token_non_padded: Any = None, **unknown: Any
+    ) -> Any:
+        # Padding rows may go to any expert.
+        if unknown:
+            refuse_unknown(layer.name, unknown)
+        return StandardTopKOutput(*route(hidden_states, router_logits), router_logits)
+
+    layer.module.forward = forward
+    return outcome
+
+
+def _models_own_route(config: Any, scale: float) -> _Route:
+    def route(hidden_states: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        weights, ids = config.custom_routing_function(
+            hidden_states=hidden_states, gating_output=logits, topk=config.top_k, renormalize=config.renormalize
+        )
+        return weights.float() * scale, ids.int()
+
+    return route
+
+
+def _kernel_route(layer: Layer, config: Any, scale: float) -> _Route:
     biased, grouped = config.correction_bias is not None, config.use_grouped_topk
     spec = contracts.RoutingSpec(
         dtype=layer.dtype,
-        experts=experts,
+        experts=0,
         top_k=config.top_k,
         # SGLang's biased, grouped router takes the sigmoid whatever `scoring_func` says.
         scoring="sigmoid" if biased and grouped else config.scoring_func,
         renormalize=bool(config.renormalize),
-        # Without this flag, the model scales the sum of the experts itself.
-        scale=config.routed_scaling_factor if config.apply_routed_scaling_factor_on_output else 1.0,
+        scale=scale,
         groups=(grouped and config.num_expert_group) or 1,
         top_groups=(grouped and config.topk_group) or 1,
         biased=biased,
     )
-    route = layer.context.build(contracts.MoeRouting, spec)
 
-    def forward(hidden_states: Tensor, router_logits: Tensor, **_: Any) -> Any:
-        weights, ids = route(router_logits, config.correction_bias.float() if biased else None)
-        return StandardTopKOutput(weights, ids, router_logits)
+    # Only the logits tell how many experts there are to choose from.
+    @cache
+    def kernel(experts: int) -> contracts.MoeRouting:
+        return layer.context.build(contracts.MoeRouting, replace(spec, experts=experts))
 
-    layer.module.forward = forward
+    def route(hidden_states: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return kernel(logits.shape[-1])(logits, config.correction_bias.flatten().float() if biased else None)
+
+    return route
 
 
-def bind_experts(layer: Layer) -> None:
+def bind_experts(layer: Layer) -> PlainTorch | None:
     module = layer.module
     config = module.moe_runner_config
-    variants = [name for name in _EXPERT_VARIANTS if getattr(config, name, None)]
-    if hasattr(module, "w13_weight_bias"):
-        variants.append("biases")
-    if not config.is_gated or config.activation not in ("silu", "gelu"):
-        variants.append(f"the activation {config.activation}")
-    if variants:
-        SUPPORT.refuse_op(f"experts with {', '.join(variants)}", layer.name)
-    count, hidden_size, intermediate_size = module.w2_weight.shape
-    spec = contracts.ExpertsSpec(
-        dtype=layer.dtype,
-        experts=count,
-        hidden_size=hidden_size,
-        intermediate_size=intermediate_size,
-        activation=config.activation,
-    )
-    experts = layer.context.build(contracts.Experts, spec)
+    biases = [getattr(module, name, None) for name in ("w13_weight_bias", "w2_weight_bias")]
+    experts, outcome = _experts(layer.context, layer.name, config, module.w2_weight, *biases)
+    is_scaled_later = any(block.__name__ in _SCALING_BLOCKS for block in type(layer.parent).__mro__)
+    scale = None if is_scaled_later else config.routed_scaling_factor
 
     def forward(layer: Any, dispatch_output: Any) -> Any:
-        routing, x = dispatch_output.topk_output, dispatch_output.hidden_states
-        return StandardCombineInput(
-            experts(x, routing.topk_weights, routing.topk_ids, layer.w13_weight, layer.w2_weight)
-        )
+        x, routing = dispatch_output.hidden_states, dispatch_output.topk_output
+        return StandardCombineInput(_run(experts, x, routing, scale, layer.w13_weight, layer.w2_weight))
 
     module.quant_method.forward = forward
+    return outcome
+
+
+def run_experts(context: Context, x: Tensor, up: Tensor, down: Tensor, routing: Any, config: Any) -> Tensor:
+    """Runs experts that a model holds as two tensors, and not as a layer. `config` is a `MoeRunnerConfig`."""
+    if not hasattr(down, "dlpatch_experts"):
+        vars(down)["dlpatch_experts"], outcome = _experts(context, "fused_moe", config, down)
+        if outcome:
+            fallbacks.record_engine_code(outcome.op, outcome.reason)
+    return _run(vars(down)["dlpatch_experts"], x, routing, config.routed_scaling_factor, up, down)
+
+
+def _run(
+    experts: ExpertsCall, x: Tensor, routing: Any, scale: float | None, up: Tensor, down: Tensor
+) -> Tensor:
+    # A model may make the routing itself, in other dtypes.
+    total = experts(x, routing.topk_weights.float(), routing.topk_ids.int(), up, down)
+    return total if scale in (None, 1) else total * scale
+
+
+def _experts(
+    context: Context, name: str, config: Any, down: Tensor, *biases: Tensor | None
+) -> tuple[ExpertsCall, PlainTorch | None]:
+    known.check_experts(config, name)
+    count, hidden_size, intermediate_size = down.shape
+    variants = [limit for limit in _LIMITS if getattr(config, limit) is not None]
+    if any(bias is not None for bias in biases):
+        variants.append("biases")
+    if not config.is_gated or config.activation not in _GATES:
+        variants.append(f"the {'gated' if config.is_gated else 'ungated'} activation {config.activation}")
+    experts: ExpertsCall
+    if variants:
+        experts = partial(_in_plain_torch, _activation(config, name), biases)
+    else:
+        spec = contracts.ExpertsSpec(
+            dtype=down.dtype,
+            experts=count,
+            hidden_size=hidden_size,
+            intermediate_size=intermediate_size,
+            activation=_GATES[config.activation],
+        )
+        experts = context.build(contracts.Experts, spec)
+    if config.apply_router_weight_on_input:
+        experts = weighting_inputs(experts)
+    reason = f"the experts have {', '.join(variants)}"
+    return experts, PlainTorch(contracts.Experts.name, reason) if variants else None
+
+
+def _in_plain_torch(
+    activation: Callable[[Tensor], Tensor],
+    biases: tuple[Tensor | None, ...],
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    up: Tensor,
+    down: Tensor,
+) -> Tensor:
+    # SGLang keeps the biases in float32.
+    narrowed = (None if bias is None else bias.to(x.dtype) for bias in biases)
+    experts = plain_experts(range(len(up)), lambda inner: activation(inner.float()).to(x.dtype), *narrowed)
+    return experts(x, weights, ids, up, down)
+
+
+def _soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    return x if cap is None else cap * torch.tanh(x / cap)
+
+
+def _activation(config: Any, name: str) -> Callable[[Tensor], Tensor]:
+    """Returns the function between the two projections, as SGLang's own kernels define it."""
+    kind, alpha, limit = config.activation, config.gemm1_alpha, config.gemm1_clamp_limit
+    given = {each for each in _LIMITS if getattr(config, each) is not None}
+    simple = {
+        "silu": functional.silu,
+        "gelu": functional.gelu,
+        "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    }.get(_GATES.get(kind, ""))
+
+    def gated(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        if alpha is not None and kind == "silu" and config.gate_up_interleaved:
+            return lambda x: combine(x[..., 0::2], x[..., 1::2])
+        return lambda x: combine(*x.chunk(2, -1))
+
+    def shifted_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+        gate, shift = gate.clamp(max=limit), 1.0 if config.gemm1_beta is None else config.gemm1_beta
+        return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + shift)
+
+    if not config.is_gated:
+        if kind == "relu2" and given <= {"gemm1_clamp_limit"}:
+            return lambda x: functional.relu(_soft_cap(x, limit)).square()
+        if simple and not given:
+            return simple
+    elif simple and not given:
+        return gated(lambda gate, up: simple(gate) * up)
+    elif kind == "situ" and given <= {"gemm1_alpha", "gemm1_clamp_limit"}:
+        return gated(lambda gate, up: _soft_cap(gate, alpha or 4.0) * gate.sigmoid() * _soft_cap(up, limit))
+    elif kind == "silu" and given - {"gemm1_beta"} == {"gemm1_alpha", "gemm1_clamp_limit"}:
+        return gated(shifted_swiglu)
+    elif kind == "silu" and given == {"gemm1_clamp_limit"}:
+        return gated(lambda gate, up: functional.silu(gate).clamp(max=limit) * up.clamp(-limit, limit))
+    elif kind == "silu" and given == {"swiglu_limit"}:
+        most = config.swiglu_limit
+        return gated(lambda gate, up: functional.silu(gate.clamp(max=most)) * up.clamp(-most, most))
+    SUPPORT.refuse_op(" and ".join([f"experts with the activation {kind}", *sorted(given)]), name)

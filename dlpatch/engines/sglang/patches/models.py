@@ -7,6 +7,7 @@ import pkgutil
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from dlpatch.engines.sglang import options
 from dlpatch.engines.sglang.pack import pack
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.models import undo_for
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
+_MODEL_HOOK = "sglang.srt.arg_groups.model_hook"
+_ACCEPTS_BACKEND = "SGLang accepts the attention backend of an out-of-tree platform for every model."
 
 
 @pack.wrap(
@@ -23,11 +26,60 @@ _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
     remove_when="SGLang hands the loaded model to the platform.",
 )
 def bind_kernels(original: Callable[..., None], self: Any) -> None:
+    from dlpatch.engines.sglang.layers.attention import fit_cache_to_layers
     from dlpatch.engines.sglang.layers.binding import BINDINGS
-    from dlpatch.engines.shared.layers.binder import bind_model
+    from dlpatch.engines.shared.layers.binder import bind_model, recording_arguments
 
-    original(self)
+    with recording_arguments(BINDINGS):
+        original(self)
     bind_model(self.model, BINDINGS, active.context(), self.dtype)
+    fit_cache_to_layers(self)
+
+
+@pack.wrap(
+    "sglang.srt.model_executor.forward_batch_info:ForwardBatch.init_new",
+    reason="Some rotary embeddings and masks depend on where a prompt ends, which a step does not say.",
+    remove_when="A ForwardBatch has the length of each prompt, and of each answer so far.",
+)
+def note_request_lengths(
+    original: Callable[..., Any], cls: type, batch: Any, model_runner: Any, *args: Any, **kwargs: Any
+) -> Any:
+    requests, backend = batch.reqs if batch.forward_mode.is_extend() else (), model_runner.attn_backend
+    backend.prompt_lens = [len(request.origin_input_ids) for request in requests]
+    backend.total_lens = [len(request.origin_input_ids) + len(request.output_ids) for request in requests]
+    return original(cls, batch, model_runner, *args, **kwargs)
+
+
+@pack.wrap(
+    f"{_MODEL_HOOK}:handle_model_specific_adjustments",
+    reason="For some models, SGLang insists on one of its own attention backends.",
+    remove_when=_ACCEPTS_BACKEND,
+)
+def pass_backend_checks(original: Callable[[Any], None], server_args: Any) -> None:
+    from sglang.srt.arg_groups.model_override_base import model_config_of
+
+    architecture = (model_config_of(server_args).hf_config.architectures or [""])[0]
+    if not architecture.startswith(("Exaone4", "ExaoneMo", "Gemma4", "Llama4")):
+        return original(server_args)
+    _declare_backend(server_args, "triton")
+    original(server_args)
+    return _declare_backend(server_args, options.BACKEND)
+
+
+@pack.wrap(
+    f"{_MODEL_HOOK}:handle_model_capability_adjustments",
+    reason="For a prefix language model, SGLang switches to its Triton attention backend.",
+    remove_when=_ACCEPTS_BACKEND,
+)
+def keep_backend(original: Callable[[Any], None], server_args: Any) -> None:
+    original(server_args)
+    _declare_backend(server_args, options.BACKEND)
+
+
+def _declare_backend(server_args: Any, name: str) -> None:
+    from sglang.srt.arg_groups.overrides import declare_resolution
+
+    declare_resolution(server_args, "dlpatch", attention_backend=name)
 
 
 @pack.wrap(

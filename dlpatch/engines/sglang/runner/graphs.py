@@ -46,6 +46,7 @@ class DecodeGraphRunner:
     def _forward(self, batch: Batch, input_ids: Tensor, positions: Tensor) -> Tensor:
         step = copy.copy(self._step)
         step.batch_size, step.input_ids, step.positions = len(batch), input_ids, positions
+        step.mrope_positions = positions
         # A replay would keep their old values. None makes a model that reads them fail instead.
         step.seq_lens = step.seq_lens_cpu = step.req_pool_indices = step.out_cache_loc = None
         self._runner.attn_backend.batch = batch

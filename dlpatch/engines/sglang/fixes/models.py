@@ -1,0 +1,214 @@
+"""Patches for the places where SGLang's own model code computes something else than transformers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from dlpatch.engines.sglang.pack import pack
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_MODELS = "sglang.srt.models"
+_AGREES = "SGLang's model agrees with transformers'."
+
+_Init = Callable[..., None]
+
+
+@pack.replace(
+    "sglang.srt.layers.radix_attention:padded_extend_real_tokens",
+    versions=">=0.5.22",
+    reason="It takes a query with a row for each head, such as HunYuan's, for a padded one, and cuts it.",
+    remove_when="SGLang counts the tokens of a query, and not its rows.",
+)
+def no_padded_prefill(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+@pack.wrap(
+    f"{_MODELS}.llama:LlamaDecoderLayer.__init__", reason="It ignores `mlp_bias`.", remove_when=_AGREES
+)
+def llama_mlp_bias(original: _Init, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    from dlpatch.engines.shared.weights.biases import add_biases
+
+    original(self, config, *args, **kwargs)
+    if getattr(config, "mlp_bias", False):
+        everywhere: Any = SimpleNamespace(has_bias=lambda name: True)
+        add_biases(self.mlp, everywhere)
+
+
+@pack.wrap(
+    f"{_MODELS}.llama4:Llama4Attention.__init__",
+    reason="It drops the result of the rotary embedding, and off CUDA it normalises in bfloat16.",
+    remove_when=_AGREES,
+)
+def llama4_rotary(original: _Init, self: Any, *args: Any, **kwargs: Any) -> None:
+    from dlpatch.engines.sglang.layers.missing import RotaryInPlace
+
+    original(self, *args, **kwargs)
+    if self.use_rope:
+        self.rotary_emb, self.qk_norm = RotaryInPlace(self.rotary_emb, self.qk_norm), None
+
+
+@pack.wrap(
+    f"{_MODELS}.llama4:Llama4ForCausalLM.load_weights",
+    reason="It is Llama's loader, which knows neither the experts nor the order of a head's pairs.",
+    remove_when=_AGREES,
+)
+def llama4_weights(original: Callable[..., Any], self: Any, weights: Any) -> None:
+    import torch
+    from sglang.srt.models.mllama4 import Llama4ForConditionalGeneration
+
+    # That class has the right loader. It needs no more of an instance than this.
+    holder = Llama4ForConditionalGeneration.__new__(Llama4ForConditionalGeneration)
+    torch.nn.Module.__init__(holder)
+    holder.config, holder.language_model, holder.has_vision = self.config, self, False
+    holder.load_weights(weights)
+
+
+@pack.wrap(
+    f"{_MODELS}.apertus:ApertusMLP.__init__",
+    reason="Its activation computes its slopes in bfloat16, whatever the model's dtype.",
+    remove_when=_AGREES,
+)
+def apertus_activation(original: _Init, self: Any, *args: Any, **kwargs: Any) -> None:
+    import torch
+
+    original(self, *args, **kwargs)
+    self.act_fn.to(torch.get_default_dtype())
+
+
+@pack.wrap(
+    f"{_MODELS}.exaone4:Exaone4Attention.__init__",
+    reason="It takes `sliding_window_pattern` only as letters, and transformers writes a number.",
+    remove_when=_AGREES,
+)
+def exaone4_pattern(original: _Init, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    if isinstance(period := config.sliding_window_pattern, int) and period:
+        config.sliding_window_pattern = "L" * (period - 1) + "G"
+    original(self, config, *args, **kwargs)
+
+
+@pack.wrap(
+    f"{_MODELS}.gemma:GemmaDecoderLayer.__init__",
+    reason="It takes the exact GELU, whatever `hidden_act` says.",
+    remove_when=_AGREES,
+)
+def gemma_activation(original: _Init, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, config, *args, **kwargs)
+    if config.hidden_act in ("gelu_pytorch_tanh", "gelu_new"):
+        self.mlp.act_fn.approximate = "tanh"
+
+
+@pack.wrap(
+    "sglang.srt.configs.longcat_flash:LongcatFlashConfig.__init__",
+    reason="It loses the `rope_parameters` that transformers writes.",
+    remove_when=_AGREES,
+)
+def longcat_rotary(original: _Init, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    given = kwargs.get("rope_parameters") or self.rope_parameters or {"rope_type": "default"}
+    self.rope_parameters = {"rope_theta": self.rope_theta} | given
+
+
+@pack.wrap(
+    f"{_MODELS}.longcat_flash:LongcatFlashMoE.__init__",
+    reason="It leaves the identity experts out of `routed_scaling_factor`.",
+    remove_when=_AGREES,
+)
+def longcat_scaling(original: _Init, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    routing = self.topk.topk_config
+    routing.routed_scaling_factor, self.routed_scaling_factor = self.routed_scaling_factor, 1.0
+    routing.apply_routed_scaling_factor_on_output = True
+
+
+@pack.wrap(
+    f"{_MODELS}.ministral3:Ministral3Attention.__init__",
+    reason="It scales the queries of late positions from a fixed length, and not from the config's.",
+    remove_when=_AGREES,
+)
+def ministral3_query_scale(original: _Init, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, config, *args, **kwargs)
+    if length := config.rope_parameters.get("original_max_position_embeddings"):
+        self.max_position_embeddings = length
+
+
+@pack.wrap(
+    f"{_MODELS}.olmoe:OlmoeForCausalLM.__init__",
+    reason="It ignores `clip_qkv`, `norm_topk_prob` and `rms_norm_eps`.",
+    remove_when=_AGREES,
+)
+def olmoe_config(original: _Init, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, config, *args, **kwargs)
+    for module in self.modules():
+        if hasattr(module, "variance_epsilon"):
+            module.variance_epsilon = config.rms_norm_eps
+    limit = config.clip_qkv
+    for layer in self.model.layers:
+        layer.mlp.topk.topk_config.renormalize = config.norm_topk_prob
+        if limit is not None:
+            attention = layer.self_attn
+            for norm in (attention.q_norm, attention.k_norm):
+                norm.register_forward_hook(lambda _, inputs, output: output.clamp(-limit, limit))
+            attention.attn.register_forward_pre_hook(
+                lambda _, inputs: (*inputs[:2], inputs[2].clamp(-limit, limit), *inputs[3:])
+            )
+
+
+@pack.wrap(f"{_MODELS}.phi:PhiMLP.__init__", reason="It ignores `intermediate_size`.", remove_when=_AGREES)
+def phi_mlp_size(original: _Init, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    config.n_inner = getattr(config, "n_inner", None) or config.intermediate_size
+    original(self, config, *args, **kwargs)
+
+
+@pack.wrap(
+    f"{_MODELS}.phimoe:PhiMoEForCausalLM.__init__", reason="It ignores `lm_head_bias`.", remove_when=_AGREES
+)
+def phimoe_head_bias(original: _Init, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, config, *args, **kwargs)
+    if not config.lm_head_bias:
+        self.lm_head.bias = None
+
+
+@pack.wrap(
+    f"{_MODELS}.stablelm:StablelmDecoderLayer.__init__",
+    reason="It ignores `use_parallel_residual` and `qk_layernorm`, which StableLM 2 12B has.",
+    remove_when=_AGREES,
+)
+def stablelm_config(original: _Init, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, config, *args, **kwargs)
+    if getattr(config, "use_parallel_residual", False):
+        del self.post_attention_layernorm
+        self.forward = partial(_attention_beside_mlp, self)
+    if getattr(config, "qk_layernorm", False):
+        _add_head_norms(self.self_attn, config.layer_norm_eps)
+
+
+def _attention_beside_mlp(
+    layer: Any, positions: Tensor, hidden_states: Tensor, forward_batch: Any
+) -> tuple[Tensor, Tensor]:
+    normed = layer.input_layernorm(hidden_states)
+    return hidden_states + layer.self_attn(positions, normed, forward_batch) + layer.mlp(normed), hidden_states
+
+
+def _add_head_norms(attention: Any, eps: float) -> None:
+    import torch
+    from sglang.srt.runtime_context import get_parallel
+
+    from dlpatch.engines.sglang.layers.missing import LayerNormByHead
+
+    def norm(heads: int, held: int) -> LayerNormByHead:
+        first = get_parallel().tp_rank * heads // get_parallel().tp_size
+        return LayerNormByHead(attention.head_dim, eps, heads, range(first, first + held))
+
+    def normalise(_: Any, inputs: Any, output: Any) -> tuple[Tensor, Any]:
+        query, key, value = output[0].split([attention.q_size, attention.kv_size, attention.kv_size], -1)
+        return torch.cat([attention.q_layernorm(query), attention.k_layernorm(key), value], -1), output[1]
+
+    attention.q_layernorm = norm(attention.total_num_heads, attention.num_heads)
+    attention.k_layernorm = norm(attention.total_num_key_value_heads, attention.num_key_value_heads)
+    attention.qkv_proj.register_forward_hook(normalise)

@@ -1,0 +1,62 @@
+"""Patches that let `--language-model-only` serve the language model of any model that has encoders."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from dlpatch.engines.sglang.pack import pack
+
+_FOR_ALL = "SGLang leaves out the encoders of every model for that option."
+#: Parts of encoders that have none of the usual words in their names.
+_OTHER_PARTS = ("mlp_AR", "patch_merger")
+
+
+class _Everything(tuple[str, ...]):
+    def __contains__(self, item: object) -> bool:
+        return True
+
+
+@pack.build(
+    "sglang.srt.server_args:ServerArgs.LANGUAGE_MODEL_ONLY_ARCHITECTURES",
+    reason="SGLang takes `--language-model-only` for a few architectures.",
+    remove_when=_FOR_ALL,
+)
+def text_only_for_all(original: tuple[str, ...]) -> tuple[str, ...]:
+    return _Everything(original)
+
+
+@pack.wrap(
+    "sglang.srt.model_loader.loader:_initialize_model",
+    reason="Most models build and load their encoders also when they will only get text.",
+    remove_when=_FOR_ALL,
+)
+def leave_out_encoders(original: Callable[..., Any], model_config: Any, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    model = original(model_config, *args, **kwargs)
+    if model_config.is_multimodal:
+        return model
+    encoders = [name for name, _ in model.named_modules() if _is_of_encoder(name)]
+    for name in encoders:
+        parent, _, leaf = name.rpartition(".")
+        if not _is_of_encoder(parent):
+            # Some loaders ask an encoder for its parameters.
+            setattr(model.get_submodule(parent), leaf, torch.nn.Identity())
+    if encoders or model_config.hf_config is not model_config.hf_text_config:
+        load_weights = model.load_weights
+
+        def load_language_model(weights: Iterable[tuple[str, Any]]) -> Any:
+            return load_weights(item for item in weights if not _is_of_encoder(item[0]))
+
+        model.load_weights = load_language_model
+    return model
+
+
+def _is_of_encoder(name: str) -> bool:
+    from dlpatch.engines.shared.weights import names
+
+    # A decoder layer may have parts for the tokens of images. They stay.
+    return any(part in name for part in _OTHER_PARTS) or (
+        names.is_in_tower(name) and names.decoder_layer(f"{name}.") is None
+    )
