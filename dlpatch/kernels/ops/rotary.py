@@ -11,7 +11,7 @@ from torch import Tensor
 from dlpatch.kernels.inputs import Inputs
 from dlpatch.kernels.op import Cases, Op, Spec
 
-__all__ = ["MultimodalRotary", "MultimodalRotarySpec", "Rotary", "RotarySpec"]
+__all__ = ["MultimodalRotary", "MultimodalRotarySpec", "Rotary", "RotarySpec", "rotate_pairs"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class MultimodalRotarySpec(RotarySpec):
     sections: tuple[int, ...]
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, spec: RotarySpec) -> Tensor:
+def rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor, spec: RotarySpec) -> Tensor:
     cos, sin = cos.float()[:, None], sin.float()[:, None]
     leading = x[..., : spec.rotary_dim].float()
     a, b = (leading[..., 0::2], leading[..., 1::2]) if spec.interleaved else leading.chunk(2, -1)
@@ -57,7 +57,7 @@ class Rotary(Op[RotarySpec]):
     overwrites = ("query", "key")
 
     def __call__(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        return _rotate(query, cos, sin, self.spec), _rotate(key, cos, sin, self.spec)
+        return rotate_pairs(query, cos, sin, self.spec), rotate_pairs(key, cos, sin, self.spec)
 
     @classmethod
     def cases(cls, make: Inputs) -> Cases:
@@ -81,7 +81,7 @@ class MultimodalRotary(Op[MultimodalRotarySpec]):
 
     def __call__(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         cos, sin = self.merge_axes(cos), self.merge_axes(sin)
-        return _rotate(query, cos, sin, self.spec), _rotate(key, cos, sin, self.spec)
+        return rotate_pairs(query, cos, sin, self.spec), rotate_pairs(key, cos, sin, self.spec)
 
     @classmethod
     def cases(cls, make: Inputs) -> Cases:

@@ -2,19 +2,40 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
-from vllm.v1.attention.backend import AttentionBackend
+from vllm.model_executor.layers.attention.attention import Attention
+from vllm.model_executor.layers.attention.chunked_local_attention import ChunkedLocalAttention
+from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder
 
+from dlpatch.engines.shared.layers.arguments import Constructor, refuse_unknown
 from dlpatch.engines.shared.layers.attention import CachedAttention
 from dlpatch.engines.shared.layers.binder import Layer
 from dlpatch.engines.vllm.support import SUPPORT
-from dlpatch.kernels.contracts import AttentionSpec
+from dlpatch.kernels.contracts import AttentionSpec, ChunkedAttentionSpec
 
-__all__ = ["Backend", "LatentBackend", "NoPrefillBackend", "bind_attention"]
+__all__ = ["CONSTRUCTORS", "Backend", "LatentBackend", "NoPrefillBackend", "bind_attention", "own_impl"]
+
+_SHARED = (
+    "num_heads head_size scale num_kv_heads alibi_slopes cache_config quant_config prefix "
+    "kv_sharing_target_layer_name"
+)
+CONSTRUCTORS = (
+    # The last two matter only with ALiBi or with bidirectional images, which are refused.
+    Constructor(
+        Attention,
+        f"{_SHARED} logits_soft_cap per_layer_sliding_window attn_type attn_backend head_size_v "
+        "use_alibi_sqrt mm_prefix_clamp_sliding_window",
+    ),
+    Constructor(ChunkedLocalAttention, f"{_SHARED} attention_chunk_size"),
+)
 
 
 class Impl:
@@ -35,12 +56,14 @@ class Impl:
         logits_soft_cap: float | None,
         attn_type: str,
         kv_sharing_target_layer_name: str | None,
-        **extras: Any,
+        sinks: Tensor | None = None,
+        **checked_by_the_binder: Any,
     ) -> None:
-        features = {"ALiBi": alibi_slopes, "another layer's cache": kv_sharing_target_layer_name}
-        # Latent attention passes its shapes as extras. Any other extra is a feature without an op.
-        if "kv_lora_rank" not in extras:
-            features |= extras
+        features = {
+            "ALiBi": alibi_slopes,
+            "another layer's cache": kv_sharing_target_layer_name,
+            "sinks": sinks,
+        }
         for feature, value in features.items():
             if value is not None:
                 SUPPORT.refuse_op(f"attention with {feature}")
@@ -64,6 +87,11 @@ class Backend(AttentionBackend):
     def get_impl_cls() -> type:
         return Impl
 
+    @staticmethod
+    def get_builder_cls() -> Any:
+        # Some layers derive a builder from it, which is never used.
+        return AttentionMetadataBuilder
+
 
 class LatentBackend(Backend):
     @classmethod
@@ -78,27 +106,64 @@ class NoPrefillBackend:
         pass
 
 
+def own_impl(layer: Layer) -> Impl:
+    """Returns the layer's `Impl`. Refuses a layer that brought a backend, and so has passed no checks."""
+    impl = layer.module.impl
+    if not isinstance(impl, Impl):
+        SUPPORT.refuse_op(f"attention by {type(impl).__name__}", layer.name)
+    return impl
+
+
 def bind_attention(layer: Layer) -> None:
-    module, impl = layer.module, layer.module.impl
-    heads, kv_heads, size = impl.num_heads, impl.num_kv_heads, impl.head_size
-    if module.head_size_v != size:
-        SUPPORT.refuse_op("attention whose values and keys differ in size", layer.name)
-    spec = AttentionSpec(
-        dtype=layer.dtype,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=size,
-        scale=impl.scale,
-        sliding_window=impl.sliding_window,
-        soft_cap=impl.soft_cap,
+    module, impl = layer.module, own_impl(layer)
+    heads, kv_heads, key_size, value_size = (
+        impl.num_heads,
+        impl.num_kv_heads,
+        impl.head_size,
+        module.head_size_v,
     )
-    attend = CachedAttention(layer.context, spec)
+    # The op has one size for keys and values. Zeros fill the smaller, and add nothing to a score or a sum.
+    size = module.head_size = module.head_size_v = max(key_size, value_size)
+    spec = _spec(layer, size)
+    _keep_one_kind_of_cache(module)
 
-    def forward(query: Tensor, key: Tensor, value: Tensor, output_shape: Any = None) -> Tensor:
-        batch = get_forward_context().attn_metadata
-        key, value = key.view(-1, kv_heads, size), value.view(-1, kv_heads, size)
-        key_cache, value_cache = module.kv_cache
-        return attend(query.view(-1, heads, size), key, value, key_cache, value_cache, batch).flatten(1)
+    # Before 0.30, the Transformers backend sets the scale in each call.
+    @cache
+    def attention(scale: float) -> CachedAttention:
+        return CachedAttention(layer.context, replace(spec, scale=scale))
 
+    def forward(query: Tensor, key: Tensor, value: Tensor, output_shape: Any = None, **others: Any) -> Tensor:
+        refuse_unknown(layer.name, others)
+        query, key = query.view(-1, heads, key_size), key.view(-1, kv_heads, key_size)
+        value = value.view(-1, kv_heads, value_size)
+        if key_size != value_size:
+            query, key, value = (functional.pad(x, (0, size - x.shape[-1])) for x in (query, key, value))
+        (key_cache, value_cache), batch = module.kv_cache, get_forward_context().attn_metadata
+        output = attention(impl.scale)(query, key, value, key_cache, value_cache, batch)
+        output = output[..., :value_size] if value_size < size else output
+        return output.reshape(-1, output_shape[-1]) if output_shape else output.flatten(1)
+
+    attention(impl.scale)
     module.forward = forward
     module.token_cache_shapes = ((kv_heads, size), (kv_heads, size))
+
+
+def _spec(layer: Layer, head_dim: int) -> AttentionSpec | ChunkedAttentionSpec:
+    impl, chunk_size = layer.module.impl, getattr(layer.module, "attention_chunk_size", None)
+    shape: dict[str, Any] = {"heads": impl.num_heads, "kv_heads": impl.num_kv_heads, "head_dim": head_dim}
+    shape |= {"dtype": layer.dtype, "scale": impl.scale}
+    if not chunk_size:
+        return AttentionSpec(sliding_window=impl.sliding_window, soft_cap=impl.soft_cap, **shape)
+    if impl.sliding_window or impl.soft_cap:
+        SUPPORT.refuse_op("chunked attention with a sliding window or a soft cap", layer.name)
+    return ChunkedAttentionSpec(chunk_size=chunk_size, **shape)
+
+
+def _keep_one_kind_of_cache(module: Any) -> None:
+    """Makes the layer ask for a cache of all tokens if the model's windows differ. The op keeps its window.
+
+    All layers share one block table. vLLM arranges that by itself only if one layer has no window.
+    """
+    layers = get_current_vllm_config().compilation_config.static_forward_context.values()
+    if len({other.impl.sliding_window for other in layers if isinstance(other, Attention)}) > 1:
+        module.sliding_window = None

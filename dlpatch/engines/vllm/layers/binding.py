@@ -11,17 +11,19 @@ from typing import NoReturn
 import torch
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.attention.attention import Attention
+from vllm.model_executor.layers.attention.chunked_local_attention import ChunkedLocalAttention
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
-from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import StageMissingLayer
 
 from dlpatch.engines.shared.layers.binder import Binding, Layer, exactly, instance_of, needs_no_kernel
 from dlpatch.engines.vllm.layers import attention, elementwise, linear, mla, moe, rotary, vision
+from dlpatch.engines.vllm.layers.transformers_backend.model import bind_backend_model, is_backend_model
+from dlpatch.engines.vllm.layers.transformers_backend.rotary import bind_angles, computes_angles
 from dlpatch.engines.vllm.support import SUPPORT
 
 __all__ = ["BINDINGS"]
@@ -34,17 +36,41 @@ def _refuse(layer: Layer) -> NoReturn:
 BINDINGS = (
     # It stands for a tower that was left out. It is first, because it shows that tower's attributes.
     needs_no_kernel(StageMissingLayer),
-    Binding(exactly(Attention), attention.bind_attention, covers_children=True),
-    Binding(exactly(MLAAttention), mla.bind_latent_attention, covers_children=True),
+    Binding(is_backend_model, bind_backend_model),
+    Binding(computes_angles, bind_angles),
+    Binding(
+        exactly(Attention, ChunkedLocalAttention),
+        attention.bind_attention,
+        covers_children=True,
+        constructors=attention.CONSTRUCTORS,
+    ),
+    Binding(
+        exactly(MLAAttention), mla.bind_latent_attention, covers_children=True, constructors=mla.CONSTRUCTORS
+    ),
     Binding(instance_of(AttentionLayerBase), _refuse),
-    Binding(moe.is_moe, moe.bind_moe),
+    Binding(moe.is_moe, moe.bind_moe, constructors=moe.CONSTRUCTORS),
     Binding(moe.is_bound_with_its_moe, lambda layer: None, covers_children=True),
-    Binding(vision.is_vision_attention, vision.bind_vision_attention, covers_children=True),
+    Binding(
+        vision.is_vision_attention,
+        vision.bind_vision_attention,
+        covers_children=True,
+        constructors=vision.CONSTRUCTORS,
+    ),
     Binding(instance_of(LinearBase, VocabParallelEmbedding), linear.bind_linear),
     Binding(instance_of(torch.nn.Linear), linear.report_torch_linear),
     Binding(instance_of(LogitsProcessor), linear.check_logits_processor),
-    Binding(instance_of(RMSNorm), elementwise.bind_norm),
-    Binding(exactly(SiluAndMul), elementwise.bind_silu),
-    Binding(exactly(GeluAndMul), elementwise.bind_gelu),
-    Binding(instance_of(RotaryEmbeddingBase), rotary.bind_rotary, covers_children=True),
+    Binding(
+        instance_of(RMSNorm, GemmaRMSNorm), elementwise.bind_norm, constructors=elementwise.NORM_CONSTRUCTORS
+    ),
+    Binding(
+        exactly(SiluAndMul, GeluAndMul),
+        elementwise.bind_activation,
+        constructors=elementwise.ACTIVATION_CONSTRUCTORS,
+    ),
+    Binding(
+        instance_of(*rotary.CLASSES),
+        rotary.bind_rotary,
+        covers_children=True,
+        constructors=rotary.CONSTRUCTORS,
+    ),
 )

@@ -2,47 +2,73 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
-from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
+from dlpatch.engines.shared.layers.arguments import Constructor, refuse_unknown
 from dlpatch.engines.shared.layers.binder import Layer, PlainTorch
 from dlpatch.engines.shared.layers.elementwise import GatedActivation, Norm
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.contracts import NormSpec, RmsNorm
+from dlpatch.kernels.ops.activation import Activation
 
-__all__ = ["bind_gelu", "bind_norm", "bind_silu"]
+__all__ = ["ACTIVATION_CONSTRUCTORS", "NORM_CONSTRUCTORS", "bind_activation", "bind_norm"]
+
+NORM_CONSTRUCTORS = (
+    Constructor(RMSNorm, "hidden_size eps var_hidden_size has_weight dtype"),
+    Constructor(GemmaRMSNorm, "hidden_size eps"),
+)
+ACTIVATION_CONSTRUCTORS = (Constructor(SiluAndMul, "compile_native"), Constructor(GeluAndMul, "approximate"))
 
 
 def bind_norm(layer: Layer) -> PlainTorch | None:
     module, dtype = layer.module, layer.dtype
-    name = type(module).__name__
-    if type(module).forward_native is not RMSNorm.forward_native:
+    name, is_gemma = type(module).__name__, isinstance(module, GemmaRMSNorm)
+    if type(module).forward_native is not (GemmaRMSNorm if is_gemma else RMSNorm).forward_native:
         return PlainTorch(RmsNorm.name, f"{name} has a formula of its own")
-    if module.variance_size_override:
+    if not is_gemma and module.variance_size_override:
         return PlainTorch(RmsNorm.name, f"{name} takes the variance of only some of its inputs")
-    if not module.has_weight:
-        return PlainTorch(RmsNorm.name, f"{name} has no weight")
-    if module.weight.dtype != dtype:
+    has_weight = is_gemma or module.has_weight
+    if has_weight and module.weight.dtype != dtype:
         return PlainTorch(RmsNorm.name, f"{name} has a {module.weight.dtype} weight in a {dtype} model")
-    norm = Norm(layer.context, NormSpec(dtype=dtype, size=module.hidden_size, eps=module.variance_epsilon))
 
-    def forward(x: Tensor, residual: Tensor | None = None) -> Any:
-        if x.dtype != dtype:
-            fallbacks.record_engine_code(RmsNorm.name, f"{name} got {x.dtype} inputs in a {dtype} model")
+    # A norm without a weight takes inputs of any size.
+    @cache
+    def norm_and_weight(size: int) -> tuple[Norm, Tensor]:
+        norm = Norm(layer.context, NormSpec(dtype=dtype, size=size, eps=module.variance_epsilon))
+        if not has_weight:
+            return norm, torch.ones(size, dtype=dtype, device=layer.context.device.torch_device)
+        # Gemma's checkpoints hold the weight's distance from one.
+        return norm, module.weight.data + 1 if is_gemma else module.weight
+
+    def forward(x: Tensor, residual: Tensor | None = None, **others: Any) -> Any:
+        refuse_unknown(layer.name, others)
+        if x.dtype != dtype or (residual is not None and residual.dtype != dtype):
+            fallbacks.record_engine_code(RmsNorm.name, f"{name} got inputs that are not {dtype}")
             return module.forward_native(x, residual)
-        return norm(x, module.weight, residual)
+        norm, weight = norm_and_weight(x.shape[-1])
+        return norm(x, weight, residual)
 
+    if has_weight:
+        norm_and_weight(module.weight.shape[-1])
     # `forward` stays, because a subclass may do more there.
     module._forward_method = forward
     return None
 
 
-def bind_silu(layer: Layer) -> None:
-    layer.module.forward = GatedActivation(layer.context, "silu")
+def bind_activation(layer: Layer) -> None:
+    name: Activation = "silu"
+    if isinstance(layer.module, GeluAndMul):
+        name = "gelu_tanh" if layer.module.approximate == "tanh" else "gelu"
+    activation = GatedActivation(layer.context, name)
 
+    def forward(x: Tensor, **others: Any) -> Tensor:
+        refuse_unknown(layer.name, others)
+        return activation(x)
 
-def bind_gelu(layer: Layer) -> None:
-    is_approximate = layer.module.approximate == "tanh"
-    layer.module.forward = GatedActivation(layer.context, "gelu_tanh" if is_approximate else "gelu")
+    layer.module.forward = forward

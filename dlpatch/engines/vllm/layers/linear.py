@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
+from dlpatch.engines.shared.layers.arguments import refuse_unknown
 from dlpatch.engines.shared.layers.binder import Layer, PlainTorch
 from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.layers.quantised_linear import QuantisedMethod
@@ -24,13 +25,16 @@ def bind_linear(layer: Layer) -> PlainTorch | None:
     if isinstance(method, QuantisedMethod):
         # It chose its kernel while the model loaded, to pack the weights.
         return None
-    if not isinstance(method, UnquantizedLinearMethod | UnquantizedEmbeddingMethod):
+    if type(method).apply not in (UnquantizedLinearMethod.apply, UnquantizedEmbeddingMethod.apply):
         return PlainTorch(Linear.name, f"{type(module).__name__} computes with {type(method).__name__}")
     outputs, inputs = module.weight.shape
     spec = LinearSpec(dtype=module.weight.dtype, in_features=inputs, out_features=outputs)
     kernel = layer.context.build(Linear, spec)
 
-    def apply(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    name = layer.name
+
+    def apply(layer: Any, x: Tensor, bias: Tensor | None = None, **others: Any) -> Tensor:
+        refuse_unknown(name, others)
         return kernel(x, layer.weight, bias)
 
     # Layers may share one method object.

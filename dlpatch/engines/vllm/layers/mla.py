@@ -7,18 +7,31 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 
+from dlpatch.engines.shared.layers.arguments import Constructor, refuse_unknown
 from dlpatch.engines.shared.layers.attention import CachedLatentAttention
 from dlpatch.engines.shared.layers.binder import Layer
+from dlpatch.engines.vllm.layers.attention import own_impl
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.kernels.contracts import LatentAttentionSpec
 
-__all__ = ["bind_latent_attention"]
+__all__ = ["CONSTRUCTORS", "bind_latent_attention"]
+
+CONSTRUCTORS = (
+    Constructor(
+        MLAAttention,
+        "num_heads scale qk_nope_head_dim qk_rope_head_dim v_head_dim q_lora_rank kv_lora_rank kv_b_proj "
+        "cache_config quant_config prefix attn_backend sliding_window kv_sharing_target_layer_name "
+        # Without `use_sparse`, which is refused, the others have no effect.
+        "use_sparse topk_indices_buffer index_group_builder shardq_eligible",
+    ),
+)
 
 
 def bind_latent_attention(layer: Layer) -> None:
     module = layer.module
-    if module.impl.sliding_window:
+    if own_impl(layer).sliding_window:
         SUPPORT.refuse_op("latent attention with a sliding window", layer.name)
     latent_dim, rope_dim, nope_dim = module.kv_lora_rank, module.qk_rope_head_dim, module.qk_nope_head_dim
     spec = LatentAttentionSpec(
@@ -30,7 +43,10 @@ def bind_latent_attention(layer: Layer) -> None:
     )
     attend = CachedLatentAttention(layer.context, spec)
 
-    def forward(query: Tensor, latent: Tensor, rope: Tensor, **unused: Any) -> Tensor:
+    def forward(
+        query: Tensor, latent: Tensor, rope: Tensor, output_shape: Any = None, **others: Any
+    ) -> Tensor:
+        refuse_unknown(layer.name, others)
         batch = get_forward_context().attn_metadata
         latent_cache, rope_cache = module.kv_cache
         query_latent, query_rope = _project_heads(query[..., :nope_dim], module.W_UK_T), query[..., nope_dim:]

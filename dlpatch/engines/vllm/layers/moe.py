@@ -2,35 +2,78 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, get_args
 from weakref import WeakSet
 
 from torch import Tensor
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import _moe_forward
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
+from dlpatch.engines.shared.layers.arguments import Constructor, refuse_unknown
 from dlpatch.engines.shared.layers.binder import Layer, PlainTorch
+from dlpatch.engines.shared.layers.experts import ExpertsCall, plain_experts, weighting_inputs
 from dlpatch.engines.vllm import compat
+from dlpatch.engines.vllm.layers import routing
+from dlpatch.engines.vllm.layers.expert_activations import plain_activation
 from dlpatch.engines.vllm.support import SUPPORT
-from dlpatch.kernels import fallbacks
-from dlpatch.kernels.contracts import Experts, ExpertsSpec, MoeRouting, RoutingSpec
+from dlpatch.kernels.contracts import Experts, ExpertsSpec
+from dlpatch.kernels.ops.activation import Activation
 
-__all__ = ["bind_moe", "is_bound_with_its_moe", "is_moe"]
+__all__ = ["CONSTRUCTORS", "bind_moe", "is_bound_with_its_moe", "is_moe"]
 
-_TOP_K_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
+_SWIGLU = "swiglu_limit swiglu_alpha swiglu_beta"
+# vLLM's factory passes each of its arguments to one of these, or to the runner, which stays vLLM's.
+CONSTRUCTORS = (
+    Constructor(
+        RoutedExperts,
+        f"layer_name params_dtype quant_config moe_config apply_router_weight_on_input {_SWIGLU} "
+        "expert_map_manager expert_mapping ckpt_gate_proj_name ckpt_down_proj_name ckpt_up_proj_name "
+        "is_fused_checkpoint_transposed "
+        # The router gets these too.
+        "renormalize use_grouped_topk num_expert_group topk_group custom_routing_function scoring_func "
+        "routed_scaling_factor e_score_correction_bias "
+        # In 0.23, this class takes the arguments of all parts.
+        "num_experts top_k hidden_size intermediate_size tp_size ep_size dp_size pcp_size prefix activation "
+        "is_act_and_mul has_bias is_sequence_parallel n_shared_experts router_logits_dtype gate "
+        "shared_experts shared_expert_gate routed_input_transform routed_output_transform "
+        "apply_routed_scale_to_output zero_expert_type",
+    ),
+    Constructor(
+        FusedMoEConfig,
+        "num_experts experts_per_token hidden_dim hidden_dim_unpadded intermediate_size in_dtype device "
+        "intermediate_size_per_partition intermediate_size_per_partition_unpadded num_local_experts "
+        "num_logical_experts moe_parallel_config routing_method router_logits_dtype skip_final_all_reduce "
+        f"has_bias activation is_act_and_mul activation_situ_beta activation_situ_linear_beta {_SWIGLU} "
+        # These choose or size vLLM's own kernels.
+        "moe_backend max_num_tokens max_capture_size elastic_ep_max_dp_size require_decomposed_backend "
+        "shared_expert_prefix",
+    ),
+    *routing.CONSTRUCTORS,
+)
 
 # The routers, weights and methods that `bind_moe` has dealt with. vLLM makes modules of them too.
 _bound: WeakSet[Any] = WeakSet()
 
 
 class _KernelMethod(UnquantizedFusedMoEMethod):
-    kernel: Experts
+    kernel: ExpertsCall
     # Routing is a step of its own.
     is_monolithic = False
 
+    # The runner computes the shared experts itself. It passes them only for kernels that can overlap them.
     def apply(
-        self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any
+        self,
+        layer: Any,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        shared_experts: Any,
+        shared_experts_input: Any,
+        **others: Any,
     ) -> Tensor:
+        refuse_unknown(layer.layer_name, others)
         return self.kernel(x, topk_weights, topk_ids, layer.w13_weight, layer.w2_weight)
 
 
@@ -46,57 +89,20 @@ def bind_moe(layer: Layer) -> PlainTorch | None:
     found = compat.moe_runner_and_experts(layer.module)
     assert found is not None
     (runner, experts), router = found, layer.module.router
+    for constructor in CONSTRUCTORS:
+        for part in (router, experts, experts.moe_config):
+            constructor.check(part, layer.name)
     # vLLM calls it as a custom op, for torch.compile. That would hide the kernels from a graph.
     runner._forward_entry = _moe_forward
-    outcome = _bind_router(router, layer)
-    _bind_experts(experts, layer)
+    of_router, of_experts = routing.bind_router(router, layer), _bind_experts(experts, layer)
     _bound.update((router, experts, experts.quant_method))
-    return outcome
+    return of_experts or of_router
 
 
-def _bind_router(router: Any, layer: Layer) -> PlainTorch | None:
-    kind = type(router).__name__
-    if kind == "CustomRoutingRouter":
-        return PlainTorch(fallbacks.LAYER, "the model's router has a formula of its own")
-    if kind not in _TOP_K_ROUTERS or getattr(router, "_hash_indices_table", None) is not None:
-        SUPPORT.refuse_op(f"routing by {kind}", layer.name)
-    if router.scoring_func not in ("softmax", "sigmoid"):
-        SUPPORT.refuse_op(f"routing with {router.scoring_func} scores", layer.name)
-    # Each of the routers has only the attributes that its formula uses.
-    bias = getattr(router, "e_score_correction_bias", None)
-    spec = RoutingSpec(
-        dtype=layer.dtype,
-        experts=router.global_num_experts,
-        top_k=router.top_k,
-        scoring=router.scoring_func,
-        renormalize=bool(router.renormalize),
-        scale=getattr(router, "routed_scaling_factor", 1.0),
-        groups=getattr(router, "num_expert_group", 1),
-        top_groups=getattr(router, "topk_group", 1),
-        biased=bias is not None,
-    )
-    route = layer.context.build(MoeRouting, spec)
-
-    def compute_routing(hidden_states: Tensor, router_logits: Tensor, *args: Any, **kwargs: Any) -> Any:
-        weights, ids = route(router_logits, None if bias is None else bias.float())
-        return weights.contiguous(), ids.contiguous()
-
-    router._compute_routing = compute_routing
-    return None
-
-
-def _bind_experts(experts: Any, layer: Layer) -> None:
-    activation = experts.activation.value
-    missing_ops = {
-        "quantised experts": type(experts.quant_method) is not UnquantizedFusedMoEMethod,
-        "experts with biases": experts.moe_config.has_bias,
-        "experts with a clamped activation": experts.swiglu_limit,
-        "experts that scale their input by the router's weight": experts.apply_router_weight_on_input,
-        f"experts with the activation {activation}": activation not in ("silu", "gelu", "gelu_tanh"),
-    }
-    for op, is_needed in missing_ops.items():
-        if is_needed:
-            SUPPORT.refuse_op(op, layer.name)
+def _bind_experts(experts: Any, layer: Layer) -> PlainTorch | None:
+    if type(experts.quant_method) is not UnquantizedFusedMoEMethod:
+        SUPPORT.refuse_op("quantised experts", layer.name)
+    config, activation = experts.moe_config, experts.activation.value
     _, hidden_size, intermediate_size = experts.w2_weight.shape
     spec = ExpertsSpec(
         dtype=layer.dtype,
@@ -106,8 +112,29 @@ def _bind_experts(experts: Any, layer: Layer) -> None:
         activation=activation,
         local=_local_range(experts.expert_map, layer.name),
     )
+    beyond_the_op = {
+        "biases": config.has_bias,
+        "a clamped activation": config.swiglu_limit,
+        f"the activation {activation}": activation not in get_args(Activation),
+    }
+    variant = " and ".join(name for name, is_present in beyond_the_op.items() if is_present)
+    kernel: ExpertsCall
+    if not variant:
+        kernel = layer.context.build(Experts, spec)
+    elif function := plain_activation(activation, config):
+        kernel = plain_experts(spec.held, function, *_biases(experts))
+    else:
+        SUPPORT.refuse_op(f"experts with the activation {activation}", layer.name)
     experts.quant_method.__class__ = _KernelMethod
-    experts.quant_method.kernel = layer.context.build(Experts, spec)
+    experts.quant_method.kernel = weighting_inputs(kernel) if experts.apply_router_weight_on_input else kernel
+    return PlainTorch(Experts.name, f"the op has no experts with {variant}") if variant else None
+
+
+def _biases(experts: Any) -> tuple[Tensor | None, Tensor | None]:
+    if not experts.moe_config.has_bias:
+        return None, None
+    # The ranks' results are added up, so only one of them may add the second bias.
+    return experts.w13_bias, experts.w2_bias if experts.moe_config.tp_rank == 0 else None
 
 
 def _local_range(expert_map: Tensor | None, layer_name: str) -> tuple[int, int] | None:

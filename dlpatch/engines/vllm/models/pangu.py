@@ -63,7 +63,9 @@ class GroupedMixture(nn.Module):
             prefix=f"{prefix}.experts",
         )
 
-    def route(self, gating_output: Tensor, topk: int, **unused: Any) -> tuple[Tensor, Tensor]:
+    def route(
+        self, hidden_states: Tensor, gating_output: Tensor, topk: int, renormalize: bool
+    ) -> tuple[Tensor, Tensor]:
         groups = gating_output.float().softmax(-1).unflatten(-1, (topk, -1))
         weights, best = groups.max(-1)
         ids = best + torch.arange(topk, device=best.device) * groups.shape[-1]
@@ -134,7 +136,13 @@ class PanguProMoEForCausalLM(nn.Module):
     def embed_input_ids(self, input_ids: Tensor) -> Any:
         return self.model.embed_tokens(input_ids)
 
-    def forward(self, input_ids: Tensor, positions: Tensor, inputs_embeds: Tensor | None = None) -> Any:
+    def forward(
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        intermediate_tensors: None = None,
+        inputs_embeds: Tensor | None = None,
+    ) -> Any:
         hidden_states = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
         residual = None
         for layer in self.model.layers:

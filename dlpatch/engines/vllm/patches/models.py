@@ -14,17 +14,16 @@ _DEFAULT_VISION_HEAD_SIZE = 128
 
 
 @pack.wrap(
-    "vllm.model_executor.model_loader.utils:_get_model_architecture",
-    versions=">=0.35",
-    reason="vLLM runs Llama and Qwen2 through transformers' modules and leaves their rotary embedding "
-    "to torch.compile. Its own layers for them reach the vendor's kernels.",
-    remove_when="The transformers backend uses vLLM's rotary op.",
+    "vllm.model_executor.model_loader.utils:initialize_model",
+    reason="The binder must know what each layer was built with, and a layer keeps only some of it.",
+    remove_when="vLLM's layers keep their arguments.",
 )
-def native_dense_models(original: Callable[[Any], tuple[type, str]], model_config: Any) -> tuple[type, str]:
-    from dlpatch.engines.vllm.models.dense import native_class
+def record_layer_arguments(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from dlpatch.engines.shared.layers.binder import recording_arguments
+    from dlpatch.engines.vllm.layers.binding import BINDINGS
 
-    chosen, architecture = original(model_config)
-    return native_class(chosen, model_config) or chosen, architecture
+    with recording_arguments(BINDINGS):
+        return original(*args, **kwargs)
 
 
 @pack.wrap(

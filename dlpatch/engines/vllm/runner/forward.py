@@ -10,6 +10,7 @@ from torch import Tensor
 from vllm.forward_context import set_forward_context
 
 from dlpatch.engines.shared.context import Context
+from dlpatch.engines.vllm.rope_lengths import LENGTHS, LengthRule, length_rule
 from dlpatch.engines.vllm.runner.batch import Step, build_step, idle_step, pad_decode, split_in_two
 from dlpatch.engines.vllm.runner.features import data_parallel
 from dlpatch.engines.vllm.runner.features.images import Images
@@ -34,6 +35,7 @@ class Forward:
         self._block_size = config.cache_config.block_size
         self._has_images = config.model_config.is_multimodal_model
         self._has_position_axes = config.model_config.uses_mrope
+        self._length_rule = length_rule(config.model_config.hf_text_config)
         self._dp_size = config.parallel_config.data_parallel_size
         self._overlap = Overlap(context) if config.parallel_config.enable_dbo else None
         self._graphs = decode_graphs(self._run_model, config, context)
@@ -51,6 +53,8 @@ class Forward:
         step = idle_step(self._device)
         if self._has_position_axes:
             step.positions = step.positions.new_zeros(1, 3)
+        if self._length_rule:
+            step.positions = _with_column(step.positions, [1])
         return self._run(step)
 
     def _is_worth_splitting(self, requests: list[ScheduledRequest]) -> bool:
@@ -65,6 +69,9 @@ class Forward:
             step.embeddings = self._images.embed(requests, step.tokens)
         if self._has_position_axes:
             step.positions = self._images.positions(requests)
+        if self._length_rule:
+            # As a column of the positions, the lengths are padded and reach a graph with them.
+            step.positions = _with_column(step.positions, _rope_lengths(requests, self._length_rule))
         return step
 
     def _run(self, step: Step) -> Tensor:
@@ -99,11 +106,25 @@ class Forward:
         num_tokens = len(tokens)
         # Without counts this is a graph's step, which has the same size on every rank.
         across_dp = torch.tensor(counts or [num_tokens] * self._dp_size) if self._dp_size > 1 else None
+        if self._length_rule:
+            positions, batch.memo[LENGTHS] = positions[:, :-1].squeeze(1).contiguous(), positions[:, -1]
         if self._has_position_axes:
             positions = positions.T
         input_ids = tokens if embeddings is None else None
         with set_forward_context(batch, self._config, num_tokens=num_tokens, num_tokens_across_dp=across_dp):
             hidden_states: Tensor = self._model(
-                input_ids=input_ids, positions=positions, inputs_embeds=embeddings
+                input_ids=input_ids, positions=positions, intermediate_tensors=None, inputs_embeds=embeddings
             )
         return hidden_states
+
+
+def _rope_lengths(requests: list[ScheduledRequest], rule: LengthRule) -> list[int]:
+    lengths: list[int] = []
+    for request in requests:
+        sequence, positions = request.sequence, range(request.num_cached_tokens, request.kv_len)
+        lengths += rule.lengths(positions, sequence.prompt_length, len(sequence.tokens))
+    return lengths
+
+
+def _with_column(positions: Tensor, values: list[int]) -> Tensor:
+    return torch.column_stack((positions, torch.tensor(values).to(positions.device)))

@@ -1,0 +1,1 @@
+"""Puts the modules of transformers, which vLLM's Transformers backend runs, on the kernels."""

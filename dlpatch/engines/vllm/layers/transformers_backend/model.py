@@ -1,0 +1,74 @@
+"""Binds what the Transformers backend leaves to transformers' code. vLLM's layers in it have their own rows.
+
+Classes are matched by name, because importing the backend would slow down the start of every other model.
+"""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dlpatch.engines.shared.layers.binder import Layer
+from dlpatch.engines.vllm import compat
+from dlpatch.engines.vllm.layers.transformers_backend import attention, residuals, rotary
+from dlpatch.engines.vllm.support import SUPPORT
+
+__all__ = ["bind_backend_model", "is_backend_model"]
+
+_BACKEND = "vllm.model_executor.models.transformers"
+
+
+def is_backend_model(module: Any) -> bool:
+    return any(
+        cls.__module__ == f"{_BACKEND}.base" and cls.__name__ == "Base" for cls in type(module).__mro__
+    )
+
+
+def bind_backend_model(layer: Layer) -> None:
+    model = layer.module
+    decoder = model.model.get_decoder()
+    # Before 0.30, the attention layers are in a plain dict, where the binder would not find them.
+    apart = getattr(model, "attention_instances", {})
+    if apart:
+        model.attention_layers = torch.nn.ModuleList(apart.values())
+    samples = rotary.sample_angles(decoder, layer)
+    for name, module in decoder.named_modules():
+        if attention.calls_attention(module):
+            vllm_attention = apart[module.layer_idx] if apart else module.attn
+            attention.bind(replace(layer, module=module, name=name), vllm_attention, samples)
+    residuals.fuse_residuals(decoder)
+    for module in decoder.modules():
+        if found := compat.moe_runner_and_experts(module):
+            _check_experts(found[1], decoder)
+            if type(module).__module__ == f"{_BACKEND}.moe":
+                _call_experts_directly(module)
+
+
+def _check_experts(experts: Any, decoder: Any) -> None:
+    """The backend takes every expert to be a SwiGLU, whatever the model says."""
+    if experts.activation.value != "silu":
+        return
+    for cls in vars(sys.modules[type(decoder).__module__]).values():
+        if isinstance(cls, type) and getattr(vars(cls).get("_apply_gate"), "__name__", "") == "_apply_gate":
+            SUPPORT.refuse_op(f"the gate of {cls.__name__}, which vLLM's Transformers backend drops,")
+    name = getattr(decoder.config, "hidden_act", None) or getattr(decoder.config, "hidden_activation", "silu")
+    names = {"swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
+    known = {member.value: member for member in type(experts.activation)}
+    if names.get(name, name) not in known:
+        SUPPORT.refuse_op(f"experts with the activation {name}")
+    experts.activation = known[names.get(name, name)]
+
+
+def _call_experts_directly(module: Any) -> None:
+    """The backend calls experts that transformers routes as a custom op, which a graph cannot look into."""
+    names = vars(sys.modules[type(module).__module__])
+    run = names.get("_transformers_moe_forward") or names["transformers_moe_forward"]
+
+    def forward(hidden_states: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Any:
+        return run(hidden_states, topk_ids.int(), topk_weights.float(), module.layer_name)
+
+    module.forward = forward
