@@ -9,7 +9,15 @@ from typing import Any
 
 from dlpatch.engines.sglang.support import SUPPORT
 
-__all__ = ["SETTING_RELEASES", "NamedCachePools", "num_cached_tokens", "runner_ids", "setting"]
+__all__ = [
+    "SETTING_RELEASES",
+    "NamedCachePools",
+    "may_have_penalties",
+    "num_cached_tokens",
+    "runner_ids",
+    "setting",
+    "skips_chunks",
+]
 
 #: The settings of the support table that only some releases have.
 SETTING_RELEASES = {
@@ -29,6 +37,16 @@ def setting(server_args: Any, name: str) -> Any:
 def num_cached_tokens(request: Any) -> int:
     """Returns the length of a request's cached prefix. Releases `>=0.5.22,<1` keep it in `prefix_len`."""
     return request.prefix_len if hasattr(request, "prefix_len") else len(request.prefix_indices)
+
+
+def skips_chunks(request: Any) -> bool:
+    """Says whether a prompt's chunks can run without entering the prefix cache. They can in `>=0.5.22`."""
+    return hasattr(request, "prefix_len")
+
+
+def may_have_penalties(sampling_info: Any) -> bool:
+    """Says whether a batch may have a penalty or `min_new_tokens`. Only releases `>=1` know for sure."""
+    return getattr(sampling_info, "penalties", True) is not None
 
 
 def runner_ids(runner: Any) -> Any:

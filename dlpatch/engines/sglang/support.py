@@ -1,4 +1,7 @@
-"""What works in SGLang and what is refused. `options.py` checks a start against this table."""
+"""What works in SGLang and what is refused. `options.py` checks a start against this table.
+
+`fields.py` checks each request, and `fixes/calls.py` each control call.
+"""
 
 from __future__ import annotations
 
@@ -120,6 +123,15 @@ SUPPORT = Support(
             "The decode graphs need every weight to stay at one address on the device.",
             settings=("cpu_offload_gb", "offload_group_size", "enable_paged_experts", "enable_memory_saver"),
             title="Weight offloading",
+        ),
+        "sleep_mode": Refused(
+            "It needs the memory saver, which needs CUDA.",
+            title="Releasing memory (`release_memory_occupation`)",
+        ),
+        "beam_search": Refused(
+            "Its beams share their context in an attention backend of its own.",
+            "Leave out `beam_width`.",
+            title="Beam search",
         ),
         "torch_compile": Refused(
             "The vendor's graphs take the place of the graph runner that would compile the model.",

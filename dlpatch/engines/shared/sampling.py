@@ -1,28 +1,26 @@
 """Sampling in plain torch, on any device. `logits` is float32 `[rows, vocabulary]`, changed in place.
 
-Randomness comes from the host as one number a row, so no device needs a generator, and a seeded request
-draws the same tokens whatever shares its batch.
+Randomness comes from the host, so no device needs a generator, and a seeded request gets the same numbers
+whatever shares its batch.
 """
 
-import random
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
-__all__ = ["apply_bitmask", "draw", "keep_min_p", "keep_top_k", "keep_top_p", "penalise", "uniform"]
+__all__ = ["apply_bitmask", "draw", "keep_min_p", "keep_top_k", "keep_top_p", "penalise"]
 
 _MINUS_INFINITY = float("-inf")
 # Nearly every nucleus lies within this many tokens, and finding them costs a fraction of a full sort.
 _LIKELY_NUCLEUS = 1024
-# The largest fraction of a float32 total that is certain to stay below it.
-_BELOW_ONE = 1 - 2**-23
-
-
-def uniform(seed: int, position: int) -> float:
-    """Returns the random number that a request with `seed` uses for the token at `position`."""
-    return random.Random(f"{seed}/{position}").random()
+# About the square root of a large vocabulary.
+_GROUP = 256
+_LEAST_NUMBER = 1e-12
 
 
 def apply_bitmask(logits: Tensor, bitmask: Tensor) -> None:
@@ -93,13 +91,28 @@ def keep_top_p(logits: Tensor, top_p: Sequence[float]) -> None:
     logits.masked_fill_((probabilities < best.gather(-1, last)) & limited, _MINUS_INFINITY)
 
 
-def draw(logits: Tensor, uniforms: Sequence[float]) -> Tensor:
-    """Samples a token for each row, by inverting its distribution at the row's number from [0, 1)."""
-    probabilities = logits.softmax(-1)
-    cumulative = probabilities.cumsum(-1)
-    target = _column(uniforms, logits).clamp(max=_BELOW_ONE) * cumulative[:, -1:]
-    # A device's parallel sum may step up at a token of probability zero.
-    return ((cumulative > target) & (probabilities > 0)).to(torch.int32).argmax(-1)
+def draw(logits: Tensor, seeds: Sequence[int], positions: Sequence[int]) -> Tensor:
+    """Samples a token for each row, with the random numbers of the row's seed and position.
+
+    The winner has the largest probability divided by an exponential number, so rounding changes it only at a
+    near tie. Inverting the cumulative sum would pass every rounding error on to all later tokens. To need few
+    numbers, it draws a group of tokens first, and then one of that group.
+    """
+    rows, width = logits.shape
+    groups = -(-width // _GROUP)
+    numbers = torch.from_numpy(_exponentials(seeds, positions, _GROUP + groups)).to(logits.device)
+    probabilities = pad(logits.softmax(-1), (0, groups * _GROUP - width)).view(rows, groups, _GROUP)
+    group = (probabilities.sum(-1) / numbers[:, _GROUP:]).argmax(-1)
+    members = probabilities[torch.arange(rows, device=logits.device), group]
+    return group * _GROUP + (members / numbers[:, :_GROUP]).argmax(-1)
+
+
+def _exponentials(seeds: Sequence[int], positions: Sequence[int], count: int) -> NDArray[np.float32]:
+    numbers = np.empty((len(seeds), count), np.float32)
+    for row, seed, position in zip(numbers, seeds, positions, strict=True):
+        np.random.default_rng(seed % 2**64 << 64 | position % 2**64).standard_exponential(dtype=np.float32, out=row)
+    # A token that is ruled out must not score 0 / 0.
+    return numbers.clip(min=_LEAST_NUMBER)
 
 
 def _column(values: Sequence[float], like: Tensor) -> Tensor:

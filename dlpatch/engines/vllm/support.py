@@ -2,6 +2,7 @@
 
 A setting is a path from `VllmConfig`, from vLLM's variables (`envs.`) or from a request (`sampling_params.`).
 `options.py` checks the first two kinds at the start, and `sampling/requests.py` checks each request.
+`fields.py` checks the other fields of a server's requests, and `patches/calls.py` its control calls.
 """
 
 from __future__ import annotations
@@ -122,6 +123,7 @@ _DEPLOYMENT: dict[str, Works | Refused] = {
 _INPUTS_AND_OUTPUTS: dict[str, Works | Refused] = {
     "allowed_token_ids": Works(title="Allowed tokens"),
     "logprob_token_ids": Works(title="Logprobs of named tokens"),
+    "prompt_logprob_start": Works(title="Prompt logprobs from a position on (`prompt_logprob_start`)"),
     "logprobs_mode": Works(title="Raw or processed logits and logprobs (`logprobs_mode`)"),
     "prompt_embeds": Refused(
         _NOT_IN_THE_RUNNER,

@@ -50,16 +50,27 @@ def test_only_the_repetition_penalty_counts_the_prompt():
     assert row.tolist() == [2, -8, 2 - 1.25, 2 - 0.75, 4]
 
 
-def test_evenly_spread_numbers_draw_each_token_by_its_probability():
-    tokens = sampling.draw(logits(100), [(index + 0.5) / 100 for index in range(100)])
-    assert tokens.bincount().tolist() == [10, 40, 5, 30, 15]
+def test_each_token_is_drawn_by_its_probability_and_none_that_is_ruled_out():
+    # Some share a group, some have the same place in theirs, and the last group is not full.
+    rows, tokens = 4000, [0, 5, 256, 261, 599]
+    scores = torch.full((rows, 600), -torch.inf)
+    scores[:, tokens] = logits()
+    counts = sampling.draw(scores, [7] * rows, range(rows)).bincount()[tokens]
+    assert counts.sum() == rows and (counts / rows).tolist() == pytest.approx(PROBABILITIES, abs=0.025)
 
 
-def test_the_extreme_numbers_never_draw_a_token_that_is_ruled_out():
-    scores = torch.tensor([[-torch.inf, 0.0, 0.0, -torch.inf]] * 2)
-    assert sampling.draw(scores, [0.0, 1 - 2**-53]).tolist() == [1, 2]
+def test_a_token_depends_on_the_seed_and_the_position_but_not_on_the_row():
+    seeds, positions = [1, 1, 11, 11, -1, 2**32 + 1], [1, 11, 1, 11, 1, 1]
+    tokens = sampling.draw(torch.zeros(6, 50_000), seeds, positions).tolist()
+    assert len(set(tokens)) == 6 and sampling.draw(torch.zeros(1, 50_000), [11], [1]).tolist() == [tokens[2]]
 
 
-def test_a_number_depends_on_both_the_seed_and_the_position():
-    numbers = {sampling.uniform(seed, position) for seed in (1, 11) for position in (1, 11)}
-    assert len(numbers) == 4 and sampling.uniform(1, 11) in numbers
+@pytest.mark.parametrize(("error", "most_changed"), [(1e-4, 0), (0.03, 8)], ids=["float32", "bfloat16"])
+def test_rounding_seldom_changes_a_token_of_a_real_vocabulary(error, most_changed):
+    """Nearly every token is so unlikely that the error in a cumulative sum would be larger than its share."""
+    rows, generator = 100, torch.Generator().manual_seed(0)
+    scores, noise = torch.randn(2, 1, 151_936, generator=generator)
+    first, second = (
+        sampling.draw(one.expand(rows, -1), range(rows), [0] * rows) for one in (2 * scores, 2 * scores + error * noise)
+    )
+    assert (first != second).sum() <= most_changed

@@ -6,7 +6,7 @@ from lmdeploy.pytorch.backends.multinomial_sampling import MultinomialSamplingIm
 from torch import Tensor
 
 from dlpatch.engines.shared.context import Context
-from dlpatch.engines.shared.sampling import draw, uniform
+from dlpatch.engines.shared.sampling import draw
 
 __all__ = ["SeededSampling"]
 
@@ -20,6 +20,7 @@ class SeededSampling(MultinomialSamplingImpl):
     def forward(
         self, scores: Tensor, seeds: Tensor, offsets: Tensor, indices: Tensor | None = None
     ) -> Tensor:
-        numbers = [uniform(*pair) for pair in zip(seeds.tolist(), offsets.tolist(), strict=True)]
-        chosen = draw(scores.float().log(), numbers)
-        return chosen if indices is None else indices.gather(1, chosen[:, None])[:, 0]
+        if indices is not None:
+            # Rounding may change the order of the sorted scores, but not that of the vocabulary.
+            scores = scores.new_zeros(len(scores), int(indices.max()) + 1).scatter_(1, indices, scores)
+        return draw(scores.float().log(), seeds.tolist(), offsets.tolist())

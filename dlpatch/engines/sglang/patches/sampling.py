@@ -55,6 +55,6 @@ def mask_by_grammar(self: Any, logits: Tensor, vocab_mask: Tensor) -> None:
     f"{_GRAMMARS}:XGrammarGrammarBackend.apply_vocab_mask", reason=_WHY_BITMASK, remove_when=_BITMASK_IN_TORCH
 )
 def mask_by_backend(logits: Tensor, vocab_mask: Tensor) -> None:
-    from dlpatch.engines.shared.sampling import apply_bitmask
+    from dlpatch.engines.sglang.runner.failures import apply_grammars
 
-    apply_bitmask(logits, vocab_mask)
+    apply_grammars(logits, vocab_mask)

@@ -8,15 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dlpatch.engines.shared.sampling import draw, uniform
+from dlpatch.engines.shared.sampling import draw
 
 __all__ = ["draw_seeded", "draw_seeded_from_sorted", "seed_tensor"]
 
 
 def draw_seeded(logprobs: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     """Draws one column of each row of `logprobs`. The result is [rows, 1]."""
-    numbers = [uniform(*row) for row in zip(seeds.tolist(), positions.tolist(), strict=True)]
-    return draw(logprobs.float(), numbers)[:, None]
+    return draw(logprobs.float(), seeds.tolist(), positions.tolist())[:, None]
 
 
 def draw_seeded_from_sorted(

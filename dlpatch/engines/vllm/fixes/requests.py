@@ -1,11 +1,16 @@
-"""Refuses requests that vLLM would accept and then fail on."""
+"""Refuses requests that vLLM would accept, and then fail on or follow only in part."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Awaitable, Callable
 from typing import Any
 
+from dlpatch.engines.vllm import fields
 from dlpatch.engines.vllm.pack import pack
+
+# The clients of the other APIs, such as Anthropic's, send many fields that no server of vLLM knows.
+_CHECKED_REQUESTS = ("CompletionRequest", "ChatCompletionRequest", "GenerateRequest")
 
 
 @pack.wrap(
@@ -23,3 +28,63 @@ def refuse_negative_token_ids(
     if (lowest := min(prompt_input.get("prompt_token_ids") or (), default=0)) < 0:
         raise VLLMValidationError(f"Token id {lowest} is out of vocabulary.")
     original(self, prompt_input, *args, **kwargs)
+
+
+@pack.wrap(
+    "vllm.entrypoints.serve.utils.api_utils:validate_json_request",
+    reason="The server ignores fields that it does not know, and fields of features that are off. It answers "
+    "NaN, huge integers and broken text with status 500.",
+    remove_when="vLLM refuses each field that has no effect, and each value that it cannot send to its engine.",
+)
+async def check_fields(original: Callable[..., Awaitable[None]], raw_request: Any) -> None:
+    from vllm.exceptions import VLLMValidationError
+    from vllm.sampling_params import SamplingParams
+
+    await original(raw_request)
+    parameter = inspect.signature(raw_request.scope["endpoint"]).parameters.get("request")
+    if parameter is None or getattr(parameter.annotation, "__name__", "") not in _CHECKED_REQUESTS:
+        return
+    # FastAPI has parsed the body already. It refuses one that is empty or no object after this call.
+    if not await raw_request.body() or not isinstance(body := await raw_request.json(), dict):
+        return
+    known = parameter.annotation.model_fields
+    message = fields.body_refusal(body, known, renders=raw_request.url.path.endswith("/render"))
+    if not message and isinstance(params := body.get("sampling_params"), dict):
+        public = [name for name in SamplingParams.__struct_fields__ if not name.startswith("_")]
+        message = fields.params_refusal(params, public)
+    if message:
+        raise VLLMValidationError(message)
+
+
+@pack.wrap(
+    "vllm.sampling_params:SamplingParams.verify",
+    versions=">=0.27",
+    reason="Some of its checks raise a plain ValueError, which the server reports with status 500 and no text.",
+    remove_when="Each check of SamplingParams raises VLLMValidationError.",
+)
+def blame_the_request(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    from vllm.exceptions import VLLMValidationError
+
+    try:
+        original(self, *args, **kwargs)
+    except ValueError as error:
+        raise VLLMValidationError(str(error)) from error
+
+
+@pack.wrap(
+    "vllm.v1.core.sched.utils:check_stop",
+    reason="With `ignore_eos`, and in older releases with `min_tokens`, a request runs on past the end of its "
+    "grammar, and fails or breaks the grammar.",
+    remove_when="vLLM ends a request whose grammar has ended.",
+)
+def end_with_the_grammar(original: Callable[..., bool], request: Any, *args: Any, **kwargs: Any) -> bool:
+    if original(request, *args, **kwargs):
+        return True
+    structured = request.structured_output_request
+    # The grammar does not apply while the model reasons.
+    if structured is None or structured.reasoning_ended is False:
+        return False
+    if request.output_token_ids[-1] not in request.sampling_params.all_stop_token_ids:
+        return False
+    request.status = type(request.status).FINISHED_STOPPED
+    return True

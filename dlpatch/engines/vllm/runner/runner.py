@@ -95,7 +95,8 @@ class Runner:
         logits = self.model.compute_logits(hidden_states)
         sampled, sampled_logprobs = sampler.sample(requests, logits, grammars, mode)
         for request, tokens in zip(requests, sampled, strict=True):
-            request.sequence.tokens += tokens
+            # The scheduler ends a request that has failed, but the drafter still reads its tokens.
+            request.sequence.tokens += [max(token, 0) for token in tokens]
         return _output(
             requests,
             sampled_token_ids=sampled,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
+from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.runner.sequences import ScheduledRequest
 
 __all__ = ["of_prompts", "of_samples"]
@@ -29,7 +30,7 @@ def of_samples(
         starts.append(len(rows))
         if params.num_logprobs is not None:
             rows += range(first, first + len(new_tokens))
-            tokens += new_tokens
+            tokens += [max(token, 0) for token in new_tokens]  # a failure has no logprob
             named_tokens += [params.logprob_token_ids] * len(new_tokens)
             count = max(count, _resolve(params.num_logprobs, logits), len(params.logprob_token_ids or ()))
         first += request.num_samples
@@ -52,10 +53,13 @@ def of_prompts(
             continue
         if request.num_cached_tokens == 0:
             sequence.prompt_logprobs.clear()
-        next_tokens = sequence.tokens[request.num_cached_tokens + 1 : request.kv_len + 1]
+        start = compat.setting(sequence.params, "prompt_logprob_start") or 0
+        skipped = max(start - request.num_cached_tokens, 0)
+        next_tokens = sequence.tokens[request.num_cached_tokens + skipped + 1 : request.kv_len + 1]
+        states = hidden_states[request.first_row + skipped :]
         for first in range(0, len(next_tokens), _ROWS_AT_ONCE):
             tokens = next_tokens[first : first + _ROWS_AT_ONCE]
-            logits = compute_logits(hidden_states[request.first_row + first :][: len(tokens)]).float()
+            logits = compute_logits(states[first : first + len(tokens)]).float()
             count = _resolve(sequence.params.prompt_logprobs, logits)
             sequence.prompt_logprobs.append(_score(logits, tokens, count, mode, []))
         if request.num_samples and sequence.prompt_logprobs:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dlpatch.engines.shared import sampling
+from dlpatch.engines.shared.requests import failures
 from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.runner.sequences import ScheduledRequest, Sequence
 from dlpatch.engines.vllm.sampling import logprobs
@@ -38,6 +40,7 @@ def sample(
 
     Drafts are accepted for as long as they equal what is sampled in their place. That keeps the
     distribution exact, and the tokens of a greedy or seeded request what they are without speculation.
+    A request from whose row nothing can be drawn gets a key of `failures.MESSAGES` as its last token.
     """
     rows = [
         _Row(request.sequence, request.drafts[:depth])
@@ -45,14 +48,16 @@ def sample(
         for depth in range(request.num_samples)
     ]
     logits = logits.float()
+    not_finite = failures.set_aside(logits)
     if grammars is not None:
         _apply_grammars(logits, requests, grammars)
     wants_logprobs = any(row.sequence.params.num_logprobs is not None for row in rows)
     scored = logits.clone() if wants_logprobs and logprobs_mode.startswith("raw") else logits
-    for index, row in enumerate(rows):
-        if _has_adjustments(row.sequence.params):
-            _adjust(logits[index], row)
-    chosen = _choose(logits, rows)
+    adjusted = [index for index, row in enumerate(rows) if _has_adjustments(row.sequence.params)]
+    for index in adjusted:
+        _adjust(logits[index], rows[index])
+    no_token_left = failures.set_aside(logits) if adjusted or grammars is not None else None
+    chosen = failures.mark(_choose(logits, rows), not_finite, no_token_left).tolist()
 
     sampled, first = [], 0
     for request in requests:
@@ -104,18 +109,25 @@ def _adjust(logits: Tensor, row: _Row) -> None:
         logits, prompt, output, params.repetition_penalty, params.frequency_penalty, params.presence_penalty
     )
     words = filter(None, params.bad_words_token_ids or ())
-    banned = [word[-1] for word in words if _ends_with(output, word[:-1])]
+    _ban(logits, [word[-1] for word in words if _ends_with(output, word[:-1])])
     if len(output) < params.min_tokens:
-        banned += params.all_stop_token_ids
-    if banned := [token for token in banned if 0 <= token < len(logits)]:
-        logits.index_fill_(0, upload(banned), _MINUS_INFINITY)
+        with_ends = logits.clone() if params.structured_outputs else None
+        _ban(logits, params.all_stop_token_ids)
+        if with_ends is not None:
+            # A grammar that is complete allows only an end, which `min_tokens` must then not hold back.
+            logits.copy_(torch.where(logits.amax() > _MINUS_INFINITY, logits, with_ends))
+
+
+def _ban(logits: Tensor, tokens: Iterable[int]) -> None:
+    if banned := [token for token in tokens if 0 <= token < len(logits)]:
+        logits.index_fill_(0, torch.tensor(banned, device=logits.device), _MINUS_INFINITY)
 
 
 def _ends_with(tokens: list[int], tail: list[int]) -> bool:
     return not tail or tokens[-len(tail) :] == tail
 
 
-def _choose(logits: Tensor, rows: list[_Row]) -> list[int]:
+def _choose(logits: Tensor, rows: list[_Row]) -> Tensor:
     """Returns a token for each row. It leaves in `logits` what the random rows were drawn from."""
     random_rows = [
         index for index, row in enumerate(rows) if row.sequence.params.temperature >= _GREEDY_TEMPERATURE
@@ -126,17 +138,17 @@ def _choose(logits: Tensor, rows: list[_Row]) -> list[int]:
         params = [row.sequence.params for row in drawing]
         index = torch.tensor(random_rows, device=logits.device)
         scaled = logits[index] / torch.tensor([[p.temperature] for p in params], device=logits.device)
+        overflowed = failures.set_aside(scaled)
         sampling.keep_min_p(scaled, [p.min_p for p in params])
         sampling.keep_top_k(scaled, [p.top_k for p in params])
         sampling.keep_top_p(scaled, [p.top_p for p in params])
         logits[index] = scaled
-        uniforms = [sampling.uniform(each.seed, len(each.tokens) + len(drafts)) for each, drafts in drawing]
-        for row, token in zip(random_rows, sampling.draw(scaled, uniforms).tolist(), strict=True):
-            chosen[row] = token
+        positions = [len(each.tokens) + len(drafts) for each, drafts in drawing]
+        drawn = sampling.draw(scaled, [row.sequence.seed for row in drawing], positions)
+        chosen[index] = drawn.masked_fill(overflowed, failures.NO_TOKEN_LEFT)
     return chosen
 
 
-def _argmax(logits: Tensor) -> list[int]:
+def _argmax(logits: Tensor) -> Tensor:
     # On the host, NumPy's argmax is vectorised and torch's is not.
-    best = logits.numpy().argmax(-1) if logits.is_cpu else logits.argmax(-1)
-    return list(best.tolist())
+    return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)

@@ -1,0 +1,106 @@
+"""Says which requests SGLang would die of, or follow only in part. It does not import SGLang."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from dlpatch.engines.sglang.support import SUPPORT
+from dlpatch.engines.shared.requests.fields import is_set, unfit_value, unknown_field
+
+__all__ = ["INTERNAL_PARAMS", "body_refusal", "params_refusal", "prompt_refusal", "request_refusal"]
+
+# By a row of the support table: the fields that only its feature reads.
+_FEATURES = {
+    "lora": ("lora_path", "lora_id"),
+    "routed_experts": ("return_routed_experts", "routed_experts_start_len"),
+    "sparse_attention": ("return_indexer_topk",),
+    "multi_item_scoring": ("multi_item_delimiter_indices",),
+    "cache_offloading": ("kv_hints",),
+    "disaggregation": (
+        "bootstrap_host",
+        "bootstrap_port",
+        "bootstrap_room",
+        "bootstrap_pair_key",
+        "decode_tp_size",
+        "disagg_prefill_dp_rank",
+        "encoder_urls",
+        "need_wait_for_mm_inputs",
+        "num_items_assigned",
+    ),
+}
+_MEDIA = ("image_data", "video_data", "audio_data", "mm_hashes", "mm_content_hashes", "mm_routing_labels")
+# These hold one value, or in a batch a list with one for each prompt.
+_FOR_EACH_PROMPT = (
+    "sampling_params",
+    "return_logprob",
+    "logprob_start_len",
+    "top_logprobs_num",
+    "return_sampling_mask",
+    "sampling_logprobs_mode",
+    "return_hidden_states",
+    "custom_logit_processor",
+)
+# The schemas have these, and nothing reads them from a client.
+_UNREAD = ("best_of", "background", "http_worker_ipc", "return_bytes", "return_entropy")
+#: SGLang derives these fields of `SamplingParams` itself, and trusts them.
+INTERNAL_PARAMS = ("stop_strs", "stop_regex_strs", "stop_str_max_len", "stop_regex_max_len", "is_normalized")
+
+
+def body_refusal(body: Mapping[str, Any], known: Collection[str], unread: Collection[str] = ()) -> str | None:
+    """Returns why the JSON body of a request is refused, or None. Its route does not read `unread`."""
+    for field in (*_UNREAD, *unread):
+        if is_set(body.get(field)) and (field, body[field]) != ("best_of", 1):
+            return f"This route of SGLang would ignore `{field}`. Leave it out."
+    return unknown_field(body, known, "SGLang") or unfit_value(body)
+
+
+def request_refusal(request: Any, reads_media: bool) -> str | None:
+    """Returns why a `GenerateReqInput` is refused, or None. It must not be normalised yet."""
+    for key, names in _FEATURES.items():
+        for field in names:
+            if is_set(getattr(request, field, None)) and (message := SUPPORT.refusal(key)):
+                return f"{message} Leave `{field}` out of the request."
+    for field in () if reads_media else _MEDIA:
+        if is_set(getattr(request, field, None)):
+            return f"This model reads only text, and would ignore `{field}`. Leave it out."
+    return _batch_refusal(request)
+
+
+def _batch_refusal(request: Any) -> str | None:
+    text, tokens, embeddings = request.text, request.input_ids, request.input_embeds
+    if sum(prompt is not None for prompt in (text, tokens, embeddings)) > 1 and embeddings is not None:
+        return "SGLang would ignore `input_embeds` beside `text` or `input_ids`. Give only one of them."
+    if text == [] or embeddings in ([], [[]]):
+        return "The prompt is empty. Give at least one token."
+    if text is not None:
+        batch = None if isinstance(text, str) else text
+    elif tokens is not None:
+        batch = tokens if len(tokens) and isinstance(tokens[0], list) else None
+    else:
+        batch = embeddings if embeddings and embeddings[0] and isinstance(embeddings[0][0], list) else None
+    for field in _FOR_EACH_PROMPT:
+        values = getattr(request, field, None)
+        if isinstance(values, list) and (batch is None or len(values) != len(batch)):
+            return f"`{field}` must be one value, or in a batch a list with one value for each prompt."
+    return None
+
+
+def params_refusal(params: Mapping[str, Any], known: Collection[str]) -> str | None:
+    """Returns why the `sampling_params` of one prompt are refused, or None."""
+    prefix = "sampling_params."
+    if message := unknown_field(params, known, "SGLang", prefix) or unfit_value(params, prefix):
+        return message
+    if isinstance(width := params.get("beam_width"), int) and width > 1:
+        return SUPPORT.refusal("beam_search")
+    return None
+
+
+def prompt_refusal(tokens: Sequence[int], vocabulary_size: int) -> str | None:
+    """Returns why a prompt without media cannot run, or None."""
+    if not len(tokens):
+        return "The prompt is empty. Give at least one token."
+    for token in (min(tokens), max(tokens)):
+        if not 0 <= token < vocabulary_size:
+            return f"The prompt has the token id {token}, but the model's ids run from 0 to {vocabulary_size - 1}."
+    return None

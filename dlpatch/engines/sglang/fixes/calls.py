@@ -1,0 +1,59 @@
+"""Patches that keep a control call which cannot work from ending the server."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from dlpatch.engines.sglang.pack import pack
+from dlpatch.engines.sglang.support import SUPPORT
+from dlpatch.env import logger
+
+# By the class of a control request: the row of the support table that it needs, and what to do instead.
+_FEATURES = {
+    "ExpertDistributionReq": ("routed_experts", "Leave the record of experts off."),
+    "ReleaseMemoryOccupationReqInput": ("sleep_mode", "To stop for a while, pause the generation."),
+    "LoadLoRAAdapterReqInput": ("lora", "Merge the adapter into the checkpoint."),
+}
+
+
+@pack.wrap(
+    "sglang.srt.managers.communicator:FanOutCommunicator.__call__",
+    reason="Recording experts ends the scheduler, and releasing memory reports success without freeing any.",
+    remove_when="SGLang refuses a control call whose feature is off.",
+)
+async def refuse_calls(original: Callable[..., Awaitable[Any]], self: Any, obj: Any) -> Any:
+    from fastapi import HTTPException
+
+    if (needed := _FEATURES.get(type(obj).__name__)) and (message := SUPPORT.refusal(*needed)):
+        # Not every route catches errors, and SGLang's own refusals have this class too.
+        raise HTTPException(400, message)
+    return await original(self, obj)
+
+
+@pack.wrap(
+    "sglang.srt.managers.scheduler:Scheduler.init_request_dispatcher",
+    reason="An error in a control call, such as an update with weights that cannot be read, ends the scheduler.",
+    remove_when="SGLang answers a control call that raises.",
+)
+def answer_failed_calls(original: Callable[..., None], self: Any) -> None:
+    from sglang.srt.managers import io_struct
+
+    original(self)
+    handlers = self._request_dispatcher._mapping
+    for kind, handler in handlers.items():
+        reply = getattr(io_struct, kind.__name__.removesuffix("Input") + "Output", None)
+        if {"success", "message"} <= set(getattr(reply, "__struct_fields__", ())):
+            handlers[kind] = partial(_answer, handler, reply)
+
+
+def _answer(handler: Callable[[Any], Any], reply: Any, request: Any) -> Any:
+    import msgspec
+
+    try:
+        return handler(request)
+    except Exception as error:
+        logger.exception("SGLang could not carry out a %s.", type(request).__name__)
+        unknown = {field.name: None for field in msgspec.structs.fields(reply) if field.required}
+        return reply(**unknown | {"success": False, "message": f"{type(error).__name__}: {error}"})

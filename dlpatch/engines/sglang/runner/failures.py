@@ -1,0 +1,82 @@
+"""Carries the rows from which no token can be drawn from SGLang's sampler to its scheduler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dlpatch.engines.sglang import compat
+from dlpatch.engines.shared.requests import failures
+from dlpatch.engines.shared.sampling import apply_bitmask
+from dlpatch.env import logger
+
+__all__ = ["apply_grammars", "end_failed", "sample", "set_aside_empty_rows"]
+
+
+@dataclass
+class _Step:
+    #: The model's logits, if a grammar may need them.
+    unpenalised: Tensor | None
+    no_token_left: Tensor | None = None
+
+
+# SGLang's calls between the model runner, the grammars and the sampler have no room for this.
+_step: ContextVar[_Step | None] = ContextVar("step", default=None)
+
+
+def sample(draw: Callable[[], Tensor], logits: Tensor, sampling_info: Any) -> Tensor:
+    """Returns the tokens of `draw`, with a key of `failures.MESSAGES` for each row that has none."""
+    not_finite = failures.set_aside(logits)
+    may_conflict = sampling_info.grammars and compat.may_have_penalties(sampling_info)
+    reset = _step.set(step := _Step(logits.clone() if may_conflict else None))
+    try:
+        return failures.mark(draw(), not_finite, step.no_token_left)
+    finally:
+        _step.reset(reset)
+
+
+def apply_grammars(logits: Tensor, bitmask: Tensor) -> None:
+    """Applies the mask. A grammar that is complete may end, although `min_new_tokens` has barred the end."""
+    apply_bitmask(logits, bitmask)
+    if (step := _step.get()) and step.unpenalised is not None:
+        apply_bitmask(step.unpenalised, bitmask)
+        logits.copy_(torch.where(logits.amax(-1, keepdim=True) == -torch.inf, step.unpenalised, logits))
+
+
+def set_aside_empty_rows(logits: Tensor, temperatures: Tensor) -> None:
+    if step := _step.get():
+        step.no_token_left = failures.set_aside(logits, temperatures)
+
+
+def end_failed(batch: Any, result: Any) -> None:
+    """Has the scheduler abort each request that `sample` marked, and puts a real token in the mark's place."""
+    from sglang.srt.managers.scheduler import FINISH_ABORT
+
+    tokens = result.next_token_ids
+    if batch.is_prefill_only and (logits := result.logits_output.next_token_logits) is not None:
+        tokens = failures.mark(tokens, failures.set_aside(logits))  # nothing was sampled
+    # The scheduler is about to wait for the tokens in any case.
+    result.next_token_ids = tokens = tokens.cpu()
+    failed = {row: token for row, token in enumerate(tokens.tolist()) if token in failures.MESSAGES}
+    if failed:
+        result.next_token_ids = tokens = tokens.clone()
+    for row, failure in failed.items():
+        request = batch.reqs[row]
+        tokens[row] = min(request.eos_token_ids or [0])
+        is_unfinished_prompt = batch.forward_mode.is_extend() and request is batch.chunked_req
+        # Attention spreads a NaN to earlier tokens of its step, so even the prefix must not be used again.
+        if failure == failures.NOT_FINITE and (not is_unfinished_prompt or compat.skips_chunks(request)):
+            request.skip_radix_cache_insert = True
+        if not is_unfinished_prompt:
+            if failure == failures.NOT_FINITE:
+                logger.error("Request %s failed. %s", request.rid, failures.MESSAGES[failure])
+            request.to_finish = FINISH_ABORT(
+                failures.MESSAGES[failure], HTTPStatus.BAD_REQUEST, "BadRequestError"
+            )
+            request.grammar = None  # it would reject the token, and give that as the reason

@@ -1,0 +1,70 @@
+"""Says which fields of a request to vLLM's server would have no effect. It does not import vLLM."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from dlpatch.engines.shared.requests.fields import is_set, unfit_value, unknown_field
+from dlpatch.engines.vllm.support import SUPPORT
+
+__all__ = ["body_refusal", "params_refusal"]
+
+# By field: the row of the support table whose feature alone reads it.
+_FEATURES = {
+    "watermarking": "watermarking",
+    "routed_experts_prompt_start": "routed_experts",
+    "kv_transfer_params": "disaggregation",
+    "ec_transfer_params": "encoder_disaggregation",
+    "vllm_xargs": "logits_processors",
+    "extra_args": "logits_processors",
+}
+# What beam search does not read, each with the values that ask for nothing.
+_NOT_IN_BEAM_SEARCH: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(["bad_words", "stop", "stop_token_ids", "logit_bias", "structured_outputs"], ()),
+    **dict.fromkeys(["frequency_penalty", "presence_penalty", "min_p", "min_tokens", "prompt_logprobs"], ()),
+    "repetition_detection": (),
+    "repetition_penalty": (1,),
+    "response_format": ({"type": "text"},),
+    "top_k": (-1,),
+    "top_p": (1,),
+}
+
+
+def body_refusal(body: Mapping[str, Any], known: Collection[str], renders: bool) -> str | None:
+    """Returns why the body of a request is refused, or None. With `renders`, the route does not generate."""
+    if message := unknown_field(body, known, "vLLM") or unfit_value(body):
+        return message
+    if renders:
+        return None
+    transfer = body.get("kv_transfer_params")
+    if "messages" in body and isinstance(transfer, dict) and transfer.keys() == {"prompt_token_ids"}:
+        body = {**body, "kv_transfer_params": None}  # the front end itself reads a prompt from there
+    if body.get("return_token_offsets"):
+        return "Only the `/render` routes of vLLM return token offsets. Leave out `return_token_offsets`."
+    return _feature_refusal(body, "") or _beam_refusal(body)
+
+
+def params_refusal(params: Mapping[str, Any], known: Collection[str]) -> str | None:
+    """Returns why the `sampling_params` of a request to the native route are refused, or None."""
+    prefix = "sampling_params."
+    unfit = unknown_field(params, known, "vLLM", prefix) or unfit_value(params, prefix)
+    return unfit or _feature_refusal(params, prefix)
+
+
+def _feature_refusal(body: Mapping[str, Any], prefix: str) -> str | None:
+    for field, key in _FEATURES.items():
+        if is_set(body.get(field)) and (message := SUPPORT.refusal(key)):
+            return f"{message} Leave `{prefix}{field}` out of the request."
+    return None
+
+
+def _beam_refusal(body: Mapping[str, Any]) -> str | None:
+    if not body.get("use_beam_search"):
+        if body.get("length_penalty") not in (None, 1):
+            return "vLLM reads `length_penalty` only in beam search. Leave it out, or set `use_beam_search`."
+        return None
+    for field, neutral in _NOT_IN_BEAM_SEARCH.items():
+        if is_set(body.get(field)) and body[field] not in neutral:
+            return f"vLLM's beam search would ignore `{field}`. Leave out one of it and `use_beam_search`."
+    return None

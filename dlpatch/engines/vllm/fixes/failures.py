@@ -1,0 +1,74 @@
+"""Ends a request for which no token could be drawn, and tells its client why."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from dlpatch.engines.shared.requests.failures import MESSAGES, NOT_FINITE
+from dlpatch.engines.vllm.pack import pack
+from dlpatch.env import logger
+
+_REMOVE_WHEN = "vLLM lets a model runner fail one request, with a message."
+
+
+@pack.wrap(
+    "vllm.v1.core.sched.scheduler:Scheduler.update_from_output",
+    reason="The scheduler takes whatever was sampled from logits that are not finite for a token.",
+    remove_when=_REMOVE_WHEN,
+)
+def end_failed_requests(
+    original: Callable[..., dict[int, Any]], self: Any, scheduler_output: Any, model_runner_output: Any
+) -> dict[int, Any]:
+    failed = _failures(model_runner_output)
+    # The scheduler skips the output of a request that has ended during the step.
+    ended = [_end(self, request_id, failure) for request_id, failure in failed.items()]
+    outputs = original(self, scheduler_output, model_runner_output)
+    for client, output in filter(None, ended):
+        from vllm.v1.engine import EngineCoreOutputs
+
+        outputs.setdefault(client, EngineCoreOutputs()).outputs.append(output)
+    return outputs
+
+
+def _failures(output: Any) -> dict[str, int]:
+    sampled = zip(output.req_ids, output.sampled_token_ids or (), strict=False)
+    failed = {request_id: tokens[-1] for request_id, tokens in sampled if tokens and tokens[-1] in MESSAGES}
+    for request_id, scores in output.prompt_logprobs_dict.items():
+        if scores is not None and scores.logprobs.isnan().any():
+            failed[request_id] = NOT_FINITE
+    return failed
+
+
+def _end(scheduler: Any, request_id: str, failure: int) -> tuple[int, Any] | None:
+    """Returns the index of the request's client and its last output, or None if it has ended already."""
+    from vllm.v1.engine import EngineCoreOutput, FinishReason
+    from vllm.v1.request import RequestStatus
+
+    request = scheduler.requests.get(request_id)
+    if request is None or request.is_finished():
+        return None
+    if failure == NOT_FINITE:
+        logger.error("Request %s failed. %s", request_id, MESSAGES[failure])
+        # Attention spreads a NaN to earlier tokens of its step, so even the prefix must not be used again.
+        cache = scheduler.kv_cache_manager
+        cache.evict_blocks({block for group in cache.get_block_ids(request_id) for block in group})
+    scheduler.finish_requests(request_id, RequestStatus.FINISHED_ERROR)
+    last = EngineCoreOutput(request_id, [], finish_reason=FinishReason.ERROR, stop_reason=MESSAGES[failure])
+    return request.client_index, last
+
+
+@pack.wrap(
+    "vllm.v1.engine.output_processor:RequestOutputCollector.put",
+    reason='The server reports every request that failed as an "Internal server error".',
+    remove_when=_REMOVE_WHEN,
+)
+def report_failed_requests(original: Callable[..., None], self: Any, output: Any) -> None:
+    # Exceptions and the outputs of pooling come this way too.
+    answers = getattr(output, "outputs", None)
+    for answer in answers if isinstance(answers, list) else ():
+        if answer.finish_reason == "error" and answer.stop_reason in MESSAGES.values():
+            from vllm.exceptions import VLLMValidationError
+
+            output = VLLMValidationError(answer.stop_reason)
+    original(self, output)
