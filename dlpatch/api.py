@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import _dlpatch_entry
 from dlpatch import env
 from dlpatch.base import plugins
-from dlpatch.base.modules import locate
 from dlpatch.errors import ConfigurationError, VendorError, suggestion
 from dlpatch.runtime.activation import runtime
 from dlpatch.runtime.children.state import ChildState
@@ -74,7 +73,7 @@ def current_vendor() -> Vendor | None:
 def installed_engine(engine: str) -> str:
     """Returns the engine's exact name. Raises `ConfigurationError` if it is unknown or not installed."""
     engine = _known_engine(engine)
-    if locate(engine) is None:
+    if not plugins.is_installed(engine):
         remedy = f"Run `dlpatch install {engine}`" if engine in plugins.adapters() else "Install it"
         raise ConfigurationError(f"The engine {engine} is not installed for {sys.executable}. {remedy}.")
     return engine
@@ -125,7 +124,7 @@ def _activate_imported_engines() -> None:
     runtime.load_requested_packs()
     runtime.publish()
     for engine in runtime.process.armed_engines:
-        if sys.modules.get(engine) is not None:
+        if sys.modules.get(engine) is not None and not plugins.is_namesake(engine):
             runtime.activate(engine)
 
 
@@ -174,7 +173,7 @@ def _known_engine(engine: str) -> str:
 
 def _installed_engines() -> list[str]:
     known = runtime.process.engines()
-    installed = [engine for engine in known if locate(engine) is not None]
+    installed = [engine for engine in known if plugins.is_installed(engine)]
     if not installed:
         raise ConfigurationError(
             f"None of the engines {', '.join(known)} is installed for {sys.executable}. "

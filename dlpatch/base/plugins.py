@@ -13,7 +13,15 @@ from dlpatch import env
 from dlpatch.base.modules import import_root, locate
 from dlpatch.errors import ConfigurationError, DlpatchError
 
-__all__ = ["adapters", "entry_points", "import_pack", "load_module", "requested_modules"]
+__all__ = [
+    "adapters",
+    "entry_points",
+    "import_pack",
+    "is_installed",
+    "is_namesake",
+    "load_module",
+    "requested_modules",
+]
 
 
 @functools.cache
@@ -25,6 +33,20 @@ def adapters() -> dict[str, str]:
         for engine in sorted(os.listdir(folder))
         if os.path.isfile(os.path.join(folder, engine, "pack.py"))
     }
+
+
+def is_namesake(engine: str) -> bool:
+    """Tells whether the name of an adapter's engine leads to a bare folder or a script, and not a package.
+
+    Python imports any folder on its path, such as a clone or a virtual environment called `vllm`.
+    """
+    spec = locate(engine) if engine in adapters() else None
+    return spec is not None and spec.has_location != (spec.submodule_search_locations is not None)
+
+
+def is_installed(engine: str) -> bool:
+    """Tells whether the engine can be imported."""
+    return locate(engine) is not None and not is_namesake(engine)
 
 
 def entry_points(group: str) -> dict[str, str]:

@@ -11,8 +11,9 @@ from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
 from _dlpatch_entry import CHILD_STATE_VARIABLE
+from dlpatch.base import plugins
 from dlpatch.base.import_end import when_imported
-from dlpatch.base.modules import is_importing, locate, within
+from dlpatch.base.modules import is_importing, within
 from dlpatch.env import logger
 from dlpatch.errors import DlpatchError, PatchError
 from dlpatch.packs import declarations, registry
@@ -201,7 +202,7 @@ class Runtime:
             return {}
         selections = self.selections
         for name in self.process.armed_engines:
-            if name not in selections and locate(name) is not None:
+            if name not in selections and plugins.is_installed(name):
                 # The engine may never be imported. If it is, that import runs the checks and raises.
                 with contextlib.suppress(DlpatchError):
                     selections[name] = self.select(name, check=False)
@@ -261,7 +262,8 @@ class Runtime:
         state = self.engine(name).state
         if state is EngineState.APPLY_FAILED:
             return name not in sys.modules
-        return state in (EngineState.ARMED, EngineState.SELECTED, EngineState.STALE)
+        is_waiting = state in (EngineState.ARMED, EngineState.SELECTED, EngineState.STALE)
+        return is_waiting and not plugins.is_namesake(name)
 
     def _patch_module(self, module: str) -> None:
         """Applies the patches that waited for a module which has just run."""
@@ -343,7 +345,8 @@ class Runtime:
                     startup_log.log_once(logging.ERROR, line, self.process.state.logged_lines)
 
     def _is_in_use(self, name: str) -> bool:
-        return sys.modules.get(name) is not None or self.engine(name).selection is not None
+        is_imported = sys.modules.get(name) is not None and not plugins.is_namesake(name)
+        return is_imported or self.engine(name).selection is not None
 
     def _follow_imports(self) -> None:
         """Makes the hook report the selected patches' modules, also those that are being imported now."""

@@ -7,7 +7,7 @@ import platform
 import sys
 from collections.abc import Iterator
 
-from dlpatch.base.modules import locate
+from dlpatch.base import plugins
 from dlpatch.base.versions import installed_version
 from dlpatch.errors import DlpatchError
 from dlpatch.packs import registry
@@ -68,7 +68,7 @@ def _add_engine(report: Report, runtime: Runtime, engine: str) -> None:
     errors = list(runtime.engine(engine).errors)
     report.errors.extend(dict.fromkeys(str(error) for error in errors if str(error) not in report.errors))
     selection = runtime.engine(engine).selection
-    if selection is None and locate(engine) is None:
+    if selection is None and not plugins.is_installed(engine):
         report.engines.append(EngineRecord(engine, None, "not installed"))
         patches = (patch for patch in registry.patches(engine) if not registry.is_built_in(patch.module))
         report.patches += [_record(patch, "skipped", f"{engine} is not installed") for patch in patches]

@@ -47,7 +47,7 @@ class Device:
         return int(free), int(total)
 
     def default_cache_bytes(self) -> int | None:
-        """Returns this rank's default cache size, or None to apply the engine's own rule to `memory`."""
+        """Returns this rank's default cache size, which grows to hold one context. None: most of `memory`."""
         return None
 
     def synchronize(self) -> None:

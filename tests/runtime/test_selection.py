@@ -136,3 +136,21 @@ def test_a_report_prints_as_a_table_and_as_json(project):
         "detail": "off until it is named in DLPATCH_ENABLE",
         "remove_when": None,
     }
+
+
+@pytest.mark.parametrize("file", ["vllm/notes.txt", "vllm.py"])
+@pytest.mark.parametrize("imports", ["import dlpatch, vllm", "import vllm, dlpatch"])
+def test_a_folder_or_a_script_named_like_an_engine_is_not_that_engine(project, file, imports):
+    project.write({file: ""}, project.root)
+    project.python(f"""
+        {imports}
+        try:
+            from vllm import _custom_ops
+        except ImportError:
+            pass
+        else:
+            raise AssertionError("the engine is installed")
+        with refused("The engine vllm is not installed"):
+            dlpatch.apply(engine="vllm")
+        assert not dlpatch.status().errors
+    """)

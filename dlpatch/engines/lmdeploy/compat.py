@@ -16,6 +16,7 @@ __all__ = [
     "builder_arguments",
     "capacity_check_name",
     "forget_pending_cancel",
+    "free_and_block_bytes",
     "has_own_cache_rules",
     "kernel_block_size",
     "may_advance_grammars",
@@ -40,6 +41,16 @@ def builder_arguments(op: str, spec: object) -> dict[str, Any]:
 def kernel_block_size(config: Any) -> int:
     """Returns the block size that kernels see. From 0.13 on it may be smaller than the scheduler's."""
     return int(getattr(config, "kernel_block_size", config.block_size))
+
+
+def free_and_block_bytes(free: Any, block: Any) -> tuple[int, int]:
+    """Returns the least free memory and the largest block of any rank, from what the executor measured.
+
+    Both are numbers before 0.13. Then the memory is a list, and from 0.18 on the blocks are too.
+    """
+    if isinstance(block, int):
+        return int(free), block
+    return min(free), max(each.total for each in (block if isinstance(block, list) else [block]))
 
 
 def has_own_cache_rules(model_config: Any) -> bool:

@@ -10,14 +10,13 @@ from typing import Any
 from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.resources.defaults import is_default
 from dlpatch.env import logger
 from dlpatch.errors import UnsupportedError
 
 __all__ = ["DEFAULT_DEVICE", "device_type_for", "fit_config", "ray_resource", "refuse_features"]
 
 DEFAULT_DEVICE = "cuda"
-_DEFAULT_CACHE_SHARE = 0.8
-_DEFAULT_BLOCK_SIZE = 64
 # These settings count ranks, so their value for "off" is 1.
 _RANK_COUNTS = ("dp", "ep")
 
@@ -63,7 +62,6 @@ def fit_config(context: Context, config: Any) -> Any:
     _check_dtype(context, config.dtype)
     _choose_executor(context, config)
     _fit_block_size(context, config)
-    _fit_cache_share(context, config)
     return config
 
 
@@ -92,15 +90,11 @@ def _fit_block_size(context: Context, config: Any) -> None:
     wanted = compat.kernel_block_size(config)
     size = context.limits.block_size(wanted)
     if size != wanted:
-        level = logging.INFO if wanted == _DEFAULT_BLOCK_SIZE else logging.WARNING
+        level = logging.INFO if is_default(config.block_size) and wanted == config.block_size else logging.WARNING
         logger.log(level, "%s takes cache blocks of %d tokens, not %d", config.device_type, size, wanted)
         # A cache that was sized in blocks keeps its size in tokens.
         config.num_gpu_blocks = -(-config.num_gpu_blocks * config.block_size // size)
         config.block_size = config.kernel_block_size = size
-
-
-def _fit_cache_share(context: Context, config: Any) -> None:
-    budget = context.device.default_cache_bytes()
-    if budget is not None and config.cache_max_entry_count == _DEFAULT_CACHE_SHARE:
-        free, _ = context.device.memory()
-        config.cache_max_entry_count = min(_DEFAULT_CACHE_SHARE, budget / max(free, 1))
+    else:
+        # Kernels and their compilers get plain numbers.
+        config.block_size, config.kernel_block_size = int(config.block_size), int(size)

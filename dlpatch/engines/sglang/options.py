@@ -9,6 +9,7 @@ from dlpatch.engines.sglang import compat
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.features import QUANTISED, VISION
+from dlpatch.engines.shared.gguf import refuse_gguf
 from dlpatch.engines.shared.support import Works
 
 __all__ = ["BACKEND", "check_model", "check_options", "check_quantisation", "set_defaults"]
@@ -17,11 +18,10 @@ __all__ = ["BACKEND", "check_model", "check_options", "check_quantisation", "set
 BACKEND = "dlpatch"
 
 _PAGE_SIZE = 16
-# SGLang's defaults are for large cards: it holds back several GB for activations, and its request table
-# takes four bytes per token of context for each of 2,048 requests or more.
-_LARGE_DEVICE_BYTES = 16 << 30
-_SMALL_MEMORY_FRACTION = 0.8
-_SMALL_MAX_REQUESTS = 256
+# SGLang would allow 2,048 requests or more, each with its logits and a row of the request table.
+_MAX_REQUESTS = 256
+# It sizes nothing, because `patches/memory.py` does. SGLang's own estimate is negative on a small device.
+_MEMORY_FRACTION = 0.8
 
 #: Values of refused settings that are not SGLang's default, but do not switch the feature on either.
 _HARMLESS_VALUES = {"attention_backend": BACKEND, "moe_a2a_backend": "none"}
@@ -29,7 +29,7 @@ _HARMLESS_VALUES = {"attention_backend": BACKEND, "moe_a2a_backend": "none"}
 
 def set_defaults(args: Any, context: Context) -> None:
     """Sets the options that the kernels need, and fills in those that the user left open."""
-    limits, device = context.limits, context.device
+    limits = context.limits
     args.attention_backend = BACKEND
     args.sampling_backend = "pytorch"
     args.page_size = args.page_size or limits.block_size(_PAGE_SIZE)
@@ -42,20 +42,21 @@ def set_defaults(args: Any, context: Context) -> None:
     args.disable_shared_experts_fusion = True
     # Every layer keeps all its tokens, so one block table serves them all.
     args.disable_hybrid_swa_memory = True
-    if device.is_host or device.memory()[1] < _LARGE_DEVICE_BYTES:
-        args.mem_fraction_static = args.mem_fraction_static or _SMALL_MEMORY_FRACTION
-        args.max_running_requests = args.max_running_requests or _SMALL_MAX_REQUESTS
+    args.mem_fraction_static = args.mem_fraction_static or _MEMORY_FRACTION
+    args.max_running_requests = args.max_running_requests or _MAX_REQUESTS
 
 
 def check_options(args: Any, context: Context, *, isolates_cached_prefill: bool) -> None:
     """Raises `UnsupportedError` for an option that cannot work. `args` is the user's `ServerArgs`."""
-    defaults = type(args)(model_path=args.model_path)
+    refuse_gguf(SUPPORT, args.model_path)
+    # Every refused feature is off in these. To name that value is no error.
+    switched_off = type(args)(model_path=args.model_path)
 
-    def is_set(name: str) -> bool:
+    def is_on(name: str) -> bool:
         value = compat.setting(args, name)
-        return bool(value) and value not in (getattr(defaults, name), _HARMLESS_VALUES.get(name))
+        return bool(value) and value not in (getattr(switched_off, name), _HARMLESS_VALUES.get(name))
 
-    SUPPORT.check_settings(is_set, _flag)
+    SUPPORT.check_settings(is_on, _flag)
     _check_choices(args, context)
     if args.enable_mixed_chunk and isolates_cached_prefill:
         SUPPORT.refuse(
@@ -106,6 +107,8 @@ _MODEL_NEEDS: dict[str, Callable[[Any], Any]] = {
 
 def check_model(config: Any) -> None:
     """Raises `UnsupportedError` for a model that needs a refused feature. `config` is a `ModelConfig`."""
+    # SGLang has by now turned a repository that holds one GGUF file into that file.
+    refuse_gguf(SUPPORT, config.model_path)
     if config.is_multimodal:
         family = config.hf_config.model_type
         SUPPORT.require(family if family in VISION else "multimodal")

@@ -25,7 +25,6 @@ __all__ = [
     "ENCODER_INPUT_UPDATES",
     "HEAD_DTYPE",
     "OUTPUT_INDEX",
-    "RESOLVED_MEMORY_SHARE",
     "RESUMED_REQUESTS",
     "SETTING_RELEASES",
     "Member",
@@ -63,8 +62,6 @@ RESUMED_REQUESTS = Member("vllm.v1.core.sched.output:CachedRequestData.resumed_r
 OUTPUT_INDEX = Member("vllm.v1.outputs:ModelRunnerOutput.req_id_to_index", "<0.34")
 #: The description of a cache group. In later releases the group itself has the block size.
 CACHE_GROUP_SPEC = Member("vllm.v1.kv_cache_interface:KVCacheGroupSpec.kv_cache_spec", "<0.35")
-#: The share of the memory to use. In these releases `gpu_memory_utilization` is None by default.
-RESOLVED_MEMORY_SHARE = Member("vllm.config.cache:CacheConfig.resolved_gpu_memory_utilization", ">=0.34")
 #: The physical devices that Ray, or the launcher of data-parallel engines, chose for this engine.
 ASSIGNED_DEVICES = Member("vllm.config.parallel:ParallelConfig.assigned_physical_gpu_ids", ">=0.24")
 #: What dual-batch overlap overlaps. Earlier releases overlap only all-to-all collectives.

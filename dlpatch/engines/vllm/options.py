@@ -7,14 +7,26 @@ from typing import TYPE_CHECKING, Any
 from vllm import envs
 
 from dlpatch.engines.shared.context import Context
-from dlpatch.engines.vllm import compat
+from dlpatch.engines.vllm import compat, launch
 from dlpatch.engines.vllm.support import SUPPORT
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-__all__ = ["MISSING_ATTENTION_OPS", "check_attention", "check_config", "fit_config"]
+__all__ = [
+    "FIT_TO_CACHE",
+    "MISSING_ATTENTION_OPS",
+    "RESERVED_BLOCKS",
+    "check_attention",
+    "check_config",
+    "chose_context",
+    "fit_config",
+]
 
+#: The `max_model_len` by which vLLM takes the longest context that the cache holds.
+FIT_TO_CACHE = -1
+#: vLLM's block pool keeps a null block.
+RESERVED_BLOCKS = 1
 #: Each field of vLLM's AttentionSelectorConfig that asks for an op which dlpatch lacks.
 MISSING_ATTENTION_OPS = {
     "use_sparse": "sparse attention",
@@ -44,6 +56,12 @@ def fit_config(config: VllmConfig, context: Context) -> None:
     cache.block_size = context.limits.block_size(cache.block_size)
     # The runner has a step's tokens on the host when it returns, so there is nothing to overlap.
     config.scheduler_config.async_scheduling = False
+    launch.notes(config)
+
+
+def chose_context(config: VllmConfig) -> bool:
+    """Tells whether the user named the length of the context."""
+    return config.model_config.original_max_model_len not in (None, FIT_TO_CACHE)
 
 
 def check_attention(selector: Any) -> None:

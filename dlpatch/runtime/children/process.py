@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from dlpatch import env
 from dlpatch.base import plugins
-from dlpatch.base.modules import is_importable_by_children, is_importing, locate
+from dlpatch.base.modules import is_importable_by_children, is_importing
 from dlpatch.errors import VendorError
 from dlpatch.packs import registry
 from dlpatch.runtime.children.state import ChildState, export, unexport
@@ -107,7 +107,7 @@ class Process:
         self.armed_engines = state.engines
         self._vendor_is_fixed = has_selection
         has_engine = has_selection or any(
-            engine not in plugins.adapters() or locate(engine) is not None for engine in self.armed_engines
+            engine not in plugins.adapters() or plugins.is_installed(engine) for engine in self.armed_engines
         )
         # A launcher may stand between two processes that have the engine, and lack it itself.
         if has_engine or (self._has_parent and arms_new_engines):

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-__all__ = ["cores", "memory", "physical_cores"]
+__all__ = ["cores", "memory", "physical_cores", "private_bytes"]
 
 # Limit, usage, and the part of the usage that is page cache which the kernel can drop.
 _MEMORY_FILES = (
@@ -62,6 +62,12 @@ def memory(root: Path = Path("/")) -> tuple[int, int]:
                 used = sum(_numbers(folder / usage_file)) - sum(statistics.get(key, 0) for key in droppable)
                 available, total = min(available, max(0, limit - used)), min(total, limit)
     return min(available, total), total
+
+
+def private_bytes(root: Path = Path("/")) -> int:
+    """Returns the memory that this process holds, without the files that it maps."""
+    pages = _numbers(root / "proc/self/statm")
+    return (pages[1] - pages[2]) * os.sysconf("SC_PAGE_SIZE") if pages else 0
 
 
 def cores(root: Path = Path("/")) -> int:

@@ -10,32 +10,29 @@ from dlpatch.engines.lmdeploy import options
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.support import WORKS
+from dlpatch.engines.shared.resources.defaults import as_default
 from dlpatch.errors import UnsupportedError
 from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.interface import Vendor
 
-GIB = 1 << 30
-
 
 class Acme(Vendor):
-    """Has two devices, each with 10 GiB free."""
+    """Has two devices."""
 
     name = "acme"
 
-    def __init__(self, ray_resource, cache_bytes):
-        self.ray_resource, self.cache_bytes = ray_resource, cache_bytes
+    def __init__(self, ray_resource):
+        self.ray_resource = ray_resource
 
     def detect(self):
         return False
 
     def device(self):
-        return SimpleNamespace(
-            count=lambda: 2, memory=lambda: (10 * GIB, 16 * GIB), default_cache_bytes=lambda: self.cache_bytes
-        )
+        return SimpleNamespace(count=lambda: 2)
 
 
-def context(ray_resource=None, cache_bytes=None, **limits):
-    return Context(Acme(ray_resource, cache_bytes), Limits(**limits))
+def context(ray_resource=None, **limits):
+    return Context(Acme(ray_resource), Limits(**limits))
 
 
 def config(role="Hybrid", **changes):
@@ -47,7 +44,6 @@ def config(role="Hybrid", **changes):
         "ep": 1,
         "block_size": 64,
         "num_gpu_blocks": 0,
-        "cache_max_entry_count": 0.8,
         "distributed_executor_backend": None,
         "enable_mp_engine": False,
         "mp_engine_backend": "mp",
@@ -81,7 +77,10 @@ def test_a_dtype_that_the_vendor_lacks_is_refused_with_the_choices():
         options.fit_config(context(dtypes=("float16",)), config(dtype="bfloat16"))
 
 
-@pytest.mark.parametrize(("block_size", "blocks", "level"), [(64, 5, logging.INFO), (16, 2, logging.WARNING)])
+@pytest.mark.parametrize(
+    ("block_size", "blocks", "level"),
+    [(as_default(64), 5, logging.INFO), (64, 5, logging.WARNING), (16, 2, logging.WARNING)],
+)
 def test_another_block_size_keeps_the_caches_tokens(caplog, block_size, blocks, level):
     with caplog.at_level(logging.INFO, "dlpatch"):
         fitted = options.fit_config(
@@ -94,14 +93,6 @@ def test_another_block_size_keeps_the_caches_tokens(caplog, block_size, blocks, 
 def test_the_limit_applies_to_the_kernels_block_size():
     fitted = options.fit_config(context(block_sizes=(16,)), config(block_size=64, kernel_block_size=16))
     assert (fitted.block_size, fitted.kernel_block_size) == (64, 16)
-
-
-@pytest.mark.parametrize(
-    ("cache_bytes", "given", "share"), [(2 * GIB, 0.8, 0.2), (2 * GIB, 0.5, 0.5), (20 * GIB, 0.8, 0.8)]
-)
-def test_the_vendors_cache_size_lowers_only_the_default_share(cache_bytes, given, share):
-    fitted = options.fit_config(context(cache_bytes=cache_bytes), config(cache_max_entry_count=given))
-    assert fitted.cache_max_entry_count == share
 
 
 @pytest.mark.parametrize(("ranks", "executor"), [(1, None), (2, "mp"), (4, "ray")])

@@ -53,12 +53,6 @@ def test_the_users_values_are_kept():
     assert vars(with_defaults(cpu_context(NARROW), **given)).items() >= given.items()
 
 
-@pytest.mark.parametrize(("gigabytes", "expected"), [(8, (0.8, 256)), (64, (None, None))])
-def test_only_a_large_card_keeps_sglangs_memory_defaults(gigabytes, expected):
-    args = with_defaults(card_context(gigabytes << 30))
-    assert (args.mem_fraction_static, args.max_running_requests) == expected
-
-
 @pytest.mark.parametrize(
     ("given", "message"),
     [
@@ -66,6 +60,7 @@ def test_only_a_large_card_keeps_sglangs_memory_defaults(gigabytes, expected):
         ({"dtype": "float"}, "`--dtype float32`"),
         ({"page_size": 16}, "`--page-size 16` in SGLang. On card, the choices are 128, 64."),
         ({"device": "cpu"}, "`--device cpu` in SGLang. On card, the choices are npu."),
+        ({"model_path": "owner/model:Q4_K_M"}, "the GGUF checkpoint owner/model:Q4_K_M"),
         ({"tp_size": 4}, "at most 2 ranks"),
         ({"attention_backend": "triton"}, "Leave out `--attention-backend`."),
     ],

@@ -1,8 +1,11 @@
 """The processes of one machine: ranks do not hang, and no process is left when another is killed."""
 
+from dataclasses import replace
+
 import psutil
 import pytest
 
+from tests.engines.guarantees.machine.starts import GIB, as_users_start, beyond_loopback, pretending
 from tests.engines.harness.checks import situations
 from tests.engines.harness.protocol import Sampling
 from tests.engines.harness.text import random_prompt
@@ -46,11 +49,18 @@ def share_of_free_memory(pipeline):
 
 @each_without("bind_rank", and_with_all=True)
 def test_ranks_divide_the_hosts_memory(target, without):
-    with two_ranks(target, without) as engine:
+    start = replace(options(target, None, ranks=2), environment=switched_off(without) | pretending(16 * GIB))
+    with target.offline(start) as engine:
         assert round(engine.run(share_of_free_memory)) == (2 if without else 1)
 
 
-@each_without("exit_with_engine", and_with_all=True)
+@each_without("ranks_on_loopback")
+def test_gloo_listens_on_the_machines_address(target, without):
+    with as_users_start(target), two_ranks(target, without) as engine:
+        assert beyond_loopback(engine.child.processes())
+
+
+@each_without("exit_with_parent", and_with_all=True)
 def test_a_killed_engine_takes_its_ranks_with_it(target, without):
     with two_ranks(target, without) as engine:
         situations.alone(engine)
@@ -66,7 +76,7 @@ def test_a_killed_rank_takes_the_other_with_it(target, without):
         assert_ends_only_with_the_patch(engine.child, second, first, without)
 
 
-@each_without("exit_with_server", and_with_all=True)
+@each_without("exit_with_parent", and_with_all=True)
 def test_a_killed_server_takes_its_engine_with_it(target, without):
     with target.serve(options(target, without)) as server:
         engine = psutil.Process(*server.observed.ranks())

@@ -12,8 +12,8 @@ from tests.support.processes import python
 
 pytestmark = pytest.mark.vendor("cpu")
 
-# These act outside the scheduler's process. See test_seeds.py.
-IN_THE_FRONT_END = ("seed_each_sample",)
+# These act outside the scheduler's process, or only as it starts. See test_seeds.py and ../guarantees.
+IN_THE_FRONT_END = ("seed_each_sample", "adopt_context", "ranks_on_loopback")
 
 
 def torchvision_loads_its_operators():

@@ -3,6 +3,7 @@
 import pytest
 
 from dlpatch.engines.shared.features import QUANTISED
+from tests.engines.guarantees.machine.starts import beyond_loopback
 from tests.engines.harness.checks import compare, fused_ops, situations
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.text import random_prompt
@@ -19,13 +20,16 @@ def assert_answers_match_the_dequantised_model(engine, family):
 
 @pytest.mark.needs("tensor_parallel")
 def test_w8a8_on_two_ranks(target):
-    """One cold start covers three things for `make test`: W8A8, two ranks, and `dlpatch.apply`."""
+    """One cold start covers for `make test`: W8A8, `dlpatch.apply`, two ranks, their sockets and SIGKILL."""
     family = next(name for name in ("compressed_tensors", "smooth_quant") if not target.driver.gap(name))
     options = situations.small_options(target, family, "float16", quantization=family, ranks=2)
     with target.offline(options, way_in="apply") as engine:
         assert_answers_match_the_dequantised_model(engine, family)
         assert "w8a8_linear" in engine.observed.ops()
         assert len(engine.observed.ranks()) == 2
+        assert beyond_loopback(engine.child.processes()) == set()
+        engine.child.process.kill()
+        assert engine.child.survivors(seconds=60) == []
 
 
 @pytest.mark.parametrize(

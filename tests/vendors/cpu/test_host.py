@@ -78,9 +78,25 @@ def test_hyperthreads_count_once(machine):
 @pytest.mark.parametrize(("available", "ranks", "cache"), [(4, 1, 1), (4, 2, 0.5), (500, 1, 2), (500, 2, 1)])
 def test_the_default_cache_leaves_the_machine_usable(available, ranks, cache, monkeypatch):
     monkeypatch.setattr(host, "memory", lambda: (available * GIB, 512 * GIB))
+    monkeypatch.setattr(host, "private_bytes", lambda: GIB)
     device = vendor.device()
     device.bind(0, ranks)
     assert device.default_cache_bytes() == cache * GIB
+
+
+def test_a_rank_that_loads_first_leaves_the_others_room_for_their_weights(monkeypatch):
+    loaded = 0
+    monkeypatch.setattr(host, "memory", lambda: (20 * GIB - loaded, 32 * GIB))
+    monkeypatch.setattr(host, "private_bytes", lambda: GIB + loaded)
+    device = vendor.device()
+    device.bind(0, 2)
+    loaded = 8 * GIB
+    assert device.memory() == (2 * GIB, 16 * GIB)
+
+
+def test_private_memory_leaves_out_mapped_files(machine):
+    root = machine({"proc/self/statm": "9000 700 200 1 0 800 0\n"})
+    assert host.private_bytes(root) == 500 * os.sysconf("SC_PAGE_SIZE")
 
 
 @pytest.mark.parametrize(("variable", "threads"), [("", 3), ("1", 1)])

@@ -1,8 +1,10 @@
-"""Keeps the server, its engine process and the ranks of the `mp` executor from outliving each other."""
+"""Keeps the server, its engine process and the ranks of the `mp` executor from outliving each other.
+
+It also keeps those ranks off the network, since they share a host.
+"""
 
 from __future__ import annotations
 
-import multiprocessing
 import os
 import signal
 import threading
@@ -12,11 +14,17 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.engines.shared.resources import loopback
+from dlpatch.engines.shared.resources.orphans import declare_exit_with_parent
 from dlpatch.env import logger
 
 _EXECUTOR = "lmdeploy.pytorch.engine.executor.mp_executor"
 _ENGINE_PROCESS = "lmdeploy.pytorch.engine.mp_engine.zmq_engine:ZMQMPEngine._mp_proc"
 _DEPRECATED = "lmdeploy removes the mp executor."
+
+# A manager's process carries the handshake with the engine's.
+declare_exit_with_parent(pack, "multiprocessing.managers")
+loopback.declare_store_on_loopback(pack)
 
 
 def _after_exit(sentinel: int, action: Callable[[], None]) -> None:
@@ -25,11 +33,6 @@ def _after_exit(sentinel: int, action: Callable[[], None]) -> None:
         action()
 
     threading.Thread(target=watch, name="dlpatch-watchdog", daemon=True).start()
-
-
-def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        _after_exit(parent.sentinel, lambda: os._exit(1))
 
 
 class _Handshake:
@@ -56,16 +59,6 @@ def finish_handshake(
     original: Callable[..., None], shared_dict: Any, condition: Any, *args: Any, **kwargs: Any
 ) -> None:
     original(shared_dict, _Handshake(condition), *args, **kwargs)
-
-
-@pack.wrap(
-    _ENGINE_PROCESS,
-    reason="A server's engine process outlives a server that is killed, and keeps the device.",
-    remove_when="The engine process watches its parent.",
-)
-def exit_with_server(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    _exit_with_parent()
-    original(*args, **kwargs)
 
 
 @pack.wrap(
@@ -99,13 +92,17 @@ def stop_with_lost_engine(original: Callable[..., None], self: Any, *args: Any, 
 
 
 @pack.wrap(
-    f"{_EXECUTOR}:MPWorkerWrapper.init_process_group",
-    reason="A rank outlives an engine that is killed, and keeps its device.",
+    f"{_EXECUTOR}:MPExecutor.__init__",
+    reason="The groups of the ranks listen on the machine's own address. They also meet at MASTER_ADDR and "
+    "MASTER_PORT, which a launcher such as torchrun has taken for itself.",
     remove_when=_DEPRECATED,
 )
-def exit_with_engine(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    _exit_with_parent()
-    original(*args, **kwargs)
+def ranks_on_loopback(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    # lmdeploy's own search for a port listens on every interface for a moment.
+    self.setup_master_addr = lambda: None
+    # The ranks start in this call, and inherit the variables.
+    with loopback.one_host(MASTER_ADDR=loopback.ADDRESS, MASTER_PORT=str(loopback.free_port())):
+        original(self, *args, **kwargs)
 
 
 @pack.wrap(

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 from dlpatch.engines.lmdeploy.disaggregation import responses
 from dlpatch.engines.lmdeploy.options import DEFAULT_DEVICE, device_type_for, fit_config, refuse_features
 from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
+from dlpatch.engines.shared.gguf import refuse_gguf
 from dlpatch.engines.shared.torchvision_schemas import declare_torchvision_schemas
 
 if TYPE_CHECKING:
@@ -29,6 +31,16 @@ declare_torchvision_schemas(pack)
 )
 def choose_pytorch_engine(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
     return "pytorch"
+
+
+@pack.wrap(
+    "lmdeploy.archs:get_model_arch",
+    reason="A GGUF checkpoint fails in the loader of the model's config, with an error that hides the cause.",
+    remove_when="dlpatch reads GGUF.",
+)
+def refuse_gguf_model(original: Callable[..., Any], model_path: str, *args: Any, **kwargs: Any) -> Any:
+    refuse_gguf(SUPPORT, model_path)
+    return original(model_path, *args, **kwargs)
 
 
 @pack.wrap(

@@ -42,44 +42,6 @@ def no_arm_backend() -> bool:
     return False
 
 
-@pack.replace(
-    f"{_UTILS}:get_available_gpu_memory",
-    reason="SGLang bypasses the platform for the devices that it knows, and ignores a cgroup limit.",
-    remove_when="SGLang asks an out-of-tree platform for the free memory, whatever its device type.",
-)
-def free_gigabytes(
-    device: str, gpu_id: int, distributed: bool = False, empty_cache: bool = True, cpu_group: Any = None
-) -> float:
-    if empty_cache:
-        active.context().device.empty_cache()
-    free = active.context().device.memory()[0]
-    return (_minimum_across(cpu_group, free) if distributed else free) / 2**30
-
-
-def _minimum_across(group: Any, value: int) -> int:
-    import torch
-
-    minimum = torch.tensor(value, device="cpu")
-    torch.distributed.all_reduce(minimum, op=torch.distributed.ReduceOp.MIN, group=group)
-    return int(minimum)
-
-
-@pack.wrap(
-    "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes",
-    reason="SGLang gives the cache nearly all free memory, which is too much where other programs share it.",
-    remove_when="A platform can state the default size of the cache.",
-)
-def default_cache_size(original: Callable[..., int], self: Any, *args: Any, **kwargs: Any) -> int:
-    from sglang.srt.distributed.parallel_state import get_world_group
-    from sglang.srt.runtime_context import get_server_args
-
-    available = original(self, *args, **kwargs)
-    given, default = get_server_args(), active.context().device.default_cache_bytes()
-    if default is None or given.max_total_tokens or given.mem_fraction_static:
-        return available
-    return _minimum_across(get_world_group().cpu_group, min(available, default))
-
-
 @pack.wrap(
     "sglang.srt.distributed.bootstrap:init_parallel_runtime",
     reason="The vendor gives each rank its device, or its share of the host's cores and memory.",

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from dlpatch.engines.shared import active
+from dlpatch.engines.shared.gguf import refuse_gguf
 from dlpatch.engines.shared.torchvision_schemas import declare_torchvision_schemas
 from dlpatch.engines.vllm.pack import pack
+from dlpatch.engines.vllm.support import SUPPORT
 
 declare_torchvision_schemas(pack)
 
@@ -32,6 +34,16 @@ def adopt_early_platform(original: Callable[..., None], self: Any) -> None:
 
     adopt_current_platform()
     original(self)
+
+
+@pack.wrap(
+    "vllm.engine.arg_utils:EngineArgs.create_engine_config",
+    reason="A GGUF checkpoint fails in the loader of the model's config, with an error that hides the cause.",
+    remove_when="dlpatch reads GGUF.",
+)
+def refuse_gguf_model(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    refuse_gguf(SUPPORT, self.model)
+    return original(self, *args, **kwargs)
 
 
 @pack.wrap(

@@ -1,51 +1,65 @@
-"""Decides how much memory the KV cache gets."""
+"""Decides how much memory the KV cache gets, by the rule that all engines share."""
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import torch
 
 from dlpatch.engines.shared.context import Context
-from dlpatch.engines.vllm import compat
-from dlpatch.engines.vllm.worker.ranks import local_ranks
+from dlpatch.engines.shared.resources.cache_size import Demand, Memory, Wishes, activation_width, plan_cache
+from dlpatch.engines.vllm import launch, options
+from dlpatch.engines.vllm.runner.caches import layers_with_cache
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 __all__ = ["cache_bytes"]
 
-# This many float32 copies of the widest activation, or of the logits, may be alive at once.
-_LIVE_COPIES = 4
-
 
 def cache_bytes(config: VllmConfig, model: torch.nn.Module, context: Context) -> int:
-    """Returns the user's size, or else the vendor's default, or else what `gpu_memory_utilization` leaves."""
-    cache, device = config.cache_config, context.device
-    if cache.kv_cache_memory_bytes:
-        return int(cache.kv_cache_memory_bytes)
-    share = compat.RESOLVED_MEMORY_SHARE.read(cache, cache.gpu_memory_utilization)
-    default = device.default_cache_bytes()
-    if default is not None and cache.gpu_memory_utilization == type(cache)().gpu_memory_utilization:
-        return default
+    """Returns the size of this rank's cache. The patch `fit_context` then lowers the context to it."""
+    cache, device, demand = config.cache_config, context.device, _demand(config)
     device.empty_cache()
     free, total = device.memory()
-    if device.is_host:
-        # Other programs' memory does not count against the share, and the ranks divide the host's memory.
-        ranks = local_ranks(config.parallel_config)
-        weights = sum(parameter.nbytes for parameter in model.parameters())
-        allowed = min(free / ranks, total * share / ranks - weights)
-    else:
-        allowed = total * share - (total - free)
-    return max(0, int(allowed - _step_bytes(config, model)))
+    option, blocks = "kv_cache_memory_bytes", None
+    if cache.num_gpu_blocks_override is not None:
+        option, blocks = "num_gpu_blocks_override", cache.num_gpu_blocks_override
+    elif cache.kv_cache_memory_bytes:
+        blocks = cache.kv_cache_memory_bytes // demand.block_bytes
+    elif cache.gpu_memory_utilization is not None and launch.notes(config).get("chose_memory_share", True):
+        # On a host, other programs' memory does not count against the share.
+        used = sum(parameter.nbytes for parameter in model.parameters()) if device.is_host else total - free
+        option = "gpu_memory_utilization"
+        blocks = demand.blocks_within(total * cache.gpu_memory_utilization - used)
+    memory = Memory(free=free, is_host=device.is_host, default_cache=device.default_cache_bytes())
+    wishes = Wishes(
+        context_option="max_model_len",
+        insists_on_context=options.chose_context(config),
+        size_option=option,
+        blocks=blocks,
+    )
+    return plan_cache(memory, demand, wishes).blocks * demand.block_bytes
 
 
-def _step_bytes(config: VllmConfig, model: torch.nn.Module) -> int:
-    """Estimates a step's memory from the model's shapes. Measuring would cost a prefill at each start."""
-    text, scheduler = config.model_config.hf_text_config, config.scheduler_config
-    widest = max(getattr(layer, "output_size_per_partition", 0) for layer in model.modules())
-    expert_width = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", 0)
-    routed = (getattr(text, "num_experts_per_tok", None) or 0) * max(2 * expert_width, text.hidden_size)
-    activations = scheduler.max_num_batched_tokens * max(widest, routed)
-    logits = scheduler.max_num_seqs * config.model_config.get_vocab_size()
-    return int(max(activations, logits) * torch.float32.itemsize * _LIVE_COPIES)
+def _demand(config: VllmConfig) -> Demand:
+    model, scheduler = config.model_config, config.scheduler_config
+    block_size = config.cache_config.block_size
+    layers = layers_with_cache(config).values()
+    values = sum(math.prod(shape) for layer in layers for shape in layer.token_cache_shapes)
+    windows = {getattr(layer, "sliding_window", None) for layer in layers}
+    # Layers of several kinds share one block table, so none of them frees a block.
+    window = windows.pop() if len(windows) == 1 else None
+    return Demand(
+        context=model.max_model_len,
+        block_size=block_size,
+        block_bytes=block_size * values * model.dtype.itemsize,
+        # vLLM wants a spare block for a window, even for one that is longer than the context.
+        reserved_blocks=options.RESERVED_BLOCKS + bool(window),
+        step_tokens=scheduler.max_num_batched_tokens,
+        step_sequences=scheduler.max_num_seqs * (1 + config.num_speculative_tokens),
+        activation_width=activation_width(model.hf_text_config, config.parallel_config.tensor_parallel_size),
+        vocabulary=model.get_vocab_size(),
+        window=window,
+    )

@@ -5,21 +5,16 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
+from vllm.config import get_current_vllm_config
+
 from dlpatch.engines.shared.context import Context
-from dlpatch.engines.vllm import compat
+from dlpatch.engines.vllm import compat, launch
 from dlpatch.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from vllm.config import ParallelConfig
 
-__all__ = ["bind_device", "local_ranks"]
-
-
-def local_ranks(parallel: ParallelConfig) -> int:
-    """Returns how many workers share this machine, those of other data-parallel engines included."""
-    return int(
-        parallel.local_world_size * max(parallel.data_parallel_size_local, _local_dp_rank(parallel) + 1)
-    )
+__all__ = ["bind_device"]
 
 
 def bind_device(parallel: ParallelConfig, local_rank: int, context: Context) -> int:
@@ -37,7 +32,13 @@ def bind_device(parallel: ParallelConfig, local_rank: int, context: Context) -> 
             f"A vLLM worker needs device {index}, but the vendor {vendor.name} sees only {device.count()}. "
             "Use fewer ranks, or make more devices visible."
         )
-    device.bind(index, local_ranks(parallel))
+    notes = launch.notes(get_current_vllm_config())
+    if device.is_host and not notes["chose_threads"]:
+        # vLLM's choice is for a worker that only feeds an accelerator.
+        for name in ("OMP_NUM_THREADS", launch.THREADS_SET_BY_VLLM):
+            os.environ.pop(name, None)
+    engines = max(notes["local_engines"], _local_dp_rank(parallel) + 1)
+    device.bind(index, parallel.local_world_size * engines)
     return int(index)
 
 

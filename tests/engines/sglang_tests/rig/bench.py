@@ -107,7 +107,6 @@ class Bench:
         self.scheduler = build_scheduler(
             model,
             dtype="float32",
-            context_length=512,
             page_size=CAPACITY.block_size,
             max_total_tokens=CAPACITY.cache_tokens,
             chunked_prefill_size=CAPACITY.step_tokens,

@@ -4,15 +4,19 @@ They run SGLang's own code, beside a real scheduler. Only hardware is ever prete
 device that is not the CPU. `fails_with` gives the error that each check must end with when its patch is off.
 """
 
+import multiprocessing
 import os
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 
+from tests.engines.guarantees.machine.starts import GIB, beyond_loopback
 from tests.engines.harness.models import checkpoint
 from tests.engines.sglang_tests.rig.bench import drain, step, submit
 
@@ -175,12 +179,75 @@ def default_cache_size(scheduler):
 
     def cache_bytes(**arguments):
         # The scheduler of the bench was started with a cache size.
-        with _restoring(get_context(), "_server_args"):
-            get_context()._server_args = _resolved(scheduler.model_config.model_path, **arguments)
+        model = _runner(scheduler).model_config
+        with _restoring(get_context(), "_server_args"), _restoring(model, "context_len"):
+            get_context()._server_args = _resolved(model.model_path, **arguments)
             return _runner(scheduler).kv_cache_configurator._profile_available_bytes(0)
 
-    assert 0 < cache_bytes() < _free_bytes() / 2, "the cache takes most of the free memory"
-    assert cache_bytes(mem_fraction_static=0.9) > _free_bytes() / 2, "the user's fraction was ignored"
+    with mock.patch("dlpatch.vendors.cpu.host.memory", lambda: (16 * GIB, 16 * GIB)):
+        assert cache_bytes() == pytest.approx(2 * GIB, rel=0.01), "the cache takes most of the free memory"
+        assert cache_bytes(mem_fraction_static=0.9) > 8 * GIB, "the user's fraction was ignored"
+    with pytest.raises(Exception, match="Leave out one of them"):
+        cache_bytes(mem_fraction_static=0.9, max_total_tokens=1 << 40)
+
+
+@fails_with("the server is not told the context")
+def send_context(scheduler):
+    context = scheduler.max_total_num_tokens - 2 * scheduler.page_size
+    assert scheduler.get_init_info().get("fitted_context_len") == context, (
+        "the server is not told the context"
+    )
+
+
+@fails_with("the ranks meet at tcp://0.0.0.0")
+def rendezvous_on_loopback(scheduler):
+    from sglang.srt.distributed import bootstrap
+
+    serving = mock.Mock(host="0.0.0.0")
+    with mock.patch.object(bootstrap, "get_serving", lambda: serving):
+        method = bootstrap._resolve_dist_init_method(dist_port=1234)
+    assert method == "tcp://127.0.0.1:1234", f"the ranks meet at {method}"
+
+
+@fails_with("the store listens on every interface")
+def store_on_loopback(scheduler):
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
+    wide = {each.port for each in beyond_loopback([psutil.Process()])}
+    assert store.port not in wide, "the store listens on every interface"
+
+
+@fails_with("the detokenizer has outlived its parent")
+def exit_with_parent(scheduler):
+    """The parent is gone before SGLang asks Linux to signal its end."""
+    from sglang.srt.managers.detokenizer_manager import run_detokenizer_process
+    from sglang.srt.server_args import PortArgs
+
+    arguments = (scheduler.server_args, PortArgs.init_new(scheduler.server_args))
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    if not (parent := os.fork()):
+        try:
+            own = os.getpid()
+            os.register_at_fork(after_in_child=lambda: _wait_until_orphaned_by(own))
+            child = multiprocessing.get_context("fork").Process(
+                target=run_detokenizer_process, args=arguments
+            )
+            child.start()
+            writer.send(child.pid)
+        finally:
+            os._exit(0)
+    writer.close()
+    orphan = reader.recv()
+    os.waitpid(parent, 0)
+    # The pipe closes when the orphan ends.
+    has_ended = reader.poll(2 if "exit_with_parent" in os.environ.get("DLPATCH_DISABLE", "") else 60)
+    if not has_ended:
+        psutil.Process(orphan).kill()
+    assert has_ended, "the detokenizer has outlived its parent"
+
+
+def _wait_until_orphaned_by(parent):
+    while os.getppid() == parent:
+        time.sleep(0.01)
 
 
 @fails_with("the only rank has a part of the memory")

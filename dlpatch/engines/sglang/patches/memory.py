@@ -1,0 +1,144 @@
+"""Sizes the cache by the rule that all engines share, and lowers the context to what it holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from dlpatch.engines.sglang.pack import pack
+from dlpatch.engines.shared import active
+from dlpatch.engines.shared.resources.cache_size import (
+    Demand,
+    Memory,
+    Wishes,
+    activation_width,
+    plan_cache,
+    report_lowered_context,
+)
+from dlpatch.errors import UnsupportedError
+
+# The scheduler rounds a prompt up to whole pages, and keeps one more page free.
+_RESERVED_PAGES = 2
+# The request table holds 32-bit slots.
+_SLOT_BYTES = 4
+_TELLS_CONTEXT = "SGLang lowers the context to what the cache holds."
+
+
+@pack.replace(
+    "sglang.srt.utils:get_available_gpu_memory",
+    reason="SGLang bypasses the platform for the devices that it knows, and ignores a cgroup limit.",
+    remove_when="SGLang asks an out-of-tree platform for the free memory, whatever its device type.",
+)
+def free_gigabytes(
+    device: str, gpu_id: int, distributed: bool = False, empty_cache: bool = True, cpu_group: Any = None
+) -> float:
+    if empty_cache:
+        active.context().device.empty_cache()
+    free = active.context().device.memory()[0]
+    return (_minimum_across(cpu_group, free) if distributed else free) / 2**30
+
+
+def _minimum_across(group: Any, value: int) -> int:
+    import torch
+
+    minimum = torch.tensor(value, device="cpu")
+    torch.distributed.all_reduce(minimum, op=torch.distributed.ReduceOp.MIN, group=group)
+    return int(minimum)
+
+
+@pack.wrap(
+    "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes",
+    reason="SGLang gives the cache a fixed share of the memory. That is too much where other programs share "
+    "it, and nothing beside large weights. It also accepts prompts that the cache does not hold.",
+    remove_when="A platform can size the cache.",
+)
+def default_cache_size(original: Callable[..., int], self: Any, *args: Any, **kwargs: Any) -> int:
+    from sglang.srt.distributed.parallel_state import get_world_group
+    from sglang.srt.runtime_context import get_server_args
+
+    # These are the options as the user gave them.
+    given, world, demand = get_server_args(), get_world_group(), _demand(self)
+    option, blocks = "--max-total-tokens", None
+    if given.max_total_tokens:
+        blocks = given.max_total_tokens // demand.block_size
+    if given.mem_fraction_static:
+        allowed = original(self, *args, **kwargs) // demand.block_bytes
+        if blocks is None:
+            option, blocks = "--mem-fraction-static", allowed
+        elif blocks > allowed:
+            raise UnsupportedError(
+                f"`--max-total-tokens` asks for {given.max_total_tokens} tokens, but `--mem-fraction-static` "
+                f"leaves room for {allowed * demand.block_size}. Leave out one of them."
+            )
+    wishes = Wishes(
+        context_option="--context-length",
+        # Beside a size, SGLang takes the context as an upper bound.
+        insists_on_context=given.context_length is not None and blocks is None,
+        size_option=option,
+        blocks=blocks,
+    )
+    plan = plan_cache(_least_memory(world.cpu_group), demand, wishes)
+    if world.rank_in_group == 0:
+        report_lowered_context(demand.context, plan.context, option)
+    self.model_config.context_len = plan.context
+    return plan.blocks * demand.block_bytes
+
+
+def _least_memory(group: Any) -> Memory:
+    """Returns the memory of the poorest rank, because all ranks must come to the same plan."""
+    import gc
+
+    device = active.context().device
+    # What the loader has left in cycles would count as used.
+    gc.collect()
+    device.empty_cache()
+    default = device.default_cache_bytes()
+    return Memory(
+        free=_minimum_across(group, device.memory()[0]),
+        is_host=device.is_host,
+        default_cache=default and _minimum_across(group, default),
+    )
+
+
+def _demand(configurator: Any) -> Demand:
+    from sglang.srt.model_executor.pool_configurator import create_memory_pool_configurator
+    from sglang.srt.runtime_context import get_parallel, get_schedule
+
+    model, schedule = configurator.model_config, get_schedule()
+    chunk = schedule.chunked_prefill_size or 0
+    return Demand(
+        context=model.context_len,
+        block_size=schedule.page_size,
+        block_bytes=schedule.page_size * create_memory_pool_configurator(configurator)._cell_size,
+        reserved_blocks=_RESERVED_PAGES,
+        step_tokens=chunk if chunk > 0 else max(schedule.max_prefill_tokens, model.context_len),
+        step_sequences=schedule.max_running_requests,
+        activation_width=activation_width(model.hf_text_config, get_parallel().tp_size),
+        vocabulary=model.vocab_size,
+        table_bytes=schedule.max_running_requests * _SLOT_BYTES,
+    )
+
+
+@pack.wrap(
+    "sglang.srt.managers.scheduler:Scheduler.get_init_info",
+    reason="Only the scheduler knows that the context was lowered.",
+    remove_when=_TELLS_CONTEXT,
+)
+def send_context(original: Callable[[Any], dict[str, Any]], self: Any) -> dict[str, Any]:
+    return original(self) | {"fitted_context_len": self.tp_worker.model_runner.model_config.context_len}
+
+
+@pack.wrap(
+    "sglang.srt.entrypoints.engine:Engine._launch_subprocesses",
+    reason="The server would advertise a context that the cache does not hold.",
+    remove_when=_TELLS_CONTEXT,
+)
+def adopt_context(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    launched = original(*args, **kwargs)
+    manager, _, _, schedulers, *_ = launched
+    # With several tokenizer workers, this process has only their router.
+    if hasattr(manager, "model_config"):
+        context = schedulers.scheduler_infos[0].get("fitted_context_len", manager.model_config.context_len)
+        # Older releases check requests against a copy.
+        manager.model_config.context_len = manager.context_len = context
+    return launched

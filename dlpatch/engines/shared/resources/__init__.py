@@ -1,0 +1,1 @@
+"""What an engine takes of its machine: memory for the cache, sockets and processes."""
