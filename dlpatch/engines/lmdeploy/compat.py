@@ -22,6 +22,9 @@ __all__ = [
     "may_advance_grammars",
     "moe_gate_computes_logits",
     "moe_gate_routes",
+    "release_blocks",
+    "set_padding",
+    "step_is_prefill",
 ]
 
 #: The fields of `PytorchEngineConfig` that the adapter reads and older releases lack, with their ranges.
@@ -95,3 +98,18 @@ def moe_gate_computes_logits(gate: object) -> bool:
 def moe_gate_routes(gate: Any) -> bool:
     """Tells whether DeepSeek-V3's gate chooses the experts itself. From 0.12.1 on a child layer does."""
     return gate.topk_method == "noaux_tc" and not hasattr(gate, "noaux_tc_router")
+
+
+def set_padding(holder: object, token: int) -> None:
+    """Sets the id that pads rows of token ids. From 0.13 on, the worker's inputs have a copy of their own."""
+    setattr(holder, "pad_token_id" if hasattr(holder, "pad_token_id") else "_pad_token_id", token)
+
+
+def release_blocks(seq: Any) -> None:
+    """Frees a sequence's cache, so that it is computed anew. The method is `free` before 0.18."""
+    (getattr(seq.state, "release_paging_resources", None) or seq.state.free)()
+
+
+def step_is_prefill(step: Mapping[str, Any] | None) -> bool:
+    """Tells whether the scheduler has made a prefill. From 0.12 on, a decode step has no `inputs`."""
+    return step is not None and step["inputs"] is not None and not step["inputs"].is_decoding

@@ -6,8 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from dlpatch.engines.lmdeploy.serving.bodies import body_error
 from dlpatch.engines.lmdeploy.serving.logits_processors import LogitBias, Penalties
 from dlpatch.engines.lmdeploy.serving.requests import ignored_field_error, token_error
+from dlpatch.engines.lmdeploy.serving.stops import StopFinder
 
 
 class CompletionRequest(SimpleNamespace):
@@ -42,6 +44,7 @@ def test_an_invalid_token_is_named(prompt, config, message):
     [
         ({"n": 2}, "one request for each sample"),
         ({"logprobs": 1}, "Leave out `logprobs`"),
+        ({"logprobs": 0}, "Leave out `logprobs`"),
         ({"echo": True}, "Leave out `echo`."),
         ({"echo": True, "logprobs": 1}, "Leave out `echo` and `logprobs`"),
         ({"suffix": "end"}, "Leave out `suffix`"),
@@ -64,13 +67,53 @@ def test_an_older_release_refuses_more_fields():
     assert "`presence_penalty`" in message and "upgrade lmdeploy" in message
 
 
-def test_penalties_count_neither_the_prompt_nor_the_padding():
-    penalties = Penalties(presence=1.0, frequency=0.25)
-    penalties.start_after([4, 1, 2], padding=4)
-    logits = pickle.loads(pickle.dumps(penalties))(torch.tensor([4, 4, 1, 2, 3, 2, 3, 4]), torch.zeros(5))
+def test_penalties_do_not_count_the_prompt():
+    penalties = Penalties(presence=1.0, frequency=0.25, prompt_tokens=3)
+    logits = pickle.loads(pickle.dumps(penalties))(torch.tensor([4, 1, 2, 3, 2, 3]), torch.zeros(5))
     assert logits.tolist() == [0, 0, -1.25, -1.5, 0]
 
 
 def test_a_logit_bias_is_added_after_pickling():
     bias = pickle.loads(pickle.dumps(LogitBias({2: -3.0, 0: 0.5})))
     assert bias(torch.tensor([1]), torch.ones(3)).tolist() == [1.5, 1, -2]
+
+
+SCHEMA = ["prompt", "stream", "min_p", "repetition_ngram_size", "repetition_ngram_threshold"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "message"),
+    [
+        ("/generate", {"seed": 0}, "has no field `seed`"),
+        ("/generate", {"min_p": "5"}, "min_p must be from 0 to 1"),
+        ("/generate", {"min_p": float("nan")}, "not finite"),
+        ("/generate", {"prompt": "\ud800"}, "not valid Unicode"),
+        ("/generate", {"repetition_ngram_size": 3}, "Give both or neither"),
+        ("/v1/completions", {"prompt": []}, "a text or a list of texts"),
+        ("/v1/completions", {"prompt": ["a", "b"], "stream": True}, "one request for each prompt"),
+        ("/v1/responses", {"logit_bias": {"5": 1}}, "would ignore `logit_bias`"),
+    ],
+)
+def test_a_body_that_would_be_followed_only_in_part_is_refused(path, body, message):
+    assert message in body_error(path, body, SCHEMA)
+
+
+def test_a_field_that_asks_for_nothing_is_accepted():
+    body = {"prompt": ["a", "b"], "user": "me", "best_of": 1, "seed": None, "kwargs": {}, "with_cache": True}
+    assert body_error("/v1/completions", body, SCHEMA) is None
+
+
+@pytest.mark.parametrize(
+    ("options", "sent", "ended_at"),
+    [
+        ({"words": ["e t"]}, ["on", ""], 2),
+        ({"words": ["e t"], "keeps_word": True}, ["on", "e t"], 2),
+        ({"words": ["e two three", "w"]}, ["on", "e t"], 2),
+        ({"words": ["e two!", "ee!"]}, ["on", "", "e two three"], None),
+        ({"words": ["e"], "min_tokens": 1}, ["one", " two", " thr"], 3),
+    ],
+)
+def test_no_part_of_a_stop_string_is_sent(options, sent, ended_at):
+    finder, pieces = StopFinder(**options), ["one", " two", " three"][: len(sent)]
+    assert [finder.feed(piece, count, is_last=count == 3) for count, piece in enumerate(pieces, 1)] == sent
+    assert finder.ended_at == ended_at

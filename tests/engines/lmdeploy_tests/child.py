@@ -35,7 +35,7 @@ class Scenarios:
 
     def run(self, name, *arguments):
         importlib.import_module("dlpatch")
-        module, function = name.split(".")
+        module, function = name.rsplit(".", 1)
         try:
             return getattr(importlib.import_module(f"{__package__}.scenarios.{module}"), function)(*arguments)
         except (SystemExit, pytest.fail.Exception) as failure:

@@ -142,12 +142,7 @@ SCENARIOS = {
         "proxy.a_prefill_node_takes_its_links_with_it",
         asserts("the link has outlived its node"),
     ),
-    # fixes/requests.py, sampling.py and scheduling.py
-    "check_request_tokens": (
-        "sampling.bad_tokens_leave_the_engine_running",
-        "IndexError: index out of range",
-    ),
-    "check_engine_tokens": ("sampling.bad_tokens_leave_the_engine_running", "IndexError: index out of range"),
+    # fixes/sampling.py and scheduling.py
     "top_k_within_vocabulary": ("sampling.top_k_may_exceed_the_vocabulary", "k out of range"),
     "penalise_newest_token": (
         "sampling.the_newest_token_is_penalised",
@@ -199,11 +194,17 @@ def is_refused(interface, **sampling):
     return check
 
 
+def an_unknown_field_is_refused(server):
+    with pytest.raises(EngineError, match=r"^4.*has no field `min_tokens`"):
+        server.endpoint("chat").complete(WORDS, Sampling(4), min_tokens=2)
+
+
 NOT_REFUSED = (pytest.fail.Exception, "DID NOT RAISE")
 # By patch: a check of a running server, and the error that it raises without the patch.
 SERVER_CHECKS = {
     "apply_penalties": (penalties_change_the_answer, AssertionError, "the penalty was ignored"),
     "send_logit_bias": (a_logit_bias_changes_the_answer, openai.InternalServerError, None),
+    "check_bodies": (an_unknown_field_is_refused, *NOT_REFUSED),
     "refuse_ignored_fields": (is_refused("completions", n=3), *NOT_REFUSED),
     "refuse_several_samples": (is_refused("chat", n=3), *NOT_REFUSED),
     "refuse_ignored_fields_and_penalties": (is_refused("chat", frequency_penalty=0.7), *NOT_REFUSED),
@@ -252,6 +253,11 @@ def test_a_scenario_passes_with_the_patches(run_scenario, states, scenario):
 
 def test_torch_is_as_it_was(run_scenario):
     run_scenario("startup.torch_is_as_it_was")
+
+
+@pytest.mark.long
+def test_a_full_cache_changes_no_answer(run_scenario):
+    run_scenario("requests.preemption.a_full_cache_changes_no_answer")
 
 
 @pytest.mark.long

@@ -37,3 +37,15 @@ async def end_cancelled_session(
         compat.forget_pending_cancel(self.engine, session_id)
         in_background(_end_session(self.engine, session_id))
         raise
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.engine.engine_loop:EngineLoop._send_resp",
+    versions="<0.12",
+    reason="A token that was already on its way overwrites the news of a cancellation, and the request's "
+    "stream then waits forever.",
+    remove_when="lmdeploy 0.11 is no longer supported.",
+)
+def keep_cancellation(original: Callable[[Any, Any], None], self: Any, out: Any) -> None:
+    if out.resp.type.name != "CANCEL":
+        original(self, out)

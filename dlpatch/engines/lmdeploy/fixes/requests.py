@@ -9,11 +9,15 @@ from typing import Any
 
 from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.engines.lmdeploy.serving.failures import Failure
 from dlpatch.engines.lmdeploy.serving.logits_processors import PENALTIES, Penalties
-from dlpatch.engines.lmdeploy.serving.requests import ignored_field_error, token_error
+from dlpatch.engines.lmdeploy.serving.requests import config_error, ignored_field_error, word_error
 from dlpatch.env import logger
 
-_BAD_TOKENS = "An empty prompt, or a token id outside the vocabulary, ends the engine's loop."
+_BAD_VALUES = (
+    "An empty prompt, a token id outside the vocabulary or a huge number ends the engine's loop, and several "
+    "other values are replaced without an error."
+)
 _WITHOUT_0_15 = "lmdeploy 0.15 is no longer supported."
 _IGNORED = "The server accepts some fields of OpenAI's API and answers as if they were not there."
 
@@ -21,41 +25,66 @@ _IGNORED = "The server accepts some fields of OpenAI's API and answers as if the
 @pack.wrap(
     "lmdeploy.serve.core.async_engine:AsyncEngine._determine_gen_config",
     versions=">=0.16",
-    reason=f"{_BAD_TOKENS} Also, penalties must know where the prompt ends.",
-    remove_when="lmdeploy checks token ids, and has both penalties.",
+    reason=f"{_BAD_VALUES} Here the server can still answer with a 400. Also, penalties must know where the "
+    "prompt ends, and a greedy request loses its repetition penalty.",
+    remove_when="lmdeploy checks its requests, and has both penalties.",
 )
 def check_request_tokens(
-    original: Callable[..., Any], self: Any, input_ids: list[int], *args: Any, **kwargs: Any
+    original: Callable[..., Any], self: Any, input_ids: list[int], gen_config: Any = None
 ) -> Any:
-    config, model = original(self, input_ids, *args, **kwargs), self.hf_cfg.get_text_config()
-    if problem := token_error(input_ids, config, getattr(model, "vocab_size", None) or 2**63):
+    config = original(self, input_ids, gen_config)
+    if gen_config is not None:
+        config.repetition_penalty = gen_config.repetition_penalty
+        if gen_config.n > 1:
+            raise ValueError(
+                "A pipeline gives one sample for each prompt. Leave out n, and repeat the prompt."
+            )
+        if gen_config.return_ppl:
+            raise ValueError(
+                "An answer has no field for the perplexity. Leave out return_ppl, and call get_ppl."
+            )
+    vocabulary_size = getattr(self.hf_cfg.get_text_config(), "vocab_size", None) or 2**63
+    if problem := config_error(input_ids, config, vocabulary_size, self.backend_config):
         raise ValueError(problem)
     for processor in config.logits_processors or ():
         if isinstance(processor, Penalties):
-            processor.start_after(input_ids, padding=getattr(model, "bos_token_id", None) or 0)
+            processor.prompt_tokens = len(input_ids)
     return config
 
 
 @pack.wrap(
     "lmdeploy.pytorch.engine.engine_instance:EngineInstance.async_stream_infer",
-    versions="<0.16",
-    reason=_BAD_TOKENS,
-    remove_when=_WITHOUT_0_15,
+    reason=f"{_BAD_VALUES} Every request comes through here, also those for a perplexity or a reward.",
+    remove_when="lmdeploy checks its requests.",
 )
 async def check_engine_tokens(
     original: Callable[..., Any], self: Any, session_id: int, input_ids: list[int], *args: Any, **kwargs: Any
 ) -> AsyncIterator[Any]:
-    from lmdeploy.messages import EngineOutput, ResponseType
+    from lmdeploy.messages import EngineOutput
 
-    config = args[0] if args else kwargs.get("gen_config")
-    if problem := token_error(input_ids, config, self.engine.model_config.vocab_size):
+    config, engine = args[0] if args else kwargs.get("gen_config"), self.engine
+    if problem := config_error(input_ids, config, engine.model_config.vocab_size, engine.engine_config):
         logger.error("Session %s is refused. %s", session_id, problem)
         compat.announce_request(kwargs)
-        yield EngineOutput(ResponseType.INTERNAL_ENGINE_ERROR, [])
+        yield EngineOutput(Failure(problem), [])
         return
     async with aclosing(original(self, session_id, input_ids, *args, **kwargs)) as outputs:
         async for output in outputs:
             yield output
+
+
+@pack.wrap(
+    "lmdeploy.messages:GenerationConfig.convert_stop_bad_words_to_ids",
+    order=-1,
+    reason="A bad word of several tokens is ignored, and /generate fails on a stop word that is not in a list.",
+    remove_when="lmdeploy bans any text.",
+)
+def check_words(original: Callable[[Any, Any], None], self: Any, tokenizer: Any) -> None:
+    if isinstance(self.stop_words, str):
+        self.stop_words = [self.stop_words]
+    # `config_error` reports it. An exception from here would hang the pipeline of an older release.
+    self.dlpatch_word_error = word_error(self, tokenizer)
+    original(self, tokenizer)
 
 
 @pack.wrap(

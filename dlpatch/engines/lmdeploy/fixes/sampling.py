@@ -8,6 +8,8 @@ from typing import Any
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.lmdeploy.serving.logits_processors import PENALTIES, LogitBias, Penalties
 
+# At this temperature, only a logit within rounding of the best can be drawn.
+_LEAST_TEMPERATURE = 1e-6
 _LOCAL = "Its result is a local function, which cannot be sent to the engine's process (error 500)."
 _IN_PLACE = (
     "Sampling changes its logits in place, and for a prompt that runs alone they are a view of those that "
@@ -58,19 +60,39 @@ def send_logit_bias(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 
 
 @pack.wrap(
-    "lmdeploy.pytorch.engine.model_agent:BaseModelAgent._get_inputs_from_delta",
-    versions=">=0.12.2",
-    reason="A step is prepared before the last has ended, so the repetition penalty misses the newest token.",
-    remove_when="The generated ids include the newest token.",
+    "lmdeploy.pytorch.engine.logits_process:_process_bad_words_",
+    reason="Beside a request that bans more tokens, the padding lifts the ban on token 0. In 0.11 it ends the "
+    "engine's loop.",
+    remove_when="The padding writes no score.",
 )
-def penalise_newest_token(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    import torch
+def ban_without_padding(
+    original: Callable[..., Any], scores: Any, bad_words: Any, mask: Any, *args: Any, **kwargs: Any
+) -> Any:
+    # The padding comes last, and here repeats the row's first entry.
+    first = bad_words[:, :1].clamp(min=0)
+    return original(scores, bad_words.where(mask, first), mask | mask[:, :1], *args, **kwargs)
 
-    inputs, *_, sampling = prepared = original(self, *args, **kwargs)
-    # A token that is there twice does not change the penalty, but would change the count of n-grams.
-    if sampling.repetition_penalty is not None and not sampling.max_repetition_ngram_size:
-        sampling.generated_ids = torch.cat((sampling.generated_ids, inputs.input_ids.T), 1)
-    return prepared
+
+@pack.wrap(
+    "lmdeploy.pytorch.engine.model_agent:BaseModelAgent.async_sampling_logits",
+    order=-1,
+    reason="In float16 a low temperature overflows the logits. In 16 bits, one request's top_p cuts the tail "
+    "of all others, and logprobs lose digits.",
+    remove_when="lmdeploy samples in float32.",
+)
+async def sample_in_float32(
+    original: Callable[..., Any], self: Any, logits: Any, *args: Any, **kwargs: Any
+) -> Any:
+    return await original(self, logits.float(), *args, **kwargs)
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.engine.logits_process:_process_temperature_",
+    reason="A temperature just above 0 overflows the logits, and the tokens are then arbitrary.",
+    remove_when="lmdeploy has a least temperature.",
+)
+def least_temperature(original: Callable[[Any, Any], Any], scores: Any, temperature: Any) -> Any:
+    return original(scores, temperature.float().clamp(min=_LEAST_TEMPERATURE))
 
 
 @pack.wrap(

@@ -2,31 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.engines.lmdeploy.runner.methods import method_replaced
 from dlpatch.engines.shared import active
 
 # To prevent starvation, a sequence that has been passed over this often runs next. Arrival order never needs
 # this, but beside a long prompt the scheduler takes the shortest prompts first.
 _MAX_TIMES_PASSED_OVER = 4
-
-
-@contextmanager
-def _method_replaced(owner: object, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    """Gives one object another method for the duration of the block."""
-    own = vars(owner).get(name)
-    setattr(owner, name, method)
-    try:
-        yield
-    finally:
-        if own is None:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, own)
 
 
 class _Isolation:
@@ -71,7 +58,7 @@ class _Isolation:
                 admitted.append(seq)
             return fits
 
-        with _method_replaced(helper, self._capacity_check, admit):
+        with method_replaced(helper, self._capacity_check, admit):
             output = schedule_prefill()
         if ended_early:
             self._count_passed_over()
@@ -90,7 +77,7 @@ class _Isolation:
             found = get_sequences(status)
             return {key: s for key, s in found.items() if s is seq} if status == waiting else found
 
-        return _method_replaced(manager, "get_sequences", get_only_seq)
+        return method_replaced(manager, "get_sequences", get_only_seq)
 
 
 @pack.wrap(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -21,18 +20,12 @@ class Penalties:
 
     presence: float
     frequency: float
-    #: The engine pads each row of token ids with this one, at either end, so it is never counted.
-    padding: int = 0
     prompt_tokens: int = 0
-
-    def start_after(self, prompt: Sequence[int], padding: int) -> None:
-        self.padding = padding
-        self.prompt_tokens = sum(token != padding for token in prompt)
 
     def __call__(self, token_ids: Tensor, logits: Tensor) -> Tensor:
         from dlpatch.engines.shared.sampling import penalise
 
-        answer = [token for token in token_ids.tolist() if token != self.padding][self.prompt_tokens :]
+        answer = token_ids[self.prompt_tokens :].tolist()
         penalise(logits, (), answer, 1, self.frequency, self.presence)
         return logits
 

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.errors import UnsupportedError
 
-__all__ = ["ignored_field_error", "token_error"]
+__all__ = ["config_error", "ignored_field_error", "token_error", "word_error"]
+
+# The engine puts these into tensors of int64.
+_COUNTS = ("top_k", "logprobs", "min_new_tokens", "repetition_ngram_size", "repetition_ngram_threshold")
+# Within these, a penalised logit stays finite in float32.
+_LEAST_PENALTY, _GREATEST_PENALTY = 1e-6, 1e6
+# The fields by which the proxy moves a cache, and the role that acts on each.
+_ROLES = {"with_cache": "Prefill", "preserve_cache": "Prefill", "migration_request": "Decode"}
 
 
 def token_error(prompt: Sequence[int], config: Any, vocabulary_size: int) -> str | None:
@@ -21,6 +28,78 @@ def token_error(prompt: Sequence[int], config: Any, vocabulary_size: int) -> str
             if not hasattr(token, "__index__") or not 0 <= token < vocabulary_size:
                 return f"Token id {token!r} in {name} is outside the vocabulary of {vocabulary_size} tokens."
     return None
+
+
+def word_error(config: Any, tokenizer: Any) -> str | None:
+    """Returns a message if a `GenerationConfig` has stop words or bad words that would have no effect."""
+    if config.ignore_eos and config.stop_token_ids:
+        return (
+            "With ignore_eos, lmdeploy would ban the stop tokens instead of stopping. Leave one option out."
+        )
+    if "" in (config.stop_words or ()):
+        return "A stop word must not be empty."
+    for word in config.bad_words or ():
+        if isinstance(word, str) and not (word and tokenizer.indexes_containing_token(word)):
+            return f"The bad word {word!r} is not one token, so lmdeploy would ignore it. Leave it out."
+    return None
+
+
+def config_error(prompt: Sequence[int], config: Any, vocabulary_size: int, engine_config: Any) -> str | None:
+    """Returns a message if the engine would fail on a request, or would ignore a part of it."""
+    problem = token_error(prompt, config, vocabulary_size)
+    if problem or config is None:
+        return problem
+    for check in (_value_errors(config), _conflicts(config), _unhonoured_fields(config, engine_config)):
+        if problem := next(check, None):
+            return problem
+    return getattr(config, "dlpatch_word_error", None)
+
+
+def _value_errors(config: Any) -> Iterator[str]:
+    for name in (*_COUNTS, "max_new_tokens", "random_seed"):
+        value = getattr(config, name, None)
+        if value is None:
+            continue
+        if not hasattr(value, "__index__"):
+            yield f"{name} must be an integer, and is {value!r}."
+        if name != "random_seed" and value < 0:
+            yield f"{name} must not be negative, and is {value}."
+        if name in _COUNTS and value >= 2**63:
+            yield f"{name} must be below 2**63, and is {value}."
+    penalty = config.repetition_penalty
+    if penalty is None or not _LEAST_PENALTY <= penalty <= _GREATEST_PENALTY:
+        yield f"repetition_penalty must be from {_LEAST_PENALTY} to {_GREATEST_PENALTY:g}, and is {penalty}."
+
+
+def _conflicts(config: Any) -> Iterator[str]:
+    least, most = config.min_new_tokens, config.max_new_tokens
+    if least and most is not None and least > most:
+        yield f"min_new_tokens is {least}, but the answer may have only {most} tokens. Lower it."
+    response_format = config.response_format if isinstance(config.response_format, dict) else {}
+    kind = response_format.get("type", "text")
+    if config.response_format and not response_format:
+        yield "response_format must be a dict."
+    if kind in ("json_schema", "regex_schema") and response_format.get(kind) in (None, ""):
+        yield f"A response_format of the type {kind} needs the key {kind}."
+    if config.ignore_eos and kind != "text":
+        yield "With ignore_eos, the answer could not end with its response_format. Leave one option out."
+    if config.ignore_eos and getattr(config, "repetition_ngram_size", 0):
+        yield "With ignore_eos, a repeated n-gram could not end the answer. Leave one option out."
+
+
+def _unhonoured_fields(config: Any, engine_config: Any) -> Iterator[str]:
+    for name, role in _ROLES.items():
+        if getattr(config, name) and engine_config.role.name != role:
+            yield f"{name} is only for an engine whose role is {role}. Leave it out."
+    wants_logprobs = config.logprobs or getattr(config, "logprob_start_len", -1) >= 0
+    if wants_logprobs and engine_config.logprobs_mode is None:
+        yield "This engine returns no logprobs. Start it with logprobs_mode='raw_logprobs'."
+    if config.return_routed_experts and not engine_config.enable_return_routed_experts:
+        yield "This engine does not record the experts. Start it with enable_return_routed_experts."
+    if config.output_logits and (config.output_logits != "all" or config.max_new_tokens):
+        yield "The PyTorch engine returns logits only if max_new_tokens is 0. Leave out output_logits."
+    if config.output_last_hidden_state:
+        yield "The PyTorch engine returns no hidden states. Leave out output_last_hidden_state."
 
 
 def ignored_field_error(request: Any, ignored_by_release: Sequence[str] = ()) -> str | None:
@@ -52,4 +131,6 @@ def _check_completion_fields(request: Any) -> None:
 
 def _is_set(request: Any, field: str) -> bool:
     value = getattr(request, field, None)
+    if field == "logprobs":
+        return value is not None  # With 0 it still asks for the chosen token's.
     return (value or 1) > 1 if field == "n" else bool(value)

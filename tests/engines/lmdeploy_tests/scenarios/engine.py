@@ -30,8 +30,10 @@ def patch_states():
 
 
 @contextlib.contextmanager
-def started(model, cache_tokens=512, dtype="float32", **options):
-    pipeline = driver.start(Options(model, dtype, max_length=256, cache_tokens=cache_tokens, **options))
+def started(model, cache_tokens=512, dtype="float32", max_length=256, **options):
+    pipeline = driver.start(
+        Options(model, dtype, max_length=max_length, cache_tokens=cache_tokens, **options)
+    )
     yield pipeline
     # Not after a failure, because closing an engine whose loop is stuck would hang.
     driver.stop(pipeline)

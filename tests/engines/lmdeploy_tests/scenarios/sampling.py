@@ -1,22 +1,12 @@
-"""Sampling options, and requests that must not end the engine."""
+"""Sampling options."""
 
 import timeit
 
-import pytest
 import torch
 
 from tests.engines.harness.models import checkpoint
 from tests.engines.lmdeploy_tests.driver import driver
 from tests.engines.lmdeploy_tests.scenarios.engine import PROMPT, answer, started
-
-
-def bad_tokens_leave_the_engine_running():
-    with started(checkpoint("qwen2")) as engine:
-        expected = answer(engine).tokens
-        for prompt, sampling in (([5, 512], {}), ([-1], {}), (PROMPT, {"stop_token_ids": [9999]})):
-            with pytest.raises(RuntimeError):
-                answer(engine, prompt, **sampling)
-            assert answer(engine).tokens == expected
 
 
 def top_k_may_exceed_the_vocabulary():

@@ -1,0 +1,73 @@
+"""Refuses the calls that the server would fail on or answer in part, and leaves the engine serving."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.engines.lmdeploy.support import SUPPORT
+
+_ENGINE = "lmdeploy.serve.core.async_engine:AsyncEngine"
+_OLD_ENGINE = "lmdeploy.serve.async_engine:AsyncEngine"
+_NEVER_WAKES = "The engine drops its requests and its cache, and then cannot wake up without CUDA."
+_WAKES = "lmdeploy wakes up on the backend's device."
+_WITHOUT_0_11 = "lmdeploy 0.11 is no longer supported."
+
+
+@pack.build(
+    "lmdeploy.serve.openai.api_server:FastAPI",
+    reason="The server ignores the fields that it does not know, and answers several bad values with a 500.",
+    remove_when="Its schemas forbid other fields and state each range.",
+)
+def check_bodies(original: Any) -> type:
+    from fastapi import Depends
+
+    from dlpatch.engines.lmdeploy.serving.gate import gate
+
+    class GatedApp(original):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(dependencies=[Depends(gate), *options.pop("dependencies", ())], **options)
+
+    return GatedApp
+
+
+@pack.wrap(f"{_ENGINE}.sleep", versions=">=0.12", reason=_NEVER_WAKES, remove_when=_WAKES)
+@pack.wrap(f"{_ENGINE}.wakeup", versions=">=0.12", reason=_NEVER_WAKES, remove_when=_WAKES)
+@pack.wrap(f"{_OLD_ENGINE}.sleep", versions="<0.12", reason=_NEVER_WAKES, remove_when=_WITHOUT_0_11)
+@pack.wrap(f"{_OLD_ENGINE}.wakeup", versions="<0.12", reason=_NEVER_WAKES, remove_when=_WITHOUT_0_11)
+def refuse_sleep(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    SUPPORT.require("sleep")
+    return original(*args, **kwargs)
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.engine.engine:Engine.update_params",
+    reason="New weights come through CUDA's shared memory, and would not be prepared for the kernels.",
+    remove_when="dlpatch binds a model again after an update.",
+)
+def refuse_weight_updates(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    SUPPORT.require("weight_updates")
+    return original(*args, **kwargs)
+
+
+_NO_LINKS = (
+    "An engine without a role has no links to set up, and freeing a cache would end a running request."
+)
+_CHECKS_ROLE = "The endpoints check the engine's role."
+
+
+@pack.wrap(f"{_ENGINE}.free_cache", versions=">=0.12", reason=_NO_LINKS, remove_when=_CHECKS_ROLE)
+@pack.wrap(f"{_ENGINE}.p2p_initialize", versions=">=0.12", reason=_NO_LINKS, remove_when=_CHECKS_ROLE)
+@pack.wrap(f"{_ENGINE}.p2p_connect", versions=">=0.12", reason=_NO_LINKS, remove_when=_CHECKS_ROLE)
+@pack.wrap(f"{_ENGINE}.p2p_drop_connect", versions=">=0.12", reason=_NO_LINKS, remove_when=_CHECKS_ROLE)
+@pack.wrap(f"{_OLD_ENGINE}.free_cache", versions="<0.12", reason=_NO_LINKS, remove_when=_WITHOUT_0_11)
+@pack.wrap(f"{_OLD_ENGINE}.p2p_initialize", versions="<0.12", reason=_NO_LINKS, remove_when=_WITHOUT_0_11)
+@pack.wrap(f"{_OLD_ENGINE}.p2p_connect", versions="<0.12", reason=_NO_LINKS, remove_when=_WITHOUT_0_11)
+@pack.wrap(f"{_OLD_ENGINE}.p2p_drop_connect", versions="<0.12", reason=_NO_LINKS, remove_when=_WITHOUT_0_11)
+def refuse_links_without_role(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    if self.backend_config.role.name == "Hybrid":
+        SUPPORT.refuse(
+            "this call without a role", "Start the server with `--role Prefill` or `--role Decode`."
+        )
+    return original(self, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""Scenarios in which no request may end the engine or change another."""
