@@ -90,7 +90,9 @@ def _fit_block_size(context: Context, config: Any) -> None:
     wanted = compat.kernel_block_size(config)
     size = context.limits.block_size(wanted)
     if size != wanted:
-        level = logging.INFO if is_default(config.block_size) and wanted == config.block_size else logging.WARNING
+        level = (
+            logging.INFO if is_default(config.block_size) and wanted == config.block_size else logging.WARNING
+        )
         logger.log(level, "%s takes cache blocks of %d tokens, not %d", config.device_type, size, wanted)
         # A cache that was sized in blocks keeps its size in tokens.
         config.num_gpu_blocks = -(-config.num_gpu_blocks * config.block_size // size)

@@ -110,7 +110,9 @@ def draw(logits: Tensor, seeds: Sequence[int], positions: Sequence[int]) -> Tens
 def _exponentials(seeds: Sequence[int], positions: Sequence[int], count: int) -> NDArray[np.float32]:
     numbers = np.empty((len(seeds), count), np.float32)
     for row, seed, position in zip(numbers, seeds, positions, strict=True):
-        np.random.default_rng(seed % 2**64 << 64 | position % 2**64).standard_exponential(dtype=np.float32, out=row)
+        np.random.default_rng(seed % 2**64 << 64 | position % 2**64).standard_exponential(
+            dtype=np.float32, out=row
+        )
     # A token that is ruled out must not score 0 / 0.
     return numbers.clip(min=_LEAST_NUMBER)
 

@@ -9,8 +9,8 @@ import pytest
 from dlpatch.engines.lmdeploy import options
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared.context import Context
-from dlpatch.engines.shared.support import WORKS
 from dlpatch.engines.shared.resources.defaults import as_default
+from dlpatch.engines.shared.support import WORKS
 from dlpatch.errors import UnsupportedError
 from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.interface import Vendor

@@ -71,6 +71,7 @@ def test_rounding_seldom_changes_a_token_of_a_real_vocabulary(error, most_change
     rows, generator = 100, torch.Generator().manual_seed(0)
     scores, noise = torch.randn(2, 1, 151_936, generator=generator)
     first, second = (
-        sampling.draw(one.expand(rows, -1), range(rows), [0] * rows) for one in (2 * scores, 2 * scores + error * noise)
+        sampling.draw(one.expand(rows, -1), range(rows), [0] * rows)
+        for one in (2 * scores, 2 * scores + error * noise)
     )
     assert (first != second).sum() <= most_changed

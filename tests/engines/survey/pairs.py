@@ -92,7 +92,9 @@ def _text(target, architecture, checkpoint, options):
         except EngineError as error:
             needed = outcomes.needs(checkpoint.config, checkpoint.tensor_names)
             known = unloadable.explain(target.engine, architecture, str(error))
-            return replace(known, output=str(error)) if known else outcomes.of_failed_start(needed, str(error))
+            return (
+                replace(known, output=str(error)) if known else outcomes.of_failed_start(needed, str(error))
+            )
         try:
             answers = engine.generate([Request(prompt, SAMPLING) for prompt in PROMPTS], ANSWER_SECONDS)
             assert all(answer.tokens for (answer,) in answers), "An answer has no tokens."

@@ -192,7 +192,9 @@ def _attention_beside_mlp(
     layer: Any, positions: Tensor, hidden_states: Tensor, forward_batch: Any
 ) -> tuple[Tensor, Tensor]:
     normed = layer.input_layernorm(hidden_states)
-    return hidden_states + layer.self_attn(positions, normed, forward_batch) + layer.mlp(normed), hidden_states
+    return hidden_states + layer.self_attn(positions, normed, forward_batch) + layer.mlp(
+        normed
+    ), hidden_states
 
 
 def _add_head_norms(attention: Any, eps: float) -> None:

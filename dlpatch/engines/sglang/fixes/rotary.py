@@ -78,7 +78,9 @@ def _length(request: Any) -> int:
     reason="Requests share cached keys though their lengths give them different angles.",
     remove_when=_OWN_LENGTH,
 )
-def share_keys_by_angles(original: Callable[..., None], self: Any, req: Any, *args: Any, **kwargs: Any) -> None:
+def share_keys_by_angles(
+    original: Callable[..., None], self: Any, req: Any, *args: Any, **kwargs: Any
+) -> None:
     if scaling := self.tp_worker.model_runner.attn_backend.length_scaling:
         if scaling.is_long_rope:
             angles = int(_length(req) > scaling.trained_length)
@@ -109,7 +111,9 @@ def _recompute_outgrown(scheduler: Any, batch: Any, retract: Callable[[int], Any
         scheduler._add_request_to_queue(request, is_retracted=True)
 
 
-_OUTGROWS = "An answer that outgrows LongRoPE's first set of angles goes on reading keys that were made with it."
+_OUTGROWS = (
+    "An answer that outgrows LongRoPE's first set of angles goes on reading keys that were made with it."
+)
 _RECOMPUTES = "SGLang computes such a sequence again."
 
 

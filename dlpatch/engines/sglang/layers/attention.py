@@ -54,7 +54,9 @@ class _Paged:
         self._is_padded, self._value_size = layer.qk_head_dim != layer.v_head_dim, layer.v_head_dim
         # A layer that is narrower than the widest leaves the end of its pool unused.
         self._keys, self._values = (
-            pool.view(-1)[: len(pool) * kv_heads * self._size].view(-1, runner.page_size, kv_heads, self._size)
+            pool.view(-1)[: len(pool) * kv_heads * self._size].view(
+                -1, runner.page_size, kv_heads, self._size
+            )
             for pool in runner.token_to_kv_pool.get_kv_buffer(layer.layer_id)
         )
         self._attention = CachedAttention(context, _spec(layer, runner))
@@ -62,7 +64,9 @@ class _Paged:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, step: KernelAttentionBackend) -> Tensor:
         query = query.reshape(self._query_shape)
         if self._is_padded:
-            query, key, value = (functional.pad(x, (0, self._size - x.shape[-1])) for x in (query, key, value))
+            query, key, value = (
+                functional.pad(x, (0, self._size - x.shape[-1])) for x in (query, key, value)
+            )
         output = self._attend(query, key, value, step)
         return (output[..., : self._value_size] if self._is_padded else output).flatten(1)
 
@@ -160,7 +164,9 @@ def _paged_layers(runner: Any, context: Context) -> dict[Any, _Paged]:
     for layer in layers:
         if layer.is_cross_attention or layer.attn_type.name not in kinds:
             SUPPORT.refuse_op("paged attention that is not causal")
-    return {layer: (_OverWholePrompt if is_prefix_model else _Paged)(layer, runner, context) for layer in layers}
+    return {
+        layer: (_OverWholePrompt if is_prefix_model else _Paged)(layer, runner, context) for layer in layers
+    }
 
 
 def is_latent_attention(module: Any) -> bool:

@@ -64,7 +64,10 @@ def bind_router(layer: Layer) -> PlainTorch | None:
 def _models_own_route(config: Any, scale: float) -> _Route:
     def route(hidden_states: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
         weights, ids = config.custom_routing_function(
-            hidden_states=hidden_states, gating_output=logits, topk=config.top_k, renormalize=config.renormalize
+            hidden_states=hidden_states,
+            gating_output=logits,
+            topk=config.top_k,
+            renormalize=config.renormalize,
         )
         return weights.float() * scale, ids.int()
 

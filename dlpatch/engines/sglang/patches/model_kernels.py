@@ -41,7 +41,9 @@ def uncompiled_models(original: Callable[..., Any], *args: Any, **kwargs: Any) -
 
 
 @pack.replace(
-    "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe:fused_moe", reason=_TRITON, remove_when=_HAS_TORCH
+    "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe:fused_moe",
+    reason=_TRITON,
+    remove_when=_HAS_TORCH,
 )
 def experts_without_layer(
     hidden_states: Tensor,
@@ -76,7 +78,9 @@ def add_gated_shared_expert(
 
 
 @pack.replace(
-    "sglang.kernels.ops.moe.ep_moe_kernels:zero_experts_compute_triton", reason=_TRITON, remove_when=_HAS_TORCH
+    "sglang.kernels.ops.moe.ep_moe_kernels:zero_experts_compute_triton",
+    reason=_TRITON,
+    remove_when=_HAS_TORCH,
 )
 def identity_experts(
     expert_indices: Tensor,

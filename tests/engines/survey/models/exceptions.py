@@ -96,7 +96,13 @@ PUBLISHED = {
     "phi3": _longrope(48) | {"sliding_window": 2047},
     "phimoe": _longrope(64, short_mscale=1.24, long_mscale=1.24)
     | {"attention_bias": True, "lm_head_bias": True, "original_max_position_embeddings": 4096},
-    "qianfan_ocr": {"force_image_size": 448, "dynamic_image_size": True, "use_thumbnail": True, "select_layer": -1} | {"min_dynamic_patch": 1, "max_dynamic_patch": 12, "ps_version": "v2"},
+    "qianfan_ocr": {
+        "force_image_size": 448,
+        "dynamic_image_size": True,
+        "use_thumbnail": True,
+        "select_layer": -1,
+    }
+    | {"min_dynamic_patch": 1, "max_dynamic_patch": 12, "ps_version": "v2"},
     "qwen2": _yarn(1e6),
     "qwen2_5_omni": {"enable_audio_output": False},
     "qwen3": _yarn(1e6),
@@ -136,7 +142,17 @@ TINY = {
     "lfm2_moe": _ATTENTION_AND_CONVOLUTION,
     "mamba2": {"num_heads": 8, "hidden_size": 256},
     "mellum": _BOTH_KINDS,
-    "mimo_v2_flash": {**_BIASED_ROUTER, **{"hybrid_layer_pattern": [0, 1], "moe_layer_freq": [0, 1], "layernorm_epsilon": 1e-5}, **{"swa_num_attention_heads": 4, "swa_num_key_value_heads": 4, "swa_head_dim": 192, "swa_v_head_dim": 128}, **{"sliding_window_size": 23, "add_swa_attention_sink_bias": True, "num_hidden_layers": 2}},
+    "mimo_v2_flash": {
+        **_BIASED_ROUTER,
+        **{"hybrid_layer_pattern": [0, 1], "moe_layer_freq": [0, 1], "layernorm_epsilon": 1e-5},
+        **{
+            "swa_num_attention_heads": 4,
+            "swa_num_key_value_heads": 4,
+            "swa_head_dim": 192,
+            "swa_v_head_dim": 128,
+        },
+        **{"sliding_window_size": 23, "add_swa_attention_sink_bias": True, "num_hidden_layers": 2},
+    },
     "minimax_m3_vl_text": {"num_hidden_layers": 2, "layer_types": [_FULL, "minimax_m3_sparse"]},
     "mllama_text_model": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
     "molmo2_adapter": {"vision_feature_layer": [1, 0]},

@@ -114,10 +114,7 @@ class Lmdeploy(Dialect):
         Call("/distserve/free_cache", {"remote_engine_id": "a", "remote_session_id": 0}, refusal="--role"),
         Call("/distserve/p2p_drop_connect", {"engine_id": "a", "remote_engine_id": "b"}, refusal="--role"),
         Call("/v1/responses", response(logit_bias={str(WORD): 1}), refusal="logit_bias"),
-        *(
-            Call("/v1/responses", response(**fields))
-            for fields in [{"stop": "a"}, {"top_k": 2**64}]
-        ),
+        *(Call("/v1/responses", response(**fields)) for fields in [{"stop": "a"}, {"top_k": 2**64}]),
     )
     not_called = {  # noqa: RUF012
         "/v1/messages": "It needs a header of Anthropic's, and then runs as a chat completion.",

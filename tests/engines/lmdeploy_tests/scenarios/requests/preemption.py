@@ -60,7 +60,10 @@ def a_full_cache_changes_no_answer():
     drawn = [(number % len(kinds), draw.randint(20, 70)) for number in range(60)]
     sizes = {"cache_tokens": 384, "max_length": None, "max_batch": 16, "chunk_tokens": 64}
     with started(checkpoint("qwen2"), prefix_caching=True, **sizes) as pipeline:
-        alone = [ask(pipeline, prompt, max_new_tokens=70, **kind) for prompt, kind in zip(prompts, kinds, strict=True)]
+        alone = [
+            ask(pipeline, prompt, max_new_tokens=70, **kind)
+            for prompt, kind in zip(prompts, kinds, strict=True)
+        ]
         scheduler, resumed = engine_of(pipeline).scheduler, []
         schedule = scheduler.schedule
 
@@ -72,6 +75,8 @@ def a_full_cache_changes_no_answer():
         scheduler.schedule = counting
         for first in range(0, len(drawn), 20):
             wave = drawn[first : first + 20]
-            answers = together(pipeline, *(request(prompts[i], max_new_tokens=count, **kinds[i]) for i, count in wave))
+            answers = together(
+                pipeline, *(request(prompts[i], max_new_tokens=count, **kinds[i]) for i, count in wave)
+            )
             assert [one.tokens for one in answers] == [alone[i].tokens[:count] for i, count in wave]
     assert resumed, "nothing was preempted"
