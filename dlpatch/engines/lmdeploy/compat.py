@@ -23,6 +23,7 @@ __all__ = [
     "moe_gate_computes_logits",
     "moe_gate_routes",
     "release_blocks",
+    "serves_text_alone",
     "set_padding",
     "step_is_prefill",
 ]
@@ -98,6 +99,11 @@ def moe_gate_computes_logits(gate: object) -> bool:
 def moe_gate_routes(gate: Any) -> bool:
     """Tells whether DeepSeek-V3's gate chooses the experts itself. From 0.12.1 on a child layer does."""
     return gate.topk_method == "noaux_tc" and not hasattr(gate, "noaux_tc_router")
+
+
+def serves_text_alone(config: object) -> bool:
+    """Tells whether the vision tower is left out. Older releases call that `disable_vision_encoder`."""
+    return any(getattr(config, name, False) for name in ("language_model_only", "disable_vision_encoder"))
 
 
 def set_padding(holder: object, token: int) -> None:

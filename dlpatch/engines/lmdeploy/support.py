@@ -160,6 +160,11 @@ SUPPORT = Support(
         "deepseek_v3": WORKS,
         "qwen2_vl": WORKS,
         "qwen2_5_vl": WORKS,
+        "other_encoders": Refused(
+            "dlpatch has ops only for the vision towers of those two.",
+            "Pass `language_model_only` (in older releases, `disable_vision_encoder`) to serve text alone.",
+            title="Multimodal encoders other than Qwen2-VL's and Qwen2.5-VL's",
+        ),
         "compressed_tensors": Absent("lmdeploy's PyTorch engine does not load W8A8 in this format."),
         "smooth_quant": WORKS,
         "modelslim": Absent("lmdeploy does not read ModelSlim's description of a checkpoint."),

@@ -102,5 +102,5 @@ def prompt_refusal(tokens: Sequence[int], vocabulary_size: int) -> str | None:
         return "The prompt is empty. Give at least one token."
     for token in (min(tokens), max(tokens)):
         if not 0 <= token < vocabulary_size:
-            return f"The prompt has the token id {token}, but the model's ids run from 0 to {vocabulary_size - 1}."
+            return f"The prompt's token id {token} is outside the vocabulary of {vocabulary_size} tokens."
     return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +13,7 @@ from torch import Tensor
 from dlpatch.errors import UnsupportedError
 from dlpatch.verify.model.checkpoint import Checkpoint, text_config
 from dlpatch.verify.reference.architecture import model_class
+from dlpatch.verify.reference.corrections import correct
 from dlpatch.verify.reference.dequantise import FORMATS, dequantise
 
 __all__ = ["Loaded", "load"]
@@ -57,7 +57,7 @@ def load(
             f"transformers finds no {missing[0]} in this checkpoint ({len(missing)} tensors are missing), "
             "so it is no reference for it. Check that the download is complete."
         )
-    _correct_deepseek_v2(model)
+    correct(model)
 
     modules = {_short(name): module for name, module in model.named_modules()}
     unused = sorted(report["unexpected_keys"])
@@ -87,18 +87,3 @@ def _short(name: str) -> str:
 
 def _add_bias(bias: Tensor, module: Any, inputs: Any, output: Tensor) -> Tensor:
     return output + bias
-
-
-def _correct_deepseek_v2(model: Any) -> None:
-    """Mends two faults that some releases of transformers have, and the model's own code has not."""
-    config = model.config
-    if config.model_type != "deepseek_v2":
-        return
-    yarn = getattr(config, "rope_scaling", None) or {}
-    stretch = 1 + 0.1 * (yarn.get("mscale_all_dim") or 0) * math.log(yarn.get("factor") or 1)
-    for layer in model.model.layers:
-        attention = layer.self_attn
-        if math.isclose(getattr(attention, "scaling", 0), getattr(attention, "qk_head_dim", 1) ** -0.5):
-            attention.scaling *= stretch**2
-        if not hasattr(layer.mlp, "num_experts"):
-            layer.mlp.num_experts = config.n_routed_experts

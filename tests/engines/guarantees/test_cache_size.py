@@ -69,7 +69,7 @@ def test_a_size_that_the_user_named_is_refused_if_it_does_not_fit(target, sizes,
 def test_a_context_beside_a_smaller_cache_is_refused_or_lowered_as_in_the_engine(target):
     options = Options(checkpoint("qwen2"), "float32", cache_tokens=256, max_length=1024)
     if target.engine == "vllm":
-        with pytest.raises(EngineError, match="256 tokens, but .* asks for 1024"), target.offline(options):
+        with pytest.raises(EngineError, match=r"256 tokens, but .* asks for 1024"), target.offline(options):
             pass
     else:
         with target.offline(options) as engine:

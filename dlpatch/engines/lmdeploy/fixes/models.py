@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.shared import active
+
+_MODELS = "lmdeploy.pytorch.models"
+_AGREES = "lmdeploy's model agrees with transformers'."
+
+_Init = Callable[..., None]
 
 
 @pack.wrap(
@@ -38,3 +44,78 @@ def vision_activation(
 
     original(self, config, *args, **kwargs)
     self.act = ACT2FN[config.hidden_act]
+
+
+@pack.wrap(
+    f"{_MODELS}.glm4_moe:Glm4MoE.__init__",
+    reason="It routes by a softmax and ignores the correction bias. The model was trained with a sigmoid.",
+    remove_when=_AGREES,
+)
+def glm4_routing(original: _Init, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    from dlpatch.engines.lmdeploy.layers.moe import Router
+
+    original(self, config, *args, **kwargs)
+    groups = {"groups": config.n_group, "top_groups": config.topk_group}
+    router = Router(active.context(), top_k=self.top_k, scoring="sigmoid", biased=True, **groups)
+    self.softmax_topk.forward = lambda logits: router.forward(logits, self.gate.e_score_correction_bias)
+
+
+@pack.build(
+    f"{_MODELS}.glm4_1v:Glm4vForConditionalGeneration",
+    reason="To serve text alone, lmdeploy leaves out this whole model instead of its vision tower.",
+    remove_when="Only the tower is marked with `vlm_model`.",
+)
+def glm4v_language_model(original: Any) -> Any:
+    return original.__wrapped__
+
+
+@pack.wrap(
+    f"{_MODELS}.gemma:GemmaForCausalLM.load_weights",
+    reason="It adds 1 to the weights of the norms in the checkpoint's dtype, which rounds them.",
+    remove_when=_AGREES,
+)
+def gemma_norm_weights(original: Callable[..., None], self: Any, weights: Any) -> None:
+    original(self, ((name, value.float() if "norm" in name else value) for name, value in weights))
+
+
+@pack.wrap(
+    f"{_MODELS}.gemma:GemmaModel.__init__",
+    reason="It fails on a Gemma 3 whose rotary embedding is not scaled, and in old releases on any config of "
+    "transformers 5.",
+    remove_when=_AGREES,
+)
+def gemma3_rotary(original: _Init, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    by_layer_type = getattr(config, "rope_parameters", None) or {}
+    if "sliding_attention" in by_layer_type:
+        # This is the older form of the config, which every release reads.
+        config = copy.copy(config)
+        config.rope_local_base_freq = by_layer_type["sliding_attention"]["rope_theta"]
+        config.rope_parameters = by_layer_type["full_attention"]
+    original(self, config, *args, **kwargs)
+
+
+@pack.wrap(
+    f"{_MODELS}.llama4:Llama4TextModel.__init__",
+    reason="It leaves the weight of the query's and key's norm unset, ignores `no_rope_layers`, and does not "
+    "scale the queries of the layers without a rotary embedding.",
+    remove_when=_AGREES,
+)
+def llama4_attention(original: _Init, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    from dlpatch.engines.lmdeploy.layers.llama4 import complete_attention
+
+    original(self, config, *args, **kwargs)
+    complete_attention(active.context(), self, config)
+
+
+@pack.wrap(
+    f"{_MODELS}.qwen3_vl_moe:Qwen3VLMoeForConditionalGeneration._load_weight_fused_experts",
+    reason="transformers 5 saves the experts of this model transposed.",
+    remove_when="lmdeploy reads both layouts.",
+)
+def qwen3_vl_expert_layout(
+    original: Callable[..., None], self: Any, name: str, loaded_weight: Any, *args: Any, **kwargs: Any
+) -> None:
+    hidden_axis = 1 if "gate_up" in name else 2
+    if loaded_weight.shape[hidden_axis] != self.config.text_config.hidden_size:
+        loaded_weight = loaded_weight.transpose(1, 2)
+    original(self, name, loaded_weight, *args, **kwargs)

@@ -76,7 +76,7 @@ async def check_engine_tokens(
 @pack.wrap(
     "lmdeploy.messages:GenerationConfig.convert_stop_bad_words_to_ids",
     order=-1,
-    reason="A bad word of several tokens is ignored, and /generate fails on a stop word that is not in a list.",
+    reason="A bad word of several tokens is ignored, and /generate fails on a stop word outside a list.",
     remove_when="lmdeploy bans any text.",
 )
 def check_words(original: Callable[[Any, Any], None], self: Any, tokenizer: Any) -> None:

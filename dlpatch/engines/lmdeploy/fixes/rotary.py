@@ -1,7 +1,7 @@
 """Scales dynamic NTK and LongRoPE by each sequence's own length. lmdeploy takes the longest of the batch.
 
-As in transformers, a prompt's tokens are scaled for the whole prompt, and each later token for its own position.
-LongRoPE has only two sets of angles, and a sequence that outgrows the first is computed again with the second.
+As in transformers, a prompt's tokens are scaled for the whole prompt, and each later token for its own
+position. LongRoPE has two sets of angles. A sequence that outgrows the first is computed again.
 """
 
 from __future__ import annotations
@@ -141,7 +141,7 @@ def share_only_unscaled_blocks(original: Callable[[Any, Any], None], self: Any, 
 
 @pack.wrap(
     "lmdeploy.pytorch.strategies.ar.sequence:ARSequenceStrategy.update_running",
-    reason="An answer that outgrows LongRoPE's first set of angles goes on reading keys that were made with it.",
+    reason="An answer that outgrows LongRoPE's first set of angles still reads keys that were made with it.",
     remove_when="lmdeploy computes such a sequence again.",
 )
 def recompute_with_long_angles(

@@ -61,8 +61,8 @@ def send_logit_bias(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 
 @pack.wrap(
     "lmdeploy.pytorch.engine.logits_process:_process_bad_words_",
-    reason="Beside a request that bans more tokens, the padding lifts the ban on token 0. In 0.11 it ends the "
-    "engine's loop.",
+    reason="Beside a request that bans more tokens, the padding lifts the ban on token 0. In 0.11 it ends "
+    "the engine's loop.",
     remove_when="The padding writes no score.",
 )
 def ban_without_padding(

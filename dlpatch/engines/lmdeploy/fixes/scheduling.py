@@ -50,7 +50,7 @@ def forget_preempted_sequences(original: Callable[..., Any], self: Any, *args: A
 @pack.wrap(
     f"{_INPUTS_MAKER}.update_running_seqs",
     versions=">=0.18",
-    reason="A prompt that leaves no room for a token joins the worker's decode batch but not the scheduler's. "
+    reason="A prompt without room for a token joins the worker's decode batch but not the scheduler's. "
     "Every later request then continues another's sequence.",
     remove_when="Both leave out the same sequences.",
 )

@@ -82,7 +82,7 @@ def end_at_stop_strings(original: Callable[..., Any], self: Any, *args: Any, **k
 async def _until_found(
     outputs: AsyncIterator[Any], finder: StopFinder, cancel: Callable[[], Any]
 ) -> AsyncIterator[Any]:
-    """Hands on one token at a time, so that the answer has none after the one that completes a stop string."""
+    """Hands on one token at a time, so that none follows the one that completes a stop string."""
     from lmdeploy.messages import ResponseType
 
     async for output in outputs:

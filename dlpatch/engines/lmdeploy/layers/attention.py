@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
-import torch
 from lmdeploy.pytorch.backends.attention import AttentionImpl
 from lmdeploy.pytorch.backends.flash_attention import FlashAttentionImpl
 from torch import Tensor
@@ -13,11 +12,24 @@ from torch import Tensor
 from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.layers.arguments import refuse_unknown
 from dlpatch.engines.shared.layers.attention import CachedAttention, CachedLatentAttention
 from dlpatch.kernels import contracts
 from dlpatch.kernels.batch import Batch
 
 __all__ = ["VisionAttention", "paged_attention"]
+
+
+# Each of these is honoured or refused, or only chooses among lmdeploy's own kernels.
+_KNOWN_WITHOUT_CACHE = ("causal", "sliding_window", "logit_softcapping")
+_KNOWN = (
+    *_KNOWN_WITHOUT_CACHE,
+    "alibi",
+    "learnable_sink",
+    "mla_index_topk",
+    "block_sparse_size",
+    "use_flash_mla",
+)
 
 
 def _refuse_variants(variants: dict[str, object]) -> None:
@@ -47,6 +59,7 @@ def paged_attention(
     **options: Any,
 ) -> PagedAttention:
     """Builds ordinary or latent attention, and refuses the variants that no op has."""
+    refuse_unknown("Attention", options, _KNOWN)
     window, cap = _window(options.get("sliding_window")), _soft_cap(options)
     is_latent = v_head_size not in (None, head_size)
     _refuse_variants(
@@ -70,6 +83,8 @@ class PagedAttention(AttentionImpl):
 
     # It is no argument of `__init__`, because an override would make lmdeploy's constructor a seam.
     context: Context
+    #: With it, a token attends only within its chunk of the sequence.
+    chunk_size: int | None = None
     _layer: Any = None
 
     def forward(
@@ -88,20 +103,22 @@ class PagedAttention(AttentionImpl):
     ) -> Tensor:
         if self._layer is None:
             _refuse_variants({"sinks": learnable_sink is not None, "a sparse index": nsa_indices is not None})
-            self._layer = self._build(query.dtype)
-        return self._attend(query, key, value, k_cache, v_cache, attn_metadata.batch)
+            self._layer = self._build(query)
+        if query.dim() == 3:
+            return self._attend(query, key, value, k_cache, v_cache, attn_metadata.batch)
+        return self._attend(query[0], key[0], value[0], k_cache, v_cache, attn_metadata.batch)[None]
 
-    def _build(self, dtype: torch.dtype) -> CachedAttention | CachedLatentAttention:
-        spec = contracts.AttentionSpec(
-            dtype=dtype,
-            heads=self.num_heads,
-            kv_heads=self.num_kv_heads,
-            head_dim=self.head_size,
-            scale=self.scale,
-            sliding_window=self.sliding_window,
-            soft_cap=self.logit_softcapping,
-        )
-        return CachedAttention(self.context, spec)
+    def _build(self, query: Tensor) -> CachedAttention | CachedLatentAttention:
+        # MiniCPM3 states another size of head than it has. lmdeploy's kernels go by the tensors too.
+        shape: dict[str, Any] = {"heads": self.num_heads, "kv_heads": self.num_kv_heads}
+        shape |= {"dtype": query.dtype, "head_dim": query.shape[-1], "scale": self.scale}
+        if self.chunk_size:
+            _refuse_variants({"chunks and a soft cap": self.logit_softcapping})
+            return CachedAttention(
+                self.context, contracts.ChunkedAttentionSpec(chunk_size=self.chunk_size, **shape)
+            )
+        masks = {"sliding_window": self.sliding_window, "soft_cap": self.logit_softcapping}
+        return CachedAttention(self.context, contracts.AttentionSpec(**masks, **shape))
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, key_cache: Any, value_cache: Tensor, batch: Batch
@@ -113,9 +130,9 @@ class PagedAttention(AttentionImpl):
 class LatentAttention(PagedAttention):
     """Runs MLA. lmdeploy joins the latent and the rope key into one head, and the value is its first part."""
 
-    def _build(self, dtype: torch.dtype) -> CachedLatentAttention:
+    def _build(self, query: Tensor) -> CachedLatentAttention:
         spec = contracts.LatentAttentionSpec(
-            dtype=dtype,
+            dtype=query.dtype,
             heads=self.num_heads,
             latent_dim=self.v_head_size,
             rope_dim=self.head_size - self.v_head_size,
@@ -146,6 +163,7 @@ class VisionAttention(FlashAttentionImpl):
         v_head_dim: int | None = None,
         **options: Any,
     ) -> None:
+        refuse_unknown("FlashAttention", options, _KNOWN_WITHOUT_CACHE)
         _refuse_variants(
             {
                 "a causal mask and no cache": options.get("causal", True),

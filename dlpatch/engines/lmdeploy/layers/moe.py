@@ -11,9 +11,21 @@ from torch import Tensor
 
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.layers.arguments import refuse_unknown
 from dlpatch.kernels import contracts
 
 __all__ = ["BiasedRouter", "Experts", "Router", "SoftmaxTopK"]
+
+# The weights tell the first two. The others matter only with expert parallelism, which is refused.
+_KNOWN = (
+    "hidden_dim",
+    "dtype",
+    "out_dtype",
+    "ep_size",
+    "ep_group",
+    "layer_idx",
+    "num_max_dispatch_tokens_per_rank",
+)
 
 
 class Router:
@@ -69,8 +81,9 @@ class BiasedRouter(Router):
 
 class Experts(FusedMoEImpl):
     def __init__(
-        self, context: Context, top_k: int, num_experts: int, renormalize: bool = False, **parallelism: Any
+        self, context: Context, top_k: int, num_experts: int, renormalize: bool = False, **options: Any
     ) -> None:
+        refuse_unknown("FusedMoE", options, _KNOWN)
         self._renormalize = renormalize
         self._kernel = cache(
             lambda dtype, hidden, inner: context.build(

@@ -1,4 +1,4 @@
-"""Bounds the memory that the scores of a prompt take. lmdeploy holds its tokens times the vocabulary, twice."""
+"""Bounds the memory that a prompt's scores take. lmdeploy holds its tokens times the vocabulary, twice."""
 
 from __future__ import annotations
 

@@ -6,11 +6,19 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.disaggregation import responses
-from dlpatch.engines.lmdeploy.options import DEFAULT_DEVICE, device_type_for, fit_config, refuse_features
+from dlpatch.engines.lmdeploy.options import (
+    DEFAULT_DEVICE,
+    check_model,
+    device_type_for,
+    fit_config,
+    refuse_features,
+)
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
+from dlpatch.engines.shared.features import VISION
 from dlpatch.engines.shared.gguf import refuse_gguf
 from dlpatch.engines.shared.torchvision_schemas import declare_torchvision_schemas
 
@@ -40,6 +48,31 @@ def choose_pytorch_engine(original: Callable[..., str], *args: Any, **kwargs: An
 )
 def refuse_gguf_model(original: Callable[..., Any], model_path: str, *args: Any, **kwargs: Any) -> Any:
     refuse_gguf(SUPPORT, model_path)
+    return original(model_path, *args, **kwargs)
+
+
+@pack.wrap(
+    "lmdeploy.archs:get_model_arch",
+    reason="A model that needs a missing op fails first in a check for a CUDA library, or in its tokenizer.",
+    remove_when="dlpatch has these ops.",
+)
+def refuse_models(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    architecture, config = original(*args, **kwargs)
+    check_model(config)
+    return architecture, config
+
+
+@pack.wrap(
+    "lmdeploy.vl.engine:load_vl_model",
+    reason="Other vision towers would run on code that nothing has compared with transformers'.",
+    remove_when="dlpatch binds any vision tower.",
+)
+def refuse_other_encoders(original: Callable[..., Any], model_path: str, *args: Any, **kwargs: Any) -> Any:
+    from transformers import PretrainedConfig
+
+    config, _ = PretrainedConfig.get_config_dict(model_path)
+    if config.get("model_type") not in VISION and not compat.serves_text_alone(kwargs.get("backend_config")):
+        SUPPORT.require("other_encoders")
     return original(model_path, *args, **kwargs)
 
 

@@ -17,7 +17,9 @@ def check_weights(original: Callable[..., None], self: Any, model: Any, *args: A
     from dlpatch.engines.shared.weights.check import WeightCheck, overridden
 
     generates = not type(model).__name__.endswith(("RewardModel", "Classification"))
-    check = WeightCheck(model, getattr(model, "config", None), generates=generates)
+    # These layers of latent attention are made from `kv_b_proj`, in newer releases after the load.
+    derived = (".kc.weight", ".vc.weight")
+    check = WeightCheck(model, getattr(model, "config", None), generates=generates, derived=derived)
     read_file = self._get_weights_iterator
     with (
         overridden(self, "_get_weights_iterator", lambda path: check.watch(read_file(path))),

@@ -35,7 +35,7 @@ class PromptScorer:
         return -torch.stack([part[:-1].sum() for part in parts])
 
     def logprobs(self, hidden: Tensor, inputs: Any, top: int, normalise: bool) -> tuple[Tensor, Tensor]:
-        """Returns the scores and ids of each token that is asked for, and of the `top` likeliest beside it."""
+        """Returns the scores and ids of each wanted token, and of the `top` likeliest beside it."""
         return self._score(*self._pairs(hidden, inputs, inputs.logits_indices), top, normalise)
 
     def _pairs(self, hidden: Tensor, inputs: Any, wanted: Tensor) -> tuple[Tensor, Tensor]:

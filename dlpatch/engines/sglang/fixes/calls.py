@@ -34,7 +34,7 @@ async def refuse_calls(original: Callable[..., Awaitable[Any]], self: Any, obj: 
 
 @pack.wrap(
     "sglang.srt.managers.scheduler:Scheduler.init_request_dispatcher",
-    reason="An error in a control call, such as an update with weights that cannot be read, ends the scheduler.",
+    reason="An error in a control call, such as an update with unreadable weights, ends the scheduler.",
     remove_when="SGLang answers a control call that raises.",
 )
 def answer_failed_calls(original: Callable[..., None], self: Any) -> None:

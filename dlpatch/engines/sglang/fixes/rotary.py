@@ -111,9 +111,7 @@ def _recompute_outgrown(scheduler: Any, batch: Any, retract: Callable[[int], Any
         scheduler._add_request_to_queue(request, is_retracted=True)
 
 
-_OUTGROWS = (
-    "An answer that outgrows LongRoPE's first set of angles goes on reading keys that were made with it."
-)
+_OUTGROWS = "An answer that outgrows LongRoPE's first set of angles still reads keys that were made with it."
 _RECOMPUTES = "SGLang computes such a sequence again."
 
 

@@ -137,7 +137,7 @@ def _spec(layer: Any, runner: Any) -> contracts.AttentionSpec | contracts.Chunke
 
 
 def _window(layer: Any, config: Any) -> int | None:
-    """Returns how many tokens a query sees, itself included. The config counts, as it does in transformers."""
+    """Returns how many tokens a query sees, itself included. The config counts, as in transformers."""
     configured = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None) or ()
     if configured and "sliding_attention" in kinds and layer.layer_id < len(kinds):

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-import torch
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from torch import Tensor
@@ -18,7 +17,14 @@ from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.arguments import refuse_unknown
 from dlpatch.engines.shared.layers.binder import Layer, PlainTorch
-from dlpatch.engines.shared.layers.experts import ExpertsCall, plain_experts, weighting_inputs
+from dlpatch.engines.shared.layers.experts import (
+    PLAIN_ACTIVATIONS,
+    ExpertsCall,
+    clamped_swiglu,
+    plain_experts,
+    soft_cap,
+    weighting_inputs,
+)
 from dlpatch.kernels import contracts, fallbacks
 
 __all__ = ["bind_experts", "bind_router", "run_experts"]
@@ -176,43 +182,31 @@ def _in_plain_torch(
     return experts(x, weights, ids, up, down)
 
 
-def _soft_cap(x: Tensor, cap: float | None) -> Tensor:
-    return x if cap is None else cap * torch.tanh(x / cap)
-
-
 def _activation(config: Any, name: str) -> Callable[[Tensor], Tensor]:
     """Returns the function between the two projections, as SGLang's own kernels define it."""
     kind, alpha, limit = config.activation, config.gemm1_alpha, config.gemm1_clamp_limit
     given = {each for each in _LIMITS if getattr(config, each) is not None}
-    simple = {
-        "silu": functional.silu,
-        "gelu": functional.gelu,
-        "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    }.get(_GATES.get(kind, ""))
+    simple = PLAIN_ACTIVATIONS.get(_GATES.get(kind, ""))
 
     def gated(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         if alpha is not None and kind == "silu" and config.gate_up_interleaved:
             return lambda x: combine(x[..., 0::2], x[..., 1::2])
         return lambda x: combine(*x.chunk(2, -1))
 
-    def shifted_swiglu(gate: Tensor, up: Tensor) -> Tensor:
-        gate, shift = gate.clamp(max=limit), 1.0 if config.gemm1_beta is None else config.gemm1_beta
-        return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + shift)
-
     if not config.is_gated:
         if kind == "relu2" and given <= {"gemm1_clamp_limit"}:
-            return lambda x: functional.relu(_soft_cap(x, limit)).square()
+            return lambda x: functional.relu(soft_cap(x, limit)).square()
         if simple and not given:
             return simple
     elif simple and not given:
         return gated(lambda gate, up: simple(gate) * up)
     elif kind == "situ" and given <= {"gemm1_alpha", "gemm1_clamp_limit"}:
-        return gated(lambda gate, up: _soft_cap(gate, alpha or 4.0) * gate.sigmoid() * _soft_cap(up, limit))
+        return gated(lambda gate, up: soft_cap(gate, alpha or 4.0) * gate.sigmoid() * soft_cap(up, limit))
     elif kind == "silu" and given - {"gemm1_beta"} == {"gemm1_alpha", "gemm1_clamp_limit"}:
-        return gated(shifted_swiglu)
+        beta = 1.0 if config.gemm1_beta is None else config.gemm1_beta
+        return gated(partial(clamped_swiglu, limit=limit, alpha=alpha, beta=beta))
     elif kind == "silu" and given == {"gemm1_clamp_limit"}:
         return gated(lambda gate, up: functional.silu(gate).clamp(max=limit) * up.clamp(-limit, limit))
     elif kind == "silu" and given == {"swiglu_limit"}:
-        most = config.swiglu_limit
-        return gated(lambda gate, up: functional.silu(gate.clamp(max=most)) * up.clamp(-most, most))
+        return gated(partial(clamped_swiglu, limit=config.swiglu_limit))
     SUPPORT.refuse_op(" and ".join([f"experts with the activation {kind}", *sorted(given)]), name)

@@ -55,7 +55,7 @@ def set_aside_empty_rows(logits: Tensor, temperatures: Tensor) -> None:
 
 
 def end_failed(batch: Any, result: Any) -> None:
-    """Has the scheduler abort each request that `sample` marked, and puts a real token in the mark's place."""
+    """Has the scheduler abort each request that `sample` marked, and puts a real token in its place."""
     from sglang.srt.managers.scheduler import FINISH_ABORT
 
     tokens = result.next_token_ids

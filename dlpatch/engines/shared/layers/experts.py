@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,10 +11,33 @@ from torch.nn import functional
 
 from dlpatch.kernels.ops.moe import sum_experts
 
-__all__ = ["ExpertsCall", "plain_experts", "weighting_inputs"]
+__all__ = [
+    "PLAIN_ACTIVATIONS",
+    "ExpertsCall",
+    "clamped_swiglu",
+    "plain_experts",
+    "soft_cap",
+    "weighting_inputs",
+]
+
+PLAIN_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu2": lambda x: x.relu().square(),
+}
 
 #: Takes x, the routing weights and ids, and the weights of the two projections, as `Experts` does.
 ExpertsCall = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+def clamped_swiglu(gate: Tensor, up: Tensor, limit: float, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + beta)
+
+
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    return x if cap is None else cap * torch.tanh(x / cap)
 
 
 def weighting_inputs(experts: ExpertsCall) -> ExpertsCall:

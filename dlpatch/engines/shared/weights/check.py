@@ -43,13 +43,20 @@ class WeightCheck:
 
     `config` is the model's transformers config. A model that does not generate tokens needs no head. A
     drafter takes only its own layers from the checkpoint, and its embedding and head from the model.
+    `derived` has the endings of the parameters that the engine computes from others.
     """
 
     def __init__(
-        self, model: torch.nn.Module, config: Any, *, generates: bool = True, is_drafter: bool = False
+        self,
+        model: torch.nn.Module,
+        config: Any,
+        *,
+        generates: bool = True,
+        is_drafter: bool = False,
+        derived: tuple[str, ...] = (),
     ) -> None:
         self._model, self._config = model, config
-        self._generates, self._is_drafter = generates, is_drafter
+        self._generates, self._is_drafter, self._derived = generates, is_drafter, derived
         is_distributed = torch.distributed.is_initialized()
         self._has_other_ranks = is_distributed and torch.distributed.get_world_size() > 1
         # The other ranks skip what only one of them may add, such as the bias of a split layer.
@@ -110,7 +117,10 @@ class WeightCheck:
             self._in_hand = None
 
     def _parameters(self) -> list[tuple[str, Tensor]]:
-        return [(name, value) for name, value in self._model.named_parameters() if self._is_needed(name)]
+        parameters = self._model.named_parameters()
+        return [
+            item for item in parameters if self._is_needed(item[0]) and not item[0].endswith(self._derived)
+        ]
 
     def _is_needed(self, name: str) -> bool:
         if self._is_drafter:

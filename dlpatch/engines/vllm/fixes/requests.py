@@ -34,7 +34,7 @@ def refuse_negative_token_ids(
     "vllm.entrypoints.serve.utils.api_utils:validate_json_request",
     reason="The server ignores fields that it does not know, and fields of features that are off. It answers "
     "NaN, huge integers and broken text with status 500.",
-    remove_when="vLLM refuses each field that has no effect, and each value that it cannot send to its engine.",
+    remove_when="vLLM refuses each field that has no effect, and each value that its engine cannot take.",
 )
 async def check_fields(original: Callable[..., Awaitable[None]], raw_request: Any) -> None:
     from vllm.exceptions import VLLMValidationError
@@ -59,7 +59,7 @@ async def check_fields(original: Callable[..., Awaitable[None]], raw_request: An
 @pack.wrap(
     "vllm.sampling_params:SamplingParams.verify",
     versions=">=0.27",
-    reason="Some of its checks raise a plain ValueError, which the server reports with status 500 and no text.",
+    reason="Some of its checks raise a plain ValueError, which the server reports as a bare 500.",
     remove_when="Each check of SamplingParams raises VLLMValidationError.",
 )
 def blame_the_request(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
@@ -73,7 +73,7 @@ def blame_the_request(original: Callable[..., None], self: Any, *args: Any, **kw
 
 @pack.wrap(
     "vllm.v1.core.sched.utils:check_stop",
-    reason="With `ignore_eos`, and in older releases with `min_tokens`, a request runs on past the end of its "
+    reason="With `ignore_eos`, and in older releases with `min_tokens`, a request runs past the end of its "
     "grammar, and fails or breaks the grammar.",
     remove_when="vLLM ends a request whose grammar has ended.",
 )

@@ -6,18 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dlpatch.engines.shared.layers.experts import PLAIN_ACTIVATIONS, clamped_swiglu, soft_cap
+
 __all__ = ["plain_activation"]
 
-_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "relu2": lambda x: x.relu().square(),
-}
 # The values that vLLM's kernels have built in.
 _DEFAULT_LIMIT, _OAI_ALPHA = 7.0, 1.702
 
@@ -34,19 +29,19 @@ def plain_activation(name: str, config: Any) -> Callable[[Tensor], Tensor] | Non
 
     limit = setting("swiglu_limit")
     if name == "swigluoai":
-        return lambda x: _clamped_swiglu(x[..., ::2], x[..., 1::2], _DEFAULT_LIMIT, _OAI_ALPHA, 1.0)
+        return lambda x: clamped_swiglu(x[..., ::2], x[..., 1::2], _DEFAULT_LIMIT, _OAI_ALPHA, 1.0)
     if name == "swigluoai_uninterleave":
         alpha, beta = setting("swiglu_alpha", 1.0), setting("swiglu_beta", 0.0)
-        return _gated(partial(_clamped_swiglu, limit=limit, alpha=alpha, beta=beta))
+        return _gated(partial(clamped_swiglu, limit=limit, alpha=alpha, beta=beta))
     if name == "silu" and limit:
-        return _gated(partial(_clamped_swiglu, limit=limit, alpha=1.0, beta=0.0))
+        return _gated(partial(clamped_swiglu, limit=limit, alpha=1.0, beta=0.0))
     if name == "swiglustep":
         limit = limit or _DEFAULT_LIMIT
         return _gated(lambda gate, up: functional.silu(gate).clamp(max=limit) * up.clamp(-limit, limit))
     if name == "situ":
         gate_cap, up_cap = setting("activation_situ_beta"), setting("activation_situ_linear_beta")
-        return _gated(lambda gate, up: _soft_cap(gate, gate_cap) * gate.sigmoid() * _soft_cap(up, up_cap))
-    function = _FUNCTIONS.get(name.removesuffix("_no_mul"))
+        return _gated(lambda gate, up: soft_cap(gate, gate_cap) * gate.sigmoid() * soft_cap(up, up_cap))
+    function = PLAIN_ACTIVATIONS.get(name.removesuffix("_no_mul"))
     if function is None or name.endswith("_no_mul"):
         return function
     return _gated(lambda gate, up: function(gate) * up)
@@ -54,12 +49,3 @@ def plain_activation(name: str, config: Any) -> Callable[[Tensor], Tensor] | Non
 
 def _gated(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     return lambda x: combine(*x.float().chunk(2, -1)).to(x.dtype)
-
-
-def _clamped_swiglu(gate: Tensor, up: Tensor, limit: float, alpha: float, beta: float) -> Tensor:
-    gate = gate.clamp(max=limit)
-    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + beta)
-
-
-def _soft_cap(x: Tensor, cap: float | None) -> Tensor:
-    return x if cap is None else cap * torch.tanh(x / cap)

@@ -16,6 +16,7 @@ from tests.engines.harness.models.architectures import ARCHITECTURES
 from tests.engines.harness.models.tokenizer import SPECIAL_IDS, tokenizer_files
 from tests.engines.harness.running.processes import ROOT, Remote
 from tests.engines.harness.storage import cache_folder, content_key, stored
+from tests.engines.survey.models.builder import CORRECTIONS
 from tests.engines.survey.models.exceptions import RENAMED
 
 HERE = Path(__file__).parent
@@ -51,7 +52,7 @@ class Checkpoint:
         def write(path):
             np.save(path, _call("logits", *question))
 
-        key = content_key(_sources("builder.py"), *question)
+        key = content_key(_sources("builder.py", CORRECTIONS), *question)
         return log_softmax(np.load(stored(FOLDER / "answers" / f"{key}.npy", write)))
 
 

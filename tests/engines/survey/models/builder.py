@@ -3,10 +3,13 @@
 import gc
 import inspect
 import json
+import runpy
 import sys
 from functools import lru_cache
 
-from tests.engines.harness.running.processes import answer_calls
+from tests.engines.harness.running.processes import ROOT, answer_calls
+
+CORRECTIONS = ROOT / "dlpatch/verify/reference/corrections.py"
 
 
 class Builder:
@@ -46,6 +49,7 @@ def _load(folder, model_class):
         output_loading_info=True,
     )
     assert not any(loading.values()), f"transformers does not read back what it saved: {loading}"
+    runpy.run_path(str(CORRECTIONS))["correct"](model)
     pixels = inspect.signature(model.forward).parameters.get("pixel_values")
     if pixels and pixels.default is pixels.empty:
         return model.language_model.eval()

@@ -1,0 +1,33 @@
+"""Mends the places where transformers differs from the code that a model was published with.
+
+The architecture survey runs this file by its path, so it imports nothing of dlpatch.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+__all__ = ["correct"]
+
+
+def correct(model: Any) -> None:
+    if model.config.model_type == "deepseek_v2":
+        _correct_deepseek_v2(model)
+    elif model.config.model_type == "phimoe":
+        # transformers chooses LongRoPE's factors by the length, and then computes the short ones again.
+        rotary = model.model.rotary_emb
+        rotary.rope_init_fn = lambda *args, **kwargs: (rotary.inv_freq, rotary.attention_scaling)
+
+
+def _correct_deepseek_v2(model: Any) -> None:
+    """Some releases leave YaRN out of the attention scale, and read an attribute that they never set."""
+    config = model.config
+    yarn = getattr(config, "rope_scaling", None) or {}
+    stretch = 1 + 0.1 * (yarn.get("mscale_all_dim") or 0) * math.log(yarn.get("factor") or 1)
+    for layer in model.model.layers:
+        attention = layer.self_attn
+        if math.isclose(getattr(attention, "scaling", 0), getattr(attention, "qk_head_dim", 1) ** -0.5):
+            attention.scaling *= stretch**2
+        if not hasattr(layer.mlp, "num_experts"):
+            layer.mlp.num_experts = config.n_routed_experts
