@@ -16,7 +16,6 @@ from dlpatch.errors import UnsupportedError
 
 __all__ = [
     "DEFAULT_DEVICE",
-    "check_model",
     "device_type_for",
     "fit_config",
     "ray_resource",
@@ -60,15 +59,6 @@ def refuse_features(config: Any, speculative_config: object = None) -> None:
         SUPPORT.require("ray_engine_process")
     if "memory_model_path" in (config.hf_overrides or ()):
         SUPPORT.require("memdecode")
-
-
-def check_model(config: Any) -> None:
-    """Raises `UnsupportedError` if transformers' config of a model asks for an op that dlpatch lacks."""
-    text = config.get_text_config()
-    if getattr(text, "index_topk", None):
-        SUPPORT.refuse_op("sparse attention")
-    if text.model_type == "gpt_oss":
-        SUPPORT.refuse_op("attention with sinks")
 
 
 def fit_config(context: Context, config: Any) -> Any:

@@ -31,6 +31,7 @@ __all__ = [
     "grammar_masks_by_row",
     "moe_runner_and_experts",
     "mtp_hidden_states",
+    "position_axes",
     "setting",
 ]
 
@@ -95,6 +96,11 @@ def setting(holder: Any, path: str) -> Any:
     for name in path.split("."):
         holder = getattr(holder, name, None)
     return holder
+
+
+def position_axes(model_config: Any) -> int:
+    """Returns how many positions a token has in a multimodal rotary, or 0. Older releases know only 3."""
+    return int(getattr(model_config, "mrope_num_dims", 3)) if model_config.uses_mrope else 0
 
 
 def moe_runner_and_experts(module: Any) -> tuple[Any, Any] | None:

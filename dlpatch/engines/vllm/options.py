@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from vllm import envs
 
 from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.models import is_prefix_model
 from dlpatch.engines.vllm import compat, launch
 from dlpatch.engines.vllm.support import SUPPORT
 
@@ -56,6 +57,11 @@ def fit_config(config: VllmConfig, context: Context) -> None:
     cache.block_size = context.limits.block_size(cache.block_size)
     # The runner has a step's tokens on the host when it returns, so there is nothing to overlap.
     config.scheduler_config.async_scheduling = False
+    if is_prefix_model(config.model_config.hf_text_config):
+        scheduler, length = config.scheduler_config, config.model_config.max_model_len
+        scheduler.enable_chunked_prefill = cache.enable_prefix_caching = False
+        scheduler.long_prefill_token_threshold = 0
+        scheduler.max_num_batched_tokens = max(scheduler.max_num_batched_tokens, length)
     launch.notes(config)
 
 

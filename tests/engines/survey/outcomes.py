@@ -35,7 +35,7 @@ CAUSES = {
     "recurrent layers": Cause(
         r"state-space|linear attention|recurrent|mamba|gated.?delta|conv1d|convolution",
         r"conv|A_log|mamba|linear_attn",
-        _NEVER,
+        r"^layer_types=.*'hybrid",
     ),
     "sparse attention": Cause(r"sparse (attention|index)|indexer|NSAIndex", r"index|compressor", _NEVER),
     "attention sinks": Cause(r"sink", r"sink|softmax_offset", _NEVER),

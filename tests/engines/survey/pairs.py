@@ -2,7 +2,8 @@
 
 import json
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from dataclasses import replace
 from importlib.metadata import version
 
@@ -36,7 +37,7 @@ IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 def survey(target, architecture) -> Outcome:
     """Runs the pair, and adds its outcome to the log that `python -m tools.survey --record` reads."""
-    outcome = _run(target, architecture)
+    outcome = run(target, architecture)
     result = {"engine": target.engine, "version": version(target.engine), "vendor": target.vendor}
     result |= {"architecture": architecture, "outcome": outcome.kind, "detail": outcome.detail}
     kept = FOLDER / "output" / target.engine / f"{architecture}.txt"
@@ -67,15 +68,25 @@ def judge(checkpoint, completions) -> Outcome:
     return Outcome(outcomes.RIGHT)
 
 
-def _run(target, architecture):
+def run(target, architecture, environment=(), **changes) -> Outcome:
+    """Runs the pair with these variables, and with these changes to the config."""
+    build = partial(tiny_checkpoint, architecture, shared_architectures(target.engine)[architecture], **changes)
     try:
-        checkpoint = tiny_checkpoint(architecture, shared_architectures(target.engine)[architecture])
+        return _run_checkpoint(target, architecture, build(), environment)
     except EngineError as error:
+        # transformers may lack a library for a tower. A refusal needs only the config.
+        with suppress(EngineError):
+            outcome = _run_checkpoint(target, architecture, build(has_weights=False), environment)
+            if outcome.kind == outcomes.REFUSED:
+                return outcome
         return _failure(outcomes.NO_CHECKPOINT, error)
+
+
+def _run_checkpoint(target, architecture, checkpoint, environment):
     config = checkpoint.config
     takes_images = config["model_type"] in VISION and not target.driver.gap(config["model_type"])
     is_text_only = has_towers(config) and not takes_images
-    options = Options(checkpoint.folder, "float32", **SIZES)
+    options = Options(checkpoint.folder, "float32", environment=dict(environment), **SIZES)
     arguments = TEXT_ONLY[target.engine] if is_text_only else {}
     outcome = _text(target, architecture, checkpoint, replace(options, engine_arguments=arguments))
     if outcome.kind == outcomes.RIGHT and takes_images:
@@ -88,7 +99,7 @@ def _run(target, architecture):
 def _text(target, architecture, checkpoint, options):
     with ExitStack() as stack:
         try:
-            engine = stack.enter_context(target.offline(replace(options, environment=IN_PROCESS)))
+            engine = stack.enter_context(target.offline(replace(options, environment=IN_PROCESS | options.environment)))
         except EngineError as error:
             needed = outcomes.needs(checkpoint.config, checkpoint.tensor_names)
             known = unloadable.explain(target.engine, architecture, str(error))

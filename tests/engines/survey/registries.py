@@ -15,6 +15,9 @@ _GENERATIVE = ("MODEL_FOR_CAUSAL_LM_MAPPING_NAMES", "MODEL_FOR_IMAGE_TEXT_TO_TEX
 # It adds speech models, and a few that also take images.
 _MULTIMODAL = "MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES"
 
+# Drafters run only beside another model, and diffusion models do not write from left to right.
+_NO_GREEDY_TOKENS = "AssistantFor|Diffusion"
+
 
 @cache
 def shared_architectures(engine) -> dict[str, str]:
@@ -39,7 +42,7 @@ def transformers_architectures() -> set[str]:
             "vision_config" in path.read_text() for path in models.glob(f"{model_type}/configuration_*.py")
         ):
             names.add(name)
-    return names
+    return {name for name in names if not re.search(_NO_GREEDY_TOKENS, name)}
 
 
 def _lmdeploy(package):

@@ -115,7 +115,23 @@ def llama4_attention(original: _Init, self: Any, config: Any, *args: Any, **kwar
 def qwen3_vl_expert_layout(
     original: Callable[..., None], self: Any, name: str, loaded_weight: Any, *args: Any, **kwargs: Any
 ) -> None:
-    hidden_axis = 1 if "gate_up" in name else 2
-    if loaded_weight.shape[hidden_axis] != self.config.text_config.hidden_size:
-        loaded_weight = loaded_weight.transpose(1, 2)
-    original(self, name, loaded_weight, *args, **kwargs)
+    from dlpatch.engines.shared.weights.layouts import with_inputs_first
+
+    published = with_inputs_first(name, loaded_weight, self.config.text_config.hidden_size)
+    original(self, name, published, *args, **kwargs)
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.config:ModelConfig.from_hf_config",
+    reason="Some models look for fields at the top of their config, where transformers 5 does not put them.",
+    remove_when=_AGREES,
+)
+def lift_config_fields(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    model_config = original(*args, **kwargs)
+    config, length = model_config.hf_config, "original_max_position_embeddings"
+    inner = vars(config.get_text_config()) if config.model_type == "glm4v" else {}
+    if length in (rotary := getattr(config, "rope_parameters", None) or {}):
+        inner = inner | {length: rotary[length]}
+    for name in inner.keys() - vars(config).keys():
+        setattr(config, name, inner[name])
+    return model_config

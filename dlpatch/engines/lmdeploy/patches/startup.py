@@ -10,7 +10,6 @@ from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.disaggregation import responses
 from dlpatch.engines.lmdeploy.options import (
     DEFAULT_DEVICE,
-    check_model,
     device_type_for,
     fit_config,
     refuse_features,
@@ -20,6 +19,7 @@ from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.features import VISION
 from dlpatch.engines.shared.gguf import refuse_gguf
+from dlpatch.engines.shared.models import refuse_missing_ops
 from dlpatch.engines.shared.torchvision_schemas import declare_torchvision_schemas
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def refuse_gguf_model(original: Callable[..., Any], model_path: str, *args: Any,
 )
 def refuse_models(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     architecture, config = original(*args, **kwargs)
-    check_model(config)
+    refuse_missing_ops(SUPPORT, config)
     return architecture, config
 
 

@@ -18,7 +18,12 @@ from dlpatch.engines.sglang.runner.batch import build_batch
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.arguments import refuse_unknown
-from dlpatch.engines.shared.layers.attention import CachedAttention, CachedLatentAttention
+from dlpatch.engines.shared.layers.attention import (
+    PROMPT_LENGTHS,
+    CachedAttention,
+    CachedLatentAttention,
+    PrefixAttention,
+)
 from dlpatch.kernels import contracts
 from dlpatch.kernels.batch import Batch
 
@@ -48,7 +53,7 @@ def fit_cache_to_layers(runner: Any) -> None:
 class _Paged:
     """The ordinary attention of one layer, with its part of the cache."""
 
-    def __init__(self, layer: Any, runner: Any, context: Context) -> None:
+    def __init__(self, layer: Any, runner: Any, context: Context, kind: type[CachedAttention]) -> None:
         kv_heads, self._size = layer.tp_k_head_num, _head_size(layer)
         self._query_shape = (-1, layer.tp_q_head_num, layer.qk_head_dim)
         self._is_padded, self._value_size = layer.qk_head_dim != layer.v_head_dim, layer.v_head_dim
@@ -59,7 +64,7 @@ class _Paged:
             )
             for pool in runner.token_to_kv_pool.get_kv_buffer(layer.layer_id)
         )
-        self._attention = CachedAttention(context, _spec(layer, runner))
+        self._attention = kind(context, _spec(layer, runner))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, step: KernelAttentionBackend) -> Tensor:
         query = query.reshape(self._query_shape)
@@ -67,35 +72,8 @@ class _Paged:
             query, key, value = (
                 functional.pad(x, (0, self._size - x.shape[-1])) for x in (query, key, value)
             )
-        output = self._attend(query, key, value, step)
+        output = self._attention(query, key, value, self._keys, self._values, step.batch)
         return (output[..., : self._value_size] if self._is_padded else output).flatten(1)
-
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, step: KernelAttentionBackend) -> Tensor:
-        return self._attention(query, key, value, self._keys, self._values, step.batch)
-
-
-class _OverWholePrompt(_Paged):
-    """The attention of a prefix language model, in which a prompt's tokens also see those after them.
-
-    SGLang switches chunks and the prefix cache off for such a model, so a prefill has whole prompts.
-    """
-
-    def __init__(self, layer: Any, runner: Any, context: Context) -> None:
-        super().__init__(layer, runner, context)
-        self._repeats = layer.tp_q_head_num // layer.tp_k_head_num
-        spec = contracts.VisionAttentionSpec(
-            dtype=runner.dtype, heads=layer.tp_q_head_num, scale=layer.scaling, head_dim=self._size
-        )
-        self._attend_fully = context.build(contracts.VisionAttention, spec)
-
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, step: KernelAttentionBackend) -> Tensor:
-        output = super()._attend(query, key, value, step)
-        # After a preemption, the prefill also has a part of the answer, which stays causal.
-        for start, length in zip(step.batch.query_starts, step.prompt_lens, strict=False):
-            prompt = slice(start, start + length)
-            keys, values = (x[prompt].repeat_interleave(self._repeats, 1) for x in (key, value))
-            output[prompt] = self._attend_fully(query[prompt], keys, values, [length])
-        return output
 
 
 class _Latent:
@@ -164,9 +142,9 @@ def _paged_layers(runner: Any, context: Context) -> dict[Any, _Paged]:
     for layer in layers:
         if layer.is_cross_attention or layer.attn_type.name not in kinds:
             SUPPORT.refuse_op("paged attention that is not causal")
-    return {
-        layer: (_OverWholePrompt if is_prefix_model else _Paged)(layer, runner, context) for layer in layers
-    }
+    # SGLang switches chunks and the prefix cache off for such a model.
+    kind = PrefixAttention if is_prefix_model else CachedAttention
+    return {layer: _Paged(layer, runner, context, kind) for layer in layers}
 
 
 def is_latent_attention(module: Any) -> bool:
@@ -204,6 +182,7 @@ class KernelAttentionBackend(AttentionBackend):
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         self.batch = build_batch(forward_batch, self.req_to_token_pool.req_to_token, self.page_size)
+        self.batch.memo[PROMPT_LENGTHS] = self.prompt_lens
         # Text has the same position on every axis.
         forward_batch.mrope_positions = forward_batch.positions
 

@@ -8,7 +8,10 @@ from dlpatch.engines.shared.context import Context
 from dlpatch.kernels import contracts
 from dlpatch.kernels.batch import Batch
 
-__all__ = ["CachedAttention", "CachedLatentAttention"]
+__all__ = ["PROMPT_LENGTHS", "CachedAttention", "CachedLatentAttention", "PrefixAttention"]
+
+#: The key under which a prefill's `Batch.memo` has the length of each prompt, or 0 for a sequence past it.
+PROMPT_LENGTHS = "prompt_lengths"
 
 
 class CachedAttention:
@@ -30,6 +33,35 @@ class CachedAttention:
     ) -> Tensor:
         self._write(key, value, key_cache, value_cache, batch)
         return self._attend(query, key, value, key_cache, value_cache, batch)
+
+
+class PrefixAttention(CachedAttention):
+    """The attention of a prefix language model, in which a prompt's tokens also see those after them.
+
+    The engine must prefill whole prompts, without chunks or a prefix cache.
+    """
+
+    def __init__(
+        self, context: Context, spec: contracts.AttentionSpec | contracts.ChunkedAttentionSpec
+    ) -> None:
+        super().__init__(context, spec)
+        self._repeats = spec.heads // spec.kv_heads
+        unmasked = contracts.VisionAttentionSpec(
+            dtype=spec.dtype, heads=spec.heads, scale=spec.scale, head_dim=spec.head_dim
+        )
+        self._attend_fully = context.build(contracts.VisionAttention, unmasked)
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, batch: Batch
+    ) -> Tensor:
+        output = super().__call__(query, key, value, key_cache, value_cache, batch)
+        # After a preemption, the prefill also has a part of the answer, which stays causal.
+        for index, length in enumerate(batch.memo.get(PROMPT_LENGTHS, ())):
+            if length > 1:
+                prompt = slice(batch.query_starts[index], batch.query_starts[index] + length)
+                keys, values = (x[prompt].repeat_interleave(self._repeats, 1) for x in (key, value))
+                output[prompt] = self._attend_fully(query[prompt], keys, values, [length])
+        return output
 
 
 class CachedLatentAttention:

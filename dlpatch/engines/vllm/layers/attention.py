@@ -16,12 +16,23 @@ from vllm.model_executor.layers.attention.chunked_local_attention import Chunked
 from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder
 
 from dlpatch.engines.shared.layers.arguments import Constructor, refuse_unknown
-from dlpatch.engines.shared.layers.attention import CachedAttention
+from dlpatch.engines.shared.layers.attention import CachedAttention, PrefixAttention
 from dlpatch.engines.shared.layers.binder import Layer
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.kernels.contracts import AttentionSpec, ChunkedAttentionSpec
 
-__all__ = ["CONSTRUCTORS", "Backend", "LatentBackend", "NoPrefillBackend", "bind_attention", "own_impl"]
+__all__ = [
+    "CONSTRUCTORS",
+    "Backend",
+    "LatentBackend",
+    "NoPrefillBackend",
+    "bind_attention",
+    "is_paged_attention",
+    "own_impl",
+]
+
+# It is matched by name, because only newer releases have it.
+_PREFIX_ATTENTION = "PrefillPrefixLMAttention"
 
 _SHARED = (
     "num_heads head_size scale num_kv_heads alibi_slopes cache_config quant_config prefix "
@@ -106,6 +117,10 @@ class NoPrefillBackend:
         pass
 
 
+def is_paged_attention(module: Any) -> bool:
+    return type(module) in (Attention, ChunkedLocalAttention) or type(module).__name__ == _PREFIX_ATTENTION
+
+
 def own_impl(layer: Layer) -> Impl:
     """Returns the layer's `Impl`. Refuses a layer that brought a backend, and so has passed no checks."""
     impl = layer.module.impl
@@ -130,7 +145,8 @@ def bind_attention(layer: Layer) -> None:
     # Before 0.30, the Transformers backend sets the scale in each call.
     @cache
     def attention(scale: float) -> CachedAttention:
-        return CachedAttention(layer.context, replace(spec, scale=scale))
+        kind = PrefixAttention if type(module).__name__ == _PREFIX_ATTENTION else CachedAttention
+        return kind(layer.context, replace(spec, scale=scale))
 
     def forward(query: Tensor, key: Tensor, value: Tensor, output_shape: Any = None, **others: Any) -> Tensor:
         refuse_unknown(layer.name, others)

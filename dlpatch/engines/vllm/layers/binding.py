@@ -10,8 +10,6 @@ from typing import NoReturn
 
 import torch
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
-from vllm.model_executor.layers.attention.attention import Attention
-from vllm.model_executor.layers.attention.chunked_local_attention import ChunkedLocalAttention
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
@@ -39,7 +37,7 @@ BINDINGS = (
     Binding(is_backend_model, bind_backend_model),
     Binding(computes_angles, bind_angles),
     Binding(
-        exactly(Attention, ChunkedLocalAttention),
+        attention.is_paged_attention,
         attention.bind_attention,
         covers_children=True,
         constructors=attention.CONSTRUCTORS,

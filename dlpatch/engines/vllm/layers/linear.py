@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 
 from dlpatch.engines.shared.layers.arguments import refuse_unknown
 from dlpatch.engines.shared.layers.binder import Layer, PlainTorch
@@ -31,11 +31,12 @@ def bind_linear(layer: Layer) -> PlainTorch | None:
     spec = LinearSpec(dtype=module.weight.dtype, in_features=inputs, out_features=outputs)
     kernel = layer.context.build(Linear, spec)
 
-    name = layer.name
+    # Some models load the bias of their head, and then do not pass it.
+    name, head_bias = layer.name, module.bias if isinstance(module, ParallelLMHead) else None
 
     def apply(layer: Any, x: Tensor, bias: Tensor | None = None, **others: Any) -> Tensor:
         refuse_unknown(name, others)
-        return kernel(x, layer.weight, bias)
+        return kernel(x, layer.weight, head_bias if bias is None else bias)
 
     # Layers may share one method object.
     module.quant_method = copy.copy(method)

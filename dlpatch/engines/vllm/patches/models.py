@@ -6,11 +6,56 @@ from collections.abc import Callable
 from typing import Any
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.shared.models import undo_for
+from dlpatch.engines.shared.models import refuse_missing_ops, undo_for
 from dlpatch.engines.vllm.pack import pack
+from dlpatch.engines.vllm.support import SUPPORT
 
 # The head size for a vendor without such a limit, if the user switches the padding on.
 _DEFAULT_VISION_HEAD_SIZE = 128
+# vLLM's own classes for these launch Triton kernels, or do not read the config that transformers writes.
+_BETTER_IN_TRANSFORMERS = (
+    "BeamForCausalLM",
+    "DoryForCausalLM",
+    "MuseSparkForConditionalGeneration",
+    "Molmo2ForConditionalGeneration",
+    "Cosmos3EdgeForConditionalGeneration",
+    "Ernie4_5_VLMoeForConditionalGeneration",
+    "KimiK25ForConditionalGeneration",
+    "Step3p7ForConditionalGeneration",
+)
+
+
+@pack.wrap(
+    "vllm.transformers_utils.config:get_config",
+    reason="A model that needs a missing op often fails first in the import of a CUDA library.",
+    remove_when="dlpatch has these ops.",
+)
+def refuse_models(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    config = original(*args, **kwargs)
+    refuse_missing_ops(SUPPORT, config)
+    return config
+
+
+@pack.wrap(
+    "vllm.model_executor.models.registry:_ModelRegistry.inspect_model_cls",
+    reason="vLLM's own classes for some architectures run only on a GPU.",
+    remove_when="Those classes are made of vLLM's common layers.",
+)
+def prefer_transformers(
+    original: Callable[..., Any], self: Any, architectures: Any, model_config: Any
+) -> Any:
+    if model_config.model_impl == "auto" and set(architectures) & set(_BETTER_IN_TRANSFORMERS):
+        model_config.model_impl = "transformers"
+    return original(self, architectures, model_config)
+
+
+@pack.replace(
+    "vllm.model_executor.models.config:Gemma4Config.verify_and_update_config",
+    reason="For heads of two sizes, it chooses one of vLLM's own attention backends.",
+    remove_when="vLLM leaves that choice to the platform.",
+)
+def gemma4_backend(vllm_config: Any) -> None:
+    """Does nothing, because each layer gets the kernel for its own size."""
 
 
 @pack.wrap(

@@ -10,6 +10,9 @@ from torch import Tensor
 from vllm.forward_context import set_forward_context
 
 from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.layers.attention import PROMPT_LENGTHS
+from dlpatch.engines.shared.models import is_prefix_model
+from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.rope_lengths import LENGTHS, LengthRule, length_rule
 from dlpatch.engines.vllm.runner.batch import Step, build_step, idle_step, pad_decode, split_in_two
 from dlpatch.engines.vllm.runner.features import data_parallel
@@ -34,7 +37,8 @@ class Forward:
         self._device = context.device.torch_device
         self._block_size = config.cache_config.block_size
         self._has_images = config.model_config.is_multimodal_model
-        self._has_position_axes = config.model_config.uses_mrope
+        self._position_axes = compat.position_axes(config.model_config)
+        self._is_prefix_model = is_prefix_model(config.model_config.hf_text_config)
         self._length_rule = length_rule(config.model_config.hf_text_config)
         self._dp_size = config.parallel_config.data_parallel_size
         self._overlap = Overlap(context) if config.parallel_config.enable_dbo else None
@@ -51,8 +55,8 @@ class Forward:
     def idle(self) -> Tensor:
         """Runs a step without requests, in which this rank's experts still serve the other ranks' tokens."""
         step = idle_step(self._device)
-        if self._has_position_axes:
-            step.positions = step.positions.new_zeros(1, 3)
+        if self._position_axes:
+            step.positions = step.positions.new_zeros(1, self._position_axes)
         if self._length_rule:
             step.positions = _with_column(step.positions, [1])
         return self._run(step)
@@ -67,8 +71,11 @@ class Forward:
         step = build_step(requests, self._block_size, self._device)
         if self._has_images:
             step.embeddings = self._images.embed(requests, step.tokens)
-        if self._has_position_axes:
+        if self._position_axes:
             step.positions = self._images.positions(requests)
+        if self._is_prefix_model and not step.batch.is_decode:
+            prompts = (0 if it.num_cached_tokens else it.sequence.prompt_length for it in requests)
+            step.batch.memo[PROMPT_LENGTHS] = list(prompts)
         if self._length_rule:
             # As a column of the positions, the lengths are padded and reach a graph with them.
             step.positions = _with_column(step.positions, _rope_lengths(requests, self._length_rule))
@@ -108,10 +115,14 @@ class Forward:
         across_dp = torch.tensor(counts or [num_tokens] * self._dp_size) if self._dp_size > 1 else None
         if self._length_rule:
             positions, batch.memo[LENGTHS] = positions[:, :-1].squeeze(1).contiguous(), positions[:, -1]
-        if self._has_position_axes:
+        if self._position_axes:
             positions = positions.T
         input_ids = tokens if embeddings is None else None
-        with set_forward_context(batch, self._config, num_tokens=num_tokens, num_tokens_across_dp=across_dp):
+        with (
+            set_forward_context(batch, self._config, num_tokens=num_tokens, num_tokens_across_dp=across_dp),
+            # Some models compile parts of themselves, which would hide those from a graph.
+            torch.compiler.set_stance("force_eager"),
+        ):
             hidden_states: Tensor = self._model(
                 input_ids=input_ids, positions=positions, intermediate_tensors=None, inputs_embeds=embeddings
             )

@@ -69,7 +69,9 @@ class ForkServer:
                 for stream in (1, 2):
                     os.dup2(output.fileno(), stream)
             os.environ.update(variables)
-            if "DLPATCH_ENABLE" in variables:
+            if "DLPATCH_DISABLE" in variables:
+                sys.modules["dlpatch"].revert()
+            if variables.keys() & {"DLPATCH_DISABLE", "DLPATCH_ENABLE"}:
                 sys.modules["dlpatch"].apply(self.engine)
             _spawn_from_spares(SPAWNED_WORKERS[self.engine])
             answer_calls(address, Script())

@@ -12,6 +12,7 @@ from tests.engines.harness.running.processes import EngineError, Remote, is_aliv
 
 # These may differ between the forks. Any other variable may have been read during the imports.
 LATE_VARIABLES = {
+    "DLPATCH_DISABLE",
     "DLPATCH_ENABLE",
     "DLPATCH_SUITE_NOTES",
     "PYTEST_CURRENT_TEST",

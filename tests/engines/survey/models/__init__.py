@@ -10,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import save_file
 
 from tests.engines.harness.checks.reference import log_softmax
 from tests.engines.harness.models.architectures import ARCHITECTURES
@@ -56,7 +57,7 @@ class Checkpoint:
         return log_softmax(np.load(stored(FOLDER / "answers" / f"{key}.npy", write)))
 
 
-def tiny_checkpoint(architecture, model_class=None, **changes) -> Checkpoint:
+def tiny_checkpoint(architecture, model_class=None, has_weights=True, **changes) -> Checkpoint:
     """Returns the checkpoint, with `changes` to its config. Raises `EngineError` if it cannot be built."""
     model_class = model_class or architecture
 
@@ -72,12 +73,16 @@ def tiny_checkpoint(architecture, model_class=None, **changes) -> Checkpoint:
     files = _documents(config)
 
     def write(draft):
-        _call("save", model_class, config, renamed, str(draft))
+        if has_weights:
+            _call("save", model_class, config, renamed, str(draft))
+        else:
+            draft.mkdir(exist_ok=True)
+            save_file({}, draft / "model.safetensors")
         for name, content in files.items():
             (draft / name).write_text(json.dumps(content))
 
     # Engines guess a chat template from words in the path, so the name is only hashed.
-    name = f"tiny-{content_key(_sources('weights.py'), files, renamed)}"
+    name = f"tiny-{content_key(_sources('weights.py'), files, renamed)}" + ("" if has_weights else "-empty")
     return Checkpoint(str(stored(FOLDER / "models" / name, write)), model_class)
 
 

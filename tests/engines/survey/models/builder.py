@@ -26,8 +26,11 @@ class Builder:
     def logits(self, folder, model_class, tokens, first):
         import torch
 
+        model, inputs = _load(folder, model_class), {"input_ids": torch.tensor([tokens])}
+        if getattr(model.config, "prefix_lm", False):
+            inputs["token_type_ids"] = (torch.arange(len(tokens)) <= first).long()[None]
         with torch.inference_mode():
-            output = _load(folder, model_class)(input_ids=torch.tensor([tokens]), use_cache=False)
+            output = model(**inputs, use_cache=False)
         return output.logits[0, first:].float().numpy()
 
 

@@ -60,22 +60,19 @@ PUBLISHED = {
     "deepseek_v3": _deepseek_yarn(1.0) | _BIASED_ROUTER,
     "deepseek_v32": _deepseek_yarn(1.0) | _BIASED_ROUTER,
     "deepseek_v4": _yarn(10000.0, 16.0, beta_fast=32.0, beta_slow=1.0),
-    "diffusion_gemma_text": _GEMMA_EXPERTS,
     "emu3": {"vocabulary_map": {"<image>": 510, "<|extra_200|>": 505}},
     "ernie4_5_vl_moe": {"pixel_hidden_size": 1280, "spatial_conv_size": 2, "temporal_conv_size": 2},
     "exaone4": _llama3(1e6),
     "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
     "gemma3_text": _by_layer_type(_rope("default", 10000.0), _rope("linear", 1e6, factor=8.0)),
     "gemma4": {"vision_config": {}},
-    "gemma4_assistant": {"text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}},
-    "gemma4_text": {"final_logit_softcapping": 30.0},
+    "gemma4_text": {"final_logit_softcapping": 30.0, "enable_moe_block": True} | _GEMMA_EXPERTS,
     "gemma4_unified": {"vision_config": {}},
-    "gemma4_unified_assistant": {"text_config": {}},
     "gemma4_unified_text": {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "glm4_moe": _GLM_MOE,
     "glm4_moe_lite": {"topk_method": "noaux_tc", "first_k_dense_replace": 1},
     "glm4v_moe_text": _GLM_MOE,
-    "glm4v_text": {"partial_rotary_factor": 0.5},
+    "glm4v_text": {"partial_rotary_factor": 0.5, "attention_bias": True},
     "glm_moe_dsa": _BIASED_ROUTER,
     "glm_ocr_text": {"partial_rotary_factor": 1.0},
     "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "4/8"},
@@ -113,6 +110,7 @@ PUBLISHED = {
     "qwen3_omni_moe": {"enable_audio_output": False},
     "qwen3_vl_moe_text": {"norm_topk_prob": True},
     "qwen4_exp_text": _GATED_DELTA
+    | {"partial_rotary_factor": 0.25}
     | {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128}
     | {"indexer_budget": 2048, "indexer_compress_ratio": 4},
     "stablelm": {"use_parallel_residual": True},
@@ -172,6 +170,9 @@ _VISION_MODEL = {r"vision_tower\.(?!vision_model)": "vision_tower.vision_model."
 RENAMED = {
     "clip_vision_model": _VISION_MODEL,
     "kimi_k25": {r"^language_model\.model\.blocks\.": "language_model.model.layers."},
+    "qianfan_ocr": {r"^language_model\.model\.encoder\.": "language_model.model."},
+    "qwen2_5_omni_thinker": {"^": "thinker."},
+    "qwen3_omni_moe_thinker": {"^": "thinker."},
     "siglip2_vision_model": _VISION_MODEL,
     "siglip_vision_model": _VISION_MODEL,
 }

@@ -12,6 +12,7 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 
 from dlpatch.engines.shared.layers.binder import Layer
+from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.layers.rotary import dynamic_frequencies, sequence_lengths
 from dlpatch.engines.vllm.rope_lengths import depends_on_length
 from dlpatch.kernels import fallbacks
@@ -53,8 +54,8 @@ def bind_angles(layer: Layer) -> None:
 def sample_angles(decoder: Any, layer: Layer) -> Samples:
     device = layer.context.device.torch_device
     x, positions = torch.zeros(1, device=device), torch.arange(1, 6, device=device)[None]
-    if get_current_vllm_config().model_config.uses_mrope:
-        positions = positions.expand(3, 1, -1)
+    if axes := compat.position_axes(get_current_vllm_config().model_config):
+        positions = positions.expand(axes, 1, -1)
     samples = []
     for module in filter(computes_angles, decoder.modules()):
         takes_type = "layer_type" in inspect.signature(module.forward).parameters

@@ -1,0 +1,81 @@
+"""Patches for the places where vLLM's own model code computes something else than transformers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from dlpatch.engines.vllm.pack import pack
+
+_MODELS = "vllm.model_executor.models"
+_AGREES = "vLLM's model agrees with transformers'."
+
+_Init = Callable[..., None]
+
+
+@pack.wrap(
+    "vllm.model_executor.layers.activation:XIELU.__init__",
+    reason="Apertus's activation computes its slopes in bfloat16, whatever the model's dtype.",
+    remove_when=_AGREES,
+)
+def apertus_activation(original: _Init, self: Any, *args: Any, **kwargs: Any) -> None:
+    import torch
+
+    original(self, *args, **{"dtype": torch.get_default_dtype()} | kwargs)
+
+
+@pack.wrap(
+    f"{_MODELS}.llama4:Llama4ForCausalLM.__init__",
+    reason="It switches `attn_temperature_tuning` by the length of the context, whatever the config says.",
+    remove_when=_AGREES,
+)
+def llama4_query_scale(original: _Init, self: Any, *, vllm_config: Any, **kwargs: Any) -> None:
+    model, name = vllm_config.model_config, "attn_temperature_tuning"
+    model.override_generation_config.setdefault(name, getattr(model.hf_text_config, name))
+    original(self, vllm_config=vllm_config, **kwargs)
+
+
+@pack.wrap(
+    f"{_MODELS}.mistral:MistralAttention.__init__",
+    reason="It scales the queries of late positions only for a config in Mistral's own format.",
+    remove_when=_AGREES,
+)
+def ministral3_query_scale(original: _Init, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    rotary, length = getattr(config, "rope_parameters", None) or {}, "original_max_position_embeddings"
+    if (beta := rotary.get("llama_4_scaling_beta")) and not getattr(config, "llama_4_scaling", None):
+        config.llama_4_scaling = {"beta": beta, length: rotary[length]}
+    original(self, config, *args, **kwargs)
+
+
+@pack.wrap(
+    f"{_MODELS}.laguna:LagunaForCausalLM.load_weights",
+    reason="It drops the routers' correction biases.",
+    remove_when=_AGREES,
+)
+def laguna_router_biases(original: Callable[..., Any], self: Any, weights: Iterable[tuple[str, Any]]) -> Any:
+    leaf = ".e_score_correction_bias"
+    biases = {name: value for name, value in self.named_parameters() if name.endswith(leaf)}
+    by_block = {name.partition(".mlp.")[0]: value for name, value in biases.items()}
+
+    def others() -> Iterator[tuple[str, Any]]:
+        for name, tensor in weights:
+            if name.endswith(leaf):
+                by_block[name.partition(".mlp.")[0]].data.copy_(tensor)
+            else:
+                yield name, tensor
+
+    return original(self, others()) | biases.keys()
+
+
+@pack.wrap(
+    f"{_MODELS}.qwen3_vl_moe:Qwen3VLMoeForConditionalGeneration.load_weights",
+    reason="transformers 5 saves the experts of this model transposed.",
+    remove_when="vLLM reads both layouts.",
+)
+def qwen3_vl_expert_layout(
+    original: Callable[..., Any], self: Any, weights: Iterable[tuple[str, Any]]
+) -> Any:
+    from dlpatch.engines.shared.weights.layouts import with_inputs_first
+
+    hidden_size = self.config.text_config.hidden_size
+    return original(self, ((name, with_inputs_first(name, value, hidden_size)) for name, value in weights))
