@@ -11,7 +11,8 @@ __all__ = ["cell", "counts", "results"]
 _MEANINGS = {
     "right": "The greedy tokens and their logprobs are transformers'.",
     "refused": "The start stops with an error that names what dlpatch has no op for.",
-    "not in the engine": "The engine lists the architecture, and loads it on no device.",
+    "other layout": "The engine reads only the publisher's form of the checkpoint, on any device, and "
+    "transformers saves another. So the pair is not tested.",
     "wrong": "**It runs without a warning, and its answers differ from transformers'.**",
     "crashed": "It fails with an error that is no refusal.",
     "wrongly refused": "It is refused, for a cause that should not stop it.",

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from dlpatch.engines.shared.support import Support
 
-__all__ = ["is_prefix_model", "refuse_missing_ops", "undo_for"]
+__all__ = ["configured_window", "is_prefix_model", "naming_missing_fields", "refuse_missing_ops", "undo_for"]
 
 # By the op that dlpatch lacks: the fields of a config that ask for it, and the words in `layer_types`.
 _MISSING_OPS = {
@@ -16,6 +17,31 @@ _MISSING_OPS = {
     "attention with sinks": (("add_swa_attention_sink_bias", "add_full_attention_sink_bias"), ()),
     "attention over the cache of another layer": (("num_kv_shared_layers",), ()),
 }
+
+
+@contextmanager
+def naming_missing_fields(support: Support) -> Iterator[None]:
+    """Turns the failure of a model that reads a field which its config lacks into a refusal."""
+    from transformers import PretrainedConfig
+
+    try:
+        yield
+    except AttributeError as error:
+        if not isinstance(error.obj, PretrainedConfig):
+            raise
+        support.refuse(
+            f"a {type(error.obj).__name__} without the field `{error.name}`",
+            "The engine's model reads it on any device. Use the checkpoint as its publisher released it.",
+        )
+
+
+def configured_window(text_config: Any, layer: int | None, otherwise: int | None) -> int | None:
+    """Returns a layer's sliding window by `layer_types`, or `otherwise` if those name no such layer."""
+    kinds = getattr(text_config, "layer_types", None) or ()
+    window = getattr(text_config, "sliding_window", None) if "sliding_attention" in kinds else None
+    if not isinstance(window, int) or layer is None or layer >= len(kinds):
+        return otherwise
+    return window if kinds[layer] == "sliding_attention" else None
 
 
 def is_prefix_model(text_config: Any) -> bool:

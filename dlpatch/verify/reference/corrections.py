@@ -14,6 +14,10 @@ __all__ = ["correct"]
 def correct(model: Any) -> None:
     if model.config.model_type == "deepseek_v2":
         _correct_deepseek_v2(model)
+    elif model.config.model_type == "cohere2_vision":
+        # transformers scales the logits of this language model only when it has no vision tower.
+        scale = model.config.text_config.logit_scale
+        model.lm_head.register_forward_hook(lambda head, inputs, logits: logits * scale)
     elif model.config.model_type == "phimoe":
         # transformers chooses LongRoPE's factors by the length, and then computes the short ones again.
         rotary = model.model.rotary_emb

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 RIGHT = "right"
 REFUSED = "refused"
-NOT_IN_THE_ENGINE = "not in the engine"
-ALLOWED = (RIGHT, REFUSED, NOT_IN_THE_ENGINE)
+OTHER_LAYOUT = "other layout"
+ALLOWED = (RIGHT, REFUSED, OTHER_LAYOUT)
 
 WRONG = "wrong"
 CRASHED = "crashed"

@@ -3,8 +3,8 @@
 import json
 import traceback
 from contextlib import ExitStack, suppress
-from functools import partial
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 
 from dlpatch.engines.shared.features import VISION
@@ -70,7 +70,9 @@ def judge(checkpoint, completions) -> Outcome:
 
 def run(target, architecture, environment=(), **changes) -> Outcome:
     """Runs the pair with these variables, and with these changes to the config."""
-    build = partial(tiny_checkpoint, architecture, shared_architectures(target.engine)[architecture], **changes)
+    build = partial(
+        tiny_checkpoint, architecture, shared_architectures(target.engine)[architecture], **changes
+    )
     try:
         return _run_checkpoint(target, architecture, build(), environment)
     except EngineError as error:
@@ -99,7 +101,9 @@ def _run_checkpoint(target, architecture, checkpoint, environment):
 def _text(target, architecture, checkpoint, options):
     with ExitStack() as stack:
         try:
-            engine = stack.enter_context(target.offline(replace(options, environment=IN_PROCESS | options.environment)))
+            engine = stack.enter_context(
+                target.offline(replace(options, environment=IN_PROCESS | options.environment))
+            )
         except EngineError as error:
             needed = outcomes.needs(checkpoint.config, checkpoint.tensor_names)
             known = unloadable.explain(target.engine, architecture, str(error))

@@ -75,7 +75,9 @@ def glm4v_language_model(original: Any) -> Any:
     remove_when=_AGREES,
 )
 def gemma_norm_weights(original: Callable[..., None], self: Any, weights: Any) -> None:
-    original(self, ((name, value.float() if "norm" in name else value) for name, value in weights))
+    from dlpatch.engines.shared.weights.layouts import with_wide_norms
+
+    original(self, with_wide_norms(weights))
 
 
 @pack.wrap(

@@ -8,8 +8,8 @@ from typing import Any
 
 from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.pack import pack
-from dlpatch.engines.lmdeploy.runner.methods import method_replaced
 from dlpatch.engines.shared import active
+from dlpatch.engines.shared.overrides import overridden
 
 # To prevent starvation, a sequence that has been passed over this often runs next. Arrival order never needs
 # this, but beside a long prompt the scheduler takes the shortest prompts first.
@@ -58,7 +58,7 @@ class _Isolation:
                 admitted.append(seq)
             return fits
 
-        with method_replaced(helper, self._capacity_check, admit):
+        with overridden(helper, self._capacity_check, admit):
             output = schedule_prefill()
         if ended_early:
             self._count_passed_over()
@@ -77,7 +77,7 @@ class _Isolation:
             found = get_sequences(status)
             return {key: s for key, s in found.items() if s is seq} if status == waiting else found
 
-        return method_replaced(manager, "get_sequences", get_only_seq)
+        return overridden(manager, "get_sequences", get_only_seq)
 
 
 @pack.wrap(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy.pack import pack
-from dlpatch.engines.lmdeploy.runner.methods import method_replaced
+from dlpatch.engines.shared.overrides import overridden
 
 if TYPE_CHECKING:
     from dlpatch.engines.lmdeploy.runner.scoring import PromptScorer
@@ -41,8 +41,8 @@ async def perplexity_in_slices(original: Callable[..., Any], self: Any, *args: A
         push(output)
 
     with (
-        method_replaced(self, "async_forward", forward_and_score),
-        method_replaced(self, "_push_output", push_with_losses),
+        overridden(self, "async_forward", forward_and_score),
+        overridden(self, "_push_output", push_with_losses),
     ):
         return await original(self, *args, **step)
 
@@ -69,8 +69,8 @@ async def prompt_logprobs_in_slices(original: Callable[..., Any], self: Any, *ar
         return output
 
     with (
-        method_replaced(self, "_get_input_logits", score),
-        method_replaced(self, "_get_outputs_with_logprobs", output_with),
+        overridden(self, "_get_input_logits", score),
+        overridden(self, "_get_outputs_with_logprobs", output_with),
     ):
         return await original(self, *args, **step)
 

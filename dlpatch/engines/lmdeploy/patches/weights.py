@@ -14,7 +14,8 @@ from dlpatch.engines.lmdeploy.pack import pack
     remove_when="lmdeploy accounts for every tensor, and for every part of a parameter.",
 )
 def check_weights(original: Callable[..., None], self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-    from dlpatch.engines.shared.weights.check import WeightCheck, overridden
+    from dlpatch.engines.shared.overrides import overridden
+    from dlpatch.engines.shared.weights.check import WeightCheck
 
     generates = not type(model).__name__.endswith(("RewardModel", "Classification"))
     # These layers of latent attention are made from `kv_b_proj`, in newer releases after the load.

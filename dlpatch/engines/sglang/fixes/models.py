@@ -214,3 +214,53 @@ def _add_head_norms(attention: Any, eps: float) -> None:
     attention.q_layernorm = norm(attention.total_num_heads, attention.num_heads)
     attention.k_layernorm = norm(attention.total_num_key_value_heads, attention.num_key_value_heads)
     attention.qkv_proj.register_forward_hook(normalise)
+
+
+_ROUNDS_NORMS = "It adds 1 to the weights of the norms in the checkpoint's dtype, which rounds them."
+
+
+@pack.wrap(f"{_MODELS}.gemma:GemmaForCausalLM.load_weights", reason=_ROUNDS_NORMS, remove_when=_AGREES)
+@pack.wrap(
+    f"{_MODELS}.muse_glimmer:MuseGlimmerForCausalLM.load_weights", reason=_ROUNDS_NORMS, remove_when=_AGREES
+)
+def exact_norm_weights(original: Callable[..., Any], self: Any, weights: Any) -> Any:
+    from dlpatch.engines.shared.weights.layouts import with_wide_norms
+
+    return original(self, with_wide_norms(weights))
+
+
+@pack.wrap(
+    f"{_MODELS}.exaone4:Exaone4Attention.__init__",
+    reason="The norms of its queries and keys ignore `rms_norm_eps`.",
+    remove_when=_AGREES,
+)
+def exaone4_norms(original: _Init, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, config, *args, **kwargs | {"rms_norm_eps": config.rms_norm_eps})
+
+
+@pack.wrap(
+    f"{_MODELS}.cohere2_vision:Cohere2VisionForConditionalGeneration.__init__",
+    reason="It takes every language model for a mixture of experts.",
+    remove_when=_AGREES,
+)
+def cohere2_dense_decoder(original: _Init, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    from sglang.srt.models import cohere2_vision, commandr
+
+    from dlpatch.engines.shared.overrides import overridden
+
+    if config.text_config.model_type != "cohere2":
+        return original(self, config, *args, **kwargs)
+    with overridden(cohere2_vision, "Cohere2MoeForCausalLM", commandr.Cohere2ForCausalLM):
+        return original(self, config, *args, **kwargs)
+
+
+@pack.wrap(
+    f"{_MODELS}.qwen3_vl_moe:Qwen3VLMoeForConditionalGeneration.load_weights",
+    reason="transformers 5 saves the experts of this model transposed.",
+    remove_when="SGLang reads both layouts.",
+)
+def qwen3_vl_expert_layout(original: Callable[..., Any], self: Any, weights: Any) -> Any:
+    from dlpatch.engines.shared.weights.layouts import with_inputs_first
+
+    size = self.config.get_text_config().hidden_size
+    return original(self, ((name, with_inputs_first(name, value, size)) for name, value in weights))

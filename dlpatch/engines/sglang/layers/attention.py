@@ -24,6 +24,7 @@ from dlpatch.engines.shared.layers.attention import (
     CachedLatentAttention,
     PrefixAttention,
 )
+from dlpatch.engines.shared.models import configured_window
 from dlpatch.kernels import contracts
 from dlpatch.kernels.batch import Batch
 
@@ -118,16 +119,14 @@ def _window(layer: Any, config: Any) -> int | None:
     """Returns how many tokens a query sees, itself included. The config counts, as in transformers."""
     configured = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None) or ()
-    if configured and "sliding_attention" in kinds and layer.layer_id < len(kinds):
-        return int(configured) if kinds[layer.layer_id] == "sliding_attention" else None
     if (size := layer.sliding_window_size) > 0:
         # SGLang's size leaves the query out, but several of its models pass the config's on as it is.
-        return int(size if size == configured else size + 1)
+        return configured_window(config, layer.layer_id, int(size if size == configured else size + 1))
     # Some checkpoints carry the key for an architecture that has no window.
     has_window = "sliding_window" in inspect.signature(type(config)).parameters
     # SGLang's Mistral, Mixtral and Qwen classes drop the window, which changes the tokens of long prompts.
     slides = has_window and not kinds and getattr(config, "use_sliding_window", True)
-    return configured if slides else None
+    return configured_window(config, layer.layer_id, configured if slides else None)
 
 
 def _paged_layers(runner: Any, context: Context) -> dict[Any, _Paged]:

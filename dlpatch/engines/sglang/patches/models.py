@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang import options
 from dlpatch.engines.sglang.pack import pack
+from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared import active
-from dlpatch.engines.shared.models import undo_for
+from dlpatch.engines.shared.models import naming_missing_fields, refuse_missing_ops, undo_for
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,6 +19,17 @@ if TYPE_CHECKING:
 _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 _MODEL_HOOK = "sglang.srt.arg_groups.model_hook"
 _ACCEPTS_BACKEND = "SGLang accepts the attention backend of an out-of-tree platform for every model."
+
+
+@pack.wrap(
+    "sglang.srt.configs.model_config:get_config",
+    reason="A model that needs a missing op often fails first in SGLang's reading of its config.",
+    remove_when="dlpatch has these ops.",
+)
+def refuse_by_config(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    config = original(*args, **kwargs)
+    refuse_missing_ops(SUPPORT, config)
+    return config
 
 
 @pack.wrap(
@@ -30,7 +42,7 @@ def bind_kernels(original: Callable[..., None], self: Any) -> None:
     from dlpatch.engines.sglang.layers.binding import BINDINGS
     from dlpatch.engines.shared.layers.binder import bind_model, recording_arguments
 
-    with recording_arguments(BINDINGS):
+    with recording_arguments(BINDINGS), naming_missing_fields(SUPPORT):
         original(self)
     bind_model(self.model, BINDINGS, active.context(), self.dtype)
     fit_cache_to_layers(self)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import re
+import sys
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from dlpatch.engines.sglang.pack import pack
+from dlpatch.engines.shared.overrides import overridden
 
 _FOR_ALL = "SGLang leaves out the encoders of every model for that option."
 #: Parts of encoders that have none of the usual words in their names.
 _OTHER_PARTS = ("mlp_AR", "patch_merger")
+_ENCODER_CLASS = re.compile(r"(Vision|Audio|Projector|Resampler)(?!.*For[A-Z])")
 
 
 class _Everything(tuple[str, ...]):
@@ -34,9 +39,13 @@ def text_only_for_all(original: tuple[str, ...]) -> tuple[str, ...]:
 def leave_out_encoders(original: Callable[..., Any], model_config: Any, *args: Any, **kwargs: Any) -> Any:
     import torch
 
-    model = original(model_config, *args, **kwargs)
     if model_config.is_multimodal:
-        return model
+        return original(model_config, *args, **kwargs)
+    with ExitStack() as stack:
+        for encoder in _encoder_classes(model_config):
+            # The encoders are dropped below, so it does not matter if their configs lack a field.
+            stack.enter_context(overridden(encoder, "__init__", _forgiving(encoder.__init__)))
+        model = original(model_config, *args, **kwargs)
     encoders = [name for name, _ in model.named_modules() if _is_of_encoder(name)]
     for name in encoders:
         parent, _, leaf = name.rpartition(".")
@@ -51,6 +60,23 @@ def leave_out_encoders(original: Callable[..., Any], model_config: Any, *args: A
 
         model.load_weights = load_language_model
     return model
+
+
+def _encoder_classes(model_config: Any) -> set[Any]:
+    import torch
+    from sglang.srt.model_loader.utils import get_model_architecture
+
+    members = vars(sys.modules[get_model_architecture(model_config)[0].__module__]).items()
+    classes = (value for name, value in members if _ENCODER_CLASS.search(name) and isinstance(value, type))
+    return {value for value in classes if issubclass(value, torch.nn.Module)}
+
+
+def _forgiving(initialise: Callable[..., None]) -> Callable[..., None]:
+    def forgiving(self: Any, *args: Any, **kwargs: Any) -> None:
+        with suppress(AttributeError):
+            initialise(self, *args, **kwargs)
+
+    return forgiving
 
 
 def _is_of_encoder(name: str) -> bool:

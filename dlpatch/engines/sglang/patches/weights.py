@@ -16,7 +16,8 @@ _LOADER = "sglang.srt.model_loader.loader"
     remove_when="SGLang accounts for every tensor, and for every part of a parameter.",
 )
 def check_weights(original: Callable[..., Any], self: Any, *, model_config: Any, **kwargs: Any) -> Any:
-    from dlpatch.engines.shared.weights.check import WeightCheck, overridden
+    from dlpatch.engines.shared.overrides import overridden
+    from dlpatch.engines.shared.weights.check import WeightCheck
 
     # Only this call is the first load. Later ones update a running model, perhaps in part.
     load = self.load_weights_and_postprocess

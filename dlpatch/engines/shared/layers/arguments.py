@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from dlpatch.engines.shared.overrides import overridden
 from dlpatch.errors import UnsupportedError
 
 __all__ = ["Constructor", "given_arguments", "refuse_unknown"]
@@ -53,7 +54,7 @@ class Constructor:
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Notes the unknown arguments on each instance that is made inside the block."""
-        original, is_own = self.layer_class.__init__, "__init__" in vars(self.layer_class)
+        original = self.layer_class.__init__
 
         @functools.wraps(original)
         def record(layer: Any, *args: Any, **kwargs: Any) -> None:
@@ -62,14 +63,8 @@ class Constructor:
             unknown = _describe_unknown(given, {"self", *self.known})
             vars(layer).setdefault(_RECORD, {})[self.layer_class] = unknown
 
-        self.layer_class.__init__ = record
-        try:
+        with overridden(self.layer_class, "__init__", record):
             yield
-        finally:
-            if is_own:
-                self.layer_class.__init__ = original
-            else:
-                del self.layer_class.__init__
 
     def check(self, layer: Any, name: str) -> None:
         """Raises `UnsupportedError` if `layer` is an instance that was given an unknown argument."""

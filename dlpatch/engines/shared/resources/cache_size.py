@@ -149,6 +149,8 @@ def report_lowered_context(wanted: int, context: int, size_option: str) -> None:
 
 def activation_width(config: Any, ranks: int) -> int:
     """Returns the most values that a layer computes for a token, from transformers' config of the model."""
+    if getattr(config, "is_heterogeneous", False):
+        return max(activation_width(layer, ranks) for layer in config.per_layer_config)
 
     def field(name: str) -> int:
         value = getattr(config, name, None) or 0

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dlpatch.engines.shared.overrides import overridden
 from dlpatch.engines.shared.weights import heads, marks, names, spare
 from dlpatch.engines.shared.weights.reads import Reads
 from dlpatch.env import logger
 from dlpatch.errors import DlpatchError, UnsupportedError
 
-__all__ = ["WeightCheck", "overridden"]
+__all__ = ["WeightCheck"]
 
 Weights = Iterable[tuple[str, Tensor]]
 
@@ -23,19 +24,6 @@ _MOST_NAMED = 6
 _REMEDY = "Make sure that the download is complete and that config.json belongs to these weights"
 # What loaders raise for a tensor that has no parameter, or the wrong shape.
 _LOADER_ERRORS = (LookupError, ValueError, AssertionError, AttributeError, RuntimeError)
-
-
-@contextmanager
-def overridden(instance: object, name: str, value: Any) -> Iterator[None]:
-    """Hides a method of one object behind `value` while the block runs."""
-    members = vars(instance)
-    previous = {name: members[name]} if name in members else {}
-    members[name] = value
-    try:
-        yield
-    finally:
-        del members[name]
-        members.update(previous)
 
 
 class WeightCheck:

@@ -1,10 +1,12 @@
-"""Tensors that transformers saves in another layout than the model's publisher did."""
+"""Passes a checkpoint's tensors to an engine's loader in the form that it gets right."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+
 from torch import Tensor
 
-__all__ = ["with_inputs_first"]
+__all__ = ["with_inputs_first", "with_wide_norms"]
 
 _HIDDEN_AXIS = {"experts.gate_up_proj": 1, "experts.down_proj": 2}
 
@@ -13,3 +15,8 @@ def with_inputs_first(name: str, tensor: Tensor, hidden_size: int) -> Tensor:
     """Returns stacked experts as [experts, inputs, outputs], and any other tensor as it is."""
     axis = _HIDDEN_AXIS.get(".".join(name.split(".")[-2:]))
     return tensor if axis is None or tensor.shape[axis] == hidden_size else tensor.transpose(1, 2)
+
+
+def with_wide_norms(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Passes the weights of norms on in float32, for a loader that computes with them."""
+    return ((name, tensor.float() if "norm" in name else tensor) for name, tensor in weights)

@@ -49,6 +49,10 @@ def may_be_trimmed(name: str) -> bool:
 def needed(unused: Iterable[str], used: Collection[str], config: Any, *, has_other_ranks: bool) -> list[str]:
     """Returns those of the unused tensors that may matter to the answers."""
     left = [name for name in unused if not _SPARE.search(name)]
+    if left and getattr(config, "zero_expert_num", None):
+        # transformers saves weights even for the experts that only pass their input on.
+        real = config.n_routed_experts
+        left = [name for name in left if not ((expert := _EXPERT.search(name)) and int(expert[0]) >= real)]
     if left and has_other_ranks:
         # Each rank may hold only some of the experts.
         kinds = {_EXPERT.sub("N", name) for name in used}

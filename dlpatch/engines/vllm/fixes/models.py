@@ -79,3 +79,16 @@ def qwen3_vl_expert_layout(
 
     hidden_size = self.config.text_config.hidden_size
     return original(self, ((name, with_inputs_first(name, value, hidden_size)) for name, value in weights))
+
+
+@pack.wrap(
+    f"{_MODELS}.qwen3_omni_moe_thinker:Qwen3OmniMoeAudioEncoder.__init__",
+    reason="It reads a tensor, which fails on the meta device, where unused towers are built.",
+    remove_when="It computes that length with numbers.",
+)
+def qwen3_omni_without_audio(original: _Init, self: Any, *args: Any, **kwargs: Any) -> None:
+    import torch
+
+    device = torch.get_default_device()
+    with torch.device("cpu" if device.type == "meta" else device):
+        original(self, *args, **kwargs)

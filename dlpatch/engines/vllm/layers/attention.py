@@ -18,6 +18,8 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder
 from dlpatch.engines.shared.layers.arguments import Constructor, refuse_unknown
 from dlpatch.engines.shared.layers.attention import CachedAttention, PrefixAttention
 from dlpatch.engines.shared.layers.binder import Layer
+from dlpatch.engines.shared.models import configured_window
+from dlpatch.engines.shared.weights.names import decoder_layer
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.kernels.contracts import AttentionSpec, ChunkedAttentionSpec
 
@@ -169,7 +171,12 @@ def _spec(layer: Layer, head_dim: int) -> AttentionSpec | ChunkedAttentionSpec:
     shape: dict[str, Any] = {"heads": impl.num_heads, "kv_heads": impl.num_kv_heads, "head_dim": head_dim}
     shape |= {"dtype": layer.dtype, "scale": impl.scale}
     if not chunk_size:
-        return AttentionSpec(sliding_window=impl.sliding_window, soft_cap=impl.soft_cap, **shape)
+        config = get_current_vllm_config().model_config.hf_text_config
+        # Cohere's models add a token to the window, which transformers does not.
+        window = impl.sliding_window and configured_window(
+            config, decoder_layer(layer.name), impl.sliding_window
+        )
+        return AttentionSpec(sliding_window=window, soft_cap=impl.soft_cap, **shape)
     if impl.sliding_window or impl.soft_cap:
         SUPPORT.refuse_op("chunked attention with a sliding window or a soft cap", layer.name)
     return ChunkedAttentionSpec(chunk_size=chunk_size, **shape)

@@ -6,23 +6,23 @@ from collections.abc import Callable
 from typing import Any
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.shared.models import refuse_missing_ops, undo_for
+from dlpatch.engines.shared.models import naming_missing_fields, refuse_missing_ops, undo_for
 from dlpatch.engines.vllm.pack import pack
 from dlpatch.engines.vllm.support import SUPPORT
 
 # The head size for a vendor without such a limit, if the user switches the padding on.
 _DEFAULT_VISION_HEAD_SIZE = 128
-# vLLM's own classes for these launch Triton kernels, or do not read the config that transformers writes.
+# vLLM's own classes for these launch Triton kernels, or read only a config for the publisher's own code.
 _BETTER_IN_TRANSFORMERS = (
-    "BeamForCausalLM",
-    "DoryForCausalLM",
-    "MuseSparkForConditionalGeneration",
-    "Molmo2ForConditionalGeneration",
-    "Cosmos3EdgeForConditionalGeneration",
-    "Ernie4_5_VLMoeForConditionalGeneration",
-    "KimiK25ForConditionalGeneration",
-    "Step3p7ForConditionalGeneration",
+    "beam",
+    "dory",
+    "ernie4_5_vl_moe",
+    "kimi_k25",
+    "molmo2",
+    "muse_spark",
+    "cosmos3_edge",
 )
+_OWN_CLASSES = "Those classes are made of vLLM's common layers, and read transformers' configs."
 
 
 @pack.wrap(
@@ -38,15 +38,37 @@ def refuse_models(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 @pack.wrap(
     "vllm.model_executor.models.registry:_ModelRegistry.inspect_model_cls",
-    reason="vLLM's own classes for some architectures run only on a GPU.",
-    remove_when="Those classes are made of vLLM's common layers.",
+    reason="vLLM's own classes for some architectures need a GPU, or fail on what transformers saves.",
+    remove_when=_OWN_CLASSES,
 )
 def prefer_transformers(
     original: Callable[..., Any], self: Any, architectures: Any, model_config: Any
 ) -> Any:
-    if model_config.model_impl == "auto" and set(architectures) & set(_BETTER_IN_TRANSFORMERS):
+    config = model_config.hf_config
+    is_of_transformers = type(config).__module__.startswith("transformers.models.")
+    if (
+        model_config.model_impl == "auto"
+        and is_of_transformers
+        and config.model_type in _BETTER_IN_TRANSFORMERS
+    ):
         model_config.model_impl = "transformers"
     return original(self, architectures, model_config)
+
+
+@pack.build(
+    "vllm.transformers_utils.config:_CONFIG_REGISTRY",
+    reason="vLLM has configs of its own for some of those models, which transformers' classes cannot read.",
+    remove_when=_OWN_CLASSES,
+)
+def transformers_configs(original: dict[str, Any]) -> dict[str, Any]:
+    from transformers import CONFIG_MAPPING
+
+    dropped = [
+        name
+        for name in original
+        if name.startswith(("beam", "dory", "muse_spark")) and name in CONFIG_MAPPING
+    ]
+    return type(original)({name: value for name, value in original.items() if name not in dropped})
 
 
 @pack.replace(
@@ -67,7 +89,7 @@ def record_layer_arguments(original: Callable[..., Any], *args: Any, **kwargs: A
     from dlpatch.engines.shared.layers.binder import recording_arguments
     from dlpatch.engines.vllm.layers.binding import BINDINGS
 
-    with recording_arguments(BINDINGS):
+    with recording_arguments(BINDINGS), naming_missing_fields(SUPPORT):
         return original(*args, **kwargs)
 
 

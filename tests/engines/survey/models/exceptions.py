@@ -85,7 +85,8 @@ PUBLISHED = {
     "llama": _llama3(500000.0) | {"attention_bias": True, "mlp_bias": True},
     "llama4_text": _llama3(500000.0) | {"interleave_moe_layer_step": 2},
     "longcat_flash": {"mla_scale_kv_lora": True, "mla_scale_q_lora": True, "zero_expert_type": "identity"},
-    "minicpm3": _longrope(16),
+    "lighton_ocr": {"vision_feature_layer": -1},
+    "minicpm3": _longrope(16, factor=8.0),
     "minimax_m2": {"rotary_dim": 64, "partial_rotary_factor": 0.5, "scoring_func": "sigmoid"}
     | {"use_qk_norm": True, "use_routing_bias": True},
     "moss_transcribe_diarize_audio": {"scale_embedding": False},
@@ -123,6 +124,10 @@ _FULL_HEADS = {"num_key_value_heads": 4}
 #: Values that replace what the rules give.
 TINY = {
     "cohere_compass_text": _BOTH_KINDS,
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "clip_qkv": 2.0, "rope_theta": 40000.0},
+        "ffn_config": {"ffn_hidden_size": 128, "moe_num_experts": 8, "moe_top_k": 3},
+    },
     "deepseek_v4": {"o_groups": 2},
     "dory": {"num_hidden_layers": 4, "n_input_layers": 1, "n_output_layers": 1},
     "dots3_note_text": {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 4},

@@ -41,11 +41,18 @@ def bind_backend_model(layer: Layer) -> None:
             vllm_attention = apart[module.layer_idx] if apart else module.attn
             attention.bind(replace(layer, module=module, name=name), vllm_attention, samples)
     residuals.fuse_residuals(decoder)
+    if compat.position_axes(model.model_config) > 3:
+        model.register_forward_pre_hook(_one_position_axis, with_kwargs=True)
     for module in decoder.modules():
         if found := compat.moe_runner_and_experts(module):
             _check_experts(found[1], decoder)
             if type(module).__module__ == f"{_BACKEND}.moe":
                 _call_experts_directly(module)
+
+
+def _one_position_axis(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The backend fails on more than three axes. It serves only text, whose axes are all the same."""
+    return args, kwargs | {"positions": kwargs["positions"][0]}
 
 
 def _check_experts(experts: Any, decoder: Any) -> None:
@@ -54,7 +61,7 @@ def _check_experts(experts: Any, decoder: Any) -> None:
         return
     for cls in vars(sys.modules[type(decoder).__module__]).values():
         if isinstance(cls, type) and getattr(vars(cls).get("_apply_gate"), "__name__", "") == "_apply_gate":
-            SUPPORT.refuse_op(f"the gate of {cls.__name__}, which vLLM's Transformers backend drops,")
+            SUPPORT.refuse_op(f"the gate of {cls.__name__} in vLLM's Transformers backend")
     name = getattr(decoder.config, "hidden_act", None) or getattr(decoder.config, "hidden_activation", "silu")
     names = {"swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
     known = {member.value: member for member in type(experts.activation)}
