@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 from dlpatch.engines.shared.support import Support
@@ -55,11 +56,13 @@ def refuse_missing_ops(support: Support, config: Any) -> None:
     The binder would refuse such a model too, but its code often needs CUDA before it has been built.
     """
     text = config.get_text_config()
+    if isinstance(text, dict):  # an engine's own config class may leave it so
+        text = SimpleNamespace(**text)
     kinds = " ".join(map(str, getattr(text, "layer_types", None) or ()))
     for op, (fields, words) in _MISSING_OPS.items():
         if any(getattr(text, field, None) for field in fields) or any(word in kinds for word in words):
             support.refuse_op(op)
-    if text.model_type == "gpt_oss":
+    if config.model_type == "gpt_oss":
         support.refuse_op("attention with sinks")
 
 

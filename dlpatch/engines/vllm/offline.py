@@ -19,8 +19,8 @@ __all__ = ["Engine"]
 class Engine(OfflineEngine):
     def __init__(self, model: str, options: Sequence[str]) -> None:
         parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="vllm"))
-        arguments = EngineArgs.from_cli_args(parser.parse_args(list(options)))
-        ours = {"model": model, "max_logprobs": TOP_LOGPROBS, "logprobs_mode": "raw_logprobs"}
+        arguments = EngineArgs.from_cli_args(parser.parse_args([*options, "--model", model]))
+        ours = {"max_logprobs": TOP_LOGPROBS, "logprobs_mode": "raw_logprobs"}
         self.config_overrides = dict(arguments.hf_overrides or {})
         self._llm = LLM(**vars(arguments) | ours)
         self.context_length = self._llm.llm_engine.model_config.max_model_len

@@ -9,8 +9,11 @@ from tests.engines.survey.outcomes import OTHER_LAYOUT, Outcome
 #: By engine and architecture: a part of the error, and what of the publisher's the engine wants.
 UNLOADABLE = {
     ("sglang", "Cosmos3EdgeForConditionalGeneration"): ("Cannot find any model weights", "folders"),
+    ("sglang", "Ernie4_5_VLMoeForConditionalGeneration"): ("`moe_layer_start_index`", "config"),
     ("sglang", "NemotronH_Omni_Reasoning_V3"): ("assert vision_config is None", "config"),
     ("sglang", "Step3p7ForConditionalGeneration"): ("has no attribute 'split'", "config"),
+    ("vllm", "DoryForCausalLM"): ("lambda_1", "two blocks for each layer"),
+    ("vllm", "Ernie4_5_VLMoeForConditionalGeneration"): ("`embed_dim`", "config"),
     ("vllm", "Inkling2LoopForConditionalGeneration"): ("checkpoints use model_type", "config"),
     ("vllm", "Step3p7ForConditionalGeneration"): ("`output_dim`", "config"),
 }

@@ -23,7 +23,19 @@ _FIELDS: dict[str, Callable[[Any], dict[str, Any]]] = {
 )
 def complete_config(original: Callable[..., Any], model_config: Any, *args: Any, **kwargs: Any) -> Any:
     text = model_config.hf_config.get_text_config()
-    if derive := _FIELDS.get(text.model_type):
-        for config in (model_config.hf_config, text):
-            vars(config).update(derive(text) | vars(config))
+    fields = _FIELDS[text.model_type](text) if text.model_type in _FIELDS else {}
+    if theta := (getattr(text, "rope_parameters", None) or {}).get("rope_theta"):
+        fields["rope_theta"] = theta
+    for config in (model_config.hf_config, text):
+        vars(config).update(fields | vars(config))
     return original(model_config, *args, **kwargs)
+
+
+@pack.wrap(
+    "sglang.srt.configs.dbrx:DbrxFFNConfig.__init__",
+    reason="It fails on a field that transformers writes, and that repeats the model's width.",
+    remove_when="SGLang reads DBRX's config with transformers' class.",
+)
+def dbrx_config(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    kwargs.pop("hidden_size", None)
+    original(self, *args, **kwargs)

@@ -249,9 +249,11 @@ def cohere2_dense_decoder(original: _Init, self: Any, config: Any, *args: Any, *
     from dlpatch.engines.shared.overrides import overridden
 
     if config.text_config.model_type != "cohere2":
-        return original(self, config, *args, **kwargs)
+        original(self, config, *args, **kwargs)
+        return
     with overridden(cohere2_vision, "Cohere2MoeForCausalLM", commandr.Cohere2ForCausalLM):
-        return original(self, config, *args, **kwargs)
+        original(self, config, *args, **kwargs)
+    self.language_model.get_input_embeddings = lambda: self.model.embed_tokens
 
 
 @pack.wrap(

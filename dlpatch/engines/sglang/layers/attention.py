@@ -148,7 +148,7 @@ def _paged_layers(runner: Any, context: Context) -> dict[Any, _Paged]:
 
 def is_latent_attention(module: Any) -> bool:
     """Returns whether the module is an MLA layer. Several models define one, and they share no base class."""
-    return hasattr(module, "kv_b_proj") and hasattr(module, "w_kc")
+    return hasattr(module, "w_kc") and hasattr(module, "w_vc")
 
 
 def _latent_layers(runner: Any, context: Context) -> dict[Any, _Latent]:

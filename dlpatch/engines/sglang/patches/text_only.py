@@ -22,13 +22,14 @@ class _Everything(tuple[str, ...]):
         return True
 
 
-@pack.build(
-    "sglang.srt.server_args:ServerArgs.LANGUAGE_MODEL_ONLY_ARCHITECTURES",
+@pack.wrap(
+    "sglang.srt.arg_groups.model_hook:handle_language_model_only",
     reason="SGLang takes `--language-model-only` for a few architectures.",
     remove_when=_FOR_ALL,
 )
-def text_only_for_all(original: tuple[str, ...]) -> tuple[str, ...]:
-    return _Everything(original)
+def text_only_for_all(original: Callable[[Any], None], server_args: Any) -> None:
+    with overridden(type(server_args), "LANGUAGE_MODEL_ONLY_ARCHITECTURES", _Everything()):
+        original(server_args)
 
 
 @pack.wrap(

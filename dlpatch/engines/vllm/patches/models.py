@@ -13,15 +13,7 @@ from dlpatch.engines.vllm.support import SUPPORT
 # The head size for a vendor without such a limit, if the user switches the padding on.
 _DEFAULT_VISION_HEAD_SIZE = 128
 # vLLM's own classes for these launch Triton kernels, or read only a config for the publisher's own code.
-_BETTER_IN_TRANSFORMERS = (
-    "beam",
-    "dory",
-    "ernie4_5_vl_moe",
-    "kimi_k25",
-    "molmo2",
-    "muse_spark",
-    "cosmos3_edge",
-)
+_BETTER_IN_TRANSFORMERS = ("beam", "cosmos3_edge", "kimi_k25", "molmo2", "muse_spark")
 _OWN_CLASSES = "Those classes are made of vLLM's common layers, and read transformers' configs."
 
 
@@ -66,7 +58,7 @@ def transformers_configs(original: dict[str, Any]) -> dict[str, Any]:
     dropped = [
         name
         for name in original
-        if name.startswith(("beam", "dory", "muse_spark")) and name in CONFIG_MAPPING
+        if name.startswith(("beam", "muse_spark")) and name in CONFIG_MAPPING
     ]
     return type(original)({name: value for name, value in original.items() if name not in dropped})
 

@@ -100,8 +100,6 @@ def _documents(config):
     elif has_towers(config):
         # An engine may load the processor even to serve text. This gives it the defaults of its class.
         files["preprocessor_config.json"] = {}
-        if config["model_type"] == "ernie4_5_vl_moe":
-            files["video_preprocessor_config.json"] = {"draw_on_frames": False}  # that would need a font
         files["tokenizer_config.json"]["extra_special_tokens"] = _PROCESSOR_TOKENS
     return files
 

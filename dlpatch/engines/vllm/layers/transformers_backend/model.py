@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -60,7 +61,7 @@ def _check_experts(experts: Any, decoder: Any) -> None:
     if experts.activation.value != "silu":
         return
     for cls in vars(sys.modules[type(decoder).__module__]).values():
-        if isinstance(cls, type) and getattr(vars(cls).get("_apply_gate"), "__name__", "") == "_apply_gate":
+        if isinstance(cls, type) and "_apply_gate" in vars(cls) and not _is_plain_gate(cls):
             SUPPORT.refuse_op(f"the gate of {cls.__name__} in vLLM's Transformers backend")
     name = getattr(decoder.config, "hidden_act", None) or getattr(decoder.config, "hidden_activation", "silu")
     names = {"swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
@@ -68,6 +69,16 @@ def _check_experts(experts: Any, decoder: Any) -> None:
     if names.get(name, name) not in known:
         SUPPORT.refuse_op(f"experts with the activation {name}")
     experts.activation = known[names.get(name, name)]
+
+
+def _is_plain_gate(experts_class: Any) -> bool:
+    """Tries the gate of transformers' experts. One that reads a limit or the like fails for want of it."""
+    x = torch.linspace(-50, 50, 16, dtype=torch.float32, device="cpu")[None]
+    try:
+        gated = experts_class._apply_gate(SimpleNamespace(act_fn=torch.tanh), x)
+    except AttributeError:
+        return False
+    return torch.allclose(gated, x[:, :8].tanh() * x[:, 8:])
 
 
 def _call_experts_directly(module: Any) -> None:
