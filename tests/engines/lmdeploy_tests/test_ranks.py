@@ -5,7 +5,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from tests.engines.guarantees.machine.starts import GIB, as_users_start, beyond_loopback, pretending
+from tests.engines.guarantees.machine.starts import GIB, as_users_start, beyond_loopback, cache_bytes, pretending
 from tests.engines.harness.checks import situations
 from tests.engines.harness.protocol import Sampling
 from tests.engines.harness.text import random_prompt
@@ -41,17 +41,17 @@ def test_many_requests_cross_the_barrier_without_a_hang(target):
             situations.generate(engine, [random_prompt(9, run % 2), random_prompt(30, run % 3)], [40, 33])
 
 
-def share_of_free_memory(pipeline):
-    from dlpatch.vendors.cpu import host
-
-    return sum(engine_of(pipeline).executor.gather_free_mem()) / host.memory()[0]
-
-
 @each_without("bind_rank", and_with_all=True)
 def test_ranks_divide_the_hosts_memory(target, without):
-    start = replace(options(target, None, ranks=2), environment=switched_off(without) | pretending(16 * GIB))
+    start = replace(
+        options(target, None, ranks=2),
+        cache_tokens=None,
+        engine_arguments={"cache_max_entry_count": 0.1},
+        environment=switched_off(without) | pretending(4 * GIB),
+    )
     with target.offline(start) as engine:
-        assert round(engine.run(share_of_free_memory)) == (2 if without else 1)
+        situations.alone(engine)
+        assert round(cache_bytes(engine) / (0.4 * GIB)) == (2 if without else 1)
 
 
 @each_without("ranks_on_loopback")

@@ -4,6 +4,7 @@ import json
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 from tests.engines.guarantees.fuzzing import client, openapi
@@ -109,7 +110,9 @@ class Campaign:
         return faults, harm
 
     def _choices_without(self, case, name):
-        reply = self._send(Case(case.route, dict(case.route.fields[name].needs)))
+        # Two fields may need each other, so the needs of the needed fields are left out.
+        fields = {**case.route.base, **case.route.fields[name].needs}
+        reply = self._send(Case(replace(case.route, base=fields), {}))
         return case.route.choices(reply.documents, reply.is_stream) if reply.status == 200 else None
 
     def _send(self, case):

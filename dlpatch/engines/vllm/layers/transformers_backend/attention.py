@@ -71,6 +71,8 @@ class _CheckedRegistry:
                 if not isinstance(option, int | float) or option != self._as_built.get(name, False)
             }
             refuse_unknown(self._layer_name, differing | {"attention_mask": attention_mask}, _KNOWN)
-            return attend(module, query, key, value, attention_mask, **options)
+            output, weights = attend(module, query, key, value, attention_mask, **options)
+            # vLLM joins the heads, and a model may go on to normalise each of them.
+            return output.reshape(1, query.shape[2], query.shape[1], -1), weights
 
         return checked
