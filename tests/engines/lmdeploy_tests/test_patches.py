@@ -15,6 +15,7 @@ from tests.engines.harness.text import random_prompt
 from tests.engines.lmdeploy_tests import cases
 from tests.engines.lmdeploy_tests.child import scenario_runner
 from tests.engines.lmdeploy_tests.switching import TESTED, each_without, switched_off
+from tests.engines.survey.needed import NEEDED
 
 pytestmark = pytest.mark.vendor("cpu")
 
@@ -234,7 +235,7 @@ def test_every_patch_has_a_test_that_switches_it_off(states):
     for file in engines.rglob("test_*.py"):
         if "lmdeploy_tests.switching" in file.read_text():
             importlib.import_module(".".join(file.relative_to(engines.parents[1]).with_suffix("").parts))
-    assert states.keys() == TESTED
+    assert states.keys() == TESTED | NEEDED["lmdeploy"].keys()
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,17 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from tests.engines.guarantees.machine.starts import GIB, as_users_start, beyond_loopback, cache_bytes, pretending
+from tests.engines.guarantees.machine.starts import (
+    GIB,
+    as_users_start,
+    beyond_loopback,
+    cache_bytes,
+    pretending,
+)
 from tests.engines.harness.checks import situations
 from tests.engines.harness.protocol import Sampling
 from tests.engines.harness.text import random_prompt
-from tests.engines.lmdeploy_tests.driver import before, engine_of
+from tests.engines.lmdeploy_tests.driver import before
 from tests.engines.lmdeploy_tests.switching import each_without, switched_off
 
 pytestmark = [pytest.mark.long, pytest.mark.vendor("cpu")]

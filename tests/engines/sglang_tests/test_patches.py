@@ -6,14 +6,22 @@ from pathlib import Path
 
 import pytest
 
+from tests.engines.guarantees import test_request_patches, test_scaled_rotary
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.sglang_tests.rig.patch_list import selected_patches
+from tests.engines.survey import needed
 from tests.support.processes import python
 
 pytestmark = pytest.mark.vendor("cpu")
 
 # These act outside the scheduler's process, or only as it starts. See test_seeds.py and ../guarantees.
 IN_THE_FRONT_END = ("seed_each_sample", "adopt_context", "ranks_on_loopback")
+TESTED_ELSEWHERE = {
+    *IN_THE_FRONT_END,
+    *needed.NEEDED["sglang"],
+    *test_scaled_rotary.NEEDED["sglang"],
+    *(name for group in test_request_patches.NEEDED["sglang"] for name in group),
+}
 
 
 def torchvision_loads_its_operators():
@@ -22,7 +30,7 @@ def torchvision_loads_its_operators():
 
 
 def pytest_generate_tests(metafunc):
-    names = [name for name in selected_patches() if name not in IN_THE_FRONT_END]
+    names = [name for name in selected_patches() if name not in TESTED_ELSEWHERE]
     slow = {"torchvision_schemas": [pytest.mark.long]}
     metafunc.parametrize("name", [pytest.param(name, marks=slow.get(name, [])) for name in names])
 

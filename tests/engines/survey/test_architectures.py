@@ -1,9 +1,12 @@
 """`--survey` runs every pair. Without it, a few that are known to be right run on the newest release."""
 
+import re
+
 import pytest
 
 from tests.engines.survey import outcomes
-from tests.engines.survey.pairs import survey
+from tests.engines.survey.needed import NEEDED
+from tests.engines.survey.pairs import run, survey
 from tests.engines.survey.registries import shared_architectures
 from tools.survey import read_record
 
@@ -20,6 +23,8 @@ def pytest_generate_tests(metafunc):
     engine = option("engine")
     if metafunc.function is test_right_or_refused:
         metafunc.parametrize("architecture", shared_architectures(engine) if option("survey") else ["none"])
+    elif metafunc.function is test_a_pair_needs_its_patch:
+        metafunc.parametrize("patch", NEEDED[engine])
     elif metafunc.function is test_still_right:
         # A slice of the long tests also draws on the other pairs that are recorded as right.
         results = read_record().get(engine, {}).get("results", {}) if option("slice") else {}
@@ -37,6 +42,18 @@ def test_right_or_refused(target, architecture):
     outcome = survey(target, architecture)
     if outcome.kind not in outcomes.ALLOWED:
         pytest.fail(report(outcome), pytrace=False)
+
+
+@pytest.mark.survey
+@pytest.mark.newest
+@pytest.mark.vendor("cpu")
+def test_a_pair_needs_its_patch(target, patch):
+    need = NEEDED[target.engine][patch]
+    if need.changes:
+        outcome = run(target, need.architecture, **need.changes)
+        assert outcome.kind == outcomes.RIGHT, report(outcome)
+    outcome = run(target, need.architecture, {"DLPATCH_DISABLE": f"{target.engine}.{patch}"}, **need.changes)
+    assert re.search(need.without, f"{outcome.kind}: {outcome.detail}"), report(outcome)
 
 
 @pytest.mark.newest

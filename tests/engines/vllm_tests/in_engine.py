@@ -45,6 +45,21 @@ def sample(llm, prompt, options):
     return list(answer.token_ids), rows
 
 
+def prompt_logprobs(llm, prompt, options):
+    from vllm import SamplingParams
+
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0, **options)
+    (output,) = llm.generate([{"prompt_token_ids": prompt}], params, use_tqdm=False)
+    return [row and row[token].logprob for token, row in zip(prompt, output.prompt_logprobs, strict=True)]
+
+
+def call_in_front_end(llm, method, arguments):
+    """Stops the call where it would reach the scheduler, because it would leave the shared engine paused."""
+    reached = RuntimeError("The call reached the engine.")
+    with mock.patch.object(llm.llm_engine.engine_core, method, side_effect=reached):
+        getattr(llm.llm_engine, method)(*arguments)
+
+
 def sample_in_mode(llm, mode, prompt, options):
     with _setting(llm.llm_engine.vllm_config.model_config, "logprobs_mode", mode):
         return sample(llm, prompt, options)

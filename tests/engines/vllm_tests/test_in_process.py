@@ -118,6 +118,34 @@ def test_allowed_tokens(engine):
     assert tokens == [allowed[best] for best in scores.argmax(axis=1)]
 
 
+@since("0.35")
+def test_prompt_logprobs_from_a_position_on(engine):
+    prompt, start = random_prompt(100, "scored"), 37
+    scores = engine.run(in_engine.prompt_logprobs, prompt, {"prompt_logprob_start": start})
+    expected = reference.logprobs(engine.model, prompt[:1], prompt[1:])
+    assert len(scores) == len(prompt) and not any(scores[: start + 1])
+    errors = [scores[place] - expected[place - 1][prompt[place]] for place in range(start + 1, len(prompt))]
+    compare.assert_close(engine.model, errors, "float32")
+
+
+@pytest.mark.parametrize(
+    ("patch", "method", "arguments", "feature"),
+    [
+        ("refuse_weight_updates", "collective_rpc", ["reload_weights"], "Weight transfer"),
+        ("refuse_sleep", "sleep", [1], "Sleep mode"),
+        pytest.param(
+            "refuse_cache_release", "release_kv_cache_memory", [], "Sleep mode", marks=since("0.31")
+        ),
+    ],
+)
+def test_a_refused_call_never_reaches_the_engine(engine, patch, method, arguments, feature):
+    assert feature in error_of(engine, in_engine.call_in_front_end, method, arguments)
+    compare.assert_all_greedy(engine.model, situations.answer(engine, [PROMPT], [4]), "float32")
+    assert "reached the engine" in error_without(
+        engine, patch, in_engine.call_in_front_end, method, arguments
+    )
+
+
 def test_named_logprobs_and_ranks(engine):
     named = [301, 333]
     tokens, rows = engine.run(in_engine.sample, PROMPT, {"seed": 3, "logprob_token_ids": named})
@@ -323,14 +351,11 @@ def test_a_vision_tower_names_its_layers_that_have_no_op(engine, model, without_
     assert {reason.partition(" has no op")[0] for reason in fallbacks} - {"FusedMMInputNorm"} == without_op
 
 
-@since("0.35")
-def test_without_native_dense_models_rotary_embedding_is_a_recorded_fallback(engine):
-    arguments = engine.model, {"dtype": "float32"}, PROMPT
-    prompt, answer, fallbacks = engine.run(
-        in_engine.without, "native_dense_models", in_engine.answer_with, *arguments
-    )
+def test_every_layer_of_the_transformers_backend_is_on_a_kernel(engine):
+    arguments = {"dtype": "float32", "model_impl": "transformers"}
+    prompt, answer, fallbacks = engine.run(in_engine.answer_with, engine.model, arguments, PROMPT)
     compare.assert_greedy(engine.model, prompt, answer, "float32")
-    assert any(reason.startswith("LlamaRotaryEmbedding has no op") for reason in fallbacks)
+    assert fallbacks == [] or not is_installed(">=0.35")
 
 
 @pytest.mark.parametrize(

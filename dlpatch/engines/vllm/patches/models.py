@@ -56,9 +56,7 @@ def transformers_configs(original: dict[str, Any]) -> dict[str, Any]:
     from transformers import CONFIG_MAPPING
 
     dropped = [
-        name
-        for name in original
-        if name.startswith(("beam", "muse_spark")) and name in CONFIG_MAPPING
+        name for name in original if name.startswith(("beam", "muse_spark")) and name in CONFIG_MAPPING
     ]
     return type(original)({name: value for name, value in original.items() if name not in dropped})
 

@@ -36,6 +36,19 @@ def the_vision_tower_takes_the_configs_activation():
     assert torch.allclose(activation(x), x * (1.702 * x).sigmoid()), "the activation is not quick GELU"
 
 
+def another_vision_tower_is_refused():
+    from lmdeploy.vl.engine import ImageEncoder
+
+    config, weights = architectures.llama()
+    llava = {"architectures": ["LlavaForConditionalGeneration"], "model_type": "llava"}
+    message = ""
+    try:
+        ImageEncoder(custom_checkpoint("llava", config | llava, weights), "pytorch")
+    except Exception as error:
+        message = str(error)
+    assert "Multimodal encoders other than" in message, "it was not refused"
+
+
 def a_reward_model_gives_its_score():
     from transformers import AutoModel
 

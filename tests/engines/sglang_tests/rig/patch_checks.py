@@ -134,6 +134,11 @@ def refuse_options(scheduler):
         _resolved(scheduler.model_config.model_path, pp_size=2)
 
 
+@fails_with("--language-model-only does not support")
+def text_only_for_all(scheduler):
+    _resolved(checkpoint("qwen2_vl"), language_model_only=True)
+
+
 @fails_with("SGLang takes its CUDA paths")
 def no_cuda_backend(scheduler):
     from sglang.srt import utils

@@ -68,7 +68,11 @@ PUBLISHED = {
     "gemma4": {"vision_config": {}},
     "gemma4_text": {"final_logit_softcapping": 30.0, "enable_moe_block": True} | _GEMMA_EXPERTS,
     "gemma4_unified": {"vision_config": {}},
-    "gemma4_unified_text": {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
+    "gemma4_unified_text": {
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "hidden_size_per_layer_input": 0,
+    },
     "glm4_moe": _GLM_MOE,
     "glm4_moe_lite": {"topk_method": "noaux_tc", "first_k_dense_replace": 1},
     "glm4v_moe_text": _GLM_MOE,
@@ -85,7 +89,11 @@ PUBLISHED = {
     "llama": _llama3(500000.0) | {"attention_bias": True, "mlp_bias": True},
     "llama4_text": _llama3(500000.0) | {"interleave_moe_layer_step": 2},
     "longcat_flash": {"mla_scale_kv_lora": True, "mla_scale_q_lora": True, "zero_expert_type": "identity"},
-    "lighton_ocr": {"vision_feature_layer": -1, "projector_hidden_act": "gelu", "multimodal_projector_bias": False},
+    "lighton_ocr": {
+        "vision_feature_layer": -1,
+        "projector_hidden_act": "gelu",
+        "multimodal_projector_bias": False,
+    },
     "minicpm3": _longrope(16, factor=8.0),
     "minimax_m2": {"rotary_dim": 64, "partial_rotary_factor": 0.5, "scoring_func": "sigmoid"}
     | {"use_qk_norm": True, "use_routing_bias": True},

@@ -17,8 +17,10 @@ from tests.engines.lmdeploy_tests.scenarios.scheduler_rig import Rig
 def a_twin_that_is_ahead_adds_no_blocks():
     rig = Rig(Capacity(block_size=16, cache_tokens=512, step_tokens=128, step_sequences=4))
     ahead, behind = (rig.add(number, list(range(20)), max_tokens=99) for number in range(2))
-    rig.prefill(prealloc_size=16)
+    while len(rig.running) < 2:
+        rig.prefill(prealloc_size=16)
     # A full block enters the prefix cache only when the sequence next needs room, which is not yet.
+    assert ahead.num_new_tokens == behind.num_new_tokens == 1
     for _ in range(14):
         rig.run([ahead, behind])
     rig.running[:] = [ahead]

@@ -1,0 +1,92 @@
+"""For each patch that a model needs: an architecture, and how the pair ends without the patch."""
+
+from dataclasses import dataclass, field
+
+WRONG = "^wrong:"
+NO_TRITON = "active drivers"
+UNFILLED, UNUSED, MISFIT = "has no values for", "does not use", "has no place for"
+
+
+@dataclass(frozen=True)
+class Need:
+    architecture: str
+    without: str = WRONG  # a pattern for `kind: detail`
+    changes: dict = field(default_factory=dict)  # to the config
+
+
+def _rope(**parameters):
+    return {"rope_parameters": {"rope_theta": 40000.0, "factor": 4.0, **parameters}}
+
+
+_GEMMA3_1B = {
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        "full_attention": {"rope_type": "default", "rope_theta": 1e6},
+    }
+}
+_TRANSPOSED_EXPERTS = Need("Qwen3VLMoeForConditionalGeneration", MISFIT)
+
+NEEDED = {
+    "lmdeploy": {
+        "gemma3_rotary": Need("Gemma3ForCausalLM", "KeyError: 'factor'", _GEMMA3_1B),
+        "gemma_norm_weights": Need("GemmaForCausalLM"),
+        "glm4_routing": Need("Glm4MoeForCausalLM"),
+        "glm4v_language_model": Need("Glm4vForConditionalGeneration", "AssertionError in load_model_weights"),
+        "keep_cache_for_full_layers": Need("Gemma2ForCausalLM"),
+        "lift_config_fields": Need("MiniCPM3ForCausalLM"),
+        "llama4_attention": Need("Llama4ForConditionalGeneration", f"{UNFILLED}.*qk_norm"),
+        "mask_by_layer_type": Need("Llama4ForConditionalGeneration"),
+        "qwen3_vl_expert_layout": _TRANSPOSED_EXPERTS,
+        "refuse_models": Need("DeepseekV32ForCausalLM", "requires flash_mla"),
+    },
+    "vllm": {
+        "apertus_activation": Need("ApertusForCausalLM"),
+        "gemma4_backend": Need("Gemma4ForCausalLM", "Choosing an attention backend"),
+        "laguna_router_biases": Need("LagunaForCausalLM", f"{UNFILLED}.*e_score_correction_bias"),
+        "llama4_query_scale": Need("Llama4ForCausalLM"),
+        "ministral3_query_scale": Need("Ministral3ForCausalLM"),
+        "prefer_transformers": Need("Molmo2ForConditionalGeneration", "vit_config"),
+        "qwen3_omni_without_audio": Need("Qwen3OmniMoeThinkerForConditionalGeneration", "meta tensors"),
+        "qwen3_vl_expert_layout": _TRANSPOSED_EXPERTS,
+        "record_layer_arguments": Need("Qwen3ForCausalLM", "did not see its constructor run"),
+        "refuse_models": Need("DeepseekV4ForCausalLM", "requires CUDA"),
+        "transformers_configs": Need("BeamForCausalLM", "not subscriptable"),
+    },
+    "sglang": {
+        "add_gated_shared_expert": Need("Qwen2MoeForCausalLM", NO_TRITON),
+        "apertus_activation": Need("ApertusForCausalLM"),
+        "build_on_device": Need("MiniCPM3ForCausalLM", "CUDA"),
+        "cohere2_dense_decoder": Need("Cohere2VisionForConditionalGeneration", "`num_experts`"),
+        "complete_config": Need("PaddleOCRVLForConditionalGeneration"),
+        "dbrx_config": Need("DbrxForCausalLM", "Found unknown"),
+        "exact_norm_weights": Need("GemmaForCausalLM"),
+        "exaone4_norms": Need("Exaone4ForCausalLM"),
+        "exaone4_pattern": Need("Exaone4ForCausalLM", "TypeError"),
+        "experts_without_layer": Need("AfmoeForCausalLM", "^crashed"),
+        "gemma_activation": Need("GemmaForCausalLM"),
+        "honour_attention_factor": Need(
+            "Qwen3ForCausalLM",
+            changes=_rope(rope_type="yarn", original_max_position_embeddings=64, attention_factor=1.5),
+        ),
+        "honour_rotary_scaling": Need("MixtralForCausalLM", changes=_rope(rope_type="linear")),
+        "identity_experts": Need("LongcatFlashForCausalLM", NO_TRITON),
+        "keep_backend": Need("HrmTextForCausalLM", "^crashed"),
+        "leave_out_encoders": Need("Qwen2VLForConditionalGeneration", "`in_chans`"),
+        "llama4_rotary": Need("Llama4ForCausalLM"),
+        "llama4_weights": Need("Llama4ForCausalLM", f"{UNFILLED}|{MISFIT}"),
+        "llama_mlp_bias": Need("LlamaForCausalLM", f"{UNUSED}.*bias"),
+        "longcat_rotary": Need("LongcatFlashForCausalLM", "^(wrong:|crashed)"),
+        "longcat_scaling": Need("LongcatFlashForCausalLM"),
+        "ministral3_query_scale": Need("Ministral3ForCausalLM"),
+        "no_padded_prefill": Need("HunYuanDenseV1ForCausalLM", "^crashed"),
+        "norm_across_ranks": Need("MiniMaxM2ForCausalLM", NO_TRITON),
+        "olmoe_config": Need("OlmoeForCausalLM"),
+        "pass_backend_checks": Need("Gemma4ForCausalLM", "backend"),
+        "phi_mlp_size": Need("PhiForCausalLM", MISFIT),
+        "phimoe_head_bias": Need("PhiMoEForCausalLM", f"{UNFILLED}.*lm_head.bias", {"lm_head_bias": False}),
+        "qwen3_vl_expert_layout": _TRANSPOSED_EXPERTS,
+        "refuse_by_config": Need("DeepseekV4ForCausalLM", "compress_ratios"),
+        "stablelm_config": Need("StableLmForCausalLM", UNFILLED),
+        "uncompiled_models": Need("CohereForCausalLM", "^crashed|no graphs"),
+    },
+}
