@@ -28,6 +28,7 @@ MARKERS = [
     "simulator: only with --simulate",
     "newest: only for the engine's newest supported release",
     "survey: only with --survey, which leaves out all other tests",
+    "upstream: only with --upstream, which leaves out all other tests",
 ]
 
 pytest.register_assert_rewrite(
@@ -43,6 +44,7 @@ def pytest_addoption(parser):
     group.addoption("--chip", help="the chip to simulate")
     group.addoption("--stand-ins", action="store_true", help="on the stand-ins for the vendor's libraries")
     group.addoption("--survey", action="store_true", help="run every architecture, and nothing else")
+    group.addoption("--upstream", action="store_true", help="run the engine's own tests, and nothing else")
     group.addoption("--cold", action="store_true", help="start every engine anew, without the warm parent")
     group.addoption("--max-cold-starts", type=int, metavar="N", help="fail if the run makes more")
     group.addoption("--host-network", action="store_true", help="do not enter a loopback-only namespace")
@@ -96,7 +98,7 @@ def _applies(item, target):
         or any(target.engine not in only.args for only in item.iter_markers("engine"))
         or (item.get_closest_marker("simulator") and not target.simulate)
         or (item.get_closest_marker("newest") and not _is_newest(target.engine))
-        or bool(item.get_closest_marker("survey")) != item.config.getoption("survey")
+        or any(bool(item.get_closest_marker(kind)) != item.config.getoption(kind) for kind in ("survey", "upstream"))
         or (item.path.parent == SUITE and family and gap(family))
         or (item.path.parent == SUITE and option and target.driver.is_absent(option, interface))
         or getattr(_parameter(item, "start"), "dtype", None) not in (None, *target.dtypes[1:])
@@ -131,6 +133,10 @@ def pytest_runtestloop(session):
         signal.signal(number, signal.default_int_handler)
     if any(item.path.parent not in (SUITE, SURVEY) or _family(item) == "smollm2" for item in session.items):
         checkpoint("smollm2")
+    if config.getoption("upstream") and config.getoption("engine") == "vllm":
+        from tests.engines.upstream.sources import vllm_tests
+
+        vllm_tests()
     if not config.getoption("host_network") and not enter_loopback_namespace():
         print("\nNo network namespace can be made here: engines may listen on every interface.")
 

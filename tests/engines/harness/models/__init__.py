@@ -29,7 +29,7 @@ SMOLLM2_FILES = (
 def checkpoint(name: str) -> str:
     """Returns the folder of "smollm2", of a name in `features.FAMILIES`, or of `NAME_dequantised`."""
     if name == "smollm2":
-        return _download(SMOLLM2, SMOLLM2_FILES)
+        return download(SMOLLM2, SMOLLM2_FILES)
     from tests.engines.harness.models.architectures import ARCHITECTURES
     from tests.engines.harness.models.quantised import QUANTISED
 
@@ -56,7 +56,7 @@ def custom_checkpoint(name: str, config: dict, weights: dict, files: dict | None
     return str(stored(cache_folder() / "models" / f"tiny-{content_key(name, *contents.values())}", write))
 
 
-def _download(repository, files):
+def download(repository, files):
     """Fetches each file by name, since some mirrors cannot list a repository, and returns their folder.
 
     It runs in a child, because huggingface_hub reads its offline switch once.
