@@ -1,6 +1,5 @@
 """Fetches vLLM's tests from its source distribution, and the models that they name."""
 
-import json
 import tarfile
 import tempfile
 from functools import cache
@@ -16,10 +15,13 @@ GPT2_FILES = ("config.json", "merges.txt", "model.safetensors", "tokenizer.json"
 
 @cache
 def vllm_tests() -> Path:
-    """Returns a folder that holds `tests`, and `models.json` with a local folder for each model."""
+    """Returns a folder that holds `tests`, and each model under its name on the hub."""
     folder = stored(cache_folder() / "upstream" / f"vllm-{version('vllm')}", _unpack_tests)
     models = {GPT2: download(GPT2, GPT2_FILES), "vllm/tiny-random-LlamaForCausalLM": checkpoint("smollm2")}
-    (folder / "models.json").write_text(json.dumps(models))
+    for name, model in models.items():
+        (link := folder / name).parent.mkdir(exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(model)
     return folder
 
 

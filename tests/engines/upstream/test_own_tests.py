@@ -46,9 +46,7 @@ def assert_as_recorded(target, folder, files, least, report, **variables):
 
 @pytest.mark.engine("vllm")
 def test_vllm(target, tmp_path):
-    folder = vllm_tests()
-    models = {"VLLM_MODEL_REDIRECT_PATH": str(folder / "models.json")}
-    assert_as_recorded(target, folder, VLLM_FILES, 19, tmp_path / "report.xml", **models)
+    assert_as_recorded(target, vllm_tests(), VLLM_FILES, 19, tmp_path / "report.xml")
 
 
 @pytest.mark.engine("sglang")

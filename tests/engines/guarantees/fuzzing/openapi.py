@@ -1,6 +1,6 @@
 """Reads a server's OpenAPI document."""
 
-DEEPEST = 8  # some schemas contain themselves
+DEEPEST = 4  # some schemas contain themselves, and each level multiplies the values
 
 
 def request_fields(document, path, inner=()) -> dict[str, dict]:
