@@ -98,7 +98,10 @@ def _applies(item, target):
         or any(target.engine not in only.args for only in item.iter_markers("engine"))
         or (item.get_closest_marker("simulator") and not target.simulate)
         or (item.get_closest_marker("newest") and not _is_newest(target.engine))
-        or any(bool(item.get_closest_marker(kind)) != item.config.getoption(kind) for kind in ("survey", "upstream"))
+        or any(
+            bool(item.get_closest_marker(kind)) != item.config.getoption(kind)
+            for kind in ("survey", "upstream")
+        )
         or (item.path.parent == SUITE and family and gap(family))
         or (item.path.parent == SUITE and option and target.driver.is_absent(option, interface))
         or getattr(_parameter(item, "start"), "dtype", None) not in (None, *target.dtypes[1:])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dlpatch.engines.shared.models import MISSING_OPS
 from dlpatch.engines.shared.support import WORKS, Absent, Refused, Support, Works
 
 __all__ = ["SUPPORT"]
@@ -160,6 +161,7 @@ SUPPORT = Support(
         "deepseek_v3": WORKS,
         "qwen2_vl": WORKS,
         "qwen2_5_vl": WORKS,
+        **MISSING_OPS,
         "other_encoders": Refused(
             "dlpatch has ops only for the vision towers of those two.",
             "Pass `language_model_only` (in older releases, `disable_vision_encoder`) to serve text alone.",

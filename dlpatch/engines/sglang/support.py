@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from dlpatch.engines.shared.features import DENSE, FEATURES, LATENT, MIXTURES
+from dlpatch.engines.shared.models import MISSING_OPS
 from dlpatch.engines.shared.support import WORKS, Absent, Refused, Support, Works
 
 __all__ = ["SUPPORT"]
@@ -77,15 +78,13 @@ SUPPORT = Support(
         # What other models need. `options.check_model` reads each from the model's config.
         "multimodal": Refused(
             "The adapter does not put SGLang's encoders on the kernels.",
-            _OTHER_MODEL,
+            "Pass `--language-model-only` to serve text alone.",
             title="Other models with a vision or audio encoder",
         ),
         "cross_attention": Refused(_NO_OP, _OTHER_MODEL, title="Cross attention"),
         "chunked_local_attention": Works(title="Chunked local attention"),
-        "attention_sinks": Refused(_NO_OP, _OTHER_MODEL, title="Attention sinks"),
-        "sparse_attention": Refused(_NO_OP, _OTHER_MODEL, title="Sparse attention"),
+        **MISSING_OPS,
         "alibi": Refused(_NO_OP, _OTHER_MODEL, title="ALiBi"),
-        "recurrent_state": Refused(_NO_OP, _OTHER_MODEL, title="Linear attention and state-space layers"),
         # SGLang's own features
         "weight_updates": Works(title="Updating unquantised weights"),
         "quantised_weight_updates": Refused(

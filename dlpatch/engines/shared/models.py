@@ -7,16 +7,26 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
-from dlpatch.engines.shared.support import Support
+from dlpatch.engines.shared.support import Refused, Support
 
 __all__ = ["configured_window", "is_prefix_model", "naming_missing_fields", "refuse_missing_ops", "undo_for"]
 
-# By the op that dlpatch lacks: the fields of a config that ask for it, and the words in `layer_types`.
-_MISSING_OPS = {
-    "sparse attention": (("index_topk", "indexer_budget"), ("indexed", "sparse")),
-    "recurrent layers": ((), ("linear_attention", "mamba", "conv", "hybrid")),
-    "attention with sinks": (("add_swa_attention_sink_bias", "add_full_attention_sink_bias"), ()),
-    "attention over the cache of another layer": (("num_kv_shared_layers",), ()),
+#: Rows of every engine's support table.
+MISSING_OPS = {
+    key: Refused("dlpatch has no op for it.", "Choose another model.", title=title)
+    for key, title in {
+        "sparse_attention": "Sparse attention",
+        "recurrent_state": "Linear attention, convolutions and state-space layers",
+        "attention_sinks": "Attention sinks",
+        "shared_cache": "Layers that share a cache",
+    }.items()
+}
+# By row: the fields of a config that ask for it, and the words in `layer_types`.
+_SIGNS = {
+    "sparse_attention": (("index_topk", "indexer_budget"), ("indexed", "sparse")),
+    "recurrent_state": ((), ("linear_attention", "mamba", "conv", "hybrid")),
+    "attention_sinks": (("add_swa_attention_sink_bias", "add_full_attention_sink_bias"), ()),
+    "shared_cache": (("num_kv_shared_layers",), ()),
 }
 
 
@@ -59,11 +69,11 @@ def refuse_missing_ops(support: Support, config: Any) -> None:
     if isinstance(text, dict):  # an engine's own config class may leave it so
         text = SimpleNamespace(**text)
     kinds = " ".join(map(str, getattr(text, "layer_types", None) or ()))
-    for op, (fields, words) in _MISSING_OPS.items():
+    for key, (fields, words) in _SIGNS.items():
         if any(getattr(text, field, None) for field in fields) or any(word in kinds for word in words):
-            support.refuse_op(op)
+            support.require(key)
     if config.model_type == "gpt_oss":
-        support.refuse_op("attention with sinks")
+        support.require("attention_sinks")
 
 
 def undo_for(models: dict[str, Any], architecture: str) -> Callable[[], None]:

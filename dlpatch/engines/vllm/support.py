@@ -7,7 +7,10 @@ A setting is a path from `VllmConfig`, from vLLM's variables (`envs.`) or from a
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from dlpatch.engines.shared.features import DENSE, FEATURES, LATENT, MIXTURES, VISION
+from dlpatch.engines.shared.models import MISSING_OPS
 from dlpatch.engines.shared.support import WORKS, Absent, Refused, Support, Works
 
 __all__ = ["SUPPORT"]
@@ -184,11 +187,9 @@ _MODELS: dict[str, Works | Absent | Refused] = {
         settings=("model_config.is_encoder_decoder",),
         title="Encoder-decoder models",
     ),
-    "recurrent_models": Refused(
-        "dlpatch has no ops for state-space layers or linear attention.",
-        _ANOTHER_MODEL,
-        settings=("model_config.is_hybrid", "model_config.is_attention_free"),
-        title="Hybrid and attention-free models",
+    **MISSING_OPS,
+    "recurrent_state": replace(
+        MISSING_OPS["recurrent_state"], settings=("model_config.is_hybrid", "model_config.is_attention_free")
     ),
     "diffusion": _not_in_the_runner("Diffusion models", "model_config.is_diffusion", remedy=_ANOTHER_MODEL),
     "kv_sharing": _not_in_the_runner("Fast prefill with KV sharing", "cache_config.kv_sharing_fast_prefill"),

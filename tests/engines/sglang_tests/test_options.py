@@ -106,7 +106,6 @@ def test_a_value_outside_the_choices_is_refused(bench, arguments, message):
             {"index_topk": 64, "index_head_dim": 128, "index_n_heads": 4},
             "SGLang: Sparse attention",
         ),
-        ("llama", {"attention_chunk_size": 64}, "SGLang: Chunked local attention"),
     ],
 )
 def test_a_model_is_refused_by_the_feature_that_it_needs(bench, tmp_path, family, changes, message):

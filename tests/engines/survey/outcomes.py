@@ -40,7 +40,7 @@ CAUSES = {
     "sparse attention": Cause(r"sparse (attention|index)|indexer|NSAIndex", r"index|compressor", _NEVER),
     "attention sinks": Cause(r"sink", r"sink|softmax_offset", _NEVER),
     "ALiBi": Cause(r"alibi", _NEVER, r"^(alibi=True|model_type=(bloom|mpt))$"),
-    "shared caches": Cause(r"another layer|KV sharing|shared cache", _NEVER, r"^num_kv_shared_layers=[1-9]"),
+    "shared caches": Cause(r"another layer|KV sharing|share a cache", _NEVER, r"^num_kv_shared_layers=[1-9]"),
     "vision tower": Cause(
         r"vision|multimodal|images|cross.attention", _NEVER, r"^(vision|vq|audio)_config=\{"
     ),

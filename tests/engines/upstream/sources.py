@@ -10,7 +10,14 @@ from tests.engines.harness.models import checkpoint, download
 from tests.engines.harness.storage import cache_folder, stored
 
 GPT2 = "distilbert/distilgpt2"
-GPT2_FILES = ("config.json", "merges.txt", "model.safetensors", "tokenizer.json", "tokenizer_config.json", "vocab.json")
+GPT2_FILES = (
+    "config.json",
+    "merges.txt",
+    "model.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+)
 
 
 @cache
@@ -30,7 +37,9 @@ def _unpack_tests(folder):
     from dlpatch.index.settings import read_settings
 
     index, name = Index(read_settings()), f"vllm-{version('vllm')}"
-    files = (file for url in index.settings.indexes for file in index.session.files(f"{url.rstrip('/')}/vllm/"))
+    files = (
+        file for url in index.settings.indexes for file in index.session.files(f"{url.rstrip('/')}/vllm/")
+    )
     link = next(file for file in files if file.filename == f"{name}.tar.gz")
     with tempfile.TemporaryFile() as archive, index.session.get(link.url_without_fragment, {}) as response:
         archive.writelines(response.iter_bytes())

@@ -26,7 +26,17 @@ VLLM_FILES = [
 
 
 def assert_as_recorded(target, folder, files, least, report, **variables):
-    command = [sys.executable, "-m", "pytest", "-q", "--rootdir", folder, "-c", "/dev/null", f"--junitxml={report}"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--rootdir",
+        folder,
+        "-c",
+        "/dev/null",
+        f"--junitxml={report}",
+    ]
     # The engine's own package of tests has the same name as ours.
     environment = target.environment(**variables) | {"PYTHONPATH": ""}
     subprocess.run(target.command(*map(str, [*command, *files])), cwd=folder, env=environment, check=False)
@@ -54,5 +64,7 @@ def test_sglang(target, tmp_path):
     (tmp_path / "test_kits.py").write_text((HERE / "sglang_kits.py").read_text())
     with target.serve(Options(checkpoint("smollm2"), "float32")) as server:
         address = json.dumps([server.url, server.name])
-        assert_as_recorded(target, tmp_path, ["test_kits.py"], 32, tmp_path / "report.xml", SUITE_SERVER=address)
+        assert_as_recorded(
+            target, tmp_path, ["test_kits.py"], 32, tmp_path / "report.xml", SUITE_SERVER=address
+        )
         assert server.is_alive()

@@ -39,7 +39,7 @@ REPLACED = [
 ]
 # The others, by the row of the support table that refuses their feature.
 REFUSED_AS = {
-    "recurrent_models": r"mamba|ssm",
+    "recurrent_state": r"mamba|ssm",
     "context_parallel": r"cp_utils|pcp_manager",
     "pipeline_parallel": r"pp_utils",
     "thinking_budget": r"thinking_budget",
