@@ -64,6 +64,10 @@ def request_refusal(request: Any, reads_media: bool) -> str | None:
     for field in () if reads_media else _MEDIA:
         if is_set(getattr(request, field, None)):
             return f"This model reads only text, and would ignore `{field}`. Leave it out."
+    params = request.sampling_params
+    only_scores = any((one or {}).get("max_new_tokens") == 0 for one in (params if isinstance(params, list) else [params]))
+    if only_scores and is_set(getattr(request, "return_sampling_mask", None)):
+        return "A request for no tokens has no sampling mask. Leave out `return_sampling_mask`."
     return _batch_refusal(request)
 
 

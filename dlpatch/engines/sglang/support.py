@@ -13,7 +13,8 @@ __all__ = ["SUPPORT"]
 
 _NO_OP = "dlpatch has no op for it."
 _OTHER_MODEL = "Choose another model."
-_NO_VISION = Refused("The adapter does not put SGLang's vision towers on the kernels.", _OTHER_MODEL)
+_TEXT_ALONE = "Pass `--language-model-only` to serve text alone."
+_NO_VISION = Refused("The adapter does not put SGLang's vision towers on the kernels.", _TEXT_ALONE)
 
 SUPPORT = Support(
     "SGLang",
@@ -78,7 +79,7 @@ SUPPORT = Support(
         # What other models need. `options.check_model` reads each from the model's config.
         "multimodal": Refused(
             "The adapter does not put SGLang's encoders on the kernels.",
-            "Pass `--language-model-only` to serve text alone.",
+            _TEXT_ALONE,
             title="Other models with a vision or audio encoder",
         ),
         "cross_attention": Refused(_NO_OP, _OTHER_MODEL, title="Cross attention"),

@@ -60,13 +60,17 @@ def glm4_routing(original: _Init, self: Any, config: Any, *args: Any, **kwargs: 
     self.softmax_topk.forward = lambda logits: router.forward(logits, self.gate.e_score_correction_bias)
 
 
-@pack.build(
-    f"{_MODELS}.glm4_1v:Glm4vForConditionalGeneration",
-    reason="To serve text alone, lmdeploy leaves out this whole model instead of its vision tower.",
-    remove_when="Only the tower is marked with `vlm_model`.",
-)
+_LEAVES_OUT_ALL = "To serve text alone, lmdeploy leaves out this whole model instead of its vision tower."
+_MARKS_TOWER = "Only the tower is marked with `vlm_model`."
+
+
+@pack.build(f"{_MODELS}.glm4_1v:Glm4vVisionModel", reason=_LEAVES_OUT_ALL, remove_when=_MARKS_TOWER)
+@pack.build(f"{_MODELS}.glm4_1v:Glm4vForConditionalGeneration", reason=_LEAVES_OUT_ALL, remove_when=_MARKS_TOWER)
 def glm4v_language_model(original: Any) -> Any:
-    return original.__wrapped__
+    from lmdeploy.pytorch.models.utils.model import vlm_model
+
+    # The mark moves from the model to its tower.
+    return vlm_model(original) if isinstance(original, type) else original.__wrapped__
 
 
 @pack.wrap(

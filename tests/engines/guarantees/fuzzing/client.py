@@ -41,12 +41,17 @@ def send(url, path, body=None, own=None, method="POST") -> Reply:
     finally:
         connection.close()
     kind = response.getheader("Content-Type", "")
+    if "ndjson" in kind:
+        return Reply(response.status, text, list(map(json.loads, text.splitlines())))
     if "event-stream" not in kind:
         return Reply(response.status, text, [json.loads(text)] if "json" in kind and text else [])
     events = [line.removeprefix("data:").strip() for line in text.split("\n") if line.startswith("data:")]
     documents = [json.loads(event) for event in events if event != "[DONE]"]
     errors = [document["error"] for document in documents if document.get("error")]
     codes = [error.get("code") if isinstance(error, dict) else None for error in errors]
+    # SGLang's native route gives the status as the reason why the answer ended.
+    endings = [document.get("meta_info", {}).get("finish_reason") or {} for document in documents]
+    codes += [ending["status_code"] for ending in endings if "status_code" in ending]
     return Reply(next((code or 500 for code in codes), response.status), text, documents, is_stream=True)
 
 

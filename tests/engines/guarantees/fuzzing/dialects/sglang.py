@@ -91,6 +91,7 @@ CHAT = {
     "continue_final_message": Changes(),
     "chat_template_kwargs": Changes(values=[{"add_generation_prompt": False}]),
     "return_meta_info": Keeps(True, shows="meta_info"),
+    "return_token_ids": Keeps(True, shows="response_token_ids"),
     "return_sampling_mask": Keeps(True, needs={"return_meta_info": True}, shows="meta_info"),
     "sampling_logprobs_mode": Keeps(needs={"return_sampling_mask": True, "return_meta_info": True}),
     "return_input_ids_in_sglext": Keeps(True, shows="sglext"),
@@ -134,7 +135,8 @@ NATIVE = (
         ),
         "token_ids_logprob": Keeps([WORD], needs=SCORED, shows="output_token_ids_logprobs"),
         "token_ids_logprob_rows": Keeps(
-            [[WORD]] * (len(WORDS) - 1), needs=SCORED | {"logprob_start_len": 0, f"{INNER}max_new_tokens": 0}
+            [[WORD]] * (len(WORDS) - 1),
+            needs=SCORED | {"text": None, "input_ids": WORDS, "logprob_start_len": 0, f"{INNER}max_new_tokens": 0},
         ),
         "token_indices_to_pool": Changes(values=[[0]], needs={f"{INNER}max_new_tokens": 0}),
         "return_text_in_logprobs": Keeps(True, needs=SCORED),
@@ -285,6 +287,7 @@ class Sglang(Dialect):
         Call("/encode", {"text": "word"}, ""),
         Call("/classify", {"text": "word"}, ""),
         Call("/v1/embeddings", {"input": "word"}, ""),
+        Call("/v2/embed", {"texts": ["word"]}, ""),
         Call("/v1/classify", {"input": "word"}),
         Call("/v1/rerank", {"query": "word", "documents": ["word"]}),
         Call("/v1/score", {"query": "", "items": [""], "label_token_ids": [WORD]}),
