@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -40,7 +41,18 @@ _FOR_EACH_PROMPT = (
     "sampling_logprobs_mode",
     "return_hidden_states",
     "custom_logit_processor",
+    "extra_key",
+    "cache_salt",
+    "lora_path",
+    "lora_id",
+    "bootstrap_host",
+    "bootstrap_port",
+    "bootstrap_room",
+    "bootstrap_pair_key",
+    "decode_tp_size",
 )
+# SGLang passes these to the chat template itself.
+_TEMPLATE_ARGUMENTS = frozenset(["add_generation_prompt", "conversation", "return_dict", "tokenize", "tools"])
 # The schemas have these, and nothing reads them from a client.
 _UNREAD = ("best_of", "background", "http_worker_ipc", "return_bytes", "return_entropy")
 #: SGLang derives these fields of `SamplingParams` itself, and trusts them.
@@ -52,7 +64,24 @@ def body_refusal(body: Mapping[str, Any], known: Collection[str], unread: Collec
     for field in (*_UNREAD, *unread):
         if is_set(body.get(field)) and (field, body[field]) != ("best_of", 1):
             return f"This route of SGLang would ignore `{field}`. Leave it out."
-    return unknown_field(body, known, "SGLang") or unfit_value(body)
+    template = body.get("chat_template_kwargs")
+    if isinstance(template, dict) and (taken := sorted(template.keys() & _TEMPLATE_ARGUMENTS)):
+        return f"SGLang sets `{taken[0]}` itself. Leave it out of `chat_template_kwargs`."
+    return unknown_field(body, known, "SGLang") or unfit_value(body) or _stop_refusal(body)
+
+
+def _stop_refusal(params: Mapping[str, Any]) -> str | None:
+    for field in ("stop", "stop_regex"):
+        given = params.get(field)
+        for stop in given if isinstance(given, list) else [given]:
+            if stop == "":
+                return f"An empty `{field}` would end every answer at once. Leave it out."
+            if field == "stop_regex" and isinstance(stop, str):
+                try:
+                    re.compile(stop)
+                except (re.error, OverflowError, RecursionError) as error:
+                    return f"`stop_regex` is no regular expression: {error}."
+    return None
 
 
 def request_refusal(request: Any, reads_media: bool) -> str | None:
@@ -65,7 +94,9 @@ def request_refusal(request: Any, reads_media: bool) -> str | None:
         if is_set(getattr(request, field, None)):
             return f"This model reads only text, and would ignore `{field}`. Leave it out."
     params = request.sampling_params
-    only_scores = any((one or {}).get("max_new_tokens") == 0 for one in (params if isinstance(params, list) else [params]))
+    only_scores = any(
+        (one or {}).get("max_new_tokens") == 0 for one in (params if isinstance(params, list) else [params])
+    )
     if only_scores and is_set(getattr(request, "return_sampling_mask", None)):
         return "A request for no tokens has no sampling mask. Leave out `return_sampling_mask`."
     return _batch_refusal(request)
@@ -97,7 +128,7 @@ def params_refusal(params: Mapping[str, Any], known: Collection[str]) -> str | N
         return message
     if isinstance(width := params.get("beam_width"), int) and width > 1:
         return SUPPORT.refusal("beam_search")
-    return None
+    return _stop_refusal(params)
 
 
 def prompt_refusal(tokens: Sequence[int], vocabulary_size: int) -> str | None:

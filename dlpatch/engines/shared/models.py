@@ -9,7 +9,14 @@ from typing import Any
 
 from dlpatch.engines.shared.support import Refused, Support
 
-__all__ = ["MISSING_OPS", "configured_window", "is_prefix_model", "naming_missing_fields", "refuse_missing_ops", "undo_for"]
+__all__ = [
+    "MISSING_OPS",
+    "configured_window",
+    "is_prefix_model",
+    "naming_missing_fields",
+    "refuse_missing_ops",
+    "undo_for",
+]
 
 #: Rows of every engine's support table.
 MISSING_OPS = {

@@ -33,7 +33,7 @@ _NOT_IN_BEAM_SEARCH: dict[str, tuple[Any, ...]] = {
 
 def body_refusal(body: Mapping[str, Any], known: Collection[str], renders: bool) -> str | None:
     """Returns why the body of a request is refused, or None. With `renders`, the route does not generate."""
-    if message := unknown_field(body, known, "vLLM") or unfit_value(body):
+    if message := unknown_field(body, known, "vLLM") or unfit_value(body) or _unfit_object(body, ""):
         return message
     if renders:
         return None
@@ -49,7 +49,15 @@ def params_refusal(params: Mapping[str, Any], known: Collection[str]) -> str | N
     """Returns why the `sampling_params` of a request to the native route are refused, or None."""
     prefix = "sampling_params."
     unfit = unknown_field(params, known, "vLLM", prefix) or unfit_value(params, prefix)
-    return unfit or _feature_refusal(params, prefix)
+    return unfit or _unfit_object(params, prefix) or _feature_refusal(params, prefix)
+
+
+def _unfit_object(body: Mapping[str, Any], prefix: str) -> str | None:
+    # A validator reads this field before its type is checked.
+    if not isinstance(body.get("structured_outputs") or {}, dict):
+        return f"`{prefix}structured_outputs` must be an object."
+    detection = body.get("repetition_detection")
+    return unfit_value(detection, f"{prefix}repetition_detection.") if isinstance(detection, dict) else None
 
 
 def _feature_refusal(body: Mapping[str, Any], prefix: str) -> str | None:
@@ -64,6 +72,9 @@ def _beam_refusal(body: Mapping[str, Any]) -> str | None:
         if body.get("length_penalty") not in (None, 1):
             return "vLLM reads `length_penalty` only in beam search. Leave it out, or set `use_beam_search`."
         return None
+    for field in ("max_tokens", "max_completion_tokens", "n"):
+        if isinstance(body.get(field), int) and body[field] < 1:
+            return f"`{field}` must be at least 1."
     for field, neutral in _NOT_IN_BEAM_SEARCH.items():
         if is_set(body.get(field)) and body[field] not in neutral:
             return f"vLLM's beam search would ignore `{field}`. Leave out one of it and `use_beam_search`."

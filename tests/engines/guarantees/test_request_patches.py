@@ -48,7 +48,6 @@ NEEDED = {
     "vllm": [
         {
             "check_fields": UNKNOWN,
-            "report_failed_requests": completion(OVERFLOW, "^500", prompt=[OVERFLOWING]),
             "end_with_the_grammar": completion(
                 '^200.*"finish_reason":"stop"',
                 '^500|"finish_reason":"length"',
@@ -62,6 +61,9 @@ NEEDED = {
                 "^500",
                 since="0.30",
             ),
+            "explain_failed_grammars": completion(
+                "^400.*structured output", "^500", structured_outputs={"json": {"$ref": "#"}}
+            ),
             "refuse_scaling": Probe(
                 "/scale_elastic_ep", {"new_data_parallel_size": 2}, "^400.*Elastic expert", "^(?!.*dlpatch)"
             ),
@@ -74,6 +76,7 @@ NEEDED = {
             "refuse_served_sleep": Probe("/sleep?level=1", None, SLEEP, DIED),
             "refuse_served_cache_release": Probe("/release_kv_cache_memory", None, SLEEP, DIED, "0.31"),
         },
+        {"report_failed_requests": completion(OVERFLOW, "^500", prompt=[OVERFLOWING])},
         {"end_failed_requests": completion(OVERFLOW, "^(?!.*bfloat16)", prompt=[OVERFLOWING])},
     ],
     "sglang": [
@@ -81,6 +84,15 @@ NEEDED = {
             "check_openai_fields": UNKNOWN,
             "check_fields": generate(
                 "^400.*`sampling_params.no_such_field`", "^(?!.*would ignore)", no_such_field=1
+            ),
+            "blame_the_request": Probe("/stop_profile", None, "^400.*not in progress", "^500"),
+            # The biased token is " ea".
+            "stop_at_first_string": generate(
+                '^200 {"text":" ",',
+                '^200 {"text":" e",',
+                stop=["a", "e"],
+                logit_bias={"302": 100},
+                temperature=0,
             ),
             "refuse_calls": Probe("/release_memory_occupation", {}, "^400.*Releasing memory", "^200"),
             "answer_failed_calls": Probe(

@@ -65,7 +65,9 @@ _MARKS_TOWER = "Only the tower is marked with `vlm_model`."
 
 
 @pack.build(f"{_MODELS}.glm4_1v:Glm4vVisionModel", reason=_LEAVES_OUT_ALL, remove_when=_MARKS_TOWER)
-@pack.build(f"{_MODELS}.glm4_1v:Glm4vForConditionalGeneration", reason=_LEAVES_OUT_ALL, remove_when=_MARKS_TOWER)
+@pack.build(
+    f"{_MODELS}.glm4_1v:Glm4vForConditionalGeneration", reason=_LEAVES_OUT_ALL, remove_when=_MARKS_TOWER
+)
 def glm4v_language_model(original: Any) -> Any:
     from lmdeploy.pytorch.models.utils.model import vlm_model
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from dlpatch.engines.lmdeploy.serving.logits_processors import PENALTIES
-from dlpatch.engines.shared.requests.fields import unknown_field
+from dlpatch.engines.shared.requests.fields import unfit_value, unknown_field
 
 __all__ = ["body_error"]
 
@@ -28,11 +27,11 @@ _RANGES = {
 
 def body_error(path: str, body: Mapping[str, Any], schema: Collection[str] | None) -> str | None:
     """Returns the message that refuses a body, if any. Without a `schema`, unknown fields are let through."""
-    try:
-        json.dumps(body, ensure_ascii=False, allow_nan=False).encode()
-    except ValueError:
-        return "The request holds a number that is not finite, or text that is not valid Unicode."
-    return next(_range_errors(body), None) or next(_ignored_fields(path, body, schema), None)
+    return (
+        unfit_value(body)
+        or next(_range_errors(body), None)
+        or next(_ignored_fields(path, body, schema), None)
+    )
 
 
 def _range_errors(body: Mapping[str, Any]) -> Iterator[str]:

@@ -253,7 +253,8 @@ def cohere2_dense_decoder(original: _Init, self: Any, config: Any, *args: Any, *
         return
     with overridden(cohere2_vision, "Cohere2MoeForCausalLM", commandr.Cohere2ForCausalLM):
         original(self, config, *args, **kwargs)
-    self.language_model.get_input_embeddings = lambda: self.model.embed_tokens
+    # That class takes no embeddings, and the tower is left out.
+    self.forward = self.language_model.forward
 
 
 @pack.wrap(

@@ -10,6 +10,7 @@ from typing import Any
 
 from dlpatch.engines.sglang import fields
 from dlpatch.engines.sglang.pack import pack
+from dlpatch.engines.shared.requests.fields import unknown_field
 
 _MANAGER = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
 _ALL_HONOURED = "SGLang refuses each field that has no effect, and each value that its scheduler cannot take."
@@ -60,6 +61,7 @@ async def check_fields(
 def _refusal(manager: Any, obj: Any, body: dict[str, Any] | None) -> str | None:
     """`body` is what a client of the native route sent."""
     import msgspec
+    from sglang.srt.managers.io_struct import SessionParams
 
     if body is not None:
         known = [field.name for field in dataclasses.fields(obj)]
@@ -67,6 +69,13 @@ def _refusal(manager: Any, obj: Any, body: dict[str, Any] | None) -> str | None:
             return message
     if message := fields.request_refusal(obj, reads_media=manager.mm_processor is not None):
         return message
+    if isinstance(obj.session_params, dict):
+        session = {field.name: field.type for field in msgspec.structs.fields(SessionParams)}
+        prefix = "session_params."
+        if message := unknown_field(obj.session_params, session, "SGLang", prefix) or _wrong_type(
+            obj.session_params, session, prefix
+        ):
+            return message
     types = {field.name: field.type for field in msgspec.structs.fields(manager.sampling_params_class)}
     known = [*(types.keys() - fields.INTERNAL_PARAMS), "use_remaining_context"]
     for params in (
@@ -74,12 +83,20 @@ def _refusal(manager: Any, obj: Any, body: dict[str, Any] | None) -> str | None:
     ):
         if message := fields.params_refusal(params, known):
             return message
-        # Nothing checks the types within this object.
-        for name in types.keys() & params.keys() - {"watermark"} if body is not None else ():
-            try:
-                msgspec.convert(params[name], types[name] | None)
-            except msgspec.ValidationError as error:
-                return f"The field `sampling_params.{name}` has the wrong type. {error}."
+        if body is not None and (message := _wrong_type(params, types, "sampling_params.")):
+            return message
+    return None
+
+
+def _wrong_type(values: dict[str, Any], types: dict[str, Any], prefix: str) -> str | None:
+    """The schemas take any object for these fields, so nothing else checks the types within them."""
+    import msgspec
+
+    for name in types.keys() & values.keys() - {"watermark"}:
+        try:
+            msgspec.convert(values[name], types[name] | None)
+        except msgspec.ValidationError as error:
+            return f"The field `{prefix}{name}` has the wrong type. {error}."
     return None
 
 
@@ -100,3 +117,51 @@ def check_prompt(original: Callable[..., None], self: Any, obj: Any, input_ids: 
     if message:
         raise ValueError(message)
     original(self, obj, input_ids, **kwargs)
+
+
+@pack.build(
+    "sglang.srt.entrypoints.http_server:app",
+    reason="Some routes answer a bad value with status 500, and do not say what was wrong.",
+    remove_when="Every route answers a bad value with a 400.",
+)
+def blame_the_request(original: Any) -> Any:
+    from fastapi import Request
+    from fastapi.exceptions import RequestValidationError
+    from fastapi.responses import JSONResponse
+    from sglang.srt.entrypoints.http_server import validate_json_request
+
+    async def check_json(request: Any) -> None:
+        await validate_json_request(request)
+        body = await request.json() if await request.body() else None
+        # A validator reads this field before its type is checked.
+        if isinstance(body, dict) and not isinstance(body.get("response_format") or {}, dict):
+            message = "`response_format` must be an object."
+            raise RequestValidationError([{"type": "value_error", "loc": ("body",), "msg": message}])
+
+    def refuse(request: Any, error: Exception) -> Any:
+        # The profiler says by this class that it runs already, or not yet.
+        if isinstance(error, RuntimeError) and not request.url.path.endswith("_profile"):
+            raise error
+        return JSONResponse({"error": {"message": str(error)}}, status_code=400)
+
+    # FastAPI reads the annotation, and cannot look up a name that is imported in a function.
+    check_json.__annotations__["request"] = Request
+    original.dependency_overrides[validate_json_request] = check_json
+    for kind in (ValueError, RuntimeError):
+        original.add_exception_handler(kind, refuse)
+    return original
+
+
+@pack.wrap(
+    "sglang.srt.managers.scheduler:Req._check_str_based_finish",
+    reason="Of two stop strings within one token, it takes the one that is listed first. The answer then "
+    "holds the other.",
+    remove_when="SGLang takes the stop string that comes first in the text.",
+)
+def stop_at_first_string(original: Callable[..., bool], self: Any, *args: Any, **kwargs: Any) -> bool:
+    has_stopped, stops = original(self, *args, **kwargs), self.sampling_params.stop_strs
+    if has_stopped and getattr(self.finished_reason, "matched", None) in stops:
+        tail = self.tail_str(*args, **kwargs)
+        found = (stop for stop in stops if stop in tail)
+        self.finished_reason.matched = min(found, key=tail.find, default=self.finished_reason.matched)
+    return has_stopped

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -23,6 +23,8 @@ __all__ = ["apply_grammars", "end_failed", "sample", "set_aside_empty_rows"]
 class _Step:
     #: The model's logits, if a grammar may need them.
     unpenalised: Tensor | None
+    #: Each row's grammar, or None.
+    grammars: Sequence[Any]
     no_token_left: Tensor | None = None
 
 
@@ -34,7 +36,7 @@ def sample(draw: Callable[[], Tensor], logits: Tensor, sampling_info: Any) -> Te
     """Returns the tokens of `draw`, with a key of `failures.MESSAGES` for each row that has none."""
     not_finite = failures.set_aside(logits)
     may_conflict = sampling_info.grammars and compat.may_have_penalties(sampling_info)
-    reset = _step.set(step := _Step(logits.clone() if may_conflict else None))
+    reset = _step.set(step := _Step(logits.clone() if may_conflict else None, sampling_info.grammars))
     try:
         return failures.mark(draw(), not_finite, step.no_token_left)
     finally:
@@ -46,7 +48,9 @@ def apply_grammars(logits: Tensor, bitmask: Tensor) -> None:
     apply_bitmask(logits, bitmask)
     if (step := _step.get()) and step.unpenalised is not None:
         apply_bitmask(step.unpenalised, bitmask)
-        logits.copy_(torch.where(logits.amax(-1, keepdim=True) == -torch.inf, step.unpenalised, logits))
+        has_grammar = torch.tensor([grammar is not None for grammar in step.grammars]).to(logits.device)
+        is_stuck = has_grammar & (logits.amax(-1) == -torch.inf)
+        logits.copy_(torch.where(is_stuck[:, None], step.unpenalised, logits))
 
 
 def set_aside_empty_rows(logits: Tensor, temperatures: Tensor) -> None:

@@ -10,6 +10,9 @@ from dlpatch.engines.vllm.pack import pack
 from dlpatch.env import logger
 
 _REMOVE_WHEN = "vLLM lets a model runner fail one request, with a message."
+_BAD_GRAMMAR = (
+    "The grammar of this request's structured output does not compile, or allows no answer. Correct it."
+)
 
 
 @pack.wrap(
@@ -28,6 +31,26 @@ def end_failed_requests(
         from vllm.v1.engine import EngineCoreOutputs
 
         outputs.setdefault(client, EngineCoreOutputs()).outputs.append(output)
+    return outputs
+
+
+@pack.wrap(
+    "vllm.v1.core.sched.scheduler:Scheduler.update_from_output",
+    reason="A request whose grammar fails in the engine ends without a reason, and gets status 500.",
+    remove_when="vLLM reports such a request as a bad one.",
+)
+def explain_failed_grammars(
+    original: Callable[..., dict[int, Any]], *args: Any, **kwargs: Any
+) -> dict[int, Any]:
+    outputs = original(*args, **kwargs)
+    # The scheduler's only other cause for an error is a connector, and those are refused.
+    for output in (output for client in outputs.values() for output in client.outputs):
+        if (
+            output.finish_reason is not None
+            and output.finish_reason.name == "ERROR"
+            and not output.stop_reason
+        ):
+            output.stop_reason = _BAD_GRAMMAR
     return outputs
 
 
@@ -67,7 +90,7 @@ def report_failed_requests(original: Callable[..., None], self: Any, output: Any
     # Exceptions and the outputs of pooling come this way too.
     answers = getattr(output, "outputs", None)
     for answer in answers if isinstance(answers, list) else ():
-        if answer.finish_reason == "error" and answer.stop_reason in MESSAGES.values():
+        if answer.finish_reason == "error" and answer.stop_reason in (*MESSAGES.values(), _BAD_GRAMMAR):
             from vllm.exceptions import VLLMValidationError
 
             output = VLLMValidationError(answer.stop_reason)

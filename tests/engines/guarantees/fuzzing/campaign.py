@@ -57,7 +57,9 @@ class Campaign:
                 self._recover()
             suspects = [wave] if harm else [[case] for case, fault in zip(wave, faults, strict=True) if fault]
             for some in suspects:
-                seen = harm or faults[wave.index(some[0])]
+                seen = harm or next(
+                    fault for case, fault in zip(wave, faults, strict=True) if case is some[0] and fault
+                )
                 smallest, fault = self._smallest(some) or (some, f"Only beside other requests: {seen}")
                 requests = "\n".join(f"POST {case.route.path} {_shown(case.body())}" for case in smallest)
                 reports[requests] = f"{requests}\n    With seed {seed}: {fault}"

@@ -14,6 +14,8 @@ from pathlib import Path
 from tests.engines.guarantees.fuzzing.dialect import Own
 
 TIMEOUT = 120  # seconds of silence; only a hang takes this long
+ADMIN_KEY = "suite"
+_HEADERS = {"Content-Type": "application/json", "Authorization": f"Bearer {ADMIN_KEY}"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ def send(url, path, body=None, own=None, method="POST") -> Reply:
     connection = http.client.HTTPConnection(urllib.parse.urlsplit(url).netloc, timeout=TIMEOUT)
     data = None if body is None else json.dumps(body, default=lambda placeholder: own[placeholder])
     try:
-        connection.request(method, path, data, {"Content-Type": "application/json"})
+        connection.request(method, path, data, _HEADERS)
         response = connection.getresponse()
         text = response.read().decode(errors="replace")
     except (OSError, http.client.HTTPException) as error:

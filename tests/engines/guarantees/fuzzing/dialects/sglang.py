@@ -6,6 +6,7 @@ import re
 from importlib.metadata import distribution
 
 from tests.engines.guarantees.fuzzing import values
+from tests.engines.guarantees.fuzzing.client import ADMIN_KEY
 from tests.engines.guarantees.fuzzing.dialect import (
     Call,
     Changes,
@@ -136,7 +137,8 @@ NATIVE = (
         "token_ids_logprob": Keeps([WORD], needs=SCORED, shows="output_token_ids_logprobs"),
         "token_ids_logprob_rows": Keeps(
             [[WORD]] * (len(WORDS) - 1),
-            needs=SCORED | {"text": None, "input_ids": WORDS, "logprob_start_len": 0, f"{INNER}max_new_tokens": 0},
+            needs=SCORED
+            | {"text": None, "input_ids": WORDS, "logprob_start_len": 0, f"{INNER}max_new_tokens": 0},
         ),
         "token_indices_to_pool": Changes(values=[[0]], needs={f"{INNER}max_new_tokens": 0}),
         "return_text_in_logprobs": Keeps(True, needs=SCORED),
@@ -262,7 +264,7 @@ class Sglang(Dialect):
         Call("/weights_checker", {"action": "none"}, ""),
         Call("/pd_role_switch", {"new_role": "decode"}, ""),
         Call("/scale_elastic_ep", {"new_ep_size": 2}, ""),
-        Call("/checkpoint/restore", refusal=""),
+        Call("/checkpoint/restore"),
         Call("/checkpoint/prepare", refusal=""),
         Call("/add_external_corpus", {"corpus_id": "word", "documents": ["word"]}, ""),
         Call("/remove_external_corpus", {"corpus_id": "word"}, ""),
@@ -313,6 +315,8 @@ class Sglang(Dialect):
         "/init_weights_update_group": _CONNECTS,
         "/init_weights_send_group_for_remote_instance": _CONNECTS,
     }
+
+    server_arguments = ("--admin-api-key", ADMIN_KEY)
 
     def schema(self, document, route):
         inner = sampling_params_schema() if route.path == "/generate" else {}
