@@ -62,7 +62,7 @@ def _no_executor_variable(monkeypatch):
 def test_the_defaults_only_get_the_vendors_name_and_the_callers_config_stays():
     given = config()
     options.refuse_features(given)
-    assert options.fit_config(context(), given) == config(device_type="acme")
+    assert options.fit_config(context(), given) == config(device_type="acme", kernel_block_size=64)
     assert given == config()
 
 

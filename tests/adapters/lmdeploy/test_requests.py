@@ -86,8 +86,8 @@ SCHEMA = ["prompt", "stream", "min_p", "repetition_ngram_size", "repetition_ngra
     [
         ("/generate", {"seed": 0}, "has no field `seed`"),
         ("/generate", {"min_p": "5"}, "min_p must be from 0 to 1"),
-        ("/generate", {"min_p": float("nan")}, "not finite"),
-        ("/generate", {"prompt": "\ud800"}, "not valid Unicode"),
+        ("/generate", {"min_p": float("nan")}, "`min_p` holds NaN"),
+        ("/generate", {"prompt": "\ud800"}, "half of a surrogate pair"),
         ("/generate", {"repetition_ngram_size": 3}, "Give both or neither"),
         ("/v1/completions", {"prompt": []}, "a text or a list of texts"),
         ("/v1/completions", {"prompt": ["a", "b"], "stream": True}, "one request for each prompt"),

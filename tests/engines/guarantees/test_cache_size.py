@@ -92,7 +92,7 @@ def test_a_server_on_a_small_machine_starts_with_no_options_and_tells_its_contex
     """One whole context would take 4.4 GiB."""
     with target.serve(Options(hungry_model(40960), environment=pretending(GIB))) as server:
         api = server.endpoint("completions")
-        assert len(api.complete(random_prompt(12, "small"), Sampling(4))[0].tokens) == 4
+        assert api.complete(random_prompt(12, "small"), Sampling(4))[0].finish_reason == "length"
         ((wanted, context),) = lowered_contexts(server)
         assert wanted == 40960 and 0.4 * GIB < context * TOKEN_BYTES <= cache_bytes(server) <= 0.8 * GIB
         assert getattr(server.client.models.list().data[0], "max_model_len", context) == context
