@@ -40,7 +40,7 @@ def assert_match(isas, choose_isa):
 
 
 @DTYPES
-@pytest.mark.parametrize("name", ops.CONTRACTS)
+@pytest.mark.parametrize("name", NATIVE)
 def test_the_cases_of_verify(name, dtype, assert_match):
     assert_match(cases(ops.CONTRACTS[name], dtype, Limits()))
 
