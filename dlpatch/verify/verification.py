@@ -73,6 +73,7 @@ def verify_model(question: Question) -> dict[str, Any]:
         checkpoint, all_layers = obtain(
             question.model, question.layers, Path(scratch, "model"), shared.revision, shared.trust_remote_code
         )
+        quantisation = checkpoint.quantisation  # it reads the folder, which may be in `scratch`
         logs = Path(tempfile.mkdtemp(prefix="dlpatch-verify-"))
         sides = _Sides(question, checkpoint, shared.trust_remote_code, Path(scratch), logs)
         logger.info("starting %s", question.engine)
@@ -90,7 +91,7 @@ def verify_model(question: Question) -> dict[str, Any]:
         "layers": checkpoint.layers,
         "model_layers": all_layers,
         "dtype": run.dtype,
-        "quantisation": checkpoint.quantisation,
+        "quantisation": quantisation,
         "vendor": vendor.name,
         **run.device,
         "versions": {name: installed_version(name) or "unknown" for name in libraries}

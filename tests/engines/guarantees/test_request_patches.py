@@ -25,6 +25,8 @@ class Probe:
     right: str
     wrong: str
     since: str = "0"
+    #: A route to call first, where the release has it.
+    after: str | None = None
 
 
 def completion(right, wrong, **fields):
@@ -82,8 +84,8 @@ NEEDED = {
     "sglang": [
         {
             "check_openai_fields": UNKNOWN,
-            "check_fields": generate(
-                "^400.*`sampling_params.no_such_field`", "^(?!.*would ignore)", no_such_field=1
+            "check_fields": Probe(
+                "/generate", {"input_ids": [300], "no_such_field": 1}, "^400.*`no_such_field`", "^200"
             ),
             "blame_the_request": Probe("/stop_profile", None, "^400.*not in progress", "^500"),
             # The biased token is " ea".
@@ -95,16 +97,26 @@ NEEDED = {
                 temperature=0,
             ),
             "refuse_calls": Probe("/release_memory_occupation", {}, "^400.*Releasing memory", "^200"),
-            "answer_failed_calls": Probe(
-                "/update_weights_from_tensor", {"serialized_named_tensors": []}, "^400", DIED
-            ),
         },
         {
             "mark_failed_rows": generate(OVERFLOW, "^200", [OVERFLOWING], temperature=0),
             "check_prompt": generate("^400.*outside the vocabulary", DIED, [10**6]),
         },
         {"end_failed_requests": generate(OVERFLOW, "^(?!.*bfloat16)", [OVERFLOWING], temperature=0)},
-        {"find_empty_rows": generate("^400.*no token", DIED, temperature=0.1, logit_bias={"300": 3e38})},
+        {
+            "find_empty_rows": generate(
+                "^400.*no token", f"{DIED}|^200", logit_bias={"300": 100}, repetition_penalty=1e-44
+            )
+        },
+        {
+            "answer_failed_calls": Probe(
+                "/update_weights_from_tensor",
+                {"serialized_named_tensors": ["bm8gdGVuc29y"]},
+                "^400",
+                DIED,
+                after="/begin_weight_update",
+            ),
+        },
     ],
 }
 
@@ -129,16 +141,22 @@ def replies(target, probes, is_patched):
         environment={**dialect.environment, "DLPATCH_DISABLE": disabled},
     )
     with target.serve(options) as server:
-        sent = {name: client.send(server.url, probe.path, probe.body) for name, probe in probes.items()}
+        sent = {}
+        for name, probe in probes.items():
+            if probe.after:
+                client.send(server.url, probe.after, {})
+            sent[name] = client.send(server.url, probe.path, probe.body)
     return {name: (probes[name], f"{reply.status} {reply.text}") for name, reply in sent.items()}
 
 
 def test_each_probe_gets_the_right_reply(target):
     probes = {name: probe for group in NEEDED[target.engine] for name, probe in group.items()}
     found = replies(target, probes, is_patched=True).items()
-    assert {name: reply for name, (probe, reply) in found if not re.search(probe.right, reply)} == {}
+    odd = {name: reply for name, (probe, reply) in found if not re.search(probe.right, reply)}
+    assert not odd, str(odd)
 
 
 def test_none_does_without_its_patch(target, probes):
     found = replies(target, probes, is_patched=False).items()
-    assert {name: reply for name, (probe, reply) in found if not re.search(probe.wrong, reply)} == {}
+    odd = {name: reply for name, (probe, reply) in found if not re.search(probe.wrong, reply)}
+    assert not odd, str(odd)

@@ -29,7 +29,8 @@ def keep_window_blocks(original: Callable[[Any, int], int], seq: Any, window_siz
     remove_when="A prefix is matched only for a sequence that has no block of its own.",
 )
 def resume_on_own_blocks(original: Callable[[Any, Any], None], self: Any, seq: Any) -> None:
-    if len(seq.logical_blocks) <= seq.num_history_ids // seq.block_size:
+    # Even a full block may not be in the prefix cache yet, and the match goes on from the last one that is.
+    if not len(seq.logical_blocks):
         original(self, seq)
 
 

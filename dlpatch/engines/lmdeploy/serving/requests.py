@@ -73,7 +73,8 @@ def _value_errors(config: Any) -> Iterator[str]:
 
 def _conflicts(config: Any) -> Iterator[str]:
     least, most = config.min_new_tokens, config.max_new_tokens
-    if least and most is not None and least > most:
+    # A prefill node is asked for only the first token of the answer.
+    if least and most is not None and least > most and not config.with_cache:
         yield f"min_new_tokens is {least}, but the answer may have only {most} tokens. Lower it."
     response_format = config.response_format if isinstance(config.response_format, dict) else {}
     kind = response_format.get("type", "text")

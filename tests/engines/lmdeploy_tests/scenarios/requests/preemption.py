@@ -15,22 +15,30 @@ from tests.engines.lmdeploy_tests.scenarios.scheduler_rig import Rig
 
 
 def a_twin_that_is_ahead_adds_no_blocks():
+    _resume_behind_a_twin(steps=14, reserved=16)
+    # Here all its blocks are full.
+    _resume_behind_a_twin(steps=12, reserved=0)
+
+
+def _resume_behind_a_twin(steps, reserved):
     rig = Rig(Capacity(block_size=16, cache_tokens=512, step_tokens=128, step_sequences=4))
     ahead, behind = (rig.add(number, list(range(20)), max_tokens=99) for number in range(2))
     while len(rig.running) < 2:
-        rig.prefill(prealloc_size=16)
+        rig.prefill(prealloc_size=reserved)
     # A full block enters the prefix cache only when the sequence next needs room, which is not yet.
     assert ahead.num_new_tokens == behind.num_new_tokens == 1
-    for _ in range(14):
+    for _ in range(steps):
         rig.run([ahead, behind])
     rig.running[:] = [ahead]
     behind.state.deactivate()
     behind.state.evict()
     for _ in range(20):
         rig.decode()
-    blocks = len(behind.logical_blocks)
     rig.prefill()
-    assert len(behind.logical_blocks) == blocks, "the twin's block was added after the sequence's own"
+    blocks = list(behind.logical_blocks.get_real_blocks())
+    written = blocks[(behind.num_all_ids - 1) // 16 :]
+    is_shared = set(written) & set(ahead.logical_blocks.get_real_blocks())
+    assert not is_shared and len(blocks) <= 4, "the twin's block was added after the sequence's own"
 
 
 def the_only_request_is_computed_again_in_chunks():
@@ -59,7 +67,7 @@ def a_full_cache_changes_no_answer():
     kinds.append({"response_format": regex("( [a-f][aeiou]){25}( [g-m][aeiou]){99}")})
     draw = random.Random(0)
     prompts = [random_prompt(draw.randint(5, 60), "full cache") for _ in kinds]
-    drawn = [(number % len(kinds), draw.randint(20, 70)) for number in range(60)]
+    drawn = [(number % len(kinds), draw.randint(20, 70)) for number in range(200)]
     sizes = {"cache_tokens": 384, "max_length": None, "max_batch": 16, "chunk_tokens": 64}
     with started(checkpoint("qwen2"), prefix_caching=True, **sizes) as pipeline:
         alone = [
@@ -80,5 +88,6 @@ def a_full_cache_changes_no_answer():
             answers = together(
                 pipeline, *(request(prompts[i], max_new_tokens=count, **kinds[i]) for i, count in wave)
             )
-            assert [one.tokens for one in answers] == [alone[i].tokens[:count] for i, count in wave]
+            for answer, (i, count) in zip(answers, wave, strict=True):
+                assert answer.tokens == alone[i].tokens[:count], (kinds[i], count, answer, alone[i])
     assert resumed, "nothing was preempted"
