@@ -107,7 +107,7 @@ class Lmdeploy(Dialect):
         *(Call(path, {}, refusal="Replacing the weights") for path in WEIGHT_ROUTES),
         *(Call("/get_ppl", {"input": tokens}) for tokens in SCORED),
         Call("/pooling", {"input": WORDS}, refusal="reward model"),
-        Call("/v1/encode", {"input": "\ud800"}, refusal="Unicode"),
+        Call("/v1/encode", {"input": "\ud800"}, refusal="surrogate"),
         Call("/v1/embeddings", {"input": "word"}, refusal=""),
         Call("/v1/chat/interactive", {"prompt": "word"}, refusal=""),
         Call("/abort_request", {"session_id": 2**40}),
