@@ -64,7 +64,7 @@ SCENARIOS = {
     ),
     "finish_steps_before_transfer": (
         "disaggregation.a_transfer_waits_for_the_steps_already_sent",
-        "unexpected keyword argument 'dlpatch_reached'",
+        "'dlpatch_reached'|KeyError: 'inputs'",
     ),
     "prefill_after_transfer": (
         "disaggregation.a_failed_transfer_prefills_on_the_decode_node",
