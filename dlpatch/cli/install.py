@@ -44,8 +44,6 @@ def install(arguments: argparse.Namespace) -> int:
     for kept in chosen.kept:
         _report(f"Keeping {kept}")
     installer.install(chosen, index, _report)
-    if warning := plan.torchvision_warning(engine.name, installer.installed_versions()):
-        env.logger.warning(warning)
     _report(f"Installed {engine.name} {version} for {vendor}. `dlpatch status` shows what will be patched.")
     return 0
 

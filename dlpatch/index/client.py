@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import platform
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote, urlsplit
 
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.tags import Tag, sys_tags
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
@@ -21,7 +25,9 @@ from dlpatch.index.settings import IndexSettings
 if TYPE_CHECKING:
     from dlpatch.index.session import Session
 
-__all__ = ["Index", "Link"]
+__all__ = ["Index", "Link", "admits_this_python"]
+
+_HASHES = ("sha512", "sha384", "sha256", "sha224", "sha1", "md5")
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,8 @@ class Link:
     version: Version
     tags: frozenset[Tag]
     yanked: bool
+    checksum: str | None = None  # such as `sha256=1f2e...`
+    requires_python: str | None = None
 
     @property
     def local_path(self) -> Path | None:
@@ -40,7 +48,16 @@ class Link:
 
     @property
     def installs_here(self) -> bool:
-        return not self.tags.isdisjoint(sys_tags())
+        return admits_this_python(self.requires_python) and not self.tags.isdisjoint(sys_tags())
+
+
+def admits_this_python(requires_python: str | None) -> bool:
+    """Tells whether this Python is in the range. Like pip, it passes over a malformed one."""
+    with contextlib.suppress(InvalidSpecifier):
+        return SpecifierSet(requires_python or "").contains(
+            platform.python_version().rstrip("+"), prereleases=True
+        )
+    return True
 
 
 class Index:
@@ -70,7 +87,7 @@ class Index:
 
     @cached_property
     def session(self) -> Session:
-        # It is imported only now, because a check of a cached release asks no index.
+        # It is imported only now, because a folder of wheels needs no HTTP library.
         from dlpatch.index.session import Session
 
         return Session(self.settings)
@@ -113,14 +130,28 @@ class Index:
         return max(matching, key=lambda k: ("linux" in k.filename, "x86_64" in k.filename, k.filename))
 
     def _wheels_on(self, page: str, project: str) -> list[Link]:
-        links = []
+        links = (_link(*file) for file in self._files(page))
+        return [
+            link for link in links if link and canonicalize_name(link.filename.partition("-")[0]) == project
+        ]
+
+    def _files(self, page: str) -> Iterator[tuple[str, bool, dict[str, str], str | None]]:
+        """Yields each file's address, whether it is yanked, its hashes, and the Pythons that it is for."""
+        folder = local_path(page)
+        if folder and not folder.is_file() and not (folder / "index.html").exists():
+            yield from ((file.as_uri(), False, {}, None) for file in sorted(folder.glob("*.whl")))
+            return
         for file in self.session.files(page):
-            # unearth's `filename` stops at the last "@" of the path, which may be in the name of a folder.
-            filename = unquote(file.parsed.path).rpartition("/")[2]
-            try:
-                name, version, _, tags = parse_wheel_filename(filename)
-            except ValueError:
-                continue
-            if name == project:
-                links.append(Link(file.url_without_fragment, filename, version, tags, file.is_yanked))
-        return links
+            hashes = dict(file.hashes or {}) | dict(parse_qsl(file.parsed.fragment))
+            yield file.url_without_fragment, file.is_yanked, hashes, file.requires_python
+
+
+def _link(url: str, is_yanked: bool, hashes: dict[str, str], requires_python: str | None) -> Link | None:
+    # unearth's `filename` stops at the last "@" of the path, which may be in the name of a folder.
+    filename = unquote(urlsplit(url).path).rpartition("/")[2]
+    try:
+        _, version, _, tags = parse_wheel_filename(filename)
+    except ValueError:
+        return None
+    checksum = next((f"{name}={hashes[name].lower()}" for name in _HASHES if hashes.get(name)), None)
+    return Link(url, filename, version, tags, is_yanked, checksum, requires_python)

@@ -5,9 +5,12 @@ an index must be asked, and never in an engine's process.
 """
 
 import contextlib
+import email.utils
 import logging
+import os
 import re
 import ssl
+import time
 import urllib.request
 from collections import defaultdict
 from collections.abc import Iterator
@@ -30,6 +33,7 @@ __all__ = ["Session"]
 _PAGE_TYPES = "application/vnd.pypi.simple.v1+json, text/html;q=0.1"
 _ATTEMPTS = 3
 _DEFAULT_TIMEOUT = 30
+_LONGEST_WAIT_SECONDS = 60
 _YANKED_WITHOUT_VALUE = re.compile(r"(?<=\s)data-yanked(?=[\s/>])(?!\s*=)")
 
 # Python would print unearth's warnings. They repeat our errors, and one can quote a line of ~/.netrc.
@@ -91,7 +95,12 @@ class Session:
         if "json" in content_type:
             # unearth's parser would refuse the whole page for an upload time that it cannot read.
             return [
-                Link(urljoin(base, file["url"]), yank_reason="" if file.get("yanked") else None)
+                Link(
+                    urljoin(base, file["url"]),
+                    yank_reason="" if file.get("yanked") else None,
+                    requires_python=file.get("requires-python"),
+                    hashes={name.lower(): str(value) for name, value in (file.get("hashes") or {}).items()},
+                )
                 for file in response.json()["files"]
             ]
         # unearth overlooks this attribute unless it has a value.
@@ -99,7 +108,7 @@ class Session:
         return list(collector.parse_html_page(collector.IndexPage(Link(base), html, "utf-8", content_type)))
 
     def _send(self, url: str, headers: dict[str, str]) -> httpx2.Response:
-        """Sends a request, and again after a server error or a lost connection. unearth does not retry."""
+        """Sends a request, and again after a server error, a rate limit or a lost connection."""
         # Each host has its own store of logins. After a redirect and a 401, unearth would remember the first
         # host's login for the second.
         auth = self._auth_by_host[httpx2.URL(url).netloc]
@@ -111,9 +120,10 @@ class Session:
         for _ in range(_ATTEMPTS - 1):
             with contextlib.suppress(httpx2.ReadError, httpx2.WriteError, httpx2.RemoteProtocolError):
                 response = send()
-                if not response.is_server_error:
+                if not response.is_server_error and response.status_code != httpx2.codes.TOO_MANY_REQUESTS:
                     return response
                 response.close()
+                time.sleep(_seconds_to_wait(response.headers.get("Retry-After", "")))
         return send()
 
     @cached_property
@@ -165,6 +175,18 @@ class _Transport(httpx2.BaseTransport):
             ) from None
 
 
+def _seconds_to_wait(retry_after: str) -> float:
+    date = email.utils.parsedate_tz(retry_after)
+    seconds = (
+        email.utils.mktime_tz(date) - time.time()
+        if date
+        else int(retry_after)
+        if retry_after.isdecimal()
+        else 0
+    )
+    return min(max(seconds, 0), _LONGEST_WAIT_SECONDS)
+
+
 @contextlib.contextmanager
 def _reporting_bad_settings() -> Iterator[None]:
     try:
@@ -186,7 +208,8 @@ def _tls_context(certificates: str | None, own_certificate: str | None, is_trust
     if is_trusted:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     elif certificates:
-        context.load_verify_locations(certificates)
+        certificates = os.path.expanduser(certificates)
+        context.load_verify_locations(**{"capath" if os.path.isdir(certificates) else "cafile": certificates})
     else:
         context.load_default_certs()
     if own_certificate:

@@ -4,13 +4,18 @@ noxfile.py imports this module before anything is installed, so it must not impo
 """
 
 import configparser
+import contextlib
+import math
 import os
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
+from dlpatch.base.cache_dir import home_folder
 from dlpatch.base.toml import read_toml
 from dlpatch.errors import SourceError
 
@@ -66,6 +71,11 @@ class IndexSettings:
             for option, variables in _UV_VARIABLES.items()
             if option in pip and option != "proxy"
         }
+        if "timeout" in pip:  # uv takes only whole seconds.
+            with contextlib.suppress(ValueError, OverflowError):
+                environment["UV_HTTP_TIMEOUT"] = str(math.ceil(float(pip["timeout"])))
+        if "cert" in pip and os.path.isdir(environment["SSL_CERT_FILE"]):
+            environment["SSL_CERT_DIR"] = environment.pop("SSL_CERT_FILE")
         if "find-links" in pip:
             environment["UV_FIND_LINKS"] = ",".join(
                 url.replace(",", "%2C") if "://" in url else url for url in self.values("find-links")
@@ -115,7 +125,15 @@ def _uv_variables() -> dict[str, str]:
 
 def _without_index_name(entry: str) -> str:
     name, equals, url = entry.partition("=")
-    return url if equals and "/" not in name else entry
+    return _with_named_login(name, url) if equals and re.fullmatch(r"[\w.-]+", name) else entry
+
+
+def _with_named_login(index_name: str, url: str) -> str:
+    """Adds the login that uv's variables hold for the index of this name."""
+    prefix = "UV_INDEX_" + re.sub(r"[^A-Z0-9]", "_", index_name.upper())
+    login = [quote(os.environ.get(f"{prefix}_{part}", ""), safe="") for part in ("USERNAME", "PASSWORD")]
+    has_none = "@" not in url.partition("://")[2].partition("/")[0]
+    return url.replace("://", f"://{':'.join(login)}@", 1) if any(login) and has_none else url
 
 
 def _option(name: str) -> str:
@@ -127,7 +145,7 @@ def _config_folders() -> Iterator[Path]:
     """Yields the folders that may hold configuration files. A later one overrides an earlier one."""
     yield from map(Path, (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep))
     yield Path("/etc")
-    yield Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
+    yield Path(os.environ.get("XDG_CONFIG_HOME") or home_folder() / ".config")
 
 
 def _pip_files() -> dict[str, str]:
@@ -137,7 +155,7 @@ def _pip_files() -> dict[str, str]:
     *system, etc, user = _config_folders()
     files = [*(folder / "pip/pip.conf" for folder in system), etc / "pip.conf"]
     if not os.path.isfile(named):
-        files += [Path(os.path.expanduser("~/.pip/pip.conf")), user / "pip/pip.conf"]
+        files += [home_folder() / ".pip/pip.conf", user / "pip/pip.conf"]
     parser = configparser.RawConfigParser()
     for file in [*files, Path(sys.prefix, "pip.conf"), Path(named)]:
         try:
@@ -176,10 +194,14 @@ def _uv_files() -> dict[str, str]:
             if key in ("index-url", "extra-index-url", "find-links", "no-index"):
                 options[key] = " ".join(value) if isinstance(value, list) else str(value)
         for index in table.get("index", []):
-            if index.get("default"):
-                options["index-url"] = index["url"]
+            url = _with_named_login(index.get("name", ""), index["url"])
+            option = "find-links" if index.get("format") == "flat" else "extra-index-url"
+            if index.get("default") and option == "extra-index-url":
+                options["index-url"] = url
             elif not index.get("explicit"):
-                options["extra-index-url"] = f"{options.get('extra-index-url', '')} {index['url']}"
+                options[option] = f"{options.get(option, '')} {url}"
+            if index.get("default") and option == "find-links":  # It takes the place of PyPI.
+                options["index-url"] = Path(os.devnull).as_uri()
     return options
 
 

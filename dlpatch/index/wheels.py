@@ -58,6 +58,7 @@ class Wheel:
         self._discard = path if cached_as else None
         with reporting_damage(self.label, self._discard), zipfile.ZipFile(path) as archive:
             self.members = {info.filename: info for info in archive.infolist()}
+            self.comment = archive.comment
         for name, info in self.members.items():
             if is_source(name):
                 refuse_oversized(self.label, name, max(info.file_size, info.compress_size))

@@ -1,31 +1,26 @@
 """Carries out an install plan with pip or uv, in the running interpreter's environment."""
 
-import base64
-import csv
-import hashlib
 import importlib.metadata
 import importlib.util
-import io
 import os
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
-import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
 from dlpatch.errors import InstallError
-from dlpatch.index.client import Index, Link
-from dlpatch.index.download import copy_members
+from dlpatch.index.client import Index
 from dlpatch.index.settings import IndexSettings
-from dlpatch.index.wheels import is_compiled
-from dlpatch.install.plan import Plan
+from dlpatch.install import interruptions
+from dlpatch.install.plan import Plan, misfits
+from dlpatch.install.portable import portable_torchvision, portable_wheel
 
-__all__ = ["install", "installed_versions", "installer_command", "portable_wheel"]
+__all__ = ["install", "installed_versions", "installer_command"]
 
 
 def install(plan: Plan, index: Index, report: Callable[[str], None]) -> None:
@@ -34,22 +29,34 @@ def install(plan: Plan, index: Index, report: Callable[[str], None]) -> None:
     The engine is installed last, so that a failed install never looks complete.
     """
     command, variables = installer_command(index.settings)
+    failure = f"{plan.engine} {plan.version} was not installed, because"
 
     def run(step: str, *arguments: str) -> None:
         report(step)
         if code := subprocess.run([*command, *arguments], env=os.environ | variables).returncode:
             raise InstallError(
-                f"{plan.engine} {plan.version} was not installed, because the installer exited with the code "
-                f"{code}. Its output above gives the reason."
+                f"{failure} the installer exited with the code {code}. Its output above gives the reason."
             )
 
-    with tempfile.TemporaryDirectory(prefix="dlpatch-") as folder:
+    with tempfile.TemporaryDirectory(prefix="dlpatch-") as folder, interruptions.installing() as unfinished:
+        last = [*plan.without_dependencies]
+        if plan.cuda_torchvision:
+            report("The index has no torchvision for a CPU torch, so only its Python files are used.")
+            last.append(str(portable_torchvision(index, plan.cuda_torchvision, Path(folder))))
         engine = f"{plan.engine}=={plan.version}"
         if plan.foreign_wheel:
             report(f"No wheel fits this host, so the Python files of {plan.foreign_wheel.filename} are used.")
             engine = str(portable_wheel(index, plan.foreign_wheel, Path(folder)))
+        for name in unfinished:
+            report(f"An interrupted install left a part of {name}, which is installed again.")
         run(f"[1/2] Installing what {plan.engine} needs", *plan.packages)
-        run(f"[2/2] Installing {plan.engine} {plan.version}", "--no-deps", *plan.without_dependencies, engine)
+        run(f"[2/2] Installing {plan.engine} {plan.version}", "--no-deps", *last, engine)
+    found = installed_versions()
+    for name in (canonicalize_name(each.name) for each in misfits(plan.beside_torch, found)):
+        raise InstallError(
+            f"{plan.engine} {plan.version} cannot be used yet, because {name} {found.get(name, '(none)')} "
+            f"does not fit torch {found.get('torch')}. Install one that does, and run this command again."
+        )
 
 
 def installed_versions() -> dict[str, str]:
@@ -78,27 +85,6 @@ def installer_command(settings: IndexSettings) -> tuple[list[str], dict[str, str
     raise InstallError(
         f"This environment has neither pip nor uv. Run `{sys.executable} -m ensurepip`, or put uv on PATH."
     )
-
-
-def portable_wheel(index: Index, link: Link, folder: Path) -> Path:
-    """Writes a copy of the official wheel without its compiled files, tagged for any host."""
-    partial = folder / "members.zip"
-    copy_members(index, link, lambda name: not is_compiled(name) and not name.endswith("/"), partial)
-    path = folder / ("-".join(link.filename.split("-")[:2]) + "-py3-none-any.whl")
-    record = io.StringIO()
-    with zipfile.ZipFile(partial) as official, zipfile.ZipFile(path, "w") as wheel:
-        for info in official.infolist():
-            content = official.read(info)
-            if info.filename.endswith(".dist-info/WHEEL"):
-                content = re.sub(rb"(?m)(^Tag: .*\n)+", b"Tag: py3-none-any\n", content)
-            if info.filename.endswith(".dist-info/RECORD"):
-                record_name = info.filename
-            elif not content.startswith(b"\x7fELF"):
-                checksum = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
-                csv.writer(record).writerow([info.filename, f"sha256={checksum}", len(content)])
-                wheel.writestr(info.filename, content)
-        wheel.writestr(record_name, f"{record.getvalue()}{record_name},,\r\n")
-    return path
 
 
 def _tool_path() -> str:

@@ -13,11 +13,11 @@ from packaging.version import InvalidVersion, Version
 
 from dlpatch.env import logger
 from dlpatch.errors import InstallError, NetworkError
-from dlpatch.index.client import Index, Link
+from dlpatch.index.client import Index, Link, admits_this_python
 from dlpatch.index.download import fetch_sources
 from dlpatch.releases.catalogue import Engine, load_matrix, torch_warning
 
-__all__ = ["Plan", "choose_release", "make_plan", "torchvision_warning"]
+__all__ = ["Plan", "choose_release", "make_plan", "misfits"]
 
 _CPU_PAGES = "https://download.pytorch.org/whl/cpu/torch/ https://download.pytorch.org/whl/cpu/torchvision/"
 _WITHOUT_CPU_TORCH = {
@@ -25,6 +25,8 @@ _WITHOUT_CPU_TORCH = {
     "ascend": "torch_npu refuses a CUDA build",
 }
 _OWN_TORCH_VENDORS = ("maca", "camb")
+# Any other label marks a maker's own build, whose number says nothing about the torch that it fits.
+_USUAL_LABEL = re.compile(r"|cpu|cu\d+|portable")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Plan:
     without_dependencies: list[str]  # these would replace torch or bring CUDA libraries
     kept: list[str]
     foreign_wheel: Link | None  # where no wheel fits this host: the one whose Python files are taken
+    cuda_torchvision: Link | None  # the same, where the index has no torchvision for a CPU torch
+    beside_torch: list[Requirement]  # these must fit the torch in the end
 
     def text(self) -> str:
         lines = [
@@ -45,6 +49,8 @@ class Plan:
             *(f"# keeps {kept}" for kept in self.kept),
         ]
         lines += [*self.packages, "# without their dependencies:", *self.without_dependencies]
+        if self.cuda_torchvision:
+            lines.append(f"# and only the Python files of {self.cuda_torchvision.filename}")
         if self.foreign_wheel:
             lines.append(
                 f"# no wheel fits this host, so only the Python files of {self.foreign_wheel.filename}:"
@@ -88,12 +94,14 @@ def make_plan(
     engine: Engine, version: str, vendor: str, torch: str | None, index: Index, installed: Mapping[str, str]
 ) -> Plan:
     """Plans an install beside `installed`, which maps canonical names to versions. Raises InstallError."""
-    if torch and not re.fullmatch(r"\d+\.\d+\.\d+(\+\w+)?", torch := torch.strip().lower()):
+    if torch and not re.fullmatch(
+        r"\d+\.\d+\.\d+(\.post\d+)?(\+[a-z0-9]+([._-][a-z0-9]+)*)?", torch := torch.strip().lower()
+    ):
         raise InstallError(
             f"--torch {torch!r} is not a version. Give one such as {load_matrix().default_torch}."
         )
     declared: dict[str, SpecifierSet] = {}
-    foreign_wheel = None
+    foreign_wheel, is_reachable = None, True
     try:
         foreign_wheel = _foreign_wheel(engine, version, index)
         declared = _declared_bounds(engine.name, version, index)
@@ -102,7 +110,7 @@ def make_plan(
         logger.warning(
             "%s The install continues without the release's own bounds on its requirements.", error
         )
-        torch = _choose_torch(engine.name, version, vendor, torch, installed, None)
+        torch, is_reachable = _choose_torch(engine.name, version, vendor, torch, installed, None), False
     if Version(version) > Version(engine.newest):
         logger.warning(
             f"{engine.name} {version} is newer than the newest supported release, so it gets the "
@@ -131,7 +139,27 @@ def make_plan(
 
     if installed.get("torch", torch) != torch:  # Packages that were built for the old torch are replaced too.
         installed = {}
-    companions = {canonicalize_name(r.name): str(r) for r in bounded(n.beside_torch for n in needs)}
+    beside_torch = bounded(n.beside_torch for n in needs)
+    # An install that failed halfway may have left the new torch beside what was built for the old one.
+    unfit = misfits(beside_torch, {**installed, "torch": torch})
+    wanted: dict[str, Requirement] = {canonicalize_name(r.name): r for r in unfit}
+    cuda_torchvision = None
+    if "torchvision" in wanted and _is_cpu_build(torch) and is_reachable:
+        links = [
+            k
+            for k in index.wheels("torchvision")
+            if k.installs_here and k.version in wanted["torchvision"].specifier
+        ]
+        if best := max(
+            links, key=lambda k: (k.version.local == "cpu", not k.yanked, k.version), default=None
+        ):
+            wanted["torchvision"] = Requirement(f"torchvision=={best.version}")
+            if best.version.local != "cpu":
+                cuda_torchvision = best
+                del wanted["torchvision"]
+    kept = [
+        name for r in beside_torch if (name := canonicalize_name(r.name)) not in wanted and name in installed
+    ]
     return Plan(
         engine=engine.name,
         version=version,
@@ -139,21 +167,39 @@ def make_plan(
         packages=[f"torch=={torch}", *map(str, bounded(n.packages for n in needs))],
         without_dependencies=[
             *map(str, bounded(n.without_dependencies for n in needs)),
-            *(requirement for name, requirement in companions.items() if name not in installed),
+            *map(str, wanted.values()),
         ],
-        kept=[f"{name} {installed[name]}" for name in ("torch", *companions) if name in installed],
+        kept=[
+            f"{name} {installed[name]}"
+            for name in ("torch", *kept)
+            if name in installed and not (name == "torchvision" and cuda_torchvision)
+        ],
         foreign_wheel=foreign_wheel,
+        cuda_torchvision=cuda_torchvision,
+        beside_torch=beside_torch,
     )
 
 
-def torchvision_warning(engine: str, installed: Mapping[str, str]) -> str | None:
-    """Returns a warning if a CUDA build of torchvision is installed beside a CPU build of torch."""
-    if not installed.get("torch", "").endswith("+cpu") or "+" in installed.get("torchvision", "+"):
-        return None
-    return (
-        "This torchvision is built for CUDA, so it and transformers' models load only after "
-        f"`import dlpatch, {engine}`. To avoid that, reinstall it with PIP_FIND_LINKS='{_CPU_PAGES}'."
-    )
+def misfits(beside_torch: Iterable[Requirement], installed: Mapping[str, str]) -> list[Requirement]:
+    """Returns the requirements that are not installed, or whose installed build is for another torch."""
+
+    def fits(requirement: Requirement) -> bool:
+        if not (version := installed.get(name := canonicalize_name(requirement.name))):
+            return False
+        label = version.partition("+")[2]
+        if name == "triton" or not _USUAL_LABEL.fullmatch(label):
+            return True
+        is_for_cuda = (
+            name == "torchvision" and label not in ("cpu", "portable") and platform.machine() == "x86_64"
+        )
+        is_in_range = requirement.specifier.contains(version, prereleases=True)
+        return is_in_range and not (is_for_cuda and _is_cpu_build(installed.get("torch", "")))
+
+    return [requirement for requirement in beside_torch if not fits(requirement)]
+
+
+def _is_cpu_build(torch: str) -> bool:
+    return torch.endswith("+cpu")
 
 
 def _foreign_wheel(engine: Engine, version: str, index: Index) -> Link | None:
@@ -166,6 +212,7 @@ def _foreign_wheel(engine: Engine, version: str, index: Index) -> Link | None:
     if any(link.installs_here for link in links):
         return None
     link = index.wheel(engine.name, Version(version))
+    _check_python(engine.name, version, link.requires_python)
     if engine.runs_without_compiled_files:
         return link
     host = " ".join([f"Python {platform.python_version()} on {platform.machine()}", *platform.libc_ver()])
@@ -175,9 +222,19 @@ def _foreign_wheel(engine: Engine, version: str, index: Index) -> Link | None:
     )
 
 
+def _check_python(engine: str, version: str, requires_python: str | None) -> None:
+    if not admits_this_python(requires_python):
+        raise InstallError(
+            f"{engine} {version} needs Python {requires_python}, and this is {platform.python_version()}. "
+            "Use another Python, or another release."
+        )
+
+
 def _declared_bounds(engine: str, version: str, index: Index) -> dict[str, SpecifierSet]:
     bounds: dict[str, SpecifierSet] = {}
-    for line in fetch_sources(index, engine, Version(version)).metadata().get_all("Requires-Dist", []):
+    metadata = fetch_sources(index, engine, Version(version)).metadata()
+    _check_python(engine, version, metadata["Requires-Python"])
+    for line in metadata.get_all("Requires-Dist", []):
         try:
             requirement = Requirement(line)
         except InvalidRequirement:

@@ -8,10 +8,11 @@ import socket
 import ssl
 
 import pytest
+from packaging.version import Version
 
 from dlpatch.errors import NetworkError, SourceError
 from dlpatch.index.client import Index
-from dlpatch.index.download import copy_members
+from dlpatch.index.download import copy_members, fetch_sources
 from dlpatch.index.settings import IndexSettings, read_settings
 from tests.support.processes import python, run
 from tests.support.workshop import IndexServer, write_files, write_wheel
@@ -64,6 +65,7 @@ def test_a_login_in_the_address_serves_pages_and_files(server, tmp_path, written
 def test_a_login_in_netrc(shop, server):
     require_login(server, "me:s3cret")
     write_files(shop.root, {"netrc": "machine 127.0.0.1 login me password s3cret"})
+    (shop.root / "netrc").chmod(0o644)
     assert versions(server.url) == ["1.0"]
 
 
@@ -194,12 +196,65 @@ def test_a_page_that_is_not_an_index_is_named(server):
         versions(server.url)
 
 
-def test_a_short_range_is_an_error(server, tmp_path):
-    plain = index(server.url)
-    link = plain.wheel("toy", None)
-    server.next_answers = [(206, {"Content-Range": "bytes 0-0/100"})] * 2
-    with pytest.raises(NetworkError, match=f"sent 0 bytes of {link.filename}, not 100"):
-        copy_members(plain, link, bool, tmp_path / "copy.zip")
+def after_the_page(server, monkeypatch, tmp_path, *answers):
+    """Fetches toy's source, with these answers to the first requests for the wheel."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    page = (200, {"Content-Type": "text/html"}, '<a href="/files/toy-1.0-py3-none-any.whl">x</a>')
+    server.next_answers = [page, *answers]
+    return fetch_sources(index(server.url), "toy", Version("1.0"))
+
+
+def test_a_short_range_is_an_error(server, monkeypatch, tmp_path):
+    with pytest.raises(NetworkError, match=r"sent 0 bytes of toy-1\.0-py3-none-any\.whl, not"):
+        after_the_page(server, monkeypatch, tmp_path, *[(206, {"Content-Range": "bytes 0-0/9000000"})] * 2)
+
+
+@pytest.mark.parametrize("size", ["*", "real"])
+def test_a_server_may_stop_serving_ranges_or_not_know_the_size(shop, server, monkeypatch, tmp_path, size):
+    path = write_wheel(shop.wheels, "toy", "1.0", {"toy/a.py": "a = 1", "toy/b.so": os.urandom(2 << 20)})
+    server.ranges, size = False, size.replace("real", str(path.stat().st_size))
+    wheel = after_the_page(server, monkeypatch, tmp_path, (206, {"Content-Range": f"bytes 0-0/{size}"}, "P"))
+    assert wheel.read("toy/a.py") == b"a = 1"
+
+
+def test_a_rate_limit_is_waited_for(server, monkeypatch):
+    monkeypatch.setattr("time.sleep", (waits := []).append)
+    server.next_answers = [(429, {"Retry-After": "7"})]
+    assert (versions(server.url), waits) == (["1.0"], [7])
+
+
+def test_two_indexes_on_one_host_have_their_own_tokens(server):
+    require_login(server, "me:second")
+    server.next_answers = []
+    first, second = (with_login(server.url, f"me:{name}") + name for name in ("first", "second"))
+    assert versions(first, extra_index_url=second) == ["1.0"]
+    assert len(set(server.logins)) == 2
+
+
+def test_a_release_for_other_pythons_does_not_install_here(server):
+    page = '<a href="/files/toy-1.0-py3-none-any.whl" data-requires-python="&gt;=4">x</a>'
+    server.next_answers = [(200, {"Content-Type": "text/html"}, page)]
+    assert [link.installs_here for link in index(server.url).wheels("toy")] == [False]
+
+
+def test_all_proxy_is_used(server, other_server, monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", f"http://127.0.0.1:{other_server.server_port}")
+    assert (versions(server.url), server.requests) == (["1.0"], 0)
+
+
+def test_uvs_flat_and_named_indexes(shop, server, monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
+        monkeypatch.delenv(name)
+    require_login(server, "me:s3cret")
+    variables = {"UV_INDEX_OURS_USERNAME": "me", "UV_INDEX_OURS_PASSWORD": "s3cret", "PIP_TIMEOUT": "60.0"}
+    for name, value in (
+        variables | {"PIP_CONFIG_FILE": os.devnull, "UV_CONFIG_FILE": shop.root / "uv.toml"}
+    ).items():
+        monkeypatch.setenv(name, str(value))
+    for table in (f'name = "ours"\nurl = "{server.url}"', f'url = "{shop.wheels}"\nformat = "flat"'):
+        write_files(shop.root, {"uv.toml": f"[[index]]\ndefault = true\n{table}"})
+        assert [str(link.version) for link in Index(read_settings()).wheels("toy")] == ["1.0"]
+    assert read_settings().uv_environment()["UV_HTTP_TIMEOUT"] == "60"
 
 
 @pytest.mark.parametrize("options", [{}, {"trusted_host": "127.0.0.1"}])
@@ -252,6 +307,8 @@ def test_a_certificate_is_verified_unless_the_host_is_trusted(shop):
         with pytest.raises(NetworkError, match="CERTIFICATE_VERIFY_FAILED"):
             versions(server.url)
         assert versions(server.url, cert=str(certificate)) == ["1.0"]
+        run("openssl", "rehash", shop.root, code=None)
+        assert versions(server.url, cert=str(shop.root)) == ["1.0"]
         assert versions(server.url, trusted_host="127.0.0.1") == ["1.0"]
     finally:
         server.stop()

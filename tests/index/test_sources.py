@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import json
 import random
 import zipfile
 
@@ -10,6 +11,7 @@ import pytest
 from dlpatch.drift.source.sources import open_source
 from dlpatch.errors import SourceError
 from dlpatch.index.wheels import MEMBER_LIMIT
+from tests.support.processes import python
 from tests.support.workshop import write_files, write_wheel
 
 CORE = "def f(a): return a"
@@ -31,12 +33,43 @@ def assert_one_line(done, message):
 
 
 def test_only_the_python_files_are_fetched_and_only_once(shop, server):
+    server.hashes = True
     size = big_wheel(shop).stat().st_size
     assert shop.check("toy==1.1").returncode == 0
     assert server.sent < size / 4
     requests = server.requests
     assert shop.check("Toy == 1.1").returncode == 0
-    assert server.requests == requests
+    assert server.requests == requests + 1, "only the page tells whether the wheel is still the same"
+
+
+@pytest.mark.parametrize("hashes", [True, False])
+def test_a_wheel_that_is_published_again_is_read_again(shop, server, hashes):
+    server.hashes = hashes
+    shop.wheel("1.1", CORE)
+    assert shop.check("toy==1.1").returncode == 0
+    shop.wheel("1.1", "def f(a): return -a")
+    assert shop.check("toy==1.1").returncode == 1
+
+
+@pytest.mark.parametrize("html", [False, True])
+def test_a_wheel_that_lacks_the_indexs_hash_is_refused_and_not_kept(shop, server, html):
+    name = shop.wheel("1.1", CORE).name
+    page = f'<a href="/files/{name}#sha256={"0" * 64}">x</a>'
+    data = json.dumps({"files": [{"url": f"/files/{name}", "hashes": {"sha256": "0" * 64}}]})
+    kind = "text/html" if html else "application/vnd.pypi.simple.v1+json"
+    server.next_answers = [(200, {"Content-Type": kind}, page if html else data)]
+    assert_one_line(shop.check("toy==1.1"), "does not have the sha256 hash")
+    assert not list(shop.root.glob("cache/dlpatch/releases/*/*"))
+
+
+def test_a_full_cache_is_named_with_its_variable(shop, server):
+    write_wheel(
+        shop.wheels, "toy", "1.1", {"toy/core.py": CORE, "toy/big.py": random.Random(0).randbytes(1 << 17)}
+    )
+    limit = "import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))"
+    script = f"{limit}; runpy.run_module('dlpatch', run_name='__main__')"
+    done = python("-c", script, "check", "toy==1.1", "--pack", "acme", code=2, cwd=shop.root, **shop.env)
+    assert "no space left for the cache" in done.stderr and "XDG_CACHE_HOME" in done.stderr
 
 
 def test_an_index_of_html_pages_without_ranges(shop, server):
@@ -128,7 +161,7 @@ def test_no_network(shop, server):
         ("tyo", "no wheel of 'tyo'"),
         ("gone.whl", "that exists"),
         ("", "that exists"),
-        ("wheels", "holds no engine"),
+        ("wheels", "holds none of the engines"),
         ("acme.py", "not a wheel file"),
     ],
 )
@@ -181,13 +214,12 @@ def test_what_was_read_is_cached_until_the_fetched_file_changes(shop, server):
     assert "return -a" in first
     (cache_file,) = shop.root.glob("cache/dlpatch/readings/*")
     kept = cache_file.read_text()
-    for content in (kept, kept[:-9], "[]", kept.replace('"signatures"', '"other"')):
+    for content in (kept, kept[:-9], "[]", kept.replace("def(a)", "def(planted)")):
         cache_file.write_text(content)
         assert shop.check("toy==1.1", "--json").stdout == first
-    cache_file.write_text(kept.replace("def(a)", "def(planted)"))
-    assert "def(planted)" in shop.check("toy==1.1").stdout
-    (fetched,) = shop.root.glob("cache/dlpatch/releases/*/*")
-    fetched.write_bytes(shop.wheel("1.1", CORE).read_bytes())
+    written = cache_file.stat().st_mtime_ns
+    assert shop.check("toy==1.1", "--json").stdout == first and cache_file.stat().st_mtime_ns == written
+    shop.wheel("1.1", CORE)
     assert shop.check("toy==1.1").returncode == 0
 
 

@@ -90,7 +90,7 @@ def test_it_installs_the_engine_beside_a_cpu_torch(shop, python, name):
     assert (found["lmdeploy"], found["torch"], found["xgrammar"]) == (NEWEST, f"{TORCH}+cpu", "1")
     assert "transformers" in found
     assert "[2/2]" in done.stderr
-    assert "This torchvision is built for CUDA" in done.stderr
+    assert found["torchvision"].endswith("+portable"), "the index has only a CUDA build"
     assert list(python.parents[1].glob("lib/*/site-packages/lmdeploy/__pycache__/*.pyc"))
 
 
@@ -99,14 +99,44 @@ def test_a_cpu_build_of_torchvision_is_preferred(shop, python):
     write_wheel(shop.wheels, "torchvision", f"{version}+cpu", {})
     done = install(shop, python, "lmdeploy", **tool(shop, python, "uv"))
     assert installed(python)["torchvision"] == f"{version}+cpu"
-    assert "built for CUDA" not in done.stderr
+    assert "only its Python files" not in done.stderr
+
+
+def test_after_a_failure_what_was_built_for_the_old_torch_is_still_replaced(shop, python):
+    with_torch(python, "2.1.0+cpu")
+    site = next(python.parents[1].glob("lib/*/site-packages"))
+    files = metadata_files("torchvision", "0.16.0+cpu")
+    write_files(site, files | {list(files)[-1]: "".join(f"{name},,\n" for name in files)})
+    variables, needed = tool(shop, python, "uv"), next(shop.wheels.glob("xgrammar-1-*"))
+    needed.rename(shop.root / "away")
+    assert install(shop, python, "lmdeploy", "--torch", TORCH, **variables).returncode == 2
+    (shop.root / "away").rename(needed)
+    variables["UV_CACHE_DIR"] += "-again"
+    done = install(shop, python, "lmdeploy", "--torch", TORCH, **variables)
+    assert done.returncode == 0, done.stderr
+    assert not installed(python)["torchvision"].startswith("0.16")
+
+
+def test_a_package_that_an_interruption_left_in_part_is_installed_again(shop, python):
+    variables = tool(shop, python, "uv")
+    site = next(python.parents[1].glob("lib/*/site-packages"))
+    (site / ".dlpatch-installing").touch()
+    write_files(site, metadata_files("lmdeploy", NEWEST))
+    done = install(shop, python, "lmdeploy", **variables)
+    assert done.returncode == 0 and "An interrupted install left a part of lmdeploy" in done.stderr
+    assert (site / "lmdeploy/__init__.py").exists() and not (site / ".dlpatch-installing").exists()
+
+
+def test_a_vendors_torch_may_have_dots_in_its_local_version(shop, python):
+    done = install(shop, python, "lmdeploy", "--torch", "2.10.0+metax3.8.0.7", "--dry-run")
+    assert "torch==2.10.0+metax3.8.0.7" in done.stdout.splitlines(), done.stderr
 
 
 def test_a_torch_that_is_there_is_kept_with_a_warning_if_untried(shop, python):
     with_torch(python, "2.1.0+own")
     write_wheel(shop.wheels, "torchvision", "0.16.0", {})
     done = install(shop, python, "lmdeploy", **tool(shop, python, "uv"))
-    assert installed(python)["torchvision"] == "0.16.0"
+    assert installed(python)["torchvision"].partition("+")[0] == "0.16.0"
     assert (done.returncode, installed(python)["torch"]) == (0, "2.1.0+own"), done.stderr
     assert f"has not been tried with torch 2.1.0+own. If it fails, use torch {TORCH}" in done.stderr
 

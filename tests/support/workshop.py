@@ -1,5 +1,6 @@
 """Makes small real engines, wheels, packs and a package index in a temporary folder."""
 
+import hashlib
 import json
 import os
 import sys
@@ -108,6 +109,7 @@ class IndexServer(ThreadingHTTPServer):
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.folder, self.ranges, self.html, self.authorization = folder, True, False, None
+        self.hashes = False
         self.yanked, self.sent, self.requests, self.logins = set(), 0, 0, []
         # Each of these serves one request in place of the index: a status with headers and perhaps a body,
         # or None to hang up.
@@ -144,6 +146,10 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(200, page.encode(), {"Content-Type": "text/html"})
         else:
             files = [{"url": f"/files/{name}", "yanked": name in self.server.yanked} for name in names]
+            for file, name in zip(files, names if self.server.hashes else (), strict=False):
+                file["hashes"] = {
+                    "sha256": hashlib.sha256((self.server.folder / name).read_bytes()).hexdigest()
+                }
             content_type = {"Content-Type": "application/vnd.pypi.simple.v1+json"}
             self._send(200, json.dumps({"files": files}).encode(), content_type)
 
