@@ -2,6 +2,8 @@
 PYTHON ?= python3
 # The engine of `make demo`. Given to `make quick`, it adds one start of that engine.
 ENGINE ?=
+# The release of ENGINE that `make add-release` adds. The default is the newest.
+VERSION ?=
 # The rows of `make matrix`. The default is all of them, and the other long tests.
 ROWS ?=
 # Any word. `make test` then adds the slice of the long tests that it chooses.
@@ -13,7 +15,7 @@ IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 NOX := $(IN_VENV) .venv/bin/nox
 QUEUE := $(IN_VENV) .venv/bin/python -m tools.jobs --workers "$(JOBS)"
 
-.PHONY: demo quick test lint docs matrix bench clean prerequisites
+.PHONY: demo quick test lint docs matrix add-release bench clean prerequisites
 
 demo: .venv/ready
 	@$(NOX) --session demo -- $(if $(ENGINE),"$(ENGINE)")
@@ -32,6 +34,9 @@ docs: .venv/ready
 
 matrix: .venv/ready
 	@$(QUEUE) matrix $(ROWS)
+
+add-release: .venv/ready
+	@$(NOX) --session add_release -- "$(ENGINE)" $(if $(VERSION),"$(VERSION)")
 
 bench: .venv/ready
 	@$(NOX) --session bench -- $(ARGS)

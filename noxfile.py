@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import nox
@@ -75,6 +76,37 @@ def lint(session: nox.Session) -> None:
     install(session, TORCH, *group("dev"))
     run_linters(session)
     session.run("python", "-m", "tools.docs", "--check")
+
+
+@nox.session
+def adapters(session: nox.Session) -> None:
+    """Type-checks each adapter against the source of its engine's newest release."""
+    install(session, TORCH, *group("dev"))
+    session.run("python", "-m", "tools.adapters.typecheck", *session.posargs)
+
+
+@nox.session
+def renames(session: nox.Session) -> None:
+    """Measures how many renames of the members that the adapters use `dlpatch check` notices."""
+    install(session, TORCH, *group("dev"))
+    session.run("python", "-m", "tools.adapters.renames", *session.posargs)
+
+
+@nox.session
+def add_release(session: nox.Session) -> None:
+    """Adds the release of the engine that is named after `--`."""
+    install(session, TORCH, *group("dev"))
+    session.run("python", "-m", "tools.add_release", *session.posargs)
+
+
+@nox.session(reuse_venv=False)
+def release(session: nox.Session) -> None:
+    """Runs the short part of the engine suite on the engine and the version that follow `--`."""
+    if len(session.posargs) != 2:
+        session.error("Give an engine and a version, as in: nox --session release -- vllm 0.30.0")
+    engine, version = engine_named(session, session.posargs.pop(0)), session.posargs.pop()
+    row = next(row for row in SHORT_ROWS if (row.engine, row.vendor) == (engine, "cpu"))
+    run_row(session, replace(row, version=version), "-m", "not long")
 
 
 @nox.session

@@ -1,4 +1,4 @@
-"""Adds the cpu vendor's native library to the build. Everything else is in pyproject.toml."""
+"""Adds the cpu vendor's native library and dlpatch.pth to the build. Everything else is in pyproject.toml."""
 
 import runpy
 import sys
@@ -7,6 +7,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 VENDOR = Path("dlpatch/vendors/cpu")
 compiler = runpy.run_path(str(VENDOR / "compiler.py"))
@@ -33,6 +34,15 @@ class BuildKernels(build_ext):
             self.copy_file(str(library), str(target))
 
 
+class BuildWithPathFile(build_py):
+    """Python reads a .pth file only at the top of site-packages, where package data cannot go."""
+
+    def run(self) -> None:
+        super().run()
+        top = self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib
+        self.copy_file("_dlpatch_entry/site/dlpatch.pth", str(Path(top, "dlpatch.pth")))
+
+
 class AnyPythonWheel(bdist_wheel):
     """The library is loaded by ctypes, so one wheel serves every Python."""
 
@@ -42,5 +52,5 @@ class AnyPythonWheel(bdist_wheel):
 
 setup(
     ext_modules=[Extension("dlpatch.vendors.cpu._kernels", sources=[], optional=True)],
-    cmdclass={"build_ext": BuildKernels, "bdist_wheel": AnyPythonWheel},
+    cmdclass={"build_ext": BuildKernels, "build_py": BuildWithPathFile, "bdist_wheel": AnyPythonWheel},
 )

@@ -12,12 +12,17 @@ import os
 import sys
 from collections.abc import Callable
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 __all__ = [
     "CALL_LOG_VARIABLE",
     "CHILD_STATE_VARIABLE",
     "catch_up",
     "dlpatch_variables",
     "join",
+    "join_after_site",
     "passive_import",
 ]
 
@@ -54,6 +59,23 @@ def join() -> None:
     """Gives a worker the patches that its environment describes. It is Ray's set-up hook."""
     if CHILD_STATE_VARIABLE in os.environ:
         importlib.import_module("dlpatch")
+
+
+def join_after_site() -> None:
+    """Has a child run dlpatch's `sitecustomize` even if another tool's hides it. `dlpatch.pth` calls this."""
+    site: Any = sys.modules["site"]
+    original = site.execsitecustomize
+    path = os.path.join(os.path.dirname(__file__), "site", "sitecustomize.py")
+
+    def execsitecustomize() -> None:
+        site.execsitecustomize = original
+        original()
+        has_tried = any(type(finder).__name__ == "_EngineImportBlocker" for finder in sys.meta_path)
+        if not has_tried and "dlpatch" not in sys.modules:
+            with open(path, "rb") as file:
+                exec(compile(file.read(), path, "exec"), {"__name__": "_dlpatch_site", "__file__": path})
+
+    site.execsitecustomize = execsitecustomize
 
 
 def catch_up(variables: dict[str, str]) -> None:

@@ -17,6 +17,7 @@ from dlpatch.drift.dependencies import PackDependencies
 from dlpatch.drift.lockfile import Lock, read_lock
 from dlpatch.drift.source.reader import Reader
 from dlpatch.drift.source.sources import open_source
+from dlpatch.drift.source.syntax import reading_trees
 from dlpatch.releases.catalogue import load_matrix
 
 
@@ -31,12 +32,13 @@ def main() -> None:
     ran = 0
     for old, new in upgrades:
         reader = Reader(open_source(f"{engine}=={new}", [engine]).files, engine)
-        findings = compare(dependencies, Lock(engine, {old: lock.releases[old]}), reader, old)
-        refused = [f"{finding.seam.name} ({finding.verdict})" for finding in findings if finding.is_refused]
-        ran += not refused
+        with reading_trees():
+            result = compare(dependencies, Lock(engine, {old: lock.releases[old]}), reader, old)
+        lost = "".join(f", without {feature.name}" for feature in result.refused_features)
+        ran += not result.is_refused
         print(
-            f"{old} to {new}: {len(findings)} seams, {'refused for' if refused else 'runs'}",
-            *refused,
+            f"{old} to {new}: {'refused' if result.is_refused else 'runs' + lost}",
+            *(f"{each.seam.name}: {each.problems[0].text}" for each in result.findings if each.problems),
             sep="\n    ",
         )
     print(f"{ran} of {len(upgrades)} upgrades would have run")

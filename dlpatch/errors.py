@@ -133,10 +133,10 @@ def patch_error(
     return error
 
 
-def suggestion(word: str, choices: Iterable[str]) -> str:
+def suggestion(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """Returns a remark in parentheses that names the closest choice, or nothing when none is close."""
     from difflib import get_close_matches
 
     spellings = {choice.lower(): choice for choice in choices}
-    closest = get_close_matches(word.lower(), spellings, n=1)
+    closest = get_close_matches(word.lower(), spellings, n=1, cutoff=cutoff)
     return f" (did you mean {spellings[closest[0]]}?)" if closest else ""

@@ -54,6 +54,7 @@ def short_jobs(slice_seed: str = "") -> list[Job]:
         *jobs,
         Job("simulator"),
         Job("lint"),
+        Job("adapters"),
         *(Job(f"test({row.name})") for row in rows if row.short_args),
     ]
 
@@ -76,6 +77,7 @@ def matrix_jobs(names: Sequence[str] = ()) -> list[Job]:
     return [
         *(Job(f"matrix({row.name})") for row in rows),
         Job("long"),
+        Job("renames"),
         Job("simulator", ["-m", "torch_npu and long"]),
         *(Job(f"patching({version})") for version in PYTHONS),
         Job("ray"),

@@ -39,6 +39,7 @@ jobs:
         include:
           - { session: long, python: "3.11" }
           - { session: simulator, python: "3.11", markers: torch_npu and long }
+          - { session: renames, python: "3.11" }
           - { session: ray, python: "3.11" }
           - { session: patching(3.10), python: "3.10" }
           - { session: patching(3.13), python: "3.13" }

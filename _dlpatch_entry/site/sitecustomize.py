@@ -81,7 +81,8 @@ if MYPY:
     from typing import Any  # noqa: F401
 
 try:
-    _run_the_users_sitecustomize()
+    if __name__ == "sitecustomize":
+        _run_the_users_sitecustomize()
 finally:
     if os.environ.get(_CHILD_STATE_VARIABLE) and _import_dlpatch() is not None:
         sys.meta_path.insert(0, _EngineImportBlocker())

@@ -106,11 +106,12 @@ def _with_real_case(name: str) -> str:
 
 
 def import_pack(name: str) -> ModuleType:
-    """Imports the module of a pack. For an adapter, it also imports every module in `patches` and `fixes`."""
+    """Imports the module of a pack. For an adapter, it also imports `compat`, `patches` and `fixes`."""
     module = importlib.import_module(name)
     if name in adapters().values():
         import pkgutil
 
+        importlib.import_module(f"{module.__package__}.compat")
         for folder in ("patches", "fixes"):
             path = os.path.join(os.path.dirname(str(module.__file__)), folder)
             for found in pkgutil.iter_modules([path]):

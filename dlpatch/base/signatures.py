@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from inspect import Parameter, Signature
 
-__all__ = ["after_first", "find_rejected_call", "without_annotations"]
+__all__ = ["after_first", "find_rejected_call", "receiver_unnamed", "without_annotations"]
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
@@ -28,6 +28,17 @@ def after_first(signature: Signature) -> Signature | None:
     if parameters and parameters[0].kind in _POSITIONAL:
         return signature.replace(parameters=parameters[1:])
     return signature if parameters and parameters[0].kind is Parameter.VAR_POSITIONAL else None
+
+
+def receiver_unnamed(signature: Signature) -> Signature:
+    """Makes `self` positional-only. Nobody passes it by keyword, so a patch may give it any name."""
+    parameters = list(signature.parameters.values())
+    if parameters and parameters[0].kind is Parameter.POSITIONAL_OR_KEYWORD:
+        parameters[0] = parameters[0].replace(kind=Parameter.POSITIONAL_ONLY)
+    elif parameters and parameters[0].kind is Parameter.VAR_POSITIONAL:
+        # A decorator's (*args, **kwargs) is still always given one.
+        parameters.insert(0, Parameter("_receiver", Parameter.POSITIONAL_ONLY))
+    return signature.replace(parameters=parameters)
 
 
 def without_annotations(signature: Signature) -> Signature:

@@ -19,12 +19,13 @@ def add_parser(subparsers: Any) -> None:
         "are locked already stay. Nothing is installed or run, and nothing is written unless every source "
         "can be locked. Example: dlpatch lock sglang==0.4.4 --pack acme.pack",
     )
-    add_source_arguments(parser, "stands for all its supported releases, and the lock keeps no others")
+    add_source_arguments(parser, "every known pack that is not installed or is named in DLPATCH_PACKS")
+    parser.add_argument("--only", action="store_true", help="keep no other release in the lock")
     parser.set_defaults(handler=lock)
 
 
-def add_source_arguments(parser: argparse.ArgumentParser, supported: str) -> None:
-    """Adds the arguments that `lock` and `check` share. `supported` ends the help of `--supported`."""
+def add_source_arguments(parser: argparse.ArgumentParser, default_packs: str) -> None:
+    """Adds the arguments that `lock` and `check` share."""
     parser.add_argument(
         "sources",
         nargs="+",
@@ -36,19 +37,22 @@ def add_source_arguments(parser: argparse.ArgumentParser, supported: str) -> Non
         action="append",
         default=[],
         metavar="MODULE",
-        help="only the pack that this module makes (default: every known pack for the engine)",
+        help=f"only the pack that this module makes (default: {default_packs})",
     )
-    parser.add_argument("--supported", action="store_true", help=f"an engine's name {supported}")
+    parser.add_argument(
+        "--supported", action="store_true", help="an engine's name stands for all its supported releases"
+    )
 
 
 def lock(arguments: argparse.Namespace) -> int:
-    from dlpatch.cli.pack_option import find_packs
+    from dlpatch.cli.pack_option import find_packs, own_packs
     from dlpatch.drift.lock import lock_releases
     from dlpatch.drift.source.sources import supported_releases
 
     try:
         sources = supported_releases(arguments.sources) if arguments.supported else arguments.sources
-        for line in lock_releases(sources, find_packs(arguments.pack), from_scratch=arguments.supported):
+        packs = find_packs(arguments.pack) if arguments.pack else own_packs()
+        for line in lock_releases(sources, packs, only=arguments.only):
             print(line)
     except (DlpatchError, OSError) as error:
         print(f"dlpatch: error: {error}", file=sys.stderr)

@@ -15,7 +15,7 @@ from dlpatch.errors import DlpatchError
 
 __all__ = ["main"]
 
-COMMANDS = ("run", "install", "status", "matrix", "lock", "check", "verify")
+COMMANDS = ("run", "install", "status", "matrix", "lock", "check", "scan", "verify")
 
 _DESCRIPTION = "Run unmodified releases of lmdeploy, vLLM and SGLang on hardware that they do not serve."
 _EPILOG = """\

@@ -1,9 +1,11 @@
 """Finds the packs that `--pack` names, for `lock` and `check`."""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
 
+from dlpatch import env
 from dlpatch.base import plugins
 from dlpatch.base.modules import within
 from dlpatch.errors import ConfigurationError, DlpatchError
@@ -11,7 +13,7 @@ from dlpatch.packs import registry
 from dlpatch.packs.pack import Pack
 from dlpatch.runtime.loading import load_all
 
-__all__ = ["find_packs"]
+__all__ = ["find_packs", "other_packs", "own_packs"]
 
 _ADVICE = "Give --pack the module that makes the Pack, such as acme.pack."
 
@@ -23,7 +25,32 @@ def find_packs(modules: list[str]) -> list[Pack]:
     return list(dict.fromkeys(pack for module in modules for pack in _declared_by(module.strip())))
 
 
+def other_packs(packs: list[Pack]) -> list[Pack]:
+    """Returns the known packs that are not among these. One that cannot be loaded is no error here."""
+    with contextlib.suppress(DlpatchError):
+        load_all()
+    return [pack for pack in registry.packs() if pack not in packs]
+
+
+def own_packs() -> list[Pack]:
+    """Returns the packs whose locks `lock` may write without `--pack`. Raises ConfigurationError."""
+    named = [name.lower() for name in env.PACKS.items()]
+
+    def is_own(pack: Pack) -> bool:
+        is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(pack.file or "").parts)
+        is_named = any(within(pack.module.lower(), name) for name in named)
+        return is_named or not (is_installed or registry.is_built_in(pack.module))
+
+    if packs := list(filter(is_own, load_all())):
+        return packs
+    raise ConfigurationError(
+        f"The lock of an installed pack is written only when that pack is named. {_ADVICE}"
+    )
+
+
 def _declared_by(module: str) -> list[Pack]:
+    if module == "dlpatch":
+        return [pack for pack in load_all() if registry.is_built_in(pack.module)]
     if module.endswith(".py") or os.sep in module:
         module = _module_at(Path(module).absolute())
     try:

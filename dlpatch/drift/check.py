@@ -1,63 +1,46 @@
 """Compares releases with the locks of packs. This is the work of `dlpatch check`."""
 
-import contextlib
-import difflib
+from collections import defaultdict
 from dataclasses import dataclass, field
 
-from packaging.version import Version
-
-from dlpatch.base.cache_dir import cache_folder
-from dlpatch.drift.compare import Finding, compare
+from dlpatch.drift.compare import Comparison, compare
 from dlpatch.drift.dependencies import PackDependencies
+from dlpatch.drift.diffs import BaselineCode, diff
+from dlpatch.drift.findings import Finding
 from dlpatch.drift.lockfile import lock_path, read_lock
+from dlpatch.drift.seams import Dependency
 from dlpatch.drift.source.reader import Reader
 from dlpatch.drift.source.reading_cache import cached_reader
 from dlpatch.drift.source.sources import Source, open_source
-from dlpatch.drift.source.syntax import gc_paused
-from dlpatch.errors import DlpatchError, SourceError
+from dlpatch.drift.source.syntax import reading_trees
+from dlpatch.errors import DlpatchError
 from dlpatch.packs.pack import Pack
-from dlpatch.releases.catalogue import load_matrix
+from dlpatch.packs.patch import Patch
 
-__all__ = ["Check", "Comparison", "check_releases"]
+__all__ = ["Check", "check_releases"]
 
-_CLEAN, _DRIFT, _UNCHECKED = 0, 1, 2
-_MAX_DIFF_LINES = 24
-
-
-@dataclass
-class Comparison:
-    """A comparison holds the findings for one release against the lock of one pack."""
-
-    source: Source
-    pack: Pack
-    baseline: Version
-    findings: list[Finding]
-
-    @property
-    def exit_code(self) -> int:
-        if any(finding.verdict == "unresolved" for finding in self.findings):
-            return _UNCHECKED
-        return _DRIFT if any(finding.is_drift for finding in self.findings) else _CLEAN
-
-    @property
-    def would_run(self) -> bool:
-        return not any(finding.is_refused for finding in self.findings)
+_UNCHECKED = 2
 
 
 @dataclass
 class Check:
     """A check is the whole result of one `dlpatch check`."""
 
-    comparisons: list[Comparison] = field(default_factory=list)
+    comparisons: list[tuple[Source, Comparison]] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
+    #: The reason for each pack of a checked engine that was not compared.
+    left_out: dict[str, str] = field(default_factory=dict)
 
     @property
     def exit_code(self) -> int:
-        return _UNCHECKED if self.errors else max((c.exit_code for c in self.comparisons), default=_CLEAN)
+        return _UNCHECKED if self.errors else max((c.exit_code for _, c in self.comparisons), default=0)
 
 
-def check_releases(sources: list[str], packs: list[Pack]) -> Check:
-    """Compares each source with each pack of its engine. An error in one does not stop the others."""
+def check_releases(sources: list[str], packs: list[Pack], others: list[Pack], *, whole_diffs: bool) -> Check:
+    """Compares each source with each pack of its engine. An error in one does not stop the others.
+
+    `others` are the known packs that are not to be checked.
+    """
     result = Check()
     engines = sorted({pack.engine for pack in packs})
     dependencies: dict[Pack, PackDependencies] = {}
@@ -67,61 +50,78 @@ def check_releases(sources: list[str], packs: list[Pack]) -> Check:
         except (DlpatchError, OSError) as error:
             result.errors.append(str(error))
             continue
-        with cached_reader(source) as reader, gc_paused():
+        result.left_out |= {
+            pack.name: "--pack does not name it" for pack in others if pack.engine == source.engine
+        }
+        comparisons = []
+        with cached_reader(source) as reader:
             for pack in (pack for pack in packs if pack.engine == source.engine):
                 try:
-                    if pack not in dependencies:
-                        dependencies[pack] = PackDependencies(pack)
-                    if dependencies[pack].all or lock_path(pack).exists() or len(packs) == 1:
-                        result.comparisons.append(_compare(source, reader, dependencies[pack]))
+                    with reading_trees():
+                        if pack not in dependencies:
+                            dependencies[pack] = PackDependencies(pack)
+                        if (
+                            len(packs) == 1
+                            or lock_path(pack).exists()
+                            or dependencies[pack].seams(source.version, reader).by_name
+                        ):
+                            comparisons.append(
+                                compare(dependencies[pack], read_lock(pack), reader, source.version)
+                            )
+                            _add_diffs(comparisons[-1], source, reader, whole_diffs)
+                        else:
+                            result.left_out[pack.name] = f"it has no seam in {pack.engine}"
                 except (DlpatchError, OSError) as error:
                     if str(error) not in result.errors:
                         result.errors.append(str(error))
+        _add_conflicts(comparisons)
+        result.comparisons += [(source, comparison) for comparison in comparisons]
     return result
 
 
-def _compare(source: Source, reader: Reader, dependencies: PackDependencies) -> Comparison:
-    lock = read_lock(dependencies.pack)
-    baseline = lock.baseline(source.version)
-    findings = compare(dependencies, lock, reader, source.version)
-    baseline_code = _BaselineCode(source, baseline)
-    for finding in findings:
-        if finding.verdict != "body" or not finding.is_drift:
+def _add_diffs(comparison: Comparison, source: Source, reader: Reader, whole: bool) -> None:
+    baseline_code = BaselineCode(source, comparison.baseline)
+    for finding in comparison.findings:
+        is_lost = finding.is_drift and any(
+            each.replaces or each.role == "watched" for each in finding.seam.dependencies
+        )
+        if not finding.old or not finding.has_other_code or not (whole or is_lost):
             continue
-        if (before := baseline_code.text(finding)) is None:
-            finding.details.append(f"no diff: the code of {baseline} is neither cached nor on the index")
+        if (before := baseline_code.text(finding.seam.name, finding.old.code)) is None:
+            finding.details.append(
+                f"no diff: the code of {comparison.baseline} is neither cached nor on the index"
+            )
         else:
-            finding.diff = _short_diff(before, reader.text(finding.seam.name))
-    return Comparison(source, dependencies.pack, baseline, findings)
+            finding.diff = diff(before, reader.text(finding.seam.name), whole=whole)
 
 
-def _short_diff(before: str, after: str) -> list[str]:
-    lines = list(difflib.unified_diff(before.splitlines(), after.splitlines(), n=1, lineterm=""))
-    lines = ["..." if line.startswith("@@") else line for line in lines[3:]]
-    if len(lines) > _MAX_DIFF_LINES:
-        lines[_MAX_DIFF_LINES:] = [f"... {len(lines) - _MAX_DIFF_LINES} more lines"]
-    return lines
+def _add_conflicts(comparisons: list[Comparison]) -> None:
+    """Refuses two replacements of one function, under whichever of its names."""
+    by_place: dict[str, list[tuple[Comparison, Finding, Dependency, Patch]]] = defaultdict(list)
+    for comparison in comparisons:
+        for finding in comparison.findings:
+            is_definition = (
+                any("(" in text for text in finding.new.signatures)
+                and "." not in finding.seam.name.partition(":")[2]
+            )
+            for each in finding.seam.dependencies:
+                if each.patch and each.role in ("replaced", "built", "added") and _is_on(each.patch):
+                    place = finding.new.place if is_definition else finding.seam.name
+                    by_place[place].append((comparison, finding, each, each.patch))
+    for rivals in by_place.values():
+        for comparison, finding, dependency, patch in rivals:
+            others = [
+                other.id for *_, other in rivals if other.id != patch.id and _share_vendor(patch, other)
+            ]
+            if others:
+                finding.verdict, finding.is_unfit, comparison.is_refused = "signature", True, True
+                finding.refuse(f"{others[0]} replaces it too", [dependency])
 
 
-class _BaselineCode:
-    """Finds a seam's code in the baseline release: in the cache that `lock` fills, or on the index."""
+def _is_on(patch: Patch) -> bool:
+    return patch.enabled is True and not patch.condition.requires
 
-    def __init__(self, source: Source, baseline: Version) -> None:
-        self._engine = source.engine
-        # The name of a private engine is not sent to an index that it did not come from.
-        project = source.project or (source.engine if source.engine in load_matrix().engines else None)
-        self._release = project and f"{project}=={baseline}"
-        self._reader: Reader | None = None
 
-    def text(self, finding: Finding) -> str | None:
-        """Returns the code, or None if no code with the hash in the lock can be found."""
-        assert finding.old
-        with contextlib.suppress(OSError):
-            return cache_folder("code", finding.old.code).read_text(encoding="utf-8")
-        with contextlib.suppress(SourceError, OSError):
-            if release := self._release:
-                self._release = None  # The index is asked only once, even if it fails.
-                self._reader = Reader(open_source(release, [self._engine]).files, self._engine)
-            if self._reader and self._reader.read(finding.seam.name).code == finding.old.code:
-                return self._reader.text(finding.seam.name)
-        return None
+def _share_vendor(patch: Patch, other: Patch) -> bool:
+    ours, theirs = patch.condition.vendors, other.condition.vendors
+    return ours is None or theirs is None or not set(ours).isdisjoint(theirs)

@@ -1,69 +1,69 @@
-"""Gives each seam of a release a verdict, by comparing it with its baseline in the lock."""
+"""Compares all seams of a pack in one release with their baseline in the lock."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import Literal
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
 
 from packaging.version import Version
 
-from dlpatch.drift.compatibility import incompatibilities
-from dlpatch.drift.dependencies import DECLARED, Dependency, PackDependencies, Seam
+from dlpatch.drift.dependencies import PackDependencies, Seams
+from dlpatch.drift.findings import Finding, judge_seam
 from dlpatch.drift.lockfile import Lock, Record
-from dlpatch.drift.source import signatures
-from dlpatch.drift.source.reader import EXTERNAL, MODULE, VALUE, Reader, Reading
-from dlpatch.packs.patch import Patch
+from dlpatch.drift.seams import Dependency, Seam
+from dlpatch.drift.source.reader import Reader
+from dlpatch.packs.patch import Feature, Patch, Target
 
-__all__ = ["EVERYWHERE", "Finding", "Verdict", "compare", "seam_name", "why_unreadable"]
+__all__ = ["Comparison", "compare", "entry_points", "unimplemented"]
 
-Verdict = Literal["ok", "body", "signature", "moved", "missing", "unresolved"]
-
-#: The `also_in` of a name that so many modules define that a move of it cannot be detected.
-EVERYWHERE = ("*",)
+_CLEAN, _DRIFT, _UNCHECKED = 0, 1, 2
+_MAX_IDS = 4
+_NOT_LOCKED = "the lock has nothing to compare it with; lock a release that you tested with it"
 
 
 @dataclass
-class Finding:
-    """A finding is the verdict on one seam, with what the lock and the release say about that seam."""
+class Comparison:
+    """A comparison holds the findings for one release against the lock of one pack."""
 
-    seam: Seam
-    old: Record | None
-    new: Reading
-    verdict: Verdict = "ok"
-    details: list[str] = field(default_factory=list)
-    incompatibilities: list[str] = field(default_factory=list)
-    moved_to: str | None = None
-    diff: list[str] = field(default_factory=list)
-
-    @property
-    def is_drift(self) -> bool:
-        """Tells whether `dlpatch check` fails because of this finding."""
-        if self.verdict == "body":
-            return not self.seam.roles.isdisjoint({"replaced", "built", "overridden", "watched"})
-        return self.verdict in ("signature", "moved", "missing")
+    dependencies: PackDependencies
+    version: Version
+    baseline: Version
+    findings: list[Finding] = field(default_factory=list)
+    #: How many of the seams the lock has no record of, and needs none to pass.
+    unrecorded: int = 0
+    #: Each refused feature, with the functions that are to raise its refusal.
+    refused_features: dict[Feature, list[str]] = field(default_factory=dict)
+    is_refused: bool = False
 
     @property
-    def is_refused(self) -> bool:
-        """Tells whether this finding keeps the engine from starting."""
-        if self.verdict in ("body", "signature"):
-            code_changed = self.old is not None and self.old.code != self.new.code
-            return bool(self.incompatibilities) or (code_changed and "watched" in self.seam.roles)
-        return self.verdict in ("moved", "missing")
+    def exit_code(self) -> int:
+        if any(finding.verdict == "unresolved" for finding in self.findings):
+            return _UNCHECKED
+        return _DRIFT if any(finding.is_drift for finding in self.findings) else _CLEAN
 
     @property
-    def remove_when(self) -> dict[str, str]:
-        """Maps each patch whose target is the seam to its `remove_when`, if it states one."""
-        patches = [found.patch for found in self.seam.dependencies if found.patch and found.role in DECLARED]
-        return dict(sorted((patch.id, patch.remove_when) for patch in patches if patch.remove_when))
+    def to_compare(self) -> list[Patch]:
+        """Returns the patches whose own comparisons decide whether the release runs."""
+        patches = (patch for finding in self.findings for patch in finding.to_compare)
+        return [
+            patch
+            for patch in patches
+            if self.dependencies.reach.feature_of(patch) not in self.refused_features
+        ]
 
-    def used_by(self, pack: str) -> str:
-        """Says how the seam is used and by which patches, such as "wrapped by acme.double"."""
-        return f"{' and '.join(sorted(self.seam.roles))} by {', '.join(self.patches(pack))}"
-
-    def patches(self, pack: str) -> list[str]:
-        """Returns the ids of the patches that depend on the seam. The pack's name stands for other code."""
-        return sorted(
-            {dependency.patch.id if dependency.patch else pack for dependency in self.seam.dependencies}
+    def used_by(self, finding: Finding) -> str:
+        """Says how a seam is used and by which patches, such as "wrapped by acme.double"."""
+        ids = self.patch_ids(
+            [problem.dependency for problem in finding.problems] or finding.seam.dependencies
         )
+        more = f" and {len(ids) - _MAX_IDS} more" if len(ids) > _MAX_IDS else ""
+        return f"{' and '.join(sorted(finding.seam.roles))} by {', '.join(ids[:_MAX_IDS])}{more}"
+
+    def patch_ids(self, dependencies: list[Dependency]) -> list[str]:
+        """Returns the ids of the patches with these dependencies. The pack's name stands for other code."""
+        by_unit = {(d.usage.module, d.usage.unit) if d.usage else d: d for d in dependencies}
+        owners = [self.dependencies.owners(dependency) for dependency in by_unit.values()]
+        ids = [{patch.id for patch in patches if patch.condition.admits(self.version)} for patches in owners]
+        return sorted({name for names in ids for name in names or {self.dependencies.pack.name}})
 
 
 def compare(
@@ -72,84 +72,138 @@ def compare(
     reader: Reader,
     version: Version,
     patches: Collection[Patch] | None = None,
-) -> list[Finding]:
-    """Returns a finding for each seam of the patches, by default of those that the version selects."""
-    baseline = lock.releases[lock.baseline(version)]
-    # A patch whose range begins after the baseline is compared with the first release locked with it.
-    later: dict[str, Record] = {}
-    for locked in sorted((locked for locked in lock.releases if locked > version), reverse=True):
-        later |= lock.releases[locked]
-
-    def choose(dependency: Dependency) -> str | None:
-        if dependency.role in DECLARED:
-            return dependency.names[0]
-        here = seam_name(dependency, reader)
-        for name in dependency.names:
-            if name in baseline and (name == here or baseline[name].signatures != (MODULE,)):
-                # The baseline ran without this name, so only code for other releases imports it.
-                return name if baseline[name].state != "missing" else None
-        patch_is_new = dependency.patch and not dependency.patch.condition.admits(lock.baseline(version))
-        return here if here not in later or patch_is_new else None
-
-    seams = dependencies.seams(version, choose, patches)
-    return [_judge(seam, baseline.get(seam.name) or later.get(seam.name), reader) for seam in seams]
-
-
-def seam_name(dependency: Dependency, reader: Reader) -> str | None:
-    """Returns the seam of a dependency in one release, or None for a method that overrides nothing there."""
-    if dependency.role == "overridden":
-        return dependency.names[0] if reader.read(dependency.names[0]).state == "found" else None
-    names = (name for name in dependency.names if reader.read(name).place != name.replace(":", "."))
-    return next(names, dependency.names[-1])
+) -> Comparison:
+    """Judges each seam of the patches, by default of those that the version selects."""
+    comparison = Comparison(dependencies, version, lock.baseline(version))
+    seams = dependencies.seams(version, reader, patches)
+    baseline = _Baseline(lock, version, seams)
+    for seam in (*seams.by_name.values(), *baseline.untyped_members(), *baseline.lost_overrides()):
+        if finding := _judge(seam, baseline, reader):
+            comparison.findings.append(finding)
+            comparison.unrecorded += finding.old is None and finding.verdict == "ok"
+    for seam in unimplemented(seams, reader) if version not in lock.releases else ():
+        if seam.name not in baseline.records:
+            finding = Finding(
+                seam, None, reader.read(seam.name), "signature", ["it is a new abstract method"]
+            )
+            finding.refuse("the subclass does not define it")
+            comparison.findings.append(finding)
+    for feature in dict.fromkeys(feature for finding in comparison.findings for feature in finding.features):
+        if feature and (entries := entry_points(feature, reader)) is not None:
+            comparison.refused_features[feature] = entries
+        else:
+            comparison.is_refused = True
+    return comparison
 
 
-def why_unreadable(seam: Seam, reading: Reading) -> str | None:
-    """Returns the reason why a seam cannot be judged from its source, or None if it can."""
-    if "added" in seam.roles:
-        return None
-    if reading.state == "unresolved":
-        return reading.reason
-    if reading.signatures == (EXTERNAL,) and seam.roles & {"wrapped", "replaced", "watched"}:
-        return f"it is {reading.place}, which is not part of this release"
-    if reading.signatures == (VALUE,) and reading.is_computed and seam.roles & {"wrapped", "replaced"}:
-        return "it is made at run time, so its signature is not in the source"
-    return None
+def unimplemented(seams: Seams, reader: Reader) -> Iterator[Seam]:
+    """Yields each abstract method that a subclass leaves out."""
+    for base, subclasses in seams.subclasses.items():
+        for method in reader.abstract_methods(base):
+            if lacking := [each for each in subclasses if each.usage and method not in each.usage.defines]:
+                yield Seam(f"{base}.{method}", [replace(each, role="used") for each in lacking])
 
 
-def _judge(seam: Seam, old: Record | None, reader: Reader) -> Finding:
-    new = reader.read(seam.name)
-    finding = Finding(seam, old, new)
-    was_found = old is not None and old.state == "found"
-    if "added" in seam.roles:
-        if new.state == "found":
-            finding.verdict = "signature"
-            finding.incompatibilities = ["the engine now defines this name, which the pack adds"]
-    elif (new.state == "missing" and (old or seam.roles & DECLARED)) or (new.maybe_inherited and was_found):
-        _look_for_move(finding, reader)
-    elif reason := why_unreadable(seam, new):
-        finding.verdict, finding.details = "unresolved", [reason]
-    elif old is None or not was_found:
-        finding.verdict = "unresolved"
-        finding.details = ["the lock has nothing to compare it with; lock a release that you tested with it"]
-    elif old.signatures != new.signatures:
-        finding.verdict = "signature"
-        finding.incompatibilities = incompatibilities(seam, old.signatures, new.signatures)
-        if len(old.signatures) == len(new.signatures) == 1:
-            finding.details = signatures.explain(old.signatures[0], new.signatures[0])
-    elif old.code != new.code:
-        finding.verdict = "body"
+def entry_points(feature: Feature, reader: Reader) -> list[str] | None:
+    """Returns the functions by which a feature is used, or None if one is not where it was declared."""
+    found = []
+    for entry in feature.entries:
+        reading = reader.read(str(entry))
+        if reading.state != "found":
+            return None
+        if not entry.path:
+            found += [
+                f"{cls.seam}.__init__"
+                for cls in reader.classes_in(entry.module)
+                if reader.has_own(cls, "__init__")
+            ]
+        else:
+            is_class = reading.signatures[0].startswith("class")
+            found.append(str(Target(entry.module, f"{entry.path}.__init__") if is_class else entry))
+    return found
+
+
+class _Baseline:
+    """Finds the record that a seam is compared with."""
+
+    def __init__(self, lock: Lock, version: Version, seams: Seams) -> None:
+        self._seams = seams
+        self.is_locked = version in lock.releases
+        self.version = lock.baseline(version)
+        self.records = lock.releases[self.version]
+        # A patch whose range begins after the baseline is compared with the first release locked with it.
+        self.later: dict[str, Record] = {}
+        for locked in sorted((locked for locked in lock.releases if locked > version), reverse=True):
+            self.later |= lock.releases[locked]
+        # The name of a member changes with the class that the release's annotations lead to.
+        self._left_over = defaultdict(list)
+        for name, record in self.records.items():
+            if name not in seams.by_name and record.state == "found" and "." in name.partition(":")[2]:
+                self._left_over[name.rpartition(".")[2]].append(name)
+
+    def former_record(self, member: Seam) -> Record | None:
+        """Returns the record that a member had under another class or module."""
+        names = self._left_over.get(member.last_name, [])
+        same_class = [name for name in names if name.endswith(member.name.partition(":")[2])]
+        return next((self.records[name] for name in same_class or names), None)
+
+    def untyped_members(self) -> Iterator[Seam]:
+        """Yields the baseline's members whose objects have no known type in this release."""
+        found = {seam.last_name for seam in self._seams.by_name.values() if seam.name not in self.records}
+        for attribute, dependencies in self._seams.untyped.items():
+            for name in self._left_over.get(attribute, ()) if attribute not in found else ():
+                if not self.records[name].code:
+                    yield Seam(name, [replace(each, role="used") for each in dependencies])
+
+    def lost_overrides(self) -> Iterator[Seam]:
+        """Yields what a subclass overrode in the baseline, and its base class no longer has."""
+        for base, subclasses in self._seams.subclasses.items():
+            holders = defaultdict(list)
+            for each in subclasses:
+                for name in each.usage.defines if each.usage else ():
+                    holders[name].append(replace(each, role="overridden"))
+            for name, dependencies in holders.items():
+                if (seam := f"{base}.{name}") in self._left_over.get(name, ()):
+                    yield Seam(seam, dependencies)
+
+
+def _judge(seam: Seam, baseline: _Baseline, reader: Reader) -> Finding | None:
+    """Returns the finding on a seam, or None if the seam does not count in this release."""
+    old, new = baseline.records.get(seam.name), reader.read(seam.name)
+    is_required = any(dependency.is_required for dependency in seam.dependencies) or "added" in seam.roles
+    if old is None and seam.is_member and not seam.is_declared:
+        old = baseline.former_record(seam)
+    if old is None and is_required:
+        old = baseline.later.get(seam.name)
+    if new.state != "found" and not is_required and not new.is_fault:
+        # The baseline ran without this name, so only code for other releases uses it.
+        if old.state == "missing" if old else seam.name in baseline.later:
+            return None
+        if old is None:
+            return _judge_unrecorded_absence(seam, baseline, reader)
+    finding = judge_seam(seam, old, reader)
+    if finding.verdict == "ok" and (old is None or old.state != "found") and "added" not in seam.roles:
+        replacing = [each for each in seam.dependencies if each.replaces or each.role == "watched"]
+        if replacing or any(each.is_required and not each.usage for each in seam.dependencies):
+            finding.verdict, finding.details = "unresolved", [_NOT_LOCKED]
+            # An override of a method that a tested release has is as it was tested.
+            finding.refuse(
+                "it cannot be checked", [d for d in replacing if not (d.usage and baseline.is_locked)]
+            )
     return finding
 
 
-def _look_for_move(finding: Finding, reader: Reader) -> None:
-    finding.verdict = "missing"
-    if not finding.old or finding.old.state != "found" or finding.old.also_in == EVERYWHERE:
-        return
-    modules = reader.modules_defining(finding.seam.name)
-    new_modules = [module for module in modules if module not in finding.old.also_in]
-    if len(new_modules) == 1:
-        finding.verdict = "moved"
-        finding.moved_to = f"{new_modules[0]}:{finding.seam.name.partition(':')[2]}"
-        finding.details = [f"it moved to {finding.moved_to}"]
-    elif modules:
-        finding.details = [f"the same name is defined in {', '.join(modules[:8])}"]
+def _judge_unrecorded_absence(seam: Seam, baseline: _Baseline, reader: Reader) -> Finding | None:
+    """Judges a name that neither the lock nor the release has, so that the pack is newer than its lock."""
+    needed = [
+        each for each in seam.dependencies if each.usage and not each.has_fallback and not each.usage.sets
+    ]
+    if reader.read(seam.name).state != "missing" or len(needed) < len(seam.dependencies):
+        return None
+    if any(each.usage and each.usage.runs for each in needed):
+        return judge_seam(seam, None, reader)
+    return (
+        None
+        if baseline.is_locked
+        else Finding(seam, None, reader.read(seam.name), "unresolved", [_NOT_LOCKED])
+    )

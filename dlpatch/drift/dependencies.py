@@ -1,55 +1,40 @@
-"""Finds the engine names that a pack depends on, and which of its patches depends on each."""
+"""Finds the seams of a pack in one release, and which of its patches and features depend on each."""
 
-import ast
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 
 from packaging.version import Version
 
+from dlpatch.base.cache_dir import digest
 from dlpatch.base.modules import within
-from dlpatch.drift.pack_code import Name, PackCode, Unit, Use
-from dlpatch.drift.source import signatures
-from dlpatch.drift.source.syntax import Function, dotted, is_accessor
+from dlpatch.drift.reach import Reach, code_of
+from dlpatch.drift.seams import ROLES_OF_PATCHES, ROLES_OF_USAGES, Dependency, Seam
+from dlpatch.drift.source.reader import VALUE, Reader
+from dlpatch.drift.usage import resolver
+from dlpatch.drift.usage.code import PackCode
+from dlpatch.drift.usage.finder import find_usages
+from dlpatch.drift.usage.records import Usage
 from dlpatch.errors import LockError
 from dlpatch.packs.pack import Pack
-from dlpatch.packs.patch import Condition, Patch, Target
+from dlpatch.packs.patch import Patch, Target
 
-__all__ = ["DECLARED", "Dependency", "PackDependencies", "Role", "Seam"]
-
-Role = Literal["wrapped", "replaced", "built", "added", "watched", "imported", "overridden"]
-
-_ROLES: dict[str, Role] = {"wrap": "wrapped", "replace": "replaced", "build": "built", "add": "added"}
-DECLARED: frozenset[Role] = frozenset({*_ROLES.values(), "watched"})
-
-
-@dataclass(frozen=True)
-class Dependency:
-    """A dependency is one use of one engine name by a patch, or by the whole pack if `patch` is None."""
-
-    names: tuple[str, ...]  # `a.b.c` is `a:b` or `a.b:c`; only a release can tell
-    role: Role
-    patch: Patch | None
-    condition: Condition = field(default_factory=Condition)
-    use: Use | None = None
-    override: str | None = None  # the signature of the overriding method
+__all__ = ["PackDependencies", "Seams"]
 
 
 @dataclass
-class Seam:
-    """A seam is one name in the engine, with all of a pack's dependencies on it."""
+class Seams:
+    """Holds a pack's seams in one release."""
 
-    name: str
-    dependencies: list[Dependency]
-
-    @property
-    def roles(self) -> set[Role]:
-        return {dependency.role for dependency in self.dependencies}
+    by_name: dict[str, Seam]
+    #: The attributes whose objects have no known type, by name.
+    untyped: dict[str, list[Dependency]]
+    #: The pack's subclasses, by the engine's class that they derive from.
+    subclasses: dict[str, list[Dependency]]
 
 
 class PackDependencies:
-    """Lists every engine name that a pack patches, imports, overrides or watches.
+    """Lists every engine name that a pack patches, imports, uses, overrides or watches.
 
     Raises LockError if the pack's source cannot be read.
     """
@@ -62,160 +47,113 @@ class PackDependencies:
             )
         self.pack = pack
         self.code = PackCode(pack.module, pack.file, pack.engine)
-        self._definitions = {patch: _defined_at(patch.function) for patch in pack.patches}
-        self._declaring = {
-            module for patch, (module, _) in self._definitions.items() if patch.kind != "model"
-        }
-        self._uses: dict[Unit, list[Use]] = {}
-        self.all = [*self._declared(), *self._in_code()]
+        self.reach = Reach(pack, self.code)
+        self._stamps = dict(self.code.files.stamps)
 
-    def seams(
+    def seams(self, version: Version, reader: Reader, patches: Collection[Patch] | None = None) -> Seams:
+        """Returns the seams of the patches, by default of all that the version selects."""
+        admitted = [patch for patch in self.pack.patches if patch.condition.admits(version)]
+        patches = admitted if patches is None else patches
+        in_use = bool(patches) or not self.pack.patches
+        needs = self.reach.needs(patches, with_rest=in_use)
+        usages = [
+            u
+            for u in self._usages(admitted, reader)
+            if (u.module, u.unit) in needs and u.guard != "types" and u.kind not in ("own", "own import")
+        ]
+        homes = {self.reach.home(patch) for patch in patches}
+        derived = {(usage.seam, (usage.module, usage.unit)) for usage in usages if usage.kind == "derived"}
+
+        grouped: dict[str, list[Dependency]] = defaultdict(list)
+        untyped: dict[str, list[Dependency]] = defaultdict(list)
+        subclasses: dict[str, list[Dependency]] = defaultdict(list)
+        for target, dependency in self._declared(version, patches, in_use, derived):
+            if within(target.module, self.pack.engine):
+                grouped[str(target)].append(dependency)
+        for usage in usages:
+            unit = usage.module, usage.unit
+            is_eager = usage.runs == "on import" and usage.module in self.reach.eager_modules
+            dependency = Dependency(
+                ROLES_OF_USAGES.get(usage.kind),
+                usage.site,
+                (None,) if is_eager and needs[unit] == [self.reach.feature_at(unit)] else tuple(needs[unit]),
+                usage=usage,
+                replaces=usage.kind in ("overridden", "patched") and self._replaces(usage, reader),
+                is_required=usage.runs == "on call" and unit in homes,
+            )
+            group = (
+                untyped if usage.kind == "untyped" else subclasses if usage.kind == "subclassed" else grouped
+            )
+            group[usage.seam].append(dependency)
+        return Seams({name: Seam(name, grouped[name]) for name in sorted(grouped)}, untyped, subclasses)
+
+    def owners(self, dependency: Dependency) -> list[Patch]:
+        """Returns the patches that have the dependency. There are none if it is the whole pack's."""
+        if usage := dependency.usage:
+            return self.reach.patches_reaching((usage.module, usage.unit))
+        return [dependency.patch] if dependency.patch else []
+
+    def _declared(
         self,
         version: Version,
-        choose: Callable[[Dependency], str | None],
-        patches: Collection[Patch] | None = None,
-    ) -> list[Seam]:
-        """Returns the seams of the patches, by default of all that the version selects.
-
-        `choose` names the seam of a dependency, or returns None to leave it out.
-        """
-        if patches is None:
-            patches = [patch for patch in self.pack.patches if patch.condition.admits(version)]
-        in_use = bool(patches) or not self.pack.patches
-        grouped = defaultdict(list)
-        for dependency in self.all:
-            selected = (
-                dependency.patch in patches if dependency.patch else in_use or dependency.role == "watched"
+        patches: Collection[Patch],
+        in_use: bool,
+        derived: set[tuple[str, tuple[str, str]]],
+    ) -> Iterator[tuple[Target, Dependency]]:
+        for watch in self.pack.watches:
+            if watch.condition.admits(version) and (in_use or watch.role == "watched"):
+                yield watch.target, Dependency(watch.role, watch.site, (watch.feature,), is_required=True)
+        for registry in self.pack.registries if in_use else ():
+            if registry.condition.admits(version):
+                yield registry.target, Dependency("imported", registry.site)
+        for patch in (patch for patch in patches if patch.kind in ROLES_OF_PATCHES):
+            features = (self.reach.feature_of(patch),)
+            keeps_original = (
+                patch.kind in ("wrap", "add") or (str(patch.target), self.reach.home(patch)) in derived
             )
-            if selected and dependency.condition.admits(version) and (name := choose(dependency)):
-                grouped[name].append(dependency)
-        return [Seam(name, dependencies) for name, dependencies in sorted(grouped.items())]
-
-    def _declared(self) -> Iterator[Dependency]:
-        declared: list[tuple[Target, Role, Patch | None, Condition]] = [
-            *((watch.target, "watched", None, watch.condition) for watch in self.pack.watches),
-            *((registry.target, "imported", None, registry.condition) for registry in self.pack.registries),
-        ]
-        for patch in self.pack.patches:
-            if patch.kind in _ROLES:
-                declared.append((patch.target, _ROLES[patch.kind], patch, Condition()))
+            replaces = not keeps_original and not patch.independent
+            yield (
+                patch.target,
+                Dependency(
+                    ROLES_OF_PATCHES[patch.kind],
+                    patch.site,
+                    features,
+                    patch,
+                    None,
+                    replaces,
+                    patch.kind != "add",
+                ),
+            )
             if patch.kind == "add":
                 owner = Target(patch.target.module, patch.target.path.rpartition(".")[0])
-                declared.append((owner, "imported", patch, Condition()))
-        for target, role, user, condition in declared:
-            if within(target.module, self.pack.engine):
-                yield Dependency((str(target),), role, user, condition)
+                yield owner, Dependency("imported", patch.site, features, patch, is_required=True)
 
-    def _in_code(self) -> Iterator[Dependency]:
-        reached = {patch: self._reach(self._units_at(*place)) for patch, place in self._definitions.items()}
-        taken = {unit for units in reached.values() for unit in units}
-        modules = [*self.code.entry_modules(), *sorted(self._declaring)]
-        rest = [unit for module in modules for unit in self.code.units(module).values() if unit not in taken]
-        for patch, units in (*reached.items(), (None, self._reach(rest))):
-            for unit in units:
-                for use in self._uses[unit]:
-                    if use.name.within(self.pack.engine):
-                        yield Dependency(_possible_seams(use.name), "imported", patch, use=use)
-                yield from self._overrides(unit, patch)
+    def _replaces(self, usage: Usage, reader: Reader) -> bool:
+        if usage.calls_original or self.pack.interfaces & {usage.seam, usage.seam.rpartition(".")[0]}:
+            return False
+        reading = reader.read(usage.seam)
+        # To assign to a variable replaces no code.
+        return reading.signatures != (VALUE,) and not {"abstract", "hook"}.intersection(reading.traits)
 
-    def _units_at(self, module: str, name: str) -> list[Unit]:
-        """Returns the code that a use of the name reaches.
+    def _usages(self, patches: list[Patch], reader: Reader) -> list[Usage]:
+        roles = [
+            (
+                (getattr(function, "__module__", ""), function.__code__.co_firstlineno),
+                patch.kind,
+                str(patch.target),
+            )
+            for patch in patches
+            if patch.kind in ("wrap", "replace", "build") and within(patch.target.module, self.pack.engine)
+            if hasattr(function := code_of(patch.function), "__code__")
+        ]
 
-        That is the whole module, because an import runs all of it. A module that declares patches is
-        divided among them, name by name.
-        """
-        units = self.code.units(module)
-        if module in self._declaring:
-            return [units[name]] if name and name in units else []
-        return list(units.values())
+        def find() -> list[Usage]:
+            names = resolver.Resolver(self.code, reader)
+            for place, kind, seam in roles:
+                names.roles[place].append(resolver.Role(kind, seam))
+            return find_usages(names, self.reach.modules)
 
-    def _reach(self, start: Iterable[Unit]) -> list[Unit]:
-        reached = dict.fromkeys(start)
-        queue = list(reached)
-        for unit in queue:
-            if unit not in self._uses:
-                self._uses[unit] = list(self.code.uses(unit))
-            for name in dict.fromkeys(use.name for use in self._uses[unit]):
-                place = self.code.locate(name)
-                new = [other for other in (self._units_at(*place) if place else ()) if other not in reached]
-                reached.update(dict.fromkeys(new))
-                queue += new
-        return queue
-
-    def _overrides(self, unit: Unit, patch: Patch | None) -> Iterator[Dependency]:
-        for node, _ in unit.nodes:
-            if isinstance(node, ast.ClassDef):
-                bases, methods = self._bases_and_methods(node, unit, patch, ())
-                for base in bases:
-                    for method, signature in methods.items():
-                        yield Dependency((f"{base}.{method}",), "overridden", patch, override=signature)
-
-    def _bases_and_methods(
-        self, node: ast.ClassDef, unit: Unit, patch: Patch | None, subclasses: tuple[ast.ClassDef, ...]
-    ) -> tuple[list[str], dict[str, str | None]]:
-        """Returns the engine's classes that a class derives from, and the methods that the pack gives it."""
-        bases: list[str] = []
-        methods: dict[str, str | None] = {}
-        for base in reversed(node.bases if node not in subclasses else []):
-            base = base.value if isinstance(base, ast.Subscript) else base
-            if (
-                patch
-                and patch.kind == "build"
-                and dotted(base) == _first_parameter(patch, unit)
-                and within(patch.target.module, self.pack.engine)
-            ):
-                bases.append(str(patch.target))
-            for name in unit.resolve(base):
-                for origin in self._origins(name, unit, ()):
-                    if isinstance(origin, Name):
-                        bases.append(_possible_seams(origin)[-1])
-                    else:
-                        more_bases, more_methods = self._bases_and_methods(
-                            *origin, patch, (*subclasses, node)
-                        )
-                        bases += more_bases
-                        methods |= more_methods
-        for member in node.body:
-            if isinstance(member, Function) and not is_accessor(member):
-                methods[member.name] = signatures.of_function(member)
-        return bases, methods
-
-    def _origins(
-        self, name: Name, near: Unit, visited: tuple[Name, ...]
-    ) -> Iterator[Name | tuple[ast.ClassDef, Unit]]:
-        """Yields the engine's names and the pack's classes that a base class may stand for."""
-        if name.within(self.pack.engine):
-            yield name
-        elif name not in visited and (place := self.code.locate(name)):
-            module, top = place
-            unit = self.code.units(module).get(top, near)
-            for node, _ in unit.nodes:
-                if isinstance(node, ast.ClassDef) and node.name == top:
-                    yield node, unit
-                elif isinstance(node, ast.Assign) and dotted(node.targets[0]) == [top]:
-                    for aliased in unit.resolve(node.value):
-                        yield from self._origins(aliased, unit, (*visited, name))
-            for imported in unit.imports.get(top, []):
-                yield from self._origins(imported, unit, (*visited, name))
-
-
-def _possible_seams(name: Name) -> tuple[str, ...]:
-    parts = name.parts
-    splits = tuple(f"{'.'.join(parts[:cut])}:{parts[cut]}" for cut in range(name.depth, len(parts)))
-    return splits or (".".join(parts),)
-
-
-def _defined_at(function: object) -> tuple[str, str]:
-    """Returns the module and the top-level name that hold a patch's code."""
-    if isinstance(function, str):
-        module, _, path = function.partition(":")
-    else:
-        function = getattr(function, "fget", None) or getattr(function, "__func__", function)
-        module, path = getattr(function, "__module__", None) or "", getattr(function, "__qualname__", "")
-    return module, path.partition(".")[0]
-
-
-def _first_parameter(patch: Patch, unit: Unit) -> list[str] | None:
-    """Returns the name that a `build` patch gives the original, if `unit` is in that patch's module."""
-    code = getattr(patch.function, "__code__", None)
-    return list(code.co_varnames[:1]) if code and unit.module == _defined_at(patch.function)[0] else None
+        key, state = f"usages {self.pack.file}", digest(self._stamps, roles)
+        if reader.answers.get(key, [None])[0] != state:
+            reader.answers[key] = [state, [usage.as_data() for usage in find()]]
+        return [Usage.from_data(data) for data in reader.answers[key][1]]

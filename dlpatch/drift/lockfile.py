@@ -1,6 +1,7 @@
 """Reads and writes lock files.
 
-A seam lists only the releases in which it changes, so a release that changes no seam adds one line.
+Each release names a base, and a seam lists only the releases in which it differs from that base. So a release
+that changes no seam adds one line, and two branches that each add a release can be merged line by line.
 """
 
 import json
@@ -18,9 +19,11 @@ from dlpatch.packs.pack import Pack
 
 __all__ = ["FORMAT", "Lock", "Record", "lock_path", "read_lock"]
 
-FORMAT = 1
+FORMAT = 2
 _UNUSED = "unused"
-_HEADER = "# Written by `dlpatch lock`. An entry holds from its release on; what it leaves out is as before."
+_HEADER = "# Written by `dlpatch lock`. What the entries of a release leave out is as in its base."
+# A file that is cut short would otherwise be a valid lock with fewer seams.
+_END = "end of lock"
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,11 @@ class Lock:
     def text(self) -> str:
         versions = sorted(self.releases)
         lines = [_HEADER, f"format = {FORMAT}", f"engine = {json.dumps(self.engine)}", "releases = ["]
-        lines += [*(f'    "{version}",' for version in versions), "]"]
+        bases = ["", *(f', base = "{version}"' for version in versions)]
+        lines += [
+            *(f'    {{ version = "{v}"{base} }},' for v, base in zip(versions, bases, strict=False)),
+            "]",
+        ]
         for seam in sorted({seam for records in self.releases.values() for seam in records}):
             lines += ["", f"[{json.dumps(seam, ensure_ascii=False)}]"]
             previous, last_found = None, Record("found")
@@ -57,7 +64,7 @@ class Lock:
                     lines.append(f'"{version}" = {_entry(record, last_found)}')
                 previous = record
                 last_found = record if record and record.state == "found" else last_found
-        return "\n".join(lines) + "\n"
+        return "\n".join([*lines, "", f'["{_END}"]', ""])
 
     def write(self, path: Path) -> bool:
         """Writes the lock, and returns whether the file changed. Raises LockError."""
@@ -83,8 +90,8 @@ def read_lock(pack: Pack) -> Lock:
         data = read_toml(path)
         if isinstance(data["format"], int) and data["format"] > FORMAT:
             raise LockError(
-                f"The lock {path} has format {data['format']}, but this dlpatch reads only format {FORMAT}. "
-                "Upgrade dlpatch."
+                f"The lock {path} has format {data['format']}, but this dlpatch reads formats up to "
+                f"{FORMAT}. Upgrade dlpatch."
             )
         lock = _parse(data)
         if lock.engine != pack.engine:
@@ -116,27 +123,46 @@ def _entry(record: Record | None, last_found: Record) -> str:
 
 
 def _parse(data: dict[str, Any]) -> Lock:
-    if data.pop("format") != FORMAT:
-        raise ValueError("its format is unknown")
-    lock = Lock(data.pop("engine"), {Version(version): {} for version in data.pop("releases")})
-    if not lock.releases:
-        raise ValueError("it names no release")
+    bases = _bases(data)
+    lock = Lock(data.pop("engine"), {version: {} for version in bases})
     for seam, table in data.items():
         entries = {Version(version): entry for version, entry in table.items()}
-        if not entries or entries.keys() - lock.releases.keys():
+        if not entries or entries.keys() - bases.keys():
             raise ValueError(f"the entries of {seam} do not match its list of releases")
-        record, last_found = None, Record("found")
-        for version in sorted(lock.releases):
-            entry = entries.get(version)
+        # For each release: its record, and the last one that was found among it and its bases.
+        states: dict[Version | None, tuple[Record | None, Record]] = {None: (None, Record("found"))}
+        for version, base in bases.items():
+            entry, (record, last_found) = entries.get(version), states[base]
             if isinstance(entry, dict):
                 record = last_found = _found(entry, last_found, seam)
             elif entry in ("missing", "unresolved", _UNUSED):
                 record = None if entry == _UNUSED else Record(entry)
             elif entry is not None:
                 raise ValueError(f"{seam} has the entry {entry!r}")
+            states[version] = record, last_found
             if record:
                 lock.releases[version][seam] = record
     return lock
+
+
+def _bases(data: dict[str, Any]) -> dict[Version, Version | None]:
+    """Takes the releases out of the data, and returns the base of each, the lowest release first."""
+    written, releases = data.pop("format"), data.pop("releases")
+    if not releases:
+        raise ValueError("it names no release")
+    if written == 1:  # There, each release builds on the one before it.
+        versions = sorted(set(map(Version, releases)))
+        return dict(zip(versions, [None, *versions], strict=False))
+    if written != FORMAT:
+        raise ValueError("its format is unknown")
+    if data.pop(_END, None) != {}:
+        raise ValueError("it is cut short")
+    bases: dict[Version, Version | None] = {}
+    for release in sorted(releases, key=lambda release: Version(release["version"])):
+        version, base = Version(release["version"]), Version(release["base"]) if "base" in release else None
+        if (base and base not in bases) or bases.setdefault(version, base) != base:
+            raise ValueError(f"the base of {version} is not one earlier release")
+    return bases
 
 
 def _found(entry: dict[str, Any], before: Record, seam: str) -> Record:

@@ -14,7 +14,7 @@ from dlpatch.errors import DeclarationError
 if TYPE_CHECKING:
     from dlpatch.packs.patch import Patch
 
-__all__ = ["DeclaredPack", "add_pack", "add_patch", "listeners", "packs_by_name"]
+__all__ = ["DeclaredPack", "add_pack", "add_patch", "listeners", "modules_of", "packs_by_name"]
 
 
 class DeclaredPack(Protocol):
@@ -31,8 +31,10 @@ packs_by_name: dict[str, DeclaredPack] = {}
 #: Each is called with the pack and the declaring module after every declaration.
 listeners: list[Callable[[DeclaredPack, str], None]] = []
 
-# The spec that a patch's module had when it declared the patch. A reload makes a new spec.
-_specs: dict[Patch, object] = {}
+# For each pack, the spec that each module had when it declared patches. A reload makes a new spec.
+_specs: dict[DeclaredPack, dict[str, object]] = {}
+# For each pack, a patch of each id in lower case.
+_by_id: dict[DeclaredPack, dict[str, Patch]] = {}
 
 
 def add_pack(pack: DeclaredPack) -> None:
@@ -57,15 +59,28 @@ def add_pack(pack: DeclaredPack) -> None:
 
 def add_patch(pack: DeclaredPack, patch: Patch) -> None:
     """Adds a patch to its pack. One function may patch several targets, but two may not share an id."""
-    spec = _specs[patch] = loaded_spec(patch.module)
-    pack.patches[:] = [old for old in pack.patches if old.module != patch.module or _specs[old] is spec]
-    for old in pack.patches:
-        if old.id.lower() == patch.id.lower() and old.function is not patch.function:
-            raise DeclarationError(
-                f"That id is taken by the patch of {old.target}. Rename the function, or pass name=."
-            )
+    spec, specs = loaded_spec(patch.module), _specs.setdefault(pack, {})
+    if specs.get(patch.module, spec) is not spec:
+        _drop_patches(pack, patch.module)
+    specs[patch.module] = spec
+    old = _by_id.setdefault(pack, {}).setdefault(patch.id.lower(), patch)
+    if old.function is not patch.function:
+        raise DeclarationError(
+            f"That id is taken by the patch of {old.target}. Rename the function, or pass name=."
+        )
     pack.patches.append(patch)
     _notify(pack, patch.module)
+
+
+def modules_of(pack: DeclaredPack) -> list[str]:
+    """Returns the module that makes the pack, and those that declare its patches."""
+    return list(dict.fromkeys([pack.module, *_specs.get(pack, ())]))
+
+
+def _drop_patches(pack: DeclaredPack, module: str) -> None:
+    pack.patches[:] = [patch for patch in pack.patches if patch.module != module]
+    _by_id[pack] = {patch.id.lower(): patch for patch in pack.patches}
+    _specs.get(pack, {}).pop(module, None)
 
 
 def _notify(pack: DeclaredPack, module: str) -> None:
@@ -79,4 +94,4 @@ def _forget(module: str) -> None:
     for name, pack in list(packs_by_name.items()):
         if pack.module == module:
             del packs_by_name[name]
-        pack.patches[:] = [patch for patch in pack.patches if patch.module != module]
+        _drop_patches(pack, module)

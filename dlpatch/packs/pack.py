@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from types import FrameType
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 from dlpatch.errors import DeclarationError, suggestion
 from dlpatch.packs import declarations
-from dlpatch.packs.patch import Condition, Kind, ModelRegistry, Patch, Target, Undo, Watch
+from dlpatch.packs.patch import Condition, Feature, Kind, ModelRegistry, Patch, Site, Target, Undo, Watch
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -36,6 +37,13 @@ class Options(TypedDict, total=False):
     enabled: bool | Callable[[], bool]
     #: Stands for the function's name in the id.
     name: str
+    #: Says why the original's code cannot matter to a replacement, so that a change in it is no drift.
+    independent: str | None
+    #: `compare(original, replacement)` runs once on a release whose original has other code than the locked
+    #: one. It returns true if the replacement still does the same job.
+    compare: Callable[[Any, Any], object] | None
+    #: The only feature that needs the patch.
+    feature: Feature | None
 
 
 class Pack:
@@ -52,7 +60,7 @@ class Pack:
             raise DeclarationError(
                 f"The pack {name} has engine={engine!r}. Give an import name such as 'vllm'."
             )
-        declaring = _declaring_namespace()
+        declaring = _caller().f_globals
         self.name = name
         self.engine = engine
         self.module: str = declaring.get("__name__", "__main__")
@@ -60,6 +68,8 @@ class Pack:
         self.patches: list[Patch] = []
         self.watches: list[Watch] = []
         self.registries: list[ModelRegistry] = []
+        self.features: list[Feature] = []
+        self.interfaces: set[str] = set()
         declarations.add_pack(self)
 
     def __repr__(self) -> str:
@@ -105,28 +115,63 @@ class Pack:
                 "Give the name of an architecture, such as 'LlamaForCausalLM'."
             )
         name = options.get("name", architecture)
-        self._declare("model", Target(architecture), implementation, name, reason, options)
+        self._declare("model", Target(architecture), implementation, name, reason, options, _site())
 
     def model_registry(self, target: str, *, versions: str | None = None) -> Callable[[Register], Register]:
         """Declares how models reach the engine: `register(registry, architecture, implementation) -> undo`.
 
         Provisional. `registry` is the object that `target` names.
         """
-        parsed, condition = Target.parse(target), _condition(versions, None, None)
+        parsed, condition, site = Target.parse(target), _condition(versions, None, None), _site()
 
         def declare(register: Register) -> Register:
-            self.registries.append(ModelRegistry(parsed, register, condition))
+            self.registries.append(ModelRegistry(parsed, register, condition, site))
             return register
 
         return declare
 
-    def watch(self, target: str, *, versions: str | None = None, reason: str = "") -> None:
+    def watch(
+        self, target: str, *, versions: str | None = None, reason: str = "", feature: Feature | None = None
+    ) -> None:
         """Makes a name a seam, so that a change in its code counts as drift."""
-        self.watches.append(Watch(Target.parse(target), _condition(versions, None, None), reason))
+        condition = _condition(versions, None, None)
+        self.watches.append(
+            Watch("watched", Target.parse(target), condition, reason, _feature(feature), _site())
+        )
+
+    def uses(
+        self, target: str, *, versions: str | None = None, reason: str = "", feature: Feature | None = None
+    ) -> Watch:
+        """Makes a field, attribute or method a seam that must exist and keep its signature."""
+        condition = _condition(versions, None, None)
+        self.watches.append(
+            Watch("used", Target.parse(target), condition, reason, _feature(feature), _site())
+        )
+        return self.watches[-1]
+
+    def implements(self, target: str, *, reason: str) -> None:
+        """Declares that the code of a method, or of a class's methods, cannot matter to the overrides."""
+        _check(reason, {})
+        self.interfaces.add(str(Target.parse(target)))
+
+    def feature(self, name: str, *, entries: Iterable[str] = (), code: Iterable[str] = ()) -> Feature:
+        """Declares a part of the pack that the engine can run without. Drift in its seams refuses it alone.
+
+        A refused feature's patches are skipped, and its `entries` raise `DriftError` when they are called.
+        An entry is a function or class of the engine, or a module, which stands for its classes. `code` names
+        the pack's own modules, or `module:name`, that only the feature needs.
+        """
+        if not isinstance(name, str) or not name.strip():
+            raise DeclarationError(f"The pack {self.name} declares the feature {name!r}. Give it a name.")
+        feature = Feature(name, _places(entries), _places(code))
+        self.features[:] = [*(other for other in self.features if other.name != name), feature]
+        return feature
 
     def _decorator(
         self, kind: Kind, target: Target, reason: str, options: Options
     ) -> Callable[[Declared], Declared]:
+        site = _site()
+
         def declare(declared: Declared) -> Declared:
             inner = _undecorated(declared)
             name = options.get("name", getattr(inner, "__name__", None))
@@ -135,20 +180,28 @@ class Pack:
                     f"The pack {self.name} patches {target} with {declared!r}, which is not a function or "
                     "class with a name. Decorate one, or pass name=."
                 )
-            self._declare(
-                kind, target, declared if kind in ("add", "replace") else inner, name, reason, options
-            )
+            function = declared if kind in ("add", "replace") else inner
+            self._declare(kind, target, function, name, reason, options, site)
             return declared
 
         return declare
 
     def _declare(
-        self, kind: Kind, target: Target, function: object, name: str, reason: str, options: Options
+        self,
+        kind: Kind,
+        target: Target,
+        function: object,
+        name: str,
+        reason: str,
+        options: Options,
+        site: Site,
     ) -> None:
         patch_id = f"{self.name}.{name}"
-        module = _declaring_namespace().get("__name__", self.module)
+        module = _caller().f_globals.get("__name__", self.module)
         try:
             _check(reason, options)
+            if kind not in ("replace", "build") and (options.get("independent") or options.get("compare")):
+                raise DeclarationError("Only `replace` and `build` take independent= and compare=.")
             patch = Patch(
                 id=patch_id,
                 kind=kind,
@@ -163,18 +216,41 @@ class Pack:
                 remove_when=options.get("remove_when"),
                 order=options.get("order", 0),
                 enabled=options.get("enabled", True),
+                independent=options.get("independent"),
+                compare=options.get("compare"),
+                feature=_feature(options.get("feature")),
+                site=site,
             )
             declarations.add_patch(self, patch)
         except DeclarationError as error:
             raise DeclarationError(f"Cannot declare {patch_id} for {target}. {error}") from None
 
 
-def _declaring_namespace() -> dict[str, Any]:
-    """Returns the globals of the code that called into this module."""
+def _caller() -> FrameType:
+    """Returns the frame of the code that called into this module."""
     frame = sys._getframe(1)
     while frame.f_globals is globals() and frame.f_back:
         frame = frame.f_back
-    return frame.f_globals
+    return frame
+
+
+def _site() -> Site:
+    frame = _caller()
+    return Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _places(texts: Iterable[str]) -> tuple[Target, ...]:
+    """Parses targets, of which each may also be a module alone."""
+    texts = [texts] if isinstance(texts, str) else texts
+    return tuple(
+        Target.parse(text) if ":" in text else Target(Target.parse(f"{text}:_").module) for text in texts
+    )
+
+
+def _feature(feature: Feature | None) -> Feature | None:
+    if feature is not None and not isinstance(feature, Feature):
+        raise DeclarationError(f"feature={feature!r} is not what pack.feature(...) returns.")
+    return feature
 
 
 def _undecorated(declared: object) -> object:
@@ -195,6 +271,11 @@ def _check(reason: str, options: Options) -> None:
     enabled = options.get("enabled", True)
     if not isinstance(enabled, bool) and not callable(enabled):
         raise DeclarationError(f"enabled={enabled!r} is neither a bool nor a callable.")
+    independent, compare = options.get("independent"), options.get("compare")
+    if independent is not None and not (isinstance(independent, str) and independent.strip()):
+        raise DeclarationError("independent= must say why the original's code cannot matter.")
+    if compare is not None and not callable(compare):
+        raise DeclarationError(f"compare={compare!r} is not a function of the original and the replacement.")
 
 
 def _condition(

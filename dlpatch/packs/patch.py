@@ -4,19 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from dlpatch.errors import DeclarationError
+from dlpatch.errors import DeclarationError, DriftError
 
 if TYPE_CHECKING:
     from packaging.version import Version
 
     from dlpatch.base.versions import VersionRange
 
-__all__ = ["Condition", "Kind", "ModelRegistry", "Patch", "Target", "Undo", "Watch"]
+__all__ = ["Condition", "Feature", "Kind", "ModelRegistry", "Patch", "Site", "Target", "Undo", "Watch"]
 
 Kind = Literal["wrap", "replace", "build", "add", "setup", "model"]
 Undo = Callable[[], object]
+
+
+class Site(NamedTuple):
+    """A site is a line in the code of a pack or a plugin."""
+
+    file: str = ""
+    line: int = 1
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,24 @@ class Condition:
         return self.versions is None or version in self.versions
 
 
+@dataclass(eq=False)
+class Feature:
+    """A feature is a part of a pack that the engine can run without. `Pack.feature` makes one."""
+
+    name: str
+    #: What is called to use the feature.
+    entries: tuple[Target, ...] = ()
+    #: The modules, and the top-level names, of the pack that only this feature needs.
+    code: tuple[Target, ...] = ()
+    #: Why the installed engine cannot have the feature, or None if it can.
+    refusal: str | None = None
+
+    def require(self) -> None:
+        """Raises `DriftError` if a seam that the feature needs has drifted in the installed engine."""
+        if self.refusal:
+            raise DriftError(self.refusal)
+
+
 @dataclass(frozen=True, eq=False)
 class Patch:
     """A patch is one declared change to one target."""
@@ -68,6 +93,10 @@ class Patch:
     remove_when: str | None = None
     order: int = 0
     enabled: bool | Callable[[], bool] = True
+    independent: str | None = None
+    compare: Callable[[Any, Any], object] | None = None
+    feature: Feature | None = None
+    site: Site = Site()  # noqa: RUF009
 
     @property
     def is_action(self) -> bool:
@@ -77,11 +106,14 @@ class Patch:
 
 @dataclass(frozen=True)
 class Watch:
-    """A watch puts a name into the lock without patching it."""
+    """A watch puts a name into the lock without patching it. Its code counts, unless it is only `used`."""
 
+    role: Literal["watched", "used"]
     target: Target
     condition: Condition
     reason: str
+    feature: Feature | None
+    site: Site
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,3 +123,4 @@ class ModelRegistry:
     target: Target
     register: Callable[[Any, str, str], Undo]
     condition: Condition
+    site: Site

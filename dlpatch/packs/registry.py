@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 from dlpatch.base import plugins
 from dlpatch.base.modules import within
-from dlpatch.packs.declarations import packs_by_name
+from dlpatch.packs.declarations import modules_of, packs_by_name
 
 if TYPE_CHECKING:
     from dlpatch.packs.pack import Pack
@@ -39,5 +39,5 @@ def is_built_in(module: str) -> bool:
 def declaring_modules() -> Iterator[tuple[str, str]]:
     """Yields each module that declares a pack or a patch, with the engine that it is for."""
     for pack in packs():
-        for module in dict.fromkeys([pack.module, *(patch.module for patch in pack.patches)]):
+        for module in modules_of(pack):
             yield module, pack.engine

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from dlpatch.base.signatures import after_first, find_rejected_call, without_annotations
+from dlpatch.base.signatures import after_first, find_rejected_call, receiver_unnamed, without_annotations
 from dlpatch.errors import patch_error
 from dlpatch.packs.patch import Patch
 from dlpatch.patching.closures import function_kind
@@ -30,7 +30,7 @@ def check_compatible(patch: Patch, candidate: Any, original: Any, *, has_receive
     wanted = _signature(original)
     if wanted is None:
         return
-    unnamed = _receiver_unnamed if has_receiver else lambda signature: signature
+    unnamed = receiver_unnamed if has_receiver else lambda signature: signature
     call = find_rejected_call(unnamed(wanted), unnamed(taken))
     if call is not None:
         raise patch_error(
@@ -84,14 +84,3 @@ def _signature(function: Any) -> inspect.Signature | None:
         return without_annotations(inspect.signature(function))
     except (TypeError, ValueError):
         return None
-
-
-def _receiver_unnamed(signature: inspect.Signature) -> inspect.Signature:
-    """Makes `self` positional-only. Nobody passes it by keyword, so a patch may give it any name."""
-    parameters = list(signature.parameters.values())
-    if parameters and parameters[0].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD:
-        parameters[0] = parameters[0].replace(kind=inspect.Parameter.POSITIONAL_ONLY)
-    elif parameters and parameters[0].kind is inspect.Parameter.VAR_POSITIONAL:
-        # A decorator's (*args, **kwargs) is still always given one.
-        parameters.insert(0, inspect.Parameter("_receiver", inspect.Parameter.POSITIONAL_ONLY))
-    return signature.replace(parameters=parameters)

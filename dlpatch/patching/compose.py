@@ -16,7 +16,10 @@ from dlpatch.patching.binding import Binding, inherited_original, unbind
 from dlpatch.patching.compatibility import check_compatible
 from dlpatch.patching.failures import conflict, function_raised
 
-__all__ = ["OriginalAttribute", "compose"]
+__all__ = ["Approve", "OriginalAttribute", "compose"]
+
+#: It is given a replacement's patch, the original and the new value, and may raise `PatchError`.
+Approve = Callable[[Patch, Any, Any], None]
 
 
 @dataclass(eq=False)
@@ -34,7 +37,10 @@ class OriginalAttribute:
 
 
 def compose(
-    attribute: OriginalAttribute, patches: Sequence[Patch], is_engine_code: Callable[[str], bool]
+    attribute: OriginalAttribute,
+    patches: Sequence[Patch],
+    is_engine_code: Callable[[str], bool],
+    approve: Approve,
 ) -> Any:
     """Nests the wrappers, by order and id, around the replacement or the original. Raises `PatchError`."""
     replacements = sorted((patch for patch in patches if patch.kind != "wrap"), key=lambda patch: patch.id)
@@ -43,6 +49,9 @@ def compose(
     value = _replacement(attribute, replacements[0]) if replacements else attribute.original
     if replacements and isinstance(attribute.original, type) and value is not attribute.original:
         _check_not_subclassed(attribute.original, value, replacements[0], is_engine_code)
+    if replacements:
+        pair = ((each, unbind(each, attribute.owner, attribute.name)) for each in (attribute.original, value))
+        approve(replacements[0], *(binding.function if binding else each for each, binding in pair))
     wrappers = sorted((patch for patch in patches if patch.kind == "wrap"), key=lambda p: (p.order, p.id))
     if not wrappers:
         return value

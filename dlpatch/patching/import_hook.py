@@ -5,6 +5,7 @@ wrapt's post-import hooks are not used: they fire once, cannot be removed, and l
 
 from __future__ import annotations
 
+import importlib._bootstrap
 import importlib.util
 import sys
 import threading
@@ -15,8 +16,11 @@ from typing import Any, Protocol
 
 from dlpatch.base.import_end import when_imported
 from dlpatch.base.modules import is_importing, loaded_spec
+from dlpatch.errors import PatchError
 
 __all__ = ["ImportHook", "Listener"]
+
+_IMPORTLIB: Any = importlib._bootstrap
 
 
 class Listener(Protocol):
@@ -48,13 +52,34 @@ class ImportHook:
         self._running: set[str] = set()
         self._finishing: set[str] = set()
         self._finding = threading.local()
+        self._is_on = False
+        # The function with which importlib asks the finders, while ours stands in its place.
+        self._search: Any = None
 
     def install(self) -> None:
+        """Puts the hook before all other finders, and keeps it there."""
+        self._is_on = True
+        self._go_first()
+        if self._search is None:
+            # Python has no event between another tool's change of `sys.meta_path` and the next import.
+            self._search, _IMPORTLIB._find_spec = _IMPORTLIB._find_spec, self._search_from_the_front
+
+    def remove(self) -> None:
+        self._is_on = False
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+        if _IMPORTLIB._find_spec == self._search_from_the_front:
+            _IMPORTLIB._find_spec, self._search = self._search, None
+
+    def _go_first(self) -> None:
         if sys.meta_path[:1] != [self]:
             sys.meta_path[:] = [self, *(finder for finder in sys.meta_path if finder is not self)]
 
-    def remove(self) -> None:
-        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+    def _search_from_the_front(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        search = self._search
+        # At shutdown `sys.meta_path` is None.
+        if self._is_on and sys.meta_path and sys.meta_path[0] is not self and self.listener.wants(name):
+            self._go_first()
+        return search(name, *arguments, **keywords)
 
     def is_ready(self, name: str) -> bool:
         """Tells whether the module's code has run to its end."""
@@ -79,8 +104,13 @@ class ImportHook:
             for finder in list(sys.meta_path):
                 spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
                 if spec is not None:
-                    if spec.loader is None or hasattr(spec.loader, "exec_module"):
-                        spec.loader = _Loader(self, spec)  # type: ignore[assignment]
+                    if spec.loader is not None and not hasattr(spec.loader, "exec_module"):
+                        raise PatchError(
+                            f"dlpatch cannot patch {name}, because {type(finder).__qualname__} loads it with "
+                            "a loader that has no exec_module. Upgrade the tool that installs that import "
+                            "hook."
+                        )
+                    spec.loader = _Loader(self, spec)  # type: ignore[assignment]
                     return spec
         finally:
             delattr(self._finding, name)

@@ -13,6 +13,7 @@ import wrapt
 from dlpatch.base.modules import within
 from dlpatch.errors import PatchError, patch_error
 from dlpatch.packs.patch import Patch, Target
+from dlpatch.patching.aliases import Aliases, has_one_name
 from dlpatch.patching.attributes import (
     ABSENT,
     is_definition,
@@ -21,7 +22,7 @@ from dlpatch.patching.attributes import (
     pickle_name,
     resolve,
 )
-from dlpatch.patching.compose import OriginalAttribute, compose
+from dlpatch.patching.compose import Approve, OriginalAttribute, compose
 from dlpatch.patching.failures import no_attribute
 
 __all__ = ["PatchedAttributes"]
@@ -34,6 +35,8 @@ class _Entry:
     attribute: OriginalAttribute
     #: Whether it is a module-level function or class, which other modules may have imported.
     has_aliases: bool
+    #: Whether no other name held it when it was found. Later imports are rebound as they end.
+    is_alone: bool = False
     #: Each patch of this object, with the owner and the name that its target resolved to.
     locations: dict[Patch, tuple[Any, str]] = field(default_factory=dict)
     #: The patches that `value` holds.
@@ -50,9 +53,12 @@ class _Entry:
 class PatchedAttributes:
     """Brings the attributes of imported modules in line with a set of patches."""
 
-    def __init__(self, is_pack_code: Callable[[str], bool]) -> None:
-        self._is_pack_code = is_pack_code
-        self._entries: list[_Entry] = []
+    def __init__(self, is_pack_code: Callable[[str], bool], approve: Approve) -> None:
+        self._is_pack_code, self._approve = is_pack_code, approve
+        # By the id() of the owner and the name. A reload leaves several in one place.
+        self._entries: dict[tuple[int, str], list[_Entry]] = {}
+        # The entries whose patches may have changed since they were last composed.
+        self._changed: dict[_Entry, None] = {}
         self._entry_by_patch: dict[Patch, _Entry] = {}
         self._composing: set[_Entry] = set()
         # The keys are the id() of patched values and of originals. The entries keep both alive.
@@ -68,11 +74,10 @@ class PatchedAttributes:
         entry = self._entry_by_patch.get(patch)
         return entry is not None and own_value(*entry.locations[patch]) is not entry.value
 
-    def forget(self, module: str) -> None:
-        """Has the targets in a module resolved again, since it ran again. Its old objects stay patched."""
-        self._entry_by_patch = {
-            patch: entry for patch, entry in self._entry_by_patch.items() if patch.target.module != module
-        }
+    def forget(self, patches: Iterable[Patch]) -> None:
+        """Has targets resolved again, since their module ran again. Its old objects stay patched."""
+        for patch in patches:
+            self._entry_by_patch.pop(patch, None)
 
     def reconcile(self, wanted: Iterable[Patch], is_ready: Callable[[str], bool]) -> None:
         """Applies the wanted patches whose modules are ready, and removes all that are not wanted.
@@ -81,7 +86,11 @@ class PatchedAttributes:
         """
         wanted = set(wanted)
         self._keep_only(wanted)
-        ready = sorted((patch for patch in wanted if is_ready(patch.target.module)), key=_additions_first)
+        self.apply([patch for patch in wanted if is_ready(patch.target.module)])
+
+    def apply(self, patches: Iterable[Patch]) -> None:
+        """Applies patches whose modules are ready, beside the others. It may raise `PatchError` halfway."""
+        ready = sorted(patches, key=_additions_first)
         # A class is replaced before its methods are looked up.
         for depth in sorted({_depth(patch) for patch in ready}):
             self._refresh_all()
@@ -91,27 +100,34 @@ class PatchedAttributes:
         self._refresh_all()
         self._drop_empty()
 
+    def replaces_class(self, patches: Iterable[Patch]) -> bool:
+        """Tells whether one of the patches has put another class in place, which others may lead into."""
+        entries = (self._entry_by_patch.get(patch) for patch in patches)
+        return any(entry and isinstance(entry.value, type) for entry in entries)
+
     def withdraw(self, kept: set[Patch]) -> None:
         """Removes all other patches. A kept one that fails without them is off until `reconcile`."""
         self._keep_only(kept)
-        for entry in list(self._entries):
+        aliases = Aliases()
+        for entry in list(self._changed):
             if entry.applied != entry.locations.keys() and entry not in self._composing:
                 try:
-                    self._refresh(entry)
+                    self._refresh(entry, aliases)
                 except PatchError:
                     self._entry_by_patch = {
                         patch: place for patch, place in self._entry_by_patch.items() if place is not entry
                     }
                     entry.locations = {}
-                    self._restore(entry)
+                    self._restore(entry, aliases)
         self._drop_empty()
 
     def _keep_only(self, wanted: set[Patch]) -> None:
         self._entry_by_patch = {
             patch: entry for patch, entry in self._entry_by_patch.items() if patch in wanted
         }
-        for entry in self._entries:
+        for entry in (entry for entries in self._entries.values() for entry in entries):
             entry.locations = {patch: place for patch, place in entry.locations.items() if patch in wanted}
+            self._changed[entry] = None
 
     def _is_being_built(self, target: Target) -> bool:
         """Tells whether a `build` function for the target is running. Its imports lead back here."""
@@ -119,8 +135,10 @@ class PatchedAttributes:
         return any(within(str(target), str(holder)) for holder in holders)
 
     def _drop_empty(self) -> None:
-        for entry in [entry for entry in self._entries if not entry.locations and not entry.applied]:
-            self._drop(entry)
+        for entry in [entry for entry in self._changed if entry.applied == entry.locations.keys()]:
+            del self._changed[entry]
+            if not entry.applied:
+                self._drop(entry)
 
     def rebind_aliases(self, module_name: str) -> None:
         """Replaces the originals that a newly imported module has copied with their patched values."""
@@ -134,11 +152,13 @@ class PatchedAttributes:
         known = self._entry_by_patch.get(patch)
         if known is not None and not _depth(patch):
             return
+        is_alone = has_one_name(patch.target.module, patch.target.path)
         owner, name, value = resolve(patch.id, patch.target, may_be_absent=True)
         if known is not None:
             if known.locations[patch][0] is owner:
                 return
             del known.locations[patch]
+            self._changed[known] = None
         entry = self._entry_for(owner, name, value)
         if patch.kind == "add" and (entry.attribute.original if entry else value) is not ABSENT:
             raise patch_error(
@@ -151,7 +171,9 @@ class PatchedAttributes:
             raise no_attribute(patch.id, patch.target, owner, name)
         if entry is None:
             entry = self._new_entry(patch, owner, name, value)
+            entry.is_alone = is_alone
         entry.locations[patch] = (owner, name)
+        self._changed[entry] = None
         self._entry_by_patch[patch] = entry
         if entry.applied == entry.locations.keys():
             self._write(entry, owner, name)
@@ -161,15 +183,10 @@ class PatchedAttributes:
             shared = self._by_value.get(id(value)) or self._by_original.get(id(value))
             if shared is not None:
                 return shared
-        for entry in self._entries:
-            if entry.attribute.owner is owner and entry.attribute.name == name:
-                own = own_value(owner, name)
-                if (
-                    (own is entry.value)
-                    if entry.applied
-                    else (entry.locations or value is entry.attribute.original)
-                ):
-                    return entry
+        for entry in self._entries.get((id(owner), name), ()):
+            is_current = own_value(owner, name) is entry.value
+            if is_current if entry.applied else (entry.locations or value is entry.attribute.original):
+                return entry
         return None
 
     def _new_entry(self, patch: Patch, owner: Any, name: str, value: Any) -> _Entry:
@@ -183,50 +200,56 @@ class PatchedAttributes:
         )
         if (patch, id(value)) in self._kept_classes:
             entry.attribute.built[patch] = self._kept_classes.pop((patch, id(value)))[1]
-        self._entries.append(entry)
+        self._entries.setdefault((id(owner), name), []).append(entry)
         if has_aliases:
             self._by_original[id(value)] = entry
         return entry
 
     def _refresh_all(self) -> None:
-        for entry in list(self._entries):
+        aliases = Aliases()
+        for entry in list(self._changed):
             if entry.applied != entry.locations.keys() and entry not in self._composing:
-                self._refresh(entry)
+                self._refresh(entry, aliases)
 
-    def _refresh(self, entry: _Entry) -> None:
+    def _refresh(self, entry: _Entry, aliases: Aliases) -> None:
         patches = frozenset(entry.locations)
         if patches and patches not in entry.values:
             self._composing.add(entry)
             try:
                 entry.values[patches] = compose(
-                    entry.attribute, list(patches), lambda module: self._is_engine_code(module, patches)
+                    entry.attribute,
+                    list(patches),
+                    lambda module: self._is_engine_code(module, patches),
+                    self._approve,
                 )
             finally:
                 self._composing.discard(entry)
-        self._restore(entry)
+        # A `build` function may import modules that copy the original, or return what the engine has already.
+        is_alone = (
+            entry.is_alone and len(entry.values) == 1 and all(patch.kind != "build" for patch in patches)
+        )
+        is_alone, entry.is_alone = is_alone and not isinstance(entry.values.get(patches), type), False
+        self._restore(entry, aliases)
         if not patches:
             return
         entry.applied, entry.value = patches, entry.values[patches]
         if entry.has_aliases and entry.value is not entry.attribute.original:
-            entry.earlier_names = set(self._engine_names(entry, entry.value))
+            entry.earlier_names = set(() if is_alone else self._engine_names(entry, entry.value, aliases))
             if is_definition(entry.value) and not entry.earlier_names:
                 self._by_value[id(entry.value)] = entry
-            for module_name, name in self._engine_names(entry, entry.attribute.original):
+            for module_name, name in (
+                () if is_alone else self._engine_names(entry, entry.attribute.original, aliases)
+            ):
                 self._write(entry, sys.modules[module_name], name)
+                aliases.add(module_name, name, entry.value)
         for patch, (owner, name) in entry.locations.items():
             if self._entry_by_patch.get(patch) is entry or not _was_reloaded(entry, owner, name):
                 self._write(entry, owner, name)
 
-    def _engine_names(self, entry: _Entry, wanted: Any) -> list[tuple[str, str]]:
+    def _engine_names(self, entry: _Entry, wanted: Any, aliases: Aliases) -> list[tuple[str, str]]:
         """Returns the module-level names in the engine's package that hold this object."""
-        prefixes = tuple(patch.engine for patch in entry.applied)
-        return [
-            (module, name)
-            for module in list(sys.modules)
-            if module.startswith(prefixes) and self._is_engine_code(module, entry.applied)
-            for name, value in module_names(module)
-            if value is wanted
-        ]
+        names = aliases.find(wanted, tuple(sorted({patch.engine for patch in entry.applied})))
+        return [(module, name) for module, name in names if self._is_engine_code(module, entry.applied)]
 
     def _write(self, entry: _Entry, owner: Any, name: str) -> None:
         before = own_value(owner, name)
@@ -244,7 +267,7 @@ class PatchedAttributes:
             ) from None
         entry.written[id(owner), name] = (owner, before)
 
-    def _restore(self, entry: _Entry) -> None:
+    def _restore(self, entry: _Entry, aliases: Aliases) -> None:
         if not entry.applied:
             return
         for (_, name), (owner, before) in entry.written.items():
@@ -255,16 +278,22 @@ class PatchedAttributes:
                 delattr(owner, name)
             else:
                 wrapt.apply_patch(owner, name, before)
+                if isinstance(owner, ModuleType):
+                    aliases.add(owner.__name__, name, before)
         if entry.has_aliases and entry.value is not entry.attribute.original:
             # Modules that were imported while the patch was on copied the patched value.
-            for module_name, name in self._engine_names(entry, entry.value):
+            for module_name, name in self._engine_names(entry, entry.value, aliases):
                 if (module_name, name) not in entry.earlier_names and is_definition(entry.value):
                     vars(sys.modules[module_name])[name] = entry.attribute.original
+                    aliases.add(module_name, name, entry.attribute.original)
         self._by_value.pop(id(entry.value), None)
         entry.applied, entry.value, entry.written = frozenset(), ABSENT, {}
 
     def _drop(self, entry: _Entry) -> None:
-        self._entries.remove(entry)
+        place = id(entry.attribute.owner), entry.attribute.name
+        self._entries[place].remove(entry)
+        if not self._entries[place]:
+            del self._entries[place]
         if self._by_original.get(id(entry.attribute.original)) is entry:
             del self._by_original[id(entry.attribute.original)]
         # Subclasses made meanwhile derive from the built class, so applying again must bring that one back.

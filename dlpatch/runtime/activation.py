@@ -234,8 +234,6 @@ class Runtime:
                         self._deferred.add(engine_name)
                     elif self._needs_activation(engine_name):
                         self.activate(engine_name, import_begins=True)
-            # A finder that was put before ours could load the engine's other modules without us.
-            self.hook.install()
 
     def after_import(self, name: str) -> None:
         if name in Launchers.MODULES:
@@ -268,17 +266,17 @@ class Runtime:
     def _patch_module(self, module: str) -> None:
         """Applies the patches that waited for a module which has just run."""
         with self._locked():
-            self.patcher.attributes.forget(module)
             try:
-                self.patcher.reconcile(self._in_effect())
+                self.patcher.patch_module(module, self._in_effect())
             except BaseException as error:
                 for name in {patch.engine for patch in self._withdraw_failed(error, module)}:
                     if isinstance(error, PatchError):
                         self._record_failure(name, error)
                 raise
             for name, selection in self.selections.items():
+                if not (engine := self.engine(name)).errors:
+                    continue
                 applied = {patch.id for patch in selection.patches if self.patcher.is_applied(patch)}
-                engine = self.engine(name)
                 engine.errors = [
                     error
                     for error in engine.errors

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from dlpatch import env
 from dlpatch.base.modules import locate
@@ -33,6 +34,10 @@ class Selection:
         self.patches: list[Patch] = []
         #: The reason for each patch that does not apply.
         self.skipped: dict[Patch, str] = {}
+        #: The skipped patches whose `versions=` leave this release out.
+        self.out_of_range: set[Patch] = set()
+        #: For each replacement whose original has drifted: what compares the two, and raises if they differ.
+        self.comparisons: dict[Patch, Callable[[Any, Any], None]] = {}
         #: The registry for the selected models. None if there are none.
         self.models: ModelRegistry | None = None
         self.warnings: list[str] = []
@@ -46,7 +51,15 @@ class Selection:
     def uses_adapter(self) -> bool:
         """Tells whether a built-in adapter puts the engine on the vendor's device."""
         adapters = filter(registry.is_adapter, registry.packs(self.engine))
-        return not self.left_because and any(patch in self.patches for a in adapters for patch in a.patches)
+        return not self.left_because and any(not set(a.patches).isdisjoint(self.patches) for a in adapters)
+
+    @cached_property
+    def by_module(self) -> dict[str | None, list[Patch]]:
+        """Maps each module to the patches that wait for it. It is read only once the selection is final."""
+        found: dict[str | None, list[Patch]] = {}
+        for patch in self.patches:
+            found.setdefault(self.waits_for(patch), []).append(patch)
+        return found
 
     def waits_for(self, patch: Patch) -> str | None:
         """Returns the module at whose import the patch is applied. A setup waits for none."""
@@ -57,12 +70,13 @@ class Selection:
 
 def select_patches(selection: Selection) -> None:
     """Puts each declared patch into the selection's `patches` or `skipped`. Raises `DlpatchError`."""
+    chosen: dict[object, Patch] = {}
     for pack in registry.packs(selection.engine):
         for patch in pack.patches:
             reason = _why_skipped(selection, pack, patch)
             if reason is not None:
                 selection.skipped[patch] = reason
-            elif any((patch.id, patch.target) == (other.id, other.target) for other in selection.patches):
+            elif chosen.setdefault((patch.id, patch.target), patch) is not patch:
                 selection.skipped[patch] = "another declaration of it applies"
             else:
                 selection.patches.append(patch)
@@ -92,6 +106,7 @@ def _why_skipped(selection: Selection, pack: Pack, patch: Patch) -> str | None:
     if not is_switched_on and patch.enabled is False:
         return f"off until it is named in {env.ENABLE.name}"
     if condition.versions and not condition.admits(_release_of(selection.engine, selection.version, patch)):
+        selection.out_of_range.add(patch)
         return f"for {selection.engine} {condition.versions}, not {selection.version}"
     for name, wanted in condition.requires.items():
         unmet = _why_unmet(name, wanted, selection.vendor.facts() if selection.vendor else {}, patch)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import pkgutil
 import platform
 import sys
 from collections.abc import Iterator
 
 from dlpatch.base import plugins
+from dlpatch.base.modules import is_importing
 from dlpatch.base.versions import installed_version
-from dlpatch.errors import DlpatchError
+from dlpatch.errors import DlpatchError, SourceError, suggestion
 from dlpatch.packs import registry
 from dlpatch.packs.patch import Patch
 from dlpatch.runtime.activation import Runtime
+from dlpatch.runtime.locks import has_lock
 from dlpatch.runtime.report import EngineRecord, PatchRecord, Report, State
 from dlpatch.runtime.selection import Selection
 from dlpatch.runtime.startup_log import describe_driver
@@ -28,7 +31,7 @@ def build_report(runtime: Runtime, engines: list[str] | None) -> Report:
             runtime.load_requested_packs()
         _add_vendor(report, runtime)
         for engine in runtime.process.engines() if engines is None else engines:
-            _add_engine(report, runtime, engine)
+            _add_engine(report, runtime, engine, reads_targets=engines is None)
         if engines is None:
             # A typo is reported even where no engine is installed.
             with _recording_errors(report):
@@ -63,7 +66,7 @@ def _add_vendor(report: Report, runtime: Runtime) -> None:
             report.warnings.extend(choice.vendor.caveats())
 
 
-def _add_engine(report: Report, runtime: Runtime, engine: str) -> None:
+def _add_engine(report: Report, runtime: Runtime, engine: str, reads_targets: bool) -> None:
     is_armed = runtime.is_passive or runtime.is_armed(engine)
     errors = list(runtime.engine(engine).errors)
     report.errors.extend(dict.fromkeys(str(error) for error in errors if str(error) not in report.errors))
@@ -71,7 +74,13 @@ def _add_engine(report: Report, runtime: Runtime, engine: str) -> None:
     if selection is None and not plugins.is_installed(engine):
         report.engines.append(EngineRecord(engine, None, "not installed"))
         patches = (patch for patch in registry.patches(engine) if not registry.is_built_in(patch.module))
-        report.patches += [_record(patch, "skipped", f"{engine} is not installed") for patch in patches]
+        hint = "" if engine in plugins.adapters() else _nearest_engine(engine)
+        report.patches += [_record(patch, "skipped", f"{engine} is not installed{hint}") for patch in patches]
+        names = ", ".join(pack.name for pack in registry.packs(engine))
+        if hint:
+            report.warnings.append(
+                f"The pack {names} is for the engine {engine}, which is not installed{hint}."
+            )
         return
     if selection is None or set(registry.patches(engine)) - {*selection.patches, *selection.skipped}:
         with _recording_errors(report) as caught:
@@ -85,6 +94,9 @@ def _add_engine(report: Report, runtime: Runtime, engine: str) -> None:
         report.engines.append(EngineRecord(engine, None, "cannot be patched"))
         report.patches += [_record(patch, "failed", str(errors[-1])) for patch in registry.patches(engine)]
         return
+    if reads_targets and is_armed and not errors:
+        errors += _target_errors(runtime, selection)
+        report.errors += map(str, errors)
     driver = describe_driver(selection) if is_armed else "not patched"
     report.engines.append(EngineRecord(engine, selection.version, driver))
     report.warnings += selection.warnings
@@ -92,6 +104,28 @@ def _add_engine(report: Report, runtime: Runtime, engine: str) -> None:
         _add_torch_warning(report, selection)
     for patch in registry.patches(engine):
         report.patches.append(_record(patch, *_state_of(runtime, selection, patch, errors, is_armed)))
+
+
+def _nearest_engine(engine: str) -> str:
+    if hint := suggestion(engine, plugins.adapters()):
+        return hint
+    # Among all installed packages, only a very close name is likely to be the one that was meant.
+    return suggestion(engine, [module.name for module in pkgutil.iter_modules() if module.ispkg], cutoff=0.75)
+
+
+def _target_errors(runtime: Runtime, selection: Selection) -> list[DlpatchError]:
+    """Reads from the engine's source which waiting patches will fail. A lock has told that of the others."""
+    unlocked = {
+        patch for pack in registry.packs(selection.engine) if not has_lock(pack) for patch in pack.patches
+    }
+    waiting = {p.id for p in selection.patches if p in unlocked and not runtime.patcher.is_applied(p)}
+    if not waiting:
+        return []
+    from dlpatch.drift.start.targets import target_errors
+
+    with contextlib.suppress(SourceError):
+        return list(target_errors(selection.engine, selection.patches, waiting))
+    return []
 
 
 def _state_of(
@@ -115,6 +149,17 @@ def _state_of(
         return "pending", f"{module} is not imported yet"
     if errors:
         return "skipped", "not applied, because another patch of the engine failed"
+    if (
+        not is_importing(patch.module)
+        and not runtime.is_passive
+        and patch in selection.patches
+        and runtime.engine(patch.engine).is_in_effect
+    ):
+        return (
+            "failed",
+            f"{module} was loaded past the import system, so dlpatch never saw it; dlpatch.apply() patches "
+            "it",
+        )
     return "pending", "the module that declares it is still being imported"
 
 

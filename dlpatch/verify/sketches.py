@@ -27,10 +27,15 @@ def watch_layers(model: Module, count: int, record: Callable[[str, int, Array], 
 
     The sketch is float32 [tokens, 2, WIDTH]. Engines often return the residual apart and leave the sum to
     the next norm. So the first of the two is the layer's first result, and the second has the residual added.
+    Where the layers do not return it, the adapter gives the model `dlpatch_residuals(arguments)`.
     """
+    kept_apart: Callable[[list[Any]], list[Any]] = getattr(model, "dlpatch_residuals", lambda arguments: [])
 
-    def hook(stack: str, index: int, module: Module, inputs: Any, output: Any) -> None:
+    def hook(stack: str, index: int, module: Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         first, *others = output if isinstance(output, tuple | list) else [output]
+        if not hasattr(first, "shape"):
+            return  # a handle for a sum across ranks that is still to come
+        others = [other for other in others if other is not None] or kept_apart([*args, *kwargs.values()])
         residuals = [other for other in others[:1] if getattr(other, "shape", None) == first.shape]
         alone = _sketch(first)
         record(stack, index, np.stack([alone, alone + _sketch(residuals[0]) if residuals else alone], axis=1))
@@ -38,7 +43,7 @@ def watch_layers(model: Module, count: int, record: Callable[[str, int, Array], 
     # A vision tower may be as deep as the decoder, but it does not run on text.
     for name, stack in _stacks(model, count, ""):
         for index, layer in enumerate(stack.children()):
-            layer.register_forward_hook(partial(hook, name, index))
+            layer.register_forward_hook(partial(hook, name, index), with_kwargs=True)
 
 
 def _stacks(module: Module, count: int, name: str) -> Iterator[tuple[str, Module]]:

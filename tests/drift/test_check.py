@@ -72,13 +72,13 @@ def test_the_seams_are_targets_watches_imports_and_overrides(locked):
     [
         ("wrapped(a, b=1): return a", "wrapped(a, b=1): return b", "wrapped", "body", 0, False),
         ("helper(a, b=1): return a", "helper(a, b=1): return b", "helper", "body", 0, False),
-        ("replaced(a): return a", "replaced(a): return 0", "replaced", "body", 1, False),
-        ("return x", "return -x", "Base.step", "body", 1, False),
+        ("replaced(a): return a", "replaced(a): return 0", "replaced", "body", 1, True),
+        ("return x", "return -x", "Base.step", "body", 1, True),
         ("LIMIT = 8", "LIMIT = 9", "LIMIT", "body", 1, True),
         ("wrapped(a, b=1)", "wrapped(a, b=1, c=2)", "wrapped", "signature", 1, False),
         ("wrapped(a, b=1)", "wrapped(a, b=2)", "wrapped", "signature", 1, False),
-        ("wrapped(a, b=1)", "wrapped(a, c=2, b=1)", "wrapped", "signature", 1, True),
-        ("wrapped(a, b=1)", "wrapped(a, *, b=1)", "wrapped", "signature", 1, True),
+        ("wrapped(a, b=1)", "wrapped(a, c=2, b=1)", "wrapped", "signature", 1, False),
+        ("wrapped(a, b=1)", "wrapped(a, *, b=1)", "wrapped", "signature", 1, False),
         ("def wrapped", "async def wrapped", "wrapped", "signature", 1, True),
         ("replaced(a)", "replaced(a, b=1)", "replaced", "signature", 1, True),
         ("step(self, x)", "step(self, x, y=1)", "Base.step", "signature", 1, True),
@@ -86,8 +86,8 @@ def test_the_seams_are_targets_watches_imports_and_overrides(locked):
         ("helper(a, b=1)", "helper(a, b)", "helper", "signature", 1, True),
         ("def helper", "def renamed", "helper", "missing", 1, True),
         ("def step", "def renamed", "Base.step", "missing", 1, True),
-        ("def wrapped(a, b=1): return a", "wrapped = make()", "wrapped", "unresolved", 2, False),
-        ("def wrapped(a, b=1): return a", "from numpy import wrapped", "wrapped", "unresolved", 2, False),
+        ("def wrapped(a, b=1): return a", "wrapped = make()", "wrapped", "unresolved", 2, True),
+        ("def wrapped(a, b=1): return a", "from numpy import wrapped", "wrapped", "unresolved", 2, True),
     ],
 )
 def test_verdicts(locked, old, new, seam, verdict, code, refused):
@@ -113,9 +113,13 @@ def test_the_report_shows_patches_signatures_and_diffs(locked):
     changed = CORE.replace("wrapped(a, b=1)", "wrapped(a, n=0, b=1)").replace("LIMIT = 8", "LIMIT = 9")
     lines = [line.strip() for line in locked.check(locked.wheel("1.1", changed)).stdout.splitlines()]
     assert lines[0] == "toy 1.1 against 1.0 in the lock of pack acme"
-    for line in ("wrapped by acme.outer", "old: def(a, b=1)", "new: def(a, n=0, b=1)", "-8", "+9"):
+    place = "wrapped by acme.outer (acme.py:10, acme.py:13)"
+    for line in (place, "`n` is inserted in the middle", "-8", "+9"):
         assert line in lines
     assert "positional callers break from `b` on" in lines
+    assert lines[-1] == (
+        "Drift: of 7 seams, 1 has other code and 1 has another signature. It would be refused at run time."
+    )
 
 
 def test_a_finding_shows_when_its_patches_can_be_removed(locked):
@@ -134,7 +138,7 @@ def test_a_finding_shows_when_its_patches_can_be_removed(locked):
     paragraphs = output.split("\n\n")
     (drift,) = [text for text in paragraphs if text.startswith("  body  toy.core:replaced")]
     assert drift.endswith("\n      remove acme.substitute when: It has a hook.")
-    assert "wrapped by acme.outer\n      remove acme.outer when: The engine calls the helper." in output
+    assert "(acme.py:10)\n      remove acme.outer when: The engine calls the helper." in output
     assert "%0Aremove acme.substitute when: It has a hook." in output
 
 

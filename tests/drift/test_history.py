@@ -63,7 +63,7 @@ def test_the_walk_through_in_the_docs(tmp_path):
     command("lock", "0.14.0")
     assert command("check", "0.15.0", code=1).stdout == report
     write_files(tmp_path, {"step_budget.py": pack[: pack.index("@pack")] + mended})
-    assert command("check", "0.15.0", code=1).stdout.endswith("Drift: 1 signature. It would run.\n")
+    assert "It would run." in command("check", "0.15.0", code=1).stdout
     command("lock", "0.15.0")
-    assert (tmp_path / "step_budget.lock").read_text().endswith(re.sub(r"(?m)^[ +]", "", diff))
+    assert re.sub(r"(?m)^[ +]", "", diff) in (tmp_path / "step_budget.lock").read_text()
     assert "Clean" in command("check", "0.15.0").stdout

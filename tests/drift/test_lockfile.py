@@ -11,7 +11,7 @@ from packaging.version import Version
 from dlpatch.drift.lockfile import Lock, Record, read_lock
 from dlpatch.errors import LockError
 
-TEXT = """\
+FORMAT_1 = """\
 # Written by `dlpatch lock`. An entry holds from its release on; what it leaves out is as before.
 format = 1
 engine = "toy"
@@ -29,6 +29,18 @@ releases = [
 ["toy.b:C"]
 "1.9" = "missing"
 "2.0" = { code = "cc", signature = "class()", also_in = ["toy.c"] }
+"""
+TEXT = f"""\
+# Written by `dlpatch lock`. What the entries of a release leave out is as in its base.
+format = 2
+engine = "toy"
+releases = [
+    {{ version = "1.9" }},
+    {{ version = "1.10", base = "1.9" }},
+    {{ version = "2.0", base = "1.10" }},
+]
+{FORMAT_1[FORMAT_1.index('["toy.a:f"]') - 1 :]}
+["end of lock"]
 """
 LOCK = Lock(
     "toy",
@@ -62,11 +74,11 @@ def test_a_release_with_the_same_seams_adds_one_line():
     changes = [
         line for line in difflib.ndiff(TEXT.splitlines(), longer.text().splitlines()) if line[0] != " "
     ]
-    assert changes == ['+     "2.1",']
+    assert changes == ['+     { version = "2.1", base = "2.0" },']
 
 
 @pytest.mark.parametrize(
-    "saved", [TEXT, "\ufeff" + TEXT, TEXT.replace("\n", "\r\n"), TEXT.strip()], ids=range(4)
+    "saved", [TEXT, "\ufeff" + TEXT, TEXT.replace("\n", "\r\n"), TEXT.strip(), FORMAT_1], ids=range(5)
 )
 def test_a_lock_survives_editors(read, saved):
     assert read(saved) == LOCK
@@ -96,8 +108,8 @@ def test_what_is_written_is_read_back(read, releases):
         TEXT[:-20],
         "<<<<<<< HEAD\n" + TEXT,
         TEXT.replace('"toy"', '"other"'),
-        TEXT.replace("format = 1", 'format = "one"'),
-        TEXT.replace('    "1.10",\n', ""),
+        TEXT.replace("format = 2", 'format = "one"'),
+        TEXT.replace('    { version = "1.10", base = "1.9" },\n', ""),
         TEXT.replace('"unused"', "3"),
         TEXT.replace("def(x='y')", "def(x="),
         TEXT.replace(', signature = "class()"', ""),
@@ -111,5 +123,5 @@ def test_a_damaged_lock_is_named(read, content):
 
 
 def test_a_newer_format_asks_for_a_newer_dlpatch(read):
-    with pytest.raises(LockError, match=r"has format 2.*Upgrade dlpatch"):
-        read(TEXT.replace("format = 1", "format = 2"))
+    with pytest.raises(LockError, match=r"has format 3.*Upgrade dlpatch"):
+        read(TEXT.replace("format = 2", "format = 3"))

@@ -4,7 +4,9 @@ import importlib
 import inspect
 import shutil
 import sys
+from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -24,7 +26,8 @@ def read(tmp_path_factory):
         root = write_files(
             tmp_path_factory.mktemp("toy"), {"toy/__init__.py": "", "toy/core.py": core, **files}
         )
-        return Reader(FolderFiles([root]), "toy").read(f"toy.core:{path}")
+        reader, seam = Reader(FolderFiles([root]), "toy"), f"toy.core:{path}"
+        return SimpleNamespace(**asdict(reader.read(seam)), code=reader.code(seam))
 
     return read
 
@@ -254,7 +257,7 @@ from pathlib import Path
 from dlpatch.drift.source.files import FolderFiles
 from dlpatch.drift.source.reader import Reader
 reader = Reader(FolderFiles([Path({str(tmp_path)!r})]), "toy")
-print(reader.read("toy:C").code, *reader.read("toy:C.f").signatures)
+print(reader.code("toy:C"), *reader.read("toy:C.f").signatures)
 """
     lines = {
         str(python): run(python, "-c", script).stdout.strip() for python in [sys.executable, *other_pythons()]

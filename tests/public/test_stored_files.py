@@ -3,8 +3,11 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+
+from dlpatch.drift.lockfile import read_lock
 
 HERE = Path(__file__).parent
 CALLS = HERE / "fixtures" / "calls"
@@ -81,12 +84,20 @@ def test_a_changed_source_drifts(toy, tmp_path):
 
 
 @pytest.mark.parametrize("sources", [["./toy-1.0"], ["./toy-2.0"], ["./toy-1.0", "./toy-2.0"]], ids=" ".join)
-def test_locking_again_gives_the_same_bytes(toy, tmp_path, sources):
+def test_locking_again_loses_no_record(toy, tmp_path, sources):
     """With one source, the other release is carried over from the file. With both, there is no file."""
     if len(sources) == 2:
         (tmp_path / "frozen.lock").unlink()
     toy("lock", *sources)
-    assert (tmp_path / "frozen.lock").read_bytes() == (LOCK / "frozen.lock").read_bytes()
+    old, new = (
+        read_lock(
+            SimpleNamespace(name="frozen", engine="toy", module="frozen", file=str(folder / "frozen.py"))
+        )
+        for folder in (LOCK, tmp_path)
+    )
+    assert old.releases.keys() == new.releases.keys()
+    for version, records in old.releases.items():
+        assert records.items() <= new.releases[version].items()
 
 
 @pytest.mark.torch

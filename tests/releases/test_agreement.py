@@ -14,13 +14,15 @@ from tools.rows import load_rows
 
 MATRIX = load_matrix()
 LOCKS = sorted((ROOT / "dlpatch").rglob("*.lock"))
-RELOCK = "run `dlpatch lock --supported ENGINE`"
+RELOCK = "run `dlpatch lock --supported ENGINE --pack dlpatch`"
 
 
 @pytest.mark.parametrize("path", LOCKS, ids=lambda path: path.stem)
 def test_the_locked_releases_are_the_supported_ones(path):
     lock = read_toml(path)
-    assert lock["releases"] == list(MATRIX.engines[lock["engine"]].releases), RELOCK
+    assert [entry["version"] for entry in lock["releases"]] == list(
+        MATRIX.engines[lock["engine"]].releases
+    ), RELOCK
 
 
 @pytest.mark.network
@@ -40,7 +42,7 @@ def test_the_release_of_every_row_is_as_it_was_locked(engine):
 @pytest.mark.parametrize("engine", MATRIX.engines)
 def test_locking_every_supported_release_again_changes_nothing(engine, tmp_path):
     shutil.copytree(ROOT / "dlpatch", tmp_path / "dlpatch")
-    done = dlpatch("lock", "--supported", engine, cwd=tmp_path, timeout=900)
+    done = dlpatch("lock", "--supported", engine, "--pack", "dlpatch", cwd=tmp_path, timeout=900)
     assert {line.split()[0] for line in done.stdout.splitlines()} == {"Unchanged:"}, RELOCK
     assert done.stderr == ""
 

@@ -148,9 +148,12 @@ def test_each_message_on_the_troubleshooting_page_is_in_the_source():
 
 @pytest.mark.network
 @pytest.mark.slow
-def test_the_readme_shows_what_check_prints():
-    """`...` stands for what is left out, such as the counts, which change with every new seam."""
+def test_the_readme_shows_what_scan_prints(tmp_path):
     (example,) = [block.content for block in blocks(ROOT / "README.md") if block.info == "console"]
     command, _, shown = example.partition("\n")
-    output = dlpatch(*command.split()[2:], cwd=ROOT, code=1).stdout
-    assert in_order(part.strip() for part in shown.split("...")).search(output), output
+    (tmp_path / "my_plugin").mkdir()
+    (tmp_path / "my_plugin/steps.py").write_text(
+        "from vllm.v1.core.sched.output import SchedulerOutput\n\n\n"
+        "def shared_blocks(step: SchedulerOutput):\n    return step.num_common_prefix_blocks\n"
+    )
+    assert dlpatch(*command.split()[2:], cwd=tmp_path, code=1).stdout == shown

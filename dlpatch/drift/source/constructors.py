@@ -4,7 +4,8 @@ import ast
 from inspect import Parameter
 
 from dlpatch.drift.source import signatures
-from dlpatch.drift.source.names import Definition, External, Names
+from dlpatch.drift.source.definitions import Definition, External
+from dlpatch.drift.source.names import Names
 from dlpatch.drift.source.syntax import Function, last_name
 
 __all__ = ["constructor"]
@@ -61,7 +62,7 @@ def _field_decorator(names: Names, cls: Definition) -> ast.expr | None:
 
 def _add_fields(fields: dict[str, Parameter | None], cls: Definition, by_keyword: bool) -> None:
     for name, binding in cls.members.in_order():
-        node = binding.statement
+        node = binding.parse() if binding.kind is ast.AnnAssign else None
         if not isinstance(node, ast.AnnAssign) or not name.isidentifier():
             continue
         marker = ast.unparse(node.annotation).strip("'").partition("[")[0].rpartition(".")[2]

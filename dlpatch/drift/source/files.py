@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 from dlpatch.base.cache_dir import Stamp, stamp
@@ -35,15 +35,22 @@ class WheelFiles:
     def __init__(self, wheel: Wheel) -> None:
         self._wheel = wheel
         self._members = {re.sub(r"^[^/]+\.data/(pure|plat)lib/", "", name): name for name in wheel.members}
+        sources = (PurePosixPath(name) for name in self._members if name.endswith(".py"))
+        self._folders = {
+            str(folder)
+            for parent in {path.parent for path in sources}
+            for folder in (parent, *parent.parents)
+        }
+        self._compiled = {re.sub(r"\.[^/]*$", "", name) for name in self._members if is_compiled(name)}
 
     def read(self, path: str) -> bytes | None:
         return self._wheel.read(self._members[path]) if path in self._members else None
 
     def has_folder(self, path: str) -> bool:
-        return any(self.python_files(path))
+        return path in self._folders
 
     def has_compiled(self, stem: str) -> bool:
-        return any(name.startswith(f"{stem}.") and is_compiled(name) for name in self._members)
+        return stem in self._compiled
 
     def python_files(self, folder: str) -> Iterator[str]:
         return (name for name in self._members if name.startswith(f"{folder}/") and name.endswith(".py"))

@@ -1,6 +1,7 @@
 """Writes and reads signatures in a lock's form: `def(a, b=1)`, `async def(a)`, `class(a, *, b=None)`."""
 
 import ast
+import functools
 from inspect import Parameter, Signature
 
 from dlpatch.drift.source.syntax import Function, code_hash, code_text, parse
@@ -10,7 +11,9 @@ __all__ = [
     "Default",
     "default_of",
     "explain",
+    "have_other_defaults",
     "is_async",
+    "of_constructor",
     "of_function",
     "parameters_of",
     "positional_names",
@@ -79,6 +82,13 @@ def of_function(node: Function | ast.Lambda) -> str:
     return write("async def" if isinstance(node, ast.AsyncFunctionDef) else "def", parameters_of(node.args))
 
 
+def of_constructor(node: Function) -> str:
+    """Returns the signature that an `__init__` gives its class."""
+    takes_self = bool(node.args.posonlyargs or node.args.args)
+    return write("class", parameters_of(node.args)[takes_self:])
+
+
+@functools.lru_cache(maxsize=1024)
 def read(text: str) -> Signature | None:
     """Parses the text of a signature. Returns None for a value or a module."""
     _, bracket, rest = text.partition("(")
@@ -97,14 +107,27 @@ def positional_names(signature: Signature) -> list[str]:
     return [name for name, p in signature.parameters.items() if p.kind <= Parameter.POSITIONAL_OR_KEYWORD]
 
 
+def have_other_defaults(old_texts: tuple[str, ...], new_texts: tuple[str, ...]) -> bool:
+    """Tells whether a parameter that had a default has another one."""
+    pairs = ((read(old), read(new)) for old, new in zip(old_texts, new_texts, strict=False))
+    return any(
+        Parameter.empty not in (was.default, new.parameters[name].default)
+        and was.default != new.parameters[name].default
+        for old, new in pairs
+        if old and new
+        for name, was in old.parameters.items()
+        if name in new.parameters
+    )
+
+
 def explain(old_text: str, new_text: str) -> list[str]:
-    """Describes how two signatures differ, and which callers that breaks."""
+    """Describes how two signatures differ."""
     old, new = read(old_text), read(new_text)
     if old is None or new is None:
         return [f"it was a {old_text.partition('(')[0]} and is now a {new_text.partition('(')[0]}"]
     changes = []
     if is_async(old_text) != is_async(new_text):
-        changes.append(f"it is {'now' if is_async(new_text) else 'no longer'} async: every caller breaks")
+        changes.append(f"it is {'now' if is_async(new_text) else 'no longer'} async")
     before, after = positional_names(old), positional_names(new)
     shifted = [name for name in before if name in after and before.index(name) != after.index(name)]
     for name, parameter in new.parameters.items():
@@ -116,16 +139,12 @@ def explain(old_text: str, new_text: str) -> list[str]:
                 Parameter.VAR_KEYWORD,
             )
             change = f"`{name}` is {'inserted in the middle' if inserted else 'new'}"
-            changes.append(change + (" and required: callers without it break" if required else ""))
+            changes.append(change + (" and required" if required else ""))
         elif was.kind != parameter.kind:
             changes.append(f"`{name}` was {was.kind.description} and is now {parameter.kind.description}")
         elif was.default != parameter.default:
             changes.append(f"`{was}` is now `{parameter}`")
-    changes += [
-        f"`{name}` is gone: callers that pass it break"
-        for name in old.parameters
-        if name not in new.parameters
-    ]
+    changes += [f"`{name}` is gone" for name in old.parameters if name not in new.parameters]
     if shifted:
         changes.append(f"positional callers break from `{shifted[0]}` on")
     return changes

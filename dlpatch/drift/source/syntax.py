@@ -4,26 +4,49 @@ import ast
 import contextlib
 import gc
 import hashlib
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-__all__ = ["Function", "code_hash", "code_text", "dotted", "gc_paused", "is_accessor", "last_name", "parse"]
+from dlpatch.errors import SourceError
+
+__all__ = [
+    "Function",
+    "code_hash",
+    "code_text",
+    "dotted",
+    "is_accessor",
+    "last_name",
+    "parse",
+    "reading_trees",
+    "statements_in",
+]
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 # Annotations, spelling (the `u` of a string), and fields that only some Pythons have.
 _IGNORED_FIELDS = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx", "simple"}
+# Each `elif` is one level of a tree, and takes several frames.
+_RECURSION_LIMIT = 10_000
 
 
 @contextlib.contextmanager
-def gc_paused() -> Iterator[None]:
-    """Pauses the garbage collector, which would spend half the time searching syntax trees for cycles."""
-    was_enabled = gc.isenabled()
+def reading_trees() -> Iterator[None]:
+    """Surrounds work on syntax trees. Raises SourceError if that runs out of memory or stack.
+
+    It pauses the garbage collector, which would spend half the time searching the trees for cycles.
+    """
+    was_enabled, limit = gc.isenabled(), sys.getrecursionlimit()
     gc.disable()
+    sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
     try:
         yield
+    except (MemoryError, RecursionError) as error:
+        cause = "there is too little memory, or " if isinstance(error, MemoryError) else ""
+        raise SourceError(f"The source cannot be read, because {cause}it is nested too deeply.") from None
     finally:
+        sys.setrecursionlimit(limit)
         if was_enabled:
             gc.enable()
 
@@ -34,8 +57,22 @@ def parse(source: bytes | str) -> ast.Module:
         warnings.simplefilter("ignore")
         try:
             return ast.parse(source)
-        except (ValueError, RecursionError, MemoryError) as error:
-            raise SyntaxError(str(error) or "too deeply nested") from error
+        except (ValueError, RecursionError) as error:
+            raise SyntaxError(str(error)) from error
+
+
+def statements_in(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """Yields the statements of a body at any depth, without those inside its functions and classes."""
+    pending = body[::-1]
+    while pending:
+        yield (statement := pending.pop())
+        if not isinstance(statement, Function | ast.ClassDef):
+            clauses = [statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
+            blocks = [getattr(clause, "body", ()) for clause in clauses]
+            for block in reversed(
+                [*blocks, getattr(statement, "orelse", ()), getattr(statement, "finalbody", ())]
+            ):
+                pending += reversed(block)
 
 
 def dotted(node: ast.AST | None) -> list[str]:

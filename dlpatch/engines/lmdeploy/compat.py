@@ -5,31 +5,95 @@ A difference in a patch's target is not here. It is a separate declaration with 
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from dlpatch.engines.lmdeploy.pack import models_of, pack
+from dlpatch.engines.lmdeploy.support import SUPPORT
+from dlpatch.engines.shared.releases import Member, is_installed
+from dlpatch.packs.patch import Feature
+
+if TYPE_CHECKING:
+    from lmdeploy.messages import PytorchEngineConfig
+    from lmdeploy.pytorch.messages import SchedulerSequence
+    from lmdeploy.pytorch.models.deepseek_v2 import MoEGate
 
 __all__ = [
-    "NEWER_CONFIG_FIELDS",
+    "CAPACITY_CHECK",
+    "CE_LOSS",
+    "NGRAM_SIZE",
+    "NGRAM_THRESHOLD",
+    "OWN_CACHE_RULES",
+    "PIPELINE_ENGINE",
+    "PREPROCESS",
+    "SESSIONS",
+    "SETTINGS",
     "announce_request",
     "awaits_handshake",
     "builder_arguments",
-    "capacity_check_name",
     "forget_pending_cancel",
     "free_and_block_bytes",
-    "has_own_cache_rules",
     "kernel_block_size",
-    "may_advance_grammars",
     "moe_gate_computes_logits",
     "moe_gate_routes",
     "release_blocks",
+    "scores_prompt",
     "serves_text_alone",
-    "set_padding",
     "step_is_prefill",
 ]
 
-#: The fields of `PytorchEngineConfig` that the adapter reads and older releases lack, with their ranges.
-NEWER_CONFIG_FIELDS = {"kernel_block_size": ">=0.13", "kv_transfer_config": ">=0.17"}
+
+def _member(target: str, versions: str | None = None, feature: Feature | None = None) -> Member:
+    return Member(pack.uses(f"lmdeploy.{target}", versions=versions, feature=feature))
+
+
+def _renamed(owner: str, old: str, new: str, since: str) -> Member:
+    """Declares a member under both its names, and returns that of the installed release."""
+    before, after = _member(f"{owner}.{old}", f"<{since}"), _member(f"{owner}.{new}", f">={since}")
+    return after if after.exists else before
+
+
+_CONFIG, _GENERATION = "messages:PytorchEngineConfig", "messages:GenerationConfig"
+_ENGINE, _GATE = "serve.core.async_engine:AsyncEngine", "pytorch.models.deepseek_v2:MoEGate"
+
+#: The method that makes room for a sequence.
+CAPACITY_CHECK = _renamed(
+    "pytorch.paging.eviction_helper.recompute_eviction_helper:RecomputeEvictionHelper",
+    "evict_for_seq",
+    "try_make_capacity_for",
+    since="0.18",
+)
+#: A prompt's loss, for its perplexity.
+CE_LOSS = _member("messages:EngineOutput.ce_loss", ">=0.14")
+NGRAM_SIZE = _member(f"{_GENERATION}.repetition_ngram_size", ">=0.12.2")
+NGRAM_THRESHOLD = _member(f"{_GENERATION}.repetition_ngram_threshold", ">=0.12.2")
+#: The function by which a model adjusts the cache's config itself.
+OWN_CACHE_RULES = _member("pytorch.config:ModelConfig.update_cache_config_func", ">=0.15")
+#: In older releases the pipeline is the `AsyncEngine` itself.
+PIPELINE_ENGINE = _member("pipeline:Pipeline.async_engine", ">=0.12")
+#: The step that prepares a request for `generate`.
+PREPROCESS = _member(f"{_ENGINE}.preprocess", ">=0.16")
+SESSIONS = _member(f"{_ENGINE}.session_mgr", ">=0.12")
+
+_FIRST_SCORED_TOKEN = _member(f"{_GENERATION}.logprob_start_len", ">=0.18")
+_GATE_PRODUCT = _member(f"{_GATE}.router_gemm", ">=0.17", models_of("deepseek_v2"))
+_GATE_ROUTER = _member(f"{_GATE}.noaux_tc_router", ">=0.12.1", models_of("deepseek_v2"))
+_KERNEL_BLOCK_SIZE = _member(f"{_CONFIG}.kernel_block_size", ">=0.13")
+# Only a patch for these releases needs it.
+_PENDING_CANCELS = _member("pytorch.engine.mp_engine.base:MPEngine.pending_cancel_sessions", "==0.13.*")
+_RELEASE_BLOCKS = _renamed(
+    "pytorch.paging.seq_states.states:StateBase", "free", "release_paging_resources", since="0.18"
+)
+_TEXT_ALONE = _renamed(_CONFIG, "disable_vision_encoder", "language_model_only", since="0.15")
+
+_SETTING_RELEASES = {"kv_transfer_config": ">=0.17"}
+#: The fields of `PytorchEngineConfig` that the support table refuses.
+SETTINGS = {
+    name: _member(f"{_CONFIG}.{name}", _SETTING_RELEASES.get(name))
+    for row in SUPPORT.refused().values()
+    for name in row.settings
+    if name != "speculative_config"  # an argument of the engine
+}
 
 # From 0.18 on a layer describes its op by a spec. These fields have other names than the builders' arguments.
 _SPEC_FIELDS = {"output_dtype": "dtype", "top_k_group": "topk_group"}
@@ -42,42 +106,21 @@ def builder_arguments(op: str, spec: object) -> dict[str, Any]:
     return {names.get(field, field): value for field, value in vars(spec).items()}
 
 
-def kernel_block_size(config: Any) -> int:
-    """Returns the block size that kernels see. From 0.13 on it may be smaller than the scheduler's."""
-    return int(getattr(config, "kernel_block_size", config.block_size))
+def kernel_block_size(config: PytorchEngineConfig) -> int:
+    """Returns the block size that kernels see, which may be smaller than the scheduler's."""
+    return int(_KERNEL_BLOCK_SIZE.read(config, config.block_size))
 
 
 def free_and_block_bytes(free: Any, block: Any) -> tuple[int, int]:
-    """Returns the least free memory and the largest block of any rank, from what the executor measured.
-
-    Both are numbers before 0.13. Then the memory is a list, and from 0.18 on the blocks are too.
-    """
-    if isinstance(block, int):
+    """Returns the least free memory and the largest block of any rank, from what the executor measured."""
+    if is_installed("lmdeploy", "<0.13"):
         return int(free), block
-    return min(free), max(each.total for each in (block if isinstance(block, list) else [block]))
+    return min(free), max(each.total for each in (block if is_installed("lmdeploy", ">=0.18") else [block]))
 
 
-def has_own_cache_rules(model_config: Any) -> bool:
-    """Tells whether the model adjusts the cache's config itself, which is possible from 0.15 on."""
-    return getattr(model_config, "update_cache_config_func", None) is not None
-
-
-def capacity_check_name(eviction_helper: object) -> str:
-    """Returns the name of the method that makes room for a sequence. It is `evict_for_seq` before 0.18."""
-    is_older = hasattr(eviction_helper, "evict_for_seq") and not hasattr(
-        eviction_helper, "try_make_capacity_for"
-    )
-    return "evict_for_seq" if is_older else "try_make_capacity_for"
-
-
-def may_advance_grammars(logits_processor: object) -> bool:
-    """Tells whether the step has grammars. Before 0.14, the `sampling` method advances them."""
-    return bool(getattr(logits_processor, "guided_processors", None))
-
-
-def awaits_handshake(connection_class: Any) -> bool:
-    """Tells whether the engine awaits `p2p_initialize`, as it does before 0.12."""
-    return inspect.iscoroutinefunction(connection_class.p2p_initialize)
+def awaits_handshake() -> bool:
+    """Tells whether the engine awaits `p2p_initialize`."""
+    return is_installed("lmdeploy", "<0.12")
 
 
 def announce_request(arguments: Mapping[str, Any]) -> None:
@@ -87,33 +130,33 @@ def announce_request(arguments: Mapping[str, Any]) -> None:
 
 
 def forget_pending_cancel(engine: object, session_id: int) -> None:
-    """Removes a session from those whose cancellation waits for their start. They are kept from 0.13 on."""
-    getattr(engine, "pending_cancel_sessions", set()).discard(session_id)
+    """Removes a session from those whose cancellation waits for their start."""
+    _PENDING_CANCELS.read(engine, set()).discard(session_id)
 
 
-def moe_gate_computes_logits(gate: object) -> bool:
-    """Tells whether DeepSeek's gate computes the router's logits itself. From 0.17 on a child layer does."""
-    return not hasattr(gate, "router_gemm")
+def moe_gate_computes_logits() -> bool:
+    """Tells whether DeepSeek's gate computes the router's logits itself, and not in a child layer."""
+    return not _GATE_PRODUCT.exists
 
 
-def moe_gate_routes(gate: Any) -> bool:
-    """Tells whether DeepSeek-V3's gate chooses the experts itself. From 0.12.1 on a child layer does."""
-    return gate.topk_method == "noaux_tc" and not hasattr(gate, "noaux_tc_router")
+def moe_gate_routes(gate: MoEGate) -> bool:
+    """Tells whether DeepSeek-V3's gate chooses the experts itself, and not in a child layer."""
+    return gate.topk_method == "noaux_tc" and not _GATE_ROUTER.exists
+
+
+def scores_prompt(config: object) -> bool:
+    """Tells whether a `GenerationConfig`, which may be None, asks for the logprobs of its prompt."""
+    return config is not None and _FIRST_SCORED_TOKEN.read(config, -1) >= 0
 
 
 def serves_text_alone(config: object) -> bool:
-    """Tells whether the vision tower is left out. Older releases call that `disable_vision_encoder`."""
-    return any(getattr(config, name, False) for name in ("language_model_only", "disable_vision_encoder"))
+    """Tells whether an engine's config, which may be None or TurboMind's, leaves the vision tower out."""
+    return bool(config and vars(config).get(_TEXT_ALONE.name))
 
 
-def set_padding(holder: object, token: int) -> None:
-    """Sets the id that pads rows of token ids. From 0.13 on, the worker's inputs have a copy of their own."""
-    setattr(holder, "pad_token_id" if hasattr(holder, "pad_token_id") else "_pad_token_id", token)
-
-
-def release_blocks(seq: Any) -> None:
-    """Frees a sequence's cache, so that it is computed anew. The method is `free` before 0.18."""
-    (getattr(seq.state, "release_paging_resources", None) or seq.state.free)()
+def release_blocks(seq: SchedulerSequence) -> None:
+    """Frees a sequence's cache, so that it is computed anew."""
+    _RELEASE_BLOCKS.read(seq.state)()
 
 
 def step_is_prefill(step: Mapping[str, Any] | None) -> bool:

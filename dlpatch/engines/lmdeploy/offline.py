@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 from lmdeploy.api import pipeline
@@ -14,9 +14,14 @@ from lmdeploy.cli.serve import SubCliServe
 from lmdeploy.messages import GenerationConfig
 from lmdeploy.serve.openai import api_server
 
+from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.verify.engine.interface import OfflineEngine, Request
 from dlpatch.verify.records import TOP_LOGPROBS, Answer
+
+if TYPE_CHECKING:
+    from lmdeploy.pipeline import Pipeline
+    from lmdeploy.serve.core.async_engine import AsyncEngine, GenOut
 
 __all__ = ["Engine"]
 
@@ -29,11 +34,10 @@ class Engine(OfflineEngine):
         arguments = _server_arguments(model, options)
         self.config_overrides = dict(arguments["backend_config"].hf_overrides or {})
         taken = inspect.signature(pipeline).parameters
-        self._pipeline = pipeline(
+        self._pipeline: Pipeline = pipeline(
             model, **{name: value for name, value in arguments.items() if name in taken}
         )
-        # Before 0.12 the pipeline is the `AsyncEngine` itself.
-        self._engine = getattr(self._pipeline, "async_engine", self._pipeline)
+        self._engine: AsyncEngine = compat.PIPELINE_ENGINE.read(self._pipeline, self._pipeline)
         self.context_length = min(self._engine.session_len, self._engine.engine.max_session_len)
 
     def generate(self, requests: Sequence[Request]) -> list[Answer]:
@@ -50,7 +54,7 @@ class Engine(OfflineEngine):
         config = GenerationConfig(
             max_new_tokens=request.max_tokens, logprobs=TOP_LOGPROBS, include_stop_str_in_output=True
         )
-        parts = [part async for part in await _stream(self._engine, request.prompt, config)]
+        parts: list[GenOut] = [part async for part in await _stream(self._engine, request.prompt, config)]
         if parts[-1].finish_reason not in ("length", "stop"):
             raise RuntimeError(
                 f"lmdeploy ended a request with {parts[-1].finish_reason!r}: {parts[-1].response}"
@@ -73,11 +77,10 @@ def _server_arguments(model: str, options: Sequence[str]) -> dict[str, Any]:
     return dict(serve.call_args.kwargs)
 
 
-async def _stream(engine: Any, prompt: list[int], config: object) -> Any:
+async def _stream(engine: AsyncEngine, prompt: list[int], config: object) -> Any:
     """Returns the outputs of a new session of the `AsyncEngine`, since the pipeline takes only text."""
-    # Sessions have a manager from 0.12 on, and the newest releases prepare a request in a step of its own.
-    session = engine.session_mgr.get() if hasattr(engine, "session_mgr") else next(engine._session_id)
+    session = engine.session_mgr.get() if compat.SESSIONS.exists else next(vars(engine)["_session_id"])
     request = {"messages": None, "session_id": session, "input_ids": list(prompt), "gen_config": config}
-    if hasattr(engine, "preprocess"):
+    if compat.PREPROCESS.exists:
         return engine.generate(await engine.preprocess(**request))
     return engine.generate(**request)

@@ -5,14 +5,18 @@ from __future__ import annotations
 import copy
 import logging
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy import compat
+from dlpatch.engines.lmdeploy.pack import DISAGGREGATION
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.resources.defaults import is_default
 from dlpatch.env import logger
 from dlpatch.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from lmdeploy.messages import PytorchEngineConfig
 
 __all__ = [
     "DEFAULT_DEVICE",
@@ -46,11 +50,13 @@ def ray_resource(context: Context) -> str:
     return vendor.ray_resource
 
 
-def refuse_features(config: Any, speculative_config: object = None) -> None:
+def refuse_features(config: PytorchEngineConfig, speculative_config: object = None) -> None:
     """Raises `UnsupportedError` if the options ask for a feature that the support table refuses."""
-    settings = vars(config) | {"speculative_config": speculative_config}
-    SUPPORT.check_settings(lambda name: settings[name] > 1 if name in _RANK_COUNTS else settings.get(name))
+    settings = {name: member.read(config) for name, member in compat.SETTINGS.items()}
+    settings["speculative_config"] = speculative_config
+    SUPPORT.check_settings(lambda name: settings[name] > 1 if name in _RANK_COUNTS else settings[name])
     if config.role.name != "Hybrid":
+        DISAGGREGATION.require()
         if config.tp > 1 or config.distributed_executor_backend not in (None, "uni"):
             SUPPORT.require("disaggregation_with_ranks")
         if config.migration_backend.name == "Mooncake":
@@ -61,7 +67,7 @@ def refuse_features(config: Any, speculative_config: object = None) -> None:
         SUPPORT.require("memdecode")
 
 
-def fit_config(context: Context, config: Any) -> Any:
+def fit_config(context: Context, config: PytorchEngineConfig) -> Any:
     """Returns a copy within the vendor's limits. Raises `UnsupportedError` for a value outside them."""
     config = copy.copy(config)
     config.device_type = device_type_for(context, config.device_type)
@@ -77,7 +83,7 @@ def _check_dtype(context: Context, dtype: str) -> None:
         SUPPORT.refuse(f"dtype={dtype!r} on {context.vendor.name}", f"Choose from: {', '.join(dtypes)}.")
 
 
-def _choose_executor(context: Context, config: Any) -> None:
+def _choose_executor(context: Context, config: PytorchEngineConfig) -> None:
     devices = context.device.count()
     executor = config.distributed_executor_backend or os.environ.get("LMDEPLOY_EXECUTOR_BACKEND")
     if executor is None and config.tp > 1:
@@ -92,7 +98,7 @@ def _choose_executor(context: Context, config: Any) -> None:
     config.distributed_executor_backend = executor
 
 
-def _fit_block_size(context: Context, config: Any) -> None:
+def _fit_block_size(context: Context, config: PytorchEngineConfig) -> None:
     wanted = compat.kernel_block_size(config)
     size = context.limits.block_size(wanted)
     if size != wanted:

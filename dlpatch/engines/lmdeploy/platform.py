@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lmdeploy.pytorch.backends.default import DefaultOpsBackend
 
@@ -15,6 +15,10 @@ from dlpatch.engines.lmdeploy.runner.graphs import DecodeRunner
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.layers.binder import bind_model
+
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.config import BackendConfig, CacheConfig, ModelConfig
+    from lmdeploy.pytorch.model_inputs import StepContext
 
 __all__ = ["Backend", "implementation"]
 
@@ -63,13 +67,17 @@ class Backend(DefaultOpsBackend):
         return StepMetadata
 
     @classmethod
-    def update_step_context(cls, step_context: Any) -> Any:
+    def update_step_context(cls, step_context: StepContext) -> Any:
         step_context.attn_metadata = StepMetadata.from_step(step_context)
         return step_context
 
     @staticmethod
     def build_graph_runner(
-        model: Any, model_config: Any, cache_config: Any, backend_config: Any, device: Any
+        model: Any,
+        model_config: ModelConfig,
+        cache_config: CacheConfig,
+        backend_config: BackendConfig,
+        device: Any,
     ) -> DecodeRunner:
         # This is the first time that the backend sees the loaded model.
         bind_model(model, BINDINGS, active.context(), model_config.dtype)

@@ -7,51 +7,95 @@ from __future__ import annotations
 
 from typing import Any
 
+from dlpatch.engines.sglang.pack import pack
 from dlpatch.engines.sglang.support import SUPPORT
+from dlpatch.engines.shared.releases import Member
 
 __all__ = [
-    "SETTING_RELEASES",
+    "RUNNER_IDS",
+    "SETTINGS",
+    "SHARED_EXPERT_SLOTS",
     "NamedCachePools",
     "may_have_penalties",
     "num_cached_tokens",
-    "runner_ids",
-    "setting",
+    "request_field",
     "skips_chunks",
 ]
 
-#: The settings of the support table that only some releases have.
-SETTING_RELEASES = {
+
+def _member(target: str, versions: str | None = None) -> Member:
+    return Member(pack.uses(f"sglang.srt.{target}", versions=versions))
+
+
+#: The object that an attention backend must share with its model runner.
+RUNNER_IDS = _member("model_executor.model_runner:ModelRunner.runner_ids", ">=1")
+SHARED_EXPERT_SLOTS = _member("layers.moe.topk:TopKConfig.num_shared_topk_slots", ">=0.5.23")
+
+_PENALTIES = _member("sampling.sampling_batch_info:SamplingBatchInfo.penalties", ">=1")
+_PREFIX_LENGTH = _member("managers.schedule_batch:Req.prefix_len", ">=0.5.22")
+_PREFIX_SLOTS = _member("managers.schedule_batch:Req.prefix_indices", "<0.5.22")
+
+# `ServerArgs` is put together at run time, from these classes. They list the fields that the adapter uses.
+_ARGUMENT_GROUPS = {
+    "device:Device": "device sleep_on_idle use_ray",
+    "disagg:Disagg": "disaggregation_mode enable_pdmux encoder_only",
+    "exec_:ExecComm": "disable_custom_all_reduce",
+    "exec_:ExecDeterministic": "enable_deterministic_inference rl_on_policy_target",
+    "exec_:ExecDllm": "dllm_algorithm",
+    "exec_:ExecFeatures": "enable_fp32_lm_head enable_memory_saver enable_mis enable_return_routed_experts "
+    "enable_watermark",
+    "exec_:ExecGraph": "enable_torch_compile",
+    "exec_:ExecKernel": "attention_backend decode_attention_backend grammar_backend "
+    "prefill_attention_backend sampling_backend",
+    "exec_:ExecMoe": "disable_shared_experts_fusion elastic_ep_backend enable_eplb enable_paged_experts "
+    "enforce_shared_experts_fusion moe_a2a_backend moe_runner_backend",
+    "exec_:ExecOffload": "cpu_offload_gb offload_group_size",
+    "exec_:ExecOverlap": "enable_single_batch_overlap enable_two_batch_overlap",
+    "lora:Lora": "enable_lora lora_paths",
+    "memory:Memory": "enable_flexkv enable_hierarchical_cache enable_hisparse enable_lmcache "
+    "enable_page_major_kv_layout enable_unified_cache_external_linker enable_unified_memory",
+    "model:Model": "context_length dtype json_model_override_args kv_cache_dtype model_path",
+    "parallel:Parallel": "attn_cp_size attn_dp_size dcp_size dp_size dwdp_size enable_dp_attention "
+    "enable_layernorm_sp enable_prefill_cp ep_size moe_dp_size nnodes pp_size tp_size",
+    "schedule:Schedule": "disable_hybrid_swa_memory disable_overlap_schedule enable_mixed_chunk "
+    "max_running_requests max_total_tokens mem_fraction_static page_size",
+    "spec:Spec": "speculative_algorithm",
+}
+_SETTING_RELEASES = {
     "attn_dp_size": ">=0.5.22",
     "enable_dp_attention": "<1",
     "enable_paged_experts": ">=0.5.23",
     "enable_pdmux": "<1",
     "enable_watermark": ">=0.5.22",
 }
+#: The fields of `ServerArgs`, by name.
+SETTINGS = {
+    name: _member(f"arg_groups.fields.{group}.{name}", _SETTING_RELEASES.get(name))
+    for group, names in _ARGUMENT_GROUPS.items()
+    for name in names.split()
+}
+
+_REQUEST_FIELD_RELEASES = {"mm_routing_labels": ">=1"}
 
 
-def setting(server_args: Any, name: str) -> Any:
-    """Returns a setting's value, or None in a release that lacks it. See `SETTING_RELEASES`."""
-    return getattr(server_args, name, None)
+def request_field(name: str) -> Member:
+    """Declares a field of `GenerateReqInput`."""
+    return _member(f"managers.io_struct:GenerateReqInput.{name}", _REQUEST_FIELD_RELEASES.get(name))
 
 
-def num_cached_tokens(request: Any) -> int:
-    """Returns the length of a request's cached prefix. Releases `>=0.5.22,<1` keep it in `prefix_len`."""
-    return request.prefix_len if hasattr(request, "prefix_len") else len(request.prefix_indices)
+def num_cached_tokens(request: object) -> int:
+    """Returns the length of a request's cached prefix."""
+    return int(_PREFIX_LENGTH.read(request)) if _PREFIX_LENGTH.exists else len(_PREFIX_SLOTS.read(request))
 
 
-def skips_chunks(request: Any) -> bool:
-    """Says whether a prompt's chunks can run without entering the prefix cache. They can in `>=0.5.22`."""
-    return hasattr(request, "prefix_len")
+def skips_chunks() -> bool:
+    """Says whether a prompt's chunks can run without entering the prefix cache."""
+    return _PREFIX_LENGTH.exists
 
 
-def may_have_penalties(sampling_info: Any) -> bool:
-    """Says whether a batch may have a penalty or `min_new_tokens`. Only releases `>=1` know for sure."""
-    return getattr(sampling_info, "penalties", True) is not None
-
-
-def runner_ids(runner: Any) -> Any:
-    """Returns the object that releases `>=1` expect an attention backend to share with its model runner."""
-    return getattr(runner, "runner_ids", None)
+def may_have_penalties(sampling_info: object) -> bool:
+    """Says whether a batch may have a penalty or `min_new_tokens`. Older releases cannot tell."""
+    return _PENALTIES.read(sampling_info, True) is not None
 
 
 class NamedCachePools:

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from dlpatch.engines.sglang import compat
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.requests.fields import is_set, unfit_value, unknown_field
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput
 
 __all__ = ["INTERNAL_PARAMS", "body_refusal", "params_refusal", "prompt_refusal", "request_refusal"]
 
@@ -51,6 +55,11 @@ _FOR_EACH_PROMPT = (
     "bootstrap_pair_key",
     "decode_tp_size",
 )
+_REQUEST_FIELDS = {
+    name: compat.request_field(name)
+    for names in (*_FEATURES.values(), _MEDIA, _FOR_EACH_PROMPT)
+    for name in names
+}
 # SGLang passes these to the chat template itself.
 _TEMPLATE_ARGUMENTS = frozenset(["add_generation_prompt", "conversation", "return_dict", "tokenize", "tools"])
 # The schemas have these, and nothing reads them from a client.
@@ -84,25 +93,25 @@ def _stop_refusal(params: Mapping[str, Any]) -> str | None:
     return None
 
 
-def request_refusal(request: Any, reads_media: bool) -> str | None:
+def request_refusal(request: GenerateReqInput | EmbeddingReqInput, reads_media: bool) -> str | None:
     """Returns why a `GenerateReqInput` is refused, or None. It must not be normalised yet."""
     for key, names in _FEATURES.items():
         for field in names:
-            if is_set(getattr(request, field, None)) and (message := SUPPORT.refusal(key)):
+            if is_set(_REQUEST_FIELDS[field].read(request)) and (message := SUPPORT.refusal(key)):
                 return f"{message} Leave `{field}` out of the request."
     for field in () if reads_media else _MEDIA:
-        if is_set(getattr(request, field, None)):
+        if is_set(_REQUEST_FIELDS[field].read(request)):
             return f"This model reads only text, and would ignore `{field}`. Leave it out."
     params = request.sampling_params
     only_scores = any(
         (one or {}).get("max_new_tokens") == 0 for one in (params if isinstance(params, list) else [params])
     )
-    if only_scores and is_set(getattr(request, "return_sampling_mask", None)):
+    if only_scores and is_set(request.return_sampling_mask):
         return "A request for no tokens has no sampling mask. Leave out `return_sampling_mask`."
     return _batch_refusal(request)
 
 
-def _batch_refusal(request: Any) -> str | None:
+def _batch_refusal(request: GenerateReqInput | EmbeddingReqInput) -> str | None:
     text, tokens, embeddings = request.text, request.input_ids, request.input_embeds
     if sum(prompt is not None for prompt in (text, tokens, embeddings)) > 1 and embeddings is not None:
         return "SGLang would ignore `input_embeds` beside `text` or `input_ids`. Give only one of them."
@@ -115,7 +124,7 @@ def _batch_refusal(request: Any) -> str | None:
     else:
         batch = embeddings if embeddings and embeddings[0] and isinstance(embeddings[0][0], list) else None
     for field in _FOR_EACH_PROMPT:
-        values = getattr(request, field, None)
+        values = _REQUEST_FIELDS[field].read(request)
         if isinstance(values, list) and (batch is None or len(values) != len(batch)):
             return f"`{field}` must be one value, or in a batch a list with one value for each prompt."
     return None

@@ -19,7 +19,7 @@ __all__ = ["Engine"]
 class Engine(OfflineEngine):
     def __init__(self, model: str, options: Sequence[str]) -> None:
         load_plugins()
-        arguments = prepare_server_args([*options, "--model-path", model])
+        arguments: Any = prepare_server_args([*options, "--model-path", model])
         self.config_overrides = json.loads(arguments.json_model_override_args)
         self._engine = engine.Engine(server_args=arguments)
         self.context_length = self._engine.tokenizer_manager.max_req_input_len

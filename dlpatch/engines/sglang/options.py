@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang import compat
 from dlpatch.engines.sglang.support import SUPPORT
@@ -11,6 +10,9 @@ from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.features import QUANTISED, VISION
 from dlpatch.engines.shared.gguf import refuse_gguf
 from dlpatch.engines.shared.support import Works
+
+if TYPE_CHECKING:
+    from sglang.srt.configs.model_config import ModelConfig
 
 __all__ = ["BACKEND", "check_model", "check_options", "check_quantisation", "set_defaults"]
 
@@ -53,7 +55,7 @@ def check_options(args: Any, context: Context, *, isolates_cached_prefill: bool)
     switched_off = type(args)(model_path=args.model_path)
 
     def is_on(name: str) -> bool:
-        value = compat.setting(args, name)
+        value = compat.SETTINGS[name].read(args)
         return bool(value) and value not in (getattr(switched_off, name), _HARMLESS_VALUES.get(name))
 
     SUPPORT.check_settings(is_on, _flag)
@@ -87,33 +89,34 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _has_recurrent_state(config: Any) -> Any:
+def _has_recurrent_state(config: ModelConfig) -> Any:
     from sglang.srt.configs.hybrid_arch import mambaish_config
 
     return mambaish_config(config)
 
 
-#: How to tell from SGLang's `ModelConfig` that a model needs a row of the support table.
-_MODEL_NEEDS: dict[str, Callable[[Any], Any]] = {
-    "cross_attention": lambda config: config.is_encoder_decoder,
-    "chunked_local_attention": lambda config: config.attention_chunk_size,
-    "attention_sinks": lambda config: config.has_attention_sinks,
-    # Only some models have these two attributes.
-    "sparse_attention": lambda config: getattr(config.hf_text_config, "index_topk", None),
-    "alibi": lambda config: getattr(config, "use_alibi", False),
-    "recurrent_state": _has_recurrent_state,
-}
+def _needs(config: ModelConfig) -> dict[str, object]:
+    """Tells for some rows of the support table whether the model needs them."""
+    return {
+        "cross_attention": config.is_encoder_decoder,
+        "chunked_local_attention": config.attention_chunk_size,
+        "attention_sinks": config.has_attention_sinks,
+        # Only some models have these two attributes.
+        "sparse_attention": getattr(config.hf_text_config, "index_topk", None),
+        "alibi": getattr(config, "use_alibi", False),
+        "recurrent_state": _has_recurrent_state(config),
+    }
 
 
-def check_model(config: Any) -> None:
+def check_model(config: ModelConfig) -> None:
     """Raises `UnsupportedError` for a model that needs a refused feature. `config` is a `ModelConfig`."""
     # SGLang has by now turned a repository that holds one GGUF file into that file.
     refuse_gguf(SUPPORT, config.model_path)
     if config.is_multimodal:
         family = config.hf_config.model_type
         SUPPORT.require(family if family in VISION else "multimodal")
-    for feature, is_needed in _MODEL_NEEDS.items():
-        if is_needed(config):
+    for feature, is_needed in _needs(config).items():
+        if is_needed:
             SUPPORT.require(feature)
     if config.quantization:
         check_quantisation(config.quantization)

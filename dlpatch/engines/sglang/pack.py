@@ -1,7 +1,40 @@
-"""The adapter's pack. The modules in `patches` and `fixes` declare its patches."""
+"""The adapter's pack, and the features that it can lose. `patches` and `fixes` declare its patches."""
+
+from functools import cache
 
 from dlpatch.packs.pack import Pack
+from dlpatch.packs.patch import Feature
 
-__all__ = ["pack"]
+__all__ = ["models_calling", "models_of", "pack"]
 
 pack = Pack("sglang", engine="sglang")
+
+_LAYERS = "sglang.srt.layers"
+
+pack.feature(
+    "mixtures of experts",
+    entries=[f"{_LAYERS}.moe.topk:TopK", f"{_LAYERS}.moe.fused_moe_triton.layer:FusedMoE"],
+    code=[f"{__package__}.layers.moe"],
+)
+
+
+@cache
+def models_of(module: str) -> Feature:
+    """Returns the feature that stands for the models which are built from one of SGLang's model files."""
+    return pack.feature(f"the models of {module}.py", entries=[f"sglang.srt.models.{module}"])
+
+
+def models_calling(function: str) -> Feature:
+    """Returns the feature that stands for the models which call this function in each step."""
+    return pack.feature(f"the models that call {function.rpartition(':')[2]}", entries=[function])
+
+
+pack.implements("sglang.srt.platforms.interface:SRTPlatform", reason="Each platform answers for its device.")
+pack.implements(
+    f"{_LAYERS}.attention.base_attn_backend:AttentionBackend",
+    reason="The base class only chooses among the methods of a backend.",
+)
+pack.implements(
+    f"{_LAYERS}.quantization.unquant:UnquantizedLinearMethod.apply",
+    reason="It only chooses a kernel for the product.",
+)

@@ -16,6 +16,8 @@ _FEATURES = {
     "routed_experts_prompt_start": "routed_experts",
     "kv_transfer_params": "disaggregation",
     "ec_transfer_params": "encoder_disaggregation",
+    "return_prompt_features": "encoder_disaggregation",
+    "encode_media_fragment": "encoder_disaggregation",
     "vllm_xargs": "logits_processors",
     "extra_args": "logits_processors",
 }

@@ -11,8 +11,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.request import Request
 
 __all__ = ["isolating"]
 
@@ -31,7 +35,12 @@ class _AllocationFilter:
     has_deferred: bool = False
 
     def __call__(
-        self, request: Any, num_new_tokens: int, num_new_computed_tokens: int = 0, *args: Any, **kwargs: Any
+        self,
+        request: Request,
+        num_new_tokens: int,
+        num_new_computed_tokens: int = 0,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         if request in self.running:
             is_cached_prefill = _is_mid_prefill(request)
@@ -48,13 +57,13 @@ class _AllocationFilter:
         return blocks
 
 
-def _is_mid_prefill(request: Any) -> bool:
+def _is_mid_prefill(request: Request) -> bool:
     # Drafts do not count, because the runner verifies them as rows of one token each.
     return bool(request.num_tokens - request.num_computed_tokens > 1)
 
 
 @contextmanager
-def isolating(scheduler: Any) -> Iterator[None]:
+def isolating(scheduler: Scheduler) -> Iterator[None]:
     """Keeps the rule for the step that is scheduled inside the block."""
     prefills = [request for request in scheduler.running if _is_mid_prefill(request)]
     is_prefill_step = scheduler in _prefill_runs_next or 0 < len(prefills) == len(scheduler.running)

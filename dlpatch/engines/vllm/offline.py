@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.llm import LLM
@@ -12,6 +12,9 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from dlpatch.verify.engine.interface import OfflineEngine, Request
 from dlpatch.verify.records import TOP_LOGPROBS, Answer
+
+if TYPE_CHECKING:
+    from vllm.outputs import CompletionOutput
 
 __all__ = ["Engine"]
 
@@ -42,7 +45,7 @@ def _greedy(request: Request) -> Any:
     )
 
 
-def _answer(request: Request, output: Any) -> Answer:
+def _answer(request: Request, output: CompletionOutput) -> Answer:
     if output.finish_reason != "length":
         raise RuntimeError(f"vLLM ended a request with {output.finish_reason!r} ({output.stop_reason}).")
     rows = [{token: entry.logprob for token, entry in row.items()} for row in output.logprobs]

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vllm import envs
 
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.models import is_prefix_model
-from dlpatch.engines.vllm import compat, launch
-from dlpatch.engines.vllm.support import SUPPORT
+from dlpatch.engines.vllm import compat, launch, pack
+from dlpatch.engines.vllm.support import MISSING_ATTENTION_OPS, SUPPORT
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.config.model import ModelConfig
+    from vllm.config.parallel import ParallelConfig
+    from vllm.v1.attention.selector import AttentionSelectorConfig
 
 __all__ = [
     "FIT_TO_CACHE",
-    "MISSING_ATTENTION_OPS",
     "RESERVED_BLOCKS",
     "check_attention",
     "check_config",
@@ -28,14 +30,6 @@ __all__ = [
 FIT_TO_CACHE = -1
 #: vLLM's block pool keeps a null block.
 RESERVED_BLOCKS = 1
-#: Each field of vLLM's AttentionSelectorConfig that asks for an op which dlpatch lacks.
-MISSING_ATTENTION_OPS = {
-    "use_sparse": "sparse attention",
-    "has_sink": "attention with sinks",
-    "use_mm_prefix": "attention that is bidirectional over images",
-    "use_non_causal": "non-causal attention",
-    "use_rswa": "reference sliding window attention",
-}
 _VISION_MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl")
 _FLOAT_DTYPES = ("float32", "float16", "bfloat16")
 
@@ -45,6 +39,7 @@ def check_config(config: VllmConfig, context: Context) -> None:
     SUPPORT.check_settings(lambda setting: _is_set(config, setting), lambda path: path.rpartition(".")[2])
     if config.model_config.runner_type != "generate":
         SUPPORT.require("pooling")
+    _check_drift(config)
     _check_limits(config, context)
     _check_modalities(config.model_config)
     _check_speculation(config)
@@ -70,22 +65,33 @@ def chose_context(config: VllmConfig) -> bool:
     return config.model_config.original_max_model_len not in (None, FIT_TO_CACHE)
 
 
-def check_attention(selector: Any) -> None:
+def check_attention(selector: AttentionSelectorConfig) -> None:
     """Raises `UnsupportedError` if a layer asks for a kind of attention that has no op."""
     for field, op in MISSING_ATTENTION_OPS.items():
-        if compat.setting(selector, field):
+        if compat.setting(selector, f"attention.{field}"):
             SUPPORT.refuse_op(op)
 
 
 def _is_set(config: VllmConfig, setting: str) -> bool:
-    # They are named here, and not looked up, so that they are seams in the lock.
-    variables = {
-        "envs.VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
-        "envs.VLLM_COMPUTE_NANS_IN_LOGITS": envs.VLLM_COMPUTE_NANS_IN_LOGITS,
-    }
-    value = variables[setting] if setting.startswith("envs.") else compat.setting(config, setting)
+    if setting.startswith("sampling_params."):
+        return False
+    value = compat.setting(envs if setting.startswith("envs.") else config, setting)
     # One rank is no parallelism.
     return bool(value) and not (setting.endswith("_parallel_size") and value == 1)
+
+
+def _check_drift(config: VllmConfig) -> None:
+    """Raises `DriftError` for a feature whose seams have changed in this release."""
+    model = config.model_config
+    is_needed = {
+        pack.BATCH_OVERLAP: config.parallel_config.enable_dbo,
+        pack.EXPERTS: model.is_moe,
+        pack.IMAGES: model.multimodal_config and not model.multimodal_config.language_model_only,
+        pack.LATENT_ATTENTION: model.use_mla,
+        pack.SPECULATION: config.speculative_config,
+    }
+    for feature in filter(is_needed.get, is_needed):
+        feature.require()
 
 
 def _check_limits(config: VllmConfig, context: Context) -> None:
@@ -105,7 +111,7 @@ def _check_limits(config: VllmConfig, context: Context) -> None:
         SUPPORT.refuse(f"the block size {cache.block_size}", f"{choose} {sizes}.")
 
 
-def _check_modalities(model: Any) -> None:
+def _check_modalities(model: ModelConfig) -> None:
     if (
         model.is_multimodal_model
         and model.hf_config.model_type not in _VISION_MODEL_TYPES
@@ -120,9 +126,10 @@ def _check_speculation(config: VllmConfig) -> None:
         return
     SUPPORT.require("speculative_decoding")
     remedy = "Leave out `speculative_config`."
-    if compat.setting(speculation, "draft_model_config.architectures") != ["DeepSeekMTPModel"]:
+    draft: ModelConfig | None = speculation.draft_model_config
+    if draft is None or draft.architectures != ["DeepSeekMTPModel"]:
         SUPPORT.require("other_speculation")
-    elif compat.setting(speculation, "draft_model_config.hf_config.num_nextn_predict_layers") != 1:
+    elif draft.hf_config.num_nextn_predict_layers != 1:
         SUPPORT.refuse("speculative decoding with several MTP layers", remedy)
     if speculation.rejection_sample_method == "synthetic":
         SUPPORT.refuse("synthetic acceptance of drafts", "Leave out `rejection_sample_method`.")
@@ -130,7 +137,7 @@ def _check_speculation(config: VllmConfig) -> None:
         SUPPORT.refuse("speculative decoding with data parallelism", remedy)
 
 
-def _check_parallelism(parallel: Any, is_moe: bool, context: Context) -> None:
+def _check_parallelism(parallel: ParallelConfig, is_moe: bool, context: Context) -> None:
     default_executor = "Use the default executor."
     executors = (parallel.distributed_executor_backend, parallel.data_parallel_backend)
     if "ray" in executors and not context.vendor.ray_resource:

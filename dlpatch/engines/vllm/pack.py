@@ -1,7 +1,41 @@
-"""The pack that runs vLLM on the active vendor. The modules of `patches` and `fixes` add to it."""
+"""The pack that runs vLLM on the active vendor, and the features that it can lose.
+
+The modules of `patches` and `fixes` declare its patches.
+"""
+
+from functools import cache
 
 from dlpatch.packs.pack import Pack
+from dlpatch.packs.patch import Feature
 
-__all__ = ["pack"]
+__all__ = ["BATCH_OVERLAP", "EXPERTS", "IMAGES", "LATENT_ATTENTION", "SPECULATION", "models_of", "pack"]
 
 pack = Pack("vllm", engine="vllm")
+
+
+def _feature(name: str, *modules: str) -> Feature:
+    """Declares a feature that `options.check_config` asks for."""
+    return pack.feature(name, code=[f"{__package__}.{module}" for module in modules])
+
+
+BATCH_OVERLAP = _feature("dual-batch overlap", "runner.features.overlap")
+EXPERTS = _feature("mixtures of experts", "layers.moe", "layers.routing", "layers.expert_activations")
+IMAGES = _feature("images", "runner.features.images", "layers.vision")
+LATENT_ATTENTION = _feature("latent attention", "layers.mla")
+SPECULATION = _feature("speculative decoding", "runner.features.drafter")
+
+
+@cache
+def models_of(module: str) -> Feature:
+    """Returns the feature that stands for the models which are built from one of vLLM's model files."""
+    return pack.feature(f"the models of {module}.py", entries=[f"vllm.model_executor.models.{module}"])
+
+
+_FOR_EACH_PLATFORM = "Each platform answers these for its own device."
+pack.implements("vllm.platforms.interface:Platform", reason=_FOR_EACH_PLATFORM)
+pack.implements("vllm.v1.attention.backend:AttentionBackend", reason=_FOR_EACH_PLATFORM)
+pack.implements("vllm.v1.worker.worker_base:WorkerBase", reason=_FOR_EACH_PLATFORM)
+pack.implements(
+    "vllm.distributed.device_communicators.base_device_communicator:DeviceCommunicatorBase",
+    reason=_FOR_EACH_PLATFORM,
+)

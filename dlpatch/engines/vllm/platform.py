@@ -15,6 +15,10 @@ from dlpatch.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.pooling_params import PoolingParams
+    from vllm.sampling_params import SamplingParams
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm.v1.attention.selector import AttentionSelectorConfig
 
 __all__ = ["DlpatchPlatform", "adopt_current_platform"]
 
@@ -80,7 +84,10 @@ class DlpatchPlatform(Platform):
 
     @classmethod
     def get_attn_backend_cls(
-        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+        cls,
+        selected_backend: AttentionBackendEnum,
+        attn_selector_config: AttentionSelectorConfig,
+        num_heads: int | None = None,
     ) -> str:
         options.check_attention(attn_selector_config)
         backend = "LatentBackend" if attn_selector_config.use_mla else "Backend"
@@ -91,7 +98,7 @@ class DlpatchPlatform(Platform):
         return "dlpatch.engines.vllm.worker.communicator.Communicator"
 
     @classmethod
-    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+    def validate_request(cls, processed_inputs: Any, params: SamplingParams | PoolingParams) -> None:
         check_request(params)
 
 

@@ -9,7 +9,13 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from dlpatch.engines.vllm import compat
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.request import Request
 
 __all__ = ["LENGTHS", "LengthRule", "depends_on_length", "length_rule", "restart_outgrown", "salt_cache"]
 
@@ -55,21 +61,21 @@ def length_rule(text_config: Any) -> LengthRule | None:
     return LengthRule(text_config.max_position_embeddings, switches=False)
 
 
-def salt_cache(request: Any, rule: LengthRule) -> None:
+def salt_cache(request: Request, rule: LengthRule) -> None:
     """Lets the request share cache blocks only with requests of the same scale."""
-    request.rope_rule = rule
-    request.rope_scale = rule.scale_name(request.num_prompt_tokens, request.num_tokens)
-    request.cache_salt = f"{request.rope_scale}/{request.cache_salt or ''}"
+    request.dlpatch_rope_rule = rule
+    request.dlpatch_rope_scale = rule.scale_name(request.num_prompt_tokens, request.num_tokens)
+    request.cache_salt = f"{request.dlpatch_rope_scale}/{request.cache_salt or ''}"
     request.block_hashes.clear()
     request.update_block_hashes()
 
 
-def restart_outgrown(scheduler: Any, rule: LengthRule) -> None:
+def restart_outgrown(scheduler: Scheduler, rule: LengthRule) -> None:
     """Preempts each request whose scale has changed, so that its keys are computed again."""
     for request in list(scheduler.running):
-        if request.rope_scale != rule.scale_name(request.num_prompt_tokens, request.num_tokens):
+        if request.dlpatch_rope_scale != rule.scale_name(request.num_prompt_tokens, request.num_tokens):
             scheduler.running.remove(request)
             scheduler._preempt_request(request, time.monotonic())
             # Older releases assert that a resumed request did not run in the step before.
-            getattr(scheduler, "prev_step_scheduled_req_ids", set()).discard(request.request_id)
+            compat.LAST_STEP_REQUESTS.read(scheduler, set()).discard(request.request_id)
             salt_cache(request, rule)

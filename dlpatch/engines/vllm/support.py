@@ -13,8 +13,16 @@ from dlpatch.engines.shared.features import DENSE, FEATURES, LATENT, MIXTURES, V
 from dlpatch.engines.shared.models import MISSING_OPS
 from dlpatch.engines.shared.support import WORKS, Absent, Refused, Support, Works
 
-__all__ = ["SUPPORT"]
+__all__ = ["MISSING_ATTENTION_OPS", "SUPPORT"]
 
+#: Each field of vLLM's AttentionSelectorConfig that asks for an op which dlpatch lacks.
+MISSING_ATTENTION_OPS = {
+    "use_sparse": "sparse attention",
+    "has_sink": "attention with sinks",
+    "use_mm_prefix": "attention that is bidirectional over images",
+    "use_non_causal": "non-causal attention",
+    "use_rswa": "reference sliding window attention",
+}
 _NOT_IN_THE_RUNNER = "dlpatch's model runner does not implement it."
 _ANOTHER_MODEL = "Choose another model."
 
@@ -47,6 +55,7 @@ _DEPLOYMENT: dict[str, Works | Refused] = {
     "quantised_cache": Refused(
         "dlpatch has no attention op that reads such a cache.",
         "Leave `kv_cache_dtype` at auto.",
+        settings=("cache_config.sliding_window_cache_dtype",),
         example={"kv_cache_dtype": "fp8"},
     ),
     "pipeline_parallel": Refused(
@@ -102,6 +111,7 @@ _DEPLOYMENT: dict[str, Works | Refused] = {
         title="Weight offloading",
     ),
     "weight_transfer": _not_in_the_runner("Weight transfer", "weight_transfer_config"),
+    "model_sharing": _not_in_the_runner("Copying weights from another engine", "model_share_config"),
     "sleep_mode": Refused("dlpatch's worker cannot release its memory and take it back.", title="Sleep mode"),
     "profiler": Refused(
         "dlpatch's worker does not start vLLM's profilers.",

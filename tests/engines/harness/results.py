@@ -1,11 +1,13 @@
 """Logs how each test of a model family ended. `python -m tools.evidence --record` reads the log."""
 
 import json
+import os
 from importlib import metadata
+from pathlib import Path
 
 from tests.engines.harness.storage import cache_folder
 
-LOG = cache_folder() / "results.jsonl"
+LOG = Path(os.environ.get("ENGINE_SUITE_RESULTS") or cache_folder() / "results.jsonl")
 
 
 def note(engine, version, vendor, evidence, family, test, passed):

@@ -3,12 +3,10 @@
 import json
 import shutil
 import time
-from importlib.metadata import version
 
 import pytest
-from packaging.specifiers import SpecifierSet
 
-from dlpatch.engines.sglang.compat import SETTING_RELEASES
+from dlpatch.engines.sglang import compat
 from dlpatch.engines.sglang.support import SUPPORT
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.running.processes import EngineError
@@ -36,11 +34,9 @@ def settings_of_this_release(scheduler):
 
 def test_the_table_names_only_settings_that_this_release_has(bench):
     """A refusal would be switched off silently if SGLang renamed its setting."""
-    expected = {
-        name for name in SETTINGS if version("sglang") in SpecifierSet(SETTING_RELEASES.get(name, ""))
-    }
-    assert SETTINGS.keys() & bench(settings_of_this_release).keys() == expected
-    assert SETTING_RELEASES.keys() <= SETTINGS.keys()
+    expected = {name for name, member in compat.SETTINGS.items() if member.exists}
+    assert compat.SETTINGS.keys() & bench(settings_of_this_release).keys() == expected
+    assert SETTINGS.keys() <= compat.SETTINGS.keys()
 
 
 def refusals_of(scheduler, attempts):

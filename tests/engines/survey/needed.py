@@ -63,6 +63,7 @@ NEEDED = {
         "exaone4_norms": Need("Exaone4ForCausalLM"),
         "exaone4_pattern": Need("Exaone4ForCausalLM", "TypeError"),
         "experts_without_layer": Need("AfmoeForCausalLM", "^crashed"),
+        "gemma4_expert_activation": Need("Gemma4ForConditionalGeneration"),
         "gemma_activation": Need("GemmaForCausalLM"),
         "honour_attention_factor": Need(
             "Qwen3ForCausalLM",

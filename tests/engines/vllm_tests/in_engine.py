@@ -123,12 +123,6 @@ def call(llm, target):
     return getattr(importlib.import_module(module), name)()
 
 
-def refused_attention_fields(llm):
-    from dlpatch.engines.vllm.options import MISSING_ATTENTION_OPS
-
-    return list(MISSING_ATTENTION_OPS)
-
-
 def existing_settings(llm, settings):
     """Returns those of the settings that this release has."""
     from vllm import SamplingParams, envs

@@ -226,17 +226,14 @@ def test_refused_before_any_worker_starts(engine, key):
 
 def test_each_refused_setting_exists_in_the_releases_that_it_is_declared_for(engine):
     """A setting that vLLM renames would switch its refusal off."""
-    settings = {setting for row in SUPPORT.refused().values() for setting in row.settings}
-    settings |= {f"attention.{field}" for field in engine.run(in_engine.refused_attention_fields)}
-    assert compat.SETTING_RELEASES.keys() <= settings
-    expected = {setting for setting in settings if is_installed(compat.SETTING_RELEASES.get(setting, ""))}
-    assert engine.run(in_engine.existing_settings, settings) == expected
+    expected = {path for path, members in compat.SETTINGS.items() if all(m.exists for m in members)}
+    assert engine.run(in_engine.existing_settings, list(compat.SETTINGS)) == expected
 
 
 def test_each_difference_between_releases_has_the_right_range(engine):
     members = [value for value in vars(compat).values() if isinstance(value, compat.Member)]
-    expected = {member.target for member in members if is_installed(member.versions)}
-    assert expected and engine.run(in_engine.existing_members, [m.target for m in members]) == expected
+    exists = {str(member.declaration.target): member.exists for member in members}
+    assert engine.run(in_engine.existing_members, list(exists)) == set(filter(exists.get, exists)) != set()
 
 
 def test_options_are_held_to_the_vendors_limits(engine):

@@ -8,6 +8,7 @@ import textwrap
 import pytest
 
 from tests.engines.harness.running.processes import TIMEOUT
+from tests.engines.harness.running.torchvision import official_torchvision
 from tests.engines.vllm_tests.starts import small
 from tests.support.processes import python
 
@@ -30,8 +31,14 @@ def test_vllm_logs_an_error_about_triton_without_quiet_optional_modules(target):
 
 def test_torchvision_does_not_import_without_its_schemas(target):
     script = "import dlpatch, vllm.envs, torchvision"
-    run(target, script)
-    assert "torchvision::nms" in run(target, script, code=1, DLPATCH_DISABLE="vllm.torchvision_schemas")
+    with official_torchvision() as folder:
+        run(target, script, folder)
+        output = run(target, script, folder, code=1, DLPATCH_DISABLE="vllm.torchvision_schemas")
+    assert "torchvision::nms" in output
+
+
+def test_the_plain_command_works_beside_the_torchvision_that_install_brings(target):
+    assert "vllm" in run(target, "import sys, vllm, torchvision.transforms.v2; print(vllm.__name__)")
 
 
 def test_dlpatch_may_come_after_vllm_has_chosen_its_platform(target):

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lmdeploy.pytorch.backends.default.cache import DefaultCacheBackend
 from lmdeploy.pytorch.engine.cache_engine.layout import ContiguousBlockCacheLayout
 
 from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.platform import Backend, implementation
+
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.backends.base import BuildSpec
 
 __all__ = ["SpecBackend"]
 
@@ -24,7 +27,7 @@ class ContiguousCaches(DefaultCacheBackend):
 
 class SpecBackend(Backend):
     @classmethod
-    def build_op(cls, spec: Any, *, enable_deterministic: bool = False) -> Any:
+    def build_op(cls, spec: BuildSpec, *, enable_deterministic: bool = False) -> Any:
         op = type(spec).__name__.removesuffix("BuildSpec")
         build = implementation(op)
         if build is None:

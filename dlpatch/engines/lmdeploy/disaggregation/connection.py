@@ -8,7 +8,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import urlparse
 
 import numpy as np
@@ -21,7 +21,20 @@ from dlpatch.engines.shared import active
 from dlpatch.env import TRANSPORT_ADDRESS, logger
 from dlpatch.errors import ConfigurationError
 
-__all__ = ["AwaitedTcpConnection", "TcpConnection"]
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.disagg.conn.protocol import (
+        DistServeConnectionRequest,
+        DistServeDropConnectionRequest,
+        DistServeInitRequest,
+        MigrationRequest,
+    )
+    from lmdeploy.pytorch.engine.engine import Engine
+    from lmdeploy.pytorch.engine.executor.base import ExecutorBase
+    from lmdeploy.pytorch.engine.executor.uni_executor import UniExecutor
+    from lmdeploy.pytorch.engine.model_agent.agent import BaseModelAgent
+    from lmdeploy.pytorch.messages import SchedulerSequence
+
+__all__ = ["AwaitedTcpConnection", "TcpConnection", "own_agent"]
 
 
 #: Seconds for which a prefill's cache is held when nobody fetches or frees it.
@@ -43,10 +56,15 @@ def _listening_address() -> tuple[str, int]:
         ) from None
 
 
+def own_agent(executor: ExecutorBase) -> BaseModelAgent:
+    """Returns the model agent of a node, whose one rank runs in the engine's own process."""
+    return cast("UniExecutor", executor).model_agent
+
+
 class TcpConnection:
     """Replaces lmdeploy's `EngineP2PConnection`, whose backends need RDMA and raw device addresses."""
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._peers: dict[str, Peer] = {}
         self._server: CacheServer | None = None
@@ -56,13 +74,13 @@ class TcpConnection:
 
     @cached_property
     def _cache(self) -> Blocks:
-        layers = self.engine.executor.model_agent.cache_engine.gpu_cache
+        layers = own_agent(self.engine.executor).cache_engine.gpu_cache
         return Blocks(part for layer in layers for c in layer for part in getattr(c, "latent_parts", [c]))
 
     def _layout(self) -> list[str]:
         return [active.context().limits.cache_layout, *self._cache.layout()]
 
-    def p2p_initialize(self, init_request: Any) -> Any:
+    def p2p_initialize(self, init_request: DistServeInitRequest) -> Any:
         if init_request.protocol.name != "TCP":
             SUPPORT.require("rdma_migration")
         offer: dict[str, Any] = {"layout": self._layout()}
@@ -78,7 +96,7 @@ class TcpConnection:
             kvtransfer_endpoint_info=[endpoint],
         )
 
-    def p2p_connect(self, conn_request: Any) -> Any:
+    def p2p_connect(self, conn_request: DistServeConnectionRequest) -> Any:
         offer = json.loads(conn_request.remote_kvtransfer_endpoint_info[0].endpoint_info)
         if offer["layout"] != self._layout():
             raise ConfigurationError(
@@ -90,7 +108,7 @@ class TcpConnection:
             self._peers[conn_request.remote_engine_id] = Peer(**offer["peer"])
         return protocol.DistServeConnectionResponse(status=protocol.DistServeConnectionStatus.SUCCESS)
 
-    def p2p_drop_connect(self, drop_conn_request: Any) -> dict[str, bool]:
+    def p2p_drop_connect(self, drop_conn_request: DistServeDropConnectionRequest) -> dict[str, bool]:
         self._peers.pop(drop_conn_request.remote_engine_id, None)
         if self._server:
             self._server.forget(drop_conn_request.remote_engine_id)
@@ -121,10 +139,10 @@ class TcpConnection:
         if self.held_sequence(session) is not None:
             self.engine.end_session(session)
 
-    def _block_table(self, seq: Any) -> list[int]:
+    def _block_table(self, seq: SchedulerSequence) -> list[int]:
         return list(self.engine.scheduler.block_manager.get_block_table(seq).tolist())
 
-    async def fetch(self, seq: Any) -> None:
+    async def fetch(self, seq: SchedulerSequence) -> None:
         """Fetches the cache of the prompt, and marks all its tokens but the last as cached.
 
         If the transfer fails, no token is cached. This node samples every token either way, so stop
@@ -149,7 +167,7 @@ class TcpConnection:
         finally:
             allocator.free(pinned)
 
-    async def _copy(self, request: Any, digest: bytes, blocks: list[int]) -> None:
+    async def _copy(self, request: MigrationRequest, digest: bytes, blocks: list[int]) -> None:
         peer = self._peers.get(request.remote_engine_id)
         cache, remote_blocks = self._cache, request.remote_block_ids
         if peer is None:
@@ -173,5 +191,5 @@ class TcpConnection:
 class AwaitedTcpConnection(TcpConnection):
     """Serves the releases that await `p2p_initialize`."""
 
-    async def p2p_initialize(self, init_request: Any) -> Any:
+    async def p2p_initialize(self, init_request: DistServeInitRequest) -> Any:
         return super().p2p_initialize(init_request)

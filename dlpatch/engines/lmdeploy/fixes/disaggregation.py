@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy.disaggregation import responses
 from dlpatch.engines.lmdeploy.pack import pack
+
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.engine.engine_loop import EngineLoop
+    from lmdeploy.pytorch.engine.inputs_maker import InputsMakerAsync
+    from lmdeploy.pytorch.model_inputs import ModelInputs
+    from lmdeploy.serve.managers.session_manager import SessionManager
 
 _LOOP = "lmdeploy.pytorch.engine.engine_loop:EngineLoop"
 _REAL_IDS = "The response of a prefill node names its session."
@@ -27,7 +33,7 @@ def drop_link_at_once(self: Any, drop_conn_request: Any) -> Any:
     reason="A request cancelled before its transfer leaves the loop's event set, so it never yields again.",
     remove_when="The loop clears its event whenever it wakes.",
 )
-async def clear_migration_event(original: Callable[[Any], Any], self: Any) -> None:
+async def clear_migration_event(original: Callable[[Any], Any], self: EngineLoop) -> None:
     event, wait = self.migration_event, self.migration_event.wait
 
     async def wait_and_clear() -> None:
@@ -44,7 +50,9 @@ async def clear_migration_event(original: Callable[[Any], Any], self: Any) -> No
     reason="A prefill node never moves past the first chunk of a long prompt, and computes it forever.",
     remove_when="lmdeploy advances the chunker in every role.",
 )
-def advance_prefill_chunks(original: Callable[..., None], self: Any, running: list[Any], inputs: Any) -> None:
+def advance_prefill_chunks(
+    original: Callable[..., None], self: InputsMakerAsync, running: list[Any], inputs: ModelInputs | None
+) -> None:
     original(self, running, inputs)
     chunker = self.long_context_chunker
     if self.config.role.name == "Prefill" and chunker.enabled() and inputs is not None and inputs.is_chunk:
@@ -57,7 +65,7 @@ def advance_prefill_chunks(original: Callable[..., None], self: Any, running: li
     reason="The two patches of response ids need the session that the request opened.",
     remove_when=_REAL_IDS,
 )
-def remember_session(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def remember_session(original: Callable[..., Any], self: SessionManager, *args: Any, **kwargs: Any) -> Any:
     session = original(self, *args, **kwargs)
     if session is not None:
         responses.session_id.set(session.session_id)

@@ -7,11 +7,17 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.lmdeploy.serving.failures import Failure, failure_in
 from dlpatch.engines.shared.requests.failures import mark, set_aside
+
+if TYPE_CHECKING:
+    from lmdeploy.messages import ResponseType
+    from lmdeploy.pytorch.engine.engine_instance import EngineInstance
+    from lmdeploy.pytorch.engine.model_agent.agent import BaseModelAgent, BatchedOutputs
 
 _AGENT = "lmdeploy.pytorch.engine.model_agent:BaseModelAgent"
 _TOKEN_0 = (
@@ -22,7 +28,7 @@ _FAILS_ALONE = "lmdeploy can end one request with an error."
 
 @pack.wrap(f"{_AGENT}.async_sampling_logits", reason=_TOKEN_0, remove_when=_FAILS_ALONE)
 async def find_failed_rows(
-    original: Callable[..., Any], self: Any, logits: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any], self: BaseModelAgent, logits: Any, *args: Any, **kwargs: Any
 ) -> Any:
     not_finite = set_aside(logits)
     sampled = await original(self, logits, *args, **kwargs)
@@ -32,7 +38,9 @@ async def find_failed_rows(
 
 
 @pack.wrap(f"{_AGENT}._push_output", reason=_TOKEN_0, remove_when=_FAILS_ALONE)
-def stop_failed_rows(original: Callable[[Any, Any], None], self: Any, output: Any) -> None:
+def stop_failed_rows(
+    original: Callable[[Any, Any], None], self: BaseModelAgent, output: BatchedOutputs
+) -> None:
     if failed := vars(self).pop("_dlpatch_failed_rows", None):
         # The worker keeps the sampled ids for the step that is already queued, so they must stay valid.
         output.next_token_ids = mark(output.next_token_ids, *failed)
@@ -46,12 +54,17 @@ def stop_failed_rows(original: Callable[[Any, Any], None], self: Any, output: An
     remove_when=_FAILS_ALONE,
 )
 async def report_failures(
-    original: Callable[..., Any], self: Any, session_id: int, input_ids: list[int], *args: Any, **kwargs: Any
+    original: Callable[..., Any],
+    self: EngineInstance,
+    session_id: int,
+    input_ids: list[int],
+    *args: Any,
+    **kwargs: Any,
 ) -> AsyncIterator[Any]:
     from lmdeploy.messages import EngineOutput
 
     config = args[0] if args else kwargs.get("gen_config")
-    scores_prompt, failure = getattr(config, "logprob_start_len", -1) >= 0, None
+    scores_prompt, failure = compat.scores_prompt(config), None
     async with aclosing(original(self, session_id, input_ids, *args, **kwargs)) as outputs:
         async for output in outputs:
             if failure := failure_in(output, scores_prompt):
@@ -69,7 +82,7 @@ async def report_failures(
     reason="A client gets one fixed message for every error of the engine.",
     remove_when=_FAILS_ALONE,
 )
-def explain_failures(original: Callable[[Any], Any], status: Any) -> Any:
+def explain_failures(original: Callable[[Any], Any], status: ResponseType) -> Any:
     from lmdeploy.serve.core.exceptions import ErrorCode, RequestError
 
     if not isinstance(status, Failure):

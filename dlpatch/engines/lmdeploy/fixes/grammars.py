@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.env import logger
+
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.engine.guided_process import GuidedDecodingManager
+    from lmdeploy.pytorch.engine.logits_process import FusedLogitsProcessor
 
 # Keys in the dict that the scheduler sends to the worker for each sequence of a step.
 _ANSWER, _BROKEN = "dlpatch_answer", "dlpatch_broken_grammar"
@@ -39,7 +43,9 @@ def send_answers_to_grammars(original: Callable[..., Any], *args: Any, **kwargs:
     reason=f"{_RUNS_AHEAD} Also, a format that does not compile ends the engine's loop.",
     remove_when=_KEPT_ONLY,
 )
-def rewind_grammars(original: Callable[..., Any], self: Any, session_ctx: Any, response_formats: Any) -> Any:
+def rewind_grammars(
+    original: Callable[..., Any], self: GuidedDecodingManager, session_ctx: Any, response_formats: Any
+) -> Any:
     matchers = {}
     for row, response_format in enumerate(response_formats):
         if not response_format:
@@ -66,7 +72,7 @@ def rewind_grammars(original: Callable[..., Any], self: Any, session_ctx: Any, r
     "whose grammar did not compile must not be answered without it.",
     remove_when="min_new_tokens gives way to a complete grammar.",
 )
-async def end_complete_grammars(original: Callable[..., Any], self: Any, scores: Any) -> Any:
+async def end_complete_grammars(original: Callable[..., Any], self: FusedLogitsProcessor, scores: Any) -> Any:
     import torch
     from lmdeploy.pytorch.engine.logits_process import _process_bad_words_
 

@@ -7,11 +7,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.env import logger
+
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.engine.logits_process import FusedLogitsProcessor, SamplingInputs
+    from lmdeploy.pytorch.engine.model_agent.agent import BaseModelAgent
+    from lmdeploy.pytorch.messages import SchedulerSequence
+    from lmdeploy.pytorch.model_inputs import ModelInputsDelta
+    from lmdeploy.pytorch.strategies.ar import ARStrategyFactory
+    from lmdeploy.pytorch.strategies.ar.sampling import ARSamplingStrategy
 
 _PADDING = -1
 _FACTORY = "lmdeploy.pytorch.strategies.ar:ARStrategyFactory"
@@ -20,11 +27,17 @@ _PADDED = "Beside a longer request, a row of token ids is padded with BOS, which
 _UNPADDED = "lmdeploy masks the padding."
 
 
+pack.uses("lmdeploy.pytorch.strategies.ar.sampling:ARSamplingStrategy.pad_token_id")
+pack.uses("lmdeploy.pytorch.strategies.ar.step_inputs:ARStepInputs._pad_token_id", versions=">=0.13")
+
+
 @pack.wrap(f"{_FACTORY}.build_sampling_strategy", reason=_PADDED, remove_when=_UNPADDED)
 @pack.wrap(f"{_FACTORY}.build_step_inputs", versions=">=0.13", reason=_PADDED, remove_when=_UNPADDED)
-def mark_padding(original: Callable[[Any], Any], self: Any) -> Any:
+def mark_padding(original: Callable[[Any], Any], self: ARStrategyFactory) -> Any:
+    from lmdeploy.pytorch.strategies.ar.sampling import ARSamplingStrategy
+
     built = original(self)
-    compat.set_padding(built, _PADDING)
+    vars(built)["pad_token_id" if isinstance(built, ARSamplingStrategy) else "_pad_token_id"] = _PADDING
     return built
 
 
@@ -64,7 +77,12 @@ def process_own_tokens(
     "prefill has come between two steps.",
     remove_when="The generated ids include the newest token.",
 )
-def penalise_newest_token(original: Callable[..., Any], self: Any, delta: Any, sampling_inputs: Any) -> Any:
+def penalise_newest_token(
+    original: Callable[..., Any],
+    self: BaseModelAgent,
+    delta: ModelInputsDelta,
+    sampling_inputs: SamplingInputs,
+) -> Any:
     import torch
 
     # The offsets are the lengths of the sequences: first as the scheduler knew them, then as they are.
@@ -86,7 +104,9 @@ def penalise_newest_token(original: Callable[..., Any], self: Any, delta: Any, s
     "than that, unless another request's prefill comes between two steps.",
     remove_when="Only the worker's count enforces min_new_tokens.",
 )
-def count_min_tokens_once(original: Callable[[Any, Any], Any], self: Any, seqs: Any) -> Any:
+def count_min_tokens_once(
+    original: Callable[[Any, Any], Any], self: ARSamplingStrategy, seqs: list[SchedulerSequence]
+) -> Any:
     inputs = original(self, seqs)
     for row, seq in enumerate(seqs):
         # The stop tokens come after the request's own bad words.
@@ -103,7 +123,7 @@ def count_min_tokens_once(original: Callable[[Any, Any], Any], self: Any, seqs: 
     "the others, and a huge size or a neighbour with ignore_eos ends the engine's loop.",
     remove_when="lmdeploy counts the n-grams of each request by itself, as integers.",
 )
-async def count_own_ngrams(original: Callable[..., Any], self: Any, scores: Any) -> Any:
+async def count_own_ngrams(original: Callable[..., Any], self: FusedLogitsProcessor, scores: Any) -> Any:
     inputs = self.sampling_inputs
     if not inputs.max_repetition_ngram_size:
         return await original(self, scores)
@@ -117,7 +137,7 @@ async def count_own_ngrams(original: Callable[..., Any], self: Any, scores: Any)
     return scores, logprobs
 
 
-def _repeating_rows(inputs: Any) -> list[int]:
+def _repeating_rows(inputs: SamplingInputs) -> list[int]:
     """Returns the rows whose last n-gram has reached its threshold, and which are long enough to end."""
     from lmdeploy.pytorch.envs import repetition_window_size
 

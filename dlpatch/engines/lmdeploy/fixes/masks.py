@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy.pack import pack
+
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.engine.model_agent.agent import BaseModelAgent
 
 _READS_LAYER_TYPES = "lmdeploy reads `layer_types`."
 
@@ -31,7 +34,7 @@ def keep_cache_for_full_layers(original: Callable[..., Any], *args: Any, **kwarg
     reason="Qwen's layers all get the window or none, and Llama 4's attend beyond their chunk.",
     remove_when=_READS_LAYER_TYPES,
 )
-def mask_by_layer_type(original: Callable[[Any], None], self: Any) -> None:
+def mask_by_layer_type(original: Callable[[Any], None], self: BaseModelAgent) -> None:
     from dlpatch.engines.lmdeploy.layers.attention import PagedAttention
     from dlpatch.engines.shared.weights.names import decoder_layer
 

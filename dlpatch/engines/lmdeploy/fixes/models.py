@@ -4,10 +4,18 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.engines.lmdeploy.pack import models_of, pack
 from dlpatch.engines.shared import active
+
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.models.deepseek_v2 import MoEGate
+    from lmdeploy.pytorch.models.gemma import GemmaForCausalLM, GemmaModel
+    from lmdeploy.pytorch.models.glm4_moe import Glm4MoE
+    from lmdeploy.pytorch.models.llama4 import Llama4TextModel
+    from lmdeploy.pytorch.models.qwen2_vl import VisionMlp
+    from lmdeploy.pytorch.models.qwen3_vl_moe import Qwen3VLMoeForConditionalGeneration
 
 _MODELS = "lmdeploy.pytorch.models"
 _AGREES = "lmdeploy's model agrees with transformers'."
@@ -16,12 +24,13 @@ _Init = Callable[..., None]
 
 
 @pack.wrap(
-    "lmdeploy.pytorch.models.deepseek_v2:MoEGate.__init__",
+    f"{_MODELS}.deepseek_v2:MoEGate.__init__",
+    feature=models_of("deepseek_v2"),
     reason="For DeepSeek-V2's group_limited_greedy, lmdeploy sets the logits of excluded groups to 0 "
     "before the softmax. That changes every weight, and can choose an excluded expert.",
     remove_when="lmdeploy's routing equals transformers'.",
 )
-def route_within_groups(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def route_within_groups(original: Callable[..., None], self: MoEGate, *args: Any, **kwargs: Any) -> None:
     from dlpatch.engines.lmdeploy.layers.moe import Router
 
     original(self, *args, **kwargs)
@@ -33,12 +42,13 @@ def route_within_groups(original: Callable[..., None], self: Any, *args: Any, **
 
 
 @pack.wrap(
-    "lmdeploy.pytorch.models.qwen2_vl:VisionMlp.__init__",
+    f"{_MODELS}.qwen2_vl:VisionMlp.__init__",
+    feature=models_of("qwen2_vl"),
     reason="lmdeploy runs Qwen2-VL's tower with GELU, though the model was trained with quick GELU.",
     remove_when="The tower takes the activation from its config.",
 )
 def vision_activation(
-    original: Callable[..., None], self: Any, config: Any, *args: Any, **kwargs: Any
+    original: Callable[..., None], self: VisionMlp, config: Any, *args: Any, **kwargs: Any
 ) -> None:
     from transformers.activations import ACT2FN
 
@@ -48,10 +58,11 @@ def vision_activation(
 
 @pack.wrap(
     f"{_MODELS}.glm4_moe:Glm4MoE.__init__",
+    feature=models_of("glm4_moe"),
     reason="It routes by a softmax and ignores the correction bias. The model was trained with a sigmoid.",
     remove_when=_AGREES,
 )
-def glm4_routing(original: _Init, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+def glm4_routing(original: _Init, self: Glm4MoE, config: Any, *args: Any, **kwargs: Any) -> None:
     from dlpatch.engines.lmdeploy.layers.moe import Router
 
     original(self, config, *args, **kwargs)
@@ -64,9 +75,17 @@ _LEAVES_OUT_ALL = "To serve text alone, lmdeploy leaves out this whole model ins
 _MARKS_TOWER = "Only the tower is marked with `vlm_model`."
 
 
-@pack.build(f"{_MODELS}.glm4_1v:Glm4vVisionModel", reason=_LEAVES_OUT_ALL, remove_when=_MARKS_TOWER)
 @pack.build(
-    f"{_MODELS}.glm4_1v:Glm4vForConditionalGeneration", reason=_LEAVES_OUT_ALL, remove_when=_MARKS_TOWER
+    f"{_MODELS}.glm4_1v:Glm4vVisionModel",
+    feature=models_of("glm4_1v"),
+    reason=_LEAVES_OUT_ALL,
+    remove_when=_MARKS_TOWER,
+)
+@pack.build(
+    f"{_MODELS}.glm4_1v:Glm4vForConditionalGeneration",
+    feature=models_of("glm4_1v"),
+    reason=_LEAVES_OUT_ALL,
+    remove_when=_MARKS_TOWER,
 )
 def glm4v_language_model(original: Any) -> Any:
     from lmdeploy.pytorch.models.utils.model import vlm_model
@@ -77,10 +96,11 @@ def glm4v_language_model(original: Any) -> Any:
 
 @pack.wrap(
     f"{_MODELS}.gemma:GemmaForCausalLM.load_weights",
+    feature=models_of("gemma"),
     reason="It adds 1 to the weights of the norms in the checkpoint's dtype, which rounds them.",
     remove_when=_AGREES,
 )
-def gemma_norm_weights(original: Callable[..., None], self: Any, weights: Any) -> None:
+def gemma_norm_weights(original: Callable[..., None], self: GemmaForCausalLM, weights: Any) -> None:
     from dlpatch.engines.shared.weights.layouts import with_wide_norms
 
     original(self, with_wide_norms(weights))
@@ -88,11 +108,12 @@ def gemma_norm_weights(original: Callable[..., None], self: Any, weights: Any) -
 
 @pack.wrap(
     f"{_MODELS}.gemma:GemmaModel.__init__",
+    feature=models_of("gemma"),
     reason="It fails on a Gemma 3 whose rotary embedding is not scaled, and in old releases on any config of "
     "transformers 5.",
     remove_when=_AGREES,
 )
-def gemma3_rotary(original: _Init, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+def gemma3_rotary(original: _Init, self: GemmaModel, config: Any, *args: Any, **kwargs: Any) -> None:
     by_layer_type = getattr(config, "rope_parameters", None) or {}
     if "sliding_attention" in by_layer_type:
         # This is the older form of the config, which every release reads.
@@ -104,11 +125,12 @@ def gemma3_rotary(original: _Init, self: Any, config: Any, *args: Any, **kwargs:
 
 @pack.wrap(
     f"{_MODELS}.llama4:Llama4TextModel.__init__",
+    feature=models_of("llama4"),
     reason="It leaves the weight of the query's and key's norm unset, ignores `no_rope_layers`, and does not "
     "scale the queries of the layers without a rotary embedding.",
     remove_when=_AGREES,
 )
-def llama4_attention(original: _Init, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+def llama4_attention(original: _Init, self: Llama4TextModel, config: Any, *args: Any, **kwargs: Any) -> None:
     from dlpatch.engines.lmdeploy.layers.llama4 import complete_attention
 
     original(self, config, *args, **kwargs)
@@ -117,11 +139,17 @@ def llama4_attention(original: _Init, self: Any, config: Any, *args: Any, **kwar
 
 @pack.wrap(
     f"{_MODELS}.qwen3_vl_moe:Qwen3VLMoeForConditionalGeneration._load_weight_fused_experts",
+    feature=models_of("qwen3_vl_moe"),
     reason="transformers 5 saves the experts of this model transposed.",
     remove_when="lmdeploy reads both layouts.",
 )
 def qwen3_vl_expert_layout(
-    original: Callable[..., None], self: Any, name: str, loaded_weight: Any, *args: Any, **kwargs: Any
+    original: Callable[..., None],
+    self: Qwen3VLMoeForConditionalGeneration,
+    name: str,
+    loaded_weight: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
     from dlpatch.engines.shared.weights.layouts import with_inputs_first
 

@@ -11,12 +11,15 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import wait
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.shared.resources import loopback
 from dlpatch.engines.shared.resources.orphans import declare_exit_with_parent
 from dlpatch.env import logger
+
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.engine.executor.mp_executor import ExecutorProc, MPExecutor
 
 _EXECUTOR = "lmdeploy.pytorch.engine.executor.mp_executor"
 _ENGINE_PROCESS = "lmdeploy.pytorch.engine.mp_engine.zmq_engine:ZMQMPEngine._mp_proc"
@@ -97,7 +100,7 @@ def stop_with_lost_engine(original: Callable[..., None], self: Any, *args: Any, 
     "MASTER_PORT, which a launcher such as torchrun has taken for itself.",
     remove_when=_DEPRECATED,
 )
-def ranks_on_loopback(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def ranks_on_loopback(original: Callable[..., None], self: MPExecutor, *args: Any, **kwargs: Any) -> None:
     # lmdeploy's own search for a port listens on every interface for a moment.
     self.setup_master_addr = lambda: None
     # The ranks start in this call, and inherit the variables.
@@ -110,7 +113,7 @@ def ranks_on_loopback(original: Callable[..., None], self: Any, *args: Any, **kw
     reason="When a rank is killed, the engine and its clients wait forever.",
     remove_when=_DEPRECATED,
 )
-def stop_with_lost_rank(original: Callable[..., None], self: Any, **kwargs: Any) -> None:
+def stop_with_lost_rank(original: Callable[..., None], self: ExecutorProc, **kwargs: Any) -> None:
     original(self, **kwargs)
     process = self._proc
 

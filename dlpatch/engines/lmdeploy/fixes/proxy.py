@@ -6,10 +6,15 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy.disaggregation.proxy import NodeError, error_in, free_prefill, openai_error
 from dlpatch.engines.lmdeploy.pack import pack
+
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.disagg.conn.proxy_conn import PDConnectionPool
+    from lmdeploy.pytorch.disagg.messages import PDConnectionMessage
+    from lmdeploy.serve.proxy.proxy import NodeManager
 
 _MANAGER = "lmdeploy.serve.proxy.proxy:NodeManager"
 _POOL = "lmdeploy.pytorch.disagg.conn.proxy_conn:PDConnectionPool"
@@ -47,7 +52,7 @@ def answer_with_openai_errors(original: Callable[..., None], *args: Any, **kwarg
     remove_when=_FAILURES,
 )
 async def report_node_errors(
-    original: Callable[..., Any], self: Any, request: dict[str, Any], node_url: str, endpoint: str
+    original: Callable[..., Any], self: NodeManager, request: dict[str, Any], node_url: str, endpoint: str
 ) -> Any:
     if request.get("with_cache"):
         # The decode node samples every token, so this one only has to exist.
@@ -67,7 +72,7 @@ async def report_node_errors(
     remove_when=_FAILURES,
 )
 async def report_stream_errors(
-    original: Callable[..., Any], self: Any, request: dict[str, Any], node_url: str, endpoint: str
+    original: Callable[..., Any], self: NodeManager, request: dict[str, Any], node_url: str, endpoint: str
 ) -> AsyncIterator[bytes]:
     has_answered = False
     try:
@@ -87,7 +92,7 @@ async def report_stream_errors(
     remove_when=_FAILURES,
 )
 async def report_hybrid_errors(
-    original: Callable[..., Any], self: Any, raw_request: Any, node_url: str, endpoint: str
+    original: Callable[..., Any], self: NodeManager, raw_request: Any, node_url: str, endpoint: str
 ) -> Any:
     start = time.time()
     answer = await original(self, raw_request, node_url, endpoint)
@@ -105,7 +110,7 @@ async def report_hybrid_errors(
     remove_when=_FAILURES,
 )
 async def report_hybrid_stream_errors(
-    original: Callable[..., Any], self: Any, raw_request: Any, node_url: str, endpoint: str
+    original: Callable[..., Any], self: NodeManager, raw_request: Any, node_url: str, endpoint: str
 ) -> AsyncIterator[bytes]:
     async for line in original(self, raw_request, node_url, endpoint):
         yield _error_event(line, node_url) or line
@@ -116,7 +121,9 @@ async def report_hybrid_stream_errors(
     reason="Requests that meet during a handshake can wait forever, and a failed one is a bare 500.",
     remove_when="Handshakes of one pair of nodes are serialised.",
 )
-async def one_handshake_at_a_time(original: Callable[..., Any], self: Any, conn_req: Any) -> None:
+async def one_handshake_at_a_time(
+    original: Callable[..., Any], self: PDConnectionPool, conn_req: PDConnectionMessage
+) -> None:
     locks = vars(self).setdefault("_dlpatch_locks", {})
     async with locks.setdefault((conn_req.p_url, conn_req.d_url), asyncio.Lock()):
         try:
@@ -134,7 +141,7 @@ async def one_handshake_at_a_time(original: Callable[..., Any], self: Any, conn_
     reason="The links of a prefill node outlive it, so it gets no new handshake when it is back.",
     remove_when="The proxy drops them as it does a decode node's.",
 )
-def forget_links(original: Callable[[Any, str], None], self: Any, endpoint: str) -> None:
+def forget_links(original: Callable[[Any, str], None], self: PDConnectionPool, endpoint: str) -> None:
     original(self, endpoint)
     for table in (self.pool, self.migration_session_shelf):
         for link in [link for link in table if endpoint in link]:

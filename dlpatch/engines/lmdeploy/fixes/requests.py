@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from http import HTTPStatus
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.pack import pack
@@ -13,6 +13,13 @@ from dlpatch.engines.lmdeploy.serving.failures import Failure
 from dlpatch.engines.lmdeploy.serving.logits_processors import PENALTIES, Penalties
 from dlpatch.engines.lmdeploy.serving.requests import config_error, ignored_field_error, word_error
 from dlpatch.env import logger
+
+if TYPE_CHECKING:
+    from lmdeploy.messages import GenerationConfig
+    from lmdeploy.pytorch.engine.engine_instance import EngineInstance
+    from lmdeploy.serve.core.async_engine import AsyncEngine
+    from lmdeploy.serve.openai.protocol import CompletionRequest
+    from lmdeploy.tokenizer import Tokenizer
 
 _BAD_VALUES = (
     "An empty prompt, a token id outside the vocabulary or a huge number ends the engine's loop, and several "
@@ -30,7 +37,10 @@ _IGNORED = "The server accepts some fields of OpenAI's API and answers as if the
     remove_when="lmdeploy checks its requests, and has both penalties.",
 )
 def check_request_tokens(
-    original: Callable[..., Any], self: Any, input_ids: list[int], gen_config: Any = None
+    original: Callable[..., Any],
+    self: AsyncEngine,
+    input_ids: list[int],
+    gen_config: GenerationConfig | None = None,
 ) -> Any:
     config = original(self, input_ids, gen_config)
     if gen_config is not None:
@@ -58,7 +68,12 @@ def check_request_tokens(
     remove_when="lmdeploy checks its requests.",
 )
 async def check_engine_tokens(
-    original: Callable[..., Any], self: Any, session_id: int, input_ids: list[int], *args: Any, **kwargs: Any
+    original: Callable[..., Any],
+    self: EngineInstance,
+    session_id: int,
+    input_ids: list[int],
+    *args: Any,
+    **kwargs: Any,
 ) -> AsyncIterator[Any]:
     from lmdeploy.messages import EngineOutput
 
@@ -79,7 +94,7 @@ async def check_engine_tokens(
     reason="A bad word of several tokens is ignored, and /generate fails on a stop word outside a list.",
     remove_when="lmdeploy bans any text.",
 )
-def check_words(original: Callable[[Any, Any], None], self: Any, tokenizer: Any) -> None:
+def check_words(original: Callable[[Any, Any], None], self: GenerationConfig, tokenizer: Tokenizer) -> None:
     if isinstance(self.stop_words, str):
         self.stop_words = [self.stop_words]
     # `config_error` reports it. An exception from here would hang the pipeline of an older release.
@@ -93,7 +108,9 @@ def check_words(original: Callable[[Any, Any], None], self: Any, tokenizer: Any)
     reason=_IGNORED,
     remove_when="The server implements or refuses them.",
 )
-def refuse_ignored_fields(original: Callable[..., str], request: Any, *args: Any, **kwargs: Any) -> str:
+def refuse_ignored_fields(
+    original: Callable[..., str], request: CompletionRequest, *args: Any, **kwargs: Any
+) -> str:
     return original(request, *args, **kwargs) or ignored_field_error(request) or ""
 
 
@@ -114,7 +131,7 @@ def refuse_several_samples(original: Callable[..., str], request: Any, *args: An
     remove_when=_WITHOUT_0_15,
 )
 def refuse_ignored_fields_and_penalties(original: Callable[[Any], Any], request: Any) -> Any:
-    from lmdeploy.serve.openai.api_server import create_error_response
+    from lmdeploy.serve.openai.api_server import create_error_response  # type: ignore[attr-defined, unused-ignore]
 
     error = original(request)
     if error is None and (problem := ignored_field_error(request, (*PENALTIES, "n"))):

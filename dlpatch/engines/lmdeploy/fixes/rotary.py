@@ -14,6 +14,15 @@ from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.pack import pack
 
 if TYPE_CHECKING:
+    from lmdeploy.pytorch.backends.default.rotary_embedding import (
+        LlamaDynamicNTKScalingRotaryEmbedding,
+    )
+    from lmdeploy.pytorch.engine.engine import Engine
+    from lmdeploy.pytorch.engine.logits_process import SamplingInputs
+    from lmdeploy.pytorch.engine.request import Request
+    from lmdeploy.pytorch.messages import SchedulerSequence
+    from lmdeploy.pytorch.paging.block_trie.trie import BlockTrie
+    from lmdeploy.pytorch.strategies.ar.sequence import ARSequenceStrategy
     from torch import Tensor
 
 _ROTARY = "lmdeploy.pytorch.backends.default.rotary_embedding"
@@ -48,7 +57,7 @@ def _scaling_in(config: Any) -> _Scaling | None:
     return None
 
 
-def _scaling_of(seq: Any) -> _Scaling | None:
+def _scaling_of(seq: SchedulerSequence) -> _Scaling | None:
     return getattr(seq.sampling_param, "dlpatch_scaling", None)
 
 
@@ -72,7 +81,9 @@ def _angles(x: Tensor, position_ids: Tensor, frequencies: Tensor, scale: Tensor 
 @pack.replace(
     f"{_ROTARY}:LlamaDynamicNTKScalingRotaryEmbedding.forward", reason=_FOLLOWS_BATCH, remove_when=_OWN_LENGTH
 )
-def dynamic_rotary_by_sequence(self: Any, x: Tensor, position_ids: Tensor) -> Any:
+def dynamic_rotary_by_sequence(
+    self: LlamaDynamicNTKScalingRotaryEmbedding, x: Tensor, position_ids: Tensor
+) -> Any:
     lengths = _lengths(position_ids).clamp(min=self.max_position_embeddings)
     return _angles(x, position_ids, self._ntk_inv_freq(lengths))
 
@@ -96,7 +107,7 @@ def long_rotary_by_sequence(self: Any, x: Tensor, position_ids: Tensor) -> Any:
     reason="The scheduler does not know that the angles depend on the length.",
     remove_when=_OWN_LENGTH,
 )
-def note_rotary_scaling(original: Callable[[Any, Any], None], self: Any, reqs: Any) -> None:
+def note_rotary_scaling(original: Callable[[Any, Any], None], self: Engine, reqs: list[Request]) -> None:
     scaling = _scaling_in(self.model_config.llm_config)
     for request in reqs:
         request.data["sampling_param"].dlpatch_scaling = scaling
@@ -111,7 +122,9 @@ def note_rotary_scaling(original: Callable[[Any, Any], None], self: Any, reqs: A
 def send_rotary_lengths(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     step = original(*args, **kwargs)
     if compat.step_is_prefill(step):
-        for seq, context in zip(step["running"], step["sampling_inputs"].session_ctx, strict=True):
+        running: list[SchedulerSequence] = step["running"]
+        sampling: SamplingInputs = step["sampling_inputs"]
+        for seq, context in zip(running, sampling.session_ctx, strict=True):
             if scaling := _scaling_of(seq):
                 # After a preemption, the prefill has a part of the answer too.
                 context[_LENGTH] = seq.num_valid_ids - (0 if scaling.is_long_rope else seq.num_new_tokens)
@@ -133,7 +146,9 @@ async def receive_rotary_lengths(original: Callable[..., Any], *args: Any, **ste
 
 @pack.wrap(f"{_TRIE}.match", reason=_SHARED, remove_when=_OWN_LENGTH)
 @pack.wrap(f"{_TRIE}.allocate", reason=_SHARED, remove_when=_OWN_LENGTH)
-def share_only_unscaled_blocks(original: Callable[[Any, Any], None], self: Any, seq: Any) -> None:
+def share_only_unscaled_blocks(
+    original: Callable[[Any, Any], None], self: BlockTrie, seq: SchedulerSequence
+) -> None:
     scaling = _scaling_of(seq)
     if scaling is None or seq.num_valid_ids <= scaling.trained_length:
         original(self, seq)
@@ -145,7 +160,11 @@ def share_only_unscaled_blocks(original: Callable[[Any, Any], None], self: Any, 
     remove_when="lmdeploy computes such a sequence again.",
 )
 def recompute_with_long_angles(
-    original: Callable[..., None], self: Any, running: Any, *args: Any, **kwargs: Any
+    original: Callable[..., None],
+    self: ARSequenceStrategy,
+    running: list[SchedulerSequence],
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
     original(self, running, *args, **kwargs)
     for seq in running:

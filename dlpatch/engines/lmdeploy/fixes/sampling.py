@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.lmdeploy.serving.logits_processors import PENALTIES, LogitBias, Penalties
+
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.engine.model_agent.agent import BaseModelAgent
 
 # At this temperature, only a logit within rounding of the best can be drawn.
 _LEAST_TEMPERATURE = 1e-6
@@ -81,7 +84,7 @@ def ban_without_padding(
     remove_when="lmdeploy samples in float32.",
 )
 async def sample_in_float32(
-    original: Callable[..., Any], self: Any, logits: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any], self: BaseModelAgent, logits: Any, *args: Any, **kwargs: Any
 ) -> Any:
     return await original(self, logits.float(), *args, **kwargs)
 
@@ -102,7 +105,7 @@ def least_temperature(original: Callable[[Any, Any], Any], scores: Any, temperat
     remove_when="lmdeploy samples from a copy when it returns the logits.",
 )
 async def keep_returned_logits(
-    original: Callable[..., Any], self: Any, last_logits: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any], self: BaseModelAgent, last_logits: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if kwargs.get("return_logits"):
         last_logits = last_logits.clone()

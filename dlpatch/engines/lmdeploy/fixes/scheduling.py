@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.pack import pack
+
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.engine.inputs_maker import InputsMakerAsync
+    from lmdeploy.pytorch.messages import SchedulerSequence
+    from lmdeploy.pytorch.model_inputs import ModelInputs
+    from lmdeploy.pytorch.paging.block_trie.trie import BlockTrie
+    from lmdeploy.pytorch.paging.prefill_scheduler import _PrefillAdmissionAttempt
 
 _INPUTS_MAKER = "lmdeploy.pytorch.engine.inputs_maker:InputsMakerAsync"
 
@@ -17,7 +24,7 @@ _INPUTS_MAKER = "lmdeploy.pytorch.engine.inputs_maker:InputsMakerAsync"
     "dropped, and the tokens go wrong.",
     remove_when="lmdeploy drops only the blocks before the window.",
 )
-def keep_window_blocks(original: Callable[[Any, int], int], seq: Any, window_size: int) -> int:
+def keep_window_blocks(original: Callable[[Any, int], int], seq: SchedulerSequence, window_size: int) -> int:
     before_window = (seq.num_history_ids - window_size - seq.num_ignored_history) // seq.block_size
     return max(0, min(original(seq, window_size), int(before_window)))
 
@@ -28,7 +35,9 @@ def keep_window_blocks(original: Callable[[Any, int], int], seq: Any, window_siz
     "its blocks are added after those, so the sequence reads the wrong ones.",
     remove_when="A prefix is matched only for a sequence that has no block of its own.",
 )
-def resume_on_own_blocks(original: Callable[[Any, Any], None], self: Any, seq: Any) -> None:
+def resume_on_own_blocks(
+    original: Callable[[Any, Any], None], self: BlockTrie, seq: SchedulerSequence
+) -> None:
     # Even a full block may not be in the prefix cache yet, and the match goes on from the last one that is.
     if not len(seq.logical_blocks):
         original(self, seq)
@@ -41,7 +50,9 @@ def resume_on_own_blocks(original: Callable[[Any, Any], None], self: Any, seq: A
     "it in the decode batch too. It then decodes on a cache that is half filled.",
     remove_when="A chunk drops the sequences that no longer run, as a whole prefill does.",
 )
-def forget_preempted_sequences(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def forget_preempted_sequences(
+    original: Callable[..., Any], self: InputsMakerAsync, *args: Any, **kwargs: Any
+) -> Any:
     step = original(self, *args, **kwargs)
     if compat.step_is_prefill(step) and step["delta"] is None:
         step["delta"], self.running_seqs, _ = self.create_model_inputs_delta_valid_only()
@@ -55,7 +66,12 @@ def forget_preempted_sequences(original: Callable[..., Any], self: Any, *args: A
     "Every later request then continues another's sequence.",
     remove_when="Both leave out the same sequences.",
 )
-def keep_batches_aligned(original: Callable[..., None], self: Any, running: Any, inputs: Any) -> None:
+def keep_batches_aligned(
+    original: Callable[..., None],
+    self: InputsMakerAsync,
+    running: list[SchedulerSequence],
+    inputs: ModelInputs | None,
+) -> None:
     before = len(self.running_seqs)
     original(self, running, inputs)
     if inputs is None or inputs.logits_indices is not None or self.config.role.name == "Prefill":
@@ -71,7 +87,7 @@ def keep_batches_aligned(original: Callable[..., None], self: Any, running: Any,
     "loop. Also, all its prompts get the greatest number of logprobs among them.",
     remove_when="One prefill can both score and sample.",
 )
-def score_prompts_apart(original: Callable[[Any], Any], self: Any) -> Any:
+def score_prompts_apart(original: Callable[[Any], Any], self: _PrefillAdmissionAttempt) -> Any:
     from lmdeploy.pytorch.paging.prefill_scheduler import _PrefillAdmissionResult
 
     kind = self.seq.sampling_param.num_logprobs if self.seq.logprob_start_pos >= 0 else None

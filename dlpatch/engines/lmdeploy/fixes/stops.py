@@ -9,10 +9,15 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.lmdeploy.serving.stops import StopFinder
+
+if TYPE_CHECKING:
+    from lmdeploy.messages import EngineOutput, GenerationConfig
+    from lmdeploy.serve.core.async_engine import AsyncEngine, GenOut
+    from lmdeploy.tokenizer import Tokenizer
 
 _ENGINE = "lmdeploy.serve.core.async_engine:AsyncEngine"
 _OLD_ENGINE = "lmdeploy.serve.async_engine:AsyncEngine"
@@ -28,7 +33,9 @@ _finder: ContextVar[StopFinder] = ContextVar("finder")
     reason="A token that only contains a stop string is dropped whole, with the text before that string.",
     remove_when=_ANY_TEXT,
 )
-def stop_at_exact_tokens(original: Callable[[Any, Any], None], self: Any, tokenizer: Any) -> None:
+def stop_at_exact_tokens(
+    original: Callable[[Any, Any], None], self: GenerationConfig, tokenizer: Tokenizer
+) -> None:
     words, self.stop_words = self.stop_words, None
     original(self, tokenizer)
     self.stop_words = words
@@ -44,6 +51,7 @@ def stop_at_exact_tokens(original: Callable[[Any, Any], None], self: Any, tokeni
 async def find_stop_strings(original: Callable[..., Any], *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
     finder = StopFinder()
     _finder.set(finder)
+    part: GenOut
     async with aclosing(original(*args, **kwargs)) as parts:
         async for part in parts:
             is_last = part.finish_reason is not None
@@ -60,8 +68,9 @@ async def find_stop_strings(original: Callable[..., Any], *args: Any, **kwargs: 
 
 @pack.wrap(f"{_ENGINE}.safe_run", versions=">=0.12", reason=_IGNORED, remove_when=_ANY_TEXT)
 @pack.wrap(f"{_OLD_ENGINE}.safe_run", versions="<0.12", reason=_IGNORED, remove_when=_WITHOUT_0_11)
-def end_at_stop_strings(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    run, config, finder = original(self, *args, **kwargs), kwargs.get("gen_config"), _finder.get(None)
+def end_at_stop_strings(original: Callable[..., Any], self: AsyncEngine, *args: Any, **kwargs: Any) -> Any:
+    config: GenerationConfig | None = kwargs.get("gen_config")
+    run, finder = original(self, *args, **kwargs), _finder.get(None)
     if finder is None or config is None or not config.stop_words:
         return run
     finder.words, finder.keeps_word = config.stop_words, config.include_stop_str_in_output
@@ -98,7 +107,7 @@ async def _until_found(
                 return
 
 
-def _single_tokens(output: Any) -> list[Any]:
+def _single_tokens(output: EngineOutput) -> list[Any]:
     from lmdeploy.messages import ResponseType
 
     count, logprobs = len(output.token_ids), output.logprobs

@@ -46,7 +46,7 @@ def _torch_linear(layer: Layer) -> PlainTorch:
 def _moe_gate(layer: Layer) -> PlainTorch | None:
     if compat.moe_gate_routes(layer.module):
         return PlainTorch(contracts.MoeRouting.name, "MoEGate chooses the experts itself")
-    if compat.moe_gate_computes_logits(layer.module):
+    if compat.moe_gate_computes_logits():
         return PlainTorch(fallbacks.LAYER, "MoEGate computes the router's logits itself")
     return None
 

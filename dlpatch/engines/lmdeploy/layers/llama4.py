@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from dlpatch.engines.lmdeploy.layers.elementwise import RmsNorm
 from dlpatch.engines.shared.context import Context
+
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.models.llama4 import Llama4TextAttention, Llama4TextModel
 
 __all__ = ["complete_attention"]
 
@@ -22,7 +25,7 @@ class _NormWithoutWeight(nn.Module):
         return self.impl.forward(x, self.ones)
 
 
-def complete_attention(context: Context, model: Any, config: Any) -> None:
+def complete_attention(context: Context, model: Llama4TextModel, config: Any) -> None:
     """Changes each attention layer of a `Llama4TextModel` that has not been loaded yet."""
     step: dict[str, Tensor] = {}
 
@@ -35,7 +38,7 @@ def complete_attention(context: Context, model: Any, config: Any) -> None:
 
     model.rotary_emb.register_forward_pre_hook(note_scales)
     for layer, uses_rope in zip(model.layers, config.no_rope_layers, strict=False):
-        attention = layer.self_attn
+        attention: Llama4TextAttention = layer.self_attn
         attention.use_rope = uses_rope
         if hasattr(attention, "qk_norm"):
             del attention.qk_norm

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -10,6 +10,11 @@ from dlpatch.engines.lmdeploy.layers.elementwise import Rotary
 from dlpatch.engines.lmdeploy.layers.linear import Linear
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.vision_heads import pad_angles, pad_heads
+
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.models.qwen2_5_vl import Qwen2_5_VLVisionAttention
+    from lmdeploy.pytorch.models.qwen2_vl import VisionAttention
+    from lmdeploy.pytorch.nn.linear.default import QKVBaseLinear
 
 __all__ = ["pad_towers"]
 
@@ -31,8 +36,9 @@ def pad_towers(context: Context, model: nn.Module, size: int) -> None:
             _pad(context, module, size)
 
 
-def _pad(context: Context, attention: Any, size: int) -> None:
-    qkv, output, head = attention.qkv, attention.proj, attention.head_dim
+def _pad(context: Context, attention: VisionAttention | Qwen2_5_VLVisionAttention, size: int) -> None:
+    qkv: QKVBaseLinear = attention.qkv
+    output, head = attention.proj, attention.head_dim
     if head >= size or not all(isinstance(layer.impl, Linear) for layer in (qkv, output)):
         return
     for parameter, axis in ((qkv.weight, 0), (qkv.bias, 0), (output.weight, 1)):

@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.pack import pack
+
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.engine.executor.base import ExecutorBase
 
 _SELECTOR = "lmdeploy.pytorch.backends.selector:_get_backend"
 _FIXED_LIST = "lmdeploy chooses its backend from a fixed list of devices."
 
 
-@pack.replace(_SELECTOR, versions=">=0.18", reason=_FIXED_LIST, remove_when="Backends can be registered.")
+@pack.replace(
+    _SELECTOR,
+    independent="It only chooses by the device.",
+    versions=">=0.18",
+    reason=_FIXED_LIST,
+    remove_when="Backends can be registered.",
+)
 def select_backend() -> type:
     from dlpatch.engines.lmdeploy.backends.spec import SpecBackend
 
@@ -20,7 +29,11 @@ def select_backend() -> type:
 
 
 @pack.replace(
-    _SELECTOR, versions="<0.18", reason=_FIXED_LIST, remove_when="lmdeploy 0.17 is no longer supported."
+    _SELECTOR,
+    independent="It only chooses by the device.",
+    versions="<0.18",
+    reason=_FIXED_LIST,
+    remove_when="lmdeploy 0.17 is no longer supported.",
 )
 def select_builder_backend() -> type:
     from dlpatch.engines.lmdeploy.backends.builder import BuilderBackend
@@ -63,6 +76,6 @@ def eager_rotary_angles(original: Any) -> Any:
     reason="Wide heads get blocks of 32 for the sake of Triton kernels, whatever the vendor's kernels take.",
     remove_when="The executor asks the backend for its block sizes.",
 )
-def keep_block_size(original: Callable[[Any], None], self: Any) -> None:
-    if compat.has_own_cache_rules(self.model_config):
+def keep_block_size(original: Callable[[Any], None], self: ExecutorBase) -> None:
+    if compat.OWN_CACHE_RULES.read(self.model_config):
         original(self)

@@ -5,33 +5,61 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.engines.lmdeploy.pack import MP_EXECUTOR, pack
 from dlpatch.engines.shared import active
+
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.engine.model_agent.agent import BaseModelAgent
 
 _ENGINE = "lmdeploy.pytorch.engine"
 _FROM_BACKEND = "lmdeploy takes streams, events and the device's name from its backend."
 _WITHOUT_0_11 = "lmdeploy 0.11 is no longer supported."
 _STREAMS = "This module uses CUDA's streams or devices on any device. Only its own name `torch` changes."
+_IS_TORCH = "The name stands for torch, which is not part of lmdeploy."
+_ONLY_COPIES = "It only copies its argument to the device."
 _COPY = "Each step's inputs are copied to CUDA."
 
 
 @pack.build(
-    f"{_ENGINE}.model_agent.agent:torch", versions=">=0.12", reason=_STREAMS, remove_when=_FROM_BACKEND
+    f"{_ENGINE}.model_agent.agent:torch",
+    independent=_IS_TORCH,
+    versions=">=0.12",
+    reason=_STREAMS,
+    remove_when=_FROM_BACKEND,
 )
-@pack.build(f"{_ENGINE}.model_agent:torch", versions="<0.12", reason=_STREAMS, remove_when=_WITHOUT_0_11)
 @pack.build(
-    f"{_ENGINE}.cache_engine.engine:torch", versions=">=0.18", reason=_STREAMS, remove_when=_FROM_BACKEND
+    f"{_ENGINE}.model_agent:torch",
+    independent=_IS_TORCH,
+    versions="<0.12",
+    reason=_STREAMS,
+    remove_when=_WITHOUT_0_11,
+)
+@pack.build(
+    f"{_ENGINE}.cache_engine.engine:torch",
+    independent=_IS_TORCH,
+    versions=">=0.18",
+    reason=_STREAMS,
+    remove_when=_FROM_BACKEND,
 )
 @pack.build(
     f"{_ENGINE}.cache_engine:torch",
+    independent=_IS_TORCH,
     versions="<0.18",
     reason=_STREAMS,
     remove_when="lmdeploy 0.17 is no longer supported.",
 )
-@pack.build(f"{_ENGINE}.logits_process:torch", reason=_STREAMS, remove_when=_FROM_BACKEND)
-@pack.build(f"{_ENGINE}.executor.mp_executor:torch", reason=_STREAMS, remove_when=_FROM_BACKEND)
+@pack.build(
+    f"{_ENGINE}.logits_process:torch", independent=_IS_TORCH, reason=_STREAMS, remove_when=_FROM_BACKEND
+)
+@pack.build(
+    f"{_ENGINE}.executor.mp_executor:torch",
+    feature=MP_EXECUTOR,
+    independent=_IS_TORCH,
+    reason=_STREAMS,
+    remove_when=_FROM_BACKEND,
+)
 def redirect_cuda(original: ModuleType) -> object:
     from dlpatch.engines.shared.cuda import TorchView
 
@@ -39,10 +67,18 @@ def redirect_cuda(original: ModuleType) -> object:
 
 
 @pack.replace(
-    f"{_ENGINE}.model_agent.agent:_try_to_cuda", versions=">=0.12", reason=_COPY, remove_when=_FROM_BACKEND
+    f"{_ENGINE}.model_agent.agent:_try_to_cuda",
+    independent=_ONLY_COPIES,
+    versions=">=0.12",
+    reason=_COPY,
+    remove_when=_FROM_BACKEND,
 )
 @pack.replace(
-    f"{_ENGINE}.model_agent:_try_to_cuda", versions="<0.12", reason=_COPY, remove_when=_WITHOUT_0_11
+    f"{_ENGINE}.model_agent:_try_to_cuda",
+    independent=_ONLY_COPIES,
+    versions="<0.12",
+    reason=_COPY,
+    remove_when=_WITHOUT_0_11,
 )
 def inputs_to_device(val: Any, non_blocking: bool = False) -> Any:
     # The copy always blocks, because events count as done at once, and the engine then frees the host's copy.
@@ -54,6 +90,7 @@ def inputs_to_device(val: Any, non_blocking: bool = False) -> Any:
 
 @pack.replace(
     "lmdeploy.pytorch.utils:get_gpu_memory",
+    independent="It only probes the device.",
     reason="The cache is sized by CUDA's free memory.",
     remove_when=_FROM_BACKEND,
 )
@@ -66,7 +103,7 @@ def device_memory(device_id: int | None = None) -> tuple[int, int]:
     reason="Weights are made on 'cuda'. For this call and thread, that names the vendor's device.",
     remove_when=_FROM_BACKEND,
 )
-def weights_on_device(original: Callable[[Any], None], self: Any) -> None:
+def weights_on_device(original: Callable[[Any], None], self: BaseModelAgent) -> None:
     from dlpatch.engines.shared.cuda import CudaMeansDevice
 
     device = active.context().device
@@ -82,7 +119,7 @@ def weights_on_device(original: Callable[[Any], None], self: Any) -> None:
     reason="Caches are made on 'cuda'. For this call and thread, that names the vendor's device.",
     remove_when=_FROM_BACKEND,
 )
-def cache_on_device(original: Callable[[Any], None], self: Any) -> None:
+def cache_on_device(original: Callable[[Any], None], self: BaseModelAgent) -> None:
     from dlpatch.engines.shared.cuda import CudaMeansDevice
 
     with CudaMeansDevice(active.context()):
@@ -95,7 +132,7 @@ def cache_on_device(original: Callable[[Any], None], self: Any) -> None:
     "sequence is enough to try every kernel; graphs are captured when first needed.",
     remove_when=_FROM_BACKEND,
 )
-def warm_up_one_sequence(original: Callable[[Any], None], self: Any) -> None:
+def warm_up_one_sequence(original: Callable[[Any], None], self: BaseModelAgent) -> None:
     from dlpatch.engines.shared.cuda import CudaMeansDevice
 
     config, self.cache_config = self.cache_config, copy.copy(self.cache_config)

@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.pack import pack
+
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.engine.engine import Engine
+    from lmdeploy.pytorch.engine.engine_loop import EngineLoop
+    from lmdeploy.pytorch.engine.model_agent.agent import BaseModelAgent
+
+    from dlpatch.engines.lmdeploy.disaggregation.connection import TcpConnection
 
 _LOOP = "lmdeploy.pytorch.engine.engine_loop:EngineLoop"
 _AGENT = "lmdeploy.pytorch.engine.model_agent:BaseModelAgent"
@@ -20,13 +27,14 @@ _MARKER = "dlpatch_reached"
 
 @pack.build(
     "lmdeploy.pytorch.disagg.conn.engine_conn:EngineP2PConnection",
+    independent="None of its transports is used.",
     reason="lmdeploy moves a cache by RDMA or NVLink, and gives its backends only raw device addresses.",
     remove_when="lmdeploy has a TCP backend for any device.",
 )
 def tcp_connection(original: Any) -> type:
     from dlpatch.engines.lmdeploy.disaggregation.connection import AwaitedTcpConnection, TcpConnection
 
-    return AwaitedTcpConnection if compat.awaits_handshake(original) else TcpConnection
+    return AwaitedTcpConnection if compat.awaits_handshake() else TcpConnection
 
 
 @pack.replace(
@@ -35,13 +43,15 @@ def tcp_connection(original: Any) -> type:
     "grammars and logprobs.",
     remove_when="lmdeploy has a TCP backend for any device.",
 )
-async def fetch_caches(self: Any, migration_ready: list[Any]) -> None:
+async def fetch_caches(self: EngineLoop, migration_ready: list[Any]) -> None:
+    from dlpatch.engines.lmdeploy.disaggregation.connection import own_agent
+
     # The model runs its inputs in order, so no step after this marker writes for the blocks' former owners.
     reached = asyncio.Event()
-    self.executor.model_agent.set_forward_inputs({_MARKER: reached})
+    own_agent(self.executor).set_forward_inputs({_MARKER: reached})
     await reached.wait()
     for seq in migration_ready:
-        await self.engine_conn.fetch(seq)
+        await cast("TcpConnection", self.engine_conn).fetch(seq)
         with self.scheduler.seqs_migration_activation([seq]):
             pass
         self.has_runable_event.set()
@@ -60,7 +70,7 @@ async def fetch_caches(self: Any, migration_ready: list[Any]) -> None:
     remove_when="lmdeploy 0.11 is no longer supported.",
 )
 async def finish_steps_before_transfer(
-    original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any], self: BaseModelAgent, *args: Any, **kwargs: Any
 ) -> None:
     if _MARKER in kwargs:
         kwargs[_MARKER].set()
@@ -86,10 +96,10 @@ def prefill_after_transfer(self: Any) -> None:
     "one ends the engine.",
     remove_when="lmdeploy holds a prefill's cache for a limited time.",
 )
-def hold_prefilled_cache(original: Callable[..., None], self: Any, reqs: list[Any], **kwargs: Any) -> None:
-    held = []
+def hold_prefilled_cache(original: Callable[..., None], self: Engine, reqs: list[Any], **kwargs: Any) -> None:
+    connection, held = cast("TcpConnection", self.engine_conn), []
     for session_id in (request.data["session_id"] for request in reqs):
-        if (seq := self.engine_conn.held_sequence(session_id)) is not None:
+        if (seq := connection.held_sequence(session_id)) is not None:
             held.append((seq, type(seq.state)))
         elif session := self.scheduler.sessions.get(session_id):
             for unfinished in session.sequences.values():
@@ -97,7 +107,7 @@ def hold_prefilled_cache(original: Callable[..., None], self: Any, reqs: list[An
     original(self, reqs, **kwargs)
     for seq, state in held:
         seq.state.to_state(state)
-        self.engine_conn.hold(seq.session_id)
+        connection.hold(seq.session_id)
 
 
 @pack.wrap(

@@ -22,6 +22,10 @@ from dlpatch.engines.shared.resources.defaults import as_default, is_default
 if TYPE_CHECKING:
     from argparse import Action
 
+    from lmdeploy.messages import PytorchEngineConfig
+    from lmdeploy.pytorch.engine.executor.base import ExecutorBase
+    from lmdeploy.serve.core.async_engine import AsyncEngine
+
 _SHARE = "cache_max_entry_count"
 # TurboMind's config and the command line have another name for the block size.
 _MARKED = (_SHARE, "block_size", "cache_block_seq_len")
@@ -67,7 +71,7 @@ def mark_default_context(original: Callable[..., int], *args: Any, **kwargs: Any
     reason="The executor sizes the cache, and is not told the context.",
     remove_when=_FITS_CONTEXT,
 )
-def pass_context_to_executor(original: Callable[[Any], Any], engine_config: Any) -> Any:
+def pass_context_to_executor(original: Callable[[Any], Any], engine_config: PytorchEngineConfig) -> Any:
     cache_config = original(engine_config)
     cache_config.dlpatch_engine_config = engine_config
     return cache_config
@@ -79,7 +83,9 @@ def pass_context_to_executor(original: Callable[[Any], Any], engine_config: Any)
     "on a host, and cuts the context without a word.",
     remove_when="A backend can size the cache.",
 )
-def size_cache(original: Callable[..., tuple[int, int]], self: Any, *args: Any, **kwargs: Any) -> Any:
+def size_cache(
+    original: Callable[..., tuple[int, int]], self: ExecutorBase, *args: Any, **kwargs: Any
+) -> Any:
     free, block_bytes = compat.free_and_block_bytes(*args[:2])
     if not block_bytes:
         return original(self, *args, **kwargs)
@@ -108,7 +114,7 @@ def size_cache(original: Callable[..., tuple[int, int]], self: Any, *args: Any, 
     return demand.working_bytes(plan.blocks), cache.max_prefill_token_num
 
 
-def _demand(executor: Any, block_bytes: int) -> Demand:
+def _demand(executor: ExecutorBase, block_bytes: int) -> Demand:
     from lmdeploy.utils import _get_and_verify_max_len
 
     cache, model = executor.cache_config, executor.model_config
@@ -139,7 +145,7 @@ def _demand(executor: Any, block_bytes: int) -> Demand:
     reason=_SERVER_LIMIT,
     remove_when="lmdeploy 0.11 is no longer supported.",
 )
-def adopt_context(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def adopt_context(original: Callable[..., Any], self: AsyncEngine, *args: Any, **kwargs: Any) -> Any:
     engine = original(self, *args, **kwargs)
     self.session_len = int(engine.engine_config.session_len)
     return engine

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.models import undo_for
+
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.engine.model_agent.agent import BaseModelAgent
 
 _BUILD_MODEL = "lmdeploy.pytorch.engine.model_agent:BaseModelAgent.build_model"
 # For a vendor without that limit, when a user switches the padding on.
@@ -24,6 +27,7 @@ def register_model(registry: dict[str, str], architecture: str, implementation: 
 
 @pack.replace(
     "lmdeploy.pytorch.configurations.utils:flash_mla_available",
+    independent="It only probes the device.",
     reason="DeepSeek's config asks CUDA whether the GPU can run FlashMLA.",
     remove_when="lmdeploy asks only on CUDA.",
 )
@@ -49,7 +53,7 @@ def float32_images(original: Callable[[Any, Any], Any], hf_config: Any, backend_
     reason="lmdeploy reads all AWQ checkpoints as the common variant, and runs others on unset weights.",
     remove_when="lmdeploy checks the AWQ variant.",
 )
-def refuse_awq_variants(original: Callable[[Any], None], self: Any) -> None:
+def refuse_awq_variants(original: Callable[[Any], None], self: BaseModelAgent) -> None:
     from dlpatch.engines.shared.checkpoints import read_checkpoint
 
     settings = getattr(self.model_config.hf_config, "quantization_config", None) or {}
@@ -65,7 +69,7 @@ def refuse_awq_variants(original: Callable[[Any], None], self: Any) -> None:
     reason="The vendor's vision attention takes one head size. This pads the heads to it, in the weights.",
     remove_when="The kernels take heads of 80.",
 )
-def pad_vision_heads(original: Callable[[Any], None], self: Any) -> None:
+def pad_vision_heads(original: Callable[[Any], None], self: BaseModelAgent) -> None:
     from dlpatch.engines.lmdeploy.layers.vision import pad_towers
 
     original(self)

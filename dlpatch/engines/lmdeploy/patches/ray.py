@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy.options import DEFAULT_DEVICE, ray_resource
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.shared import active
+
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.engine.executor.ray_executor import RayExecutor, RayWorkerWrapper
 
 _EXECUTOR = "lmdeploy.pytorch.engine.executor.ray_executor"
 _FROM_BACKEND = "The executor takes devices and their Ray resource from the backend."
@@ -15,6 +18,7 @@ _FROM_BACKEND = "The executor takes devices and their Ray resource from the back
 
 @pack.replace(
     "lmdeploy.pytorch.ray:get_device_str",
+    independent="It only names the device.",
     reason="Ray resources come from a fixed list of device types.",
     remove_when=_FROM_BACKEND,
 )
@@ -28,7 +32,7 @@ def vendor_ray_resource(device_type: str | None = None) -> str:
     "workers, and leaves each to take the device that Ray gave it.",
     remove_when=_FROM_BACKEND,
 )
-def order_ray_workers(original: Callable[[Any, str], None], self: Any, device_str: str) -> None:
+def order_ray_workers(original: Callable[[Any, str], None], self: RayExecutor, device_str: str) -> None:
     original(self, DEFAULT_DEVICE)
 
 
@@ -37,7 +41,9 @@ def order_ray_workers(original: Callable[[Any, str], None], self: Any, device_st
     reason="Ray does not hide the other devices from a worker for every vendor, or when told not to.",
     remove_when=_FROM_BACKEND,
 )
-def bind_ray_worker(original: Callable[..., None], self: Any, rank: int, *args: Any, **kwargs: Any) -> None:
+def bind_ray_worker(
+    original: Callable[..., None], self: RayWorkerWrapper, rank: int, *args: Any, **kwargs: Any
+) -> None:
     import ray
 
     device = active.context().device
@@ -51,7 +57,7 @@ def bind_ray_worker(original: Callable[..., None], self: Any, rank: int, *args: 
     reason="The first collective runs on 'cuda'. For this call and thread, that names the vendor's device.",
     remove_when=_FROM_BACKEND,
 )
-def first_collective_on_device(original: Callable[[Any], None], self: Any) -> None:
+def first_collective_on_device(original: Callable[[Any], None], self: RayWorkerWrapper) -> None:
     from dlpatch.engines.shared.cuda import CudaMeansDevice
 
     with CudaMeansDevice(active.context()):

@@ -4,16 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.overrides import overridden
 
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.messages import SchedulerSequence
+    from lmdeploy.pytorch.paging.scheduler import Scheduler, SchedulerOutput
+
 # To prevent starvation, a sequence that has been passed over this often runs next. Arrival order never needs
 # this, but beside a long prompt the scheduler takes the shortest prompts first.
 _MAX_TIMES_PASSED_OVER = 4
+
+
+def _arrival(seq: SchedulerSequence) -> float:
+    return float(seq.arrive_time)
 
 
 class _Isolation:
@@ -24,13 +32,13 @@ class _Isolation:
     ends the batch and leaves the sequence waiting, so the rule is applied there.
     """
 
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._capacity_check = compat.capacity_check_name(scheduler.eviction_helper)
         self._oldest: Any = None
         self._times_passed_over = 0
 
     def schedule(self, schedule_prefill: Callable[[], Any]) -> Any:
+        output: SchedulerOutput
         if self._times_passed_over >= _MAX_TIMES_PASSED_OVER and any(
             s is self._oldest for s in self._scheduler.waiting
         ):
@@ -43,11 +51,11 @@ class _Isolation:
 
     def _schedule_isolated(self, schedule_prefill: Callable[[], Any]) -> Any:
         helper = self._scheduler.eviction_helper
-        has_room = getattr(helper, self._capacity_check)
+        has_room = compat.CAPACITY_CHECK.read(helper)
         admitted: list[Any] = []
         ended_early = False
 
-        def admit(seq: Any, *args: Any, **kwargs: Any) -> bool:
+        def admit(seq: SchedulerSequence, *args: Any, **kwargs: Any) -> bool:
             nonlocal ended_early
             others = [other for other in admitted if other is not seq]
             if others and any(member.num_history_ids > 0 for member in (seq, *others)):
@@ -58,18 +66,18 @@ class _Isolation:
                 admitted.append(seq)
             return fits
 
-        with overridden(helper, self._capacity_check, admit):
+        with overridden(helper, compat.CAPACITY_CHECK.name, admit):
             output = schedule_prefill()
         if ended_early:
             self._count_passed_over()
         return output
 
     def _count_passed_over(self) -> None:
-        oldest = min(self._scheduler.waiting, key=lambda seq: seq.arrive_time)
+        oldest = min(self._scheduler.waiting, key=_arrival)
         self._times_passed_over = self._times_passed_over + 1 if oldest is self._oldest else 1
         self._oldest = oldest
 
-    def _hide_other_waiting(self, seq: Any) -> AbstractContextManager[None]:
+    def _hide_other_waiting(self, seq: SchedulerSequence) -> AbstractContextManager[None]:
         manager = self._scheduler.seq_manager
         get_sequences, waiting = manager.get_sequences, seq.status
 
@@ -87,7 +95,7 @@ class _Isolation:
     remove_when="lmdeploy lets a backend restrict which prefills share a batch.",
 )
 def isolate_cached_prefill(
-    original: Callable[..., Any], self: Any, is_prefill: bool, *args: Any, **kwargs: Any
+    original: Callable[..., Any], self: Scheduler, is_prefill: bool, *args: Any, **kwargs: Any
 ) -> Any:
     if not is_prefill:
         return original(self, is_prefill, *args, **kwargs)

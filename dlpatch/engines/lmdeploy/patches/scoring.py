@@ -9,6 +9,10 @@ from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.shared.overrides import overridden
 
 if TYPE_CHECKING:
+    from lmdeploy.pytorch.engine.logits_process import SamplingInputs
+    from lmdeploy.pytorch.engine.model_agent.agent import BaseModelAgent, BatchedOutputs
+    from lmdeploy.pytorch.model_inputs import ModelInputs
+
     from dlpatch.engines.lmdeploy.runner.scoring import PromptScorer
 
 _STEP = "lmdeploy.pytorch.engine.model_agent:BaseModelAgent._async_step"
@@ -16,7 +20,7 @@ _TOO_LARGE = "for all tokens of a prefill at once, which takes 10 GB for 8,192 t
 _SLICED = "lmdeploy scores a prompt in slices."
 
 
-def _scorer(agent: Any) -> PromptScorer:
+def _scorer(agent: BaseModelAgent) -> PromptScorer:
     from dlpatch.engines.lmdeploy.runner.scoring import PromptScorer
 
     scorer: PromptScorer = vars(agent).setdefault("_dlpatch_scorer", PromptScorer(agent.get_logits))
@@ -24,19 +28,21 @@ def _scorer(agent: Any) -> PromptScorer:
 
 
 @pack.wrap(_STEP, versions=">=0.14", reason=f"A perplexity is computed {_TOO_LARGE}", remove_when=_SLICED)
-async def perplexity_in_slices(original: Callable[..., Any], self: Any, *args: Any, **step: Any) -> Any:
+async def perplexity_in_slices(
+    original: Callable[..., Any], self: BaseModelAgent, *args: Any, **step: Any
+) -> Any:
     if not step.pop("return_ce_loss", False) or step["inputs"] is None:
         return await original(self, *args, **step)
     forward, push, losses = self.async_forward, self._push_output, None
 
     # Every rank computes them, because the projection may be a collective.
-    async def forward_and_score(inputs: Any, **options: Any) -> Any:
+    async def forward_and_score(inputs: ModelInputs, **options: Any) -> Any:
         nonlocal losses
         output = await forward(inputs, **options)
         losses = _scorer(self).losses(output["hidden_states"][0], inputs)
         return output
 
-    def push_with_losses(output: Any) -> None:
+    def push_with_losses(output: BatchedOutputs) -> None:
         output.ce_loss = losses
         push(output)
 
@@ -48,18 +54,18 @@ async def perplexity_in_slices(original: Callable[..., Any], self: Any, *args: A
 
 
 @pack.wrap(_STEP, versions=">=0.18", reason=f"Prompt logprobs are computed {_TOO_LARGE}", remove_when=_SLICED)
-async def prompt_logprobs_in_slices(original: Callable[..., Any], self: Any, *args: Any, **step: Any) -> Any:
+async def prompt_logprobs_in_slices(
+    original: Callable[..., Any], self: BaseModelAgent, *args: Any, **step: Any
+) -> Any:
     if not self._is_prefill_input_logprobs(step["inputs"]):
         return await original(self, *args, **step)
     from lmdeploy.pytorch.engine.model_agent.agent import BatchedLogProbs
 
     make_output = self._get_outputs_with_logprobs
-    top, normalise = (
-        step["sampling_inputs"].max_num_logprobs,
-        self.misc_config.logprobs_mode == "raw_logprobs",
-    )
+    sampling: SamplingInputs = step["sampling_inputs"]
+    top, normalise = sampling.max_num_logprobs, self.misc_config.logprobs_mode == "raw_logprobs"
 
-    def score(hidden: Any, inputs: Any) -> Any:
+    def score(hidden: Any, inputs: ModelInputs) -> Any:
         values, ids = _scorer(self).logprobs(hidden, inputs, top, normalise)
         return BatchedLogProbs(vals=values, indices=ids.int())
 

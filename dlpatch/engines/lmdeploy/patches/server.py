@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.lmdeploy.support import SUPPORT
+
+if TYPE_CHECKING:
+    from lmdeploy.serve.core.async_engine import AsyncEngine
 
 _ENGINE = "lmdeploy.serve.core.async_engine:AsyncEngine"
 _OLD_ENGINE = "lmdeploy.serve.async_engine:AsyncEngine"
@@ -65,7 +68,9 @@ _CHECKS_ROLE = "The endpoints check the engine's role."
 @pack.wrap(f"{_OLD_ENGINE}.p2p_initialize", versions="<0.12", reason=_NO_LINKS, remove_when=_WITHOUT_0_11)
 @pack.wrap(f"{_OLD_ENGINE}.p2p_connect", versions="<0.12", reason=_NO_LINKS, remove_when=_WITHOUT_0_11)
 @pack.wrap(f"{_OLD_ENGINE}.p2p_drop_connect", versions="<0.12", reason=_NO_LINKS, remove_when=_WITHOUT_0_11)
-def refuse_links_without_role(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def refuse_links_without_role(
+    original: Callable[..., Any], self: AsyncEngine, *args: Any, **kwargs: Any
+) -> Any:
     if self.backend_config.role.name == "Hybrid":
         SUPPORT.refuse(
             "this call without a role", "Start the server with `--role Prefill` or `--role Decode`."

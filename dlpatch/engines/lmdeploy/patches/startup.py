@@ -25,6 +25,9 @@ from dlpatch.engines.shared.torchvision_schemas import declare_torchvision_schem
 if TYPE_CHECKING:
     from argparse import Action
 
+    from lmdeploy.messages import PytorchEngineConfig
+    from lmdeploy.pytorch.check_env.torch import TorchChecker
+
 _OPEN_DEVICE_LIST = "lmdeploy lets a package register a device type."
 _FLOAT32 = "lmdeploy accepts dtype='float32'."
 _BATCH_SIZE_OF_UNKNOWN_DEVICE = 128
@@ -32,12 +35,13 @@ _BATCH_SIZE_OF_UNKNOWN_DEVICE = 128
 declare_torchvision_schemas(pack)
 
 
-@pack.wrap(
+@pack.replace(
     "lmdeploy.archs:autoget_backend",
+    independent="It only decides whether TurboMind can run the model.",
     reason="lmdeploy prefers TurboMind, which runs only on NVIDIA GPUs, wherever its library loads.",
     remove_when="lmdeploy looks for a GPU before it chooses TurboMind.",
 )
-def choose_pytorch_engine(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+def choose_pytorch_engine(*args: Any, **kwargs: Any) -> str:
     return "pytorch"
 
 
@@ -81,7 +85,7 @@ def refuse_other_encoders(original: Callable[..., Any], model_path: str, *args: 
     reason="The config knows four device types and no float32, and its default device is CUDA.",
     remove_when=_OPEN_DEVICE_LIST,
 )
-def accept_vendor(original: Callable[[Any], None], self: Any) -> None:
+def accept_vendor(original: Callable[[Any], None], self: PytorchEngineConfig) -> None:
     device_type, dtype = device_type_for(active.context(), self.device_type), self.dtype
     self.device_type, self.dtype = DEFAULT_DEVICE, "auto" if dtype == "float32" else dtype
     original(self)
@@ -137,6 +141,7 @@ def default_batch_size(original: Callable[[str], int], device_type: str) -> int:
 
 @pack.replace(
     "lmdeploy.utils:is_bf16_supported",
+    independent="It only probes the device.",
     reason="It asks CUDA, or answers from a fixed list that ignores the chip.",
     remove_when=_OPEN_DEVICE_LIST,
 )
@@ -146,6 +151,7 @@ def bfloat16_from_limits(device_type: str = DEFAULT_DEVICE) -> bool:
 
 @pack.replace(
     "lmdeploy.utils:try_import_deeplink",
+    independent="It only imports another vendor layer.",
     reason="lmdeploy exits without dlinfer on the devices that it knows. With it, both would patch.",
     remove_when=_OPEN_DEVICE_LIST,
 )
@@ -159,6 +165,6 @@ def leave_dlinfer_out(device_type: str) -> None:
     reason="The start-up check adds two tensors on CUDA, whatever the device.",
     remove_when="The check runs on the configured device.",
 )
-def check_vendor_device(original: Callable[[Any], None], self: Any) -> None:
+def check_vendor_device(original: Callable[[Any], None], self: TorchChecker) -> None:
     self.device = active.context().device.torch_device
     original(self)

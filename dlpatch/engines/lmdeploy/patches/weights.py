@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy.pack import pack
+
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.engine.model_agent.agent import BaseModelAgent
+    from lmdeploy.pytorch.nn.embedding import ParallelEmbedding
+    from lmdeploy.pytorch.weight_loader.model_weight_loader import ModelWeightLoader
 
 
 @pack.wrap(
@@ -13,7 +18,9 @@ from dlpatch.engines.lmdeploy.pack import pack
     reason="lmdeploy leaves the parameters unset that a checkpoint lacks, and drops some tensors.",
     remove_when="lmdeploy accounts for every tensor, and for every part of a parameter.",
 )
-def check_weights(original: Callable[..., None], self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+def check_weights(
+    original: Callable[..., None], self: ModelWeightLoader, model: Any, *args: Any, **kwargs: Any
+) -> None:
     from dlpatch.engines.shared.overrides import overridden
     from dlpatch.engines.shared.weights.check import WeightCheck
 
@@ -34,7 +41,7 @@ def check_weights(original: Callable[..., None], self: Any, model: Any, *args: A
     reason="With a tied config, lmdeploy drops a head that differs from the embedding.",
     remove_when="lmdeploy compares the two, as transformers does.",
 )
-def untie_own_head(original: Callable[[Any], None], self: Any) -> None:
+def untie_own_head(original: Callable[[Any], None], self: BaseModelAgent) -> None:
     from lmdeploy.pytorch.weight_loader.model_weight_loader import ModelWeightLoader
 
     from dlpatch.engines.shared.weights import heads
@@ -53,6 +60,8 @@ def untie_own_head(original: Callable[[Any], None], self: Any) -> None:
     "turn, and transformers keeps what the checkpoint holds.",
     remove_when="lmdeploy keeps that row.",
 )
-def keep_padding_embedding(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def keep_padding_embedding(
+    original: Callable[..., None], self: ParallelEmbedding, *args: Any, **kwargs: Any
+) -> None:
     self.padding_idx = None
     original(self, *args, **kwargs)

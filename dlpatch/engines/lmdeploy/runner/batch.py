@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from dlpatch.kernels.batch import Batch
+
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.model_inputs import StepContext
 
 __all__ = ["StepMetadata"]
 
@@ -25,7 +28,7 @@ class StepMetadata:
     quant_policy: int = 0
 
     @classmethod
-    def from_step(cls, step: Any) -> StepMetadata:
+    def from_step(cls, step: StepContext) -> StepMetadata:
         """Makes the metadata from lmdeploy's `StepContext`."""
         # Lengths are kept on the device, so this is the step's one wait for it, before the forward pass.
         # Under a sliding window they, like the block table, leave out the blocks that were dropped.

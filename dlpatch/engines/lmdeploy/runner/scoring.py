@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.model_inputs import ModelInputs
 
 __all__ = ["PromptScorer"]
 
@@ -23,7 +26,7 @@ class PromptScorer:
     # The last row of a chunk predicts the first token of the next. Only one prompt is in chunks at a time.
     _carried: Tensor | None = None
 
-    def losses(self, hidden: Tensor, inputs: Any) -> Tensor:
+    def losses(self, hidden: Tensor, inputs: ModelInputs) -> Tensor:
         """Returns the summed cross-entropy of each prompt's tokens in this step."""
         lengths = inputs.seq_length.tolist()
         rows, targets = self._pairs(hidden, inputs, torch.arange(len(hidden), device=hidden.device))
@@ -34,11 +37,13 @@ class PromptScorer:
         parts = torch.cat((logprobs, logprobs.new_zeros(1))).split(lengths)
         return -torch.stack([part[:-1].sum() for part in parts])
 
-    def logprobs(self, hidden: Tensor, inputs: Any, top: int, normalise: bool) -> tuple[Tensor, Tensor]:
+    def logprobs(
+        self, hidden: Tensor, inputs: ModelInputs, top: int, normalise: bool
+    ) -> tuple[Tensor, Tensor]:
         """Returns the scores and ids of each wanted token, and of the `top` likeliest beside it."""
         return self._score(*self._pairs(hidden, inputs, inputs.logits_indices), top, normalise)
 
-    def _pairs(self, hidden: Tensor, inputs: Any, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    def _pairs(self, hidden: Tensor, inputs: ModelInputs, wanted: Tensor) -> tuple[Tensor, Tensor]:
         """Returns those of the wanted rows whose next token is known by now, and these tokens."""
         token_ids, carried = inputs.input_ids.flatten(), None
         reaches_end = bool(len(wanted)) and int(wanted[-1]) == len(hidden) - 1

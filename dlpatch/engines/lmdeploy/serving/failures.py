@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
+from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.shared.requests.failures import MESSAGES, NOT_FINITE
+
+if TYPE_CHECKING:
+    from lmdeploy.messages import EngineOutput
 
 __all__ = ["Failure", "failure_in"]
 
@@ -21,11 +25,11 @@ class Failure:
         return self.message
 
 
-def failure_in(output: Any, scores_prompt: bool) -> Failure | None:
+def failure_in(output: EngineOutput, scores_prompt: bool) -> Failure | None:
     """Returns the failure that an `EngineOutput` shows, if any."""
     if len(output.token_ids) and output.token_ids[-1] < 0:
         return Failure(MESSAGES[output.token_ids[-1]])
-    scores = [getattr(output, "ce_loss", None) or 0.0]
+    scores = [compat.CE_LOSS.read(output) or 0.0]
     if output.logits is not None:
         scores += output.logits.amax(-1).flatten().tolist()
     if scores_prompt:

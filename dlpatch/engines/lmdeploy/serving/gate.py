@@ -1,7 +1,7 @@
 """The check that every call to the server passes before it reaches its endpoint."""
 
 from collections.abc import AsyncIterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from fastapi import Request
 from fastapi.exceptions import RequestValidationError
@@ -14,7 +14,7 @@ from dlpatch.errors import UnsupportedError
 __all__ = ["gate"]
 
 # Clients of Anthropic's API and of the Responses API send many fields of their own, so those are not here.
-_SCHEMAS = {
+_SCHEMAS: dict[str, Any] = {
     "/v1/chat/completions": protocol.ChatCompletionRequest,
     "/v1/completions": protocol.CompletionRequest,
     "/generate": protocol.GenerateReqInput,

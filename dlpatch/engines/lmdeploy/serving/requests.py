@@ -3,34 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
+from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from lmdeploy.messages import GenerationConfig, PytorchEngineConfig
+    from lmdeploy.serve.openai.protocol import CompletionRequest
+    from lmdeploy.tokenizer import Tokenizer
 
 __all__ = ["config_error", "ignored_field_error", "token_error", "word_error"]
 
 # The engine puts these into tensors of int64.
-_COUNTS = ("top_k", "logprobs", "min_new_tokens", "repetition_ngram_size", "repetition_ngram_threshold")
+_COUNTS = (
+    "top_k",
+    "logprobs",
+    "min_new_tokens",
+    *(member.name for member in (compat.NGRAM_SIZE, compat.NGRAM_THRESHOLD) if member.exists),
+)
 # Within these, a penalised logit stays finite in float32.
 _LEAST_PENALTY, _GREATEST_PENALTY = 1e-6, 1e6
 # The fields by which the proxy moves a cache, and the role that acts on each.
 _ROLES = {"with_cache": "Prefill", "preserve_cache": "Prefill", "migration_request": "Decode"}
 
 
-def token_error(prompt: Sequence[int], config: Any, vocabulary_size: int) -> str | None:
+def token_error(prompt: Sequence[int], config: GenerationConfig | None, vocabulary_size: int) -> str | None:
     """Returns a message if a token id in the prompt or its `GenerationConfig` is invalid."""
     if not len(prompt):
         return "The prompt has no tokens."
-    lists = {name: getattr(config, name, None) or () for name in ("stop_token_ids", "bad_token_ids")}
+    lists = {"stop_token_ids": config.stop_token_ids, "bad_token_ids": config.bad_token_ids} if config else {}
     for name, tokens in {"the prompt": prompt, **lists}.items():
-        for token in tokens:
+        for token in () if tokens is None else tokens:
             if not hasattr(token, "__index__") or not 0 <= token < vocabulary_size:
                 return f"Token id {token!r} in {name} is outside the vocabulary of {vocabulary_size} tokens."
     return None
 
 
-def word_error(config: Any, tokenizer: Any) -> str | None:
+def word_error(config: GenerationConfig, tokenizer: Tokenizer) -> str | None:
     """Returns a message if a `GenerationConfig` has stop words or bad words that would have no effect."""
     if config.ignore_eos and config.stop_token_ids:
         return (
@@ -44,7 +55,12 @@ def word_error(config: Any, tokenizer: Any) -> str | None:
     return None
 
 
-def config_error(prompt: Sequence[int], config: Any, vocabulary_size: int, engine_config: Any) -> str | None:
+def config_error(
+    prompt: Sequence[int],
+    config: GenerationConfig | None,
+    vocabulary_size: int,
+    engine_config: PytorchEngineConfig,
+) -> str | None:
     """Returns a message if the engine would fail on a request, or would ignore a part of it."""
     problem = token_error(prompt, config, vocabulary_size)
     if problem or config is None:
@@ -55,9 +71,9 @@ def config_error(prompt: Sequence[int], config: Any, vocabulary_size: int, engin
     return getattr(config, "dlpatch_word_error", None)
 
 
-def _value_errors(config: Any) -> Iterator[str]:
+def _value_errors(config: GenerationConfig) -> Iterator[str]:
     for name in (*_COUNTS, "max_new_tokens", "random_seed"):
-        value = getattr(config, name, None)
+        value = getattr(config, name)
         if value is None:
             continue
         if not hasattr(value, "__index__"):
@@ -71,7 +87,7 @@ def _value_errors(config: Any) -> Iterator[str]:
         yield f"repetition_penalty must be from {_LEAST_PENALTY} to {_GREATEST_PENALTY:g}, and is {penalty}."
 
 
-def _conflicts(config: Any) -> Iterator[str]:
+def _conflicts(config: GenerationConfig) -> Iterator[str]:
     least, most = config.min_new_tokens, config.max_new_tokens
     # A prefill node is asked for only the first token of the answer.
     if least and most is not None and least > most and not config.with_cache:
@@ -84,15 +100,15 @@ def _conflicts(config: Any) -> Iterator[str]:
         yield f"A response_format of the type {kind} needs the key {kind}."
     if config.ignore_eos and kind != "text":
         yield "With ignore_eos, the answer could not end with its response_format. Leave one option out."
-    if config.ignore_eos and getattr(config, "repetition_ngram_size", 0):
+    if config.ignore_eos and compat.NGRAM_SIZE.read(config):
         yield "With ignore_eos, a repeated n-gram could not end the answer. Leave one option out."
 
 
-def _unhonoured_fields(config: Any, engine_config: Any) -> Iterator[str]:
+def _unhonoured_fields(config: GenerationConfig, engine_config: PytorchEngineConfig) -> Iterator[str]:
     for name, role in _ROLES.items():
         if getattr(config, name) and engine_config.role.name != role:
             yield f"{name} is only for an engine whose role is {role}. Leave it out."
-    wants_logprobs = config.logprobs or getattr(config, "logprob_start_len", -1) >= 0
+    wants_logprobs = config.logprobs or compat.scores_prompt(config)
     if wants_logprobs and engine_config.logprobs_mode is None:
         yield "This engine returns no logprobs. Start it with logprobs_mode='raw_logprobs'."
     if config.return_routed_experts and not engine_config.enable_return_routed_experts:
@@ -103,7 +119,7 @@ def _unhonoured_fields(config: Any, engine_config: Any) -> Iterator[str]:
         yield "The PyTorch engine returns no hidden states. Leave out output_last_hidden_state."
 
 
-def ignored_field_error(request: Any, ignored_by_release: Sequence[str] = ()) -> str | None:
+def ignored_field_error(request: CompletionRequest, ignored_by_release: Sequence[str] = ()) -> str | None:
     """Returns the message that refuses a field which the server would ignore, if the request sets one.
 
     `ignored_by_release` names the fields that an older release ignores beyond those in the support table.
@@ -122,7 +138,7 @@ def ignored_field_error(request: Any, ignored_by_release: Sequence[str] = ()) ->
     return None
 
 
-def _check_completion_fields(request: Any) -> None:
+def _check_completion_fields(request: CompletionRequest) -> None:
     if _is_set(request, "echo") and _is_set(request, "logprobs"):
         SUPPORT.require("completions:prompt_logprobs")
     for field in ("logprobs", "echo", "suffix", "n"):
@@ -130,7 +146,7 @@ def _check_completion_fields(request: Any) -> None:
             SUPPORT.require(f"completions:{field}")
 
 
-def _is_set(request: Any, field: str) -> bool:
+def _is_set(request: CompletionRequest, field: str) -> bool:
     value = getattr(request, field, None)
     if field == "logprobs":
         return value is not None  # With 0 it still asks for the chosen token's.

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang.pack import pack
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.env import logger
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.communicator import FanOutCommunicator
+    from sglang.srt.managers.scheduler import Scheduler
 
 # By the class of a control request: the row of the support table that it needs, and what to do instead.
 _FEATURES = {
@@ -23,7 +27,7 @@ _FEATURES = {
     reason="Recording experts ends the scheduler, and releasing memory reports success without freeing any.",
     remove_when="SGLang refuses a control call whose feature is off.",
 )
-async def refuse_calls(original: Callable[..., Awaitable[Any]], self: Any, obj: Any) -> Any:
+async def refuse_calls(original: Callable[..., Awaitable[Any]], self: FanOutCommunicator, obj: Any) -> Any:
     from fastapi import HTTPException
 
     if (needed := _FEATURES.get(type(obj).__name__)) and (message := SUPPORT.refusal(*needed)):
@@ -37,7 +41,7 @@ async def refuse_calls(original: Callable[..., Awaitable[Any]], self: Any, obj: 
     reason="An error in a control call, such as an update with unreadable weights, ends the scheduler.",
     remove_when="SGLang answers a control call that raises.",
 )
-def answer_failed_calls(original: Callable[..., None], self: Any) -> None:
+def answer_failed_calls(original: Callable[..., None], self: Scheduler) -> None:
     from sglang.srt.managers import io_struct
 
     original(self)

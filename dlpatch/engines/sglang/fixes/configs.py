@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang.pack import pack
+
+if TYPE_CHECKING:
+    from sglang.srt.configs.dbrx import DbrxFFNConfig
+    from sglang.srt.configs.model_config import ModelConfig
 
 # By the type of the language model.
 _FIELDS: dict[str, Callable[[Any], dict[str, Any]]] = {
@@ -21,7 +25,9 @@ _FIELDS: dict[str, Callable[[Any], dict[str, Any]]] = {
     reason="Some models read a field that transformers does not write. They fail, or take a wrong default.",
     remove_when="SGLang's models read the configs of transformers 5.",
 )
-def complete_config(original: Callable[..., Any], model_config: Any, *args: Any, **kwargs: Any) -> Any:
+def complete_config(
+    original: Callable[..., Any], model_config: ModelConfig, *args: Any, **kwargs: Any
+) -> Any:
     text = model_config.hf_config.get_text_config()
     fields = _FIELDS[text.model_type](text) if text.model_type in _FIELDS else {}
     if theta := (getattr(text, "rope_parameters", None) or {}).get("rope_theta"):
@@ -36,6 +42,6 @@ def complete_config(original: Callable[..., Any], model_config: Any, *args: Any,
     reason="It fails on a field that transformers writes, and that repeats the model's width.",
     remove_when="SGLang reads DBRX's config with transformers' class.",
 )
-def dbrx_config(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def dbrx_config(original: Callable[..., None], self: DbrxFFNConfig, *args: Any, **kwargs: Any) -> None:
     kwargs.pop("hidden_size", None)
     original(self, *args, **kwargs)

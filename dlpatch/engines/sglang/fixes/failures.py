@@ -4,9 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang.pack import pack
+
+if TYPE_CHECKING:
+    from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+    from sglang.srt.layers.sampler import Sampler
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.managers.utils import EmbeddingBatchResult, GenerationBatchResult
+    from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 
 _REMOVE_WHEN = "SGLang aborts a request whose row of the logits has no distribution."
 
@@ -17,7 +27,11 @@ _REMOVE_WHEN = "SGLang aborts a request whose row of the logits has no distribut
     remove_when=_REMOVE_WHEN,
 )
 def mark_failed_rows(
-    original: Callable[..., Any], self: Any, logits_output: Any, forward_batch: Any, **kwargs: Any
+    original: Callable[..., Any],
+    self: ModelRunner,
+    logits_output: LogitsProcessorOutput,
+    forward_batch: ForwardBatch,
+    **kwargs: Any,
 ) -> Any:
     from dlpatch.engines.sglang.runner import failures
 
@@ -31,7 +45,12 @@ def mark_failed_rows(
     remove_when=_REMOVE_WHEN,
 )
 def find_empty_rows(
-    original: Callable[..., Any], self: Any, logits_output: Any, sampling_info: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any],
+    self: Sampler,
+    logits_output: LogitsProcessorOutput,
+    sampling_info: SamplingBatchInfo,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     from dlpatch.engines.sglang.runner import failures
 
@@ -44,7 +63,12 @@ def find_empty_rows(
     reason="The scheduler would end such a request as if the model had stopped, and cache its NaNs.",
     remove_when=_REMOVE_WHEN,
 )
-def end_failed_requests(original: Callable[..., Any], self: Any, batch: Any, result: Any) -> Any:
+def end_failed_requests(
+    original: Callable[..., Any],
+    self: Scheduler,
+    batch: ScheduleBatch,
+    result: GenerationBatchResult | EmbeddingBatchResult,
+) -> Any:
     from dlpatch.engines.sglang.runner import failures
 
     # The result of an embedding model has no tokens.

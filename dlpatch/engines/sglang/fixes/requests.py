@@ -6,11 +6,18 @@ import dataclasses
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from dlpatch.engines.sglang import fields
 from dlpatch.engines.sglang.pack import pack
 from dlpatch.engines.shared.requests.fields import unknown_field
+
+if TYPE_CHECKING:
+    from sglang.srt.entrypoints.openai.serving_base import OpenAIServingBase
+    from sglang.srt.entrypoints.openai.serving_completions import OpenAIServingCompletion
+    from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput
+    from sglang.srt.managers.req import Req
+    from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
 _MANAGER = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
 _ALL_HONOURED = "SGLang refuses each field that has no effect, and each value that its scheduler cannot take."
@@ -22,7 +29,7 @@ _ALL_HONOURED = "SGLang refuses each field that has no effect, and each value th
     remove_when=_ALL_HONOURED,
 )
 async def check_openai_fields(
-    original: Callable[..., Awaitable[Any]], self: Any, request: Any, raw_request: Any
+    original: Callable[..., Awaitable[Any]], self: OpenAIServingBase, request: Any, raw_request: Any
 ) -> Any:
     # The other APIs, such as Anthropic's, come through here with a body of another form.
     path = "" if raw_request is None else raw_request.url.path
@@ -30,7 +37,8 @@ async def check_openai_fields(
     if path.endswith("/v1/chat/completions"):
         known.append("reasoning")  # a validator reads it
     elif path.endswith("/v1/completions"):
-        unread = ["session_params", *([] if self.template_manager.completion_template_name else ["suffix"])]
+        templates = cast("OpenAIServingCompletion", self).template_manager
+        unread = ["session_params", *([] if templates.completion_template_name else ["suffix"])]
     else:
         return await original(self, request, raw_request)
     if message := fields.body_refusal(await raw_request.json(), known, unread):
@@ -44,7 +52,10 @@ async def check_openai_fields(
     remove_when=_ALL_HONOURED,
 )
 async def check_fields(
-    original: Callable[..., AsyncGenerator[Any, None]], self: Any, obj: Any, request: Any = None
+    original: Callable[..., AsyncGenerator[Any, None]],
+    self: TokenizerManager,
+    obj: GenerateReqInput | EmbeddingReqInput,
+    request: Any = None,
 ) -> AsyncGenerator[Any, None]:
     from sglang.srt.managers.io_struct import GenerateReqInput
 
@@ -58,7 +69,9 @@ async def check_fields(
             yield response
 
 
-def _refusal(manager: Any, obj: Any, body: dict[str, Any] | None) -> str | None:
+def _refusal(
+    manager: TokenizerManager, obj: GenerateReqInput | EmbeddingReqInput, body: dict[str, Any] | None
+) -> str | None:
     """`body` is what a client of the native route sent."""
     import msgspec
     from sglang.srt.managers.io_struct import SessionParams
@@ -106,7 +119,13 @@ def _wrong_type(values: dict[str, Any], types: dict[str, Any], prefix: str) -> s
     "width, ends the scheduler.",
     remove_when="SGLang checks the tokens of every prompt.",
 )
-def check_prompt(original: Callable[..., None], self: Any, obj: Any, input_ids: Any, **kwargs: Any) -> None:
+def check_prompt(
+    original: Callable[..., None],
+    self: TokenizerManager,
+    obj: GenerateReqInput | EmbeddingReqInput,
+    input_ids: Any,
+    **kwargs: Any,
+) -> None:
     config, message = self.model_config, None
     if embeddings := getattr(obj, "input_embeds", None):
         if any(len(row) != config.hidden_size for row in embeddings):
@@ -158,7 +177,7 @@ def blame_the_request(original: Any) -> Any:
     "holds the other.",
     remove_when="SGLang takes the stop string that comes first in the text.",
 )
-def stop_at_first_string(original: Callable[..., bool], self: Any, *args: Any, **kwargs: Any) -> bool:
+def stop_at_first_string(original: Callable[..., bool], self: Req, *args: Any, **kwargs: Any) -> bool:
     has_stopped, stops = original(self, *args, **kwargs), self.sampling_params.stop_strs
     if has_stopped and getattr(self.finished_reason, "matched", None) in stops:
         tail = self.tail_str(*args, **kwargs)

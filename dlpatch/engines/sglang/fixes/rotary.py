@@ -4,9 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from dlpatch.engines.sglang.pack import pack
+
+if TYPE_CHECKING:
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.managers.req import Req
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from sglang.srt.managers.scheduler import Scheduler
+
+    from dlpatch.engines.sglang.layers.attention import KernelAttentionBackend
+    from dlpatch.engines.sglang.layers.rotary import LengthScaling
 
 _SCHEDULER = "sglang.srt.managers.scheduler:Scheduler"
 _OWN_LENGTH = "SGLang scales each sequence by its own length."
@@ -54,7 +63,9 @@ def _in_sglangs_keys(parameters: dict[str, Any], max_position: int) -> dict[str,
     reason="Several models build their rotary embedding without the scaling of their config.",
     remove_when="Every model passes its config's scaling to get_rope.",
 )
-def honour_rotary_scaling(original: Callable[..., Any], model_config: Any, *args: Any, **kwargs: Any) -> Any:
+def honour_rotary_scaling(
+    original: Callable[..., Any], model_config: ModelConfig, *args: Any, **kwargs: Any
+) -> Any:
     from sglang.srt.layers.rotary_embedding import RotaryEmbedding, get_rope
 
     model, config = original(model_config, *args, **kwargs), model_config.hf_text_config
@@ -69,7 +80,7 @@ def honour_rotary_scaling(original: Callable[..., Any], model_config: Any, *args
     return model
 
 
-def _length(request: Any) -> int:
+def _length(request: Req) -> int:
     return len(request.origin_input_ids) + len(request.output_ids)
 
 
@@ -79,9 +90,9 @@ def _length(request: Any) -> int:
     remove_when=_OWN_LENGTH,
 )
 def share_keys_by_angles(
-    original: Callable[..., None], self: Any, req: Any, *args: Any, **kwargs: Any
+    original: Callable[..., None], self: Scheduler, req: Req, *args: Any, **kwargs: Any
 ) -> None:
-    if scaling := self.tp_worker.model_runner.attn_backend.length_scaling:
+    if scaling := _scaling(self):
         if scaling.is_long_rope:
             angles = int(_length(req) > scaling.trained_length)
         else:
@@ -92,8 +103,12 @@ def share_keys_by_angles(
     original(self, req, *args, **kwargs)
 
 
-def _recompute_outgrown(scheduler: Any, batch: Any, retract: Callable[[int], Any]) -> None:
-    scaling = scheduler.tp_worker.model_runner.attn_backend.length_scaling
+def _scaling(scheduler: Scheduler) -> LengthScaling | None:
+    return cast("KernelAttentionBackend", scheduler.tp_worker.model_runner.attn_backend).length_scaling
+
+
+def _recompute_outgrown(scheduler: Scheduler, batch: ScheduleBatch, retract: Callable[[int], Any]) -> None:
+    scaling = _scaling(scheduler)
     if not (scaling and scaling.is_long_rope):
         return
     outgrown = {
@@ -118,7 +133,9 @@ _RECOMPUTES = "SGLang computes such a sequence again."
 # Either of the two methods may be the one that puts the running requests into a step.
 @pack.wrap(f"{_SCHEDULER}.get_new_batch_prefill", versions=">=1", reason=_OUTGROWS, remove_when=_RECOMPUTES)
 @pack.wrap(f"{_SCHEDULER}.update_running_batch", versions=">=1", reason=_OUTGROWS, remove_when=_RECOMPUTES)
-def recompute_with_long_angles(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def recompute_with_long_angles(
+    original: Callable[..., Any], self: Scheduler, *args: Any, **kwargs: Any
+) -> Any:
     (batch,) = (*args, *kwargs.values())
 
     def retract(index: int) -> None:

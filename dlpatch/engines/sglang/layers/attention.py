@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import RadixAttention
@@ -28,19 +28,24 @@ from dlpatch.engines.shared.models import configured_window
 from dlpatch.kernels import contracts
 from dlpatch.kernels.batch import Batch
 
+if TYPE_CHECKING:
+    from sglang.srt.configs.bailing_hybrid import BailingHybridConfig
+    from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
 __all__ = ["KernelAttentionBackend", "fit_cache_to_layers", "is_latent_attention"]
 
 
-def _attention_layers(model: Any) -> list[Any]:
+def _attention_layers(model: Any) -> list[RadixAttention]:
     return [module for module in model.modules() if isinstance(module, RadixAttention)]
 
 
-def _head_size(layer: Any) -> int:
+def _head_size(layer: RadixAttention) -> int:
     """Returns the size to which a layer's heads are padded, because the op has one for keys and values."""
     return int(max(layer.qk_head_dim, layer.v_head_dim))
 
 
-def fit_cache_to_layers(runner: Any) -> None:
+def fit_cache_to_layers(runner: ModelRunner) -> None:
     """Makes a token's place in the cache large enough for every layer. SGLang gives all layers the same."""
     if runner.use_mla_backend:
         return
@@ -54,7 +59,9 @@ def fit_cache_to_layers(runner: Any) -> None:
 class _Paged:
     """The ordinary attention of one layer, with its part of the cache."""
 
-    def __init__(self, layer: Any, runner: Any, context: Context, kind: type[CachedAttention]) -> None:
+    def __init__(
+        self, layer: RadixAttention, runner: ModelRunner, context: Context, kind: type[CachedAttention]
+    ) -> None:
         kv_heads, self._size = layer.tp_k_head_num, _head_size(layer)
         self._query_shape = (-1, layer.tp_q_head_num, layer.qk_head_dim)
         self._is_padded, self._value_size = layer.qk_head_dim != layer.v_head_dim, layer.v_head_dim
@@ -80,7 +87,7 @@ class _Paged:
 class _Latent:
     """The MLA of one layer, with its part of the cache. The up-projections are absorbed in prefill too."""
 
-    def __init__(self, layer: Any, runner: Any, context: Context) -> None:
+    def __init__(self, layer: RadixAttention, runner: ModelRunner, context: Context) -> None:
         if layer.sliding_window_size > 0 or layer.logit_cap or layer.attn_type.name != "DECODER":
             SUPPORT.refuse_op("latent attention with a window or a soft cap, or that is not causal")
         spec = contracts.LatentAttentionSpec(
@@ -99,7 +106,9 @@ class _Latent:
         return self._attention.joined(query, key, self._caches, step.batch).flatten(1)
 
 
-def _spec(layer: Any, runner: Any) -> contracts.AttentionSpec | contracts.ChunkedAttentionSpec:
+def _spec(
+    layer: RadixAttention, runner: ModelRunner
+) -> contracts.AttentionSpec | contracts.ChunkedAttentionSpec:
     sizes: dict[str, Any] = {
         "dtype": runner.dtype,
         "heads": layer.tp_q_head_num,
@@ -115,7 +124,7 @@ def _spec(layer: Any, runner: Any) -> contracts.AttentionSpec | contracts.Chunke
     return contracts.ChunkedAttentionSpec(**sizes, chunk_size=chunk_size)
 
 
-def _window(layer: Any, config: Any) -> int | None:
+def _window(layer: RadixAttention, config: BailingHybridConfig) -> int | None:
     """Returns how many tokens a query sees, itself included. The config counts, as in transformers."""
     configured = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None) or ()
@@ -129,7 +138,7 @@ def _window(layer: Any, config: Any) -> int | None:
     return configured_window(config, layer.layer_id, configured if slides else None)
 
 
-def _paged_layers(runner: Any, context: Context) -> dict[Any, _Paged]:
+def _paged_layers(runner: ModelRunner, context: Context) -> dict[Any, _Paged]:
     layers = _attention_layers(runner.model)
     if not layers:
         SUPPORT.refuse_op("attention other than SGLang's RadixAttention")
@@ -151,7 +160,7 @@ def is_latent_attention(module: Any) -> bool:
     return hasattr(module, "w_kc") and hasattr(module, "w_vc")
 
 
-def _latent_layers(runner: Any, context: Context) -> dict[Any, _Latent]:
+def _latent_layers(runner: ModelRunner, context: Context) -> dict[Any, _Latent]:
     from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry
     from sglang.srt.models.deepseek_common.attention_forward_methods.forward_methods import AttnForwardMethod
 
@@ -166,11 +175,11 @@ def _latent_layers(runner: Any, context: Context) -> dict[Any, _Latent]:
 class KernelAttentionBackend(AttentionBackend):
     """Runs every attention layer of a model runner, and holds the batch of the current step."""
 
-    def __init__(self, runner: Any, context: Context) -> None:
+    def __init__(self, runner: ModelRunner, context: Context) -> None:
         super().__init__()
         self.req_to_token_pool = runner.req_to_token_pool
         self.token_to_kv_pool = runner.token_to_kv_pool
-        self.runner_ids = compat.runner_ids(runner)
+        self.runner_ids = compat.RUNNER_IDS.read(runner)
         self.page_size: int = runner.page_size
         self.length_scaling = length_scaling(runner.model)
         self._layers = (_latent_layers if runner.use_mla_backend else _paged_layers)(runner, context)
@@ -179,7 +188,7 @@ class KernelAttentionBackend(AttentionBackend):
         self.prompt_lens: Sequence[int] = ()
         self.total_lens: Sequence[int] = ()
 
-    def init_forward_metadata(self, forward_batch: Any) -> None:
+    def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
         self.batch = build_batch(forward_batch, self.req_to_token_pool.req_to_token, self.page_size)
         self.batch.memo[PROMPT_LENGTHS] = self.prompt_lens
         # Text has the same position on every axis.
@@ -190,8 +199,8 @@ class KernelAttentionBackend(AttentionBackend):
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        layer: Any,
-        forward_batch: Any,
+        layer: RadixAttention,
+        forward_batch: ForwardBatch,
         save_kv_cache: bool = True,
         **unknown: Any,
     ) -> Tensor:

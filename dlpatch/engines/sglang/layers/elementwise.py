@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from sglang.srt.layers.activation import GeluAndMul
-from sglang.srt.layers.layernorm import Gemma4RMSNorm, RMSNorm
+from sglang.srt.layers.layernorm import Gemma4RMSNorm, GemmaRMSNorm, RMSNorm
 from torch import Tensor
 
 from dlpatch.engines.shared.layers.arguments import refuse_unknown
@@ -20,7 +20,7 @@ __all__ = ["bind_activation", "bind_norm"]
 _NORM_VARIANTS = ("variance_size_override", "fp32_residual", "override_orig_dtype")
 
 
-def _weight_offset(norm: Any) -> float:
+def _weight_offset(norm: RMSNorm | GemmaRMSNorm) -> float:
     """Returns what the norm adds to its weight. One without a learned weight holds ones, or a fused scale."""
     if isinstance(norm, Gemma4RMSNorm):
         return norm.scale_shift if norm.with_scale else 0.0
@@ -29,12 +29,12 @@ def _weight_offset(norm: Any) -> float:
 
 def bind_norm(layer: Layer) -> PlainTorch | None:
     module = layer.module
-    variants = [name for name in _NORM_VARIANTS if getattr(module, name, None)]
+    variants = [name for name in _NORM_VARIANTS if isinstance(module, RMSNorm) and getattr(module, name)]
     if module.weight.dtype != layer.dtype:
         variants.append(f"a weight in {module.weight.dtype}")
     if variants:
         return PlainTorch(contracts.RmsNorm.name, f"an RMSNorm has {' and '.join(variants)}")
-    eps = module.eps if hasattr(module, "eps") else module.variance_epsilon
+    eps = module.variance_epsilon if isinstance(module, (RMSNorm, GemmaRMSNorm)) else module.eps
     norm = Norm(layer.context, contracts.NormSpec(dtype=layer.dtype, size=len(module.weight), eps=eps))
     offset = _weight_offset(module)
 

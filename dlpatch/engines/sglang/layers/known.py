@@ -7,7 +7,7 @@ tunes one of SGLang's own kernels. A model that sets any other is refused.
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sglang.srt.layers.activation import GeluAndMul, SiluAndMul
 from sglang.srt.layers.layernorm import Gemma3RMSNorm, Gemma4RMSNorm, GemmaRMSNorm, RMSNorm
@@ -21,6 +21,10 @@ from sglang.srt.layers.rotary_embedding.rope_variant import (
 )
 
 from dlpatch.engines.shared.layers.arguments import Constructor, given_arguments, refuse_unknown
+
+if TYPE_CHECKING:
+    from sglang.srt.layers.moe.moe_runner.base import MoeRunnerConfig
+    from sglang.srt.layers.moe.topk import TopKConfig
 
 __all__ = [
     "ACTIVATIONS",
@@ -114,17 +118,17 @@ def check_attention(layer: Any, name: str) -> None:
     refuse_unknown(name, changed)
 
 
-def check_router(config: Any, name: str) -> None:
+def check_router(config: TopKConfig, name: str) -> None:
     """Raises `UnsupportedError` if a `TopKConfig` has a field set that is not known."""
     refuse_unknown(name, _fields_set(config), _ROUTER_FIELDS)
 
 
-def check_experts(config: Any, name: str) -> None:
+def check_experts(config: MoeRunnerConfig, name: str) -> None:
     """Raises `UnsupportedError` if a `MoeRunnerConfig` has a field set that is not known."""
     refuse_unknown(name, _fields_set(config), _EXPERT_FIELDS)
 
 
-def _fields_set(config: Any) -> dict[str, Any]:
+def _fields_set(config: MoeRunnerConfig) -> dict[str, Any]:
     values = {field.name: getattr(config, field.name) for field in dataclasses.fields(config) if field.init}
     # The number of fused shared experts is None by default, and 0 in a layer that has none.
     if not values.get("num_fused_shared_experts"):

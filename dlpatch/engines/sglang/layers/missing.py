@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+if TYPE_CHECKING:
+    from sglang.srt.layers.layernorm import RMSNorm
+    from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding
 
 __all__ = ["LayerNormByHead", "RotaryInPlace"]
 
@@ -29,7 +33,7 @@ class LayerNormByHead(nn.Module):
 class RotaryInPlace(nn.Module):
     """Rotates a query and a key, normalises their heads if it has a norm, and writes both back."""
 
-    def __init__(self, rotary: Any, norm: Any) -> None:
+    def __init__(self, rotary: RotaryEmbedding, norm: RMSNorm) -> None:
         super().__init__()
         self.rotary, self.norm = rotary, norm
 

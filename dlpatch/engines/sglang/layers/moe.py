@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from torch import Tensor
 from torch.nn import functional
 
+from dlpatch.engines.sglang import compat
 from dlpatch.engines.sglang.layers import known
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
@@ -27,6 +28,12 @@ from dlpatch.engines.shared.layers.experts import (
 )
 from dlpatch.kernels import contracts, fallbacks
 
+if TYPE_CHECKING:
+    from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+    from sglang.srt.layers.moe.moe_runner.base import MoeRunnerConfig
+    from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatchOutput
+    from sglang.srt.layers.moe.topk import TopK, TopKConfig
+
 __all__ = ["bind_experts", "bind_router", "run_experts"]
 
 #: These blocks give their experts the routed scaling factor, but apply it themselves unless they are on CUDA.
@@ -40,9 +47,10 @@ _Route = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def bind_router(layer: Layer) -> PlainTorch | None:
-    config = layer.module.topk_config
+    module: TopK = layer.module
+    config = module.topk_config
     known.check_router(config, layer.name)
-    if getattr(config, "num_shared_topk_slots", 0):
+    if compat.SHARED_EXPERT_SLOTS.read(config):
         SUPPORT.refuse_op("shared experts that are fused with the routed ones", layer.name)
     # Without this flag, the experts or the model scale the sum.
     scale = (config.apply_routed_scaling_factor_on_output and config.routed_scaling_factor) or 1.0
@@ -67,7 +75,7 @@ def bind_router(layer: Layer) -> PlainTorch | None:
     return outcome
 
 
-def _models_own_route(config: Any, scale: float) -> _Route:
+def _models_own_route(config: TopKConfig, scale: float) -> _Route:
     def route(hidden_states: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
         weights, ids = config.custom_routing_function(
             hidden_states=hidden_states,
@@ -80,7 +88,7 @@ def _models_own_route(config: Any, scale: float) -> _Route:
     return route
 
 
-def _kernel_route(layer: Layer, config: Any, scale: float) -> _Route:
+def _kernel_route(layer: Layer, config: TopKConfig, scale: float) -> _Route:
     biased, grouped = config.correction_bias is not None, config.use_grouped_topk
     spec = contracts.RoutingSpec(
         dtype=layer.dtype,
@@ -107,14 +115,14 @@ def _kernel_route(layer: Layer, config: Any, scale: float) -> _Route:
 
 
 def bind_experts(layer: Layer) -> PlainTorch | None:
-    module = layer.module
+    module: FusedMoE = layer.module
     config = module.moe_runner_config
     biases = [getattr(module, name, None) for name in ("w13_weight_bias", "w2_weight_bias")]
     experts, outcome = _experts(layer.context, layer.name, config, module.w2_weight, *biases)
     is_scaled_later = any(block.__name__ in _SCALING_BLOCKS for block in type(layer.parent).__mro__)
     scale = None if is_scaled_later else config.routed_scaling_factor
 
-    def forward(layer: Any, dispatch_output: Any) -> Any:
+    def forward(layer: Any, dispatch_output: StandardDispatchOutput) -> Any:
         x, routing = dispatch_output.hidden_states, dispatch_output.topk_output
         return StandardCombineInput(_run(experts, x, routing, scale, layer.w13_weight, layer.w2_weight))
 
@@ -122,7 +130,14 @@ def bind_experts(layer: Layer) -> PlainTorch | None:
     return outcome
 
 
-def run_experts(context: Context, x: Tensor, up: Tensor, down: Tensor, routing: Any, config: Any) -> Tensor:
+def run_experts(
+    context: Context,
+    x: Tensor,
+    up: Tensor,
+    down: Tensor,
+    routing: StandardTopKOutput,
+    config: MoeRunnerConfig,
+) -> Tensor:
     """Runs experts that a model holds as two tensors, and not as a layer. `config` is a `MoeRunnerConfig`."""
     if not hasattr(down, "dlpatch_experts"):
         vars(down)["dlpatch_experts"], outcome = _experts(context, "fused_moe", config, down)
@@ -132,7 +147,12 @@ def run_experts(context: Context, x: Tensor, up: Tensor, down: Tensor, routing: 
 
 
 def _run(
-    experts: ExpertsCall, x: Tensor, routing: Any, scale: float | None, up: Tensor, down: Tensor
+    experts: ExpertsCall,
+    x: Tensor,
+    routing: StandardTopKOutput,
+    scale: float | None,
+    up: Tensor,
+    down: Tensor,
 ) -> Tensor:
     # A model may make the routing itself, in other dtypes.
     total = experts(x, routing.topk_weights.float(), routing.topk_ids.int(), up, down)
@@ -140,7 +160,7 @@ def _run(
 
 
 def _experts(
-    context: Context, name: str, config: Any, down: Tensor, *biases: Tensor | None
+    context: Context, name: str, config: MoeRunnerConfig, down: Tensor, *biases: Tensor | None
 ) -> tuple[ExpertsCall, PlainTorch | None]:
     known.check_experts(config, name)
     count, hidden_size, intermediate_size = down.shape
@@ -182,7 +202,7 @@ def _in_plain_torch(
     return experts(x, weights, ids, up, down)
 
 
-def _activation(config: Any, name: str) -> Callable[[Tensor], Tensor]:
+def _activation(config: MoeRunnerConfig, name: str) -> Callable[[Tensor], Tensor]:
     """Returns the function between the two projections, as SGLang's own kernels define it."""
     kind, alpha, limit = config.activation, config.gemm1_alpha, config.gemm1_clamp_limit
     given = {each for each in _LIMITS if getattr(config, each) is not None}

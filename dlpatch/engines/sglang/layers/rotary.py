@@ -110,14 +110,18 @@ def _lengths(positions: Tensor, least: Sequence[int], backend: Any) -> Tensor:
     return torch.maximum(positions + 1, by_token.to(positions))
 
 
-def _long_rope_angles(module: Any, positions: Tensor, backend: Any) -> Sequence[Tensor]:
+def _long_rope_angles(
+    module: Phi3LongRoPEScaledRotaryEmbedding, positions: Tensor, backend: Any
+) -> Sequence[Tensor]:
     trained = module.original_max_position_embeddings
     is_long = _lengths(positions, backend.total_lens, backend) > trained
     # The long angles follow the short ones in this table.
     return functional.embedding(positions + is_long * trained, module.long_short_cos_sin_cache).chunk(2, -1)
 
 
-def _dynamic_angles(module: Any, positions: Tensor, backend: Any) -> Sequence[Tensor]:
+def _dynamic_angles(
+    module: DynamicNTKScalingRotaryEmbedding, positions: Tensor, backend: Any
+) -> Sequence[Tensor]:
     size, factor = module.rotary_dim, module.scaling_factor
     lengths = _lengths(positions, backend.prompt_lens, backend).float()[:, None]
     excess = (lengths / module.max_position_embeddings - 1).clamp(min=0)

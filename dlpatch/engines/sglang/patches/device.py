@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang.pack import pack
 from dlpatch.engines.shared import active
+
+if TYPE_CHECKING:
+    from sglang.srt.configs.load_config import LoadConfig
+    from sglang.srt.configs.model_config import ModelConfig
 
 # The targets name this package, because their definitions move between the modules that it re-exports.
 _UTILS = "sglang.srt.utils"
@@ -15,6 +19,7 @@ _CPU_PATHS_ASK_PLATFORM = "SGLang takes its own CPU paths only on its built-in C
 
 @pack.replace(
     f"{_UTILS}:is_cuda",
+    independent="It only probes the device.",
     reason="Where torch sees a CUDA device, SGLang imports kernels that are built for NVIDIA's.",
     remove_when="SGLang leaves its CUDA backend off when an out-of-tree platform drives the device.",
 )
@@ -24,6 +29,7 @@ def no_cuda_backend() -> bool:
 
 @pack.replace(
     f"{_UTILS}:get_device",
+    independent="It only probes the device.",
     reason="SGLang prefers any accelerator that torch sees to the platform's device.",
     remove_when="get_device asks an out-of-tree platform first.",
 )
@@ -35,6 +41,7 @@ def platform_device(device_id: int | None = None) -> str:
 
 @pack.replace(
     f"{_UTILS}:is_host_cpu_arm64",
+    independent="It only probes the host.",
     reason="On an Arm host, SGLang binds threads and reduces across ranks through sgl_kernel.",
     remove_when=_CPU_PATHS_ASK_PLATFORM,
 )
@@ -56,6 +63,7 @@ def bind_rank(original: Callable[..., None], **kwargs: Any) -> None:
 
 @pack.replace(
     "sglang.srt.utils.numa_utils:init_threads_binding",
+    independent="The vendor binds the threads.",
     reason="SGLang demands a NUMA node for each CPU rank, for a binding that only sgl_kernel applies.",
     remove_when=_CPU_PATHS_ASK_PLATFORM,
 )
@@ -77,8 +85,9 @@ def group_device(original: Callable[..., None], self: Any, *args: Any, **kwargs:
 
 @pack.replace(
     "sglang.srt.configs.update_config:adjust_config_with_unaligned_cpu_tp",
+    independent="It only serves SGLang's own CPU kernels.",
     reason="SGLang pads a CPU model's sizes for its AMX kernels, and only their loader pads the weights.",
     remove_when=_CPU_PATHS_ASK_PLATFORM,
 )
-def no_amx_padding(model_config: Any, load_config: Any, tp_size: int) -> Any:
+def no_amx_padding(model_config: ModelConfig, load_config: LoadConfig, tp_size: int) -> Any:
     return model_config

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from dlpatch.engines.sglang.pack import pack
 from dlpatch.engines.shared import active
@@ -17,6 +17,11 @@ from dlpatch.engines.shared.resources.cache_size import (
 )
 from dlpatch.errors import UnsupportedError
 
+if TYPE_CHECKING:
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
+    from sglang.srt.model_executor.pool_configurator import DefaultPoolConfigurator
+
 # The scheduler rounds a prompt up to whole pages, and keeps one more page free.
 _RESERVED_PAGES = 2
 # The request table holds 32-bit slots.
@@ -26,6 +31,7 @@ _TELLS_CONTEXT = "SGLang lowers the context to what the cache holds."
 
 @pack.replace(
     "sglang.srt.utils:get_available_gpu_memory",
+    independent="It only probes the device.",
     reason="SGLang bypasses the platform for the devices that it knows, and ignores a cgroup limit.",
     remove_when="SGLang asks an out-of-tree platform for the free memory, whatever its device type.",
 )
@@ -52,12 +58,15 @@ def _minimum_across(group: Any, value: int) -> int:
     "it, and nothing beside large weights. It also accepts prompts that the cache does not hold.",
     remove_when="A platform can size the cache.",
 )
-def default_cache_size(original: Callable[..., int], self: Any, *args: Any, **kwargs: Any) -> int:
+def default_cache_size(
+    original: Callable[..., int], self: KVCacheConfigurator, *args: Any, **kwargs: Any
+) -> int:
     from sglang.srt.distributed.parallel_state import get_world_group
     from sglang.srt.runtime_context import get_server_args
 
     # These are the options as the user gave them.
-    given, world, demand = get_server_args(), get_world_group(), _demand(self)
+    given: Any = get_server_args()
+    world, demand = get_world_group(), _demand(self)
     option, blocks = "--max-total-tokens", None
     if given.max_total_tokens:
         blocks = given.max_total_tokens // demand.block_size
@@ -100,16 +109,17 @@ def _least_memory(group: Any) -> Memory:
     )
 
 
-def _demand(configurator: Any) -> Demand:
+def _demand(configurator: KVCacheConfigurator) -> Demand:
     from sglang.srt.model_executor.pool_configurator import create_memory_pool_configurator
     from sglang.srt.runtime_context import get_parallel, get_schedule
 
     model, schedule = configurator.model_config, get_schedule()
+    pool = cast("DefaultPoolConfigurator", create_memory_pool_configurator(configurator))
     chunk = schedule.chunked_prefill_size or 0
     return Demand(
         context=model.context_len,
         block_size=schedule.page_size,
-        block_bytes=schedule.page_size * create_memory_pool_configurator(configurator)._cell_size,
+        block_bytes=schedule.page_size * pool._cell_size,
         reserved_blocks=_RESERVED_PAGES,
         step_tokens=chunk if chunk > 0 else max(schedule.max_prefill_tokens, model.context_len),
         step_sequences=schedule.max_running_requests,
@@ -124,7 +134,7 @@ def _demand(configurator: Any) -> Demand:
     reason="Only the scheduler knows that the context was lowered.",
     remove_when=_TELLS_CONTEXT,
 )
-def send_context(original: Callable[[Any], dict[str, Any]], self: Any) -> dict[str, Any]:
+def send_context(original: Callable[[Any], dict[str, Any]], self: Scheduler) -> dict[str, Any]:
     return original(self) | {"fitted_context_len": self.tp_worker.model_runner.model_config.context_len}
 
 

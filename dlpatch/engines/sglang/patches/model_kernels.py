@@ -5,12 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from dlpatch.engines.sglang.pack import pack
+from dlpatch.engines.sglang.pack import models_calling, models_of, pack
 from dlpatch.engines.shared import active
 
 if TYPE_CHECKING:
+    from sglang.srt.layers.moe.moe_runner.base import MoeRunnerConfig
+    from sglang.srt.layers.moe.topk import StandardTopKOutput
+    from sglang.srt.models.minimax_m2 import MiniMaxM2QKRMSNorm
     from torch import Tensor
 
+_FUSED_MOE = "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe:fused_moe"
+_GATED_SUM = "sglang.kernels.ops.elementwise.elementwise:fused_gate_sigmoid_mul_add"
+_ZERO_EXPERTS = "sglang.kernels.ops.moe.ep_moe_kernels:zero_experts_compute_triton"
 _TRITON = "It launches a Triton kernel."
 _HAS_TORCH = "SGLang has plain torch for it on a platform without Triton."
 
@@ -41,7 +47,8 @@ def uncompiled_models(original: Callable[..., Any], *args: Any, **kwargs: Any) -
 
 
 @pack.replace(
-    "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe:fused_moe",
+    _FUSED_MOE,
+    feature=models_calling(_FUSED_MOE),
     reason=_TRITON,
     remove_when=_HAS_TORCH,
 )
@@ -49,8 +56,8 @@ def experts_without_layer(
     hidden_states: Tensor,
     w1: Tensor,
     w2: Tensor,
-    topk_output: Any,
-    moe_runner_config: Any = None,
+    topk_output: StandardTopKOutput,
+    moe_runner_config: MoeRunnerConfig | None = None,
     *unnamed: Any,
     **unknown: Any,
 ) -> Tensor:
@@ -65,7 +72,8 @@ def experts_without_layer(
 
 
 @pack.replace(
-    "sglang.kernels.ops.elementwise.elementwise:fused_gate_sigmoid_mul_add",
+    _GATED_SUM,
+    feature=models_calling(_GATED_SUM),
     reason=_TRITON,
     remove_when=_HAS_TORCH,
 )
@@ -78,7 +86,8 @@ def add_gated_shared_expert(
 
 
 @pack.replace(
-    "sglang.kernels.ops.moe.ep_moe_kernels:zero_experts_compute_triton",
+    _ZERO_EXPERTS,
+    feature=models_calling(_ZERO_EXPERTS),
     reason=_TRITON,
     remove_when=_HAS_TORCH,
 )
@@ -101,7 +110,10 @@ def identity_experts(
 
 
 @pack.replace(
-    "sglang.srt.models.minimax_m2:MiniMaxM2QKRMSNorm._forward_naive", reason=_TRITON, remove_when=_HAS_TORCH
+    "sglang.srt.models.minimax_m2:MiniMaxM2QKRMSNorm._forward_naive",
+    feature=models_of("minimax_m2"),
+    reason=_TRITON,
+    remove_when=_HAS_TORCH,
 )
-def norm_across_ranks(self: Any, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+def norm_across_ranks(self: MiniMaxM2QKRMSNorm, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     return self._q_norm(q), self._k_norm(k)

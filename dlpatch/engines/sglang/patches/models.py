@@ -5,18 +5,24 @@ from __future__ import annotations
 import inspect
 import pkgutil
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from dlpatch.engines.sglang import options
-from dlpatch.engines.sglang.pack import pack
+from dlpatch.engines.sglang.pack import models_calling, pack
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.models import naming_missing_fields, refuse_missing_ops, undo_for
 
 if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.models.registry import _ModelRegistry
     from torch import Tensor
 
+    from dlpatch.engines.sglang.layers.attention import KernelAttentionBackend
+
 _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
+_SOFT_CAP = "sglang.srt.layers.logits_processor:fused_softcap"
 _MODEL_HOOK = "sglang.srt.arg_groups.model_hook"
 _ACCEPTS_BACKEND = "SGLang accepts the attention backend of an out-of-tree platform for every model."
 
@@ -37,13 +43,15 @@ def refuse_by_config(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
     reason="Each layer gets the vendor's kernel once its weights are loaded.",
     remove_when="SGLang hands the loaded model to the platform.",
 )
-def bind_kernels(original: Callable[..., None], self: Any) -> None:
+def bind_kernels(original: Callable[..., None], self: ModelRunner) -> None:
     from dlpatch.engines.sglang.layers.attention import fit_cache_to_layers
     from dlpatch.engines.sglang.layers.binding import BINDINGS
+    from dlpatch.engines.sglang.runner.batch import residuals_among
     from dlpatch.engines.shared.layers.binder import bind_model, recording_arguments
 
     with recording_arguments(BINDINGS), naming_missing_fields(SUPPORT):
         original(self)
+    vars(self.model)["dlpatch_residuals"] = residuals_among
     bind_model(self.model, BINDINGS, active.context(), self.dtype)
     fit_cache_to_layers(self)
 
@@ -54,9 +62,15 @@ def bind_kernels(original: Callable[..., None], self: Any) -> None:
     remove_when="A ForwardBatch has the length of each prompt, and of each answer so far.",
 )
 def note_request_lengths(
-    original: Callable[..., Any], cls: type, batch: Any, model_runner: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any],
+    cls: type,
+    batch: ScheduleBatch,
+    model_runner: ModelRunner,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    requests, backend = batch.reqs if batch.forward_mode.is_extend() else (), model_runner.attn_backend
+    requests = batch.reqs if batch.forward_mode.is_extend() else ()
+    backend = cast("KernelAttentionBackend", model_runner.attn_backend)
     backend.prompt_lens = [len(request.origin_input_ids) for request in requests]
     backend.total_lens = [len(request.origin_input_ids) + len(request.output_ids) for request in requests]
     return original(cls, batch, model_runner, *args, **kwargs)
@@ -99,7 +113,7 @@ def _declare_backend(server_args: Any, name: str) -> None:
     reason="Decode steps replay the vendor's graphs. On a CPU, SGLang does not ask the platform for them.",
     remove_when="SGLang takes the platform's graph runner on every device.",
 )
-def decode_graphs(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def decode_graphs(original: Callable[..., None], self: ModelRunner, *args: Any, **kwargs: Any) -> None:
     from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cuda_graph_backend
 
     from dlpatch.engines.sglang.runner.graphs import DecodeGraphRunner
@@ -119,7 +133,8 @@ def uncompiled_embedding_mask(original: Callable[..., Any]) -> Any:
 
 
 @pack.replace(
-    "sglang.srt.layers.logits_processor:fused_softcap",
+    _SOFT_CAP,
+    feature=models_calling(_SOFT_CAP),
     reason="It is a Triton kernel.",
     remove_when="SGLang caps logits in plain torch on a platform without Triton.",
 )
@@ -144,7 +159,7 @@ class _LazyModels(dict[str, Any]):
 
 
 @pack.model_registry("sglang.srt.models.registry:ModelRegistry")
-def register_model(registry: Any, architecture: str, implementation: str) -> Callable[[], None]:
+def register_model(registry: _ModelRegistry, architecture: str, implementation: str) -> Callable[[], None]:
     # SGLang's own table holds only classes that are imported already.
     if not isinstance(registry.models, _LazyModels):
         registry.models = _LazyModels(registry.models)

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 from dlpatch.engines.sglang.pack import pack
 
 if TYPE_CHECKING:
+    from sglang.srt.constrained.xgrammar_backend import XGrammarGrammar
     from torch import Tensor
 
 _GRAMMARS = "sglang.srt.constrained.xgrammar_backend"
 _WHY_UNCOMPILED = "It is compiled on first use, which stalls every running request."
 _WHY_BITMASK = "SGLang applies the mask with Triton or sgl_kernel_npu, and refuses other devices."
+_XGRAMMARS_FORMAT = "It only chooses a kernel. The format of the mask is xgrammar's."
 _BITMASK_IN_TORCH = "SGLang applies the mask in plain torch on a platform without Triton."
 
 
@@ -45,14 +47,20 @@ def uncompiled_repetition_penalty(original: Callable[..., Any]) -> Any:
 
 
 @pack.replace(
-    f"{_GRAMMARS}:XGrammarGrammar.apply_vocab_mask", reason=_WHY_BITMASK, remove_when=_BITMASK_IN_TORCH
+    f"{_GRAMMARS}:XGrammarGrammar.apply_vocab_mask",
+    independent=_XGRAMMARS_FORMAT,
+    reason=_WHY_BITMASK,
+    remove_when=_BITMASK_IN_TORCH,
 )
-def mask_by_grammar(self: Any, logits: Tensor, vocab_mask: Tensor) -> None:
+def mask_by_grammar(self: XGrammarGrammar, logits: Tensor, vocab_mask: Tensor) -> None:
     mask_by_backend(logits, vocab_mask)
 
 
 @pack.replace(
-    f"{_GRAMMARS}:XGrammarGrammarBackend.apply_vocab_mask", reason=_WHY_BITMASK, remove_when=_BITMASK_IN_TORCH
+    f"{_GRAMMARS}:XGrammarGrammarBackend.apply_vocab_mask",
+    independent=_XGRAMMARS_FORMAT,
+    reason=_WHY_BITMASK,
+    remove_when=_BITMASK_IN_TORCH,
 )
 def mask_by_backend(logits: Tensor, vocab_mask: Tensor) -> None:
     from dlpatch.engines.sglang.runner.failures import apply_grammars

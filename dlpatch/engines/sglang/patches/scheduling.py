@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch import env
 from dlpatch.engines.sglang.compat import num_cached_tokens
 from dlpatch.engines.sglang.pack import pack
 from dlpatch.engines.shared import active
 from dlpatch.packs import switches
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.req import Req
+    from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAdder
 
 __all__ = ["isolation_is_on"]
 
@@ -35,7 +39,7 @@ def isolation_is_on() -> bool:
     remove_when="No vendor has the limit cached_prefill_runs_alone.",
 )
 def isolate_cached_prefill(
-    original: Callable[..., Any], self: Any, req: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any], self: PrefillAdder, req: Req, *args: Any, **kwargs: Any
 ) -> Any:
     # SGLang has just matched the prefix, and a later chunk of a prompt is already first in the list.
     # The result OTHER ends the batch, so this request is the first of the next one.

@@ -6,10 +6,13 @@ import re
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang.pack import pack
 from dlpatch.engines.shared.overrides import overridden
+
+if TYPE_CHECKING:
+    from sglang.srt.configs.model_config import ModelConfig
 
 _FOR_ALL = "SGLang leaves out the encoders of every model for that option."
 #: Parts of encoders that have none of the usual words in their names.
@@ -37,7 +40,9 @@ def text_only_for_all(original: Callable[[Any], None], server_args: Any) -> None
     reason="Most models build and load their encoders also when they will only get text.",
     remove_when=_FOR_ALL,
 )
-def leave_out_encoders(original: Callable[..., Any], model_config: Any, *args: Any, **kwargs: Any) -> Any:
+def leave_out_encoders(
+    original: Callable[..., Any], model_config: ModelConfig, *args: Any, **kwargs: Any
+) -> Any:
     import torch
 
     if model_config.is_multimodal:
@@ -63,7 +68,7 @@ def leave_out_encoders(original: Callable[..., Any], model_config: Any, *args: A
     return model
 
 
-def _encoder_classes(model_config: Any) -> set[Any]:
+def _encoder_classes(model_config: ModelConfig) -> set[Any]:
     import torch
     from sglang.srt.model_loader.utils import get_model_architecture
 

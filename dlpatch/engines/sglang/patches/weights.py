@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang.pack import pack
+
+if TYPE_CHECKING:
+    from sglang.srt.configs.load_config import LoadConfig
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.layers.quantization.base_config import QuantizationConfig
+    from sglang.srt.model_loader.loader import DefaultModelLoader
 
 _LOADER = "sglang.srt.model_loader.loader"
 
@@ -15,7 +21,9 @@ _LOADER = "sglang.srt.model_loader.loader"
     reason="SGLang drops the tensors that it has no place for, and leaves parameters unset.",
     remove_when="SGLang accounts for every tensor, and for every part of a parameter.",
 )
-def check_weights(original: Callable[..., Any], self: Any, *, model_config: Any, **kwargs: Any) -> Any:
+def check_weights(
+    original: Callable[..., Any], self: DefaultModelLoader, *, model_config: ModelConfig, **kwargs: Any
+) -> Any:
     from dlpatch.engines.shared.overrides import overridden
     from dlpatch.engines.shared.weights.check import WeightCheck
 
@@ -37,7 +45,9 @@ def check_weights(original: Callable[..., Any], self: Any, *, model_config: Any,
     reason="With a tied config, SGLang drops a head that differs from the embedding.",
     remove_when="SGLang compares the two, as transformers does.",
 )
-def untie_own_head(original: Callable[..., Any], self: Any, *, model_config: Any, **kwargs: Any) -> Any:
+def untie_own_head(
+    original: Callable[..., Any], self: DefaultModelLoader, *, model_config: ModelConfig, **kwargs: Any
+) -> Any:
     from dlpatch.engines.shared.weights import heads
 
     def list_files() -> Any:
@@ -53,7 +63,10 @@ def untie_own_head(original: Callable[..., Any], self: Any, *, model_config: Any
     remove_when="A quantisation config can add parameters to any layer.",
 )
 def smoothing_biases(
-    original: Callable[..., Any], model_config: Any, load_config: Any, quant_config: Any = None
+    original: Callable[..., Any],
+    model_config: ModelConfig,
+    load_config: LoadConfig,
+    quant_config: QuantizationConfig | None = None,
 ) -> Any:
     from dlpatch.engines.shared.weights.biases import add_biases
 

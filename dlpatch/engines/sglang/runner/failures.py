@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,6 +15,11 @@ from dlpatch.engines.sglang import compat
 from dlpatch.engines.shared.requests import failures
 from dlpatch.engines.shared.sampling import apply_bitmask
 from dlpatch.env import logger
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from sglang.srt.managers.utils import EmbeddingBatchResult, GenerationBatchResult
+    from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 
 __all__ = ["apply_grammars", "end_failed", "sample", "set_aside_empty_rows"]
 
@@ -32,7 +37,7 @@ class _Step:
 _step: ContextVar[_Step | None] = ContextVar("step", default=None)
 
 
-def sample(draw: Callable[[], Tensor], logits: Tensor, sampling_info: Any) -> Tensor:
+def sample(draw: Callable[[], Tensor], logits: Tensor, sampling_info: SamplingBatchInfo) -> Tensor:
     """Returns the tokens of `draw`, with a key of `failures.MESSAGES` for each row that has none."""
     not_finite = failures.set_aside(logits)
     may_conflict = sampling_info.grammars and compat.may_have_penalties(sampling_info)
@@ -58,7 +63,7 @@ def set_aside_empty_rows(logits: Tensor, temperatures: Tensor) -> None:
         step.no_token_left = failures.set_aside(logits, temperatures)
 
 
-def end_failed(batch: Any, result: Any) -> None:
+def end_failed(batch: ScheduleBatch, result: GenerationBatchResult | EmbeddingBatchResult) -> None:
     """Has the scheduler abort each request that `sample` marked, and puts a real token in its place."""
     from sglang.srt.managers.scheduler import FINISH_ABORT
 
@@ -75,7 +80,7 @@ def end_failed(batch: Any, result: Any) -> None:
         tokens[row] = min(request.eos_token_ids or [0])
         is_unfinished_prompt = batch.forward_mode.is_extend() and request is batch.chunked_req
         # Attention spreads a NaN to earlier tokens of its step, so even the prefix must not be used again.
-        if failure == failures.NOT_FINITE and (not is_unfinished_prompt or compat.skips_chunks(request)):
+        if failure == failures.NOT_FINITE and (not is_unfinished_prompt or compat.skips_chunks()):
             request.skip_radix_cache_insert = True
         if not is_unfinished_prompt:
             if failure == failures.NOT_FINITE:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from torch import Tensor
@@ -12,13 +12,19 @@ from dlpatch.engines.sglang.runner.batch import build_batch
 from dlpatch.engines.shared.context import Context
 from dlpatch.kernels.batch import Batch
 
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    from dlpatch.engines.sglang.layers.attention import KernelAttentionBackend
+
 __all__ = ["DecodeGraphRunner"]
 
 
 class DecodeGraphRunner:
     """Takes the place of the decode graph runner in SGLang's model runner."""
 
-    def __init__(self, runner: Any, context: Context) -> None:
+    def __init__(self, runner: ModelRunner, context: Context) -> None:
         self._runner = runner
         self._step: Any = None
         self._graphs = context.decode_graphs(
@@ -30,13 +36,13 @@ class DecodeGraphRunner:
             spare_block=0,
         )
 
-    def can_run_graph(self, forward_batch: Any) -> bool:
+    def can_run_graph(self, forward_batch: ForwardBatch) -> bool:
         wants_hidden_states = (
             forward_batch.capture_hidden_mode and forward_batch.capture_hidden_mode.need_capture()
         )
         return bool(forward_batch.forward_mode.is_decode() and not wants_hidden_states)
 
-    def execute(self, forward_batch: Any, pp_proxy_tensors: Any = None) -> Any:
+    def execute(self, forward_batch: ForwardBatch, pp_proxy_tensors: Any = None) -> Any:
         self._step = forward_batch
         runner = self._runner
         batch = build_batch(forward_batch, runner.req_to_token_pool.req_to_token, runner.page_size)
@@ -49,6 +55,6 @@ class DecodeGraphRunner:
         step.mrope_positions = positions
         # A replay would keep their old values. None makes a model that reads them fail instead.
         step.seq_lens = step.seq_lens_cpu = step.req_pool_indices = step.out_cache_loc = None
-        self._runner.attn_backend.batch = batch
+        cast("KernelAttentionBackend", self._runner.attn_backend).batch = batch
         logits: Tensor = self._runner.model.forward(input_ids, positions, step).next_token_logits
         return logits

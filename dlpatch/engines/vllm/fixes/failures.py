@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.shared.requests.failures import MESSAGES, NOT_FINITE
 from dlpatch.engines.vllm.pack import pack
 from dlpatch.env import logger
+
+if TYPE_CHECKING:
+    from vllm.outputs import PoolingRequestOutput, RequestOutput
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.output_processor import RequestOutputCollector
+    from vllm.v1.outputs import ModelRunnerOutput
 
 _REMOVE_WHEN = "vLLM lets a model runner fail one request, with a message."
 _BAD_GRAMMAR = (
@@ -21,7 +28,10 @@ _BAD_GRAMMAR = (
     remove_when=_REMOVE_WHEN,
 )
 def end_failed_requests(
-    original: Callable[..., dict[int, Any]], self: Any, scheduler_output: Any, model_runner_output: Any
+    original: Callable[..., dict[int, Any]],
+    self: Scheduler,
+    scheduler_output: SchedulerOutput,
+    model_runner_output: ModelRunnerOutput,
 ) -> dict[int, Any]:
     failed = _failures(model_runner_output)
     # The scheduler skips the output of a request that has ended during the step.
@@ -54,7 +64,7 @@ def explain_failed_grammars(
     return outputs
 
 
-def _failures(output: Any) -> dict[str, int]:
+def _failures(output: ModelRunnerOutput) -> dict[str, int]:
     sampled = zip(output.req_ids, output.sampled_token_ids or (), strict=False)
     failed = {request_id: tokens[-1] for request_id, tokens in sampled if tokens and tokens[-1] in MESSAGES}
     for request_id, scores in output.prompt_logprobs_dict.items():
@@ -63,7 +73,7 @@ def _failures(output: Any) -> dict[str, int]:
     return failed
 
 
-def _end(scheduler: Any, request_id: str, failure: int) -> tuple[int, Any] | None:
+def _end(scheduler: Scheduler, request_id: str, failure: int) -> tuple[int, Any] | None:
     """Returns the index of the request's client and its last output, or None if it has ended already."""
     from vllm.v1.engine import EngineCoreOutput, FinishReason
     from vllm.v1.request import RequestStatus
@@ -86,7 +96,9 @@ def _end(scheduler: Any, request_id: str, failure: int) -> tuple[int, Any] | Non
     reason='The server reports every request that failed as an "Internal server error".',
     remove_when=_REMOVE_WHEN,
 )
-def report_failed_requests(original: Callable[..., None], self: Any, output: Any) -> None:
+def report_failed_requests(
+    original: Callable[..., None], self: RequestOutputCollector, output: RequestOutput | PoolingRequestOutput
+) -> None:
     # Exceptions and the outputs of pooling come this way too.
     answers = getattr(output, "outputs", None)
     for answer in answers if isinstance(answers, list) else ():

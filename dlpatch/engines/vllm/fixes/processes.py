@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.shared.resources import loopback
 from dlpatch.engines.shared.resources.orphans import declare_exit_with_parent
 from dlpatch.engines.vllm.pack import pack
+
+if TYPE_CHECKING:
+    from vllm.config.parallel import ParallelConfig
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 _CHOOSES_LOOPBACK = "vLLM keeps the groups of one host on loopback."
 
@@ -16,7 +20,7 @@ declare_exit_with_parent(pack)
 loopback.declare_store_on_loopback(pack)
 
 
-def _is_on_one_host(parallel: Any) -> bool:
+def _is_on_one_host(parallel: ParallelConfig) -> bool:
     if parallel.distributed_executor_backend == "external_launcher":
         return os.environ.get("LOCAL_WORLD_SIZE") == str(parallel.world_size)
     return (
@@ -32,7 +36,7 @@ def _is_on_one_host(parallel: Any) -> bool:
     "store that nobody serves.",
     remove_when=_CHOOSES_LOOPBACK,
 )
-def ranks_on_loopback(original: Callable[[Any], Any], self: Any) -> Any:
+def ranks_on_loopback(original: Callable[[Any], Any], self: WorkerWrapperBase) -> Any:
     if not _is_on_one_host(self.vllm_config.parallel_config):
         return original(self)
     method = self.worker.distributed_init_method = loopback.rendezvous(self.worker.distributed_init_method)
@@ -45,7 +49,7 @@ def ranks_on_loopback(original: Callable[[Any], Any], self: Any) -> Any:
     reason="The group of the data-parallel engines listens on the machine's own address.",
     remove_when=_CHOOSES_LOOPBACK,
 )
-def engines_on_loopback(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def engines_on_loopback(original: Callable[..., Any], self: ParallelConfig, *args: Any, **kwargs: Any) -> Any:
     if not loopback.is_loopback(self.data_parallel_master_ip):
         return original(self, *args, **kwargs)
     with loopback.one_host():

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.vllm import fields
 from dlpatch.engines.vllm.pack import pack
+
+if TYPE_CHECKING:
+    from vllm.sampling_params import SamplingParams
+    from vllm.v1.request import Request
 
 # The clients of the other APIs, such as Anthropic's, send many fields that no server of vLLM knows.
 _CHECKED_REQUESTS = ("CompletionRequest", "ChatCompletionRequest", "GenerateRequest")
@@ -62,7 +66,7 @@ async def check_fields(original: Callable[..., Awaitable[None]], raw_request: An
     reason="Some of its checks raise a plain ValueError, which the server reports as a bare 500.",
     remove_when="Each check of SamplingParams raises VLLMValidationError.",
 )
-def blame_the_request(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def blame_the_request(original: Callable[..., None], self: SamplingParams, *args: Any, **kwargs: Any) -> None:
     from vllm.exceptions import VLLMValidationError
 
     try:
@@ -77,7 +81,7 @@ def blame_the_request(original: Callable[..., None], self: Any, *args: Any, **kw
     "grammar, and fails or breaks the grammar.",
     remove_when="vLLM ends a request whose grammar has ended.",
 )
-def end_with_the_grammar(original: Callable[..., bool], request: Any, *args: Any, **kwargs: Any) -> bool:
+def end_with_the_grammar(original: Callable[..., bool], request: Request, *args: Any, **kwargs: Any) -> bool:
     if original(request, *args, **kwargs):
         return True
     structured = request.structured_output_request

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.vllm import rope_lengths
 from dlpatch.engines.vllm.pack import pack
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.request import Request
 
 _WHEN_BY_REQUEST = "vLLM scales a rotary embedding by each request's own length."
 
@@ -16,7 +20,7 @@ _WHEN_BY_REQUEST = "vLLM scales a rotary embedding by each request's own length.
     reason="Under LongRoPE and dynamic NTK scaling, one prefix has other keys in a longer request.",
     remove_when=_WHEN_BY_REQUEST,
 )
-def separate_rope_scales(original: Callable[..., None], self: Any, request: Any) -> None:
+def separate_rope_scales(original: Callable[..., None], self: Scheduler, request: Request) -> None:
     if rule := rope_lengths.length_rule(self.vllm_config.model_config.hf_text_config):
         rope_lengths.salt_cache(request, rule)
     original(self, request)
@@ -29,8 +33,8 @@ def separate_rope_scales(original: Callable[..., None], self: Any, request: Any)
     reason="When a request outgrows LongRoPE's short factors, its cached keys are no longer right.",
     remove_when=_WHEN_BY_REQUEST,
 )
-def recompute_at_rope_switch(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def recompute_at_rope_switch(original: Callable[..., Any], self: Scheduler, *args: Any, **kwargs: Any) -> Any:
     # Only a request that `separate_rope_scales` has marked can outgrow its scale.
-    if self.running and hasattr(self.running[0], "rope_rule"):
-        rope_lengths.restart_outgrown(self, self.running[0].rope_rule)
+    if self.running and hasattr(self.running[0], "dlpatch_rope_rule"):
+        rope_lengths.restart_outgrown(self, self.running[0].dlpatch_rope_rule)
     return original(self, *args, **kwargs)

@@ -26,6 +26,7 @@ from dlpatch.kernels.contracts import AttentionSpec, ChunkedAttentionSpec
 __all__ = [
     "CONSTRUCTORS",
     "Backend",
+    "Impl",
     "LatentBackend",
     "NoPrefillBackend",
     "bind_attention",
@@ -41,11 +42,11 @@ _SHARED = (
     "kv_sharing_target_layer_name"
 )
 CONSTRUCTORS = (
-    # The last two matter only with ALiBi or with bidirectional images, which are refused.
+    # The last three matter only with ALiBi or with bidirectional images, which are refused.
     Constructor(
         Attention,
         f"{_SHARED} logits_soft_cap per_layer_sliding_window attn_type attn_backend head_size_v "
-        "use_alibi_sqrt mm_prefix_clamp_sliding_window",
+        "use_alibi_sqrt use_mm_prefix mm_prefix_clamp_sliding_window",
     ),
     Constructor(ChunkedLocalAttention, f"{_SHARED} attention_chunk_size"),
 )
@@ -132,7 +133,8 @@ def own_impl(layer: Layer) -> Impl:
 
 
 def bind_attention(layer: Layer) -> None:
-    module, impl = layer.module, own_impl(layer)
+    module: Attention = layer.module
+    impl = own_impl(layer)
     heads, kv_heads, key_size, value_size = (
         impl.num_heads,
         impl.num_kv_heads,
@@ -163,11 +165,12 @@ def bind_attention(layer: Layer) -> None:
 
     attention(impl.scale)
     module.forward = forward
-    module.token_cache_shapes = ((kv_heads, size), (kv_heads, size))
+    module.dlpatch_cache_shapes = ((kv_heads, size), (kv_heads, size))
 
 
 def _spec(layer: Layer, head_dim: int) -> AttentionSpec | ChunkedAttentionSpec:
-    impl, chunk_size = layer.module.impl, getattr(layer.module, "attention_chunk_size", None)
+    module, impl = layer.module, own_impl(layer)
+    chunk_size = module.attention_chunk_size if isinstance(module, ChunkedLocalAttention) else None
     shape: dict[str, Any] = {"heads": impl.num_heads, "kv_heads": impl.num_kv_heads, "head_dim": head_dim}
     shape |= {"dtype": layer.dtype, "scale": impl.scale}
     if not chunk_size:
@@ -182,11 +185,12 @@ def _spec(layer: Layer, head_dim: int) -> AttentionSpec | ChunkedAttentionSpec:
     return ChunkedAttentionSpec(chunk_size=chunk_size, **shape)
 
 
-def _keep_one_kind_of_cache(module: Any) -> None:
+def _keep_one_kind_of_cache(module: Attention) -> None:
     """Makes the layer ask for a cache of all tokens if the model's windows differ. The op keeps its window.
 
     All layers share one block table. vLLM arranges that by itself only if one layer has no window.
     """
     layers = get_current_vllm_config().compilation_config.static_forward_context.values()
-    if len({other.impl.sliding_window for other in layers if isinstance(other, Attention)}) > 1:
+    impls = [other.impl for other in layers if isinstance(other, Attention)]
+    if len({impl.sliding_window for impl in impls if isinstance(impl, Impl)}) > 1:
         module.sliding_window = None

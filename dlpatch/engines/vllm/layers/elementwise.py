@@ -23,11 +23,15 @@ NORM_CONSTRUCTORS = (
     Constructor(RMSNorm, "hidden_size eps var_hidden_size has_weight dtype"),
     Constructor(GemmaRMSNorm, "hidden_size eps"),
 )
-ACTIVATION_CONSTRUCTORS = (Constructor(SiluAndMul, "compile_native"), Constructor(GeluAndMul, "approximate"))
+ACTIVATION_CONSTRUCTORS = (
+    Constructor(SiluAndMul, "compile_native enforce_enable"),
+    Constructor(GeluAndMul, "approximate"),
+)
 
 
 def bind_norm(layer: Layer) -> PlainTorch | None:
-    module, dtype = layer.module, layer.dtype
+    module: RMSNorm | GemmaRMSNorm = layer.module
+    dtype = layer.dtype
     name, is_gemma = type(module).__name__, isinstance(module, GemmaRMSNorm)
     if type(module).forward_native is not (GemmaRMSNorm if is_gemma else RMSNorm).forward_native:
         return PlainTorch(RmsNorm.name, f"{name} has a formula of its own")

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dlpatch.engines.shared.layers.experts import PLAIN_ACTIVATIONS, clamped_swiglu, soft_cap
+from dlpatch.engines.vllm import compat
 
 __all__ = ["plain_activation"]
 
@@ -24,7 +25,7 @@ def plain_activation(name: str, config: Any) -> Callable[[Tensor], Tensor] | Non
     """
 
     def setting(field: str, default: Any = None) -> Any:
-        value = getattr(config, field, None)
+        value = compat.ACTIVATION_SETTINGS[field].read(config)
         return default if value is None else value
 
     limit = setting("swiglu_limit")

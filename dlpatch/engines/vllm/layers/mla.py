@@ -30,7 +30,7 @@ CONSTRUCTORS = (
 
 
 def bind_latent_attention(layer: Layer) -> None:
-    module = layer.module
+    module: MLAAttention = layer.module
     if own_impl(layer).sliding_window:
         SUPPORT.refuse_op("latent attention with a sliding window", layer.name)
     latent_dim, rope_dim, nope_dim = module.kv_lora_rank, module.qk_rope_head_dim, module.qk_nope_head_dim
@@ -55,7 +55,7 @@ def bind_latent_attention(layer: Layer) -> None:
         return _project_heads(output, module.W_UV).flatten(1)
 
     module.forward = forward
-    module.token_cache_shapes = ((1, latent_dim), (1, rope_dim))
+    module.dlpatch_cache_shapes = ((1, latent_dim), (1, rope_dim))
 
 
 def _project_heads(x: Tensor, weights: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 from weakref import WeakSet
 
 from torch import Tensor
@@ -17,9 +17,14 @@ from dlpatch.engines.shared.layers.experts import ExpertsCall, plain_experts, we
 from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.layers import routing
 from dlpatch.engines.vllm.layers.expert_activations import plain_activation
+from dlpatch.engines.vllm.pack import EXPERTS
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.kernels.contracts import Experts, ExpertsSpec
 from dlpatch.kernels.ops.activation import Activation
+
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+    from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
 
 __all__ = ["CONSTRUCTORS", "bind_moe", "is_bound_with_its_moe", "is_moe"]
 
@@ -65,11 +70,11 @@ class _KernelMethod(UnquantizedFusedMoEMethod):
     # The runner computes the shared experts itself. It passes them only for kernels that can overlap them.
     def apply(
         self,
-        layer: Any,
+        layer: RoutedExperts,
         x: Tensor,
         topk_weights: Tensor,
         topk_ids: Tensor,
-        shared_experts: Any,
+        shared_experts: SharedExperts,
         shared_experts_input: Any,
         **others: Any,
     ) -> Tensor:
@@ -86,9 +91,11 @@ def is_bound_with_its_moe(module: Any) -> bool:
 
 
 def bind_moe(layer: Layer) -> PlainTorch | None:
+    EXPERTS.require()
     found = compat.moe_runner_and_experts(layer.module)
     assert found is not None
-    (runner, experts), router = found, layer.module.router
+    runner: MoERunner = found[0]
+    experts, router = found[1], layer.module.router
     for constructor in CONSTRUCTORS:
         for part in (router, experts, experts.moe_config):
             constructor.check(part, layer.name)
@@ -99,7 +106,7 @@ def bind_moe(layer: Layer) -> PlainTorch | None:
     return of_experts or of_router
 
 
-def _bind_experts(experts: Any, layer: Layer) -> PlainTorch | None:
+def _bind_experts(experts: RoutedExperts, layer: Layer) -> PlainTorch | None:
     if type(experts.quant_method) is not UnquantizedFusedMoEMethod:
         SUPPORT.refuse_op("quantised experts", layer.name)
     config, activation = experts.moe_config, experts.activation.value
@@ -130,7 +137,7 @@ def _bind_experts(experts: Any, layer: Layer) -> PlainTorch | None:
     return PlainTorch(Experts.name, f"the op has no experts with {variant}") if variant else None
 
 
-def _biases(experts: Any) -> tuple[Tensor | None, Tensor | None]:
+def _biases(experts: RoutedExperts) -> tuple[Tensor | None, Tensor | None]:
     if not experts.moe_config.has_bias:
         return None, None
     # The ranks' results are added up, so only one of them may add the second bias.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -16,10 +16,14 @@ from dlpatch.engines.shared.context import Context
 from dlpatch.engines.vllm.layers.quantised_linear import DlpatchAwqMethod, DlpatchInt8Method
 from dlpatch.engines.vllm.support import SUPPORT
 
+if TYPE_CHECKING:
+    from vllm.config.model import ModelConfig
+    from vllm.model_executor.models.utils import WeightsMapper
+
 __all__ = ["read_config"]
 
 
-def read_config(model_config: Any, get_context: Callable[[], Context]) -> CheckpointConfig | None:
+def read_config(model_config: ModelConfig, get_context: Callable[[], Context]) -> CheckpointConfig | None:
     """Returns None for a float checkpoint. Raises `UnsupportedError` if no op can run its format."""
     if (settings := model_config.model_arch_config.quantization_config) is not None:
         method = settings["quant_method"]
@@ -66,7 +70,7 @@ class CheckpointConfig(QuantizationConfig):
             return DlpatchAwqMethod(scheme, self._get_context())
         return DlpatchInt8Method(scheme, self._get_context())
 
-    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:
         def rename(layer_name: str) -> list[str]:
             # The mapper is made for the names of tensors, so its prefixes end in a dot.
             return [name.removesuffix(".") for name in hf_to_vllm_mapper.apply_list([f"{layer_name}."])]

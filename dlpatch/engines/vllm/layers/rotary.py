@@ -53,7 +53,8 @@ _Angles = Callable[[Tensor, dict[Any, Any]], tuple[Tensor, ...]]
 
 
 def bind_rotary(layer: Layer) -> PlainTorch | None:
-    module, name = layer.module, type(layer.module).__name__
+    module: RotaryEmbeddingBase = layer.module
+    name = type(module).__name__
     is_longrope = type(module) is Phi3LongRoPEScaledRotaryEmbedding
     # A subclass that changes only the table of angles inherits this method.
     method = getattr(type(module), "forward_native", None)
@@ -119,14 +120,14 @@ def _once_a_step(module: Any, compute: Callable[[Tensor], tuple[Tensor, ...]]) -
     return angles
 
 
-def _longrope_angles(module: Any, positions: Tensor) -> tuple[Tensor, ...]:
+def _longrope_angles(module: Phi3LongRoPEScaledRotaryEmbedding, positions: Tensor) -> tuple[Tensor, ...]:
     # The table holds the rows for short sequences, and then those for long ones.
     short_rows = module.original_max_position_embeddings
     rows = positions + short_rows * (sequence_lengths(positions) > short_rows)
     return functional.embedding(rows, module.long_short_cos_sin_cache).chunk(2, -1)
 
 
-def _dynamic_angles(module: Any) -> Callable[[Tensor], tuple[Tensor, ...]]:
+def _dynamic_angles(module: DynamicNTKScalingRotaryEmbedding) -> Callable[[Tensor], tuple[Tensor, ...]]:
     # vLLM's table is made for one length, and is shorter than the context that vLLM allows.
     plain = module._compute_inv_freq(module.base).to(module.cos_sin_cache.device)
 
@@ -138,7 +139,7 @@ def _dynamic_angles(module: Any) -> Callable[[Tensor], tuple[Tensor, ...]]:
     return compute
 
 
-def _interleaved_angles(module: Any) -> Callable[[Tensor], tuple[Tensor, ...]]:
+def _interleaved_angles(module: MRotaryEmbedding) -> Callable[[Tensor], tuple[Tensor, ...]]:
     # The axes take turns until height and width have had their share, and time has the rest.
     shares, table = module.mrope_section, module.cos_sin_cache
     axes = [pair % 3 if pair // 3 < shares[pair % 3] else 0 for pair in range(sum(shares))]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.router.custom_routing_router import CustomRoutingRouter
@@ -17,6 +17,9 @@ from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.contracts import MoeRouting, RoutingSpec
 
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
+
 __all__ = ["CONSTRUCTORS", "bind_router"]
 
 _SHARED = "top_k global_num_experts scoring_func renormalize eplb_state indices_type_getter"
@@ -29,7 +32,7 @@ CONSTRUCTORS = (
 )
 
 
-def bind_router(router: Any, layer: Layer) -> PlainTorch | None:
+def bind_router(router: BaseRouter, layer: Layer) -> PlainTorch | None:
     if type(router) is CustomRoutingRouter:
         return PlainTorch(fallbacks.LAYER, "the model's router has a formula of its own")
     if type(router) not in [constructor.layer_class for constructor in CONSTRUCTORS]:
@@ -40,16 +43,20 @@ def bind_router(router: Any, layer: Layer) -> PlainTorch | None:
     if has_identities and router.zero_expert_type != "identity":
         SUPPORT.refuse_op(f"experts of the type {router.zero_expert_type}", layer.name)
     # Each of the routers has only the attributes that its formula uses.
-    bias = getattr(router, "e_score_correction_bias", None)
+    bias, scale, groups, top_groups = None, 1.0, 1, 1
+    if isinstance(router, (FusedTopKBiasRouter, GroupedTopKRouter, ZeroExpertRouter)):
+        bias, scale = router.e_score_correction_bias, router.routed_scaling_factor
+    if isinstance(router, GroupedTopKRouter):
+        groups, top_groups = router.num_expert_group, router.topk_group
     spec = RoutingSpec(
         dtype=layer.dtype,
         experts=len(router.e_score_correction_bias) if has_identities else router.global_num_experts,
         top_k=router.top_k,
         scoring=router.scoring_func,
         renormalize=bool(router.renormalize),
-        scale=getattr(router, "routed_scaling_factor", 1.0),
-        groups=getattr(router, "num_expert_group", 1),
-        top_groups=getattr(router, "topk_group", 1),
+        scale=scale,
+        groups=groups,
+        top_groups=top_groups,
         biased=bias is not None,
     )
     route = layer.context.build(MoeRouting, spec)

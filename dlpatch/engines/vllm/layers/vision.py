@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,6 +14,10 @@ from dlpatch.engines.shared.layers.arguments import Constructor, refuse_unknown
 from dlpatch.engines.shared.layers.binder import Layer
 from dlpatch.engines.shared.layers.vision_heads import pad_angles, pad_heads
 from dlpatch.kernels.contracts import Rotary, RotarySpec, VisionAttention, VisionAttentionSpec
+
+if TYPE_CHECKING:
+    from vllm.model_executor.models.qwen2_5_vl import Qwen2_5_VisionAttention
+    from vllm.model_executor.models.qwen2_vl import Qwen2VisionAttention
 
 __all__ = ["CONSTRUCTORS", "bind_vision_attention", "is_vision_attention", "pad_vision_heads"]
 
@@ -31,7 +35,9 @@ def is_vision_attention(module: Any) -> bool:
 
 def pad_vision_heads(model: torch.nn.Module, padded_size: int) -> None:
     """Pads each smaller head of the model's vision tower to `padded_size`, in the weights."""
-    blocks: list[Any] = [module for module in model.modules() if is_vision_attention(module)]
+    blocks: list[Qwen2VisionAttention | Qwen2_5_VisionAttention] = [
+        module for module in model.modules() if is_vision_attention(module)
+    ]
     for block in blocks:
         size, weight = block.hidden_size_per_attention_head, getattr(block.qkv, "weight", None)
         # A quantised tower keeps its heads. If its attention then runs the reference, that is recorded.
@@ -42,7 +48,8 @@ def pad_vision_heads(model: torch.nn.Module, padded_size: int) -> None:
 
 
 def bind_vision_attention(layer: Layer) -> None:
-    block, dtype = layer.module, layer.dtype
+    block: Qwen2VisionAttention | Qwen2_5_VisionAttention = layer.module
+    dtype = layer.dtype
     for constructor, part in zip(CONSTRUCTORS, (block.attn, block.apply_rotary_emb), strict=True):
         constructor.check(part, layer.name)
     heads, size = block.num_attention_heads_per_partition, block.hidden_size_per_attention_head

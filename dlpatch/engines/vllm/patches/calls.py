@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.vllm.pack import pack
 from dlpatch.engines.vllm.support import SUPPORT
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.llm_engine import LLMEngine
 
 _OFFLINE = "vllm.v1.engine.llm_engine:LLMEngine"
 _SERVED = "vllm.v1.engine.async_llm:AsyncLLM"
@@ -41,7 +45,9 @@ def _require_served(key: str, remedy: str) -> None:
 
 
 @pack.wrap(f"{_OFFLINE}.sleep", reason=_WHY_SLEEP, remove_when=_CAN_SLEEP)
-def refuse_sleep(original: Callable[..., Any], self: Any, level: int = 1, *args: Any, **kwargs: Any) -> Any:
+def refuse_sleep(
+    original: Callable[..., Any], self: LLMEngine, level: int = 1, *args: Any, **kwargs: Any
+) -> Any:
     if level >= 1:
         SUPPORT.require("sleep_mode", _LEVEL_0)
     return original(self, level, *args, **kwargs)
@@ -49,7 +55,7 @@ def refuse_sleep(original: Callable[..., Any], self: Any, level: int = 1, *args:
 
 @pack.wrap(f"{_SERVED}.sleep", reason=_WHY_SLEEP, remove_when=_CAN_SLEEP)
 async def refuse_served_sleep(
-    original: Callable[..., Awaitable[Any]], self: Any, level: int = 1, *args: Any, **kwargs: Any
+    original: Callable[..., Awaitable[Any]], self: AsyncLLM, level: int = 1, *args: Any, **kwargs: Any
 ) -> Any:
     if level >= 1:
         _require_served("sleep_mode", _LEVEL_0)
@@ -62,7 +68,7 @@ async def refuse_served_sleep(
     reason=_WHY_RELEASE,
     remove_when=_CAN_SLEEP,
 )
-def refuse_cache_release(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def refuse_cache_release(original: Callable[..., Any], self: LLMEngine, *args: Any, **kwargs: Any) -> Any:
     SUPPORT.require("sleep_mode", _LEVEL_0)
     return original(self, *args, **kwargs)
 
@@ -74,7 +80,7 @@ def refuse_cache_release(original: Callable[..., Any], self: Any, *args: Any, **
     remove_when=_CAN_SLEEP,
 )
 async def refuse_served_cache_release(
-    original: Callable[..., Awaitable[Any]], self: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Awaitable[Any]], self: AsyncLLM, *args: Any, **kwargs: Any
 ) -> Any:
     _require_served("sleep_mode", _LEVEL_0)
     return await original(self, *args, **kwargs)
@@ -82,7 +88,7 @@ async def refuse_served_cache_release(
 
 @pack.wrap(f"{_OFFLINE}.collective_rpc", reason=_WHY_WEIGHTS, remove_when=_CAN_UPDATE)
 def refuse_weight_updates(
-    original: Callable[..., Any], self: Any, method: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any], self: LLMEngine, method: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if method in _WEIGHT_METHODS:
         SUPPORT.require("weight_transfer", _RESTART)
@@ -91,7 +97,7 @@ def refuse_weight_updates(
 
 @pack.wrap(f"{_SERVED}.collective_rpc", reason=_WHY_WEIGHTS, remove_when=_CAN_UPDATE)
 async def refuse_served_weight_updates(
-    original: Callable[..., Awaitable[Any]], self: Any, method: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Awaitable[Any]], self: AsyncLLM, method: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if method in _WEIGHT_METHODS:
         _require_served("weight_transfer", _RESTART)
@@ -105,7 +111,7 @@ async def refuse_served_weight_updates(
     remove_when="vLLM first checks that elastic expert parallelism is on.",
 )
 async def refuse_scaling(
-    original: Callable[..., Awaitable[Any]], self: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Awaitable[Any]], self: AsyncLLM, *args: Any, **kwargs: Any
 ) -> Any:
     if message := SUPPORT.refusal("elastic_experts", "Start the server again with another number of ranks."):
         # The route answers this class alone with status 400.
@@ -116,6 +122,6 @@ async def refuse_scaling(
 @pack.wrap(
     f"{_SERVED}.compute_weight_checksums", versions=">=0.33", reason=_WHY_WEIGHTS, remove_when=_CAN_UPDATE
 )
-async def refuse_weight_checksums(original: Callable[..., Awaitable[Any]], self: Any) -> Any:
+async def refuse_weight_checksums(original: Callable[..., Awaitable[Any]], self: AsyncLLM) -> Any:
     _require_served("weight_transfer", "Compare the checkpoint's files instead.")
     return await original(self)

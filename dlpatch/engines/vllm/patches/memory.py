@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.shared.resources.cache_size import report_lowered_context
 from dlpatch.engines.shared.resources.defaults import as_default, is_default
 from dlpatch.engines.vllm import launch
 from dlpatch.engines.vllm.pack import pack
+
+if TYPE_CHECKING:
+    from vllm.config.vllm import VllmConfig
+    from vllm.v1.engine.core import EngineCore
 
 _SHARE = "gpu_memory_utilization"
 _WITHOUT_0_33 = "Releases before 0.34 leave the support window."
@@ -20,7 +24,7 @@ _WITHOUT_0_33 = "Releases before 0.34 leave the support window."
     reason="vLLM does not start if the cache cannot hold the model's whole context.",
     remove_when="vLLM fits `max_model_len` to the cache when it is left out.",
 )
-def fit_context(original: Callable[[Any, Any], Any], self: Any, vllm_config: Any) -> Any:
+def fit_context(original: Callable[[Any, Any], Any], self: EngineCore, vllm_config: VllmConfig) -> Any:
     from dlpatch.engines.vllm import options
 
     if options.chose_context(vllm_config):

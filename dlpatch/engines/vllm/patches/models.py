@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.models import naming_missing_fields, refuse_missing_ops, undo_for
-from dlpatch.engines.vllm.pack import pack
+from dlpatch.engines.vllm.pack import IMAGES, LATENT_ATTENTION, pack
 from dlpatch.engines.vllm.support import SUPPORT
+
+if TYPE_CHECKING:
+    from vllm.config.load import LoadConfig
+    from vllm.config.model import ModelConfig
+    from vllm.config.vllm import VllmConfig
+    from vllm.model_executor.models.registry import _ModelRegistry
 
 # The head size for a vendor without such a limit, if the user switches the padding on.
 _DEFAULT_VISION_HEAD_SIZE = 128
@@ -34,7 +40,7 @@ def refuse_models(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     remove_when=_OWN_CLASSES,
 )
 def prefer_transformers(
-    original: Callable[..., Any], self: Any, architectures: Any, model_config: Any
+    original: Callable[..., Any], self: _ModelRegistry, architectures: Any, model_config: ModelConfig
 ) -> Any:
     config = model_config.hf_config
     is_of_transformers = type(config).__module__.startswith("transformers.models.")
@@ -61,12 +67,16 @@ def transformers_configs(original: dict[str, Any]) -> dict[str, Any]:
     return type(original)({name: value for name, value in original.items() if name not in dropped})
 
 
+_GEMMA4_CONFIG = "vllm.model_executor.models.config:Gemma4Config.verify_and_update_config"
+
+
 @pack.replace(
-    "vllm.model_executor.models.config:Gemma4Config.verify_and_update_config",
+    _GEMMA4_CONFIG,
+    feature=pack.feature("Gemma 4", entries=[_GEMMA4_CONFIG]),
     reason="For heads of two sizes, it chooses one of vLLM's own attention backends.",
     remove_when="vLLM leaves that choice to the platform.",
 )
-def gemma4_backend(vllm_config: Any) -> None:
+def gemma4_backend(vllm_config: VllmConfig) -> None:
     """Does nothing, because each layer gets the kernel for its own size."""
 
 
@@ -83,23 +93,26 @@ def record_layer_arguments(original: Callable[..., Any], *args: Any, **kwargs: A
         return original(*args, **kwargs)
 
 
-@pack.wrap(
+@pack.replace(
     "vllm.v1.attention.backends.mla.prefill.selector:get_mla_prefill_backend",
+    feature=LATENT_ATTENTION,
+    independent="It only chooses among vLLM's own backends.",
     reason="Every latent attention layer builds a prefill backend, and all of vLLM's need CUDA libraries.",
     remove_when="Releases before 0.32, whose platform cannot name that backend, leave the support window.",
 )
-def latent_prefill(original: Callable[[Any], type], vllm_config: Any) -> type:
+def latent_prefill(vllm_config: VllmConfig) -> type:
     from dlpatch.engines.vllm.layers.attention import NoPrefillBackend
 
     return NoPrefillBackend
 
 
-@pack.wrap(
+@pack.replace(
     "vllm.config.vllm:VllmConfig._get_quantization_config",
+    independent="It chooses among vLLM's own methods, and dlpatch reads the checkpoint itself.",
     reason="vLLM's quantisation methods end in CUDA kernels, and it does not know ModelSlim's format.",
     remove_when="vLLM asks the platform for a checkpoint's quantisation config.",
 )
-def quantised_checkpoints(original: Callable[[Any, Any], Any], model_config: Any, load_config: Any) -> Any:
+def quantised_checkpoints(model_config: ModelConfig, load_config: LoadConfig) -> Any:
     from dlpatch.engines.vllm.layers.quantised import read_config
 
     return read_config(model_config, active.context)
@@ -108,6 +121,7 @@ def quantised_checkpoints(original: Callable[[Any, Any], Any], model_config: Any
 @pack.wrap(
     "vllm.model_executor.model_loader.utils:process_weights_after_loading",
     enabled=lambda: active.context().limits.vision_head_size is not None,
+    feature=IMAGES,
     reason="The vendor's vision attention takes one head size. Disable this to keep the checkpoint's shapes.",
     remove_when="The kernels take any head size.",
 )
@@ -119,7 +133,7 @@ def pad_vision_heads(original: Callable[..., None], model: Any, *args: Any, **kw
 
 
 @pack.model_registry("vllm.model_executor.models.registry:ModelRegistry")
-def register_model(registry: Any, architecture: str, implementation: str) -> Callable[[], None]:
+def register_model(registry: _ModelRegistry, architecture: str, implementation: str) -> Callable[[], None]:
     undo = undo_for(registry.models, architecture)
     registry.register_model(architecture, implementation)
     return undo

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.shared import active
 from dlpatch.engines.vllm.pack import pack
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler
 
 
 @pack.wrap(
@@ -15,7 +18,7 @@ from dlpatch.engines.vllm.pack import pack
     reason="Some attention kernels cannot batch a prefill that reads the cache.",
     remove_when="No supported kernel has that limit.",
 )
-def isolate_cached_prefill(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def isolate_cached_prefill(original: Callable[..., Any], self: Scheduler, *args: Any, **kwargs: Any) -> Any:
     from dlpatch.engines.vllm.isolation import isolating
 
     with isolating(self):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.gguf import refuse_gguf
@@ -11,16 +11,20 @@ from dlpatch.engines.shared.torchvision_schemas import declare_torchvision_schem
 from dlpatch.engines.vllm.pack import pack
 from dlpatch.engines.vllm.support import SUPPORT
 
+if TYPE_CHECKING:
+    from vllm.engine.arg_utils import EngineArgs
+
 declare_torchvision_schemas(pack)
 
 
-@pack.wrap(
+@pack.replace(
     "vllm.platforms:resolve_current_platform_cls_qualname",
+    independent="It only probes for devices and plugins.",
     reason="It selects dlpatch's platform. A plugin could not: vLLM swallows a plugin's errors, skips it "
     "under VLLM_PLUGINS, and stops if the vendor's own plugin is installed too.",
     remove_when="vLLM lets one platform plugin take priority over others, and reports its errors.",
 )
-def platform(original: Callable[[], str]) -> str:
+def platform() -> str:
     return "dlpatch.engines.vllm.platform.DlpatchPlatform"
 
 
@@ -29,7 +33,7 @@ def platform(original: Callable[[], str]) -> str:
     reason="If vLLM was imported before dlpatch, hundreds of its modules already hold a platform object.",
     remove_when="vLLM's modules look the platform up when they use it.",
 )
-def adopt_early_platform(original: Callable[..., None], self: Any) -> None:
+def adopt_early_platform(original: Callable[..., None], self: EngineArgs) -> None:
     from dlpatch.engines.vllm.platform import adopt_current_platform
 
     adopt_current_platform()
@@ -41,7 +45,7 @@ def adopt_early_platform(original: Callable[..., None], self: Any) -> None:
     reason="A GGUF checkpoint fails in the loader of the model's config, with an error that hides the cause.",
     remove_when="dlpatch reads GGUF.",
 )
-def refuse_gguf_model(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def refuse_gguf_model(original: Callable[..., Any], self: EngineArgs, *args: Any, **kwargs: Any) -> Any:
     refuse_gguf(SUPPORT, self.model)
     return original(self, *args, **kwargs)
 

@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.vllm.pack import pack
+
+if TYPE_CHECKING:
+    from vllm.config.model import ModelConfig
+    from vllm.config.vllm import VllmConfig
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+    from vllm.model_executor.model_loader.runai_streamer_loader import RunaiModelStreamerLoader
 
 _LOADERS = "vllm.model_executor.model_loader"
 _UNCHECKED = "vLLM drops some tensors that it has no place for, and leaves some parameters unset."
@@ -20,7 +26,12 @@ _WHEN_CHECKED = "vLLM accounts for every tensor, and for every part of a paramet
     reason=_UNCHECKED,
     remove_when=_WHEN_CHECKED,
 )
-def check_weights(original: Callable[..., None], self: Any, model: Any, model_config: Any) -> None:
+def check_weights(
+    original: Callable[..., None],
+    self: RunaiModelStreamerLoader | DefaultModelLoader,
+    model: Any,
+    model_config: ModelConfig,
+) -> None:
     from dlpatch.engines.shared.weights.check import WeightCheck
 
     check = WeightCheck(model, model_config.hf_config, is_drafter=model_config.runner_type == "draft")
@@ -35,7 +46,12 @@ def check_weights(original: Callable[..., None], self: Any, model: Any, model_co
     remove_when="vLLM compares the two in any file format.",
 )
 def untie_own_head(
-    original: Callable[..., Any], self: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any],
+    self: DefaultModelLoader,
+    vllm_config: VllmConfig,
+    model_config: ModelConfig,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     from dlpatch.engines.shared.weights import heads
 
@@ -51,7 +67,7 @@ def untie_own_head(
     reason="ModelSlim's smoothing gives biases to norms and projections that vLLM builds without.",
     remove_when="A quantisation config can add parameters to any layer.",
 )
-def smoothing_biases(original: Callable[..., Any], vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
+def smoothing_biases(original: Callable[..., Any], vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> Any:
     from dlpatch.engines.shared.weights.biases import add_biases
 
     model = original(vllm_config, *args, **kwargs)

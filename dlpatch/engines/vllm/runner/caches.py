@@ -11,17 +11,18 @@ from dlpatch.engines.shared.context import Context
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 __all__ = ["allocate_caches", "copy_block", "layers_with_cache"]
 
 
-def layers_with_cache(config: VllmConfig) -> dict[str, Any]:
+def layers_with_cache(config: VllmConfig) -> dict[str, AttentionLayerBase]:
     """Returns the attention layers by vLLM's names for them.
 
-    Binding gave each one `token_cache_shapes`, which holds the shape of one token in each of its caches.
+    Binding gave each one `dlpatch_cache_shapes`, which holds the shape of one token in each of its caches.
     """
     layers = config.compilation_config.static_forward_context.items()
-    return {name: layer for name, layer in layers if hasattr(layer, "token_cache_shapes")}
+    return {name: layer for name, layer in layers if hasattr(layer, "dlpatch_cache_shapes")}
 
 
 def allocate_caches(config: VllmConfig, num_blocks: int, context: Context) -> None:
@@ -31,7 +32,7 @@ def allocate_caches(config: VllmConfig, num_blocks: int, context: Context) -> No
     for layer in layers_with_cache(config).values():
         layer.kv_cache = tuple(
             allocate(num_blocks, block_size, *shape, dtype=dtype, device=context.device.torch_device)
-            for shape in layer.token_cache_shapes
+            for shape in layer.dlpatch_cache_shapes
         )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -27,8 +26,6 @@ if TYPE_CHECKING:
     from vllm.v1.outputs import DraftTokenIds
 
 __all__ = ["Runner"]
-
-_OUTPUT_HAS_INDEX = any(field.name == compat.OUTPUT_INDEX.name for field in fields(ModelRunnerOutput))
 
 
 class Runner:
@@ -107,6 +104,6 @@ class Runner:
 
 def _output(requests: list[ScheduledRequest], **results: Any) -> ModelRunnerOutput:
     ids = [request.sequence.id for request in requests]
-    if _OUTPUT_HAS_INDEX:
+    if compat.OUTPUT_INDEX.exists:
         results[compat.OUTPUT_INDEX.name] = {request_id: index for index, request_id in enumerate(ids)}
     return ModelRunnerOutput(req_ids=ids, **results)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from dlpatch.engines.vllm import compat
 
 if TYPE_CHECKING:
+    from vllm.multimodal.inputs import MultiModalFeatureSpec
     from vllm.sampling_params import SamplingParams
     from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
     from vllm.v1.outputs import LogprobsTensors
@@ -31,7 +32,7 @@ class Sequence:
     seed: int
     block_table: NDArray[np.int32]
     num_cached_tokens: int
-    images: list[Any]
+    images: list[MultiModalFeatureSpec]
     #: For multimodal rotary embedding: the prompt's positions [axes, tokens], and the shift of later ones.
     prompt_positions: tuple[Any, int] | None = None
     #: The logprobs of the prompt's chunks that have run.

@@ -53,7 +53,7 @@ def of_prompts(
             continue
         if request.num_cached_tokens == 0:
             sequence.prompt_logprobs.clear()
-        start = compat.setting(sequence.params, "prompt_logprob_start") or 0
+        start = compat.PROMPT_LOGPROB_START.read(sequence.params) or 0
         skipped = max(start - request.num_cached_tokens, 0)
         next_tokens = sequence.tokens[request.num_cached_tokens + skipped + 1 : request.kv_len + 1]
         states = hidden_states[request.first_row + skipped :]

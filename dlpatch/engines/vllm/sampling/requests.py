@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm.exceptions import VLLMValidationError
 
 from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.support import SUPPORT
+
+if TYPE_CHECKING:
+    from vllm.pooling_params import PoolingParams
+    from vllm.sampling_params import SamplingParams
 
 __all__ = ["check_request"]
 
@@ -20,13 +24,16 @@ _REFUSED_FIELDS = {
 }
 
 
-def check_request(params: Any) -> None:
+def check_request(params: SamplingParams | PoolingParams) -> None:
     """Raises `VLLMValidationError`, which vLLM's server answers with status 400."""
+    # vLLM loads the platform while it imports its config, which this module needs.
+    from vllm.sampling_params import SamplingParams
+
+    if not isinstance(params, SamplingParams):
+        return
     for field, key in _REFUSED_FIELDS.items():
-        if compat.setting(params, field) is not None:
+        if compat.setting(params, f"sampling_params.{field}") is not None:
             raise VLLMValidationError(SUPPORT.refusal(key, f"Leave out `{field}`."), parameter=field)
-    # The parameters of a pooling request have no `prompt_logprobs`.
-    wants_logprobs = getattr(params, "prompt_logprobs", None) is not None
-    reads_cache = wants_logprobs and not params.skip_reading_prefix_cache
+    reads_cache = params.prompt_logprobs is not None and not params.skip_reading_prefix_cache
     if reads_cache and (message := SUPPORT.refusal("cached_prompt_logprobs")):
         raise VLLMValidationError(message)

@@ -47,7 +47,7 @@ def _demand(config: VllmConfig) -> Demand:
     model, scheduler = config.model_config, config.scheduler_config
     block_size = config.cache_config.block_size
     layers = layers_with_cache(config).values()
-    values = sum(math.prod(shape) for layer in layers for shape in layer.token_cache_shapes)
+    values = sum(math.prod(shape) for layer in layers for shape in layer.dlpatch_cache_shapes)
     windows = {getattr(layer, "sliding_window", None) for layer in layers}
     # Layers of several kinds share one block table, so none of them frees a block.
     window = windows.pop() if len(windows) == 1 else None

@@ -63,7 +63,7 @@ class Worker(WorkerBase):
     def get_kv_cache_spec(self) -> dict[str, Any]:
         """Describes each layer's cache, for releases `<0.35`."""
         layers = self.model_runner.attention_layers.items()
-        specs = {name: layer.get_kv_cache_spec(self.vllm_config) for name, layer in layers}
+        specs = {name: compat.LAYER_CACHE_SPEC.read(layer)(self.vllm_config) for name, layer in layers}
         # In some releases a sliding-window layer picks a block size of its own.
         return {name: replace(spec, block_size=self.block_size) for name, spec in specs.items()}
 

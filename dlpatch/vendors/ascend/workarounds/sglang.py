@@ -15,6 +15,7 @@ _REMOVE_WHEN = "SGLang leaves its NPU backend off when an out-of-tree platform d
 
 @pack.replace(
     "sglang.srt.utils:is_npu",
+    independent="It only probes the device.",
     vendors=["ascend"],
     reason="SGLang takes any torch.npu as the sign to import sgl_kernel_npu throughout its layers.",
     remove_when=_REMOVE_WHEN,
@@ -25,6 +26,7 @@ def no_npu_backend() -> bool:
 
 @pack.replace(
     "sglang.srt.arg_groups.platform_hook:handle_npu_backends",
+    independent="It only serves SGLang's own NPU backend.",
     vendors=["ascend"],
     reason="For the device npu, SGLang chooses the attention backend and cache of its own NPU backend.",
     remove_when=_REMOVE_WHEN,

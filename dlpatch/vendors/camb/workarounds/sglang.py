@@ -7,6 +7,7 @@ pack = Pack("camb_sglang", engine="sglang")
 
 @pack.replace(
     "sglang.srt.utils:is_mlu",
+    independent="It only probes the device.",
     versions=">=1.0",
     vendors=["camb"],
     reason="Where torch sees an MLU, SGLang's layers and batches take the paths of its own MLU backend.",

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import logging
+import os
 from importlib.util import find_spec
 
 import lmdeploy
@@ -11,11 +12,13 @@ import pytest
 import torch
 
 from tests.engines.harness.models import checkpoint
+from tests.engines.harness.running.torchvision import official_torchvision
 from tests.engines.lmdeploy_tests.scenarios.engine import (
     answer,
     generates,
     started,
 )
+from tests.support.processes import python
 
 
 def compiles_nothing():
@@ -61,7 +64,8 @@ def dlinfer_is_not_needed():
 
 def torchvision_imports():
     if find_spec("torchvision"):
-        import torchvision.transforms.v2  # noqa: F401
+        with official_torchvision() as folder:
+            python("-c", "import dlpatch, lmdeploy, torchvision.transforms.v2", cwd=folder, **os.environ)
 
 
 def the_loading_thread_keeps_no_openmp_workers():

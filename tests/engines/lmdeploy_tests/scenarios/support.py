@@ -3,13 +3,11 @@
 import inspect
 import re
 from dataclasses import fields
-from importlib.metadata import version
 
 import lmdeploy
 import pytest
-from packaging.specifiers import SpecifierSet
 
-from dlpatch.engines.lmdeploy.compat import NEWER_CONFIG_FIELDS
+from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.errors import UnsupportedError
 from tests.engines.harness.models import architectures, checkpoint, custom_checkpoint, quantised
@@ -24,13 +22,9 @@ def the_tables_settings_exist():
 
     existing = {field.name for field in fields(lmdeploy.PytorchEngineConfig)}
     existing |= set(inspect.signature(Engine.from_pretrained).parameters)
-    too_new = {
-        name
-        for name, releases in NEWER_CONFIG_FIELDS.items()
-        if version("lmdeploy") not in SpecifierSet(releases)
-    }
+    too_new = {name for name, member in compat.SETTINGS.items() if not member.exists}
     named = {setting for row in SUPPORT.refused().values() for setting in row.settings}
-    assert {*named, *NEWER_CONFIG_FIELDS} - existing == too_new
+    assert named - existing == too_new
     assert {"n", "logprobs", "echo", "suffix"} <= CompletionRequest.model_fields.keys()
 
 

@@ -18,6 +18,7 @@ import torch
 
 from tests.engines.guarantees.machine.starts import GIB, beyond_loopback
 from tests.engines.harness.models import checkpoint
+from tests.engines.harness.running.torchvision import official_torchvision
 from tests.engines.sglang_tests.rig.bench import drain, step, submit
 
 _COMPILED = "Detected recompile"
@@ -103,7 +104,8 @@ def _resolved(model, **arguments):
 @fails_with("torchvision::q?nms does not exist")
 def torchvision_schemas(scheduler):
     script = "import dlpatch, sglang, torchvision.transforms"
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    with official_torchvision() as folder:
+        done = subprocess.run([sys.executable, "-c", script], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 

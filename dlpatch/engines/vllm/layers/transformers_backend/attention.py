@@ -6,11 +6,16 @@ import inspect
 import re
 from collections.abc import Callable
 from types import FunctionType, MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.shared.layers.arguments import refuse_unknown
 from dlpatch.engines.shared.layers.binder import Layer
 from dlpatch.engines.vllm.layers.transformers_backend.rotary import KernelRotation, Samples
+
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.attention.attention import Attention
+
+    from dlpatch.engines.vllm.layers.attention import Impl
 
 __all__ = ["bind", "calls_attention"]
 
@@ -25,7 +30,7 @@ def calls_attention(module: Any) -> bool:
     return isinstance(function, FunctionType) and _REGISTRY in function.__code__.co_names
 
 
-def bind(layer: Layer, vllm_attention: Any, samples: Samples) -> None:
+def bind(layer: Layer, vllm_attention: Attention, samples: Samples) -> None:
     """Gives this one module a forward with the same code, in which some global names mean something else."""
     module, config = layer.module, layer.module.config
     layer_types = getattr(config, "layer_types", None)
@@ -50,7 +55,7 @@ def _forward_function(module: Any) -> Any:
 class _CheckedRegistry:
     """Stands for transformers' registry of attention functions. vLLM's drops what it does not know."""
 
-    def __init__(self, registry: Any, impl: Any, layer_name: str) -> None:
+    def __init__(self, registry: Any, impl: Impl, layer_name: str) -> None:
         self._registry, self._layer_name = registry, layer_name
         self._as_built = {"sliding_window": impl.sliding_window, "softcap": impl.soft_cap, "is_causal": True}
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -17,6 +17,9 @@ from dlpatch.engines.shared.layers.binder import Layer
 from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.layers.transformers_backend import attention, residuals, rotary
 from dlpatch.engines.vllm.support import SUPPORT
+
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 __all__ = ["bind_backend_model", "is_backend_model"]
 
@@ -32,8 +35,8 @@ def is_backend_model(module: Any) -> bool:
 def bind_backend_model(layer: Layer) -> None:
     model = layer.module
     decoder = model.model.get_decoder()
-    # Before 0.30, the attention layers are in a plain dict, where the binder would not find them.
-    apart = getattr(model, "attention_instances", {})
+    # These are in a plain dict, where the binder would not find them.
+    apart = compat.ATTENTION_INSTANCES.read(model, {})
     if apart:
         model.attention_layers = torch.nn.ModuleList(apart.values())
     samples = rotary.sample_angles(decoder, layer)
@@ -56,7 +59,7 @@ def _one_position_axis(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[A
     return args, kwargs | {"positions": kwargs["positions"][0]}
 
 
-def _check_experts(experts: Any, decoder: Any) -> None:
+def _check_experts(experts: RoutedExperts, decoder: Any) -> None:
     """The backend takes every expert to be a SwiGLU, whatever the model says."""
     if experts.activation.value != "silu":
         return

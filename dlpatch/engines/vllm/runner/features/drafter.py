@@ -6,7 +6,7 @@ At each position the layer takes the model's hidden state and the next token, an
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -23,6 +23,8 @@ from dlpatch.engines.vllm.runner.sequences import ScheduledRequest
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.model_executor.models.deepseek_mtp import DeepSeekMTP, DeepSeekMultiTokenPredictorLayer
+    from vllm.model_executor.models.deepseek_v2 import DeepseekV2ForCausalLM
 
 __all__ = ["Drafter"]
 
@@ -30,11 +32,14 @@ __all__ = ["Drafter"]
 class Drafter:
     """The MTP layer. It shares the embedding and the output head of the model `target`."""
 
-    def __init__(self, config: VllmConfig, target: Any, context: Context) -> None:
+    def __init__(self, config: VllmConfig, target: DeepseekV2ForCausalLM, context: Context) -> None:
         self._config = config
-        self._model = get_model(vllm_config=config, model_config=config.speculative_config.draft_model_config)
+        self._model: DeepSeekMTP = get_model(
+            vllm_config=config, model_config=config.speculative_config.draft_model_config
+        )
         self._model.model.embed_tokens = target.model.embed_tokens
-        for layer in self._model.model.layers.values():
+        layers: list[DeepSeekMultiTokenPredictorLayer] = list(self._model.model.layers.values())
+        for layer in layers:
             layer.shared_head.head = target.lm_head
         bind_model(self._model, BINDINGS, context, config.model_config.dtype)
 

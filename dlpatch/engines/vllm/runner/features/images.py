@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.runner.sequences import ScheduledRequest
 
 if TYPE_CHECKING:
+    from vllm.model_executor.models.interfaces import SupportsMRoPE, SupportsMultiModal
     from vllm.v1.core.sched.output import SchedulerOutput
 
 __all__ = ["Images"]
@@ -21,7 +22,7 @@ __all__ = ["Images"]
 class Images:
     """The encoder's outputs, which are kept for as long as the scheduler's encoder cache lists them."""
 
-    def __init__(self, model: Any, device: torch.device) -> None:
+    def __init__(self, model: SupportsMultiModal, device: torch.device) -> None:
         self._model = model
         self._device = device
         self._encoded: dict[str, Tensor] = {}
@@ -71,7 +72,9 @@ class Images:
             sequence, start, stop = request.sequence, request.num_cached_tokens, request.kv_len
             if sequence.prompt_positions is None:
                 prompt = sequence.tokens[: sequence.prompt_length]
-                sequence.prompt_positions = self._model.get_mrope_input_positions(prompt, sequence.images)
+                sequence.prompt_positions = cast("SupportsMRoPE", self._model).get_mrope_input_positions(
+                    prompt, sequence.images
+                )
             in_prompt, shift = sequence.prompt_positions
             after_prompt = np.arange(max(start, sequence.prompt_length), stop) + shift
             columns.append(in_prompt[:, start:stop].numpy())

@@ -115,6 +115,10 @@ NATIVE = (
         "output_mode": Keeps("text", shows="text"),
         "features": Changes(),
         "content_parts": Refused([{"type": "image_url", "url": Own.IMAGE_URL}], only_listed=True),
+        "media_io_kwargs": Keeps(),
+        "mm_processor_kwargs": Keeps(),
+        "return_prompt_features": Refused(True),
+        "encode_media_fragment": Refused("image"),
         # A `/render` route adds these, for a parser or for the client.
         "token_offsets": Keeps(),
         "parse_context": Keeps(),

@@ -1,0 +1,1 @@
+"""Tells what an upgrade of an engine breaks in a plugin, from the source of all three."""

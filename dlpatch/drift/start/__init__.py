@@ -1,0 +1,1 @@
+"""Judges the installed engine when it starts."""

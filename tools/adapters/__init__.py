@@ -1,0 +1,1 @@
+"""Tools that hold the adapters against the source of their engines."""
