@@ -9,15 +9,19 @@ import argparse
 import ast
 import builtins
 import collections
+import dataclasses
 import random
 import re
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from pathlib import Path
 
 import numpy as np
 import torch
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from dlpatch.drift.compare import compare
 from dlpatch.drift.dependencies import PackDependencies
@@ -39,6 +43,8 @@ _OTHER_OWNERS = (
     *(value for value in vars(builtins).values() if isinstance(value, type)),
     *(
         collections.deque,
+        ContextVar,
+        dataclasses.Field,
         np.ndarray,
         Path,
         re.Pattern,
@@ -81,7 +87,7 @@ def touched_members(source: Source) -> list[str]:
         if "engines" not in path.parts or {"shared", source.engine} & set(path.parts):
             others.update(_own_members(ast.parse(path.read_bytes())))
     paths = (_PACKAGE / "engines" / source.engine).rglob("*.py")
-    return sorted({name for path in paths for name in _attributes(path)} & members - others)
+    return sorted({name for path in paths for name in _attributes(path, source.version)} & members - others)
 
 
 def _own_members(tree: ast.AST) -> Iterator[str]:
@@ -93,8 +99,17 @@ def _own_members(tree: ast.AST) -> Iterator[str]:
                 yield part.attr if ast.unparse(part.value) == "self" else ""
 
 
-def _attributes(path: Path) -> Iterator[str]:
-    nodes = list(ast.walk(ast.parse(path.read_bytes())))
+def _is_for_other_releases(statement: ast.stmt, version: Version) -> bool:
+    calls = [each for each in getattr(statement, "decorator_list", ()) if isinstance(each, ast.Call)]
+    ranges = [{each.arg: each.value for each in call.keywords}.get("versions") for call in calls]
+    return bool(ranges) and all(
+        isinstance(each, ast.Constant) and version not in SpecifierSet(str(each.value)) for each in ranges
+    )
+
+
+def _attributes(path: Path, version: Version) -> Iterator[str]:
+    body = (each for each in ast.parse(path.read_bytes()).body if not _is_for_other_releases(each, version))
+    nodes = [node for statement in body for node in ast.walk(statement)]
     imports = (node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom))
     imported = {alias.asname or alias.name.partition(".")[0] for node in imports for alias in node.names}
     for node in (node for node in nodes if isinstance(node, ast.Attribute)):

@@ -86,7 +86,7 @@ def llama4_weights(self: Llama4ForCausalLM, weights: Any) -> None:
     from sglang.srt.models.mllama4 import Llama4ForConditionalGeneration
 
     # That class has the right loader. It needs no more of an instance than this.
-    holder = Llama4ForConditionalGeneration.__new__(Llama4ForConditionalGeneration)
+    holder: Llama4ForConditionalGeneration = object.__new__(Llama4ForConditionalGeneration)
     torch.nn.Module.__init__(holder)
     holder.config, holder.language_model, holder.has_vision = self.config, self, False
     holder.load_weights(weights)
