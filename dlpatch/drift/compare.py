@@ -76,7 +76,10 @@ def compare(
     """Judges each seam of the patches, by default of those that the version selects."""
     comparison = Comparison(dependencies, version, lock.baseline(version))
     seams = dependencies.seams(version, reader, patches)
-    baseline = _Baseline(lock, version, seams)
+    is_whole = patches is None or all(
+        patch in patches for patch in dependencies.pack.patches if patch.condition.admits(version)
+    )
+    baseline = _Baseline(lock, version, seams, seams if is_whole else dependencies.seams(version, reader))
     for seam in (*seams.by_name.values(), *baseline.untyped_members(), *baseline.lost_overrides()):
         if finding := _judge(seam, baseline, reader):
             comparison.findings.append(finding)
@@ -126,7 +129,8 @@ def entry_points(feature: Feature, reader: Reader) -> list[str] | None:
 class _Baseline:
     """Finds the record that a seam is compared with."""
 
-    def __init__(self, lock: Lock, version: Version, seams: Seams) -> None:
+    def __init__(self, lock: Lock, version: Version, seams: Seams, all_seams: Seams) -> None:
+        """`all_seams` also has those of the patches that are switched off."""
         self._seams = seams
         self.is_locked = version in lock.releases
         self.version = lock.baseline(version)
@@ -138,7 +142,7 @@ class _Baseline:
         # The name of a member changes with the class that the release's annotations lead to.
         self._left_over = defaultdict(list)
         for name, record in self.records.items():
-            if name not in seams.by_name and record.state == "found" and "." in name.partition(":")[2]:
+            if name not in all_seams.by_name and record.state == "found" and "." in name.partition(":")[2]:
                 self._left_over[name.rpartition(".")[2]].append(name)
 
     def former_record(self, member: Seam) -> Record | None:

@@ -73,6 +73,8 @@ def body_refusal(body: Mapping[str, Any], known: Collection[str], unread: Collec
     for field in (*_UNREAD, *unread):
         if is_set(body.get(field)) and (field, body[field]) != ("best_of", 1):
             return f"This route of SGLang would ignore `{field}`. Leave it out."
+    if body.get("positional_embed_overrides") is not None:
+        return "`positional_embed_overrides` holds tensors, which only Python can give. Leave it out."
     template = body.get("chat_template_kwargs")
     if isinstance(template, dict) and (taken := sorted(template.keys() & _TEMPLATE_ARGUMENTS)):
         return f"SGLang sets `{taken[0]}` itself. Leave it out of `chat_template_kwargs`."
@@ -130,13 +132,19 @@ def _batch_refusal(request: GenerateReqInput | EmbeddingReqInput) -> str | None:
     return None
 
 
-def params_refusal(params: Mapping[str, Any], known: Collection[str]) -> str | None:
+def params_refusal(params: Mapping[str, Any], known: Collection[str], vocabulary_size: int) -> str | None:
     """Returns why the `sampling_params` of one prompt are refused, or None."""
     prefix = "sampling_params."
     if message := unknown_field(params, known, "SGLang", prefix) or unfit_value(params, prefix):
         return message
     if isinstance(width := params.get("beam_width"), int) and width > 1:
         return SUPPORT.refusal("beam_search")
+    stop_tokens = params.get("stop_token_ids")
+    for token in stop_tokens if isinstance(stop_tokens, list | set | tuple) else ():
+        if isinstance(token, int) and not 0 <= token < vocabulary_size:
+            return (
+                f"`stop_token_ids` has {token}, which is outside the vocabulary of {vocabulary_size} tokens."
+            )
     return _stop_refusal(params)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from dlpatch.engines.shared.releases import is_installed
 from dlpatch.engines.shared.requests.fields import is_set, unfit_value, unknown_field
 from dlpatch.engines.vllm.support import SUPPORT
 
@@ -30,6 +31,7 @@ _NOT_IN_BEAM_SEARCH: dict[str, tuple[Any, ...]] = {
     "response_format": ({"type": "text"},),
     "top_k": (-1,),
     "top_p": (1,),
+    **({"allowed_token_ids": ()} if is_installed("vllm", "<0.33") else {}),
 }
 
 

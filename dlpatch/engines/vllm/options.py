@@ -36,6 +36,12 @@ _FLOAT_DTYPES = ("float32", "float16", "bfloat16")
 
 def check_config(config: VllmConfig, context: Context) -> None:
     """Raises `UnsupportedError` if the configuration asks for something that cannot run."""
+    # vLLM adds this processor by itself, so the user could not follow the advice to leave it out.
+    if config.model_config.tokenizer_mode == "ergo" and config.model_config.logits_processors:
+        SUPPORT.refuse(
+            "Ergo's strict thinking",
+            "It is a logits processor in Triton. Set `tokenizer_mode` to hf to run the model without it.",
+        )
     SUPPORT.check_settings(lambda setting: _is_set(config, setting), lambda path: path.rpartition(".")[2])
     if config.model_config.runner_type != "generate":
         SUPPORT.require("pooling")

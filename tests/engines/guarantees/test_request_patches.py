@@ -69,6 +69,9 @@ NEEDED = {
             "refuse_scaling": Probe(
                 "/scale_elastic_ep", {"new_data_parallel_size": 2}, "^400.*Elastic expert", "^(?!.*dlpatch)"
             ),
+            "refuse_scaling_in_the_route": Probe(
+                "/scale_elastic_ep", {"new_data_parallel_size": 2}, "^400.*Elastic expert", "^(?!.*dlpatch)"
+            ),
             "refuse_weight_checksums": Probe(
                 "/weight_checker", {"action": "checksum"}, WEIGHTS, DIED, "0.33"
             ),

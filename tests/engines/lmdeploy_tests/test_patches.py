@@ -200,13 +200,22 @@ def an_unknown_field_is_refused(server):
         server.endpoint("chat").complete(WORDS, Sampling(4), min_tokens=2)
 
 
+def an_image_is_refused(server):
+    content = [{"type": "text", "text": "aa"}, {"type": "image_url", "image_url": {"url": "data:,"}}]
+    with pytest.raises(openai.BadRequestError):
+        server.client.chat.completions.create(
+            model=server.name, messages=[{"role": "user", "content": content}], max_tokens=1
+        )
+
+
 NOT_REFUSED = (pytest.fail.Exception, "DID NOT RAISE")
 # By patch: a check of a running server, and the error that it raises without the patch.
 SERVER_CHECKS = {
     "apply_penalties": (penalties_change_the_answer, AssertionError, "the penalty was ignored"),
     "send_logit_bias": (a_logit_bias_changes_the_answer, openai.InternalServerError, None),
     "check_bodies": (an_unknown_field_is_refused, *NOT_REFUSED),
-    "refuse_ignored_fields": (is_refused("completions", n=3), *NOT_REFUSED),
+    "refuse_ignored_fields": (is_refused("completions", logprobs=1), *NOT_REFUSED),
+    "refuse_media_for_text_models": (an_image_is_refused, *NOT_REFUSED),
     "refuse_several_samples": (is_refused("chat", n=3), *NOT_REFUSED),
     "refuse_ignored_fields_and_penalties": (is_refused("chat", frequency_penalty=0.7), *NOT_REFUSED),
 }

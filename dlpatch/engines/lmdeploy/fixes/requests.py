@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.engines.lmdeploy.serving.bodies import has_media
 from dlpatch.engines.lmdeploy.serving.failures import Failure
 from dlpatch.engines.lmdeploy.serving.logits_processors import PENALTIES, Penalties
 from dlpatch.engines.lmdeploy.serving.requests import config_error, ignored_field_error, word_error
@@ -26,6 +27,7 @@ _BAD_VALUES = (
     "other values are replaced without an error."
 )
 _WITHOUT_0_15 = "lmdeploy 0.15 is no longer supported."
+_ONLY_TEXT = "This model reads only text. Leave the images and other media out of the request."
 _IGNORED = "The server accepts some fields of OpenAI's API and answers as if they were not there."
 
 
@@ -125,18 +127,41 @@ def refuse_several_samples(original: Callable[..., str], request: Any, *args: An
 
 
 @pack.wrap(
+    "lmdeploy.serve.processors.multimodal:MultimodalProcessor._get_text_prompt_input",
+    versions=">=0.16,<0.18",
+    reason="A model without a tower answers as if the request had no image.",
+    remove_when="lmdeploy 0.17 is no longer supported.",
+)
+async def refuse_media_for_text_models(
+    original: Callable[..., Any], self: Any, prompt: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if isinstance(prompt, list) and has_media({"messages": prompt}):
+        raise ValueError(_ONLY_TEXT)
+    return await original(self, prompt, *args, **kwargs)
+
+
+@pack.wrap(
     "lmdeploy.serve.openai.api_server:check_request",
     versions="<0.16",
     reason=_IGNORED,
     remove_when=_WITHOUT_0_15,
 )
 def refuse_ignored_fields_and_penalties(original: Callable[[Any], Any], request: Any) -> Any:
-    from lmdeploy.serve.openai.api_server import create_error_response  # type: ignore[attr-defined, unused-ignore]
+    from lmdeploy.serve.openai.api_server import (  # type: ignore[attr-defined, unused-ignore]
+        VariableInterface,
+        create_error_response,
+    )
 
-    error = original(request)
-    if error is None and (problem := ignored_field_error(request, (*PENALTIES, "n"))):
-        return create_error_response(HTTPStatus.BAD_REQUEST, problem)
+    if (error := original(request)) is not None:
+        return error
+    fields = dict(request)
+    problem = ignored_field_error(request, (*PENALTIES, "n"))
     for name in ("max_tokens", "max_completion_tokens"):
-        if error is None and (getattr(request, name, None) or 0) < 0:
-            return create_error_response(HTTPStatus.BAD_REQUEST, f"{name} must not be negative.")
-    return error
+        if (fields.get(name) or 0) < 0:
+            problem = f"{name} must not be negative."
+    if has_media(fields) and type(VariableInterface.async_engine).__name__ != "VLAsyncEngine":
+        problem = _ONLY_TEXT
+    if fields.get("logprobs") and "top_logprobs" in fields:
+        # Without one, releases before 0.14 leave out the logprobs of the chosen tokens too.
+        request.top_logprobs = request.top_logprobs or 1
+    return create_error_response(HTTPStatus.BAD_REQUEST, problem) if problem else None

@@ -29,6 +29,7 @@ _KNOWN = (
     "mla_index_topk",
     "block_sparse_size",
     "use_flash_mla",
+    "num_replicate_kv_heads",
 )
 
 

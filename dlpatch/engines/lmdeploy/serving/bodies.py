@@ -9,12 +9,13 @@ from typing import Any
 from dlpatch.engines.lmdeploy.serving.logits_processors import PENALTIES
 from dlpatch.engines.shared.requests.fields import unfit_value, unknown_field
 
-__all__ = ["body_error"]
+__all__ = ["body_error", "has_media"]
 
 # The endpoints read these from the body, though they are in no schema. A server has one model.
 _OUTSIDE_THE_SCHEMA = ("with_cache", "preserve_cache", "migration_request", "model")
 # The Responses API has these in its schema, and only logs that it ignores them.
 _IGNORED_IN_RESPONSES = ("logit_bias", "max_tool_calls", "top_logprobs", *PENALTIES)
+_MEDIA = ("image", "video", "audio", "input_audio", "time_series")
 _RANGES = {
     "temperature": (0, 2),
     "top_p": (0, 1),
@@ -32,6 +33,14 @@ def body_error(path: str, body: Mapping[str, Any], schema: Collection[str] | Non
         or next(_range_errors(body), None)
         or next(_ignored_fields(path, body, schema), None)
     )
+
+
+def has_media(body: Mapping[str, Any]) -> bool:
+    """Tells whether a body that fits its schema holds an image or other media."""
+    contents = [each.get("content") for each in body.get("messages") or () if isinstance(each, dict)]
+    parts = [part for content in contents if isinstance(content, list) for part in content]
+    kinds = [str(part.get("type")) for part in parts if isinstance(part, dict)]
+    return body.get("image_data") is not None or any(kind.startswith(_MEDIA) for kind in kinds)
 
 
 def _range_errors(body: Mapping[str, Any]) -> Iterator[str]:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _FEATURES = {
     "ExpertDistributionReq": ("routed_experts", "Leave the record of experts off."),
     "ReleaseMemoryOccupationReqInput": ("sleep_mode", "To stop for a while, pause the generation."),
+    "ResumeMemoryOccupationReqInput": ("sleep_mode", "No memory was released, so none can be resumed."),
     "LoadLoRAAdapterReqInput": ("lora", "Merge the adapter into the checkpoint."),
 }
 

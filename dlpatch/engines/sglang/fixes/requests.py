@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, cast
 
@@ -60,6 +60,9 @@ async def check_fields(
     from sglang.srt.managers.io_struct import GenerateReqInput
 
     if isinstance(obj, GenerateReqInput):
+        # Before 0.5.23, Ollama's chat route passes all that the tokenizer returns.
+        if isinstance(tokens := cast("Any", obj.input_ids), Mapping):
+            obj.input_ids = tokens["input_ids"]
         is_native = request is not None and request.url.path.endswith("/generate")
         body = json.loads(await request.body()) if is_native else None
         if message := _refusal(self, obj, body):
@@ -94,7 +97,7 @@ def _refusal(
     for params in (
         obj.sampling_params if isinstance(obj.sampling_params, list) else [obj.sampling_params or {}]
     ):
-        if message := fields.params_refusal(params, known):
+        if message := fields.params_refusal(params, known, manager.model_config.vocab_size):
             return message
         if body is not None and (message := _wrong_type(params, types, "sampling_params.")):
             return message

@@ -32,6 +32,7 @@ _WEIGHT_METHODS = (
     "reload_weights",
     "reset_weights",
 )
+_OTHER_RANKS = "Start the server again with another number of ranks."
 _RESTART = "Start the engine again with the new checkpoint."
 _LEVEL_0 = "Sleep at level 0, which only pauses the scheduler."
 
@@ -113,10 +114,25 @@ async def refuse_served_weight_updates(
 async def refuse_scaling(
     original: Callable[..., Awaitable[Any]], self: AsyncLLM, *args: Any, **kwargs: Any
 ) -> Any:
-    if message := SUPPORT.refusal("elastic_experts", "Start the server again with another number of ranks."):
+    if message := SUPPORT.refusal("elastic_experts", _OTHER_RANKS):
         # The route answers this class alone with status 400.
         raise ValueError(message)
     return await original(self, *args, **kwargs)
+
+
+@pack.wrap(
+    "vllm.entrypoints.serve.utils.api_utils:validate_json_request",
+    versions="<0.29",
+    reason="The route for scaling answers every error of the engine with a bare 500.",
+    remove_when="Releases before 0.29 leave the support window.",
+)
+async def refuse_scaling_in_the_route(original: Callable[..., Awaitable[None]], raw_request: Any) -> None:
+    from vllm.exceptions import VLLMValidationError
+
+    is_scaling = raw_request.url.path.endswith("/scale_elastic_ep")
+    if is_scaling and (message := SUPPORT.refusal("elastic_experts", _OTHER_RANKS)):
+        raise VLLMValidationError(message)
+    await original(raw_request)
 
 
 @pack.wrap(

@@ -28,7 +28,8 @@ def only_what_was_left_out_is_a_default():
         ArgumentHelper.cache_max_entry_count(parser)
         ArgumentHelper.cache_block_seq_len(parser)
         flags = parser.parse_args([f"--{name.replace('_', '-')}={given[name]}" for name in given])
-        _, converted = autoget_backend_config(checkpoint("qwen2"), lmdeploy.TurbomindEngineConfig(**given))
+        chosen = autoget_backend_config(checkpoint("qwen2"), lmdeploy.TurbomindEngineConfig(**given))
+        converted = chosen[1] if isinstance(chosen, tuple) else chosen  # 0.11 does not name the backend
         configs = copy.deepcopy([pytorch_config(given), pytorch_config(vars(flags)), converted])
         return [value for config in configs for value in (config.cache_max_entry_count, config.block_size)]
 

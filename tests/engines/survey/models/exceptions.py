@@ -167,6 +167,7 @@ TINY = {
     "minimax_m3_vl_text": {"num_hidden_layers": 2, "layer_types": [_FULL, "minimax_m3_sparse"]},
     "mllama_text_model": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
     "molmo2_adapter": {"vision_feature_layer": [1, 0]},
+    "molmo3_adapter": {"vision_feature_layer": [1, 0]},
     "muse_glimmer": {"out_hidden_size": 768},
     "muse_spark_audio": {"num_hidden_layers": 4, "hidden_sizes": [32] * 4},
     "olmo": _FULL_HEADS,
