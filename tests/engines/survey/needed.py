@@ -40,7 +40,13 @@ NEEDED = {
         "refuse_models": Need("DeepseekV32ForCausalLM", "requires flash_mla"),
     },
     "vllm": {
+        "allow_ungated_experts": Need("ErgoForCausalLM", "is_act_and_mul=False"),
         "apertus_activation": Need("ApertusForCausalLM"),
+        "ergo_attention": Need("ErgoForCausalLM", "fused_qk_norm_rope"),
+        "ergo_experts": Need("ErgoForCausalLM", "^(wrong|crashed):"),
+        "ergo_residuals": Need("ErgoForCausalLM", "^crashed:"),
+        "ergo_router": Need("ErgoForCausalLM", "dummy base class Event"),
+        "ergo_without_hook": Need("ErgoForCausalLM", "normalizes every route"),
         "gemma4_backend": Need("Gemma4ForCausalLM", "Choosing an attention backend"),
         "laguna_router_biases": Need("LagunaForCausalLM", f"{UNFILLED}.*e_score_correction_bias"),
         "llama4_query_scale": Need("Llama4ForCausalLM"),
