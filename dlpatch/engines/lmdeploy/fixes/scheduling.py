@@ -39,8 +39,8 @@ def resume_on_own_blocks(
     original: Callable[[Any, Any], None], self: BlockTrie, seq: SchedulerSequence
 ) -> None:
     # Even a full block may not be in the prefix cache yet, and the match goes on from the last one that is.
-    # Before 0.14, the decode node of a disaggregated pair passes its whole queue.
-    if isinstance(seq, list) or not len(seq.logical_blocks):
+    # Before 0.14, the decode node of a disaggregated pair passes its whole queue, which cannot be matched.
+    if not isinstance(seq, list) and not len(seq.logical_blocks):
         original(self, seq)
 
 
