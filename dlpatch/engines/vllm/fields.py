@@ -44,8 +44,8 @@ def body_refusal(body: Mapping[str, Any], known: Collection[str], renders: bool)
     transfer = body.get("kv_transfer_params")
     if "messages" in body and isinstance(transfer, dict) and transfer.keys() == {"prompt_token_ids"}:
         body = {**body, "kv_transfer_params": None}  # the front end itself reads a prompt from there
-    if body.get("return_token_offsets"):
-        return "Only the `/render` routes of vLLM return token offsets. Leave out `return_token_offsets`."
+    for field in filter(body.get, ("return_token_offsets", "return_assistant_tokens_mask")):
+        return f"Only the `/render` routes of vLLM read `{field}`. Leave it out."
     return _feature_refusal(body, "") or _beam_refusal(body)
 
 

@@ -84,6 +84,7 @@ CHAT = {
     "logprob_token_ids": Keeps([WORD], needs={"logprobs": True}, shows="top_logprobs"),
     "return_tokens_as_token_ids": Keeps(True, needs={"logprobs": True}),
     "return_prompt_text": Keeps(True, shows="prompt_text"),
+    "return_assistant_tokens_mask": Refused(True),
     "add_generation_prompt": Changes(False),
     "continue_final_message": Changes(True, needs={"add_generation_prompt": False}),
     "chat_template": Refused("word"),  # unless the server trusts its clients' templates
@@ -121,6 +122,7 @@ NATIVE = (
         "encode_media_fragment": Refused("image"),
         # A `/render` route adds these, for a parser or for the client.
         "token_offsets": Keeps(),
+        "assistant_tokens_mask": Keeps(),
         "parse_context": Keeps(),
         "reasoning_ended": Keeps(True),
         "reasoning_parser_kwargs": Keeps(),
