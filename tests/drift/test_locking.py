@@ -76,3 +76,29 @@ def test_the_lock_of_an_installed_pack_is_written_only_when_it_is_named(shop):
     assert "The pack other was left out" in shop.check(wheel, **variables).stdout
     shop.dlpatch("lock", wheel, "--pack", "other", **variables)
     assert (installed / "other.lock").exists()
+
+
+NAMESAKES = """
+    class Settings:
+        def __getattr__(self, name): return 2
+    class Runner:
+        def __init__(self): self.limit = 1
+    def plan(settings: Settings): return 1
+    def run(runner: Runner): return 1
+"""
+NAMESAKES_PACK = """
+    @pack.wrap("toy.core:plan", reason="Test.")
+    def scale(original, settings): return original(settings) * settings.limit
+
+    @pack.wrap("toy.core:run", reason="Test.")
+    def bound(original, runner): return original(runner) * runner.limit
+"""
+
+
+def test_the_member_of_a_disabled_patch_is_not_taken_for_another_of_the_same_name(shop):
+    shop.pack(NAMESAKES_PACK)
+    shop.lock(shop.wheel("1.0", NAMESAKES))
+    shop.install("1.0", NAMESAKES)
+    script = "import acme, toy.core; print(toy.core.plan(toy.core.Settings()))"
+    done = shop.python(script, DLPATCH_DISABLE="acme.bound")
+    assert done.stdout == "2\n", done.stderr

@@ -76,6 +76,9 @@ class Workshop:
     def install(self, version, core, **modules):
         for old in self.root.glob("site/*.dist-info"):
             old.rename(self.root / f"removed-{os.urandom(4).hex()}")
+        # Python trusts bytecode whose source has the same size and was written in the same second.
+        for old in self.root.glob("site/toy/**/*.pyc"):
+            old.unlink()
         return write_files(self.root / "site", self._engine(core, modules) | metadata_files("toy", version))
 
     def dlpatch(self, *arguments, interpreter=sys.executable, **variables):

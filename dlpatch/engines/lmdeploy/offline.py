@@ -21,6 +21,7 @@ from dlpatch.verify.records import TOP_LOGPROBS, Answer
 
 if TYPE_CHECKING:
     from lmdeploy.pipeline import Pipeline
+    from lmdeploy.pytorch.engine.engine import Engine
     from lmdeploy.serve.core.async_engine import AsyncEngine, GenOut
 
 __all__ = ["Engine"]
@@ -38,7 +39,8 @@ class Engine(OfflineEngine):
             model, **{name: value for name, value in arguments.items() if name in taken}
         )
         self._engine: AsyncEngine = compat.PIPELINE_ENGINE.read(self._pipeline, self._pipeline)
-        self.context_length = min(self._engine.session_len, self._engine.engine.max_session_len)
+        inner: Engine = self._engine.engine
+        self.context_length = min(self._engine.session_len, inner.max_session_len)
 
     def generate(self, requests: Sequence[Request]) -> list[Answer]:
         async def answer_all() -> list[Answer]:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dlpatch.engines.lmdeploy import options
+from dlpatch.engines.lmdeploy import compat, options
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.resources.defaults import as_default
@@ -36,7 +36,8 @@ def context(ray_resource=None, **limits):
 
 
 def config(role="Hybrid", **changes):
-    defaults = {
+    defaults = {member.name: 0 for member in compat.SETTINGS.values()} | {
+        "kernel_block_size": changes.get("block_size", 64),
         "device_type": "cuda",
         "dtype": "auto",
         "tp": 1,

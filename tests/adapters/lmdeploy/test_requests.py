@@ -36,7 +36,8 @@ def test_the_first_and_the_last_token_id_are_valid():
     ],
 )
 def test_an_invalid_token_is_named(prompt, config, message):
-    assert message in token_error(prompt, SimpleNamespace(**config), 100)
+    lists = {"stop_token_ids": None, "bad_token_ids": None}
+    assert message in token_error(prompt, SimpleNamespace(**lists | config), 100)
 
 
 @pytest.mark.parametrize(

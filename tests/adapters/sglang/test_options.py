@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from dlpatch.engines.sglang import options
+from dlpatch.engines.sglang import compat, options
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.support import WORKS
 from dlpatch.errors import UnsupportedError
@@ -30,6 +30,10 @@ class Arguments:
     grammar_backend: str | None = None
     mem_fraction_static: float | None = None
     max_running_requests: int | None = None
+
+    def __getattr__(self, name):
+        if name not in compat.SETTINGS:
+            raise AttributeError(name)
 
 
 def with_defaults(context, **given):

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.runner.sequences import Sequences
 
 
@@ -63,9 +64,10 @@ def test_drafts_follow_the_last_token_and_their_padding_is_a_valid_token():
     assert (request.tokens, request.drafts, request.num_samples) == ([9, 5, 0], [5, -1], 3)
 
 
-def test_a_request_that_resumes_as_a_running_one_loses_its_old_blocks():
+def test_a_request_that_resumes_as_a_running_one_loses_its_old_blocks(monkeypatch):
+    monkeypatch.setattr(compat.RESUMED_REQUESTS, "exists", True)  # as in older releases
     sequences = Sequences("seed")
-    sequences.update(step({"a": 2}, [new_request("a", [1, 2], [1, 2])]))
+    sequences.update(step({"a": 2}, [new_request("a", [1, 2], [1, 2])], resumed_req_ids=set()))
     (request,) = sequences.update(step({"a": 2}, running={"a": (0, [8])}, resumed_req_ids={"a"}))
     assert request.sequence.block_table.tolist() == [8]
 
