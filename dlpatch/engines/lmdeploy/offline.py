@@ -21,7 +21,7 @@ from dlpatch.verify.records import TOP_LOGPROBS, Answer
 
 if TYPE_CHECKING:
     from lmdeploy.pipeline import Pipeline
-    from lmdeploy.pytorch.engine.engine import Engine
+    from lmdeploy.pytorch.engine.engine import Engine as PytorchEngine
     from lmdeploy.serve.core.async_engine import AsyncEngine, GenOut
 
 __all__ = ["Engine"]
@@ -39,7 +39,7 @@ class Engine(OfflineEngine):
             model, **{name: value for name, value in arguments.items() if name in taken}
         )
         self._engine: AsyncEngine = compat.PIPELINE_ENGINE.read(self._pipeline, self._pipeline)
-        inner: Engine = self._engine.engine
+        inner: PytorchEngine = self._engine.engine
         self.context_length = min(self._engine.session_len, inner.max_session_len)
 
     def generate(self, requests: Sequence[Request]) -> list[Answer]:
