@@ -31,6 +31,7 @@ __all__ = [
     "LAST_STEP_REQUESTS",
     "LAYER_CACHE_SPEC",
     "OUTPUT_INDEX",
+    "PACKED_LOGPROBS",
     "PROMPT_LOGPROB_START",
     "RESUMED_REQUESTS",
     "SETTINGS",
@@ -56,6 +57,8 @@ ENCODER_INPUT_UPDATES = _member(
 RESUMED_REQUESTS = _member("v1.core.sched.output:CachedRequestData.resumed_req_ids", "<0.34")
 #: Each request's index in a step's output. Later releases derive it themselves.
 OUTPUT_INDEX = _member("v1.outputs:ModelRunnerOutput.req_id_to_index", "<0.34")
+#: The logprobs of all outputs of a step. In earlier releases each output has its own.
+PACKED_LOGPROBS = _member("v1.engine:EngineCoreOutputs.packed_logprobs", ">=0.36")
 #: The description of a cache group. In later releases the group itself has the block size.
 CACHE_GROUP_SPEC = _member("v1.kv_cache_interface:KVCacheGroupSpec.kv_cache_spec", "<0.35")
 #: The physical devices that Ray, or the launcher of data-parallel engines, chose for this engine.

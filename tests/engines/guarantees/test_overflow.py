@@ -33,8 +33,8 @@ def assert_fails(server, words, **fields):
     )
 
 
-def answer(server, words, length):
-    (completion,) = server.endpoint("completions").complete(words, Sampling(length))
+def answer(server, words, length, logprobs=None):
+    (completion,) = server.endpoint("completions").complete(words, Sampling(length, logprobs=logprobs))
     assert len(completion.tokens) == length
     return words, completion
 
@@ -46,7 +46,9 @@ def answer(server, words, length):
 )
 def test_only_that_request_fails(server, fields):
     with ThreadPoolExecutor() as threads:
-        neighbour = threads.submit(answer, server, random_prompt(9, "neighbour"), 100)
+        # The logprobs of a step's requests may travel together.
+        logprobs = None if server.driver.gap("logprobs", "completions") else fields.get("logprobs")
+        neighbour = threads.submit(answer, server, random_prompt(9, "neighbour"), 100, logprobs)
         while not neighbour.done():
             assert_fails(server, [*random_prompt(5, "short"), OVERFLOWING], **fields)
             assert_fails(server, [OVERFLOWING, *random_prompt(200, "chunked")], **fields)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.shared.requests.failures import MESSAGES, NOT_FINITE
+from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.pack import pack
 from dlpatch.env import logger
 
@@ -40,7 +41,11 @@ def end_failed_requests(
     for client, output in filter(None, ended):
         from vllm.v1.engine import EngineCoreOutputs
 
-        outputs.setdefault(client, EngineCoreOutputs()).outputs.append(output)
+        batch = outputs.setdefault(client, EngineCoreOutputs())
+        batch.outputs.append(output)
+        if (logprobs := compat.PACKED_LOGPROBS.read(batch)) is not None:
+            # The front end looks up where each output's rows start. This one has none.
+            logprobs.cu_num_generated_tokens.append(len(logprobs.logprobs))
     return outputs
 
 
