@@ -13,7 +13,14 @@ from dlpatch.engines.shared.requests.fields import is_set, unfit_value, unknown_
 if TYPE_CHECKING:
     from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput
 
-__all__ = ["INTERNAL_PARAMS", "body_refusal", "params_refusal", "prompt_refusal", "request_refusal"]
+__all__ = [
+    "INTERNAL_PARAMS",
+    "body_refusal",
+    "drop_impossible_stops",
+    "params_refusal",
+    "prompt_refusal",
+    "request_refusal",
+]
 
 # By a row of the support table: the fields that only its feature reads.
 _FEATURES = {
@@ -132,20 +139,22 @@ def _batch_refusal(request: GenerateReqInput | EmbeddingReqInput) -> str | None:
     return None
 
 
-def params_refusal(params: Mapping[str, Any], known: Collection[str], vocabulary_size: int) -> str | None:
+def params_refusal(params: Mapping[str, Any], known: Collection[str]) -> str | None:
     """Returns why the `sampling_params` of one prompt are refused, or None."""
     prefix = "sampling_params."
     if message := unknown_field(params, known, "SGLang", prefix) or unfit_value(params, prefix):
         return message
     if isinstance(width := params.get("beam_width"), int) and width > 1:
         return SUPPORT.refusal("beam_search")
-    stop_tokens = params.get("stop_token_ids")
-    for token in stop_tokens if isinstance(stop_tokens, list | set | tuple) else ():
-        if isinstance(token, int) and not 0 <= token < vocabulary_size:
-            return (
-                f"`stop_token_ids` has {token}, which is outside the vocabulary of {vocabulary_size} tokens."
-            )
     return _stop_refusal(params)
+
+
+def drop_impossible_stops(params: dict[str, Any], vocabulary_size: int) -> None:
+    """Removes the stop tokens that the model cannot give. `min_new_tokens` would use them as indexes."""
+    if tokens := params.get("stop_token_ids"):
+        params["stop_token_ids"] = [
+            each for each in tokens if each is None or 0 <= int(each) < vocabulary_size
+        ]
 
 
 def prompt_refusal(tokens: Sequence[int], vocabulary_size: int) -> str | None:

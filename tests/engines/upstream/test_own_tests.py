@@ -21,7 +21,7 @@ VLLM_FILES = [
     "tests/v1/sample/test_sampling_params_e2e.py",
     "tests/detokenizer/test_stop_reason.py",
     "tests/samplers/test_logprobs.py",
-    "tests/entrypoints/llm/test_generate.py",
+    "tests/entrypoints/unit_tests/llm/test_generate.py",
 ]
 
 

@@ -67,9 +67,15 @@ async def check_fields(
         body = json.loads(await request.body()) if is_native else None
         if message := _refusal(self, obj, body):
             raise ValueError(message)
+        for params in _params_of(obj):
+            fields.drop_impossible_stops(params, self.model_config.vocab_size)
     async with aclosing(original(self, obj, request)) as responses:
         async for response in responses:
             yield response
+
+
+def _params_of(obj: GenerateReqInput | EmbeddingReqInput) -> list[dict[str, Any]]:
+    return obj.sampling_params if isinstance(obj.sampling_params, list) else [obj.sampling_params or {}]
 
 
 def _refusal(
@@ -94,10 +100,8 @@ def _refusal(
             return message
     types = {field.name: field.type for field in msgspec.structs.fields(manager.sampling_params_class)}
     known = [*(types.keys() - fields.INTERNAL_PARAMS), "use_remaining_context"]
-    for params in (
-        obj.sampling_params if isinstance(obj.sampling_params, list) else [obj.sampling_params or {}]
-    ):
-        if message := fields.params_refusal(params, known, manager.model_config.vocab_size):
+    for params in _params_of(obj):
+        if message := fields.params_refusal(params, known):
             return message
         if body is not None and (message := _wrong_type(params, types, "sampling_params.")):
             return message
