@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from dlpatch.engines.sglang.pack import pack
+from dlpatch.engines.sglang.pack import models_of, pack
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.releases import Member
 
@@ -34,6 +34,13 @@ SHARED_EXPERT_SLOTS = _member("layers.moe.topk:TopKConfig.num_shared_topk_slots"
 _PENALTIES = _member("sampling.sampling_batch_info:SamplingBatchInfo.penalties", ">=1")
 _PREFIX_LENGTH = _member("managers.schedule_batch:Req.prefix_len", ">=0.5.22")
 _PREFIX_SLOTS = _member("managers.schedule_batch:Req.prefix_indices", "<0.5.22")
+
+# The adapter reads these from objects whose type no annotation gives.
+_member("layers.rotary_embedding.base:RotaryEmbedding.is_neox_style")
+for _name in ("attn_mqa", "w_kc", "w_vc"):
+    pack.uses(
+        f"sglang.srt.models.deepseek_v2:DeepseekV2AttentionMLA.{_name}", feature=models_of("deepseek_v2")
+    )
 
 # `ServerArgs` is put together at run time, from these classes. They list the fields that the adapter uses.
 _ARGUMENT_GROUPS = {

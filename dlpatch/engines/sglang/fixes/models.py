@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from sglang.srt.models.longcat_flash import LongcatFlashMoE
     from sglang.srt.models.ministral3 import Ministral3Attention
     from sglang.srt.models.muse_glimmer import MuseGlimmerForCausalLM
-    from sglang.srt.models.olmoe import OlmoeForCausalLM
+    from sglang.srt.models.olmoe import OlmoeAttention, OlmoeForCausalLM
     from sglang.srt.models.phi import PhiMLP
     from sglang.srt.models.phimoe import PhiMoEConfig, PhiMoEForCausalLM
     from sglang.srt.models.qwen3_vl_moe import Qwen3VLMoeForConditionalGeneration
@@ -197,7 +197,7 @@ def olmoe_config(original: _Init, self: OlmoeForCausalLM, config: Any, *args: An
     for layer in self.model.layers:
         layer.mlp.topk.topk_config.renormalize = config.norm_topk_prob
         if limit is not None:
-            attention = layer.self_attn
+            attention: OlmoeAttention = layer.self_attn
             for norm in (attention.q_norm, attention.k_norm):
                 norm.register_forward_hook(lambda _, inputs, output: output.clamp(-limit, limit))
             attention.attn.register_forward_pre_hook(
