@@ -29,7 +29,8 @@ def test_tokens_equal_transformers(target, model):
 
 
 def test_a_killed_rank_gives_the_client_an_error_and_leaves_no_process(target):
-    options = Options(checkpoint("llama"), target.dtypes[0], cache_tokens=2048, max_length=2048, ranks=2)
+    # Engines keep some blocks back, so only a larger cache holds the whole context.
+    options = Options(checkpoint("llama"), target.dtypes[0], cache_tokens=4096, max_length=2048, ranks=2)
     with target.serve(options) as server:
         server.client = server.client.with_options(timeout=SECONDS_TO_AN_ERROR)
         chunks = server.endpoint("chat").create(random_prompt(10, "killed"), Sampling(1900), stream=True)
