@@ -63,9 +63,8 @@ class NpuGraph(Graph):
         return output
 
     def replay(self, batch: Batch) -> None:
-        # An update changes the graph in place, so its last replay must be over.
-        if not self._finished.query():
-            self._finished.synchronize()
+        # An update changes the graph in place, on a stream of its own, so it must follow the last replay.
+        self._graph.graph_dispatch_mode.update_stream.wait_event(self._finished)
         self._graph.update(cpu_update_input=[{"actual_seq_lengths_kv": list(batch.kv_lens)}])
         self._graph.replay()
         self._finished.record()

@@ -6,4 +6,6 @@ from importlib.util import find_spec
 if os.environ.get("DLPATCH_SIMULATOR"):
     collect_ignore_glob = ["test_*.py"]
 else:
-    collect_ignore = ["simulated"] if find_spec("torch_npu") else ["simulated", "test_simulator.py"]
+    collect_ignore = (
+        ["simulated"] if find_spec("torch_npu") else ["simulated", "test_simulator.py", "test_prototypes.py"]
+    )

@@ -19,6 +19,7 @@ import os, torch, torch_npu
 x = torch.ones(2, 64, device="npu")
 for _ in range(3):
     torch_npu.npu_rms_norm(x, x[0])
+torch.npu.synchronize()
 print(torch.npu.get_device_name(), torch.npu.device_count(), torch.npu.mem_get_info()[1], flush=True)
 os.kill(os.getpid(), 9)
 """
@@ -63,7 +64,7 @@ def test_first_use_builds_it_and_ops_are_logged_once_and_counted_past_a_kill(tmp
     assert result.returncode in (-signal.SIGKILL, 128 + signal.SIGKILL), result.stderr
     assert result.stdout.split() == ["Ascend910_9382", "3", str(2**29)], result.stderr
     assert result.stderr.count("first use of npu_rms_norm") == 1
-    assert read_counts(tmp_path / "counts") == {"npu_rms_norm": 3}
+    assert read_counts(tmp_path / "counts") == {"npu_rms_norm": 3, "waits": 1, "wait at <string>:6": 1}
     assert list((tmp_path / "cache").rglob("libascendcl.so"))
 
 
@@ -71,6 +72,12 @@ def test_a_missing_compiler_is_named(tmp_path):
     result = python("-c", "pass", XDG_CACHE_HOME=str(tmp_path), CC="no-such-cc", code=2)
     assert "needs `no-such-cc`" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_a_function_without_a_model_is_named():
+    code = "import torch, torch_npu; torch.ones(2, device='npu')"
+    result = python("-c", code, code=1, PYTORCH_NPU_ALLOC_CONF="expandable_segments:True")
+    assert "aclrtReserveMemAddress, a CANN function that it has no model of" in result.stderr
 
 
 def test_it_is_never_chosen_by_itself():

@@ -52,6 +52,19 @@ def check_a2(rank):
     assert total.tolist() == [15, 15, 15]
 
 
+def check_a_rank_that_never_waits(rank):
+    """Rank 1 only launches, as lmdeploy's later ranks do. The wait of rank 0 must run its work."""
+    hosts = distributed.new_group(backend="gloo")
+    total = torch.full((3,), rank + 1.0, device="npu")
+    for _ in range(3):
+        distributed.all_reduce(total)
+    before = counts_so_far()["waits"]
+    if rank == 0:
+        assert total.tolist() == [12, 12, 12]
+    distributed.barrier(hosts)
+    assert counts_so_far()["waits"] - before == 1 - rank
+
+
 def check_310p(rank):
     values = torch.full((3,), rank + 1, device="npu")
     with pytest.raises(RuntimeError, match="a broadcast, which 310P"):
@@ -71,6 +84,7 @@ def run(rank, store):
     device.bind(rank, 2)
     distributed.init_process_group(vendor.collective_backend, f"file://{store}", rank=rank, world_size=2)
     check_everywhere(rank)
+    check_a_rank_that_never_waits(rank)
     (check_310p if vendor.facts()["chip"] == "310P" else check_a2)(rank)
     distributed.destroy_process_group()
     sys.stdout.write(f"{device.torch_device}\n")

@@ -72,7 +72,7 @@ def _hide_other_accelerator(torch_c: Any) -> None:
 
 
 def counts_so_far() -> Counter[str]:
-    """Returns how often each fused op, collective and graph has run in this process."""
+    """Returns how often each fused op, collective and graph has run in this process, and the host waited."""
     if not _machines:
         raise VendorError("This process has not imported torch_npu on the simulator.")
     return _machines[0].counts.totals.copy()

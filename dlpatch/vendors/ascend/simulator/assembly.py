@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+
 import torch
 from packaging.version import Version
 
@@ -22,7 +24,7 @@ def assemble(settings: Settings, runtime: Runtime, torch_npu_version: str) -> Ma
     machine = Machine(settings, runtime, Version(torch_npu_version).release)
     aten.install(machine, _ATEN)
     vendor_ops.install(machine, _NPU)
-    runtime.serve({**machine.tasks.handlers(), **Collectives(machine).handlers()})
-    if settings.counts_folder:
-        machine.passes.watch()
+    runtime.serve({**machine.handlers(), **machine.tasks.handlers(), **Collectives(machine).handlers()})
+    # Another rank may still need this one's last collective.
+    atexit.register(machine.streams.finish)
     return machine

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dlpatch.errors import SimulatorError
 from dlpatch.vendors.ascend.simulator.host_memory import CPU, on_host
@@ -56,6 +56,7 @@ _INDEXING = frozenset(["index", "index_put", "index_put_", "_index_put_impl_", "
 _WAITING = frozenset(["multinomial", "one_hot", "unique_dim", "_unique", "_unique2", "histc"])
 _ATTENTION = "scaled_dot_product_attention"
 _MASK_DTYPES = (torch.bool, torch.uint8)
+_MOST_SIGNATURES = 1024
 
 
 def install(machine: Machine, library: torch.library.Library) -> None:
@@ -81,38 +82,56 @@ class _Copy:
         if not target.numel():
             return target
         host = source if source.is_cpu else target if target.is_cpu else None
-        # torch_npu waits for the stream unless the host side is pinned and the caller asked it not to.
-        if host is not None and not (non_blocking and self._machine.runtime.is_pinned(host.data_ptr())):
-            self._machine.synchronise("a copy that is blocking, or whose host side is not pinned")
-        into, values = on_host(target), on_host(source)
-        self._machine.tasks.launch(lambda: into.copy_(values))
+        device = source.device if target.is_cpu else target.device
+        into = on_host(target)
+        values = on_host(source).expand(into.shape)
+        if host is None or (non_blocking and self._is_direct(host, target, source)):
+            # torch_npu keeps pinned memory from being handed out again until its copy is over.
+            self._machine.launch(device, lambda: (into.copy_(values), host))
+        else:
+            self._machine.synchronise(device, "a copy that is blocking, or whose host side is not pinned")
+            into.copy_(values)
         return target
 
+    def _is_direct(self, host: Tensor, target: Tensor, source: Tensor) -> bool:
+        """Says whether torch_npu copies without a buffer in ordinary memory, for which it would wait."""
+        is_alike = target.dtype == source.dtype and target.shape == source.shape
+        return is_alike and host.is_contiguous() and self._machine.runtime.is_pinned(host.data_ptr())
 
-class _Arguments:
+
+class _Call:
     """One call's arguments, moved to the host."""
 
-    def __init__(self) -> None:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.device: torch.device | None = None
         self.host_tensors: list[Tensor] = []
         self.has_bfloat16 = False
+        self.default_dtype = torch.get_default_dtype()
+        #: All that decides the shapes and dtypes of the results.
+        self.signature: list[Any] = [self.default_dtype, *kwargs]
+        self.args = [self._convert(value) for value in args]
+        self.kwargs = {name: self._convert(value) for name, value in kwargs.items()}
 
-    def convert(self, value: Any) -> Any:
+    def _convert(self, value: Any) -> Any:
         if isinstance(value, Tensor):
+            self.signature += value.shape, value.dtype
             if value.is_cpu:
                 if value.dim():
                     self.host_tensors.append(value)
                     return value
-                # A scalar travels inside the launch, so a graph keeps this value.
+                # A scalar travels inside the launch, so the task keeps this value.
                 return value.clone()
             self._note(value.device)
             self.has_bfloat16 |= value.dtype is torch.bfloat16
             return on_host(value)
         if isinstance(value, (list, tuple)):
-            return [self.convert(item) for item in value]
+            self.signature.append(len(value))
+            return [self._convert(item) for item in value]
         if isinstance(value, torch.device):
             self.device = self.device or value
             return CPU
+        if not isinstance(value, torch.Generator):
+            self.signature += type(value), value
         return value
 
     def _note(self, device: torch.device) -> None:
@@ -120,22 +139,13 @@ class _Arguments:
             raise SimulatorError(f"an op with tensors on both {self.device} and {device}")
         self.device = device
 
-    def to_device(self, result: Any, pairs: list[tuple[Tensor, Tensor]]) -> Any:
-        """Allocates the results, and lists in `pairs` each one's view with its values."""
-        if isinstance(result, Tensor):
-            tensor = torch.empty(result.shape, dtype=result.dtype, device=self.device)
-            pairs.append((on_host(tensor), result))
-            return tensor
-        if isinstance(result, (list, tuple)):
-            results = [self.to_device(item, pairs) for item in result]
-            return results if isinstance(result, list) else tuple(results)
-        return result
-
 
 class _Kernel:
     def __init__(self, machine: Machine, name: str) -> None:
         self._machine = machine
         self._name, _, self._overload = name.partition(".")
+        #: The results of each signature, as tensors without values.
+        self._shapes: dict[tuple[Any, ...], Any] = {}
 
     @cached_property
     def _op(self) -> Any:
@@ -162,83 +172,127 @@ class _Kernel:
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = _Arguments()
-        host_args = [call.convert(value) for value in args]
-        host_kwargs = {name: call.convert(value) for name, value in kwargs.items()}
-        if call.host_tensors or self._may_wait or call.has_bfloat16:
-            self._check(call, args, kwargs)
-        if self._in_place:
-            self._machine.tasks.launch(lambda: self._compute(call, host_args, host_kwargs))
-            return args[0] if self._op._schema.returns else None
-        if self._machine.tasks.are_recorded:
-            return self._record(call, host_args, host_kwargs, kwargs)
-        pairs: list[tuple[Tensor, Tensor]] = []
-        results = self._place(call, self._compute(call, host_args, host_kwargs), kwargs, pairs)
-        for view, values in pairs:
-            view.copy_(values)
+        call = _Call(args, kwargs)
+        may_matter = call.host_tensors or self._may_wait or call.has_bfloat16
+        waits = self._check(call, args, kwargs) if may_matter else None
+        if waits:
+            self._machine.synchronise(call.device, waits)
+        # A launch takes its random numbers at once, and a graph takes new ones at each replay.
+        is_seeded = self._is_random and not self._machine.tasks.are_recorded
+        generator = _host_generator(call.kwargs.get("generator"), call.device) if is_seeded else None
+        if waits:
+            values = self._compute(call, generator)
+            results, views = self._place(call, values, args, kwargs)
+            _fill(views, values)
+        else:
+            results, views = self._place(
+                call, None if self._in_place else self._shapes_of(call), args, kwargs
+            )
+            self._machine.launch(call.device, lambda: _fill(views, self._compute(call, generator)))
         return results
 
-    def _check(self, call: _Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _check(self, call: _Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        """Refuses what torch_npu refuses. Returns the reason if the host has to wait for this call."""
         name = self._name
         if call.has_bfloat16 and self._machine.chip == "310P":
             raise SimulatorError(f"aten::{name} in bfloat16, which 310P does not have")
         indices = [index for index in args[1] if index is not None] if name in _INDEXING else []
         if any(all(tensor is not index for index in indices) for tensor in call.host_tensors):
             raise SimulatorError(f"aten::{name} with a tensor on the host and others on {call.device}")
-        if name in _INDEXING:
-            if args[0].is_cpu:
-                raise SimulatorError(f"indexing a tensor on the host with one on {call.device}")
-            if call.host_tensors or any(index.dtype in _MASK_DTYPES for index in indices):
-                self._machine.synchronise("indexing by a mask or by indices on the host")
-        elif self._may_wait and kwargs.get("output_size") is None:
-            self._machine.synchronise(f"aten::{name}")
+        if name not in _INDEXING:
+            return f"aten::{name}" if self._may_wait and kwargs.get("output_size") is None else None
+        if args[0].is_cpu:
+            raise SimulatorError(f"indexing a tensor on the host with one on {call.device}")
+        if call.host_tensors or any(index.dtype in _MASK_DTYPES for index in indices):
+            return "indexing by a mask or by indices on the host"
+        return None
 
-    def _compute(self, call: _Arguments, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def _compute(self, call: _Call, generator: torch.Generator | None) -> Any:
+        if self._is_random and generator is None:
+            generator = _host_generator(call.kwargs.get("generator"), call.device)
+        # The default may have changed since the launch. Engines set it while they build a model.
+        if (default := torch.get_default_dtype()) is call.default_dtype:
+            return self._run(call.args, call.kwargs, generator)
+        torch.set_default_dtype(call.default_dtype)
+        try:
+            return self._run(call.args, call.kwargs, generator)
+        finally:
+            torch.set_default_dtype(default)
+
+    def _run(self, args: list[Any], kwargs: dict[str, Any], generator: torch.Generator | None) -> Any:
         if self._outs or self._is_random:
             kwargs = dict(kwargs)
             # The CPU kernel may resize what it writes to, which a view cannot be.
             for name in self._outs:
                 kwargs[name] = tree_map_only(Tensor, lambda out: out.new_empty(0), kwargs[name])
             if self._is_random:
-                kwargs["generator"] = _host_generator(kwargs.get("generator"), call.device)
+                kwargs["generator"] = generator
         return self._op(*args, **kwargs)
 
+    def _shapes_of(self, call: _Call) -> Any:
+        """Learns the results' shapes from a run on whatever the memory holds now.
+
+        torch's meta kernels come second, because many of them import its compiler, which takes seconds.
+        """
+        signature = tuple(call.signature)
+        shapes = self._shapes.get(signature)
+        if shapes is None:
+            generator = torch.Generator() if self._is_random else None
+            try:
+                results = self._run(call.args, call.kwargs, generator)
+            except (RuntimeError, IndexError):  # What the memory holds may be invalid as indices.
+                args, kwargs = tree_map_only(Tensor, _without_values, (call.args, call.kwargs))
+                results = self._run(args, kwargs, generator)
+            if len(self._shapes) >= _MOST_SIGNATURES:
+                self._shapes.clear()
+            shapes = self._shapes[signature] = tree_map_only(Tensor, _without_values, results)
+        return shapes
+
     def _place(
-        self, call: _Arguments, result: Any, kwargs: dict[str, Any], pairs: list[tuple[Tensor, Tensor]]
-    ) -> Any:
+        self, call: _Call, like: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, list[Tensor]]:
+        """Returns the op's results on the device, not yet written, and the host's view of each."""
+        if self._in_place:
+            return args[0] if self._op._schema.returns else None, []
         if not self._outs:
-            return call.to_device(result, pairs)
-        if result is None:
+            views: list[Tensor] = []
+            return _allocate(like, call.device, views), views
+        if like is None:
             raise SimulatorError(f"aten::{self._name}.{self._overload}, an op that it has no model of")
         outs = [kwargs[name] for name in self._outs]
-        for out, values in zip(outs, result if len(outs) > 1 else [result], strict=True):
-            pairs.append((on_host(out if out.shape == values.shape else out.resize_(values.shape)), values))
-        return tuple(outs) if len(outs) > 1 else outs[0]
+        for out, values in zip(outs, _tensors(like), strict=True):
+            if out.shape != values.shape:
+                out.resize_(values.shape)
+        return tuple(outs) if len(outs) > 1 else outs[0], [on_host(out) for out in outs]
 
-    def _record(
-        self, call: _Arguments, args: list[Any], kwargs: dict[str, Any], given: dict[str, Any]
-    ) -> Any:
-        """Records the op for a graph. As on a device, nothing is written until the replay."""
-        try:
-            shapes = self._compute(call, args, kwargs)
-        except (RuntimeError, IndexError):  # Inputs hold no values yet, and may be invalid as indices.
-            shapes = self._compute(call, *tree_map_only(Tensor, _without_values, (args, kwargs)))
-        pairs: list[tuple[Tensor, Tensor]] = []
-        results = self._place(call, shapes, given, pairs)
-        views = [view for view, _ in pairs]
 
-        def replay() -> None:
-            result = self._compute(call, args, kwargs)
-            values = [result] if isinstance(result, Tensor) else [x for x in result if isinstance(x, Tensor)]
-            for view, value in zip(views, values, strict=True):
-                view.copy_(value)
+def _allocate(like: Any, device: torch.device | None, views: list[Tensor]) -> Any:
+    if isinstance(like, Tensor):
+        tensor = torch.empty(like.shape, dtype=like.dtype, device=device)
+        views.append(on_host(tensor))
+        return tensor
+    if isinstance(like, (list, tuple)):
+        results = [_allocate(item, device, views) for item in like]
+        return results if isinstance(like, list) else tuple(results)
+    return like
 
-        self._machine.tasks.launch(replay)
-        return results
+
+def _tensors(results: Any) -> list[Tensor]:
+    return (
+        [results]
+        if isinstance(results, Tensor)
+        else [x for x in tree_leaves(results) if isinstance(x, Tensor)]
+    )
+
+
+def _fill(views: list[Tensor], results: Any) -> None:
+    if views:
+        for view, values in zip(views, _tensors(results), strict=True):
+            view.copy_(values)
 
 
 def _without_values(tensor: Tensor) -> Tensor:
-    return torch.empty_like(tensor, device="meta")
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
 def _host_generator(generator: torch.Generator | None, device: torch.device | None) -> torch.Generator:

@@ -64,13 +64,15 @@ def _compile(torch_npu: Path, folder: Path) -> None:
     wanted = _symbols("-D", "--undefined-only", *map(str, libraries), folder=folder)
     own = _symbols("-D", "--defined-only", *map(str, libraries), folder=folder)
     missing = {name for name in wanted - own - defined if _CANN_SYMBOL.fullmatch(name)}
-    aliases = [f"{name} = sim_missing;" for name in sorted(missing)]
+    stubs = [f'int {name}(void) {{ return sim_missing("{name}"); }}' for name in sorted(missing)]
+    (folder / "missing.c").write_text("\n".join(["int sim_missing(const char *);", *stubs]))
+    aliases = []
     for kernel in sorted(_kernel_names(torch_npu) - defined):
         aliases += [f"{kernel} = sim_launch;", f"{kernel}GetWorkspaceSize = sim_launch;"]
         aliases += [f"{kernel}GetMaxWorkspaceSize = sim_workspace_size;"]
     (folder / "aliases.ld").write_text("\n".join(aliases))
     link = [*compiler, "-shared", "-pthread"]
-    _run([*link, f"-Wl,-soname,{RUNTIME}", "-o", RUNTIME, *objects, "aliases.ld"], folder)
+    _run([*link, f"-Wl,-soname,{RUNTIME}", "-o", RUNTIME, *objects, "missing.c", "aliases.ld"], folder)
     for name in ALIASES:
         _run([*link, f"-Wl,-soname,{name}", "-o", name, "-Wl,--no-as-needed", RUNTIME], folder)
 

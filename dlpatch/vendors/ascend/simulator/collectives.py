@@ -17,6 +17,7 @@ from torch import Tensor, distributed
 from dlpatch.errors import SimulatorError
 from dlpatch.vendors.ascend.simulator.host_memory import at_address
 from dlpatch.vendors.ascend.simulator.machine import Machine
+from dlpatch.vendors.ascend.simulator.peers import Peer, SharedTask, connect
 
 __all__ = ["Collectives"]
 
@@ -55,6 +56,7 @@ class Collectives:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._groups: dict[int, Any] = {}
+        self._peers: dict[int, dict[int, Peer]] = {}
         self._handles = itertools.count(1)
 
     def handlers(self) -> dict[str, Callable[..., None]]:
@@ -78,28 +80,37 @@ class Collectives:
         _write_text(root_info, os.path.join(tempfile.gettempdir(), f"dlpatch-hccl-{uuid.uuid4().hex}"))
 
     def _init(self, ranks: int, root_info: int, rank: int, result: int) -> None:
-        store = torch._C._distributed_c10d.FileStore(os.fsdecode(ctypes.string_at(root_info)), ranks)
+        path = os.fsdecode(ctypes.string_at(root_info))
+        store = torch._C._distributed_c10d.FileStore(path, ranks)
         gloo: Any = distributed.ProcessGroupGloo
         options = gloo._Options()
         options._timeout = _TIMEOUT
         interface = os.environ.get("HCCL_SOCKET_IFNAME") or os.environ.get("GLOO_SOCKET_IFNAME") or "lo"
         options._devices = [gloo.create_device(interface=interface)]
         handle = next(self._handles)
+        # gloo returns once every rank has come here, so by then each can be rung.
+        self._peers[handle] = connect(os.path.basename(path), rank, ranks)
         self._groups[handle] = gloo(store, rank, ranks, options)
         ctypes.c_ssize_t.from_address(result).value = handle
 
     def _destroy(self, comm: int) -> None:
+        self._machine.streams.finish()
         self._groups.pop(comm, None)
 
     def _get_name(self, comm: int, name: int) -> None:
         _write_text(name, f"simulated_{comm}")
 
-    def _launch(self, name: str, work: Callable[[], object]) -> None:
+    def _launch(
+        self, name: str, comm: int, stream: int, work: Callable[[], object], peer: int | None = None
+    ) -> None:
+        """Launches work that this rank does with `peer`, or else with all the others."""
+
         def task() -> None:
             self._machine.counts.add_op(name)
             work()
 
-        self._machine.tasks.launch(task)
+        peers = [each for rank, each in self._peers[comm].items() if peer in (None, rank)]
+        self._machine.tasks.launch(stream, SharedTask(task, peers))
 
     def _gathered(self, comm: int, values: Tensor) -> Tensor:
         """Returns every rank's values as [ranks, count]. gloo moves bytes, since it lacks some dtypes."""
@@ -111,45 +122,57 @@ class Collectives:
     def _reduced(self, comm: int, values: Tensor, op: int) -> Tensor:
         return _REDUCTIONS[op](self._gathered(comm, values), 0)
 
-    def _all_reduce(self, comm: int, source: int, target: int, count: int, dtype: int, op: int) -> None:
+    def _all_reduce(
+        self, comm: int, stream: int, source: int, target: int, count: int, dtype: int, op: int
+    ) -> None:
         values, result = _buffer(source, count, dtype), _buffer(target, count, dtype)
         if self._machine.chip == "310P" and values.dtype is torch.int64:
             raise SimulatorError("an all-reduce of int64, which 310P does not have")
-        self._launch("HcclAllReduce", lambda: result.copy_(self._reduced(comm, values, op)))
+        self._launch("HcclAllReduce", comm, stream, lambda: result.copy_(self._reduced(comm, values, op)))
 
     def _reduce(
-        self, comm: int, source: int, target: int, count: int, dtype: int, op: int, root: int
+        self, comm: int, stream: int, source: int, target: int, count: int, dtype: int, op: int, root: int
     ) -> None:
         values = _buffer(source, count, dtype)
         result = _buffer(target if self._groups[comm].rank() == root else 0, count, dtype)
-        self._launch("HcclReduce", lambda: result.copy_(self._reduced(comm, values, op)))
+        self._launch("HcclReduce", comm, stream, lambda: result.copy_(self._reduced(comm, values, op)))
 
-    def _reduce_scatter(self, comm: int, source: int, target: int, count: int, dtype: int, op: int) -> None:
+    def _reduce_scatter(
+        self, comm: int, stream: int, source: int, target: int, count: int, dtype: int, op: int
+    ) -> None:
         group = self._groups[comm]
         values, result = _buffer(source, count * group.size(), dtype), _buffer(target, count, dtype)
         own = slice(group.rank() * count, (group.rank() + 1) * count)
-        self._launch("HcclReduceScatter", lambda: result.copy_(self._reduced(comm, values, op)[own]))
+        self._launch(
+            "HcclReduceScatter", comm, stream, lambda: result.copy_(self._reduced(comm, values, op)[own])
+        )
 
-    def _all_gather(self, comm: int, source: int, target: int, count: int, dtype: int) -> None:
+    def _all_gather(self, comm: int, stream: int, source: int, target: int, count: int, dtype: int) -> None:
         values = _buffer(source, count, dtype)
         result = _buffer(target, count * self._groups[comm].size(), dtype)
-        self._launch("HcclAllGather", lambda: result.copy_(self._gathered(comm, values).flatten()))
+        self._launch(
+            "HcclAllGather", comm, stream, lambda: result.copy_(self._gathered(comm, values).flatten())
+        )
 
-    def _broadcast(self, comm: int, address: int, count: int, dtype: int, root: int) -> None:
+    def _broadcast(self, comm: int, stream: int, address: int, count: int, dtype: int, root: int) -> None:
         if self._machine.chip == "310P":
             raise SimulatorError("a broadcast, which 310P does not have")
         values = _as_bytes(address, count, dtype)
-        self._launch("HcclBroadcast", lambda: self._groups[comm].broadcast(values, root).wait())
+        self._launch("HcclBroadcast", comm, stream, lambda: self._groups[comm].broadcast(values, root).wait())
 
-    def _send(self, comm: int, source: int, count: int, dtype: int, peer: int) -> None:
+    def _send(self, comm: int, stream: int, source: int, count: int, dtype: int, peer: int) -> None:
         values = _as_bytes(source, count, dtype)
-        self._launch("HcclSend", lambda: self._groups[comm].send([values], peer, 0).wait())
+        self._launch(
+            "HcclSend", comm, stream, lambda: self._groups[comm].send([values], peer, 0).wait(), peer
+        )
 
-    def _receive(self, comm: int, target: int, count: int, dtype: int, peer: int) -> None:
+    def _receive(self, comm: int, stream: int, target: int, count: int, dtype: int, peer: int) -> None:
         values = _as_bytes(target, count, dtype)
-        self._launch("HcclRecv", lambda: self._groups[comm].recv([values], peer, 0).wait())
+        self._launch(
+            "HcclRecv", comm, stream, lambda: self._groups[comm].recv([values], peer, 0).wait(), peer
+        )
 
     def _pad_row(self, source: int, size: int, target: int, padded_size: int) -> None:
         values = at_address(source, torch.uint8, (size,), (1,))
         padded = at_address(target, torch.uint8, (padded_size,), (1,))
-        self._machine.tasks.launch(lambda: padded.zero_()[:size].copy_(values))
+        self._machine.launch(None, lambda: padded.zero_()[:size].copy_(values))

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from dlpatch.env import logger
 
-__all__ = ["DECODE_PASSES", "DECODE_SYNCS", "GRAPH_REPLAYS", "Counts", "read_counts"]
+__all__ = ["GRAPH_REPLAYS", "WAITS", "Counts", "read_counts"]
 
-DECODE_PASSES = "decode passes"
-DECODE_SYNCS = "syncs in decode passes"
+#: How often the host waited for the device. Each place has a counter too: "wait at FILE:LINE".
+WAITS = "waits"
 GRAPH_REPLAYS = "graph replays"
 
 _RECORD = struct.Struct("=q248s")

@@ -32,11 +32,8 @@ class Runtime:
             settings.devices,
             ctypes.c_size_t(int(settings.memory_gib * 2**30)),
         )
-        library.sim_host_waits.restype = ctypes.c_uint64
         library.sim_is_pinned.restype = ctypes.c_bool
         library.sim_is_pinned.argtypes = [ctypes.c_void_p]
-        #: How often this thread has waited for a stream, an event or the device.
-        self.host_waits: Callable[[], int] = library.sim_host_waits
         self.is_pinned: Callable[[int], bool] = library.sim_is_pinned
         #: While set, this thread's kernel launches succeed instead of being refused.
         self.model_follows: Callable[[bool], Any] = library.sim_model_follows

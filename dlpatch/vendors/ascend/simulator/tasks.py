@@ -1,19 +1,17 @@
-"""Runs the device's work at once, or records it while a graph is captured or updated."""
+"""Sends each launch to its stream's queue, or to the graph that is being captured or updated."""
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import torch
-
 from dlpatch.errors import SimulatorError
 from dlpatch.vendors.ascend.simulator.counts import GRAPH_REPLAYS, Counts
+from dlpatch.vendors.ascend.simulator.streams import Streams, Task
 
 __all__ = ["Tasks"]
-
-Task = Callable[[], object]
 
 
 @dataclass
@@ -28,13 +26,15 @@ class _Group:
 
 
 class _Thread(threading.local):
-    #: Where launches go instead of running.
+    #: Where launches go instead of a queue.
     recording: list[Task] | None = None
     graph = 0
+    updated_group = 0
 
 
 class Tasks:
-    def __init__(self, counts: Counts) -> None:
+    def __init__(self, streams: Streams, counts: Counts) -> None:
+        self._streams = streams
         self._counts = counts
         self._thread = _Thread()
         self._graphs: dict[int, list[Task]] = {}
@@ -45,31 +45,41 @@ class Tasks:
     def are_recorded(self) -> bool:
         return self._thread.recording is not None
 
-    def launch(self, task: Task) -> None:
+    def launch(self, stream: int, *tasks: Task) -> None:
         recording = self._thread.recording
         if recording is None:
-            task()
+            self._streams.raise_failure()
+            self._streams[stream].add(tasks)
         else:
-            recording.append(task)
+            recording.extend(tasks)
 
     def handlers(self) -> dict[str, Callable[..., None]]:
+        streams, launch = self._streams, self.launch
         return {
+            "copy": self._copy,
+            "await_stream": lambda stream, other, end: launch(stream, streams.await_stream(other, end)),
+            "await_signal": lambda stream, signal: launch(stream, streams.await_signal(signal)),
+            "set_signal": lambda stream, signal: launch(stream, streams.set_signal(signal)),
+            "clear_signal": lambda stream, signal: launch(stream, streams.clear_signal(signal)),
             "capture_begin": self._capture_begin,
-            "capture_end": self._stop_recording,
+            "capture_end": self._capture_end,
             "group_begin": self._group_begin,
             "group_end": self._group_end,
             "update_begin": self._update_begin,
-            "update_end": self._stop_recording,
+            "update_end": self._update_end,
             "replay": self._replay,
             "destroy": self._destroy,
         }
+
+    def _copy(self, stream: int, target: int, source: int, size: int) -> None:
+        self.launch(stream, lambda: ctypes.memmove(target, source, size))
 
     def _capture_begin(self, graph: int) -> None:
         self._thread.graph = graph
         self._thread.recording = self._graphs[graph] = []
         self._groups_of[graph] = []
 
-    def _stop_recording(self) -> None:
+    def _capture_end(self) -> None:
         self._thread.recording = None
 
     def _group_begin(self) -> None:
@@ -85,13 +95,16 @@ class Tasks:
     def _update_begin(self, handle: int) -> None:
         if handle not in self._groups:
             raise SimulatorError("an update of a graph that no longer exists")
-        self._thread.recording = self._groups[handle].tasks = []
+        self._thread.recording, self._thread.updated_group = [], handle
 
-    def _replay(self, graph: int) -> None:
+    def _update_end(self, stream: int) -> None:
+        thread = self._thread
+        group, tasks, thread.recording = self._groups[thread.updated_group], thread.recording or [], None
+        self.launch(stream, lambda: setattr(group, "tasks", tasks))
+
+    def _replay(self, stream: int, graph: int) -> None:
         self._counts.add(GRAPH_REPLAYS)
-        with torch.no_grad(), torch._C.DisableTorchFunction():
-            for task in self._graphs[graph]:
-                task()
+        self.launch(stream, *self._graphs[graph])
 
     def _destroy(self, graph: int) -> None:
         self._graphs.pop(graph, None)

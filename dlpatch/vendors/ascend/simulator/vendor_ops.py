@@ -55,7 +55,7 @@ class _Kernel:
         keys &= _BACKENDS
         if not keys.has(_KEY.PrivateUse1):
             return self._op.redispatch(keys, *args, **kwargs)
-        arguments = self._host_arguments({**dict(zip(self._defaults, args, strict=False)), **kwargs})
+        device, arguments = self._host_arguments({**dict(zip(self._defaults, args, strict=False)), **kwargs})
         if self._machine.chip not in self._model.chips:
             raise SimulatorError(f"{self._model.name}, whose page does not list {self._machine.chip}")
         self._machine.runtime.model_follows(True)
@@ -65,10 +65,10 @@ class _Kernel:
             self._machine.runtime.model_follows(False)
         tensors = [results] if isinstance(results, Tensor) else results or ()
         views = [None if tensor is None else on_host(tensor) for tensor in tensors]
-        self._machine.tasks.launch(lambda: self._fill(views, arguments))
+        self._machine.launch(device, lambda: self._fill(views, arguments))
         return results
 
-    def _host_arguments(self, given: dict[str, Any]) -> dict[str, Any]:
+    def _host_arguments(self, given: dict[str, Any]) -> tuple[torch.device, dict[str, Any]]:
         name = self._model.name
         devices: dict[torch.device, str] = {}
 
@@ -89,13 +89,12 @@ class _Kernel:
         if len(devices) > 1:
             places = " and ".join(f"{argument} on {device}" for device, argument in devices.items())
             raise SimulatorError(f"{name} with {places}")
-        return arguments
+        return next(iter(devices)), arguments
 
     def _fill(self, views: list[Tensor | None], arguments: dict[str, Any]) -> None:
         name = self._model.name
         try:
-            with torch._C.DisableTorchFunction():
-                results = self._model.compute(self._machine, **arguments)
+            results = self._model.compute(self._machine, **arguments)
         except OutsideLimits as limit:
             raise SimulatorError(f"{name} on {self._machine.chip}: {limit}") from None
         self._machine.counts.add_op(name)

@@ -11,6 +11,17 @@ with_graphs = pytest.mark.skipif(
     not vendor.limits().captures_graphs, reason="the chip or release has no graphs"
 )
 
+SYNCS = {
+    "item": lambda x: x.sum().item(),
+    "tolist": lambda x: x.tolist(),
+    "a mask": lambda x: x[x > 0],
+    "nonzero": lambda x: x.nonzero(),
+    "a list of indices": lambda x: x[[0]],
+    "a new tensor": lambda x: torch.tensor([1], device="npu"),
+    "a copy from pageable memory": lambda x: torch.ones(2).to("npu", non_blocking=True),
+    "the stream": lambda x: torch.npu.current_stream().synchronize(),
+}
+
 
 def half(*shape, device="npu"):
     return torch.randn(shape).half().to(device)

@@ -10,10 +10,9 @@ from .common import half
 
 
 class Decoder(torch.nn.Module):
-    def __init__(self, more=lambda x: None):
+    def __init__(self):
         super().__init__()
         dtype = torch.float16
-        self.more = more
         self.norm = active.context().build(ops.RmsNorm, ops.NormSpec(dtype=dtype, size=128, eps=1e-6))
         self.rotate = active.context().build(
             ops.Rotary, ops.RotarySpec(dtype=dtype, head_dim=128, rotary_dim=128)
@@ -30,9 +29,7 @@ class Decoder(torch.nn.Module):
         query, key, value = self.norm(x, self.gamma).chunk(3, 1)
         query, key = self.rotate(query, key, self.angles.cos(), self.angles.sin())
         self.write(key, value, *self.caches, batch)
-        result = self.attend(query, key, value, *self.caches, batch)
-        self.more(result)
-        return result
+        return self.attend(query, key, value, *self.caches, batch)
 
     def step(self, length):
         table, slots = (torch.tensor(x, dtype=torch.int32).npu() for x in ([[1]], [127 + length]))

@@ -1,26 +1,16 @@
-"""Capture and replay, and the count of synchronisations."""
+"""Capture, update and replay."""
 
 import pytest
 import torch
+import torch_npu
 
 from dlpatch.errors import SimulatorError
 from dlpatch.kernels.graph import CannotCapture
 from dlpatch.vendors.ascend import simulator
 from tests.kernels import counting
 
-from .common import half, not_310p, with_graphs
+from .common import SYNCS, half, not_310p, with_graphs
 from .decoding import Decoder
-
-SYNCS = {
-    "item": lambda x: x.sum().item(),
-    "tolist": lambda x: x.tolist(),
-    "a mask": lambda x: x[x > 0],
-    "nonzero": lambda x: x.nonzero(),
-    "a list of indices": lambda x: x[[0]],
-    "a new tensor": lambda x: torch.tensor([1], device="npu"),
-    "a copy from pageable memory": lambda x: torch.ones(2).to("npu", non_blocking=True),
-    "the stream": lambda x: torch.npu.current_stream().synchronize(),
-}
 
 
 @with_graphs
@@ -55,13 +45,76 @@ def test_a_synchronisation_during_capture_is_refused(name):
 
 
 @with_graphs
-def test_lengths_freeze_at_capture_unless_they_are_updated(device, monkeypatch):
-    decoder = Decoder()
-    graphs = decoder.graphs(device)
-    for length in (5, 9, 2):
-        torch.testing.assert_close(graphs(*decoder.step(length)).cpu(), decoder(*decoder.step(length)).cpu())
-    monkeypatch.setattr(torch.npu.NPUGraph, "update", lambda self, cpu_update_input: None)
-    assert not torch.allclose(graphs(*decoder.step(30)).cpu(), decoder(*decoder.step(30)).cpu(), atol=0.01)
+def test_replays_that_are_queued_together_each_get_their_own_lengths(device):
+    decoder, lengths = Decoder(), (5, 9, 2, 30, 17)
+    graphs, steps = decoder.graphs(device), [decoder.step(length) for length in lengths]
+    for step in steps:
+        graphs(*step)
+    before = simulator.counts_so_far()
+    results = [graphs(*step).clone() for step in steps]
+    counts = simulator.counts_so_far() - before
+    assert (counts["graph replays"], counts["waits"]) == (5, 0)
+    for step, result in zip(steps, results, strict=True):
+        torch.testing.assert_close(result.cpu(), decoder(*step).cpu())
+
+
+class Attention:
+    """A graph of one attention call, with torch_npu's own update."""
+
+    def __init__(self):
+        self.query, self.cache = half(1, 2, 128), half(1, 128, 256)
+        self.table = torch.zeros(1, 1, dtype=torch.int32, device="npu")
+        self.graph = torch.npu.NPUGraph()
+        with torch.npu.graph(self.graph, auto_dispatch_capture=True):
+            self.result = self.eager(10)
+
+    def eager(self, length):
+        return torch_npu.npu_fused_infer_attention_score(
+            self.query,
+            self.cache,
+            self.cache,
+            input_layout="TND",
+            num_heads=2,
+            scale=0.05,
+            actual_seq_lengths=[1],
+            actual_seq_lengths_kv=[length],
+            block_table=self.table,
+            block_size=128,
+        )[0]
+
+    def update(self, length):
+        self.graph.update(cpu_update_input=[{"actual_seq_lengths_kv": [length]}])
+
+    def attended(self, length, result):
+        return torch.equal(result.cpu(), self.eager(length).cpu())
+
+
+@with_graphs
+def test_a_replay_waits_for_the_update_that_follows_it():
+    attention = Attention()
+    attention.update(50)
+    attention.graph.replay()
+    assert attention.attended(50, attention.result)
+    attention.graph.replay()
+    attention.update(99)
+    assert attention.attended(99, attention.result)
+
+
+@with_graphs
+def test_an_update_that_does_not_wait_for_the_last_replay_overtakes_it():
+    attention = Attention()
+    attention.update(50)
+    attention.graph.replay()
+    attention.update(99)
+    assert attention.attended(99, attention.result)
+
+
+@with_graphs
+def test_a_replay_without_an_update_is_refused_where_a_card_would_hang():
+    attention = Attention()
+    attention.graph.replay()
+    with pytest.raises(SimulatorError, match="an external event that nothing records"):
+        attention.result.cpu()
 
 
 @with_graphs
@@ -75,33 +128,3 @@ def test_blocking_launches_switch_graphs_off(device, monkeypatch):
     monkeypatch.setenv("ASCEND_LAUNCH_BLOCKING", "1")
     with pytest.raises(CannotCapture, match="ASCEND_LAUNCH_BLOCKING=1"):
         device.new_graph()
-
-
-@pytest.fixture
-def counted():
-    """Runs a decode pass that ends with `more`, and returns what the simulator counted in it."""
-    hooks = simulator._machines[0].passes.watch()
-
-    def run(more):
-        decoder = Decoder(more)
-        step, before = decoder.step(7), simulator.counts_so_far()
-        decoder(*step)
-        return simulator.counts_so_far() - before
-
-    yield run
-    for hook in hooks:
-        hook.remove()
-
-
-def test_the_kernels_of_a_decode_pass_never_synchronise(counted):
-    pinned = torch.ones(2).pin_memory()
-    counts = counted(lambda x: pinned.to("npu", non_blocking=True))
-    assert (counts["decode passes"], counts["syncs in decode passes"]) == (1, 0)
-    assert (counts["npu_rms_norm"], counts["npu_scatter_nd_update_"]) == (1, 2)
-
-
-@pytest.mark.parametrize("name", SYNCS)
-def test_a_synchronisation_in_a_decode_pass_is_counted(counted, name):
-    counts = counted(SYNCS[name])
-    assert counts["syncs in decode passes"] >= 1
-    assert any(key.startswith("sync at") for key in counts)

@@ -50,7 +50,7 @@ def test_torch_npu_itself_still_checks_the_call():
 def test_attention_outside_its_documented_limits(change, message):
     assert paged_attention([3], [9]).isfinite().all()
     with pytest.raises(SimulatorError, match=message):
-        paged_attention([3], [9], **change)
+        paged_attention([3], [9], **change).cpu()
 
 
 @not_310p
@@ -61,12 +61,12 @@ def test_a_mixed_batch_is_refused_on_request(monkeypatch):
     for allowed in [([3], [9]), ([3, 4, 1], [3, 4, 7])]:
         assert paged_attention(*allowed).isfinite().all()
     with pytest.raises(SimulatorError, match="reads the cache must run alone"):
-        paged_attention([3, 1], [9, 5])
+        paged_attention([3, 1], [9, 5]).cpu()
 
 
 def test_a_slot_outside_the_cache():
     with pytest.raises(SimulatorError, match=r"indices must be in \[0, 8\)"):
-        torch_npu.npu_scatter_nd_update_(half(8, 4), torch.tensor([[-1]]).npu(), half(1, 4))
+        torch_npu.npu_scatter_nd_update_(half(8, 4), torch.tensor([[-1]]).npu(), half(1, 4)).cpu()
 
 
 @only_310p
@@ -75,7 +75,7 @@ def test_a_slot_outside_the_cache():
     [
         (lambda: paged_attention([1], [4]), "does not list 310P"),
         (lambda: torch.ones(2, dtype=torch.bfloat16).npu() * 2, "bfloat16, which 310P does not have"),
-        (lambda: torch_npu.npu_rms_norm(half(2, 8), half(8)), "at least 32 bytes"),
+        (lambda: torch_npu.npu_rms_norm(half(2, 8), half(8))[0].cpu(), "at least 32 bytes"),
     ],
 )
 def test_what_310p_lacks(call, message):

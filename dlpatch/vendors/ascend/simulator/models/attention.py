@@ -183,7 +183,6 @@ def npu_fused_infer_attention_score(
 
     lengths = [(span.stop - span.start, len(k)) for span, k in zip(spans, keys, strict=True)]
     decode = all(new == 1 for new, _ in lengths)
-    machine.passes.attended(decode)
     if machine.refuses_mixed_batch and len(lengths) > 1:
         require(
             not any(1 < new < total for new, total in lengths),
@@ -264,7 +263,6 @@ def npu_incre_flash_attention(
     require(len(queries) == len(keys) <= most, f"query and key must have the same sequences, at most {most}")
     require(max(map(len, keys)) <= longest, f"a sequence has at most {longest} keys")
     require(keys[0].shape[-1] == queries.shape[-1], "query and key must have one head size")
-    machine.passes.attended(decode=True)
     results = [
         _softmax_attention(*each, scale_value, None) for each in zip(queries, keys, values, strict=True)
     ]
@@ -312,7 +310,6 @@ def npu_prompt_flash_attention(
         )
         ahead = torch.arange(shape[1]) - torch.arange(shape[0])[:, None]
         mask = (atten_mask.view(shape) != 0) | (ahead > next_tokens) | (-ahead > pre_tokens)
-    machine.passes.attended(decode=False)
     results = [
         _softmax_attention(*each, scale_value, mask) for each in zip(queries, keys, values, strict=True)
     ]

@@ -1,0 +1,62 @@
+"""Lets a rank that runs a collective make the other ranks run theirs, which no host may be waiting for."""
+
+from __future__ import annotations
+
+import socket
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+from dlpatch.vendors.ascend.simulator.streams import Queue, Task, Tracked
+
+__all__ = ["Peer", "SharedTask", "connect"]
+
+
+class Peer:
+    """Another rank of a communicator. Both ranks ring once for each task that they share."""
+
+    def __init__(self, own_address: str, its_address: str) -> None:
+        self._address = its_address
+        self._bell = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._bell.bind(own_address)
+        #: The places of the shared tasks for which it has not rung yet.
+        self.places: SimpleQueue[tuple[Queue, int]] = SimpleQueue()
+        threading.Thread(target=self._answer, name="simulated-hccl", daemon=True).start()
+
+    def ring(self) -> None:
+        # If the rank is gone and still needed, the collective itself says so.
+        with suppress(ConnectionError):
+            self._bell.sendto(b"!", self._address)
+
+    def _answer(self) -> None:
+        while self._bell.recv(1):
+            queue, position = self.places.get()
+            queue.run_to(position)
+
+
+def connect(communicator: str, rank: int, ranks: int) -> dict[int, Peer]:
+    """Returns the other ranks. Their addresses are abstract, so they leave no file behind."""
+    others = [other for other in range(ranks) if other != rank]
+    return {
+        other: Peer(f"\0{communicator}-{rank}-{other}", f"\0{communicator}-{other}-{rank}")
+        for other in others
+    }
+
+
+@dataclass
+class SharedTask(Tracked):
+    """A task that cannot end until each of `peers` runs its own."""
+
+    work: Task
+    peers: Sequence[Peer]
+
+    def entered(self, queue: Queue, position: int) -> None:
+        for peer in self.peers:
+            peer.places.put((queue, position))
+
+    def __call__(self) -> None:
+        for peer in self.peers:
+            peer.ring()
+        self.work()
