@@ -57,7 +57,7 @@ TRANSPORT_ADDRESS = Variable(
     "DLPATCH_TRANSPORT_ADDRESS", "Where an lmdeploy prefill node serves its cache: `HOST` or `HOST:PORT`."
 )
 SIMULATOR_OPTIONS = Variable(
-    "DLPATCH_SIMULATOR_OPTIONS", "Settings of the Ascend simulator, comma-separated, such as `devices=2`."
+    "DLPATCH_SIMULATOR_OPTIONS", "Settings of a vendor's simulator, comma-separated, such as `devices=2`."
 )
 
 

@@ -53,14 +53,14 @@ class KernelError(DlpatchError, ValueError):
 
 
 class SimulatorError(DlpatchError):
-    """Raised by the Ascend simulator for a call that would fail on a device, or that it cannot model."""
+    """Raised by a vendor's simulator for a call that would fail on a device, or that it cannot model."""
 
     def __init__(self, what: str) -> None:
         super().__init__(what)
         self.what = what
 
     def __str__(self) -> str:
-        return f"the Ascend simulator refuses: {self.what}"
+        return f"the simulator refuses: {self.what}"
 
 
 class VersionError(DlpatchError):

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import argparse
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlpatch import env
 from dlpatch.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from dlpatch.vendors.interface import Vendor
 
 __all__ = ["add_parser"]
 
@@ -44,11 +47,13 @@ def install(arguments: argparse.Namespace) -> int:
     for kept in chosen.kept:
         _report(f"Keeping {kept}")
     installer.install(chosen, index, _report)
-    _report(f"Installed {engine.name} {version} for {vendor}. `dlpatch status` shows what will be patched.")
+    _report(
+        f"Installed {engine.name} {version} for {vendor.name}. `dlpatch status` shows what will be patched."
+    )
     return 0
 
 
-def _vendor(named: str | None, engine: str) -> str:
+def _vendor(named: str | None, engine: str) -> Vendor:
     from dlpatch.vendors import registry
 
     choice = registry.choose(named)
@@ -57,7 +62,7 @@ def _vendor(named: str | None, engine: str) -> str:
             f"The vendor is none ({choice.why}). Install {engine} as usual with pip, or name a vendor with "
             f"--vendor: {', '.join(registry.names())}."
         )
-    return choice.name
+    return choice.vendor
 
 
 def _report(line: str) -> None:

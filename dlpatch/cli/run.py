@@ -24,7 +24,7 @@ _EPILOG = """\
 examples:
   dlpatch run -- lmdeploy serve api_server MODEL
   dlpatch run --vendor cpu -- python -m sglang.launch_server --model-path MODEL
-  dlpatch run --vendor ascend --simulate --chip A3 -- vllm serve MODEL
+  dlpatch run --vendor V --simulate -- vllm serve MODEL
 """
 
 

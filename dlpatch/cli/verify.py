@@ -42,7 +42,7 @@ examples:
   dlpatch verify --engine vllm --model Qwen/Qwen3-8B
   dlpatch verify --engine sglang --model /models/large --layers 4 -- --dtype float16 --tp-size 2
   dlpatch verify --json > report.json        the record of a device: chip, versions, errors and timings
-  dlpatch verify --vendor ascend --simulate --chip 310P --op paged_attention
+  dlpatch verify --vendor V --simulate --op paged_attention
   dlpatch verify --replay FILE               a call that DLPATCH_COMPARE saved in a real engine
 """
 _FAILURES_SHOWN = 3

@@ -1,10 +1,13 @@
 """Decides what `dlpatch install` installs."""
 
+from __future__ import annotations
+
 import platform
 import re
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
@@ -15,16 +18,14 @@ from dlpatch.env import logger
 from dlpatch.errors import InstallError, NetworkError
 from dlpatch.index.client import Index, Link, admits_this_python
 from dlpatch.index.download import fetch_sources
-from dlpatch.releases.catalogue import Engine, load_matrix, torch_warning
+from dlpatch.releases.catalogue import Engine, Needs, load_matrix, torch_warning
+
+if TYPE_CHECKING:
+    from dlpatch.vendors.interface import Vendor
 
 __all__ = ["Plan", "choose_release", "make_plan", "misfits"]
 
 _CPU_PAGES = "https://download.pytorch.org/whl/cpu/torch/ https://download.pytorch.org/whl/cpu/torchvision/"
-_WITHOUT_CPU_TORCH = {
-    "cpu": "the default build may bring several GB of CUDA libraries",
-    "ascend": "torch_npu refuses a CUDA build",
-}
-_OWN_TORCH_VENDORS = ("maca", "camb")
 # Any other label marks a maker's own build, whose number says nothing about the torch that it fits.
 _USUAL_LABEL = re.compile(r"|cpu|cu\d+|portable")
 
@@ -91,7 +92,12 @@ def choose_release(request: str, force: bool) -> tuple[Engine, str]:
 
 
 def make_plan(
-    engine: Engine, version: str, vendor: str, torch: str | None, index: Index, installed: Mapping[str, str]
+    engine: Engine,
+    version: str,
+    vendor: Vendor,
+    torch: str | None,
+    index: Index,
+    installed: Mapping[str, str],
 ) -> Plan:
     """Plans an install beside `installed`, which maps canonical names to versions. Raises InstallError."""
     if torch and not re.fullmatch(
@@ -116,18 +122,20 @@ def make_plan(
             f"{engine.name} {version} is newer than the newest supported release, so it gets the "
             f"requirements of {engine.newest}. `dlpatch check {engine.name}=={version}` tells if it can run."
         )
-    elif warning := torch_warning(engine.name, version, vendor, torch):
+    elif warning := torch_warning(engine.name, version, vendor.name, torch):
         logger.warning(warning)
 
-    if vendor in _OWN_TORCH_VENDORS:
+    own = vendor.requirements
+    if own.from_its_maker:
         logger.info(
-            f"dlpatch does not install torch or the kernel libraries for {vendor}. Get them from its maker."
+            f"dlpatch does not install {own.from_its_maker} for {vendor.name}. Get them from its maker."
         )
 
     release = Version(torch)
     numbers = {"torch": release.base_version, "torchvision": f"0.{release.minor + 15}"}
     selector = min(version, engine.newest, key=Version)
-    needs = [n for n in load_matrix().needs if n.applies(engine.name, selector, vendor, release.base_version)]
+    needs = [n for n in load_matrix().needs if n.applies(engine.name, selector, release.base_version)]
+    needs.append(Needs(packages=own.packages, beside_torch=own.beside_torch))
 
     def bounded(groups: Iterable[Iterable[str]]) -> list[Requirement]:
         chosen = {}
@@ -163,8 +171,8 @@ def make_plan(
     return Plan(
         engine=engine.name,
         version=version,
-        vendor=vendor,
-        packages=[f"torch=={torch}", *map(str, bounded(n.packages for n in needs))],
+        vendor=vendor.name,
+        packages=[_pin_torch(torch, vendor), *map(str, bounded(n.packages for n in needs))],
         without_dependencies=[
             *map(str, bounded(n.without_dependencies for n in needs)),
             *map(str, wanted.values()),
@@ -196,6 +204,12 @@ def misfits(beside_torch: Iterable[Requirement], installed: Mapping[str, str]) -
         return is_in_range and not (is_for_cuda and _is_cpu_build(installed.get("torch", "")))
 
     return [requirement for requirement in beside_torch if not fits(requirement)]
+
+
+def _pin_torch(torch: str, vendor: Vendor) -> str:
+    # `==2.13.0` would also take 2.13.0+cpu, and prefer it.
+    is_exact = vendor.requirements.torch_build == "cuda" and "+" not in torch
+    return f"torch{'===' if is_exact else '=='}{torch}"
 
 
 def _is_cpu_build(torch: str) -> bool:
@@ -247,22 +261,33 @@ def _declared_bounds(engine: str, version: str, index: Index) -> dict[str, Speci
 def _choose_torch(
     engine: str,
     version: str,
-    vendor: str,
+    vendor: Vendor,
     requested: str | None,
     installed: Mapping[str, str],
     index: Index | None,
 ) -> str:
-    present = installed.get("torch")
+    present, needs_cuda = installed.get("torch"), vendor.requirements.torch_build == "cuda"
+    if needs_cuda and _is_cpu_build(requested or present or ""):
+        raise InstallError(
+            f"The vendor {vendor.name} needs a CUDA build of torch, but {requested or present} is a CPU "
+            f"build. To install one, give --torch {Version(requested or present or '').base_version}."
+        )
+    if needs_cuda and _is_cpu_build(present or ""):
+        present = None
     if present and (not requested or SpecifierSet(f"=={requested}").contains(present, prereleases=True)):
         return present
-    torch = requested or load_matrix().tried_torch(engine, version, vendor)[0]
+    torch = requested or load_matrix().tried_torch(engine, version, vendor.name)[0]
     if index is None or "+" in torch or sys.platform != "linux":
         return torch
+    if needs_cuda:
+        builds = [link.version for link in index.wheels("torch") if link.installs_here]
+        builds = [each for each in builds if each.public == torch and (each.local or "cu").startswith("cu")]
+        return str(max(builds, default=torch))
     if any(link.version == Version(f"{torch}+cpu") and link.installs_here for link in index.wheels("torch")):
         return f"{torch}+cpu"
-    if vendor in _WITHOUT_CPU_TORCH:
+    if trouble := vendor.requirements.without_cpu_build:
         logger.warning(
-            f"Your index has no CPU build of torch {torch}, and {_WITHOUT_CPU_TORCH[vendor]}. "
+            f"Your index has no CPU build of torch {torch}, and {trouble}. "
             f"To get one, set PIP_FIND_LINKS='{_CPU_PAGES}'."
         )
     return torch

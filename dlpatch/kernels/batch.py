@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from dlpatch.errors import DlpatchError
+from dlpatch.kernels.transfer import staged, upload
 
 __all__ = ["Batch", "Spare", "rows"]
 
@@ -87,19 +88,16 @@ class Batch:
 
     @cached_property
     def device_query_starts(self) -> torch.Tensor:
-        return self._to_device(self.query_starts)
+        return upload(self.query_starts, self.slots.device, torch.int32)
 
     @cached_property
     def device_kv_lens(self) -> torch.Tensor:
         """Holds `kv_lens` as int32 on the device. It is current at each replay of a graph."""
-        return self._to_device(self.kv_lens)
-
-    def _to_device(self, values: Sequence[int]) -> torch.Tensor:
-        return self.stage(values).to(self.slots.device, non_blocking=True)
+        return upload(self.kv_lens, self.slots.device, torch.int32)
 
     def stage(self, values: Sequence[int]) -> torch.Tensor:
         """Returns int32 on the host, pinned if there is a device, since other copies wait for the device."""
-        return torch.tensor(values, dtype=torch.int32, device="cpu", pin_memory=not self.slots.is_cpu)
+        return staged(values, self.slots.device, torch.int32)
 
     @classmethod
     def field_names(cls) -> list[str]:

@@ -79,16 +79,14 @@ class Needs:
 
     engine: str | None = None
     versions: str = ""
-    vendor: str | None = None
     torch: str = ""
     packages: Sequence[str] = ()
     without_dependencies: Sequence[str] = ()
     beside_torch: Sequence[str] = ()
 
-    def applies(self, engine: str, version: str, vendor: str, torch: str) -> bool:
+    def applies(self, engine: str, version: str, torch: str) -> bool:
         return (
             self.engine in (None, engine)
-            and self.vendor in (None, vendor)
             and SpecifierSet(self.versions).contains(version, prereleases=True)
             and SpecifierSet(self.torch).contains(torch, prereleases=True)
         )

@@ -109,7 +109,7 @@ def _why_skipped(selection: Selection, pack: Pack, patch: Patch) -> str | None:
         selection.out_of_range.add(patch)
         return f"for {selection.engine} {condition.versions}, not {selection.version}"
     for name, wanted in condition.requires.items():
-        unmet = _why_unmet(name, wanted, selection.vendor.facts() if selection.vendor else {}, patch)
+        unmet = _why_unmet(name, wanted, _facts_about(name, wanted, selection.vendor, patch), patch)
         if unmet is not None:
             return f"requires {name} {wanted}, but {unmet}"
     if not is_switched_on and not _is_enabled(patch):
@@ -141,6 +141,22 @@ def _release_of(name: str, version: str | None, patch: Patch) -> str:
             f"Cannot tell whether {patch.id} applies to {patch.target}. That depends on the release of "
             f"{name}, but {problem}. Set DLPATCH_VERSIONS={name}=VERSION."
         ) from None
+
+
+def _facts_about(name: str, wanted: str, vendor: Vendor | None, patch: Patch) -> Mapping[str, str]:
+    """Returns the vendor's facts, or its capabilities if `name` asks for one."""
+    facts = vendor.facts() if vendor else {}
+    if name in facts or not name.startswith("has_"):
+        return facts
+    from dlpatch.vendors.traits import Capabilities
+
+    known = Capabilities().as_facts()
+    if name not in known or wanted.strip().lower() not in ("yes", "no"):
+        raise DeclarationError(
+            f"{patch.id} requires {name} {wanted!r}. A capability is one of {', '.join(known)}, "
+            "with the value 'yes' or 'no'."
+        )
+    return vendor.capabilities().as_facts() if vendor else {name: ""}
 
 
 def _why_unmet(name: str, wanted: str, facts: Mapping[str, str], patch: Patch) -> str | None:

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from dlpatch.kernels.limits import Limits
+from dlpatch.vendors.traits import Capabilities, Requirements
 
 if TYPE_CHECKING:
     from dlpatch.kernels.op import Op
     from dlpatch.vendors.device import Device
 
-__all__ = ["Vendor"]
+__all__ = ["Vendor", "open_device"]
 
 
 class Vendor(ABC):
@@ -35,6 +36,8 @@ class Vendor(ABC):
     rivals: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     #: Chips that `simulate` takes, the default first. Empty: there is no simulator.
     simulated_chips: ClassVar[tuple[str, ...]] = ()
+    #: What `dlpatch install` adds for this vendor.
+    requirements: ClassVar[Requirements] = Requirements()
 
     @abstractmethod
     def detect(self) -> bool:
@@ -54,6 +57,15 @@ class Vendor(ABC):
         """Returns what a user must know before trusting this vendor, for the start-up line and `status`."""
         return ()
 
+    def capabilities(self) -> Capabilities:
+        """Returns what the device has.
+
+        By default that is no Triton, streams and pinned memory unless it is the host, and graphs if the
+        limits say so.
+        """
+        is_card = self.device_type != "cpu"
+        return Capabilities(streams=is_card, pinned_memory=is_card, graphs=self.limits().captures_graphs)
+
     def limits(self) -> Limits:
         """Returns what the device and its kernels can take."""
         return Limits()
@@ -69,3 +81,13 @@ class Vendor(ABC):
     def simulate(self, chip: str) -> Mapping[str, str]:
         """Prepares the simulator, and returns the variables that make a new process run on it."""
         raise NotImplementedError(f"The vendor {self.name} has no simulator.")
+
+
+def open_device(vendor: Vendor) -> Device:
+    """Returns the vendor's device, and tells the kernels' copies whether they may pin memory."""
+    device = vendor.device()
+    if not vendor.capabilities().pinned_memory:
+        from dlpatch.kernels.transfer import without_pinning
+
+        without_pinning(vendor.device_type)
+    return device

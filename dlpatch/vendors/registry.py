@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = ["BUILT_IN", "NONE", "Choice", "choose", "load", "loaded", "names"]
 
-BUILT_IN = ("cpu", "ascend", "maca", "camb")
+BUILT_IN = ("cpu", "ascend", "maca", "camb", "cuda")
 #: Leaves the device to the engine.
 NONE = "none"
 

@@ -17,7 +17,7 @@ from dlpatch.kernels.conformance.checker import Checker, Result
 from dlpatch.kernels.conformance.graphs import check_graphs
 from dlpatch.kernels.contracts import CONTRACTS
 from dlpatch.kernels.dispatch import Dispatcher, Switches, op_names
-from dlpatch.vendors.interface import Vendor
+from dlpatch.vendors.interface import Vendor, open_device
 
 __all__ = ["Verification"]
 
@@ -27,7 +27,7 @@ class Verification:
 
     def __init__(self, vendor: Vendor) -> None:
         self._vendor = vendor
-        self._device = vendor.device()
+        self._device = open_device(vendor)
         self._device.bind(0)
         self._limits = vendor.limits()
         switches = Switches(reference=Switches.from_environment().reference)
@@ -44,7 +44,7 @@ class Verification:
             if name in names or not names
             for dtype in dtypes
         ]
-        if self._limits.captures_graphs and not names:
+        if self._vendor.capabilities().graphs and not names:
             results += [check_graphs(self._checker, self._device.new_graph, dtype) for dtype in dtypes]
         return results
 
@@ -65,6 +65,7 @@ class Verification:
                 **{name: installed_version(name) or "unknown" for name in ("torch", *self._vendor.libraries)},
             },
             "machine": platform.machine(),
+            "capabilities": asdict(self._vendor.capabilities()),
             "limits": asdict(self._limits),
             "results": [
                 {**asdict(r), "worst_error": r.worst_error if math.isfinite(r.worst_error) else None}

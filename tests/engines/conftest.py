@@ -1,6 +1,8 @@
 """Runs the shared suite, and one engine's own tests, in an environment that has that engine.
 
-python -m pytest tests/engines --engine vllm [--vendor ascend --simulate --chip 310P] [-m smoke]
+python -m pytest tests/engines --engine vllm [--vendor V [--simulate [--chip C] | --stand-ins]] [-m smoke]
+
+The tests in `vendors/V/` run only for that vendor. No other test names one.
 """
 
 import signal
@@ -17,15 +19,18 @@ from tests.engines.harness.running.processes import STARTS
 HERE = Path(__file__).parent
 SUITE = HERE / "suite"
 SURVEY = HERE / "survey"
+VENDORS = HERE / "vendors"
 TARGET = pytest.StashKey()
 LAST_FILE = pytest.StashKey()
 MARKERS = [
     "smoke: one start of a dense model, and the right tokens",
     "smoke_moe: the same for a mixture of experts",
     "needs(feature, scope=''): left out for an engine in which the feature does not work",
-    "vendor(*names): only for these vendors",
+    "on_host: only where the device is the host itself; for tests that no other device would change",
+    "capability(*names): only for a vendor that has all of these",
     "engine(*names): only for these engines",
     "simulator: only with --simulate",
+    "stand_ins: only with --stand-ins",
     "newest: only for the engine's newest supported release",
     "survey: only with --survey, which leaves out all other tests",
     "upstream: only with --upstream, which leaves out all other tests",
@@ -64,6 +69,8 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     engine = config.getoption("engine", None)
+    if collection_path.parent == VENDORS and collection_path.is_dir():
+        return collection_path.name != config.getoption("vendor") or None
     if collection_path.parent != HERE:
         return None
     if not engine or (collection_path.name.endswith("_tests") and collection_path.name != f"{engine}_tests"):
@@ -83,6 +90,11 @@ def _parameter(item, name):
     return getattr(item, "callspec", None) and item.callspec.params.get(name)
 
 
+def _is_shared(item):
+    """Says whether the test is written for every engine."""
+    return item.path.parent == SUITE or item.path.parents[1] == VENDORS
+
+
 def _family(item):
     start = _parameter(item, "start")
     return getattr(start, "family", None) or _parameter(item, "family")
@@ -94,15 +106,19 @@ def _applies(item, target):
     interface = _parameter(item, "interface") or "offline"
     return not (
         any(gap(*need.args) or gap(need.args[0], family or "") for need in item.iter_markers("needs"))
-        or any(target.vendor not in only.args for only in item.iter_markers("vendor"))
+        or (item.get_closest_marker("on_host") and not target.is_host)
+        or not all(
+            target.capabilities[name] for need in item.iter_markers("capability") for name in need.args
+        )
         or any(target.engine not in only.args for only in item.iter_markers("engine"))
         or (item.get_closest_marker("simulator") and not target.simulate)
+        or (item.get_closest_marker("stand_ins") and not target.stand_ins)
         or (item.get_closest_marker("newest") and not _is_newest(target.engine))
         or any(
             bool(item.get_closest_marker(kind)) != item.config.getoption(kind)
             for kind in ("survey", "upstream")
         )
-        or (item.path.parent == SUITE and family and gap(family))
+        or (_is_shared(item) and family and gap(family))
         or (item.path.parent == SUITE and option and target.driver.is_absent(option, interface))
         or getattr(_parameter(item, "start"), "dtype", None) not in (None, *target.dtypes[1:])
     )
@@ -119,7 +135,9 @@ def _grouped_by_start(items):
     groups = {}
     for item in items:
         start = _parameter(item, "start")
-        groups.setdefault((item.path.parent, repr(start)) if start else item.path, []).append(item)
+        groups.setdefault(
+            (_is_shared(item) or item.path.parent, repr(start)) if start else item.path, []
+        ).append(item)
     return [item for group in groups.values() for item in group]
 
 
@@ -134,7 +152,8 @@ def pytest_runtestloop(session):
     # A shell's background job ignores Ctrl-C, and its children would too. Being ended must still clean up.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    if any(item.path.parent not in (SUITE, SURVEY) or _family(item) == "smollm2" for item in session.items):
+    own_tests = [item for item in session.items if not _is_shared(item) and item.path.parent != SURVEY]
+    if own_tests or any(_family(item) == "smollm2" for item in session.items):
         checkpoint("smollm2")
     if config.getoption("upstream") and config.getoption("engine") == "vllm":
         from tests.engines.upstream.sources import vllm_tests
@@ -162,9 +181,9 @@ def pytest_runtest_makereport(item, call):
     target = item.config.stash.get(TARGET, None)
     # An engine may also fail in a fixture, while it starts or stops.
     has_result = report.failed or (call.when == "call" and report.passed)
-    if target and has_result and item.path.parent == SUITE and _family(item):
+    if target and has_result and _is_shared(item) and _family(item):
         cell = (target.engine, version(target.engine), target.vendor, target.evidence, _family(item))
-        results.note(*cell, f"{item.nodeid} {target.chip or ''}", report.passed)
+        results.note(*cell, f"{item.nodeid} {target.chip or ''}", report.passed, target.card)
     if target and report.failed and call.when != "teardown":
         if "the end of its output" not in str(call.excinfo and call.excinfo.value):
             report.sections.append(("The end of the engine's output", target.shared_output()[-6000:]))
@@ -177,6 +196,15 @@ def pytest_runtest_makereport(item, call):
 def target(request):
     """The engine and vendor of this run: a `harness.target.Target`."""
     return request.config.stash[TARGET]
+
+
+@pytest.fixture
+def engine(target, start):
+    """The offline engine of the test's `start`, from `harness.starts`."""
+    from tests.engines.harness.checks.situations import small_options
+
+    options = small_options(target, start.family, start.dtype or target.dtypes[0], eager=start.eager)
+    return target.shared(target.offline, options)
 
 
 def pytest_sessionfinish(session):

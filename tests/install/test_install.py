@@ -9,6 +9,7 @@ from packaging.requirements import Requirement
 
 from dlpatch.base.toml import read_toml
 from dlpatch.releases.catalogue import load_matrix
+from dlpatch.vendors import registry
 from tests.support.processes import ROOT, run
 from tests.support.workshop import metadata_files, write_files, write_wheel
 
@@ -17,6 +18,8 @@ pytestmark = pytest.mark.build
 MATRIX = load_matrix()
 NEWEST = MATRIX.engines["lmdeploy"].newest
 TORCH = MATRIX.default_torch
+VENDORS = [registry.load(name) for name in registry.BUILT_IN]
+NEEDS_CUDA = next(vendor.name for vendor in VENDORS if vendor.requirements.torch_build == "cuda")
 UV = shutil.which("uv")
 
 
@@ -49,7 +52,7 @@ def python(shop, server, own_requirements):
     write_wheel(shop.wheels, "lmdeploy", NEWEST, {"lmdeploy/__init__.py": ""}, [*cuda, "xgrammar<2"])
     for version in (TORCH, f"{TORCH}+cpu", "9.0"):
         write_wheel(shop.wheels, "torch", version, {"torch.py": ""})
-    for needs in (n for n in MATRIX.needs if n.applies("lmdeploy", NEWEST, "cpu", TORCH)):
+    for needs in (n for n in MATRIX.needs if n.applies("lmdeploy", NEWEST, TORCH)):
         for text in (*needs.packages, *needs.without_dependencies, *needs.beside_torch):
             wanted = Requirement(text.format(torch=TORCH, torchvision=f"0.{int(TORCH.split('.')[1]) + 15}"))
             bounds = [s.version.removesuffix(".*") for s in wanted.specifier if s.operator in ("==", ">=")]
@@ -159,10 +162,32 @@ def test_a_failure_leaves_no_engine(shop, python):
 
 
 def test_a_dry_run_prints_the_requirements_of_the_vendor(shop, python):
-    lines = install(shop, python, "lmdeploy", "--vendor", "Ascend", "--dry-run").stdout.splitlines()
-    assert {f"torch=={TORCH}+cpu", f"torch_npu=={TORCH}.*", "xgrammar<2", f"lmdeploy=={NEWEST}"} <= set(lines)
-    assert "torch_npu" not in install(shop, python, "lmdeploy", "--dry-run").stdout
+    vendor = next(vendor for vendor in VENDORS if vendor.requirements.beside_torch)
+    own = {text.format(torch=TORCH) for text in vendor.requirements.beside_torch}
+    lines = install(
+        shop, python, "lmdeploy", "--vendor", vendor.name.title(), "--dry-run"
+    ).stdout.splitlines()
+    assert {f"torch=={TORCH}+cpu", *own, "xgrammar<2", f"lmdeploy=={NEWEST}"} <= set(lines)
+    assert own.isdisjoint(install(shop, python, "lmdeploy", "--dry-run").stdout.splitlines())
     assert installed(python) == {}
+
+
+@pytest.mark.parametrize("name", ["pip", "uv"])
+def test_a_vendor_that_needs_a_cuda_build_gets_one_although_the_index_has_a_cpu_build(shop, python, name):
+    done = install(shop, python, "lmdeploy", "--vendor", NEEDS_CUDA, **tool(shop, python, name))
+    assert done.returncode == 0, done.stderr
+    assert installed(python)["torch"] == TORCH and "+" not in installed(python)["torchvision"]
+
+
+def test_such_a_vendor_replaces_a_cpu_build_only_when_asked(shop, python):
+    with_torch(python, f"{TORCH}+cpu")
+    write_wheel(shop.wheels, "torch", f"{TORCH}+cu130", {"torch.py": ""})
+    arguments = "lmdeploy", "--vendor", NEEDS_CUDA, "--dry-run"
+    refused = install(shop, python, *arguments)
+    assert (
+        refused.returncode == 2 and f"is a CPU build. To install one, give --torch {TORCH}." in refused.stderr
+    )
+    assert f"torch=={TORCH}+cu130" in install(shop, python, *arguments, "--torch", TORCH).stdout.splitlines()
 
 
 def test_a_newer_release_takes_the_newest_requirements(shop, python):
@@ -182,8 +207,8 @@ def test_a_newer_release_takes_the_newest_requirements(shop, python):
         (["lmdeploy=="], NEWEST),
         (["lmdeploy==0.1.0"], NEWEST),
         (["lmdeploy==99"], NEWEST),
-        (["lmdeploy", "--vendor", "nvidia"], "cpu, ascend"),
-        (["lmdeploy", "--vendor", "none"], "cpu, ascend"),
+        (["lmdeploy", "--vendor", "nvidia"], ", ".join(registry.BUILT_IN)),
+        (["lmdeploy", "--vendor", "none"], ", ".join(registry.BUILT_IN)),
         (["lmdeploy", "--torch", "new"], TORCH),
         (["vllm"], "no wheel of 'vllm'"),
         (["lmdeploy"], "neither pip nor uv"),

@@ -71,7 +71,6 @@ def test_every_list_of_requirements_is_well_formed_and_in_use(needs):
         assert Requirement(text.format(torch="2.0.0", torchvision="0.15")).name != "torch"
     releases = [v for name, e in MATRIX.engines.items() for v in e.releases if needs.engine in (None, name)]
     assert list(SpecifierSet(needs.versions).filter(releases))
-    assert needs.vendor in (None, *MATRIX.vendors)
 
 
 def test_the_command_shows_every_cell():

@@ -1,4 +1,4 @@
-"""The graphs that MetaX and Cambricon share, on the stand-in for their runtimes."""
+"""The graphs of the devices that follow CUDA's conventions, on the stand-in for their runtimes."""
 
 import pytest
 import torch

@@ -12,6 +12,7 @@ from dlpatch.engines.lmdeploy.layers import attention, elementwise, linear, moe,
 from dlpatch.engines.lmdeploy.layers.binding import BINDINGS
 from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
 from dlpatch.engines.lmdeploy.runner.graphs import DecodeRunner
+from dlpatch.engines.lmdeploy.runner.lengths import counted
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.layers.binder import bind_model
@@ -68,7 +69,7 @@ class Backend(DefaultOpsBackend):
 
     @classmethod
     def update_step_context(cls, step_context: StepContext) -> Any:
-        step_context.attn_metadata = StepMetadata.from_step(step_context)
+        step_context.attn_metadata = StepMetadata.from_step(step_context, counted.get())
         return step_context
 
     @staticmethod

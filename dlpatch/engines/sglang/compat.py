@@ -20,6 +20,7 @@ __all__ = [
     "num_cached_tokens",
     "request_field",
     "skips_chunks",
+    "state_triton",
 ]
 
 
@@ -31,6 +32,7 @@ def _member(target: str, versions: str | None = None) -> Member:
 RUNNER_IDS = _member("model_executor.model_runner:ModelRunner.runner_ids", ">=1")
 SHARED_EXPERT_SLOTS = _member("layers.moe.topk:TopKConfig.num_shared_topk_slots", ">=0.5.23")
 
+_HAS_TRITON = _member("platforms.interface:PlatformCapabilities.supports_triton", ">=0.5.22")
 _PENALTIES = _member("sampling.sampling_batch_info:SamplingBatchInfo.penalties", ">=1")
 _PREFIX_LENGTH = _member("managers.schedule_batch:Req.prefix_len", ">=0.5.22")
 _PREFIX_SLOTS = _member("managers.schedule_batch:Req.prefix_indices", "<0.5.22")
@@ -103,6 +105,12 @@ def skips_chunks() -> bool:
 def may_have_penalties(sampling_info: object) -> bool:
     """Says whether a batch may have a penalty or `min_new_tokens`. Older releases cannot tell."""
     return _PENALTIES.read(sampling_info, True) is not None
+
+
+def state_triton(platform: Any, has_triton: bool) -> None:
+    """Tells SGLang whether it may launch its Triton kernels. Older releases take that for granted."""
+    if _HAS_TRITON.exists:
+        platform.capabilities = type(platform.capabilities)(**{_HAS_TRITON.name: has_triton})
 
 
 class NamedCachePools:

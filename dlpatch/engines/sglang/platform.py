@@ -16,7 +16,7 @@ __all__ = ["KernelPlatform", "PlatformWithNamedPools"]
 
 
 class KernelPlatform(SRTPlatform):
-    """A platform that claims no capability, so SGLang uses no Triton, FlashInfer, NCCL or CUDA graph."""
+    """A platform that claims at most Triton, so SGLang uses no FlashInfer, NCCL or CUDA graph of its own."""
 
     _enum = PlatformEnum.OOT
 
@@ -24,6 +24,7 @@ class KernelPlatform(SRTPlatform):
         self._context = active.context()
         self.device_name = self._context.vendor.name
         self.device_type = self._context.device.type
+        compat.state_triton(self, self._context.capabilities.triton)
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
         options.set_defaults(server_args, self._context)
@@ -71,7 +72,7 @@ class KernelPlatform(SRTPlatform):
         return self._context.device.memory()[1]
 
     def is_pin_memory_available(self, device: Any = None) -> bool:
-        return not self._context.device.is_host and str(device) != "cpu"
+        return self._context.capabilities.pinned_memory and str(device) != "cpu"
 
     def get_torch_profiler_activity_str(self) -> str:
         return "CPU" if self._context.device.is_host else "GPU"

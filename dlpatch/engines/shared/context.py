@@ -1,13 +1,14 @@
-"""Everything that an adapter may know of a vendor. `vendor` and `limits` do not load torch."""
+"""Everything that an adapter may know of a vendor. Its limits and capabilities do not load torch."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from dlpatch.kernels.limits import Limits
-from dlpatch.vendors.interface import Vendor
+from dlpatch.vendors.interface import Vendor, open_device
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,7 +24,7 @@ OpT = TypeVar("OpT", bound="Op[Any]")
 
 
 class Context:
-    """A vendor with its limits, its device and its kernels.
+    """A vendor with its limits, its capabilities, its device and its kernels.
 
     An adapter's logic takes one as an argument, so a test can choose other limits and needs no engine.
     """
@@ -31,12 +32,15 @@ class Context:
     def __init__(self, vendor: Vendor, limits: Limits | None = None) -> None:
         self.vendor = vendor
         self.limits = vendor.limits() if limits is None else limits
+        self.capabilities = vendor.capabilities()
+        if limits is not None:
+            self.capabilities = replace(self.capabilities, graphs=limits.captures_graphs)
 
     @cached_property
     def device(self) -> Device:
         """The vendor's device. Raises `VendorError` if it cannot work on this machine."""
         self.vendor.check()
-        return self.vendor.device()
+        return open_device(self.vendor)
 
     @cached_property
     def _dispatcher(self) -> Dispatcher:
@@ -68,7 +72,7 @@ class Context:
         return DecodeGraphs(
             forward,
             self.device.new_graph,
-            max_batch=min(max_batch, self.limits.max_graph_batch) if self.limits.captures_graphs else 0,
+            max_batch=min(max_batch, self.limits.max_graph_batch) if self.capabilities.graphs else 0,
             max_blocks=max_blocks,
             block_size=block_size,
             spare_block=spare_block,

@@ -11,19 +11,19 @@ from torch.overrides import TorchFunctionMode
 
 from dlpatch.engines.shared.context import Context
 from dlpatch.errors import UnsupportedError
+from dlpatch.kernels.transfer import staged
 
-__all__ = ["CudaMeansDevice", "TorchView"]
+__all__ = ["CopiesWithoutWaiting", "CudaMeansDevice", "CudaView", "TorchView", "new_event"]
 
 
 class _StreamOrEvent:
-    """Stands in for a stream or an event. All work goes to the default stream, which keeps it in order.
+    """Stands in for a stream or an event on a device that has none, where all work is done in order.
 
     So only the host ever has to wait, and a copy to the host waits by itself.
     """
 
-    _context: Context
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+    def __init__(self, context: Context) -> None:
+        self._context = context
 
     def record(self, stream: object = None) -> None: ...
 
@@ -40,20 +40,44 @@ class _StreamOrEvent:
         self._context.device.synchronize()
 
 
-class _Cuda:
+def new_event(context: Context, *args: Any, **kwargs: Any) -> Any:
+    """Returns an event of the vendor's device, or a stand-in if it has no streams."""
+    return (
+        context.device.api.Event(*args, **kwargs) if context.capabilities.streams else _StreamOrEvent(context)
+    )
+
+
+def _new_stream(context: Context, *args: Any, **kwargs: Any) -> Any:
+    return (
+        context.device.api.Stream(*args, **kwargs)
+        if context.capabilities.streams
+        else _StreamOrEvent(context)
+    )
+
+
+def _class_that_calls(make: Callable[..., Any], context: Context) -> type:
+    # Engines name these in annotations that Python evaluates, perhaps before the device may be opened.
+    return type("StreamOrEvent", (), {"__new__": lambda cls, *args, **kwargs: make(context, *args, **kwargs)})
+
+
+class CudaView:
     """Offers the part of `torch.cuda` that has a meaning on every device."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        # They must be classes, because engines name them in annotations that Python evaluates.
-        self.Stream = self.Event = type("StreamOrEvent", (_StreamOrEvent,), {"_context": context})
-        self._current: _StreamOrEvent = self.Stream()
+        self._has_streams = context.capabilities.streams
+        self._only_stream = _StreamOrEvent(context)
+        self.Stream = _class_that_calls(_new_stream, context)
+        self.Event = _class_that_calls(new_event, context)
 
-    def current_stream(self, device: object = None) -> _StreamOrEvent:
-        return self._current
+    def current_stream(self, device: object = None) -> Any:
+        return self._context.device.api.current_stream() if self._has_streams else self._only_stream
 
-    def stream(self, stream: object) -> AbstractContextManager[None]:
-        return nullcontext()
+    def default_stream(self, device: object = None) -> Any:
+        return self._context.device.api.default_stream() if self._has_streams else self._only_stream
+
+    def stream(self, stream: object) -> AbstractContextManager[Any]:
+        return self._context.device.api.stream(stream) if self._has_streams else nullcontext()  # type: ignore[no-any-return]
 
     def current_device(self) -> torch.device:
         return self._context.device.torch_device
@@ -80,7 +104,7 @@ class TorchView:
     """Stands in for `torch` in one module of an engine. Only `cuda` differs."""
 
     def __init__(self, context: Context) -> None:
-        self.cuda = _Cuda(context)
+        self.cuda = CudaView(context)
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(torch, name)
@@ -119,4 +143,30 @@ class CudaMeansDevice(TorchFunctionMode):
             return args[0].to(self._context.device.torch_device)
         elif func is torch.Tensor.to and len(args) > 1 and _is_cuda(args[1]):
             args = (args[0], self._context.device.torch_device, *args[2:])
+        return func(*args, **kwargs)
+
+
+class CopiesWithoutWaiting(TorchFunctionMode):
+    """Makes `tensor.to(device)` and `tensor.cpu()` go through pinned memory, and return at once.
+
+    What is copied to the host in the block is valid only after a wait for the current stream.
+    """
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.Tensor.cpu:
+            return args[0].to("cpu", non_blocking=True)
+        if (
+            func is torch.Tensor.to
+            and args[0].is_cpu
+            and len(args) == 2
+            and isinstance(args[1], torch.device)
+        ):
+            return func(staged(args[0], args[1]), args[1], **{**kwargs, "non_blocking": True})
         return func(*args, **kwargs)

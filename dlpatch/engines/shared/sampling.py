@@ -1,17 +1,17 @@
 """Sampling in plain torch, on any device. `logits` is float32 `[rows, vocabulary]`, changed in place.
 
-Randomness comes from the host, so no device needs a generator, and a seeded request gets the same numbers
-whatever shares its batch.
+Only `keep_top_p` waits for the device.
 """
 
 from collections import Counter
 from collections.abc import Sequence
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
+
+from dlpatch.engines.shared.noise import exponentials
+from dlpatch.kernels.transfer import upload
 
 __all__ = ["apply_bitmask", "draw", "keep_min_p", "keep_top_k", "keep_top_p", "penalise"]
 
@@ -20,7 +20,8 @@ _MINUS_INFINITY = float("-inf")
 _LIKELY_NUCLEUS = 1024
 # About the square root of a large vocabulary.
 _GROUP = 256
-_LEAST_NUMBER = 1e-12
+# The bits of an int32.
+_BITS = [*(1 << bit for bit in range(31)), -(1 << 31)]
 
 
 def apply_bitmask(logits: Tensor, bitmask: Tensor) -> None:
@@ -28,16 +29,16 @@ def apply_bitmask(logits: Tensor, bitmask: Tensor) -> None:
 
     The mask may be on the host or on the device. Tokens beyond the mask's width stay as they are.
     """
-    # Imported late, because only a request with a grammar needs it.
-    from xgrammar import apply_token_bitmask_inplace
-
     width = min(logits.shape[-1], 32 * bitmask.shape[-1])
-    # The mask is decoded on the host, because xgrammar's other backends need Triton or shift bits, which
-    # not every device can do.
-    masked = logits if logits.is_cpu else torch.zeros(len(logits), width, dtype=torch.float32, device="cpu")
-    apply_token_bitmask_inplace(masked, bitmask.cpu(), vocab_size=width, backend="cpu")
-    if not logits.is_cpu:
-        logits[:, :width].masked_fill_(masked.isinf().to(logits.device), -torch.inf)
+    if logits.is_cpu:
+        # Imported late, because only a request with a grammar needs it.
+        from xgrammar import apply_token_bitmask_inplace
+
+        apply_token_bitmask_inplace(logits, bitmask, vocab_size=width, backend="cpu")
+        return
+    words = upload(bitmask, logits.device) if bitmask.is_cpu else bitmask
+    is_clear = (words[:, :, None] & upload(_BITS, logits.device, torch.int32)) == 0
+    logits[:, :width].masked_fill_(is_clear.flatten(1)[:, :width], _MINUS_INFINITY)
 
 
 def penalise(
@@ -52,13 +53,13 @@ def penalise(
     if repetition != 1:
         # Image placeholders may lie outside the vocabulary.
         tokens = [token for token in {*prompt, *answer} if token < len(row)]
-        repeated = torch.tensor(tokens, dtype=torch.long).to(row.device)
+        repeated = upload(tokens, row.device, torch.long)
         scores = row[repeated]
         row[repeated] = torch.where(scores > 0, scores / repetition, scores * repetition)
     if answer and (frequency or presence):
         counts = Counter(answer)
         costs = [frequency * count + presence for count in counts.values()]
-        row[torch.tensor(list(counts), device=row.device)] -= torch.tensor(costs, device=row.device)
+        row[upload(list(counts), row.device)] -= upload(costs, row.device, row.dtype)
 
 
 def keep_min_p(logits: Tensor, min_p: Sequence[float]) -> None:
@@ -72,7 +73,7 @@ def keep_top_k(logits: Tensor, top_k: Sequence[int]) -> None:
     """Keeps the `top_k` likeliest tokens, and any tied with the last. 0 or less keeps all."""
     counts = [k if 0 < k < logits.shape[-1] else 0 for k in top_k]
     if any(counts):
-        count = torch.tensor(counts, device=logits.device)[:, None]
+        count = upload(counts, logits.device)[:, None]
         cutoff = logits.topk(max(counts)).values.gather(-1, (count - 1).clamp(min=0))
         logits.masked_fill_((logits < cutoff) & (count > 0), _MINUS_INFINITY)
 
@@ -91,7 +92,7 @@ def keep_top_p(logits: Tensor, top_p: Sequence[float]) -> None:
     logits.masked_fill_((probabilities < best.gather(-1, last)) & limited, _MINUS_INFINITY)
 
 
-def draw(logits: Tensor, seeds: Sequence[int], positions: Sequence[int]) -> Tensor:
+def draw(logits: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     """Samples a token for each row, with the random numbers of the row's seed and position.
 
     The winner has the largest probability divided by an exponential number, so rounding changes it only at a
@@ -100,22 +101,12 @@ def draw(logits: Tensor, seeds: Sequence[int], positions: Sequence[int]) -> Tens
     """
     rows, width = logits.shape
     groups = -(-width // _GROUP)
-    numbers = torch.from_numpy(_exponentials(seeds, positions, _GROUP + groups)).to(logits.device)
+    numbers = exponentials(seeds, positions, torch.arange(_GROUP + groups, device=logits.device))
     probabilities = pad(logits.softmax(-1), (0, groups * _GROUP - width)).view(rows, groups, _GROUP)
     group = (probabilities.sum(-1) / numbers[:, _GROUP:]).argmax(-1)
     members = probabilities[torch.arange(rows, device=logits.device), group]
     return group * _GROUP + (members / numbers[:, :_GROUP]).argmax(-1)
 
 
-def _exponentials(seeds: Sequence[int], positions: Sequence[int], count: int) -> NDArray[np.float32]:
-    numbers = np.empty((len(seeds), count), np.float32)
-    for row, seed, position in zip(numbers, seeds, positions, strict=True):
-        np.random.default_rng(seed % 2**64 << 64 | position % 2**64).standard_exponential(
-            dtype=np.float32, out=row
-        )
-    # A token that is ruled out must not score 0 / 0.
-    return numbers.clip(min=_LEAST_NUMBER)
-
-
 def _column(values: Sequence[float], like: Tensor) -> Tensor:
-    return torch.tensor(values, dtype=torch.float32, device=like.device)[:, None]
+    return upload(values, like.device, torch.float32)[:, None]

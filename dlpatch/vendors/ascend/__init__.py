@@ -13,6 +13,7 @@ from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.ascend import installation, simulator
 from dlpatch.vendors.ascend.simulator import settings
 from dlpatch.vendors.interface import Vendor
+from dlpatch.vendors.traits import Requirements
 
 if TYPE_CHECKING:
     from dlpatch.kernels.op import Op
@@ -44,6 +45,11 @@ class Ascend(Vendor):
         "sglang": ("sgl_kernel_npu",),
     }
     simulated_chips = tuple(settings.SOC_NAMES)
+    requirements = Requirements(
+        without_cpu_build="torch_npu refuses a CUDA build",
+        packages=("numpy", "pyyaml"),
+        beside_torch=("torch_npu=={torch}.*",),
+    )
 
     def detect(self) -> bool:
         if settings.from_environment() or installation.has_device():

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.interface import Vendor
 from dlpatch.vendors.shared.libraries import require_libraries
+from dlpatch.vendors.traits import Capabilities, Requirements
 
 if TYPE_CHECKING:
     from dlpatch.kernels.op import Op
@@ -30,6 +31,7 @@ class CambVendor(Vendor):
     visible_devices_variable = "MLU_VISIBLE_DEVICES"
     workarounds: ClassVar[Mapping[str, str]] = {"sglang": "dlpatch.vendors.camb.workarounds.sglang"}
     rivals: ClassVar[Mapping[str, tuple[str, ...]]] = {"lmdeploy": ("dlinfer",), "vllm": ("vllm_mlu",)}
+    requirements = Requirements(from_its_maker="torch or the kernel libraries")
 
     def detect(self) -> bool:
         return bool(glob(DRIVER_NODE)) and os.environ.get("MLU_VISIBLE_DEVICES") not in ("", "-1")
@@ -39,6 +41,9 @@ class CambVendor(Vendor):
 
     def caveats(self) -> Iterable[str]:
         yield "never run on an MLU, only against stand-ins for its libraries: run `dlpatch verify` first"
+
+    def capabilities(self) -> Capabilities:
+        return Capabilities(streams=True, pinned_memory=True, graphs=True)
 
     def limits(self) -> Limits:
         return Limits(block_sizes=(16,), cache_layout="head_major", captures_graphs=True)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.cpu import library, openmp
 from dlpatch.vendors.interface import Vendor
+from dlpatch.vendors.traits import Requirements
 
 if TYPE_CHECKING:
     from dlpatch.kernels.op import Op
@@ -19,6 +20,7 @@ __all__ = ["vendor"]
 class CpuVendor(Vendor):
     name = "cpu"
     device_type = "cpu"
+    requirements = Requirements(without_cpu_build="the default build may bring several GB of CUDA libraries")
 
     def detect(self) -> bool:
         return True

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.interface import Vendor
 from dlpatch.vendors.shared.libraries import require_libraries
+from dlpatch.vendors.traits import Capabilities, Requirements
 
 if TYPE_CHECKING:
     from dlpatch.kernels.op import Op
@@ -29,6 +30,7 @@ class MacaVendor(Vendor):
     ray_resource = "GPU"
     visible_devices_variable = "CUDA_VISIBLE_DEVICES"
     rivals: ClassVar[Mapping[str, tuple[str, ...]]] = {"lmdeploy": ("dlinfer",), "vllm": ("vllm_metax",)}
+    requirements = Requirements(from_its_maker="torch, Triton or the kernel libraries")
 
     def detect(self) -> bool:
         """Looks for the driver's node, since to torch the device looks like NVIDIA's."""
@@ -39,6 +41,9 @@ class MacaVendor(Vendor):
 
     def caveats(self) -> Iterable[str]:
         yield "never run on a MetaX GPU, only against stand-ins for its libraries: run `dlpatch verify` first"
+
+    def capabilities(self) -> Capabilities:
+        return Capabilities(triton=True, streams=True, pinned_memory=True, graphs=True)
 
     def limits(self) -> Limits:
         return Limits(

@@ -12,6 +12,7 @@ from torch import Tensor
 from dlpatch.errors import VendorError
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.graph import CannotCapture, Graph
+from dlpatch.kernels.transfer import upload
 from dlpatch.vendors.device import Device
 
 __all__ = ["GraphDevice", "as_rows", "kv_starts", "starts_on_device"]
@@ -58,8 +59,7 @@ class _StreamGraph(Graph):
 
 def starts_on_device(lengths: Sequence[int], device: torch.device) -> Tensor:
     """Returns cumulative int32 lengths with a leading zero."""
-    starts = torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32, device="cpu")
-    return starts.to(device, non_blocking=True)
+    return upload(list(accumulate(lengths, initial=0)), device, torch.int32)
 
 
 def kv_starts(batch: Batch) -> Tensor:

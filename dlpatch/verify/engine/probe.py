@@ -74,7 +74,7 @@ def note_model(
             "facts": dict(vendor.facts()),
             "caveats": [*vendor.caveats()],
         }
-        dtype_name, has_graphs = str(dtype).removeprefix("torch."), context.limits.captures_graphs
+        dtype_name, has_graphs = str(dtype).removeprefix("torch."), context.capabilities.graphs
         _notes.write("model", {"dtype": dtype_name, "has_graphs": has_graphs, "device": device})
         if _settings["traced_layers"]:
             watch_layers(model, _settings["traced_layers"], _note_layer)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dlpatch.vendors import registry
 from dlpatch.verify.children import progress
 from dlpatch.verify.model.checkpoint import Checkpoint
 from dlpatch.verify.records import Answer, EngineRun, Expected, Reference, Scores
@@ -22,10 +23,10 @@ from dlpatch.verify.tolerance import WRONG_SCALE, Array, shortfalls
 if TYPE_CHECKING:
     from dlpatch.verify.reference.loading import Loaded
 
-__all__ = ["ReferenceJob", "run"]
+__all__ = ["ReferenceJob", "hide_device_libraries", "run"]
 
 # transformers imports these when they are installed. They may need a device, or another build of torch.
-_HIDDEN_PACKAGES = ("torch_npu", "torch_mlu", "torchvision", "torchaudio", "triton", "flash_attn", "kernels")
+_HIDDEN_PACKAGES = ("torchvision", "torchaudio", "triton", "kernels")
 _SECONDS_BETWEEN_LINES = 10
 
 
@@ -37,9 +38,15 @@ class ReferenceJob:
     is_traced: bool
 
 
-def run(job: ReferenceJob) -> Reference:
+def hide_device_libraries() -> None:
+    """Keeps transformers from importing any vendor's libraries in this process."""
+    of_vendors = [library for name in registry.names() for library in registry.load(name).libraries]
     modules: dict[str, Any] = sys.modules
-    modules.update({name: None for name in _HIDDEN_PACKAGES if name not in modules})
+    modules.update({name: None for name in (*_HIDDEN_PACKAGES, *of_vendors) if name not in modules})
+
+
+def run(job: ReferenceJob) -> Reference:
+    hide_device_libraries()
     from dlpatch.verify.reference.variations import WideProducts, round_input_to_int8
 
     answers = job.run.answers

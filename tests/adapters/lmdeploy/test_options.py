@@ -68,8 +68,8 @@ def test_the_defaults_only_get_the_vendors_name_and_the_callers_config_stays():
 
 
 def test_another_device_is_refused():
-    with pytest.raises(UnsupportedError, match="device_type='camb', but dlpatch drives the vendor 'acme'"):
-        options.fit_config(context(), config(device_type="camb"))
+    with pytest.raises(UnsupportedError, match="device_type='other', but dlpatch drives the vendor 'acme'"):
+        options.fit_config(context(), config(device_type="other"))
 
 
 def test_a_dtype_that_the_vendor_lacks_is_refused_with_the_choices():

@@ -12,7 +12,7 @@ from tests.engines.harness.protocol import Options, Request, Sampling, is_before
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.text import random_prompt
 
-pytestmark = pytest.mark.vendor("cpu")
+pytestmark = pytest.mark.on_host
 
 # 28 layers of 8 heads of 128 in 16 bits, as in Qwen3-0.6B.
 TOKEN_BYTES = 28 * 2 * 8 * 128 * 2

@@ -16,7 +16,7 @@ from tests.engines.harness.running.processes import TIMEOUT, Child, EngineError
 from tests.engines.harness.text import random_prompt
 from tests.support.processes import python
 
-pytestmark = [pytest.mark.long, pytest.mark.vendor("cpu")]
+pytestmark = [pytest.mark.long, pytest.mark.on_host]
 
 MEMORY = 4 * GIB
 SECONDS_TO_END = 60

@@ -13,7 +13,7 @@ from tests.engines.guarantees.fuzzing.dialect import load_dialect
 from tests.engines.guarantees.fuzzing.overflow import OVERFLOWING, overflowing_checkpoint
 from tests.engines.harness.protocol import Options, is_before
 
-pytestmark = [pytest.mark.long, pytest.mark.engine("vllm", "sglang"), pytest.mark.vendor("cpu")]
+pytestmark = [pytest.mark.long, pytest.mark.engine("vllm", "sglang"), pytest.mark.on_host]
 
 
 @dataclass(frozen=True)

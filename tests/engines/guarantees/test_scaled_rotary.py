@@ -8,7 +8,7 @@ import pytest
 from tests.engines.guarantees import scaled_rotary
 from tests.engines.harness.protocol import Options, Request, Sampling, is_before
 
-pytestmark = [pytest.mark.long, pytest.mark.engine("vllm", "sglang"), pytest.mark.vendor("cpu")]
+pytestmark = [pytest.mark.long, pytest.mark.engine("vllm", "sglang"), pytest.mark.on_host]
 
 #: By engine and patch: the kind of scaling that goes wrong without it.
 NEEDED = {

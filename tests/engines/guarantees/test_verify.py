@@ -14,7 +14,7 @@ from tests.public.test_interface import MODEL_RECORD, missing
 from tests.vendors.example import announce_vendor
 
 pytestmark = pytest.mark.long
-on_cpu = pytest.mark.vendor("cpu")
+on_host = pytest.mark.on_host
 
 SITUATIONS = ["short prompt", "long prompt", "batch", "cached prefix", "decode graphs"]
 EAGER = {"lmdeploy": "--eager-mode", "vllm": "--enforce-eager", "sglang": "--disable-decode-cuda-graph"}
@@ -74,7 +74,7 @@ def test_a_right_model_passes_in_every_situation(verify, target):
     done = verify(checkpoint("llama"), "--json", "--", "--dtype", least_exact(target))
     record = record_of(done)
     assert record["dtype"] == least_exact(target)
-    assert happened(record) == SITUATIONS[: 5 if target._limits["captures_graphs"] else 4]
+    assert happened(record) == SITUATIONS[: 5 if target.capabilities["graphs"] else 4]
     assert record["attention_scale"]["limit"] < 0.015
     assert (record["first_difference"], record["logs"], record["notes"]) == (None, None, [])
     assert all(f"] {name}: " in done.stderr for name in SITUATIONS)
@@ -99,7 +99,7 @@ def test_the_layer_that_a_users_pack_spoils_is_named_in_a_cut_model(verify):
     assert {path: path.read_bytes() for path in Path(model).iterdir()} == before
 
 
-@on_cpu
+@on_host
 def test_a_wrong_kernel_is_named_and_its_call_is_kept(verify, tmp_path):
     """The vendor has no graphs and one kernel, which drops the bias that only Qwen2's attention has."""
     announce_vendor(tmp_path, "faulty", "tests.kernels.faulty_vendor")
@@ -114,7 +114,7 @@ def test_a_wrong_kernel_is_named_and_its_call_is_kept(verify, tmp_path):
     assert {"op": "paged_attention", "reason": "vendor faulty has no kernel for it"} in record["fallbacks"]
 
 
-@on_cpu
+@on_host
 def test_a_fault_of_the_graphs_alone_is_told_apart(verify):
     difference = record_of(verify(checkpoint("qwen3"), "--json", code=1, fault="stale_graph"))[
         "first_difference"
@@ -122,7 +122,7 @@ def test_a_fault_of_the_graphs_alone_is_told_apart(verify):
     assert difference["layer"] is None and "decode graphs" in difference["detail"]
 
 
-@on_cpu
+@on_host
 def test_engine_options_reach_the_engine_and_config_overrides_reach_both_sides(verify, target):
     engine = target.engine
     options = (
@@ -140,7 +140,7 @@ def test_engine_options_reach_the_engine_and_config_overrides_reach_both_sides(v
 
 
 @pytest.mark.parametrize("name", ["deepseek_v2", "qwen3_moe", "mistral", "qwen2_5_vl"])
-@on_cpu
+@on_host
 def test_experts_windows_and_vision_models_pass(verify, target, name):
     if target.driver.gap(name):
         assert "does not support" in verify(checkpoint(name), code=2).stderr
@@ -152,7 +152,7 @@ def test_experts_windows_and_vision_models_pass(verify, target, name):
 
 
 @pytest.mark.parametrize("name", ["awq", "compressed_tensors", "modelslim", "smooth_quant"])
-@on_cpu
+@on_host
 def test_a_quantised_model_passes_or_is_refused(verify, target, name):
     if target.driver.gap(name):
         assert not verify(checkpoint(name), code=2).stdout
@@ -163,7 +163,7 @@ def test_a_quantised_model_passes_or_is_refused(verify, target, name):
 
 
 @pytest.mark.engine("vllm")
-@on_cpu
+@on_host
 def test_a_trained_model_passes_by_its_name_on_the_hub(verify):
     checkpoint("smollm2")
     record = record_of(verify(SMOLLM2, "--json"))
@@ -180,7 +180,7 @@ def test_a_trained_model_passes_by_its_name_on_the_hub(verify):
     ],
     ids=["option", "refusal", "crash"],
 )
-@on_cpu
+@on_host
 def test_what_cannot_run_exits_with_its_cause(verify, name, options, fault, cause):
     done = verify(checkpoint(name), "--json", "--", *options, code=2, fault=fault)
     assert cause in done.stderr.partition("dlpatch: error: ")[2]

@@ -77,7 +77,7 @@ def test_an_unusual_checkpoint_answers_as_in_transformers(target):
     assert_answers_as(target, options_for(target, checkpoints.unusual()), checkpoint("qwen3"))
 
 
-@pytest.mark.vendor("cpu")
+@pytest.mark.on_host
 def test_a_head_of_its_own_is_found_in_a_bin_file(target, tmp_path):
     model = checkpoints.as_bin(checkpoints.own_head(), tmp_path / "model")
     assert_answers_as(target, options_for(target, model), checkpoint("qwen3"))

@@ -8,7 +8,7 @@ from tests.engines.harness.models import checkpoint
 from tests.engines.vllm_tests import in_engine
 from tests.engines.vllm_tests.starts import IN_PROCESS, small
 
-pytestmark = [pytest.mark.engine("vllm"), pytest.mark.vendor("cpu")]
+pytestmark = [pytest.mark.engine("vllm"), pytest.mark.on_host]
 
 with_and_without = pytest.mark.parametrize("is_on", [True, pytest.param(False, marks=pytest.mark.long)])
 

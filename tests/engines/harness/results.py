@@ -10,8 +10,8 @@ from tests.engines.harness.storage import cache_folder
 LOG = Path(os.environ.get("ENGINE_SUITE_RESULTS") or cache_folder() / "results.jsonl")
 
 
-def note(engine, version, vendor, evidence, family, test, passed):
-    setup = {"engine": engine, "version": version, "vendor": vendor, "evidence": evidence}
+def note(engine, version, vendor, evidence, family, test, passed, card=None):
+    setup = {"engine": engine, "version": version, "vendor": vendor, "evidence": evidence, "card": card}
     result = setup | {"torch": metadata.version("torch"), "family": family, "test": test, "passed": passed}
     LOG.parent.mkdir(parents=True, exist_ok=True)
     with LOG.open("a") as log:

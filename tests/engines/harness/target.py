@@ -7,6 +7,7 @@ import sys
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 
 from tests.engines.harness.protocol import Options, load_driver
@@ -18,10 +19,19 @@ from tests.engines.harness.running.processes import ROOT, Child, EngineError, Re
 
 STAND_INS = ROOT / "tests" / "vendors" / "stand_ins"
 DTYPES = ("float32", "float16", "bfloat16")  # the most exact first
-PRINT_LIMITS = """
+DESCRIBE_VENDOR = """
+import json, sys
+from dlpatch.vendors.interface import Vendor
+from dlpatch.vendors.registry import load
+vendor = load(sys.argv[1])
+facts = {"device_type": vendor.device_type, "ray_resource": vendor.ray_resource}
+facts["has_kernels"] = type(vendor).kernels is not Vendor.kernels
+print(json.dumps({"limits": vars(vendor.limits()), "capabilities": vars(vendor.capabilities()), **facts}))
+"""
+NAME_CARD = """
 import json, sys
 from dlpatch.vendors.registry import load
-print(json.dumps(vars(load(sys.argv[1]).limits())))
+print(json.dumps(load(sys.argv[1]).device().name()))
 """
 
 
@@ -46,22 +56,54 @@ class Target:
     @property
     def dtypes(self) -> tuple[str, ...]:
         """The dtypes that the device runs, the most exact first."""
-        return tuple(dtype for dtype in DTYPES if dtype in self._limits["dtypes"])
+        return tuple(dtype for dtype in DTYPES if dtype in self.limits["dtypes"])
 
     @property
     def smallest_block(self) -> int:
         """The smallest block that the suite can count on: the vendor's preferred size, else 16."""
-        return next(iter(self._limits["block_sizes"]), 16)
+        return next(iter(self.limits["block_sizes"]), 16)
+
+    @property
+    def limits(self) -> dict:
+        return self._description["limits"]
+
+    @property
+    def capabilities(self) -> dict[str, bool]:
+        return self._description["capabilities"]
+
+    @property
+    def ray_resource(self) -> str | None:
+        return self._description["ray_resource"]
+
+    @property
+    def has_kernels(self) -> bool:
+        return self._description["has_kernels"]
+
+    @property
+    def is_host(self) -> bool:
+        return self._description["device_type"] == "cpu" and not self.stand_ins
 
     @cached_property
-    def _limits(self):
-        """The vendor's `Limits`, read in a process that has its simulator or its stand-ins."""
-        command = self.command(sys.executable, "-c", PRINT_LIMITS, self.vendor)
+    def card(self) -> str | None:
+        """The name of the real card, if the run is on one."""
+        return None if self.is_host or self.evidence != "hardware" else self._ask(NAME_CARD)
+
+    @cached_property
+    def _description(self):
+        return self._ask(DESCRIBE_VENDOR)
+
+    def _ask(self, script):
+        """Runs a script in a process that has the vendor's simulator or its stand-ins."""
+        command = self.command(sys.executable, "-c", script, self.vendor)
         return json.loads(subprocess.check_output(command, env=self.environment()).splitlines()[-1])
 
     @property
     def evidence(self) -> str:
         return "simulated" if self.simulate else "contract" if self.stand_ins else "hardware"
+
+    def assert_fused(self, engine, ops):
+        """Checks by the simulator's counts that the vendor's own op ran for each of `ops`."""
+        import_module(f"tests.engines.vendors.{self.vendor}.fused_ops").assert_fused(self, engine, ops)
 
     def command(self, *command) -> list[str]:
         """Returns the command, put under `dlpatch run`."""
@@ -149,7 +191,7 @@ class Target:
                 _append(environment, "DLPATCH_SIMULATOR_OPTIONS", f"counts={notes}/counts")
             child = kind(command, environment, warm_parent=self._warm_parent if forks else None)
             try:
-                yield child, Observations(Path(notes))
+                yield child, Observations(Path(notes), self.vendor)
             except BaseException as error:
                 if not isinstance(error, EngineError):
                     print(f"--- the end of the engine's output ---\n{child.output()[-12000:]}")

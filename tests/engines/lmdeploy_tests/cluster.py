@@ -77,7 +77,7 @@ class Cluster:
         command = self.target.command(*self.target.driver.server_command(options, port))
         child = Child(command, self.target.environment(**probe | options.environment | variables))
         self.stack.callback(child.close)
-        return Server(self.target.driver, options, child, Observations(notes), port)
+        return Server(self.target.driver, options, child, Observations(notes, self.target.vendor), port)
 
     def output(self):
         members = {"proxy": self.proxy, **self.nodes}

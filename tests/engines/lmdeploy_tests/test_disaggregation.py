@@ -147,7 +147,7 @@ def test_a_killed_node_gives_an_error_and_serves_again_once_it_is_back(nodes, ro
 
 
 @pytest.mark.long
-@pytest.mark.vendor("cpu")
+@pytest.mark.on_host
 @pytest.mark.skipif(before("0.15"), reason="it has at most one of the faults")
 def test_without_real_ids_chat_fails_and_completions_keep_their_cache(nodes):
     nodes.nodes["Prefill"].child.close()
@@ -166,7 +166,7 @@ def test_a_latent_cache_travels(target, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.vendor("cpu")
+@pytest.mark.on_host
 def test_the_hybrid_strategy_equals_a_single_server(target, tmp_path):
     with cluster(target, options(target), tmp_path, "Hybrid", ["Hybrid"]) as nodes:
         for interface in ("chat", "completions"):

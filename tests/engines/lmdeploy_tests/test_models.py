@@ -14,7 +14,7 @@ from tests.engines.suite.test_vision import assert_answers_about_images
 PADDING = "lmdeploy.pad_vision_heads"
 
 
-@pytest.mark.vendor("cpu")
+@pytest.mark.on_host
 @pytest.mark.parametrize(
     ("model", "dtype", "expected"),
     [
@@ -42,7 +42,7 @@ def registry_before_and_after_revert(engine):
 
 
 @pytest.mark.long
-@pytest.mark.vendor("cpu")
+@pytest.mark.on_host
 @pytest.mark.parametrize(("architecture", "ranks"), [("AcmeForCausalLM", 2), ("Qwen2ForCausalLM", 1)])
 def test_a_pack_adds_or_replaces_a_model_in_every_worker(target, architecture, ranks):
     config, weights = architectures.qwen2()
@@ -72,7 +72,7 @@ def tower_shapes(engine):
 @pytest.mark.parametrize("family", VISION)
 def test_padded_and_unpadded_heads_give_the_same_tokens(target, family):
     """The shared suite runs the vendor's own choice, and this the other."""
-    switch = "DLPATCH_DISABLE" if target.vendor == "ascend" else "DLPATCH_ENABLE"
+    switch = "DLPATCH_DISABLE" if target.limits["vision_head_size"] else "DLPATCH_ENABLE"
     assert_answers_about_images(target, family, environment={switch: PADDING})
 
 

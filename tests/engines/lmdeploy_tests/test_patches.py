@@ -17,7 +17,7 @@ from tests.engines.lmdeploy_tests.child import scenario_runner
 from tests.engines.lmdeploy_tests.switching import TESTED, each_without, switched_off
 from tests.engines.survey.needed import NEEDED
 
-pytestmark = pytest.mark.vendor("cpu")
+pytestmark = pytest.mark.on_host
 
 NO_CUDA = r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|dummy base class|requires CUDA"
 

@@ -18,7 +18,7 @@ from tests.engines.harness.text import random_prompt
 from tests.engines.lmdeploy_tests.driver import before
 from tests.engines.lmdeploy_tests.switching import each_without, switched_off
 
-pytestmark = [pytest.mark.long, pytest.mark.vendor("cpu")]
+pytestmark = [pytest.mark.long, pytest.mark.on_host]
 
 before_0_14 = pytest.mark.skipif(
     not before("0.14"), reason="Later servers notice that their engine has ended."

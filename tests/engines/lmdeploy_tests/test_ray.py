@@ -46,22 +46,20 @@ def nodes_of_workers(engine):
     return ray.get([worker.get_node_ip.remote() for worker in workers])
 
 
-@pytest.mark.vendor("ascend")
 @pytest.mark.simulator
 def test_two_nodes_give_transformers_tokens(target):
-    with ray_cluster.two_nodes(target, "NPU") as cluster, on_ray(target, cluster) as engine:
+    with ray_cluster.two_nodes(target, target.ray_resource) as cluster, on_ray(target, cluster) as engine:
         assert engine.run(nodes_of_workers) == [ray_cluster.HEAD, ray_cluster.WORKER]
         answers = situations.answer(engine, [random_prompt(n, "ray") for n in (9, 150)], [40, 8], logprobs=3)
         compare.assert_all_greedy(engine.model, answers, "float16")
-        assert engine.observed.device_counts()["HcclAllReduce"]
+        assert engine.observed.has_reduced()
 
 
-@pytest.mark.vendor("ascend")
 @pytest.mark.simulator
 def test_a_worker_with_another_release_stops_the_start(target, tmp_path):
     copy_of_lmdeploy(tmp_path, "0.18.99")
     with (
-        ray_cluster.two_nodes(target, "NPU", {"PYTHONPATH": python_path(tmp_path)}) as cluster,
+        ray_cluster.two_nodes(target, target.ray_resource, {"PYTHONPATH": python_path(tmp_path)}) as cluster,
         pytest.raises(EngineError, match=r"it has lmdeploy 0\.18\.99 and the driver"),
         on_ray(target, cluster),
     ):
@@ -79,13 +77,13 @@ def acme_cluster(tmp_path_factory):
             yield acme, cluster
 
 
-@pytest.mark.vendor("cpu")
+@pytest.mark.on_host
 def test_a_vendor_that_lmdeploy_does_not_know_runs(acme_cluster):
     with on_ray(*acme_cluster) as engine:
         situations.answer(engine, [random_prompt(9, "ray")], [4])
 
 
-@pytest.mark.vendor("cpu")
+@pytest.mark.on_host
 @each_without(*RAY_FAILURES)
 def test_such_a_vendor_needs_each_patch(acme_cluster, without):
     with (

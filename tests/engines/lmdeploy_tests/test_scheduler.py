@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.vendor("cpu")
+pytestmark = pytest.mark.on_host
 
 
 @pytest.mark.parametrize(

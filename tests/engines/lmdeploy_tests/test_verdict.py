@@ -9,7 +9,7 @@ import pytest
 from tests.engines.harness.checks import situations
 from tests.engines.harness.running.processes import EngineError, python_path
 
-pytestmark = [pytest.mark.long, pytest.mark.vendor("cpu")]
+pytestmark = [pytest.mark.long, pytest.mark.on_host]
 
 
 def copy_of_lmdeploy(folder, version=None):

@@ -8,7 +8,7 @@ import pytest
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.running.processes import EngineError
 
-pytestmark = pytest.mark.vendor("cpu")
+pytestmark = pytest.mark.on_host
 
 LATENT = {
     "the absorbed up-projection of latent attention has no op",

@@ -9,7 +9,7 @@ from tests.engines.harness.models import checkpoint, custom_checkpoint
 from tests.engines.harness.models.architectures import ARCHITECTURES
 from tests.engines.harness.text import random_prompt
 
-pytestmark = pytest.mark.vendor("cpu")
+pytestmark = pytest.mark.on_host
 
 PACK = f"{__package__}.rig.override_pack"
 

@@ -12,7 +12,7 @@ from tests.engines.harness.models import checkpoint
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.sglang_tests.rig.bench import drain
 
-pytestmark = pytest.mark.vendor("cpu")
+pytestmark = pytest.mark.on_host
 
 SETTINGS = {name: key for key, row in SUPPORT.refused().items() for name in row.settings}
 _WORDS = {"disaggregation_mode": "prefill", "kv_cache_dtype": "fp8_e4m3", "moe_runner_backend": "triton"}

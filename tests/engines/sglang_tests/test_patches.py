@@ -12,7 +12,7 @@ from tests.engines.sglang_tests.rig.patch_list import selected_patches
 from tests.engines.survey import needed
 from tests.support.processes import python
 
-pytestmark = pytest.mark.vendor("cpu")
+pytestmark = pytest.mark.on_host
 
 # These act outside the scheduler's process, or only as it starts. See test_seeds.py and ../guarantees.
 IN_THE_FRONT_END = ("seed_each_sample", "adopt_context", "ranks_on_loopback")
@@ -37,7 +37,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def check(name):
-    # They import torch, which this process cannot do beside torch_npu.
+    # They import torch, which this process cannot do beside a simulated library.
     files = Path(__file__).with_name("rig").glob("*_checks.py")
     modules = [importlib.import_module(f"{__package__}.rig.{file.stem}") for file in files]
     (found,) = [getattr(module, name) for module in modules if hasattr(module, name)]

@@ -6,7 +6,7 @@ from tests.engines.harness.checks import scheduling
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.sglang_tests.rig.bench import CAPACITY, Rig
 
-pytestmark = pytest.mark.vendor("cpu")
+pytestmark = pytest.mark.on_host
 
 ISOLATION = "sglang.isolate_cached_prefill"
 

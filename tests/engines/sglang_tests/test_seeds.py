@@ -7,7 +7,7 @@ from tests.engines.harness.protocol import Sampling
 from tests.engines.harness.text import random_prompt
 from tests.engines.sglang_tests.rig.patch_list import selected_patches
 
-pytestmark = [pytest.mark.long, pytest.mark.vendor("cpu")]
+pytestmark = [pytest.mark.long, pytest.mark.on_host]
 
 
 def draw_twice(target, **environment):

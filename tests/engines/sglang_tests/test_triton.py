@@ -8,7 +8,7 @@ from dlpatch.engines.sglang.support import SUPPORT
 from tests.engines.sglang_tests.rig.patch_list import selected_patches
 from tests.engines.sglang_tests.rig.triton_reach import reachable_kernels
 
-pytestmark = pytest.mark.vendor("cpu")
+pytestmark = pytest.mark.on_host
 
 REPLACED = {
     "bitmask_ops.apply_token_bitmask_inplace_kernel": "mask_by_grammar",

@@ -14,7 +14,7 @@ from tests.engines.harness.models import checkpoint
 from tests.engines.harness.protocol import Options
 from tests.engines.harness.running.processes import EngineError
 
-pytestmark = [pytest.mark.engine("lmdeploy"), pytest.mark.vendor("cpu")]
+pytestmark = [pytest.mark.engine("lmdeploy"), pytest.mark.on_host]
 
 SEAM = "lmdeploy.utils:get_max_batch_size"
 

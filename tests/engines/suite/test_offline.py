@@ -1,55 +1,11 @@
 """The offline API: greedy tokens in every situation for every text model, and each sampling option."""
 
-from typing import NamedTuple
-
 import pytest
 
-from dlpatch.engines.shared.features import DENSE, LATENT, MIXTURES, SAMPLING
+from dlpatch.engines.shared.features import DENSE, LATENT, SAMPLING
 from tests.engines.harness import text
-from tests.engines.harness.checks import compare, fused_ops, sampling, situations
-
-
-class Start(NamedTuple):
-    family: str
-    dtype: str | None = None  # None: the most exact that the device has
-    eager: bool = False
-
-    def __str__(self):
-        return "-".join(filter(None, [self.family, self.dtype, "eager" if self.eager else None]))
-
-
-MAIN = Start("llama")
-EAGER = Start("llama", eager=True)
-SMOLLM2 = Start("smollm2")
-LATENT_MIXTURE = Start("deepseek_v3")
-TINY = [Start(family) for family in [*DENSE, *MIXTURES, *LATENT]]
-ROUNDED = [
-    Start("llama", "bfloat16"),
-    Start("llama", "float16"),
-    Start("qwen3_moe", "bfloat16"),
-    Start("deepseek_v3", "bfloat16"),
-]
-ALL = [*TINY, EAGER, SMOLLM2, *ROUNDED]
-SMOKE = {MAIN: pytest.mark.smoke, Start("qwen3_moe"): pytest.mark.smoke_moe}
-
-
-def on(starts, short=(MAIN,), smoke=False):
-    """Runs a test on each start. Those that are not `short` are left to `make matrix`."""
-
-    def marks(start):
-        chosen = [] if start in short else [pytest.mark.long]
-        if smoke and start in SMOKE:
-            chosen.append(SMOKE[start])
-        return chosen
-
-    return pytest.mark.parametrize("start", [pytest.param(s, marks=marks(s), id=str(s)) for s in starts])
-
-
-@pytest.fixture
-def engine(target, start):
-    dtype = start.dtype or target.dtypes[0]
-    options = situations.small_options(target, start.family, dtype, eager=start.eager)
-    return target.shared(target.offline, options)
+from tests.engines.harness.checks import compare, sampling, situations
+from tests.engines.harness.starts import ALL, EAGER, LATENT_MIXTURE, MAIN, ROUNDED, SMOLLM2, TINY, Start, on
 
 
 @on([*TINY, EAGER, *ROUNDED], smoke=True)
@@ -131,34 +87,13 @@ def test_sampling(engine, option):
     sampling.check(engine, option)
 
 
-@pytest.mark.vendor("maca", "camb")
+@pytest.mark.stand_ins
 @on([MAIN, Start("qwen3_moe")], smoke=True)
-def test_the_vendors_kernels_serve_every_op_and_decode_is_captured(target, engine):
+def test_a_vendor_with_kernels_serves_every_op_and_decode_is_captured(target, engine):
     situations.generate(engine, [text.random_prompt(20, "served")], [6])
-    assert engine.observed.fallbacks() == {}
-    assert {op["module"].rpartition(".")[0] for op in engine.observed.read("ops")} == {
-        f"dlpatch.vendors.{target.vendor}.kernels"
-    }
-    assert engine.observed.read("replays")
-
-
-@pytest.mark.vendor("ascend")
-@pytest.mark.simulator
-@on([MAIN, EAGER, Start("qwen3"), Start("qwen3_moe"), LATENT_MIXTURE, ROUNDED[0]], smoke=True)
-def test_fused_ops_do_the_work_and_decode_never_synchronises(target, engine, start):
-    situations.generate(engine, [text.random_prompt(20, "fused")], [6])
-    fused_ops.assert_fused(target, engine, engine.observed.ops())
-    if start.family in DENSE or not fused_ops.is_310p(target):
-        fused_ops.assert_decode_never_synchronised(engine)
-    fused_ops.assert_graphs_as_asked(target, engine)
-
-
-@pytest.mark.vendor("ascend")
-@pytest.mark.simulator
-@on([SMOLLM2], short=[SMOLLM2])
-def test_heads_outside_the_limits_take_a_named_fallback(target, engine):
-    situations.generate(engine, [text.random_prompt(9, "fallback")], [16])
-    if not fused_ops.is_310p(target):
-        assert "64" in engine.observed.fallbacks()["paged_attention"]
-        assert "paged_attention runs the reference" in engine.child.output()
-    fused_ops.assert_fused(target, engine, {"rms_norm", "add_rms_norm"})
+    packages = {op["module"].rpartition(".")[0] for op in engine.observed.read("ops")}
+    if target.has_kernels:
+        assert packages == {f"dlpatch.vendors.{target.vendor}.kernels"}
+        assert engine.observed.fallbacks() == {} and engine.observed.read("replays")
+    else:
+        assert packages == {"dlpatch.kernels.ops"} and "decode_graph" in engine.observed.fallbacks()

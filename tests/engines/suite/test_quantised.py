@@ -4,7 +4,7 @@ import pytest
 
 from dlpatch.engines.shared.features import QUANTISED
 from tests.engines.guarantees.machine.starts import beyond_loopback
-from tests.engines.harness.checks import compare, fused_ops, situations
+from tests.engines.harness.checks import compare, situations
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.text import random_prompt
 
@@ -47,4 +47,4 @@ def test_answers_match_the_dequantised_model_and_weights_stay_quantised(target, 
             tensor for tensor in tensors if tensor["floating"] and sorted(tensor["shape"]) == GATE_AND_UP
         ]
         if target.simulate:
-            fused_ops.assert_fused(target, engine, {op})
+            target.assert_fused(engine, {op})

@@ -25,7 +25,7 @@ def test_tokens_equal_transformers(target, model):
         situations.chunked_prefill(engine)
         assert len(engine.observed.ranks()) == 2
         if target.simulate:
-            assert engine.observed.device_counts()["HcclAllReduce"]
+            assert engine.observed.has_reduced()
 
 
 def test_a_killed_rank_gives_the_client_an_error_and_leaves_no_process(target):

@@ -8,7 +8,7 @@ import pytest
 
 from dlpatch.engines.shared.features import VISION
 from tests.engines.harness import text
-from tests.engines.harness.checks import compare, fused_ops
+from tests.engines.harness.checks import compare
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.models.tokenizer import SPECIAL_IDS
 from tests.engines.harness.protocol import Options, Sampling
@@ -53,7 +53,7 @@ def assert_answers_about_images(target, family, **changes):
         assert_sees(server, [])
         assert "vision_attention" in server.observed.ops()
         if target.simulate and not changes:
-            fused_ops.assert_fused(target, server, {"vision_attention"})
+            target.assert_fused(server, {"vision_attention"})
 
 
 @pytest.mark.parametrize(

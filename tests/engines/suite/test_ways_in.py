@@ -16,7 +16,7 @@ START_METHODS = [pytest.param(name, marks=pytest.mark.needs(name)) for name in (
 @pytest.mark.parametrize("start_method", START_METHODS)
 def test_offline(target, way_in, start_method):
     # With no vendor named, detection has to find the CPU.
-    environment = {"DLPATCH_VENDOR": ""} if target.vendor == "cpu" else {}
+    environment = {"DLPATCH_VENDOR": ""} if target.is_host else {}
     options = Options(checkpoint("qwen3"), start_method=start_method, environment=environment)
     with target.offline(options, way_in) as engine:
         situations.alone(engine)

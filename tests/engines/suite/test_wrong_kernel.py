@@ -11,7 +11,7 @@ from tests.engines.harness.running.processes import python_path
 from tests.engines.harness.target import Target
 from tests.vendors.example import announce_vendor
 
-pytestmark = [pytest.mark.long, pytest.mark.vendor("cpu")]
+pytestmark = [pytest.mark.long, pytest.mark.on_host]
 
 
 def test_the_fault_is_named_saved_replayed_and_avoided(target, tmp_path, monkeypatch):

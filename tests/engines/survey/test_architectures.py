@@ -46,7 +46,7 @@ def test_right_or_refused(target, architecture):
 
 @pytest.mark.survey
 @pytest.mark.newest
-@pytest.mark.vendor("cpu")
+@pytest.mark.on_host
 def test_a_pair_needs_its_patch(target, patch):
     need = NEEDED[target.engine][patch]
     if need.changes:
@@ -69,7 +69,7 @@ def test_a_pair_that_needs_options_is_told_which(target, monkeypatch):
 
 
 @pytest.mark.newest
-@pytest.mark.vendor("cpu")
+@pytest.mark.on_host
 def test_still_right(target, architecture):
     outcome = survey(target, architecture)
     assert outcome.kind == outcomes.RIGHT, report(outcome)

@@ -23,7 +23,7 @@ from tests.engines.suite.test_vision import picture
 from tests.engines.vllm_tests import in_engine, scheduler_rig, triton_reach
 from tests.engines.vllm_tests.starts import IN_PROCESS, since
 
-pytestmark = pytest.mark.vendor("cpu")
+pytestmark = pytest.mark.on_host
 
 CAPACITY = Capacity()
 PROMPT = random_prompt(12, "options")

@@ -12,7 +12,7 @@ from tests.engines.harness.running.torchvision import official_torchvision
 from tests.engines.vllm_tests.starts import small
 from tests.support.processes import python
 
-pytestmark = [pytest.mark.long, pytest.mark.vendor("cpu")]
+pytestmark = [pytest.mark.long, pytest.mark.on_host]
 
 
 def run(target, script, folder=None, code=0, **environment):

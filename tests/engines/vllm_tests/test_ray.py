@@ -9,11 +9,13 @@ from tests.engines.harness.running import ray_cluster
 from tests.engines.harness.running.processes import EngineError, python_path
 from tests.engines.vllm_tests.starts import IN_PROCESS, since, small
 
-pytestmark = [pytest.mark.long, pytest.mark.vendor("ascend"), pytest.mark.simulator, since("0.35")]
+pytestmark = [pytest.mark.long, pytest.mark.simulator, since("0.35")]
 
 
 def cluster(target, **worker_environment):
-    return ray_cluster.two_nodes(target, "NPU", {"VLLM_HOST_IP": ray_cluster.WORKER, **worker_environment})
+    return ray_cluster.two_nodes(
+        target, target.ray_resource, {"VLLM_HOST_IP": ray_cluster.WORKER, **worker_environment}
+    )
 
 
 def on_ray(target, environment):
@@ -34,7 +36,7 @@ def test_two_nodes_give_transformers_tokens(target):
         assert engine.run(count_nodes) == 2
         situations.batched(engine)
         situations.chunked_prefill(engine)
-        assert len(engine.observed.ranks()) == 2 and engine.observed.device_counts()["HcclAllReduce"]
+        assert len(engine.observed.ranks()) == 2 and engine.observed.has_reduced()
 
 
 def test_a_worker_with_another_release_stops_the_start(target, tmp_path):

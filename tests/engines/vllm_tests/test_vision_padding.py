@@ -15,7 +15,7 @@ PATCH = "vllm.pad_vision_heads"
 @pytest.mark.parametrize("model", ["qwen2_vl", "qwen2_5_vl"])
 def test_the_other_setting_gives_the_same_tokens(target, model):
     """The shared suite runs the vendor's default."""
-    switch = "DLPATCH_DISABLE" if target.vendor == "ascend" else "DLPATCH_ENABLE"
+    switch = "DLPATCH_DISABLE" if target.limits["vision_head_size"] else "DLPATCH_ENABLE"
     assert_answers_about_images(target, model, environment={switch: PATCH})
 
 

@@ -1,13 +1,34 @@
 """Moves a vendor's device to the host, as the `sitecustomize` of each stand-in folder asks."""
 
+import os
+import sys
+from dataclasses import replace
+
 import wrapt
 
 
-def move_to_host(name):
+def move_to_host(name, graph_class):
     def move(module):
         vendor = type(module.vendor)
+        # The host cannot pin memory. Triton's interpreter runs the kernels that a device would compile.
+        capabilities = replace(module.vendor.capabilities(), pinned_memory=False)
+        vendor.capabilities = lambda self: capabilities
+        if capabilities.triton:
+            os.environ["TRITON_INTERPRET"] = "1"
+        if vendor.device_type == "cuda":
+            wrapt.register_post_import_hook(say_is_cuda, "torch")
         vendor.device_type, vendor.collective_backend = "cpu", "gloo"
         module.DRIVER_NODE = __file__
+
+    def say_is_cuda(torch):
+        from tests.vendors.stand_ins.runtime import record_stream
+
+        def is_cuda(tensor):
+            # torch itself would go on to ask a driver.
+            return not tensor.is_meta and not sys._getframe(1).f_globals["__name__"].startswith("torch.")
+
+        torch.Tensor.is_cuda = property(is_cuda)
+        torch.Tensor.record_stream = record_stream
 
     def give_runtime(module):
         from tests.vendors.stand_ins.runtime import Runtime
@@ -16,7 +37,7 @@ def move_to_host(name):
 
         def construct_on_stand_in(self, *args, **kwargs):
             construct(self, *args, **kwargs)
-            self.api = Runtime({"maca": "CUDAGraph", "camb": "MLUGraph"}[name])
+            self.api = Runtime(graph_class)
 
         module.GraphDevice.__init__ = construct_on_stand_in
 

@@ -1,4 +1,4 @@
-"""`torch.cuda` or `torch.mlu`, with graphs that freeze what real ones freeze: addresses and host numbers.
+"""A torch module like `torch.cuda`, whose graphs freeze what real ones do: addresses and host numbers.
 
 As on a device, a capture has no effects: they come with each replay.
 """
@@ -80,9 +80,62 @@ class Graph(_Mode):
                     output.copy_(result)
 
 
+class Event:
+    def __init__(self, enable_timing=False, blocking=False, interprocess=False): ...
+
+    def record(self, stream=None):
+        assert stream is None or type(stream) is Stream, f"{stream!r} is not a stream"
+
+    wait = record
+
+    def query(self):
+        return True
+
+    def synchronize(self): ...
+
+
+class Stream:
+    """It does its work at once, but takes only its own kind of stream and event, as a real one does."""
+
+    def __init__(self, device=None, priority=0): ...
+
+    def wait_event(self, event):
+        assert type(event) is Event, f"{event!r} is not an event"
+
+    def wait_stream(self, stream):
+        assert type(stream) is Stream, f"{stream!r} is not a stream"
+
+    def query(self):
+        return True
+
+    def synchronize(self): ...
+
+
+def record_stream(tensor, stream):
+    if type(stream) is not Stream:
+        raise TypeError(f"record_stream(): argument 's' must be torch.Stream, not {type(stream).__name__}")
+
+
 class Runtime:
+    Event, Stream, _default_stream = Event, Stream, Stream()
+
     def __init__(self, graph_class):
         setattr(self, graph_class, Graph)
+
+    def default_stream(self, device=None):
+        return self._default_stream
+
+    def current_stream(self, device=None):
+        return getattr(_thread, "stream", self._default_stream)
+
+    @contextmanager
+    def stream(self, stream):
+        assert type(stream) is Stream, f"{stream!r} is not a stream"
+        outer, _thread.stream = self.current_stream(), stream
+        try:
+            yield
+        finally:
+            _thread.stream = outer
 
     def __getattr__(self, name):
         return getattr(torch.cpu, name)

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.engines.lmdeploy.runner.lengths import counted
 from dlpatch.engines.lmdeploy.serving.failures import Failure, failure_in
-from dlpatch.engines.shared.requests.failures import mark, set_aside
+from dlpatch.engines.shared.requests.failures import MISCOUNTED, mark, set_aside
 
 if TYPE_CHECKING:
     from lmdeploy.messages import ResponseType
@@ -44,7 +45,9 @@ def stop_failed_rows(
     if failed := vars(self).pop("_dlpatch_failed_rows", None):
         # The worker keeps the sampled ids for the step that is already queued, so they must stay valid.
         output.next_token_ids = mark(output.next_token_ids, *failed)
-        output.stopped = output.stopped | failed[0] | failed[1]
+        if (lengths := counted.get()) and lengths.miscounted is not None:
+            output.next_token_ids = output.next_token_ids.masked_fill(lengths.miscounted, MISCOUNTED)
+        output.stopped = output.stopped | (output.next_token_ids < -1)
     original(self, output)
 
 

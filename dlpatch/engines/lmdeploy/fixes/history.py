@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.engines.lmdeploy.serving.logits_processors import LogitBias, Penalties
 from dlpatch.env import logger
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from lmdeploy.pytorch.model_inputs import ModelInputsDelta
     from lmdeploy.pytorch.strategies.ar import ARStrategyFactory
     from lmdeploy.pytorch.strategies.ar.sampling import ARSamplingStrategy
+    from torch import Tensor
 
 _PADDING = -1
 _FACTORY = "lmdeploy.pytorch.strategies.ar:ARStrategyFactory"
@@ -62,8 +64,11 @@ def process_own_tokens(
     for row, processors in enumerate(batched_logits_processors):
         if processors:
             token_ids = all_ids[row]
+            # Dropping the padding waits for the device, so only a user's own processor pays for it.
+            if not all(isinstance(each, LogitBias | Penalties) for each in processors):
+                token_ids = token_ids[token_ids != _PADDING]
             try:
-                original([processors], [token_ids[token_ids != _PADDING]], logits[row : row + 1])
+                original([processors], [token_ids], logits[row : row + 1])
             except Exception:
                 logger.exception("A logits processor has failed, and so does its request.")
                 logits[row] = float("-inf")
@@ -130,29 +135,30 @@ async def count_own_ngrams(original: Callable[..., Any], self: FusedLogitsProces
     self.sampling_inputs = replace(inputs, max_repetition_ngram_size=0)
     scores, logprobs = await original(self, scores)
     self.sampling_inputs = inputs
-    for row in _repeating_rows(inputs):
-        if inputs.stop_words is not None and (stop := int(inputs.stop_words[row, 0])) >= 0:
-            scores[row] = float("-inf")
-            scores[row, stop] = 0
+    if inputs.stop_words is not None:
+        stops = inputs.stop_words[:, :1]
+        ends = (_repeating_rows(inputs) & (inputs.num_ignore_eos <= 0))[:, None] & (stops >= 0)
+        stops = stops.clamp(min=0)
+        scores.masked_fill_(ends, float("-inf"))
+        scores.scatter_(1, stops, scores.gather(1, stops).masked_fill_(ends, 0))
     return scores, logprobs
 
 
-def _repeating_rows(inputs: SamplingInputs) -> list[int]:
-    """Returns the rows whose last n-gram has reached its threshold, and which are long enough to end."""
+def _repeating_rows(inputs: SamplingInputs) -> Tensor:
+    """Returns which rows have a last n-gram that has reached its threshold. Their padding comes first."""
     from lmdeploy.pytorch.envs import repetition_window_size
 
-    thresholds, given_sizes = inputs.repetition_ngram_threshold.tolist(), inputs.repetition_ngram_size
+    settings: SamplingInputs = vars(inputs).get("dlpatch_on_host", inputs)
+    thresholds, given_sizes = settings.repetition_ngram_threshold.tolist(), settings.repetition_ngram_size
     sizes = (
         [inputs.max_repetition_ngram_size] * len(thresholds) if given_sizes is None else given_sizes.tolist()
     )
-    answers, tokens_due, rows = inputs.generated_ids.cpu(), inputs.num_ignore_eos.tolist(), []
+    answers = inputs.generated_ids
+    repeats: Tensor = answers.new_zeros(len(answers)).bool()
     for row, (size, threshold) in enumerate(zip(sizes, thresholds, strict=True)):
-        if size and tokens_due[row] <= 0:
-            answer = answers[row][answers[row] != _PADDING]
-            recent = answer[-min(len(answer), max(repetition_window_size, size * threshold)) :]
-            if (
-                len(recent) >= size
-                and int((recent.unfold(0, size, 1) == recent[-size:]).all(1).sum()) >= threshold
-            ):
-                rows.append(row)
-    return rows
+        if 0 < size <= answers.shape[1]:
+            recent = answers[row, -min(answers.shape[1], max(repetition_window_size, size * threshold)) :]
+            if len(recent) >= size:
+                count = (recent.unfold(0, size, 1) == recent[-size:]).all(1).sum()
+                repeats[row] = (count >= min(threshold, len(recent) + 1)) & (recent[-size] != _PADDING)
+    return repeats

@@ -65,11 +65,13 @@ def _lengths(position_ids: Tensor) -> Tensor:
     """Returns the length that each token is scaled for, as [1, tokens, 1]."""
     from lmdeploy.pytorch.model_inputs import get_step_ctx_manager
 
+    from dlpatch.kernels.transfer import upload
+
     lengths = position_ids.amax(0) + 1
     if least := _least_lengths.get():
-        counts = get_step_ctx_manager().current_context().q_seqlens.tolist()
+        counts = get_step_ctx_manager().current_context().attn_metadata.batch.query_lens
         each = [length for length, count in zip(least, counts, strict=True) for _ in range(count)]
-        lengths = lengths.maximum(lengths.new_tensor(each))
+        lengths = lengths.maximum(upload(each, lengths.device, lengths.dtype))
     return lengths[None, :, None]
 
 

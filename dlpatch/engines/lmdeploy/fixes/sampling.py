@@ -62,18 +62,17 @@ def send_logit_bias(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     return LogitBias(*original(*args, **kwargs).args)
 
 
-@pack.wrap(
+@pack.replace(
     "lmdeploy.pytorch.engine.logits_process:_process_bad_words_",
+    independent="It only bans the tokens that the mask selects.",
     reason="Beside a request that bans more tokens, the padding lifts the ban on token 0. In 0.11 it ends "
-    "the engine's loop.",
-    remove_when="The padding writes no score.",
+    "the engine's loop. Also, indexing by a mask waits for the device.",
+    remove_when="The padding writes no score, and the ban is a masked fill.",
 )
-def ban_without_padding(
-    original: Callable[..., Any], scores: Any, bad_words: Any, mask: Any, *args: Any, **kwargs: Any
-) -> Any:
+def ban_without_padding(scores: Any, bad_words: Any, mask: Any, filter_value: float = -float("inf")) -> Any:
     # The padding comes last, and here repeats the row's first entry.
-    first = bad_words[:, :1].clamp(min=0)
-    return original(scores, bad_words.where(mask, first), mask | mask[:, :1], *args, **kwargs)
+    tokens = bad_words.where(mask, bad_words[:, :1].clamp(min=0))
+    return scores.scatter_(1, tokens, scores.gather(1, tokens).masked_fill_(mask | mask[:, :1], filter_value))
 
 
 @pack.wrap(

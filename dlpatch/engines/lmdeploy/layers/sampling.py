@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import torch
 from lmdeploy.pytorch.backends.multinomial_sampling import MultinomialSamplingImpl
 from torch import Tensor
 
 from dlpatch.engines.shared.context import Context
-from dlpatch.engines.shared.sampling import draw
+from dlpatch.engines.shared.noise import exponentials
 
 __all__ = ["SeededSampling"]
 
@@ -20,7 +21,8 @@ class SeededSampling(MultinomialSamplingImpl):
     def forward(
         self, scores: Tensor, seeds: Tensor, offsets: Tensor, indices: Tensor | None = None
     ) -> Tensor:
-        if indices is not None:
-            # Rounding may change the order of the sorted scores, but not that of the vocabulary.
-            scores = scores.new_zeros(len(scores), int(indices.max()) + 1).scatter_(1, indices, scores)
-        return draw(scores.float().log(), seeds.tolist(), offsets.tolist())
+        if indices is None:
+            indices = torch.arange(scores.shape[1], device=scores.device).expand(scores.shape)
+        # A token's number goes by its id, because rounding and the batch change its place among the scores.
+        winners = (scores.float() / exponentials(seeds, offsets, indices)).argmax(-1, keepdim=True)
+        return indices.gather(1, winners)[:, 0]

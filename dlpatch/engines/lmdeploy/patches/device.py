@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from contextlib import ExitStack
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -81,11 +82,25 @@ def redirect_cuda(original: ModuleType) -> object:
     remove_when=_WITHOUT_0_11,
 )
 def inputs_to_device(val: Any, non_blocking: bool = False) -> Any:
-    # The copy always blocks, because events count as done at once, and the engine then frees the host's copy.
+    from torch import Tensor
+
+    from dlpatch.engines.shared.cuda import CopiesWithoutWaiting
+
     if val is None:
         return None
-    device = active.context().device.torch_device
-    return val.to_device(device) if hasattr(val, "to_device") else val.to(device)
+    context = active.context()
+    with ExitStack() as stack:
+        if context.capabilities.streams:
+            # The engine would copy on a stream of its own, and tells the allocator of that only on CUDA.
+            stack.enter_context(context.device.api.stream(context.device.api.default_stream()))
+            if context.capabilities.pinned_memory:
+                stack.enter_context(CopiesWithoutWaiting())
+        if isinstance(val, Tensor):
+            return val.to(context.device.torch_device)
+        moved = val.to_device(context.device.torch_device)
+    # Patches read settings from it that the host needs.
+    moved.dlpatch_on_host = val
+    return moved
 
 
 @pack.replace(
@@ -104,12 +119,14 @@ def device_memory(device_id: int | None = None) -> tuple[int, int]:
     remove_when=_FROM_BACKEND,
 )
 def weights_on_device(original: Callable[[Any], None], self: BaseModelAgent) -> None:
-    from dlpatch.engines.shared.cuda import CudaMeansDevice
+    from dlpatch.engines.shared.cuda import CudaMeansDevice, CudaView
 
     device = active.context().device
     if device.is_host and self.dist_config.world_size == 1:
         device.bind(0)
     self.device = device.torch_device
+    # Loading, uploads and other threads use the default stream, so the steps follow them without an event.
+    self.stream = CudaView(active.context()).default_stream()
     with CudaMeansDevice(active.context()):
         original(self)
 

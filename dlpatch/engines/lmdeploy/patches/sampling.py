@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def fast_greedy_sampling(original: Callable[[Any, Any], Any], self: FusedLogitsProcessor, logits: Any) -> Any:
     import torch
 
-    # Before 0.14, this method also advances the grammars.
+    # Before 0.14, this method also advances any grammars that it still has.
     if self.sampling_inputs.max_top_k == 1 and logits.is_cpu and not self.guided_processors:
         return torch.from_numpy(logits.float().numpy().argmax(-1))
     return original(self, logits)

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from dlpatch.engines.lmdeploy.runner.lengths import CountedLengths
 from dlpatch.kernels.batch import Batch
+from dlpatch.kernels.transfer import upload
 
 if TYPE_CHECKING:
     from lmdeploy.pytorch.model_inputs import StepContext
@@ -28,24 +30,26 @@ class StepMetadata:
     quant_policy: int = 0
 
     @classmethod
-    def from_step(cls, step: StepContext) -> StepMetadata:
-        """Makes the metadata from lmdeploy's `StepContext`."""
-        # Lengths are kept on the device, so this is the step's one wait for it, before the forward pass.
-        # Under a sliding window they, like the block table, leave out the blocks that were dropped.
-        kv_lens = step.kv_seqlens.tolist()
+    def from_step(cls, step: StepContext, counted: CountedLengths | None = None) -> StepMetadata:
+        """Makes the metadata from lmdeploy's `StepContext`. Without `counted`, it waits for the device."""
         tokens = step.input_ids.numel()
+        known = counted and counted.take(len(step.kv_seqlens), tokens)
+        # Under a sliding window the lengths, like the block table, leave out the blocks that were dropped.
+        query_lens, kv_lens = known or (step.q_seqlens.tolist(), step.kv_seqlens.tolist())
         block_table = step.block_offsets.to(torch.int32)
         block_size = step.kv_caches[0][0].shape[1]
         if tokens == len(kv_lens):
-            query_lens = [1] * tokens
             positions = step.kv_seqlens - 1
             blocks = block_table.gather(1, (positions // block_size)[:, None])[:, 0]
         else:
-            query_lens = step.q_seqlens.tolist()
-            rows, positions = (x.to(block_table.device) for x in _rows_and_positions(query_lens, kv_lens))
+            rows, positions = (
+                upload(x, block_table.device) for x in _rows_and_positions(query_lens, kv_lens)
+            )
             blocks = block_table[rows, positions // block_size]
         slots = (blocks * block_size + positions % block_size).to(torch.int32)
         batch = Batch(query_lens=query_lens, kv_lens=kv_lens, block_table=block_table, slots=slots)
+        if counted and known:
+            counted.miscounted = batch.device_kv_lens != step.kv_seqlens
         return cls(batch, step.is_decoding, step.q_start_loc, step.q_seqlens, step.kv_seqlens)
 
 

@@ -53,7 +53,7 @@ class DecodeRunner(GraphRunner):
         return [1]
 
     def _can_use_graphs(self, output: object) -> bool:
-        if self.backend_config.eager_mode or not self.context.limits.captures_graphs:
+        if self.backend_config.eager_mode or not self.context.capabilities.graphs:
             return False
         if not isinstance(output, Tensor):
             fallbacks.record(fallbacks.GRAPH, "the model returns more than its hidden states")

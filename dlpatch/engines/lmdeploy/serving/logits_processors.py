@@ -1,4 +1,7 @@
-"""Logits processors for the server. They are classes, so that they can be sent to the engine's process."""
+"""Logits processors for the server. They are classes, so that they can be sent to the engine's process.
+
+Neither waits for the device. Their token ids may be padded with -1 anywhere.
+"""
 
 from __future__ import annotations
 
@@ -23,11 +26,13 @@ class Penalties:
     prompt_tokens: int = 0
 
     def __call__(self, token_ids: Tensor, logits: Tensor) -> Tensor:
-        from dlpatch.engines.shared.sampling import penalise
-
-        answer = token_ids[self.prompt_tokens :].tolist()
-        penalise(logits, (), answer, 1, self.frequency, self.presence)
-        return logits
+        is_token = token_ids >= 0
+        in_answer = is_token & (is_token.cumsum(0) > self.prompt_tokens)
+        # Image placeholders may lie outside the vocabulary.
+        tokens = token_ids.clamp(0, len(logits) - 1)
+        counts = logits.new_zeros(len(logits)).scatter_add_(0, tokens, in_answer.to(logits.dtype))[tokens]
+        costs = self.frequency * counts + self.presence * counts.clamp(max=1)
+        return logits.scatter_(0, tokens, logits[tokens] - costs)
 
 
 @dataclass
@@ -37,5 +42,12 @@ class LogitBias:
     biases: dict[int, float]
 
     def __call__(self, token_ids: Tensor, logits: Tensor) -> Tensor:
-        logits[list(self.biases)] += logits.new_tensor(list(self.biases.values()))
-        return logits
+        from dlpatch.kernels.transfer import upload
+
+        # On a device, an index that is out of range would end the engine.
+        if not all(0 <= token < len(logits) for token in self.biases):
+            raise IndexError(f"logit_bias names a token outside the vocabulary of {len(logits)}.")
+        if not self.biases:
+            return logits
+        biases = upload(list(self.biases.values()), logits.device, logits.dtype)
+        return logits.index_add_(0, upload(list(self.biases), logits.device), biases)

@@ -26,6 +26,7 @@ from dlpatch.engines.shared.layers.arguments import refuse_unknown
 from dlpatch.engines.shared.layers.binder import Layer, PlainTorch
 from dlpatch.engines.shared.layers.elementwise import rotate, step_angles
 from dlpatch.kernels import contracts
+from dlpatch.kernels.transfer import upload
 
 __all__ = ["LengthScaling", "bind_rotary", "length_scaling"]
 
@@ -107,7 +108,7 @@ def _lengths(positions: Tensor, least: Sequence[int], backend: Any) -> Tensor:
     if not least:
         return positions + 1
     by_token = torch.tensor(least).repeat_interleave(torch.tensor(backend.batch.query_lens))
-    return torch.maximum(positions + 1, by_token.to(positions))
+    return torch.maximum(positions + 1, upload(by_token, positions.device, positions.dtype))
 
 
 def _long_rope_angles(

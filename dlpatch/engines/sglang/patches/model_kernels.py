@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang.pack import models_calling, models_of, pack
 from dlpatch.engines.shared import active
+from dlpatch.engines.shared.conditions import WITHOUT_TRITON
 
 if TYPE_CHECKING:
     from sglang.srt.layers.moe.moe_runner.base import MoeRunnerConfig
@@ -74,6 +75,7 @@ def experts_without_layer(
 @pack.replace(
     _GATED_SUM,
     feature=models_calling(_GATED_SUM),
+    requires=WITHOUT_TRITON,
     reason=_TRITON,
     remove_when=_HAS_TORCH,
 )
@@ -112,6 +114,7 @@ def identity_experts(
 @pack.replace(
     "sglang.srt.models.minimax_m2:MiniMaxM2QKRMSNorm._forward_naive",
     feature=models_of("minimax_m2"),
+    requires=WITHOUT_TRITON,
     reason=_TRITON,
     remove_when=_HAS_TORCH,
 )

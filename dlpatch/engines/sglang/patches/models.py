@@ -11,6 +11,7 @@ from dlpatch.engines.sglang import options
 from dlpatch.engines.sglang.pack import models_calling, pack
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared import active
+from dlpatch.engines.shared.conditions import WITHOUT_TRITON
 from dlpatch.engines.shared.models import naming_missing_fields, refuse_missing_ops, undo_for
 
 if TYPE_CHECKING:
@@ -135,6 +136,7 @@ def uncompiled_embedding_mask(original: Callable[..., Any]) -> Any:
 @pack.replace(
     _SOFT_CAP,
     feature=models_calling(_SOFT_CAP),
+    requires=WITHOUT_TRITON,
     reason="It is a Triton kernel.",
     remove_when="SGLang caps logits in plain torch on a platform without Triton.",
 )

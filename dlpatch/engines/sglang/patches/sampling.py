@@ -7,14 +7,18 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang.pack import pack
+from dlpatch.engines.shared import active
+from dlpatch.engines.shared.conditions import WITH_STREAMS
 
 if TYPE_CHECKING:
     from sglang.srt.constrained.xgrammar_backend import XGrammarGrammar
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from sglang.srt.managers.scheduler import Scheduler
     from torch import Tensor
 
 _GRAMMARS = "sglang.srt.constrained.xgrammar_backend"
 _WHY_UNCOMPILED = "It is compiled on first use, which stalls every running request."
-_WHY_BITMASK = "SGLang applies the mask with Triton or sgl_kernel_npu, and refuses other devices."
+_WHY_BITMASK = "SGLang applies the mask with Triton or a kernel library, and refuses other devices."
 _XGRAMMARS_FORMAT = "It only chooses a kernel. The format of the mask is xgrammar's."
 _BITMASK_IN_TORCH = "SGLang applies the mask in plain torch on a platform without Triton."
 
@@ -28,6 +32,42 @@ def draw_seeded(logprobs: Tensor, seed: Tensor, positions: Tensor) -> Tensor:
     from dlpatch.engines.sglang.runner import sampling
 
     return sampling.draw_seeded(logprobs, seed, positions)
+
+
+@pack.wrap(
+    "sglang.srt.layers.sampler:top_k_top_p_min_p_sampling_from_probs_torch",
+    order=1,
+    requires=WITH_STREAMS,
+    reason="It assigns through masks and calls multinomial, and each of these waits for the device.",
+    remove_when="SGLang's plain-torch sampler never waits for the device.",
+)
+def truncate_without_waiting(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from dlpatch.engines.sglang.runner.sampling import SamplingWithoutWaits
+
+    with SamplingWithoutWaits():
+        return original(*args, **kwargs)
+
+
+@pack.wrap(
+    "sglang.srt.managers.scheduler:Scheduler.process_batch_result",
+    order=-1,
+    requires=WITH_STREAMS,
+    reason="Without its overlap scheduler, SGLang reads the tokens and each kind of logprobs with a wait.",
+    remove_when="SGLang always queues the copies of a result together.",
+)
+def download_at_once(original: Callable[..., Any], self: Scheduler, batch: ScheduleBatch, result: Any) -> Any:
+    from sglang.srt.managers.utils import GenerationBatchResult
+
+    from dlpatch.engines.shared.cuda import new_event
+
+    if (
+        isinstance(result, GenerationBatchResult)
+        and result.copy_done is None
+        and batch.forward_mode.is_decode()
+    ):
+        result.copy_done = new_event(active.context())
+        result.copy_to_cpu(batch.return_logprob, batch.return_hidden_states)
+    return original(self, batch, result)
 
 
 @pack.build(

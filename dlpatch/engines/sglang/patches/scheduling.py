@@ -9,6 +9,7 @@ from dlpatch import env
 from dlpatch.engines.sglang.compat import num_cached_tokens
 from dlpatch.engines.sglang.pack import pack
 from dlpatch.engines.shared import active
+from dlpatch.engines.shared.conditions import WITHOUT_TRITON
 from dlpatch.packs import switches
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ def isolate_cached_prefill(
 @pack.replace(
     "sglang.srt.utils.common:support_triton",
     versions="<0.5.22",
+    requires=WITHOUT_TRITON,
     reason="These releases assume Triton for every attention backend but two of their own.",
     remove_when=_BEFORE_0_5_22,
 )
@@ -60,6 +62,7 @@ def no_triton(backend: str) -> bool:
 
 @pack.build(
     f"{_ALLOCATOR}:alloc_extend_kernel",
+    requires=WITHOUT_TRITON,
     versions="<0.5.22",
     reason="It is a Triton kernel.",
     remove_when=_BEFORE_0_5_22,
@@ -72,6 +75,7 @@ def allocate_extend(original: Any) -> Any:
 
 @pack.build(
     f"{_ALLOCATOR}:alloc_decode_kernel",
+    requires=WITHOUT_TRITON,
     versions="<0.5.22",
     reason="It is a Triton kernel.",
     remove_when=_BEFORE_0_5_22,

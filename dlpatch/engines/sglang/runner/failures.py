@@ -15,6 +15,7 @@ from dlpatch.engines.sglang import compat
 from dlpatch.engines.shared.requests import failures
 from dlpatch.engines.shared.sampling import apply_bitmask
 from dlpatch.env import logger
+from dlpatch.kernels.transfer import upload
 
 if TYPE_CHECKING:
     from sglang.srt.managers.schedule_batch import ScheduleBatch
@@ -53,7 +54,7 @@ def apply_grammars(logits: Tensor, bitmask: Tensor) -> None:
     apply_bitmask(logits, bitmask)
     if (step := _step.get()) and step.unpenalised is not None:
         apply_bitmask(step.unpenalised, bitmask)
-        has_grammar = torch.tensor([grammar is not None for grammar in step.grammars]).to(logits.device)
+        has_grammar = upload([grammar is not None for grammar in step.grammars], logits.device)
         is_stuck = has_grammar & (logits.amax(-1) == -torch.inf)
         logits.copy_(torch.where(is_stuck[:, None], step.unpenalised, logits))
 
@@ -67,9 +68,11 @@ def end_failed(batch: ScheduleBatch, result: GenerationBatchResult | EmbeddingBa
     """Has the scheduler abort each request that `sample` marked, and puts a real token in its place."""
     from sglang.srt.managers.scheduler import FINISH_ABORT
 
+    if result.copy_done is not None:
+        result.copy_done.synchronize()
     tokens = result.next_token_ids
     if batch.is_prefill_only and (logits := result.logits_output.next_token_logits) is not None:
-        tokens = failures.mark(tokens, failures.set_aside(logits))  # nothing was sampled
+        tokens = failures.mark(tokens, failures.set_aside(logits).to(tokens.device))  # nothing was sampled
     # The scheduler is about to wait for the tokens in any case.
     result.next_token_ids = tokens = tokens.cpu()
     failed = {row: token for row, token in enumerate(tokens.tolist()) if token in failures.MESSAGES}

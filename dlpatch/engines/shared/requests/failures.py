@@ -11,16 +11,18 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
-__all__ = ["MESSAGES", "NOT_FINITE", "NO_TOKEN_LEFT", "mark", "set_aside"]
+__all__ = ["MESSAGES", "MISCOUNTED", "NOT_FINITE", "NO_TOKEN_LEFT", "mark", "set_aside"]
 
 #: These stand in place of a token. Engines pad with -1.
-NOT_FINITE, NO_TOKEN_LEFT = -2, -3
+NOT_FINITE, NO_TOKEN_LEFT, MISCOUNTED = -2, -3, -4
 
 MESSAGES = {
     NOT_FINITE: "The model's logits for this request are not finite. If the model runs in float16, its "
     "activations have probably overflowed: start the engine with the dtype bfloat16, or with float32.",
     NO_TOKEN_LEFT: "The sampling options of this request leave no token to choose. Together they rule out "
     "every token, or a penalty or bias drives a score beyond the range of float32. Relax one of them.",
+    MISCOUNTED: "dlpatch has counted this request's tokens otherwise than the engine, so attention would be "
+    "wrong. Please report this with the output of `dlpatch status`.",
 }
 
 

@@ -13,6 +13,7 @@ from dlpatch.engines.shared.requests import failures
 from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.runner.sequences import ScheduledRequest, Sequence
 from dlpatch.engines.vllm.sampling import logprobs
+from dlpatch.kernels.transfer import upload
 
 if TYPE_CHECKING:
     from vllm.sampling_params import SamplingParams
@@ -95,16 +96,17 @@ def _has_adjustments(params: SamplingParams) -> bool:
 
 
 def _adjust(logits: Tensor, row: _Row) -> None:
-    def upload(values: list[int] | list[float]) -> Tensor:
-        return torch.tensor(values, device=logits.device)
-
+    device = logits.device
     sequence, params = row.sequence, row.sequence.params
     prompt = sequence.tokens[: sequence.prompt_length]
     output = sequence.tokens[sequence.prompt_length :] + [max(draft, 0) for draft in row.drafts]
     if params.allowed_token_ids:
-        logits += torch.full_like(logits, _MINUS_INFINITY).index_fill_(0, upload(params.allowed_token_ids), 0)
+        logits += torch.full_like(logits, _MINUS_INFINITY).index_fill_(
+            0, upload(params.allowed_token_ids, device), 0
+        )
     if params.logit_bias:
-        logits[upload(list(params.logit_bias))] += upload([float(b) for b in params.logit_bias.values()])
+        biases = upload(list(params.logit_bias.values()), device, logits.dtype)
+        logits[upload(list(params.logit_bias), device)] += biases
     sampling.penalise(
         logits, prompt, output, params.repetition_penalty, params.frequency_penalty, params.presence_penalty
     )
@@ -120,7 +122,7 @@ def _adjust(logits: Tensor, row: _Row) -> None:
 
 def _ban(logits: Tensor, tokens: Iterable[int]) -> None:
     if banned := [token for token in tokens if 0 <= token < len(logits)]:
-        logits.index_fill_(0, torch.tensor(banned, device=logits.device), _MINUS_INFINITY)
+        logits.index_fill_(0, upload(banned, logits.device), _MINUS_INFINITY)
 
 
 def _ends_with(tokens: list[int], tail: list[int]) -> bool:
@@ -136,15 +138,16 @@ def _choose(logits: Tensor, rows: list[_Row]) -> Tensor:
     if random_rows:
         drawing = [rows[index] for index in random_rows]
         params = [row.sequence.params for row in drawing]
-        index = torch.tensor(random_rows, device=logits.device)
-        scaled = logits[index] / torch.tensor([[p.temperature] for p in params], device=logits.device)
+        index = upload(random_rows, logits.device)
+        scaled = logits[index] / upload([[p.temperature] for p in params], logits.device, logits.dtype)
         overflowed = failures.set_aside(scaled)
         sampling.keep_min_p(scaled, [p.min_p for p in params])
         sampling.keep_top_k(scaled, [p.top_k for p in params])
         sampling.keep_top_p(scaled, [p.top_p for p in params])
         logits[index] = scaled
         positions = [len(each.tokens) + len(drafts) for each, drafts in drawing]
-        drawn = sampling.draw(scaled, [row.sequence.seed for row in drawing], positions)
+        seeds = [(row.sequence.seed + 2**63) % 2**64 - 2**63 for row in drawing]
+        drawn = sampling.draw(scaled, *upload([seeds, positions], logits.device))
         chosen[index] = drawn.masked_fill(overflowed, failures.NO_TOKEN_LEFT)
     return chosen
 

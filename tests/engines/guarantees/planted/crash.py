@@ -9,4 +9,4 @@ pack = dlpatch.Pack("crash", engine=os.environ["PLANTED_ENGINE"])
 
 @pack.wrap("dlpatch.engines.shared.layers.binder:bind_model", reason="It is the fault.")
 def allocate(original, *args, **kwargs):
-    raise RuntimeError("NPU out of memory. Tried to allocate 2.00 GiB")
+    raise RuntimeError("Device out of memory. Tried to allocate 2.00 GiB")

@@ -5,7 +5,7 @@ import math
 import sys
 from functools import lru_cache
 
-from tests.engines.harness.running.processes import answer_calls
+from tests.engines.harness.running.processes import answer_calls, hide_device_libraries
 
 
 class Oracle:
@@ -61,6 +61,5 @@ def image_inputs(model, input_ids, images):
 
 
 if __name__ == "__main__":
-    # transformers imports these when they are installed, and they do not load beside a plain CPU torch.
-    sys.modules.update(dict.fromkeys(["torch_npu", "torchvision", "torchaudio", "triton"]))
+    hide_device_libraries()
     answer_calls(sys.argv[-1], Oracle())

@@ -1,7 +1,9 @@
 """Reads what `probe` wrote in an engine's processes."""
 
 import json
+from collections import Counter
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,8 +18,9 @@ class Part(NamedTuple):
 
 
 class Observations:
-    def __init__(self, folder: Path):
+    def __init__(self, folder: Path, vendor: str):
         self.folder = folder
+        self.vendor = vendor
 
     def ranks(self) -> list[int]:
         """Returns the ids of the processes that have run a step."""
@@ -52,10 +55,17 @@ class Observations:
         return dict(self.read("fallbacks"))
 
     def device_counts(self):
-        """Returns what the Ascend simulator counted."""
-        from dlpatch.vendors.ascend.simulator.counts import read_counts
+        """Returns what the vendor's simulator counted."""
+        counts = import_module(f"dlpatch.vendors.{self.vendor}.simulator.counts")
+        return counts.read_counts(self.folder / "counts")
 
-        return read_counts(self.folder / "counts")
+    def has_reduced(self) -> bool:
+        """Says whether the simulator has run an all-reduce."""
+        return any("allreduce" in name.lower() for name in self.device_counts())
+
+    def waits(self) -> list[Counter]:
+        """Returns, for each of `steps`, where and how often the host has waited since the step before."""
+        return [Counter(places) for rank in self.ranks()[:1] for places in self.read("waits", rank)]
 
 
 def prefills(steps) -> list[Part]:

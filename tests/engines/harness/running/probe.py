@@ -7,6 +7,8 @@ import functools
 import gc
 import json
 import os
+import sys
+from collections import Counter
 
 import dlpatch
 from tests.engines.harness.running.observations import MIXED_BATCH
@@ -14,6 +16,7 @@ from tests.engines.harness.running.observations import MIXED_BATCH
 pack = dlpatch.Pack("suite_probe", engine=os.environ["DLPATCH_SUITE_ENGINE"])
 # Most of a start is imports, and a sixth of that is the collector.
 gc.set_threshold(20_000)
+COUNTED = Counter()
 
 
 def note(kind, value):
@@ -27,8 +30,16 @@ def note_step(original, self, *args, **kwargs):
     if not self.static:
         lengths = zip(self.query_lens, self.kv_lens, strict=True)
         note("steps", [(int(total - new), int(new)) for new, total in lengths])
+        if simulator := sys.modules.get(f"dlpatch.vendors.{os.environ.get('DLPATCH_VENDOR')}.simulator"):
+            note_waits(simulator)
     if os.environ.get("SUITE_LIST_TENSORS"):
         list_tensors()
+
+
+def note_waits(simulator):
+    new = simulator.counts_so_far() - COUNTED
+    COUNTED.update(new)
+    note("waits", {place: count for place, count in new.items() if place.startswith("wait at")})
 
 
 @pack.wrap("dlpatch.kernels.op:Op.__init__", reason="Tests check which kernels serve a model.")
@@ -48,7 +59,7 @@ def note_fallback(original, op, reason, *args, **kwargs):
 
 @pack.wrap(
     "dlpatch.vendors.shared.cuda_like:_StreamGraph.replay",
-    vendors=["maca", "camb"],
+    requires={"has_streams": "yes"},
     reason="Tests check that decode steps are replayed.",
 )
 def note_replay(original, self, batch):

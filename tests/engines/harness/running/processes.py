@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 import traceback
@@ -145,3 +146,11 @@ def is_alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def hide_device_libraries():
+    """transformers imports these when they are installed, and they do not load beside a plain CPU torch."""
+    from importlib.metadata import entry_points
+
+    backends = [backend.module for backend in entry_points(group="torch.backends")]
+    sys.modules.update(dict.fromkeys([*backends, "torchvision", "torchaudio", "triton"]))

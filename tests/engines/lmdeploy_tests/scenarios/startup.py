@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 
+from dlpatch.vendors import registry
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.running.torchvision import official_torchvision
 from tests.engines.lmdeploy_tests.scenarios.engine import (
@@ -59,7 +60,9 @@ def bfloat16_is_kept():
 
 
 def dlinfer_is_not_needed():
-    lmdeploy.utils.try_import_deeplink("ascend")
+    lmdeploy.utils.try_import_deeplink(
+        next(name for name in registry.BUILT_IN if "lmdeploy" in registry.load(name).rivals)
+    )
 
 
 def torchvision_imports():

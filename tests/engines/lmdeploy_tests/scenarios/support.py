@@ -10,6 +10,7 @@ import pytest
 from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.errors import UnsupportedError
+from dlpatch.vendors import registry
 from tests.engines.harness.models import architectures, checkpoint, custom_checkpoint, quantised
 from tests.engines.harness.protocol import Options
 from tests.engines.lmdeploy_tests.driver import driver, pipeline_arguments
@@ -48,7 +49,8 @@ def an_option_is_refused():
 def values_outside_the_vendors_limits_are_refused():
     assert_refused("Ray executor on cpu", distributed_executor_backend="ray")
     assert_refused("needs 4096 devices", tp=4096)
-    assert_refused("device_type='camb', but dlpatch drives the vendor 'cpu'", device_type="camb")
+    other = next(name for name in registry.BUILT_IN if "lmdeploy" in registry.load(name).rivals)
+    assert_refused(f"device_type={other!r}, but dlpatch drives the vendor 'cpu'", device_type=other)
 
 
 def fp8_is_refused():

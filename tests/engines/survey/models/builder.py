@@ -7,7 +7,7 @@ import runpy
 import sys
 from functools import lru_cache
 
-from tests.engines.harness.running.processes import ROOT, answer_calls
+from tests.engines.harness.running.processes import ROOT, answer_calls, hide_device_libraries
 
 CORRECTIONS = ROOT / "dlpatch/verify/reference/corrections.py"
 
@@ -61,7 +61,6 @@ def _load(folder, model_class):
 
 
 if __name__ == "__main__":
-    # transformers imports these when they are installed, and they do not load beside a plain CPU torch.
-    sys.modules.update(dict.fromkeys(["torch_npu", "torchvision", "torchaudio", "triton"]))
+    hide_device_libraries()
     gc.set_threshold(50_000)
     answer_calls(sys.argv[-1], Builder())

@@ -41,13 +41,6 @@ def assert_fused(target, engine, ops):
         assert op not in fallbacks, f"{op} took the reference: {fallbacks[op]}"
 
 
-def assert_decode_never_synchronised(engine):
-    counts = engine.observed.device_counts()
-    assert counts["decode passes"], dict(counts)
-    places = [key for key in counts if key.startswith("sync at")]
-    assert not counts["syncs in decode passes"], places
-
-
 def assert_graphs_as_asked(target, engine):
     replays = engine.observed.device_counts()["graph replays"]
     assert bool(replays) == (not engine.options.eager and not is_310p(target)), engine.observed.fallbacks()

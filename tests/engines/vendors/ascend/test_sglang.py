@@ -7,7 +7,7 @@ import pytest
 
 from tests.engines.harness.models import checkpoint
 
-pytestmark = [pytest.mark.long, pytest.mark.vendor("ascend")]
+pytestmark = [pytest.mark.long, pytest.mark.engine("sglang")]
 
 SCRIPT = """
 import sys

@@ -1,7 +1,4 @@
-"""What is particular to MetaX, Cambricon and the example vendor."""
-
-import subprocess
-import sys
+"""Vendors that an engine does not know, or knows only through another plugin."""
 
 import pytest
 
@@ -26,14 +23,14 @@ def run_on_the_example_vendor(engine_name, folder, monkeypatch):
         assert "has no kernel" in engine.observed.fallbacks()["paged_attention"]
 
 
-@pytest.mark.vendor("cpu")
+@pytest.mark.on_host
 @pytest.mark.engine("lmdeploy")
 def test_the_example_vendor_runs_lmdeploy(target, tmp_path, monkeypatch):
     run_on_the_example_vendor(target.engine, tmp_path, monkeypatch)
 
 
 @pytest.mark.long
-@pytest.mark.vendor("cpu")
+@pytest.mark.on_host
 @pytest.mark.engine("vllm", "sglang")
 def test_the_example_vendor_runs_the_engines_that_start_slowly(target, tmp_path, monkeypatch):
     run_on_the_example_vendor(target.engine, tmp_path, monkeypatch)
@@ -41,24 +38,10 @@ def test_the_example_vendor_runs_the_engines_that_start_slowly(target, tmp_path,
 
 @pytest.mark.long
 @pytest.mark.smoke_moe
-@pytest.mark.vendor("maca", "camb")
+@pytest.mark.stand_ins
 @pytest.mark.engine("lmdeploy")
 def test_lmdeploy_takes_the_vendor_as_its_device_type(target):
     arguments = {"device_type": target.vendor}
     options = situations.small_options(target, "mixtral", target.dtypes[0], engine_arguments=arguments)
     with target.offline(options) as engine:
         situations.batched(engine)
-
-
-@pytest.mark.long
-@pytest.mark.smoke_moe
-@pytest.mark.vendor("camb")
-@pytest.mark.engine("sglang")
-@pytest.mark.parametrize(("disabled", "expected"), [("", "False"), ("camb_sglang.no_mlu_backend", "True")])
-def test_sglangs_own_mlu_backend_is_off(target, disabled, expected):
-    script = "import dlpatch; from sglang.srt.layers import layernorm; print(layernorm._is_mlu)"
-    environment = target.environment(DLPATCH_DISABLE=disabled)
-    assert (
-        subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split()[-1]
-        == expected
-    )

@@ -1,0 +1,77 @@
+"""The checks that every vendor with stand-ins passes. The engine suite runs the engines on them."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+from dlpatch.vendors import registry
+from tests.support import processes
+
+STAND_INS = Path(__file__).parent
+ON_THE_REFERENCE = {"chunked_attention", "latent_cache_write", "latent_attention"}
+PLANT = """
+import importlib, inspect, sys
+from dlpatch.cli.main import main
+vendor, module, right, wrong, op = sys.argv[1:]
+module = importlib.import_module(f"dlpatch.vendors.{vendor}.kernels.{module}")
+assert right in inspect.getsource(module)
+exec(inspect.getsource(module).replace(right, wrong), vars(module))
+importlib.reload(sys.modules[module.__package__])
+sys.exit(main(["verify", "--vendor", vendor, "--json", *([] if op == "decode_graph" else ["--op", op])]))
+"""
+
+
+def python(*arguments, path=(), **options):
+    devices = dict.fromkeys(
+        filter(None, (registry.load(name).visible_devices_variable for name in registry.BUILT_IN))
+    )
+    python_path = os.pathsep.join(map(str, [*path, processes.ROOT]))
+    return processes.python(*arguments, **devices | options, OMP_NUM_THREADS=1, PYTHONPATH=python_path)
+
+
+def verify(vendor, *options, stand_ins=None, code=0):
+    path = [stand_ins or STAND_INS / vendor]
+    return python("-m", "dlpatch", "verify", "--vendor", vendor, "--json", *options, path=path, code=code)
+
+
+def served(done):
+    results = json.loads(done.stdout)["results"]
+    return {result["op"]: result["kernel_cases"] for result in results if result["dtype"] == "bfloat16"}
+
+
+def copy_of_stand_ins(vendor, folder):
+    return shutil.copytree(STAND_INS / vendor, folder / vendor)
+
+
+def assert_every_op_but_mla_has_a_kernel_and_graphs_replay(vendor):
+    cases = served(verify(vendor))
+    assert {op for op, count in cases.items() if not count} == ON_THE_REFERENCE
+    assert cases["decode_graph"]
+
+
+def assert_a_missing_or_old_library_is_named(vendor, library, tmp_path):
+    stand_ins = copy_of_stand_ins(vendor, tmp_path)
+    (record,) = stand_ins.glob(f"{library}-*.dist-info")
+    shutil.rmtree(record)
+    missing = verify(vendor, stand_ins=stand_ins, code=2)
+    (record := stand_ins / f"{library}-0.2.0.dist-info").mkdir()
+    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {library}\nVersion: 0.2.0+torch2.6\n")
+    old = verify(vendor, stand_ins=stand_ins, code=2)
+    for done, words in ((missing, "is not installed"), (old, "0.2.0+torch2.6 is too old")):
+        assert f"{library} {words}" in done.stderr and "Traceback" not in done.stderr
+
+
+def detects(vendor, **variables):
+    """Returns whether the vendor finds its device, and checks that it has loaded no torch for that."""
+    script = f"import sys, dlpatch.vendors.{vendor} as it; print(it.vendor.detect(), 'torch' in sys.modules)"
+    found, has_torch = python("-c", script, path=[STAND_INS / vendor], **variables).stdout.split()
+    assert has_torch == "False"
+    return found == "True"
+
+
+def assert_caught(vendor, module, right, wrong, op):
+    """Plants a fault in the source of a vendor's kernel, and expects `verify` to fail for that op alone."""
+    done = python("-c", PLANT, vendor, module, right, wrong, op, path=[STAND_INS / vendor], code=1)
+    assert done.stdout, done.stderr
+    assert {result["op"] for result in json.loads(done.stdout)["results"] if result["failures"]} == {op}
