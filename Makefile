@@ -1,6 +1,6 @@
 # Needs Python 3.10 or newer, make and a C compiler. All else is installed into .venv and .nox.
 PYTHON ?= python3
-# The engine of `make demo`. Given to `make quick`, it adds one start of that engine.
+# The engine of `make demo` or `make gpu`. Given to `make quick`, it adds one start of that engine.
 ENGINE ?=
 # The release of ENGINE that `make add-release` adds. The default is the newest.
 VERSION ?=
@@ -10,12 +10,14 @@ ROWS ?=
 SLICE ?=
 # How many sessions `make test` and `make matrix` run at once.
 JOBS ?= 2
+# The vendor of `make gpu`.
+VENDOR ?= cuda
 
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 NOX := $(IN_VENV) .venv/bin/nox
 QUEUE := $(IN_VENV) .venv/bin/python -m tools.jobs --workers "$(JOBS)"
 
-.PHONY: demo quick test lint docs matrix add-release bench clean prerequisites
+.PHONY: demo quick test lint docs matrix gpu add-release bench clean prerequisites
 
 demo: .venv/ready
 	@$(NOX) --session demo -- $(if $(ENGINE),"$(ENGINE)")
@@ -34,6 +36,10 @@ docs: .venv/ready
 
 matrix: .venv/ready
 	@$(QUEUE) matrix $(ROWS)
+
+gpu: .venv/ready
+	@$(NOX) --session $(if $(ENGINE),"card($(ENGINE))",card) -- "$(VENDOR)" $(ARGS); \
+	  status=$$?; $(NOX) --session docs && exit $$status
 
 add-release: .venv/ready
 	@$(NOX) --session add_release -- "$(ENGINE)" $(if $(VERSION),"$(VERSION)")

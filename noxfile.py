@@ -14,6 +14,7 @@ from _dlpatch_entry import passive_import
 passive_import()
 from dlpatch.index.settings import read_settings  # noqa: E402
 from dlpatch.releases.catalogue import load_matrix  # noqa: E402
+from dlpatch.vendors import registry  # noqa: E402
 from tools.environments import find_python, group, install  # noqa: E402
 from tools.jobs import PYTHONS  # noqa: E402
 from tools.rows import Row, load_rows  # noqa: E402
@@ -25,6 +26,7 @@ os.environ.setdefault("UV_COMPILE_BYTECODE", "0")
 
 MATRIX = load_matrix()
 TORCH = f"torch=={MATRIX.default_torch}"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHORT_ROWS = [row for row in load_rows() if row.in_make_test]
 
 nox.options.default_venv_backend = "uv"
@@ -48,13 +50,15 @@ def run_linters(session: nox.Session) -> None:
 
 
 def run_row(session: nox.Session, row: Row, *selection: str) -> None:
-    engine = [f"{row.engine}=={row.version}", "--vendor", row.vendor]
+    engine = [f"{row.engine}=={row.version}", "--vendor", "cpu" if row.stand_ins else row.vendor]
     if row.torch:
         engine += ["--torch", row.torch]
     install(session, *group("engine-test"), *row.test_packages, engine=engine)
     target = ["--engine", row.engine, "--vendor", row.vendor]
     if row.chip:
         target += ["--simulate", "--chip", row.chip]
+    if row.stand_ins:
+        target.append("--stand-ins")
     session.run("pytest", "tests/engines", *target, *selection, *row.pytest_args, *session.posargs)
 
 
@@ -64,7 +68,7 @@ def quick(session: nox.Session) -> None:
     engines = [engine_named(session, name) for name in session.posargs]
     install(session, TORCH, *group("dev"))
     run_linters(session)
-    session.run("pytest", "-n", "2", "-m", "not (network or build or slow or long or ray or torch_npu)")
+    session.run("pytest", "-n", "2", "-m", "not (network or build or slow or long or ray or vendor_library)")
     for row in SHORT_ROWS:
         if row.engine in engines and row.vendor == "cpu":
             session.notify(f"test({row.name})", posargs=["-m", "smoke"])
@@ -127,23 +131,27 @@ def api(session: nox.Session) -> None:
 def unit(session: nox.Session) -> None:
     """Runs the tests that need no engine."""
     install(session, TORCH, *group("dev"))
-    session.run("pytest", "-m", "not (long or ray or torch_npu)", *session.posargs)
+    session.run("pytest", "-m", "not (long or ray or vendor_library)", *session.posargs)
 
 
 @nox.session
 def long(session: nox.Session) -> None:
     """Runs the long tests that need no engine."""
     install(session, TORCH, *group("dev"))
-    session.run("pytest", "-m", "long and not (ray or torch_npu)", *session.posargs)
+    session.run("pytest", "-m", "long and not (ray or vendor_library)", *session.posargs)
 
 
 @nox.session
 def simulator(session: nox.Session) -> None:
-    """Runs the Ascend kernels and simulator on the real torch_npu, which would break torch elsewhere."""
-    torch_npu = f"torch_npu=={MATRIX.default_torch}"
-    install(session, TORCH, *group("test"), "pyyaml", without_dependencies=[torch_npu])
+    """Runs the simulated vendors' kernels on their real libraries, which would break torch elsewhere."""
+    simulated = [vendor for vendor in map(registry.load, registry.BUILT_IN) if vendor.simulated_chips]
+    packages = [package for vendor in simulated for package in vendor.requirements.packages]
+    libraries = [library for vendor in simulated for library in vendor.requirements.beside_torch]
+    libraries = [library.format(torch=MATRIX.default_torch) for library in libraries]
+    install(session, TORCH, *group("test"), *packages, without_dependencies=libraries)
     session.env["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
-    session.run("pytest", "tests/vendors/ascend", "-m", "torch_npu and not long", *session.posargs)
+    folders = [f"tests/vendors/{vendor.name}" for vendor in simulated]
+    session.run("pytest", *folders, "-m", "vendor_library and not long", *session.posargs)
 
 
 @nox.session
@@ -175,6 +183,27 @@ def test(session: nox.Session, row: Row) -> None:
 def matrix(session: nox.Session, row: Row) -> None:
     """Runs the whole engine suite."""
     run_row(session, row)
+
+
+@nox.session
+@nox.parametrize("engine", [nox.param(name, id=name) for name in MATRIX.engines])
+def card(session: nox.Session, engine: str) -> None:
+    """Runs `verify`, `verify --model` and the short suite on the card of the vendor named after `--`."""
+    if not session.posargs:
+        session.error(f"Name a vendor after --. Choose from {', '.join(registry.names())}.")
+    vendor = session.posargs.pop(0).strip().lower()
+    row = Row(engine, engine, MATRIX.engines[engine].newest, vendor)
+    install(session, *group("engine-test"), engine=[f"{engine}=={row.version}", "--vendor", vendor])
+    session.run("dlpatch", "verify", "--vendor", vendor)
+    session.run("dlpatch", "verify", "--vendor", vendor, "--engine", engine, "--model", SMALL_MODEL)
+    log = Path(session.create_tmp(), "results.jsonl").absolute()
+    log.unlink(missing_ok=True)
+    session.env["ENGINE_SUITE_RESULTS"] = str(log)
+    try:
+        run_row(session, row, "-m", "not long")
+    finally:
+        if log.exists():
+            session.run("python", "-m", "tools.evidence", "--record", str(log))
 
 
 @nox.session(venv_backend="none")

@@ -36,6 +36,7 @@ class Setup:
     vendor: str
     evidence: str  # "hardware", "simulated" or "contract"
     torch: str | None  # None if the run did not record it
+    card: str | None = None  # the name of the real card, if there was one
 
 
 #: For each setup and model family, this says whether all tests of that family passed.
@@ -56,7 +57,9 @@ def read_logs(paths: Iterable[Path]) -> Record:
     for path in paths:
         for result in map(json.loads, path.read_text(encoding="utf-8").splitlines()):
             version, torch = str(release(result["version"])), Version(result["torch"]).base_version
-            setup = Setup(result["engine"], version, result["vendor"], result["evidence"], torch)
+            setup = Setup(
+                result["engine"], version, result["vendor"], result["evidence"], torch, result.get("card")
+            )
             latest[setup, result["family"]][result["test"]] = result["passed"]
     record: Record = {}
     for (setup, family), tests in latest.items():
@@ -79,7 +82,8 @@ def record_text(record: Record) -> str:
     for setup in sorted(record, key=lambda s: (s.engine, Version(s.version), s.vendor, str(s))):
         passed = sorted(family for family, has_passed in record[setup].items() if has_passed)
         failed = sorted(record[setup].keys() - set(passed))
-        lines.append(json.dumps(asdict(setup) | {"passed": passed, "failed": failed}))
+        fields = {name: value for name, value in asdict(setup).items() if value or name != "card"}
+        lines.append(json.dumps(fields | {"passed": passed, "failed": failed}))
     return "[\n" + ",\n".join(lines) + "\n]\n"
 
 
@@ -103,7 +107,9 @@ def _cell(setups: list[Setup], default_torch: str) -> str:
     evidence = min((setup.evidence for setup in setups), key=list(EVIDENCE).index)
     tried = {setup.torch for setup in setups if setup.torch and setup.evidence == evidence}
     torch = sorted(tried, key=lambda version: (version == default_torch, Version(version)), reverse=True)
-    return f'{{ evidence = "{evidence}", torch = {json.dumps(torch)} }}'
+    cards = sorted({setup.card for setup in setups if setup.card and setup.evidence == evidence})
+    named = f", cards = {json.dumps(cards)}" if cards else ""
+    return f'{{ evidence = "{evidence}", torch = {json.dumps(torch)}{named} }}'
 
 
 def main() -> None:

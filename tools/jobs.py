@@ -78,7 +78,7 @@ def matrix_jobs(names: Sequence[str] = ()) -> list[Job]:
         *(Job(f"matrix({row.name})") for row in rows),
         Job("long"),
         Job("renames"),
-        Job("simulator", ["-m", "torch_npu and long"]),
+        Job("simulator", ["-m", "vendor_library and long"]),
         *(Job(f"patching({version})") for version in PYTHONS),
         Job("ray"),
     ]

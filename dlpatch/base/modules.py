@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import FileFinder, ModuleSpec, PathFinder
+from typing import Any
 
 __all__ = [
     "MAIN_MODULES",
@@ -61,7 +62,10 @@ def locate(name: str) -> ModuleSpec | None:
 
 
 def _find(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
-    for finder in list(sys.meta_path):
+    # Other tools' finders may import the parent to answer, so the folders are searched first.
+    is_unloaded = path is not None and name.rpartition(".")[0] not in sys.modules
+    finders: list[Any] = [PathFinder, *sys.meta_path] if is_unloaded else list(sys.meta_path)
+    for finder in finders:
         if getattr(finder, "belongs_to_dlpatch", False) or not hasattr(finder, "find_spec"):
             continue
         try:

@@ -41,6 +41,7 @@ class Cell:
 
     evidence: str = "static"
     torch: Sequence[str] = ()  # the preferred one first
+    cards: Sequence[str] = ()  # the names of the real cards that it ran on
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ def as_data(matrix: Matrix) -> dict[str, Any]:
                 "vendor": vendor,
                 "evidence": engine.cell(version, vendor).evidence,
                 "torch": list(engine.cell(version, vendor).torch),
+                "cards": list(engine.cell(version, vendor).cards),
             }
             for engine in matrix.engines.values()
             for version in engine.releases
@@ -73,8 +74,12 @@ def kept_out_rows(matrix: Matrix) -> list[tuple[str, list[str]]]:
 
 
 def hardware_caveat(matrix: Matrix) -> str:
-    """Returns a sentence that names the vendors without `hardware` evidence, if there are any."""
+    """Returns sentences that name the cards which have run, and the vendors without `hardware` evidence."""
     cells = as_data(matrix)["cells"]
     ran = {cell["vendor"] for cell in cells if cell["evidence"] == "hardware"}
     never = [vendor for vendor in matrix.vendors if vendor not in ran]
-    return f"Nothing has run on a real device of: {', '.join(never)}." if never else ""
+    cards = sorted({f"{card} ({cell['vendor']})" for cell in cells for card in cell["cards"]})
+    sentences = [f"These cards have run: {', '.join(cards)}."] if cards else []
+    if never:
+        sentences.append(f"Nothing has run on a real device of: {', '.join(never)}.")
+    return " ".join(sentences)

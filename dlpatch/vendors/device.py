@@ -12,7 +12,7 @@ __all__ = ["Device"]
 
 
 class Device:
-    """One device. The defaults suit a torch module (`torch.npu`, `torch.mlu`) that mirrors `torch.cuda`."""
+    """One device. The defaults suit a module `torch.TYPE` that mirrors `torch.cuda`."""
 
     def __init__(self, device_type: str) -> None:
         self.type = device_type

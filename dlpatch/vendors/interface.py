@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from dlpatch.kernels.op import Op
     from dlpatch.vendors.device import Device
 
-__all__ = ["Vendor", "open_device"]
+__all__ = ["Vendor"]
 
 
 class Vendor(ABC):
@@ -81,13 +81,3 @@ class Vendor(ABC):
     def simulate(self, chip: str) -> Mapping[str, str]:
         """Prepares the simulator, and returns the variables that make a new process run on it."""
         raise NotImplementedError(f"The vendor {self.name} has no simulator.")
-
-
-def open_device(vendor: Vendor) -> Device:
-    """Returns the vendor's device, and tells the kernels' copies whether they may pin memory."""
-    device = vendor.device()
-    if not vendor.capabilities().pinned_memory:
-        from dlpatch.kernels.transfer import without_pinning
-
-        without_pinning(vendor.device_type)
-    return device

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 
 from dlpatch.base.versions import installed_version
+from dlpatch.kernels import transfer
 from dlpatch.kernels.conformance import saved
 from dlpatch.kernels.conformance.call import cases
 from dlpatch.kernels.conformance.checker import Checker, Result
 from dlpatch.kernels.conformance.graphs import check_graphs
 from dlpatch.kernels.contracts import CONTRACTS
 from dlpatch.kernels.dispatch import Dispatcher, Switches, op_names
-from dlpatch.vendors.interface import Vendor, open_device
+from dlpatch.vendors.interface import Vendor
 
 __all__ = ["Verification"]
 
@@ -27,7 +28,9 @@ class Verification:
 
     def __init__(self, vendor: Vendor) -> None:
         self._vendor = vendor
-        self._device = open_device(vendor)
+        if not vendor.capabilities().pinned_memory:
+            transfer.without_pinning(vendor.device_type)
+        self._device = vendor.device()
         self._device.bind(0)
         self._limits = vendor.limits()
         switches = Switches(reference=Switches.from_environment().reference)

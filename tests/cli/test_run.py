@@ -4,9 +4,12 @@ import sys
 
 import pytest
 
+from dlpatch.vendors.registry import BUILT_IN, load
 from tests.runtime.test_vendors import install_card
 from tests.support.processes import environment
 from tests.support.project import PLUS_ONE
+
+SIMULATED = next(name for name in BUILT_IN if load(name).simulated_chips)
 
 
 def test_the_command_and_its_children_are_patched(project):
@@ -43,17 +46,17 @@ def test_vendor_and_simulator(project):
     ("arguments", "code", "words"),
     [
         (["run"], 2, "nothing to run"),
-        (["run", "--vendor", "acsend", "--", "true"], 2, "Choose from cpu, ascend, maca, camb, card, none"),
+        (["run", "--vendor", "crad", "--", "true"], 2, f"Choose from {', '.join(BUILT_IN)}, card, none"),
         (
             ["run", "--vendor", "cpu", "--simulate", "--", "true"],
             2,
-            "cpu has no simulator. Choose from ascend",
+            f"cpu has no simulator. Choose from {SIMULATED}",
         ),
         (["run", "--vendor", "card", "--simulate", "--chip", "Y", "--", "true"], 2, "Choose from X1, X2"),
         (["run", "--chip", "X1", "--", "true"], 2, "add --simulate"),
         (["run", "--", "no-such-command"], 127, "command not found"),
         (["run", "--", "site/helpers.py"], 126, "Permission denied"),
-        (["status", "--vendor", "acsend"], 2, "did you mean ascend?"),
+        (["status", "--vendor", "crad"], 2, "did you mean card?"),
         (["stats"], 2, "status"),
     ],
 )

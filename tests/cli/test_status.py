@@ -9,7 +9,7 @@ from tests.support.project import PLUS_ONE
 
 def test_status_imports_no_engine_and_reports_each_patch(project):
     project.write({"toy/__init__.py": "1 / 0"})
-    project.pack(PLUS_ONE, '@pack.add("toy:f", reason="r", vendors=["ascend"])\ndef f(): ...')
+    project.pack(PLUS_ONE, '@pack.add("toy:f", reason="r", vendors=["cuda"])\ndef f(): ...')
     report = json.loads(project.dlpatch("status", "--json", DLPATCH_PACKS="acme").stdout)
     states = {patch["id"]: patch["state"] for patch in report["patches"] if patch["id"].startswith("acme")}
     assert states == {"acme.plus_one": "pending", "acme.f": "skipped"}

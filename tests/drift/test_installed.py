@@ -71,7 +71,7 @@ def test_force_turns_the_refusal_into_a_warning(shop):
 
 def test_only_the_seams_of_patches_that_apply_count(shop):
     shop.pack(
-        PACK + '    @pack.wrap("toy.core:rare", vendors=["ascend"], reason="Test.")\n    def rare(f): ...'
+        PACK + '    @pack.wrap("toy.core:rare", vendors=["cuda"], reason="Test.")\n    def rare(f): ...'
     )
     shop.lock(shop.wheel("1.0", CORE + "def rare(): pass"))
     shop.install("1.0", CORE)

@@ -38,7 +38,7 @@ PACK = """
     def log(original, self):
         from toy.core import Base, Output
         class Mine(Base):
-            device = "npu"
+            device = "xpu"
             def work(self): return self.helper()
         for request in self.running:
             salt(request)

@@ -93,7 +93,7 @@ def test_an_override_is_a_replacement_unless_it_implements_an_interface(shop, de
         def make():
             from toy.core import Platform
             class Ours(Platform):
-                def name(self): return "npu"
+                def name(self): return "xpu"
     """)
     core = "class Platform:\n    def name(self): return 'cuda'"
     shop.lock(shop.wheel("1.0", core))

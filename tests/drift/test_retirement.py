@@ -20,8 +20,11 @@ from _dlpatch_entry import passive_import
 passive_import()
 from dlpatch.cli.main import main
 from dlpatch.releases.catalogue import load_matrix
-from dlpatch.vendors.camb.workarounds.sglang import pack
+from dlpatch.vendors import registry
+import importlib
 
+module = next(filter(None, (registry.load(name).workarounds.get("sglang") for name in registry.BUILT_IN)))
+pack = importlib.import_module(module).pack
 versions = "==" + load_matrix().engines["sglang"].window.oldest
 pack.replace("sglang:f", name="old", versions=versions, reason="Why.", remove_when="Soon.")(lambda: 0)
 main(["matrix"])
@@ -84,4 +87,4 @@ def test_the_real_packs():
 def test_the_workarounds_of_vendors_are_listed_too():
     oldest = load_matrix().engines["sglang"].window.oldest
     text = python("-c", WITH_AN_OLD_WORKAROUND).stdout
-    assert f"    camb_sglang.old (=={oldest}) on sglang:f\n      remove when: Soon.\n" in text
+    assert f"_sglang.old (=={oldest}) on sglang:f\n      remove when: Soon.\n" in text

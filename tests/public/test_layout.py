@@ -10,9 +10,12 @@ from pathlib import Path
 import grimp
 import pytest
 
+from dlpatch.vendors import registry
 from tests.support.processes import ROOT, run
 
 MAX_FILES = 15
+# The built-in vendors, and the documented modules. This folder pins the documented names too.
+LISTS_OF_VENDORS = {"dlpatch/vendors/registry.py", "tools/api_changes.py"}
 EXEMPT = ("dlpatch/vendors/cpu/native", "tests/public/fixtures")
 ADAPTERS = sorted(pack.parent.name for pack in ROOT.glob("dlpatch/engines/*/pack.py"))
 # An adapter also has `patches/sampling.py` if the engine's sampler needs patches.
@@ -64,6 +67,24 @@ def test_the_adapters_have_one_shape(engine):
     assert {"lmdeploy", "sglang", "vllm"} <= set(ADAPTERS)
     expected = [*ADAPTER_FILES.split(), f"{engine}.lock"]
     assert [name for name in expected if not (ROOT / "dlpatch/engines" / engine / name).is_file()] == []
+
+
+def test_only_a_vendors_folder_names_it():
+    """The names of torch's own devices, cpu and cuda, count only where they are compared with a vendor."""
+    vendors = [registry.load(name) for name in registry.BUILT_IN]
+    words = {word for vendor in vendors for word in (vendor.name, vendor.device_type, *vendor.libraries)}
+    words -= {"cpu", "cuda", "flash_attn"}
+    naming = re.compile(
+        rf"(?<![a-z])({'|'.join(words)})(?![a-z])|(target\.|context\.)vendor(\.name)? ([=!]=|in|not in) ",
+        re.IGNORECASE,
+    )
+    found = {}
+    for folder, files in folders("dlpatch", "_dlpatch_entry", "tests", "tools"):
+        if set(folder.parts).isdisjoint(registry.BUILT_IN) and folder.parts[:2] != ("tests", "public"):
+            for path in (folder / name for name in files if name.endswith(".py")):
+                if match := naming.search((ROOT / path).read_text(encoding="utf-8")):
+                    found[path.as_posix()] = match.group()
+    assert found.keys() == LISTS_OF_VENDORS, found
 
 
 def test_the_linter_finds_planted_imports(tmp_path):

@@ -35,6 +35,19 @@ def test_both_hooks_have_their_effect(project, tool, is_first):
     )
 
 
+def test_a_hook_of_wrapt_on_a_target_still_runs_and_nothing_is_imported_early(project):
+    project.python(f"""
+        import sys, wrapt
+        seen = []
+        wrapt.register_post_import_hook(seen.append, "toy.ops")
+        import acme, dlpatch
+        dlpatch.apply("toy")
+        assert "toy" not in sys.modules
+        {CHECK}
+        assert seen == [toy.ops]
+    """)
+
+
 def test_pytest_may_rewrite_the_engines_assertions(project):
     conftest = "import pytest, acme\npytest.register_assert_rewrite('toy')"
     test = f"def test():\n    {CHECK}\n    assert '@pytest_ar' in vars(toy.ops)"

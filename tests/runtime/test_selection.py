@@ -26,7 +26,7 @@ def test_the_matrix_selects_and_says_why(project):
             new='versions=">=1.2"',
             old='versions="<1.2"',
             here='vendors=["CPU"]',
-            there='vendors=["ascend"]',
+            there='vendors=["cuda"]',
             met='requires={"some-library": "<2.9"}',
             unmet='requires={"some_library": ">=2.9"}',
             absent='requires={"no_library": ">=0"}',
@@ -39,10 +39,25 @@ def test_the_matrix_selects_and_says_why(project):
         assert applied == {"acme.new", "acme.here", "acme.met"}
         details = {name: record.detail for name, record in records().items()}
         assert details["acme.old"] == "for toy <1.2, not 1.2.0"
-        assert details["acme.there"] == "for the vendor ascend, not cpu"
+        assert details["acme.there"] == "for the vendor cuda, not cpu"
         assert details["acme.unmet"] == "requires some_library >=2.9, but it is 2.8.0+cpu"
         assert "not installed" in details["acme.absent"]
     """)
+
+
+def test_a_patch_may_ask_for_a_capability(project):
+    project.pack(gated(stand_in='requires={"has_triton": "no"}', late='requires={"has_streams": " Yes"}'))
+    project.python("""
+        import acme, toy
+        assert states() == {"acme.stand_in": "applied", "acme.late": "skipped"}
+        assert records()["acme.late"].detail == "requires has_streams  Yes, but it is no"
+    """)
+
+
+@pytest.mark.parametrize("requires", [{"has_tritn": "no"}, {"has_triton": ">=3"}])
+def test_a_misspelt_capability_is_an_error(project, requires):
+    project.pack(gated(stand_in=f"requires={requires}"))
+    assert "A capability is one of has_triton, " in project.python("import acme, toy", code=1).stderr
 
 
 def test_a_skipped_patch_needs_no_target(project):
@@ -89,7 +104,7 @@ def test_enable_and_disable(project):
         ("DLPATCH_ENABLE", "zzz.*", "the packs are acme"),
         ("DLPATCH_VERSIONS", "toy=new", "NAME=VERSION"),
         ("DLPATCH_FORCE", "perhaps", "1 or 0"),
-        ("DLPATCH_VENDOR", "acsend", "did you mean ascend?"),
+        ("DLPATCH_VENDOR", "cppu", "did you mean cpu?"),
     ],
 )
 def test_a_bad_value_is_an_error_at_apply_and_at_import(project, variable, value, words):

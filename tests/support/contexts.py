@@ -10,7 +10,7 @@ class Card(Device):
     """One of two accelerators that only report their memory."""
 
     def __init__(self, total_bytes):
-        self.type = "npu"
+        self.type = "xpu"
         self.total_bytes = total_bytes
 
     def count(self):
@@ -24,7 +24,7 @@ class CardVendor(Vendor):
     """A vendor without kernels, so every op runs the reference."""
 
     name = "card"
-    device_type = "npu"
+    device_type = "xpu"
 
     def __init__(self, total_bytes=64 << 30):
         self.total_bytes = total_bytes

@@ -124,10 +124,10 @@ def test_the_api_reference_has_every_exported_name(name):
 
 def test_a_model_cell_shows_only_runs_of_its_own_release_and_vendor():
     record = {
-        Setup("toy", "2", "ascend", "simulated", "2.8.0"): {"llama": True, "awq": False},
-        Setup("toy", "2", "ascend", "simulated", "2.9.0"): {"awq": True},
-        Setup("toy", "1", "ascend", "hardware", "2.9.0"): {"llama": True, "qwen2": True},
+        Setup("toy", "2", "card", "simulated", "2.8.0"): {"llama": True, "awq": False},
+        Setup("toy", "2", "card", "simulated", "2.9.0"): {"awq": True},
+        Setup("toy", "1", "card", "hardware", "2.9.0"): {"llama": True, "qwen2": True},
         Setup("toy", "2", "cpu", "hardware", "2.9.0"): {"llama": True, "qwen2": True},
     }
-    cells = [model_cell(record, "toy", "2", "ascend", family) for family in ("llama", "awq", "qwen2")]
+    cells = [model_cell(record, "toy", "2", "card", family) for family in ("llama", "awq", "qwen2")]
     assert cells == ["simulated", "fails", "not run"]

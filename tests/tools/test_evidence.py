@@ -13,6 +13,7 @@ from tests.support.workshop import write_files
 from tools.evidence import RECORD_FILE, Setup, cells_text, merge, read_logs, read_record, record_text
 
 MATRIX = load_matrix()
+CARD, OTHER_CARD = MATRIX.vendors[1:3]
 OLDEST = MATRIX.engines["vllm"].window.oldest
 
 
@@ -93,7 +94,7 @@ def test_a_failure_in_a_fixture_counts_against_the_family(tmp_path):
 
 
 def test_recording_replaces_only_what_ran_again(tmp_path):
-    old = {setup(): {"llama": True, "awq": True}, setup("maca", "contract", None): {"llama": True}}
+    old = {setup(): {"llama": True, "awq": True}, setup(OTHER_CARD, "contract", None): {"llama": True}}
     new = {setup(): {"awq": False}, setup(version="0.0.1"): {"llama": True}, setup("acme"): {"llama": True}}
     (tmp_path / "record.json").write_text(record_text(merge(old, new, MATRIX)))
     assert read_record(tmp_path / "record.json") == old | {setup(): {"llama": True, "awq": False}}
@@ -103,14 +104,22 @@ def test_a_run_without_a_pass_gives_no_evidence(cells):
     assert cells({setup(): {"llama": False}}) == {}
 
 
+def test_a_cell_names_the_cards_that_passed(cells, tmp_path, monkeypatch):
+    monkeypatch.setattr(results, "LOG", tmp_path / "log")
+    for card, passed in (("Card 100", True), ("Card 200", False)):
+        results.note("vllm", OLDEST, CARD, "hardware", "llama", "a test", passed, card)
+    (tmp_path / "record").write_text(record_text(read_logs([results.LOG])))
+    assert cells(read_record(tmp_path / "record"))[CARD]["cards"] == ["Card 100"]
+
+
 def test_a_cell_has_the_strongest_evidence_and_only_its_torch_versions(cells):
     passed = {"llama": True}
     record = {
-        setup("ascend", "contract", "2.1.0"): passed,
-        setup("ascend", "hardware", "2.2.0"): {"llama": False},
-        **{setup("ascend", "simulated", torch): passed for torch in (None, "2.8.0", "99.0.0")},
-        setup("ascend", "simulated", MATRIX.default_torch): passed,
+        setup(CARD, "contract", "2.1.0"): passed,
+        setup(CARD, "hardware", "2.2.0"): {"llama": False},
+        **{setup(CARD, "simulated", torch): passed for torch in (None, "2.8.0", "99.0.0")},
+        setup(CARD, "simulated", MATRIX.default_torch): passed,
     }
     assert cells(record) == {
-        "ascend": {"evidence": "simulated", "torch": [MATRIX.default_torch, "99.0.0", "2.8.0"]}
+        CARD: {"evidence": "simulated", "torch": [MATRIX.default_torch, "99.0.0", "2.8.0"]}
     }

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from dlpatch.kernels.limits import Limits
-from dlpatch.vendors.interface import Vendor, open_device
+from dlpatch.vendors.interface import Vendor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,7 +40,11 @@ class Context:
     def device(self) -> Device:
         """The vendor's device. Raises `VendorError` if it cannot work on this machine."""
         self.vendor.check()
-        return open_device(self.vendor)
+        from dlpatch.kernels import transfer
+
+        if not self.capabilities.pinned_memory:
+            transfer.without_pinning(self.vendor.device_type)
+        return self.vendor.device()
 
     @cached_property
     def _dispatcher(self) -> Dispatcher:

@@ -77,7 +77,7 @@ class CudaView:
         return self._context.device.api.default_stream() if self._has_streams else self._only_stream
 
     def stream(self, stream: object) -> AbstractContextManager[Any]:
-        return self._context.device.api.stream(stream) if self._has_streams else nullcontext()  # type: ignore[no-any-return]
+        return self._context.device.api.stream(stream) if self._has_streams else nullcontext()
 
     def current_device(self) -> torch.device:
         return self._context.device.torch_device

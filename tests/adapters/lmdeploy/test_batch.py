@@ -5,10 +5,11 @@ from types import SimpleNamespace
 import torch
 
 from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
+from dlpatch.engines.lmdeploy.runner.lengths import CountedLengths
 
 
-def batch_of(query_lens, kv_lens, block_table):
-    step = SimpleNamespace(
+def step_of(query_lens, kv_lens, block_table):
+    return SimpleNamespace(
         input_ids=torch.zeros(1, sum(query_lens)),
         q_seqlens=torch.tensor(query_lens),
         kv_seqlens=torch.tensor(kv_lens),
@@ -17,7 +18,10 @@ def batch_of(query_lens, kv_lens, block_table):
         kv_caches=[[torch.zeros(10, 4, 1, 8)]],
         is_decoding=set(query_lens) == {1},
     )
-    batch = StepMetadata.from_step(step).batch
+
+
+def batch_of(query_lens, kv_lens, block_table):
+    batch = StepMetadata.from_step(step_of(query_lens, kv_lens, block_table)).batch
     assert (batch.query_lens, batch.kv_lens, batch.block_table.tolist()) == (query_lens, kv_lens, block_table)
     assert batch.slots.dtype == batch.block_table.dtype == torch.int32
     return batch
@@ -25,6 +29,19 @@ def batch_of(query_lens, kv_lens, block_table):
 
 def test_a_decode_writes_each_sequences_last_slot():
     assert batch_of([1, 1, 1], [4, 5, 1], [[7, 0], [2, 9], [3, 0]]).slots.tolist() == [31, 36, 12]
+
+
+def test_counted_lengths_are_used_and_a_wrong_one_is_marked():
+    counted, table = CountedLengths([1, 1], [4, 6]), [[7, 0], [2, 9]]
+    assert StepMetadata.from_step(step_of([1, 1], [4, 5], table), counted).batch.kv_lens == [4, 6]
+    assert counted.miscounted.tolist() == [False, True]
+    assert StepMetadata.from_step(step_of([1, 1], [5, 7], table), counted).batch.kv_lens == [5, 7]
+    assert not counted.miscounted.any()
+
+
+def test_a_part_of_the_counted_step_reads_its_own_lengths():
+    counted = CountedLengths([8], [8])
+    assert StepMetadata.from_step(step_of([4], [4], [[7, 1]]), counted).batch.kv_lens == [4]
 
 
 def test_a_prefill_starts_after_its_cached_tokens_and_crosses_blocks():

@@ -68,9 +68,9 @@ def test_an_older_release_refuses_more_fields():
     assert "`presence_penalty`" in message and "upgrade lmdeploy" in message
 
 
-def test_penalties_do_not_count_the_prompt():
+def test_penalties_count_neither_the_prompt_nor_the_padding():
     penalties = Penalties(presence=1.0, frequency=0.25, prompt_tokens=3)
-    logits = pickle.loads(pickle.dumps(penalties))(torch.tensor([4, 1, 2, 3, 2, 3]), torch.zeros(5))
+    logits = pickle.loads(pickle.dumps(penalties))(torch.tensor([-1, 4, 99, 2, 3, -1, 2, 3]), torch.zeros(5))
     assert logits.tolist() == [0, 0, -1.25, -1.5, 0]
 
 

@@ -63,7 +63,7 @@ def test_the_users_values_are_kept():
         ({"dtype": "bfloat16"}, "`--dtype bfloat16` in SGLang. On card, the choices are float16."),
         ({"dtype": "float"}, "`--dtype float32`"),
         ({"page_size": 16}, "`--page-size 16` in SGLang. On card, the choices are 128, 64."),
-        ({"device": "cpu"}, "`--device cpu` in SGLang. On card, the choices are npu."),
+        ({"device": "cpu"}, "`--device cpu` in SGLang. On card, the choices are xpu."),
         ({"model_path": "owner/model:Q4_K_M"}, "the GGUF checkpoint owner/model:Q4_K_M"),
         ({"tp_size": 4}, "at most 2 ranks"),
         ({"attention_backend": "triton"}, "Leave out `--attention-backend`."),
@@ -77,7 +77,7 @@ def test_a_value_outside_the_limits_is_refused(given, message):
 
 
 def test_values_within_the_limits_pass_and_mixed_chunks_need_a_kernel_that_mixes():
-    given = {"dtype": "half", "page_size": 64, "device": "npu:1", "tp_size": 2, "enable_mixed_chunk": True}
+    given = {"dtype": "half", "page_size": 64, "device": "xpu:1", "tp_size": 2, "enable_mixed_chunk": True}
     check(card_context(limits=NARROW), **given)
     with pytest.raises(UnsupportedError, match="--enable-mixed-chunk"):
         check(card_context(limits=NARROW), isolates=True, **given)

@@ -8,6 +8,8 @@ import torch
 
 from dlpatch.engines.shared.cuda import CudaMeansDevice, TorchView
 from dlpatch.errors import UnsupportedError
+from dlpatch.vendors.traits import Capabilities
+from tests.vendors.stand_ins.runtime import Event, Runtime, Stream
 
 
 class Device:
@@ -26,7 +28,7 @@ class Device:
 
 @pytest.fixture
 def context():
-    return SimpleNamespace(device=Device())
+    return SimpleNamespace(device=Device(), capabilities=Capabilities())
 
 
 def test_each_way_of_naming_cuda_means_the_device(context):
@@ -51,7 +53,16 @@ def test_other_threads_and_later_code_are_left_alone(context):
     assert not is_redirected()
 
 
-def test_only_the_host_waits_for_the_device(context):
+def test_a_device_with_streams_gives_its_own(context):
+    context.device.api, context.capabilities = Runtime("Graph"), Capabilities(streams=True)
+    cuda = TorchView(context).cuda
+    stream, event = cuda.Stream(), cuda.Event(blocking=True)
+    assert (type(stream), type(event)) == (Stream, Event) and cuda.Event | None
+    with cuda.stream(stream):
+        assert cuda.current_stream() is stream is not cuda.default_stream()
+
+
+def test_without_streams_only_the_host_waits_for_the_device(context):
     cuda = TorchView(context).cuda
     stream, event = cuda.Stream(), cuda.Event(blocking=True)
     with cuda.stream(stream):

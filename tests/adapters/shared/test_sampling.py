@@ -4,12 +4,17 @@ import pytest
 import torch
 
 from dlpatch.engines.shared import sampling
+from dlpatch.engines.shared.noise import uniforms
 
 PROBABILITIES = [0.1, 0.4, 0.05, 0.3, 0.15]
 
 
 def logits(rows=1):
     return torch.tensor([PROBABILITIES] * rows).log()
+
+
+def draw(scores, seeds, positions):
+    return sampling.draw(scores, torch.tensor(seeds), torch.tensor(positions))
 
 
 def kept(scores):
@@ -55,14 +60,29 @@ def test_each_token_is_drawn_by_its_probability_and_none_that_is_ruled_out():
     rows, tokens = 4000, [0, 5, 256, 261, 599]
     scores = torch.full((rows, 600), -torch.inf)
     scores[:, tokens] = logits()
-    counts = sampling.draw(scores, [7] * rows, range(rows)).bincount()[tokens]
+    counts = draw(scores, [7] * rows, range(rows)).bincount()[tokens]
     assert counts.sum() == rows and (counts / rows).tolist() == pytest.approx(PROBABILITIES, abs=0.025)
 
 
 def test_a_token_depends_on_the_seed_and_the_position_but_not_on_the_row():
     seeds, positions = [1, 1, 11, 11, -1, 2**32 + 1], [1, 11, 1, 11, 1, 1]
-    tokens = sampling.draw(torch.zeros(6, 50_000), seeds, positions).tolist()
-    assert len(set(tokens)) == 6 and sampling.draw(torch.zeros(1, 50_000), [11], [1]).tolist() == [tokens[2]]
+    tokens = draw(torch.zeros(6, 50_000), seeds, positions).tolist()
+    assert len(set(tokens)) == 6 and draw(torch.zeros(1, 50_000), [11], [1]).tolist() == [tokens[2]]
+
+
+@pytest.mark.parametrize("varies", ["seed", "high half of the seed", "position", "column"])
+def test_the_noise_is_uniform_and_neighbours_are_independent(varies):
+    count, bins = 1 << 18, 32
+    steps, fixed = torch.arange(count), torch.full((count,), 5)
+    seeds = {"seed": steps, "high half of the seed": steps << 32}.get(varies, fixed)
+    columns = (steps if varies == "column" else fixed)[:, None]
+    numbers = uniforms(seeds, steps if varies == "position" else fixed, columns)[:, 0]
+    assert numbers.min() > 0 and numbers.max() < 1
+    pairs = (numbers.view(-1, 2) * bins).long() @ torch.tensor([bins, 1])
+    expected = len(pairs) / bins**2
+    chi_square = ((pairs.bincount(minlength=bins**2) - expected) ** 2 / expected).sum()
+    # It has the mean 1023 and the standard deviation 45.
+    assert 840 < chi_square < 1210
 
 
 @pytest.mark.parametrize(("error", "most_changed"), [(1e-4, 0), (0.03, 8)], ids=["float32", "bfloat16"])
@@ -71,7 +91,7 @@ def test_rounding_seldom_changes_a_token_of_a_real_vocabulary(error, most_change
     rows, generator = 100, torch.Generator().manual_seed(0)
     scores, noise = torch.randn(2, 1, 151_936, generator=generator)
     first, second = (
-        sampling.draw(one.expand(rows, -1), range(rows), [0] * rows)
+        draw(one.expand(rows, -1), range(rows), [0] * rows)
         for one in (2 * scores, 2 * scores + error * noise)
     )
     assert (first != second).sum() <= most_changed

@@ -261,6 +261,10 @@ def test_a_scenario_passes_with_the_patches(run_scenario, states, scenario):
     run_scenario(scenario)
 
 
+def test_a_miscounted_request_fails(run_scenario):
+    run_scenario("engine.a_miscounted_request_fails")
+
+
 def test_torch_is_as_it_was(run_scenario):
     run_scenario("startup.torch_is_as_it_was")
 

@@ -11,7 +11,7 @@ import pytest
 
 from dlpatch.vendors.ascend import installation, simulator
 
-pytestmark = pytest.mark.torch_npu
+pytestmark = pytest.mark.vendor_library
 
 SOURCES = Path(simulator.__file__).parent / "cann"
 HEADERS = ["acl/acl.h", "acl/acl_op_compiler.h", "acl/acl_rt.h", "acl/acl_mdl.h", "hccl/hccl.h"]

@@ -10,7 +10,7 @@ import pytest
 from dlpatch.vendors.ascend.simulator.counts import read_counts
 from tests.support import processes
 
-pytestmark = [pytest.mark.torch_npu, pytest.mark.slow]
+pytestmark = [pytest.mark.vendor_library, pytest.mark.slow]
 
 HERE = Path(__file__).parent
 CHIPS = ["A2", pytest.param("A3", marks=pytest.mark.long), "310P"]

@@ -1,10 +1,18 @@
 """Moves a vendor's device to the host, as the `sitecustomize` of each stand-in folder asks."""
 
-import os
 import sys
 from dataclasses import replace
 
 import wrapt
+
+from tests.support.triton_interpreter import interpret_triton
+
+
+def record_stream(tensor, stream):
+    from tests.vendors.stand_ins.runtime import Stream
+
+    if type(stream) is not Stream:
+        raise TypeError(f"record_stream(): argument 's' must be torch.Stream, not {type(stream).__name__}")
 
 
 def move_to_host(name, graph_class):
@@ -14,15 +22,19 @@ def move_to_host(name, graph_class):
         capabilities = replace(module.vendor.capabilities(), pinned_memory=False)
         vendor.capabilities = lambda self: capabilities
         if capabilities.triton:
-            os.environ["TRITON_INTERPRET"] = "1"
+            interpret_triton()
+            wrapt.register_post_import_hook(capture_triton, "triton.runtime.interpreter")
         if vendor.device_type == "cuda":
             wrapt.register_post_import_hook(say_is_cuda, "torch")
         vendor.device_type, vendor.collective_backend = "cpu", "gloo"
         module.DRIVER_NODE = __file__
 
-    def say_is_cuda(torch):
-        from tests.vendors.stand_ins.runtime import record_stream
+    def capture_triton(interpreter):
+        from tests.vendors.stand_ins.runtime import opaque_kernel
 
+        interpreter.GridExecutor.__call__ = opaque_kernel(interpreter.GridExecutor.__call__)
+
+    def say_is_cuda(torch):
         def is_cuda(tensor):
             # torch itself would go on to ask a driver.
             return not tensor.is_meta and not sys._getframe(1).f_globals["__name__"].startswith("torch.")

@@ -111,11 +111,6 @@ class Stream:
     def synchronize(self): ...
 
 
-def record_stream(tensor, stream):
-    if type(stream) is not Stream:
-        raise TypeError(f"record_stream(): argument 's' must be torch.Stream, not {type(stream).__name__}")
-
-
 class Runtime:
     Event, Stream, _default_stream = Event, Stream, Stream()
 
@@ -163,6 +158,19 @@ def _capturing(graph):
         yield
     finally:
         _thread.capturing = outer
+
+
+def opaque_kernel(function):
+    """Makes `function` one launch that returns nothing. It writes past torch, so no capture may run it."""
+
+    @functools.wraps(function)
+    def launch(*args, **kwargs):
+        if graph := getattr(_thread, "capturing", None):
+            graph.launches.append((function, args, kwargs, []))
+        else:
+            function(*args, **kwargs)
+
+    return launch
 
 
 def kernel(function):

@@ -25,7 +25,9 @@ _RUNS_AHEAD = (
     "or at a preemption. The answer then lacks a part."
 )
 _KEPT_ONLY = "Only the tokens of the answer advance a grammar."
-_READS_AT_ONCE = "A grammar reads each token at once: with a wait on CUDA, and too early on other cards."
+_READS_AT_ONCE = (
+    "A grammar waits for each token at once, so the device idles until the next step is launched."
+)
 _READS_OUTPUT = "A grammar advances by the step's output, before the next mask is made."
 _AGENT = "lmdeploy.pytorch.engine.model_agent:BaseModelAgent"
 

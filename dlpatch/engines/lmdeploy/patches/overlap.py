@@ -61,7 +61,7 @@ async def receive_lengths(original: Callable[..., Any], *args: Any, **step: Any)
     sampling: SamplingInputs | None = step.get("sampling_inputs")
     contexts = (sampling and sampling.session_ctx) or ()
     sent = [context[_LENGTHS] for context in contexts if _LENGTHS in context]
-    counted.set(CountedLengths(*map(list, zip(*sent, strict=True))) if sent else None)
+    counted.set(CountedLengths([new for new, _ in sent], [total for _, total in sent]) if sent else None)
     return await original(*args, **step)
 
 

@@ -62,3 +62,4 @@ def assert_one_wait_a_step(observed, generate):
     assert steps >= TOKENS // 3, "too few decode steps followed each other"
     # With two steps under way, the first and the last wait may fall on either side of the count.
     assert steps // 2 < places.total() <= steps + 1, f"{steps} steps waited more than once: {dict(places)}"
+    return places

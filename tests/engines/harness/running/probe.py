@@ -67,6 +67,16 @@ def note_replay(original, self, batch):
     original(self, batch)
 
 
+@pack.wrap(
+    "triton.runtime.interpreter:InterpretedFunction.run",
+    requires={"has_triton": "yes", "triton": "*"},
+    reason="Tests check which of the engine's own kernels run.",
+)
+def note_triton(original, self, *args, **kwargs):
+    note("triton", self.fn.__name__)
+    return original(self, *args, **kwargs)
+
+
 def refusing_mixed_batches(kernel):
     def attend(self, *args, **kwargs):
         batch = kwargs["batch"] if "batch" in kwargs else args[-1]

@@ -4,8 +4,12 @@ import asyncio
 import contextlib
 from concurrent.futures import wait
 from dataclasses import replace
+from unittest import mock
+
+import pytest
 
 import dlpatch
+from dlpatch.engines.lmdeploy.runner.lengths import CountedLengths
 from tests.engines.harness.checks import compare
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.protocol import Options, Request, Sampling
@@ -57,6 +61,22 @@ def answer_parts(pipeline, tokens, **config_fields):
 
 def dead_node():
     return f"http://127.0.0.1:{free_port()}"
+
+
+def a_miscounted_request_fails():
+    take = CountedLengths.take
+
+    def one_short(self, sequences, tokens):
+        query_lens, kv_lens = take(self, sequences, tokens)
+        return query_lens, [length - (tokens == 1) for length in kv_lens]
+
+    with started(checkpoint("qwen2")) as pipeline:
+        with (
+            mock.patch.object(CountedLengths, "take", one_short),
+            pytest.raises(Exception, match="has counted"),
+        ):
+            answer(pipeline)
+        assert len(answer(pipeline).tokens) == 8
 
 
 def generates(family="qwen2"):
