@@ -24,6 +24,7 @@ MODULES = (
     "dlpatch.vendors.ascend.simulator.counts",
     "dlpatch.vendors.device",
     "dlpatch.vendors.interface",
+    "dlpatch.vendors.traits",
 )
 # The docs promise no constant's value and no base class. Inherited members are still compared.
 _HARMLESS = (griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE, griffe.BreakageKind.CLASS_REMOVED_BASE)
