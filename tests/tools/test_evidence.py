@@ -70,7 +70,7 @@ def test_a_failure_in_a_fixture_counts_against_the_family(tmp_path):
         def pytest_configure(config):
             suite.SUITE, suite.results.LOG = config.rootpath, config.rootpath / "results.jsonl"
             config.stash[suite.TARGET] = SimpleNamespace(
-                engine="pytest", vendor="cpu", evidence="hardware", chip=None, shared_output=str
+                engine="pytest", vendor="cpu", evidence="hardware", chip=None, card=None, shared_output=str
             )
     """
     tests = """

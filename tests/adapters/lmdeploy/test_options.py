@@ -20,6 +20,8 @@ class Acme(Vendor):
     """Has two devices."""
 
     name = "acme"
+    device_type = "acme"
+    device_type = "acme"
 
     def __init__(self, ray_resource):
         self.ray_resource = ray_resource

@@ -17,6 +17,8 @@ SLOTS = torch.tensor([8, 9, 10, 11, 0, 1], dtype=torch.int32)
 
 class WithoutKernels(Vendor):
     name = "plain"
+    device_type = "cpu"
+    device_type = "cpu"
 
     def detect(self):
         return False

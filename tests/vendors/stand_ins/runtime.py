@@ -72,9 +72,11 @@ class Graph(_Mode):
 
     def replay(self):
         for function, args, kwargs, outputs in self.launches:
-            results = [
-                leaf for leaf in tree_leaves(function(*args, **kwargs)) if isinstance(leaf, torch.Tensor)
-            ]
+            leaves = tree_leaves(function(*args, **kwargs))
+            # A collective returns its work, which a device orders before the next launch.
+            for work in (leaf for leaf in leaves if isinstance(leaf, torch.ScriptObject)):
+                work.wait()
+            results = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
             for output, result in zip(outputs, results, strict=True):
                 if output.data_ptr() != result.data_ptr():
                     output.copy_(result)
