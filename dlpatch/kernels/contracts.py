@@ -23,6 +23,7 @@ from dlpatch.kernels.ops.attention import (
 )
 from dlpatch.kernels.ops.cache import CacheSpec, CacheWrite, LatentCacheSpec, LatentCacheWrite
 from dlpatch.kernels.ops.linear import Linear, LinearSpec, Packed, W4A16Linear, W4A16Spec, W8A8Linear
+from dlpatch.kernels.ops.lora import Lora, LoraSpec
 from dlpatch.kernels.ops.moe import Experts, ExpertsSpec, MoeRouting, RoutingSpec
 from dlpatch.kernels.ops.norm import AddRmsNorm, NormSpec, RmsNorm
 from dlpatch.kernels.ops.rotary import MultimodalRotary, MultimodalRotarySpec, Rotary, RotarySpec
@@ -46,6 +47,8 @@ __all__ = [
     "LatentCacheWrite",
     "Linear",
     "LinearSpec",
+    "Lora",
+    "LoraSpec",
     "MoeRouting",
     "MultimodalRotary",
     "MultimodalRotarySpec",

@@ -13,7 +13,15 @@ from dlpatch.engines.shared.context import Context
 from dlpatch.errors import UnsupportedError
 from dlpatch.kernels.transfer import staged
 
-__all__ = ["CopiesWithoutWaiting", "CudaMeansDevice", "CudaView", "TorchView", "new_event"]
+__all__ = [
+    "AcceleratorView",
+    "CopiesWithoutWaiting",
+    "CudaMeansDevice",
+    "CudaView",
+    "TorchView",
+    "new_event",
+    "on_stream",
+]
 
 
 class _StreamOrEvent:
@@ -55,6 +63,11 @@ def _new_stream(context: Context, *args: Any, **kwargs: Any) -> Any:
     )
 
 
+def on_stream(context: Context, stream: object) -> AbstractContextManager[Any]:
+    """Makes the stream the current one in a block."""
+    return context.device.api.stream(stream) if context.capabilities.streams else nullcontext()
+
+
 def _class_that_calls(make: Callable[..., Any], context: Context) -> type:
     # Engines name these in annotations that Python evaluates, perhaps before the device may be opened.
     return type("StreamOrEvent", (), {"__new__": lambda cls, *args, **kwargs: make(context, *args, **kwargs)})
@@ -77,7 +90,7 @@ class CudaView:
         return self._context.device.api.default_stream() if self._has_streams else self._only_stream
 
     def stream(self, stream: object) -> AbstractContextManager[Any]:
-        return self._context.device.api.stream(stream) if self._has_streams else nullcontext()
+        return on_stream(self._context, stream)
 
     def current_device(self) -> torch.device:
         return self._context.device.torch_device
@@ -113,6 +126,14 @@ class TorchView:
         if isinstance(value, type):
             setattr(self, name, value)
         return value
+
+
+class AcceleratorView(TorchView):
+    """Also stands in for torch's generic streams, events and `accelerator`, which the host lacks."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.accelerator, self.Stream, self.Event = self.cuda, self.cuda.Stream, self.cuda.Event
 
 
 def _is_cuda(value: object) -> bool:

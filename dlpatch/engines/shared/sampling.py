@@ -13,7 +13,17 @@ from torch.nn.functional import pad
 from dlpatch.engines.shared.noise import exponentials
 from dlpatch.kernels.transfer import upload
 
-__all__ = ["apply_bitmask", "draw", "keep_min_p", "keep_top_k", "keep_top_p", "penalise"]
+__all__ = [
+    "apply_bitmask",
+    "argmax",
+    "draw",
+    "keep_min_p",
+    "keep_top_k",
+    "keep_top_p",
+    "pack_bits",
+    "penalise",
+    "unpack_bits",
+]
 
 _MINUS_INFINITY = float("-inf")
 # Nearly every nucleus lies within this many tokens, and finding them costs a fraction of a full sort.
@@ -37,8 +47,22 @@ def apply_bitmask(logits: Tensor, bitmask: Tensor) -> None:
         apply_token_bitmask_inplace(logits, bitmask, vocab_size=width, backend="cpu")
         return
     words = upload(bitmask, logits.device) if bitmask.is_cpu else bitmask
-    is_clear = (words[:, :, None] & upload(_BITS, logits.device, torch.int32)) == 0
-    logits[:, :width].masked_fill_(is_clear.flatten(1)[:, :width], _MINUS_INFINITY)
+    logits[:, :width].masked_fill_(~unpack_bits(words)[:, :width], _MINUS_INFINITY)
+
+
+def unpack_bits(words: Tensor) -> Tensor:
+    """Turns int32 [rows, n] into bool [rows, 32 * n], lowest bit first."""
+    return ((words[:, :, None] & upload(_BITS, words.device, torch.int32)) != 0).flatten(1)
+
+
+def pack_bits(bits: Tensor) -> Tensor:
+    """Undoes `unpack_bits`."""
+    return (bits.unflatten(1, (-1, 32)) * upload(_BITS, bits.device, torch.int32)).sum(-1).int()
+
+
+def argmax(logits: Tensor) -> Tensor:
+    # On the host, NumPy's argmax is vectorised and torch's is not.
+    return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
 
 
 def penalise(

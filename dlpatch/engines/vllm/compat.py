@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from dlpatch.engines.shared.releases import Member
-from dlpatch.engines.vllm.pack import EXPERTS, IMAGES, pack
+from dlpatch.engines.shared.releases import Member, is_installed
+from dlpatch.engines.vllm.pack import EXPERTS, IMAGES, OWN_RUNNER, PROMPT_EMBEDDINGS, pack
 from dlpatch.engines.vllm.support import MISSING_ATTENTION_OPS, SUPPORT
 from dlpatch.packs.patch import Feature
 
@@ -32,10 +32,13 @@ __all__ = [
     "LAYER_CACHE_SPEC",
     "OUTPUT_INDEX",
     "PACKED_LOGPROBS",
+    "PROMPT_EMBEDS_OFFSET",
     "PROMPT_LOGPROB_START",
+    "PROMPT_LOGPROB_TOKENS",
     "RESUMED_REQUESTS",
     "SETTINGS",
     "grammar_masks_by_row",
+    "has_own_runner",
     "moe_runner_and_experts",
     "mtp_hidden_states",
     "position_axes",
@@ -75,6 +78,11 @@ LAYER_CACHE_SPEC = _member(
 #: The requests of the last step, for which the scheduler does not send all tokens again.
 LAST_STEP_REQUESTS = _member("v1.core.sched.scheduler:Scheduler.prev_step_scheduled_req_ids", "<0.34")
 PROMPT_LOGPROB_START = _member("sampling_params:SamplingParams.prompt_logprob_start", ">=0.31")
+PROMPT_LOGPROB_TOKENS = _member("sampling_params:SamplingParams.prompt_logprob_token_ids", ">=0.31")
+#: The position of the first embedding that a request brings.
+PROMPT_EMBEDS_OFFSET = _member(
+    "v1.core.sched.output:NewRequestData.prompt_embeds_offset", ">=0.36", PROMPT_EMBEDDINGS
+)
 #: The settings of the experts' activation, by name.
 ACTIVATION_SETTINGS = {
     name: _member(f"model_executor.layers.fused_moe.config:FusedMoEConfig.{name}", versions, EXPERTS)
@@ -107,7 +115,6 @@ _SETTING_HOLDERS = {
     "offload_config.uva": "config.offload:UVAOffloadConfig.",
     "offload_config": "config.offload:OffloadConfig.",
     "parallel_config": "config.parallel:ParallelConfig.",
-    "profiler_config": "config.profiler:ProfilerConfig.",
     "sampling_params": "sampling_params:SamplingParams.",
 }
 _SETTING_RELEASES = {
@@ -122,7 +129,6 @@ _SETTING_RELEASES = {
     "model_share_config": ">=0.36",
     "parallel_config.enable_batch_sharded_sampling": ">=0.29",
     "parallel_config.enable_fault_tolerance": ">=0.27",
-    "sampling_params.prompt_logprob_token_ids": ">=0.31",
     "sampling_params.trace_decode_token_ids": ">=0.29",
     "watermark_config": ">=0.30",
 }
@@ -150,6 +156,11 @@ SETTINGS = {
         *(f"attention.{field}" for field in MISSING_ATTENTION_OPS),
     )
 }
+
+
+def has_own_runner() -> bool:
+    """Tells whether dlpatch drives vLLM's own runner in this release, and not the frozen one in `lean`."""
+    return is_installed("vllm", OWN_RUNNER)
 
 
 def setting(root: Any, path: str) -> Any:

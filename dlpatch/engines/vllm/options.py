@@ -8,8 +8,11 @@ from vllm import envs
 
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.models import is_prefix_model
-from dlpatch.engines.vllm import compat, launch, pack
+from dlpatch.engines.vllm import combinations, compat, launch, pack
+from dlpatch.engines.vllm.lean import limits as lean_limits
+from dlpatch.engines.vllm.rope_lengths import length_rule
 from dlpatch.engines.vllm.support import MISSING_ATTENTION_OPS, SUPPORT
+from dlpatch.env import logger
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -43,8 +46,10 @@ def check_config(config: VllmConfig, context: Context) -> None:
             "It is a logits processor in Triton. Set `tokenizer_mode` to hf to run the model without it.",
         )
     SUPPORT.check_settings(lambda setting: _is_set(config, setting), lambda path: path.rpartition(".")[2])
-    if config.model_config.runner_type != "generate":
-        SUPPORT.require("pooling")
+    if not compat.has_own_runner():
+        lean_limits.check_config(config)
+    elif config.lora_config:
+        combinations.check_lora(config)
     _check_drift(config)
     _check_limits(config, context)
     _check_modalities(config.model_config)
@@ -56,8 +61,14 @@ def fit_config(config: VllmConfig, context: Context) -> None:
     """Changes the options that depend on the vendor's kernels or on dlpatch's model runner."""
     cache = config.cache_config
     cache.block_size = context.limits.block_size(cache.block_size)
-    # The runner has a step's tokens on the host when it returns, so there is nothing to overlap.
-    config.scheduler_config.async_scheduling = False
+    rule = length_rule(config.model_config.hf_text_config)
+    if not compat.has_own_runner():
+        lean_limits.fit_config(config)
+    elif rule and rule.switches and config.scheduler_config.async_scheduling:
+        logger.info(
+            "Async scheduling is off, since LongRoPE must stop a request at the very token that outgrows it."
+        )
+        config.scheduler_config.async_scheduling = False
     if is_prefix_model(config.model_config.hf_text_config):
         scheduler, length = config.scheduler_config, config.model_config.max_model_len
         scheduler.enable_chunked_prefill = cache.enable_prefix_caching = False
@@ -73,8 +84,13 @@ def chose_context(config: VllmConfig) -> bool:
 
 def check_attention(selector: AttentionSelectorConfig) -> None:
     """Raises `UnsupportedError` if a layer asks for a kind of attention that has no op."""
+    from vllm.config import get_current_vllm_config
+
+    speculation = get_current_vllm_config().speculative_config
     for field, op in MISSING_ATTENTION_OPS.items():
-        if compat.setting(selector, f"attention.{field}"):
+        # A block of DFlash's drafts runs as rows of one token.
+        is_served = field == "use_non_causal" and speculation and speculation.method == "dflash"
+        if compat.setting(selector, f"attention.{field}") and not is_served:
             SUPPORT.refuse_op(op)
 
 
@@ -94,6 +110,9 @@ def _check_drift(config: VllmConfig) -> None:
         pack.EXPERTS: model.is_moe,
         pack.IMAGES: model.multimodal_config and not model.multimodal_config.language_model_only,
         pack.LATENT_ATTENTION: model.use_mla,
+        pack.LORA: config.lora_config,
+        pack.PIPELINES: config.parallel_config.pipeline_parallel_size > 1,
+        pack.PROMPT_EMBEDDINGS: model.enable_prompt_embeds,
         pack.SPECULATION: config.speculative_config,
     }
     for feature in filter(is_needed.get, is_needed):
@@ -130,17 +149,11 @@ def _check_speculation(config: VllmConfig) -> None:
     speculation = config.speculative_config
     if speculation is None:
         return
-    SUPPORT.require("speculative_decoding")
-    remedy = "Leave out `speculative_config`."
-    draft: ModelConfig | None = speculation.draft_model_config
-    if draft is None or draft.architectures != ["DeepSeekMTPModel"]:
-        SUPPORT.require("other_speculation")
-    elif draft.hf_config.num_nextn_predict_layers != 1:
-        SUPPORT.refuse("speculative decoding with several MTP layers", remedy)
-    if speculation.rejection_sample_method == "synthetic":
-        SUPPORT.refuse("synthetic acceptance of drafts", "Leave out `rejection_sample_method`.")
-    if config.parallel_config.data_parallel_size > 1:
-        SUPPORT.refuse("speculative decoding with data parallelism", remedy)
+    # These accept drafts that the model would not have drawn.
+    if (method := speculation.rejection_sample_method) in ("synthetic", "fly"):
+        SUPPORT.refuse(f"{method} acceptance of drafts", "Leave out `rejection_sample_method`.")
+    if compat.has_own_runner():
+        combinations.check_speculation(config)
 
 
 def _check_parallelism(parallel: ParallelConfig, is_moe: bool, context: Context) -> None:

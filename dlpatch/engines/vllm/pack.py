@@ -8,9 +8,29 @@ from functools import cache
 from dlpatch.packs.pack import Pack
 from dlpatch.packs.patch import Feature
 
-__all__ = ["BATCH_OVERLAP", "EXPERTS", "IMAGES", "LATENT_ATTENTION", "SPECULATION", "models_of", "pack"]
+__all__ = [
+    "BATCH_OVERLAP",
+    "DFLASH",
+    "DRAFT_MODEL",
+    "EAGLE",
+    "EXPERTS",
+    "IMAGES",
+    "LATENT_ATTENTION",
+    "LEAN_RUNNER",
+    "LORA",
+    "NGRAMS",
+    "OWN_RUNNER",
+    "PIPELINES",
+    "PROMPT_EMBEDDINGS",
+    "SPECULATION",
+    "models_of",
+    "pack",
+]
 
 pack = Pack("vllm", engine="vllm")
+
+#: The releases whose own runner dlpatch drives, and those that the frozen runner in `lean` serves.
+OWN_RUNNER, LEAN_RUNNER = ">=0.34", "<0.34"
 
 
 def _feature(name: str, *modules: str) -> Feature:
@@ -18,11 +38,18 @@ def _feature(name: str, *modules: str) -> Feature:
     return pack.feature(name, code=[f"{__package__}.{module}" for module in modules])
 
 
-BATCH_OVERLAP = _feature("dual-batch overlap", "runner.features.overlap")
+BATCH_OVERLAP = _feature("dual-batch overlap", "runner.overlap")
 EXPERTS = _feature("mixtures of experts", "layers.moe", "layers.routing", "layers.expert_activations")
-IMAGES = _feature("images", "runner.features.images", "layers.vision")
+IMAGES = _feature("images", "lean.images", "layers.vision")
 LATENT_ATTENTION = _feature("latent attention", "layers.mla")
-SPECULATION = _feature("speculative decoding", "runner.features.drafter")
+LORA = _feature("LoRA", "worker.adapters")
+PIPELINES = _feature("pipeline parallelism")
+PROMPT_EMBEDDINGS = _feature("prompt embeddings")
+SPECULATION = _feature("speculative decoding", "lean.drafter", "runner.lengths")
+DFLASH = _feature("DFlash", "layers.dflash", "stand_ins.dflash")
+DRAFT_MODEL = _feature("draft models")
+EAGLE = _feature("MTP and EAGLE")
+NGRAMS = _feature("drafts from n-grams")
 
 
 @cache
@@ -35,6 +62,8 @@ _FOR_EACH_PLATFORM = "Each platform answers these for its own device."
 pack.implements("vllm.platforms.interface:Platform", reason=_FOR_EACH_PLATFORM)
 pack.implements("vllm.v1.attention.backend:AttentionBackend", reason=_FOR_EACH_PLATFORM)
 pack.implements("vllm.v1.worker.worker_base:WorkerBase", reason=_FOR_EACH_PLATFORM)
+pack.implements("vllm.v1.worker.gpu_worker:Worker", reason=_FOR_EACH_PLATFORM)
+pack.implements("vllm.lora.punica_wrapper.punica_base:PunicaWrapperBase", reason=_FOR_EACH_PLATFORM)
 pack.implements(
     "vllm.distributed.device_communicators.base_device_communicator:DeviceCommunicatorBase",
     reason=_FOR_EACH_PLATFORM,

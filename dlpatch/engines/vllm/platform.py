@@ -9,8 +9,9 @@ import vllm.platforms
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.vllm import options
-from dlpatch.engines.vllm.sampling.requests import check_request
+from dlpatch.engines.shared.cuda import CudaView
+from dlpatch.engines.vllm import compat, options
+from dlpatch.engines.vllm.requests import check_request
 from dlpatch.errors import UnsupportedError
 
 if TYPE_CHECKING:
@@ -56,7 +57,26 @@ class DlpatchPlatform(Platform):
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:
-        return False
+        return compat.has_own_runner() and active.context().capabilities.pinned_memory
+
+    @classmethod
+    def is_sleep_mode_available(cls) -> bool:
+        return compat.has_own_runner()
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """Binds the thread that fetches a step's output, since each thread has its own current device."""
+        if not active.context().device.is_host:
+            active.context().device.api.set_device(device.index)
+
+    @classmethod
+    def current_stream(cls) -> Any:
+        return CudaView(active.context()).current_stream()
+
+    @classmethod
+    def get_current_memory_usage(cls, device: object = None) -> float:
+        free, total = active.context().device.memory()
+        return total - free
 
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:
@@ -64,10 +84,11 @@ class DlpatchPlatform(Platform):
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
-        from vllm.config import CompilationMode
+        from vllm.config import CompilationMode, CUDAGraphMode
 
-        # The kernels are fused already, and the runner has graphs of its own.
+        # The kernels are fused already, and decode steps run in the vendor's graphs.
         vllm_config.compilation_config.mode = CompilationMode.NONE
+        vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
@@ -76,7 +97,8 @@ class DlpatchPlatform(Platform):
         options.check_config(vllm_config, active.context())
         options.fit_config(vllm_config, active.context())
         if vllm_config.parallel_config.worker_cls == "auto":
-            vllm_config.parallel_config.worker_cls = "dlpatch.engines.vllm.worker.worker.Worker"
+            folder = "worker" if compat.has_own_runner() else "lean"
+            vllm_config.parallel_config.worker_cls = f"dlpatch.engines.vllm.{folder}.worker.Worker"
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: VllmConfig) -> None:
@@ -96,6 +118,10 @@ class DlpatchPlatform(Platform):
     @classmethod
     def get_device_communicator_cls(cls) -> str:
         return "dlpatch.engines.vllm.worker.communicator.Communicator"
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "dlpatch.engines.vllm.worker.adapters.Adapters"
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: SamplingParams | PoolingParams) -> None:

@@ -1,7 +1,7 @@
 """What works in vLLM under dlpatch, and what is refused.
 
 A setting is a path from `VllmConfig`, from vLLM's variables (`envs.`) or from a request (`sampling_params.`).
-`options.py` checks the first two kinds at the start, and `sampling/requests.py` checks each request.
+`options.py` checks the first two kinds at the start, and `requests.py` checks each request.
 `fields.py` checks the other fields of a server's requests, and `patches/calls.py` its control calls.
 """
 
@@ -23,7 +23,8 @@ MISSING_ATTENTION_OPS = {
     "use_non_causal": "non-causal attention",
     "use_rswa": "reference sliding window attention",
 }
-_NOT_IN_THE_RUNNER = "dlpatch's model runner does not implement it."
+_NOT_IN_THE_RUNNER = "It needs kernels or libraries of CUDA's that have no stand-ins."
+_OWN_RUNNER = "From 0.34 on."
 _ANOTHER_MODEL = "Choose another model."
 
 
@@ -32,37 +33,26 @@ def _not_in_the_runner(title: str, *settings: str, remedy: str = "") -> Refused:
 
 
 _DEPLOYMENT: dict[str, Works | Refused] = {
-    "lora": Refused(
-        "dlpatch's model runner does not load adapters or track which one a request uses.",
-        "Leave out `enable_lora`, or merge the adapter into the checkpoint.",
-        settings=("lora_config",),
-        example={"enable_lora": True},
+    "lora": Works(f"{_OWN_RUNNER} Not in experts, in a vision tower, or in latent attention's `kv_b_proj`."),
+    "speculative_decoding": Works("Before 0.34, only with DeepSeek's MTP and without data parallelism."),
+    "other_speculation": Works(
+        f"{_OWN_RUNNER} Not with LongRoPE or a prefix language model.",
+        title="Drafts from n-grams, MTP, EAGLE, EAGLE-3, a draft model or DFlash",
     ),
-    "speculative_decoding": Works("With DeepSeek's MTP: one MTP layer, and no data parallelism."),
-    "other_speculation": Refused(
-        "dlpatch's model runner makes drafts only with DeepSeek's MTP layer.",
-        "Leave out `speculative_config`.",
-        example={
-            "speculative_config": {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}
-        },
-        title="Speculative decoding other than DeepSeek's MTP",
+    "other_drafters": Refused(
+        "Their Triton kernels have no stand-ins.",
+        title="Other drafters, such as suffix decoding, DSpark and MTP with several layers",
     ),
-    "pooling": Refused(
-        "dlpatch's model runner only generates tokens.",
-        "Choose a generative model, and leave `runner` at auto.",
-        example={"runner": "pooling"},
-    ),
+    "pooling": Works(f"{_OWN_RUNNER} For decoders, and for encoders whose attention has no window."),
     "quantised_cache": Refused(
         "dlpatch has no attention op that reads such a cache.",
         "Leave `kv_cache_dtype` at auto.",
         settings=("cache_config.sliding_window_cache_dtype",),
         example={"kv_cache_dtype": "fp8"},
     ),
-    "pipeline_parallel": Refused(
-        "dlpatch's model runner does not pass hidden states between stages.",
-        "Use `tensor_parallel_size` instead.",
-        settings=("parallel_config.pipeline_parallel_size",),
-        example={"pipeline_parallel_size": 2},
+    "pipeline_parallel": Works(_OWN_RUNNER),
+    "async_scheduling": Works(
+        f"{_OWN_RUNNER} It is off for a model with LongRoPE.", title="Async scheduling"
     ),
     "data_parallel": Works(
         "Not over Ray. A mixture of experts needs the default all-to-all backend, "
@@ -110,13 +100,23 @@ _DEPLOYMENT: dict[str, Works | Refused] = {
         example={"cpu_offload_gb": 1},
         title="Weight offloading",
     ),
-    "weight_transfer": _not_in_the_runner("Weight transfer", "weight_transfer_config"),
+    "weight_updates": Works(
+        f"{_OWN_RUNNER} By `reload_weights`, or by a worker extension.", title="Updating weights in place"
+    ),
+    "weight_transfer": Refused(
+        "vLLM's engines for it need NCCL or CUDA's shared memory.",
+        settings=("weight_transfer_config",),
+        title="Weight transfer",
+    ),
+    "process_checkpoints": Refused(
+        "They need CUDA's driver.",
+        "Start the engine again instead.",
+        title="Checkpoints of a worker's process",
+    ),
     "model_sharing": _not_in_the_runner("Copying weights from another engine", "model_share_config"),
-    "sleep_mode": Refused("dlpatch's worker cannot release its memory and take it back.", title="Sleep mode"),
-    "profiler": Refused(
-        "dlpatch's worker does not start vLLM's profilers.",
-        "Leave out `profiler_config`.",
-        settings=("profiler_config.profiler",),
+    "sleep_mode": Works(_OWN_RUNNER, title="Sleep mode"),
+    "profiler": Works(
+        f"{_OWN_RUNNER} Except on a device like CUDA's, it traces the host's calls alone.",
         title="The built-in profiler",
     ),
     "attention_backend": Refused(
@@ -138,14 +138,9 @@ _INPUTS_AND_OUTPUTS: dict[str, Works | Refused] = {
     "logprob_token_ids": Works(title="Logprobs of named tokens"),
     "prompt_logprob_start": Works(title="Prompt logprobs from a position on (`prompt_logprob_start`)"),
     "logprobs_mode": Works(title="Raw or processed logits and logprobs (`logprobs_mode`)"),
-    "prompt_embeds": Refused(
-        _NOT_IN_THE_RUNNER,
-        settings=("model_config.enable_prompt_embeds",),
-        example={"enable_prompt_embeds": True},
-        title="Prompt embeddings",
-    ),
+    "prompt_embeds": Works(_OWN_RUNNER, title="Prompt embeddings"),
     "video_pruning": _not_in_the_runner("Video pruning", "model_config.multimodal_config.video_pruning_rate"),
-    "logits_processors": _not_in_the_runner("Custom logits processors", "model_config.logits_processors"),
+    "logits_processors": Works(_OWN_RUNNER, title="Custom logits processors"),
     "watermarking": _not_in_the_runner("Watermarking", "watermark_config"),
     "sharded_sampling": _not_in_the_runner(
         "Batch-sharded sampling", "parallel_config.enable_batch_sharded_sampling"
@@ -166,9 +161,7 @@ _INPUTS_AND_OUTPUTS: dict[str, Works | Refused] = {
         "Trace replay", "model_config.enable_trace_replay", "sampling_params.trace_decode_token_ids"
     ),
     "thinking_budget": _not_in_the_runner("Thinking budget", "sampling_params.thinking_token_budget"),
-    "prompt_logprob_token_ids": _not_in_the_runner(
-        "Prompt logprobs of named tokens", "sampling_params.prompt_logprob_token_ids"
-    ),
+    "prompt_logprob_token_ids": Works(_OWN_RUNNER, title="Prompt logprobs of named tokens"),
     "cached_prompt_logprobs": Refused(
         "The prefix cache keeps no logprobs.",
         "Leave out `skip_reading_prefix_cache`.",

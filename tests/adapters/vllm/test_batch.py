@@ -8,9 +8,9 @@ import torch
 
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.vllm import compat
-from dlpatch.engines.vllm.runner.batch import build_step, idle_step, pad_decode, split_in_two
+from dlpatch.engines.vllm.lean.batch import build_step, idle_step, pad_decode, split_in_two
+from dlpatch.engines.vllm.lean.sequences import ScheduledRequest
 from dlpatch.engines.vllm.runner.graphs import decode_graphs
-from dlpatch.engines.vllm.runner.sequences import ScheduledRequest
 from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.cpu import vendor
 

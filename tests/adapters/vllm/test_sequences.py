@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from dlpatch.engines.vllm import compat
-from dlpatch.engines.vllm.runner.sequences import Sequences
+from dlpatch.engines.vllm.lean.sequences import Sequences
 
 
 def new_request(name, prompt, blocks, num_cached_tokens=0, seed=None, resumed_tokens=None):

@@ -10,7 +10,7 @@ pack = dlpatch.Pack("replica_probe", engine="vllm")
 
 
 @pack.wrap(
-    "dlpatch.engines.vllm.runner.features.data_parallel:exchange_token_counts",
+    "dlpatch.engines.vllm.runner.data_parallel:exchange_token_counts",
     reason="Tests check what the ranks agreed on.",
 )
 def note_agreement(original, num_tokens, is_prefill):

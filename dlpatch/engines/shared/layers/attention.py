@@ -21,7 +21,7 @@ class CachedAttention:
         self, context: Context, spec: contracts.AttentionSpec | contracts.ChunkedAttentionSpec
     ) -> None:
         stored = contracts.CacheSpec(dtype=spec.dtype, kv_heads=spec.kv_heads, head_dim=spec.head_dim)
-        self._write = context.build(contracts.CacheWrite, stored)
+        self.write = context.build(contracts.CacheWrite, stored)
         self._attend: contracts.PagedAttention | contracts.ChunkedAttention
         if isinstance(spec, contracts.ChunkedAttentionSpec):
             self._attend = context.build(contracts.ChunkedAttention, spec)
@@ -31,7 +31,7 @@ class CachedAttention:
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, batch: Batch
     ) -> Tensor:
-        self._write(key, value, key_cache, value_cache, batch)
+        self.write(key, value, key_cache, value_cache, batch)
         return self._attend(query, key, value, key_cache, value_cache, batch)
 
 

@@ -13,6 +13,7 @@ from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention.attention import Attention
 from vllm.model_executor.layers.attention.chunked_local_attention import ChunkedLocalAttention
+from vllm.model_executor.layers.attention.encoder_only_attention import EncoderOnlyAttention
 from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder
 
 from dlpatch.engines.shared.layers.arguments import Constructor, refuse_unknown
@@ -21,7 +22,12 @@ from dlpatch.engines.shared.layers.binder import Layer
 from dlpatch.engines.shared.models import configured_window
 from dlpatch.engines.shared.weights.names import decoder_layer
 from dlpatch.engines.vllm.support import SUPPORT
-from dlpatch.kernels.contracts import AttentionSpec, ChunkedAttentionSpec
+from dlpatch.kernels.contracts import (
+    AttentionSpec,
+    ChunkedAttentionSpec,
+    VisionAttention,
+    VisionAttentionSpec,
+)
 
 __all__ = [
     "CONSTRUCTORS",
@@ -30,6 +36,8 @@ __all__ = [
     "LatentBackend",
     "NoPrefillBackend",
     "bind_attention",
+    "bind_encoder_attention",
+    "is_encoder_attention",
     "is_paged_attention",
     "own_impl",
 ]
@@ -81,7 +89,7 @@ class Impl:
         for feature, value in features.items():
             if value is not None:
                 SUPPORT.refuse_op(f"attention with {feature}")
-        if attn_type != "decoder":
+        if attn_type not in ("decoder", "encoder_only"):
             SUPPORT.refuse_op(f"{attn_type} attention")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.sliding_window, self.soft_cap = scale, sliding_window, logits_soft_cap or None
@@ -90,8 +98,18 @@ class Impl:
         """Does nothing, because the implementation has no weights."""
 
 
+class Builder(AttentionMetadataBuilder):
+    """Passes vLLM's description of a step on as it is. The runner makes one `Batch` of it for all layers."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
+        return common_attn_metadata
+
+
 class Backend(AttentionBackend):
-    """A backend without a metadata builder or a cache shape. The runner makes each `Batch` and the caches."""
+    """A backend without a cache shape, because the runner makes the caches."""
 
     @staticmethod
     def get_name() -> str:
@@ -103,8 +121,7 @@ class Backend(AttentionBackend):
 
     @staticmethod
     def get_builder_cls() -> Any:
-        # Some layers derive a builder from it, which is never used.
-        return AttentionMetadataBuilder
+        return Builder
 
 
 class LatentBackend(Backend):
@@ -122,6 +139,10 @@ class NoPrefillBackend:
 
 def is_paged_attention(module: Any) -> bool:
     return type(module) in (Attention, ChunkedLocalAttention) or type(module).__name__ == _PREFIX_ATTENTION
+
+
+def is_encoder_attention(module: Any) -> bool:
+    return type(module) in (Attention, EncoderOnlyAttention) and module.attn_type == "encoder_only"
 
 
 def own_impl(layer: Layer) -> Impl:
@@ -163,9 +184,34 @@ def bind_attention(layer: Layer) -> None:
         output = output[..., :value_size] if value_size < size else output
         return output.reshape(-1, output_shape[-1]) if output_shape else output.flatten(1)
 
+    module.forward, module.dlpatch_write = forward, attention(impl.scale).write
+    module.dlpatch_cache_shapes = ((kv_heads, size), (kv_heads, size))
+    # A backend that vLLM derives for chunks or for a prefix would rewrite the step. The ops do that.
+    module.attn_backend = Backend
+
+
+def bind_encoder_attention(layer: Layer) -> None:
+    """Binds attention that has no cache, and in which each token sees its whole sequence."""
+    module, impl = layer.module, own_impl(layer)
+    if impl.sliding_window or impl.soft_cap:
+        SUPPORT.refuse_op("an encoder's attention with a sliding window or a soft cap", layer.name)
+    heads, size = impl.num_heads, impl.head_size
+
+    @cache
+    def attention(scale: float) -> VisionAttention:
+        spec = VisionAttentionSpec(dtype=layer.dtype, heads=heads, head_dim=size, scale=scale)
+        return layer.context.build(VisionAttention, spec)
+
+    def forward(query: Tensor, key: Tensor, value: Tensor, **others: Any) -> Tensor:
+        refuse_unknown(layer.name, others)
+        query, key, value = (x.view(len(x), -1, size) for x in (query, key, value))
+        if impl.num_kv_heads < heads:
+            key, value = (x.repeat_interleave(heads // impl.num_kv_heads, 1) for x in (key, value))
+        lengths = list(get_forward_context().attn_metadata.query_lens)
+        return attention(impl.scale)(query, key, value, lengths).flatten(1)
+
     attention(impl.scale)
     module.forward = forward
-    module.dlpatch_cache_shapes = ((kv_heads, size), (kv_heads, size))
 
 
 def _spec(layer: Layer, head_dim: int) -> AttentionSpec | ChunkedAttentionSpec:

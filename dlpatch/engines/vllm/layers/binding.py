@@ -37,6 +37,12 @@ BINDINGS = (
     Binding(is_backend_model, bind_backend_model),
     Binding(computes_angles, bind_angles),
     Binding(
+        attention.is_encoder_attention,
+        attention.bind_encoder_attention,
+        covers_children=True,
+        constructors=attention.CONSTRUCTORS,
+    ),
+    Binding(
         attention.is_paged_attention,
         attention.bind_attention,
         covers_children=True,

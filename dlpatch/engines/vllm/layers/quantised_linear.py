@@ -22,6 +22,9 @@ from dlpatch.kernels.contracts import LinearSpec, Packed, W4A16Linear, W4A16Spec
 
 __all__ = ["DlpatchAwqMethod", "DlpatchInt8Method", "QuantisedMethod"]
 
+# vLLM's LoRA layers find a quantised layer's device by this name.
+_PACKED = "weight_packed"
+
 
 class QuantisedMethod(LinearMethodBase):
     """Holds a layer's tensors until they are loaded, and then only what its kernel made of them."""
@@ -40,8 +43,9 @@ class QuantisedMethod(LinearMethodBase):
     ) -> None:
         outputs = sum(output_partition_sizes)
         self.spec = LinearSpec(dtype=params_dtype, in_features=input_size_per_partition, out_features=outputs)
-        self.loaded = self.parameters(input_size, weight_loader=extra_weight_attrs["weight_loader"])
-        for name, parameter in self.loaded.items():
+        parameters = self.parameters(input_size, weight_loader=extra_weight_attrs["weight_loader"])
+        self.names = list(parameters)
+        for name, parameter in parameters.items():
             layer.register_parameter(name, parameter)
 
     def parameters(self, unsplit_inputs: int, **loader: Any) -> dict[str, Tensor]:
@@ -53,15 +57,16 @@ class QuantisedMethod(LinearMethodBase):
         raise NotImplementedError
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        self.packed = self.pack(layer.prefix, **{name: value.data for name, value in self.loaded.items()})
-        for name in self.loaded:
+        packed = self.pack(layer.prefix, **{name: getattr(layer, name).data for name in self.names})
+        for name in self.names:
             delattr(layer, name)
-        self.loaded = {}
-        for index, tensor in enumerate(self.packed):
-            layer.register_buffer(f"packed_{index}", tensor, persistent=False)
+        # As parameters, they follow when vLLM reloads the weights, or discards them to sleep.
+        self.packed_names = [_PACKED, *(f"{_PACKED}_{index}" for index in range(1, len(packed)))]
+        for name, tensor in zip(self.packed_names, packed, strict=True):
+            layer.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self.kernel(x, self.packed, bias)
+        return self.kernel(x, tuple(getattr(layer, name) for name in self.packed_names), bias)
 
 
 # vLLM registers such methods by class name, so the names have a prefix.

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-from dlpatch.engines.vllm.pack import pack
+from dlpatch.engines.vllm import compat
+from dlpatch.engines.vllm.lean import limits
+from dlpatch.engines.vllm.pack import LEAN_RUNNER, pack
 from dlpatch.engines.vllm.support import SUPPORT
+from dlpatch.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
@@ -16,50 +19,54 @@ _OFFLINE = "vllm.v1.engine.llm_engine:LLMEngine"
 _SERVED = "vllm.v1.engine.async_llm:AsyncLLM"
 _WHY_SLEEP = "vLLM aborts every request and pauses the scheduler before it asks the worker, which refuses."
 _WHY_RELEASE = "vLLM takes the cache for released even if the worker refuses, and then cannot wake up."
-_WHY_WEIGHTS = "The worker lacks these calls, which a client would learn only from an internal error."
-_CAN_SLEEP = "dlpatch's worker can release its memory."
-_CAN_UPDATE = "dlpatch's worker can update its weights."
-_RELEASES_CACHE = ">=0.31"
+_WHY_WEIGHTS = "The worker cannot serve these calls, which a client would learn only from an internal error."
+_CAN_SLEEP = "Releases before 0.34 leave the support window."
+_CAN_UPDATE = "dlpatch has an engine for weight transfer."
+_RELEASES_CACHE = ">=0.31,<0.34"
 
-# The worker's methods that change or compare its weights.
-_WEIGHT_METHODS = (
+# The worker's methods that need an engine for weight transfer.
+_TRANSFER_METHODS = (
     "init_weight_transfer_engine",
     "shutdown_weight_transfer_engine",
     "start_weight_update",
     "start_draft_weight_update",
     "update_weights",
     "finish_weight_update",
-    "reload_weights",
-    "reset_weights",
 )
 _OTHER_RANKS = "Start the server again with another number of ranks."
-_RESTART = "Start the engine again with the new checkpoint."
-_LEVEL_0 = "Sleep at level 0, which only pauses the scheduler."
 
 
-def _require_served(key: str, remedy: str) -> None:
-    """Raises the error that vLLM's server answers with status 400, if the table refuses the feature."""
+def _served_error(message: str) -> Exception:
+    """Returns the error that vLLM's server answers with status 400."""
     from vllm.exceptions import VLLMValidationError
 
-    if message := SUPPORT.refusal(key, remedy):
-        raise VLLMValidationError(message)
+    error: Exception = VLLMValidationError(message)
+    return error
 
 
-@pack.wrap(f"{_OFFLINE}.sleep", reason=_WHY_SLEEP, remove_when=_CAN_SLEEP)
+def _refusal_of(method: Any) -> str | None:
+    if method in _TRANSFER_METHODS:
+        return SUPPORT.refusal("weight_transfer", "Call `reload_weights`, or use a worker extension.")
+    if method in ("reload_weights", "reset_weights") and not compat.has_own_runner():
+        return limits.refusal("weight_updates")
+    return None
+
+
+@pack.wrap(f"{_OFFLINE}.sleep", versions=LEAN_RUNNER, reason=_WHY_SLEEP, remove_when=_CAN_SLEEP)
 def refuse_sleep(
     original: Callable[..., Any], self: LLMEngine, level: int = 1, *args: Any, **kwargs: Any
 ) -> Any:
     if level >= 1:
-        SUPPORT.require("sleep_mode", _LEVEL_0)
+        raise UnsupportedError(limits.refusal("sleep_mode"))
     return original(self, level, *args, **kwargs)
 
 
-@pack.wrap(f"{_SERVED}.sleep", reason=_WHY_SLEEP, remove_when=_CAN_SLEEP)
+@pack.wrap(f"{_SERVED}.sleep", versions=LEAN_RUNNER, reason=_WHY_SLEEP, remove_when=_CAN_SLEEP)
 async def refuse_served_sleep(
     original: Callable[..., Awaitable[Any]], self: AsyncLLM, level: int = 1, *args: Any, **kwargs: Any
 ) -> Any:
     if level >= 1:
-        _require_served("sleep_mode", _LEVEL_0)
+        raise _served_error(limits.refusal("sleep_mode"))
     return await original(self, level, *args, **kwargs)
 
 
@@ -70,8 +77,7 @@ async def refuse_served_sleep(
     remove_when=_CAN_SLEEP,
 )
 def refuse_cache_release(original: Callable[..., Any], self: LLMEngine, *args: Any, **kwargs: Any) -> Any:
-    SUPPORT.require("sleep_mode", _LEVEL_0)
-    return original(self, *args, **kwargs)
+    raise UnsupportedError(limits.refusal("sleep_mode"))
 
 
 @pack.wrap(
@@ -83,16 +89,15 @@ def refuse_cache_release(original: Callable[..., Any], self: LLMEngine, *args: A
 async def refuse_served_cache_release(
     original: Callable[..., Awaitable[Any]], self: AsyncLLM, *args: Any, **kwargs: Any
 ) -> Any:
-    _require_served("sleep_mode", _LEVEL_0)
-    return await original(self, *args, **kwargs)
+    raise _served_error(limits.refusal("sleep_mode"))
 
 
 @pack.wrap(f"{_OFFLINE}.collective_rpc", reason=_WHY_WEIGHTS, remove_when=_CAN_UPDATE)
 def refuse_weight_updates(
     original: Callable[..., Any], self: LLMEngine, method: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if method in _WEIGHT_METHODS:
-        SUPPORT.require("weight_transfer", _RESTART)
+    if message := _refusal_of(method):
+        raise UnsupportedError(message)
     return original(self, method, *args, **kwargs)
 
 
@@ -100,8 +105,8 @@ def refuse_weight_updates(
 async def refuse_served_weight_updates(
     original: Callable[..., Awaitable[Any]], self: AsyncLLM, method: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if method in _WEIGHT_METHODS:
-        _require_served("weight_transfer", _RESTART)
+    if message := _refusal_of(method):
+        raise _served_error(message)
     return await original(self, method, *args, **kwargs)
 
 
@@ -136,8 +141,10 @@ async def refuse_scaling_in_the_route(original: Callable[..., Awaitable[None]], 
 
 
 @pack.wrap(
-    f"{_SERVED}.compute_weight_checksums", versions=">=0.33", reason=_WHY_WEIGHTS, remove_when=_CAN_UPDATE
+    f"{_SERVED}.compute_weight_checksums",
+    versions=">=0.33,<0.34",
+    reason=_WHY_WEIGHTS,
+    remove_when=_CAN_SLEEP,
 )
 async def refuse_weight_checksums(original: Callable[..., Awaitable[Any]], self: AsyncLLM) -> Any:
-    _require_served("weight_transfer", "Compare the checkpoint's files instead.")
-    return await original(self)
+    raise _served_error(limits.refusal("weight_updates"))

@@ -1,16 +1,26 @@
-"""Sends vLLM's calls of `torch.accelerator` to the vendor's device."""
+"""Sends vLLM's uses of CUDA and of `torch.accelerator` to the vendor's device."""
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
 from dlpatch.engines.shared import active
-from dlpatch.engines.vllm.pack import pack
+from dlpatch.engines.vllm.pack import OWN_RUNNER, PIPELINES, pack
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_RUNNER = "vllm.v1.worker.gpu"
+_ASKS_PLATFORM = "vLLM asks the platform."
 
 
 @pack.replace(
     "torch.accelerator:empty_cache",
     requires={"torch": ">=2.9"},
     reason="vLLM's loader and shutdown call it on any platform, and it raises without an accelerator.",
-    remove_when="vLLM asks the platform.",
+    remove_when=_ASKS_PLATFORM,
 )
 def empty_device_cache() -> None:
     active.context().device.empty_cache()
@@ -20,7 +30,93 @@ def empty_device_cache() -> None:
     "torch.accelerator:empty_host_cache",
     requires={"torch": ">=2.12"},
     reason="vLLM's shutdown calls it on every platform, and it raises where torch has no accelerator.",
-    remove_when="vLLM asks the platform.",
+    remove_when=_ASKS_PLATFORM,
 )
 def empty_pinned_cache() -> None:
-    """Does nothing, because the platform pins no memory."""
+    """Does nothing, because the process is about to end."""
+
+
+def redirect_cuda(original: ModuleType) -> object:
+    from dlpatch.engines.shared.cuda import AcceleratorView
+
+    return AcceleratorView(active.context())
+
+
+for _module, _versions, _feature in (
+    ("model_runner", OWN_RUNNER, None),
+    ("async_utils", OWN_RUNNER, None),
+    ("spec_decode.utils", OWN_RUNNER, None),
+    ("structured_outputs", ">=0.34,<0.36", None),
+    ("pp_utils", OWN_RUNNER, PIPELINES),
+):
+    pack.build(
+        f"{_RUNNER}.{_module}:torch",
+        versions=_versions,
+        feature=_feature,
+        independent="The name stands for torch, which is not part of vLLM.",
+        reason="This module uses CUDA's streams on any device. Only its own name `torch` changes.",
+        remove_when=_ASKS_PLATFORM,
+    )(redirect_cuda)
+
+
+@pack.replace(
+    f"{_RUNNER}.async_utils:stream",
+    versions=OWN_RUNNER,
+    independent="It only makes a stream the current one.",
+    reason="It sets CUDA's stream on any device.",
+    remove_when=_ASKS_PLATFORM,
+)
+def on_stream(to_stream: object, from_stream: object) -> AbstractContextManager[Any]:
+    from dlpatch.engines.shared.cuda import on_stream
+
+    return on_stream(active.context(), to_stream)
+
+
+@pack.replace(
+    "torch:Tensor.record_stream",
+    versions=OWN_RUNNER,
+    requires={"has_streams": "no"},
+    reason="The runner ties drafts and a pipeline's tokens to a stream, also on a device that has none.",
+    remove_when=_ASKS_PLATFORM,
+)
+def record_no_stream(self: Tensor, stream: object) -> None:
+    """Does nothing, because all work is done in order."""
+
+
+@pack.replace(
+    "vllm.utils.platform_utils:is_uva_available",
+    versions=OWN_RUNNER,
+    independent="It only probes the platform.",
+    reason="vLLM takes pinned memory to mean that kernels can read the host's memory, as CUDA's can.",
+    remove_when=_ASKS_PLATFORM,
+)
+def without_unified_addresses() -> bool:
+    return False
+
+
+@pack.build(
+    "vllm.v1.worker.gpu_worker:HAS_TRITON",
+    versions=OWN_RUNNER,
+    independent="It only says whether Triton is installed.",
+    reason="The worker refuses to start without Triton, even if its kernels have stand-ins.",
+    remove_when="vLLM's runner has a torch path for a platform without Triton.",
+)
+def worker_without_triton(original: bool) -> bool:
+    return True
+
+
+def profile_any_device(original: dict[str, Any]) -> dict[str, Any]:
+    return {active.context().vendor.device_type: original["cpu"]} | original
+
+
+for _table in (
+    "_DEFAULT_TORCH_PROFILER_ACTIVITIES",
+    "_SUPPORTED_TORCH_PROFILER_ACTIVITIES",
+    "_SUPPORTED_PROFILER_KINDS",
+):
+    pack.build(
+        f"vllm.profiler.wrapper:{_table}",
+        versions=OWN_RUNNER,
+        reason="vLLM's profiler refuses a type of device that it does not know, though torch traces any.",
+        remove_when=_ASKS_PLATFORM,
+    )(profile_any_device)

@@ -1,1 +1,1 @@
-"""The model runner, which takes a step from the scheduler's output to sampled tokens."""
+"""Drives vLLM's own model runner, from 0.34 on: its caches, its forward pass and its failed requests."""

@@ -2,140 +2,118 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from vllm.forward_context import set_forward_context
+from vllm.forward_context import get_forward_context, set_forward_context
 
 from dlpatch.engines.shared.context import Context
-from dlpatch.engines.shared.layers.attention import PROMPT_LENGTHS
-from dlpatch.engines.shared.models import is_prefix_model
-from dlpatch.engines.vllm import compat
-from dlpatch.engines.vllm.rope_lengths import LENGTHS, LengthRule, length_rule
-from dlpatch.engines.vllm.runner.batch import Step, build_step, idle_step, pad_decode, split_in_two
-from dlpatch.engines.vllm.runner.features import data_parallel
-from dlpatch.engines.vllm.runner.features.images import Images
-from dlpatch.engines.vllm.runner.features.overlap import Overlap
+from dlpatch.engines.vllm.rope_lengths import LENGTHS
+from dlpatch.engines.vllm.runner import data_parallel, rows
+from dlpatch.engines.vllm.runner.adapted_rows import FIRST_ROW
+from dlpatch.engines.vllm.runner.batches import SPARE_BLOCK, split_in_two
 from dlpatch.engines.vllm.runner.graphs import decode_graphs
-from dlpatch.engines.vllm.runner.sequences import ScheduledRequest
+from dlpatch.engines.vllm.runner.overlap import Overlap
 from dlpatch.env import logger
-from dlpatch.kernels.batch import Batch
+from dlpatch.kernels.batch import Batch, Spare
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.v1.attention.backend import CommonAttentionMetadata
 
 __all__ = ["Forward"]
 
 
 class Forward:
-    """The model's forward pass over the requests of a step."""
+    """Takes the place of a model's `forward`. Inside it, vLLM's attention metadata is one `Batch`.
 
-    def __init__(self, config: VllmConfig, model: torch.nn.Module, images: Images, context: Context) -> None:
-        self._config, self._model, self._images = config, model, images
-        self._device = context.device.torch_device
-        self._block_size = config.cache_config.block_size
-        self._has_images = config.model_config.is_multimodal_model
-        self._position_axes = compat.position_axes(config.model_config)
-        self._is_prefix_model = is_prefix_model(config.model_config.hf_text_config)
-        self._length_rule = length_rule(config.model_config.hf_text_config)
-        self._dp_size = config.parallel_config.data_parallel_size
-        self._overlap = Overlap(context) if config.parallel_config.enable_dbo else None
-        self._graphs = decode_graphs(self._run_model, config, context)
+    `describe` makes that batch. Its memo may hold `LENGTHS`.
+    """
 
-    def __call__(self, requests: list[ScheduledRequest]) -> Tensor:
-        """Returns the hidden state of each token. It is valid until the next call."""
-        if self._overlap and self._is_worth_splitting(requests):
-            first, second = (self._build_step(half) for half in split_in_two(requests))
-            logger.debug("overlapping halves of %d and %d tokens", len(first.tokens), len(second.tokens))
-            return self._overlap(partial(self._run_eagerly, first), partial(self._run_eagerly, second))
-        return self._run(self._build_step(requests))
-
-    def idle(self) -> Tensor:
-        """Runs a step without requests, in which this rank's experts still serve the other ranks' tokens."""
-        step = idle_step(self._device)
-        if self._position_axes:
-            step.positions = step.positions.new_zeros(1, self._position_axes)
-        if self._length_rule:
-            step.positions = _with_column(step.positions, [1])
-        return self._run(step)
-
-    def _is_worth_splitting(self, requests: list[ScheduledRequest]) -> bool:
-        parallel = self._config.parallel_config
-        is_decode = all(len(request.tokens) == request.num_samples for request in requests)
-        threshold = parallel.dbo_decode_token_threshold if is_decode else parallel.dbo_prefill_token_threshold
-        return bool(requests[-1].rows.stop >= max(threshold, 2))
-
-    def _build_step(self, requests: list[ScheduledRequest]) -> Step:
-        step = build_step(requests, self._block_size, self._device)
-        if self._has_images:
-            step.embeddings = self._images.embed(requests, step.tokens)
-        if self._position_axes:
-            step.positions = self._images.positions(requests)
-        if self._is_prefix_model and not step.batch.is_decode:
-            prompts = (0 if it.num_cached_tokens else it.sequence.prompt_length for it in requests)
-            step.batch.memo[PROMPT_LENGTHS] = list(prompts)
-        if self._length_rule:
-            # As a column of the positions, the lengths are padded and reach a graph with them.
-            step.positions = _with_column(step.positions, _rope_lengths(requests, self._length_rule))
-        return step
-
-    def _run(self, step: Step) -> Tensor:
-        if self._dp_size > 1:
-            return self._run_data_parallel(step)
-        if step.embeddings is not None:
-            return self._run_eagerly(step)
-        return self._graphs(step.batch, step.tokens, step.positions)
-
-    def _run_data_parallel(self, step: Step) -> Tensor:
-        num_tokens = len(step.tokens)
-        is_prefill = not step.batch.is_decode or step.embeddings is not None
-        counts, any_prefill = data_parallel.exchange_token_counts(num_tokens, is_prefill)
-        padded = None if any_prefill else pad_decode(step, max(counts), self._block_size)
-        if padded is not None and (size := self._graphs.size_for(padded.batch)):
-            logger.debug("ranks have %s tokens, padded to %d for a graph", counts, size)
-            return self._graphs(padded.batch, padded.tokens, padded.positions)[:num_tokens]
-        logger.debug("ranks have %s tokens, %s", counts, "some prefilling" if any_prefill else "all decoding")
-        return self._run_eagerly(step, counts)
-
-    def _run_eagerly(self, step: Step, counts: list[int] | None = None) -> Tensor:
-        return self._run_model(step.batch, step.tokens, step.positions, step.embeddings, counts)
-
-    def _run_model(
+    def __init__(
         self,
-        batch: Batch,
-        tokens: Tensor,
-        positions: Tensor,
-        embeddings: Tensor | None = None,
-        counts: list[int] | None = None,
-    ) -> Tensor:
-        num_tokens = len(tokens)
+        forward: Callable[..., Any],
+        describe: Callable[[CommonAttentionMetadata], Batch],
+        config: VllmConfig,
+        context: Context,
+        overlaps: bool = False,
+    ) -> None:
+        self._forward, self._describe, self._config = forward, describe, config
+        self._dp_size = config.parallel_config.data_parallel_size
+        self._spare = Spare(SPARE_BLOCK, config.cache_config.block_size)
+        self._overlap = Overlap(context) if overlaps else None
+        self.graphs = decode_graphs(self._run_in_graph, config, context)
+        # A graph takes and gives plain tensors. These say what they stand for.
+        self._inputs: Mapping[str, Any] = {}
+        self._output = rows.Joined()
+
+    def __call__(self, **inputs: Any) -> Any:
+        # All layers share one cache group, so any layer's metadata will do.
+        batch = self._describe(next(iter(get_forward_context().attn_metadata.values())))
+        if LENGTHS in batch.memo:
+            inputs[LENGTHS] = batch.memo[LENGTHS]
+        # Data-parallel drafters run as many rows as the busiest rank.
+        if padding := inputs["positions"].shape[-1] - len(batch.slots):
+            batch = batch.padded(len(batch) + padding, self._spare)
+        if self._dp_size > 1:
+            return self._run_data_parallel(batch, inputs)
+        if self._overlap and self._is_worth_splitting(batch):
+            return self._run_in_halves(self._overlap, batch, inputs)
+        return self._replay(batch, inputs) if self.graphs.size_for(batch) else self._run(batch, inputs)
+
+    def _is_worth_splitting(self, batch: Batch) -> bool:
+        parallel = self._config.parallel_config
+        threshold = (
+            parallel.dbo_decode_token_threshold if batch.is_decode else parallel.dbo_prefill_token_threshold
+        )
+        # A prefix model's prompt cannot be cut, and its lengths are in the memo.
+        return len(batch.slots) >= max(threshold, 2) and not batch.memo.keys() - {LENGTHS}
+
+    def _run_in_halves(self, overlap: Overlap, batch: Batch, inputs: dict[str, Any]) -> Any:
+        first, second = split_in_two(batch)
+        cut = second.memo[FIRST_ROW] = len(first.slots)
+        logger.debug("overlapping halves of %d and %d tokens", cut, len(second.slots))
+
+        def run(half: Batch, share: slice) -> Tensor:
+            return self._output.join(self._run(half, rows.mapped(inputs, lambda x: x[share])))
+
+        return self._output.split(
+            overlap(partial(run, first, slice(cut)), partial(run, second, slice(cut, None)))
+        )
+
+    def _run_data_parallel(self, batch: Batch, inputs: dict[str, Any]) -> Any:
+        num_tokens = len(batch.slots)
+        counts, any_prefill = data_parallel.exchange_token_counts(num_tokens, not batch.is_decode)
+        padded = None if any_prefill else batch.padded(max(counts), self._spare)
+        if padded is not None and (size := self.graphs.size_for(padded)):
+            logger.debug("ranks have %s tokens, padded to %d for a graph", counts, size)
+            extra = max(counts) - num_tokens
+            inputs = rows.mapped(inputs, lambda x: torch.cat((x, x.new_zeros(extra, *x.shape[1:]))))
+            return self._replay(padded, inputs, num_tokens)
+        logger.debug("ranks have %s tokens, %s", counts, "some prefilling" if any_prefill else "all decoding")
+        return self._run(batch, inputs, counts)
+
+    def _replay(self, batch: Batch, inputs: dict[str, Any], num_tokens: int | None = None) -> Any:
+        self._inputs = inputs
+        output = self.graphs(batch, *rows.tensors(inputs))
+        return self._output.split(output if num_tokens is None else output[:num_tokens])
+
+    def _run_in_graph(self, batch: Batch, *tensors: Tensor) -> Tensor:
+        buffers = iter(tensors)
+        return self._output.join(self._run(batch, rows.mapped(self._inputs, lambda _: next(buffers))))
+
+    def _run(self, batch: Batch, inputs: dict[str, Any], counts: list[int] | None = None) -> Any:
+        num_tokens = len(batch.slots)
         # Without counts this is a graph's step, which has the same size on every rank.
         across_dp = torch.tensor(counts or [num_tokens] * self._dp_size) if self._dp_size > 1 else None
-        if self._length_rule:
-            positions, batch.memo[LENGTHS] = positions[:, :-1].squeeze(1).contiguous(), positions[:, -1]
-        if self._position_axes:
-            positions = positions.T
-        input_ids = tokens if embeddings is None else None
+        if LENGTHS in inputs:
+            batch.memo[LENGTHS] = inputs.pop(LENGTHS)
         with (
             set_forward_context(batch, self._config, num_tokens=num_tokens, num_tokens_across_dp=across_dp),
             # Some models compile parts of themselves, which would hide those from a graph.
             torch.compiler.set_stance("force_eager"),
         ):
-            hidden_states: Tensor = self._model(
-                input_ids=input_ids, positions=positions, intermediate_tensors=None, inputs_embeds=embeddings
-            )
-        return hidden_states
-
-
-def _rope_lengths(requests: list[ScheduledRequest], rule: LengthRule) -> list[int]:
-    lengths: list[int] = []
-    for request in requests:
-        sequence, positions = request.sequence, range(request.num_cached_tokens, request.kv_len)
-        lengths += rule.lengths(positions, sequence.prompt_length, len(sequence.tokens))
-    return lengths
-
-
-def _with_column(positions: Tensor, values: list[int]) -> Tensor:
-    return torch.column_stack((positions, torch.tensor(values).to(positions.device)))
+            return self._forward(**inputs)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from dlpatch.engines.shared.context import Context
-from dlpatch.engines.vllm.runner.batch import SPARE_BLOCK
+from dlpatch.engines.vllm.runner.batches import SPARE_BLOCK
 from dlpatch.kernels.decode_graphs import DecodeGraphs
 
 if TYPE_CHECKING:
@@ -22,9 +22,11 @@ def decode_graphs(forward: Callable[..., Tensor], config: VllmConfig, context: C
     block_size = config.cache_config.block_size
     # Each draft is a row of its own.
     max_rows = config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens)
+    # A pooling model never decodes, and its output would be a view of what the next replay overwrites.
+    is_eager = config.model_config.enforce_eager or config.model_config.runner_type == "pooling"
     return context.decode_graphs(
         forward,
-        max_batch=0 if config.model_config.enforce_eager else max_rows,
+        max_batch=0 if is_eager else max_rows,
         max_blocks=-(-config.model_config.max_model_len // block_size),
         block_size=block_size,
         spare_block=SPARE_BLOCK,

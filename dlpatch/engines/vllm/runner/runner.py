@@ -1,4 +1,4 @@
-"""The model runner, which runs the model for each SchedulerOutput in plain torch, in every release."""
+"""vLLM's own model runner, with its models on the vendor's kernels and graphs."""
 
 from __future__ import annotations
 
@@ -6,104 +6,157 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.model_loader import get_model
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.layers.attention import PROMPT_LENGTHS
 from dlpatch.engines.shared.layers.binder import bind_model
-from dlpatch.engines.vllm import compat
+from dlpatch.engines.shared.models import is_prefix_model
 from dlpatch.engines.vllm.layers.binding import BINDINGS
+from dlpatch.engines.vllm.rope_lengths import LENGTHS, LengthRule, length_rule
 from dlpatch.engines.vllm.runner import caches
-from dlpatch.engines.vllm.runner.features.drafter import Drafter
-from dlpatch.engines.vllm.runner.features.images import Images
+from dlpatch.engines.vllm.runner.adapted_rows import AdaptedHead
+from dlpatch.engines.vllm.runner.batches import build_batch
+from dlpatch.engines.vllm.runner.failures import FailedRows
 from dlpatch.engines.vllm.runner.forward import Forward
-from dlpatch.engines.vllm.runner.sequences import ScheduledRequest, Sequences
-from dlpatch.engines.vllm.sampling import logprobs, sampler
+from dlpatch.engines.vllm.runner.lengths import ExactLengths
+from dlpatch.engines.vllm.stand_ins.step import known
+from dlpatch.engines.vllm.support import SUPPORT
+from dlpatch.kernels.batch import Batch
+from dlpatch.kernels.transfer import upload
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.v1.attention.backend import CommonAttentionMetadata
     from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-    from vllm.v1.outputs import DraftTokenIds
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+    from vllm.v1.worker.gpu.input_batch import InputBatch
 
 __all__ = ["Runner"]
 
 
-class Runner:
-    """One rank's model, with its caches and the sequences that it serves."""
+class Runner(GPUModelRunner):
+    """Every method here calls vLLM's, and adds only what the device needs."""
 
-    def __init__(self, config: VllmConfig, context: Context) -> None:
-        self._config, self._context = config, context
-        self._device = context.device.torch_device
-        self._sequences = Sequences(
-            f"{config.model_config.seed}/{config.parallel_config.data_parallel_index}"
-        )
-        self.model: Any = get_model(vllm_config=config)
-        bind_model(self.model, BINDINGS, context, config.model_config.dtype)
-        self._drafter = Drafter(config, self.model, context) if config.speculative_config else None
-        self.drafts: DraftTokenIds | None = None
-        self.images = Images(self.model, self._device)
-        self.attention_layers = caches.layers_with_cache(config)
-        self._awaiting_sample: tuple[list[ScheduledRequest], Tensor] | None = None
+    model: torch.nn.Module
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        caches.allocate_caches(self._config, num_blocks, self._context)
-        self._forward = Forward(self._config, self.model, self.images, self._context)
+    def __init__(self, vllm_config: VllmConfig, context: Context) -> None:
+        super().__init__(vllm_config, context.device.torch_device)
+        self._context = context
+        self._lengths = ExactLengths(self.req_states)
+        self._length_rule = length_rule(self.model_config.hf_text_config)
+        self._is_prefix_model = is_prefix_model(self.model_config.hf_text_config)
+        self._forwards: list[Forward] = []
+        #: None in a step without requests.
+        self._step: InputBatch | None = None
+        self._draft_passes = 0
 
-    @torch.inference_mode()
-    def run_idle_step(self) -> None:
-        self._forward.idle()
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        if not self.lora_config:
+            self._bind(self.model)
+        if (drafter := self.get_draft_model()) is not None:
+            self._bind(drafter)
+        if self.sampler is not None:
+            self._failed_rows = FailedRows(self.model_state, self.sampler)
 
-    @torch.inference_mode()
-    def execute(self, scheduled: SchedulerOutput) -> ModelRunnerOutput | None:
-        """Runs the model and returns None, after which vLLM calls `sample`. An empty step has an output."""
-        requests = self._sequences.update(scheduled)
-        for source, destination in compat.BLOCK_COPIES.read(scheduled) or ():
-            caches.copy_block(self.attention_layers.values(), source, destination)
-        if scheduled.scheduled_encoder_inputs or scheduled.free_encoder_mm_hashes:
-            self.images.encode(scheduled, requests)
-        if not requests:
-            return _output([])
-        self._awaiting_sample = requests, self._forward(requests)
-        return None
+    def load_lora_model(self, model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # Adapters wrap the layers, which must be on their kernels by then.
+        self._bind(model)
+        model = super().load_lora_model(model, *args, **kwargs)
+        self._adapted_head = AdaptedHead(model)
+        return model
 
-    @torch.inference_mode()
-    def sample(self, grammars: GrammarOutput | None) -> ModelRunnerOutput:
-        """Samples the tokens of the step that `execute` ran, and proposes the next drafts."""
-        if self._awaiting_sample is None:
-            # `execute` failed. If vLLM gets None, it raises that error instead of one from here.
-            return None
-        (requests, hidden_states), self._awaiting_sample = self._awaiting_sample, None
-        output = self._sample(requests, hidden_states, grammars)
-        if self._drafter:
-            self.drafts = self._drafter.propose(requests, hidden_states)
-        return output
+    def initialize_kv_cache(self, kv_cache_config: KVCacheConfig, *args: Any, **kwargs: Any) -> None:
+        caches.check_groups(kv_cache_config, self.cache_config.block_size)
+        super().initialize_kv_cache(kv_cache_config, *args, **kwargs)
+        if self.kv_cache_config.needs_kv_cache_zeroing:
+            SUPPORT.refuse("models whose cache must be cleared before use", "Choose another model.")
+        self._drive(self.model, self._describe, overlaps=self.parallel_config.enable_dbo)
+        if (drafter := self.get_draft_model()) is not None:
+            self._drive(drafter, self._describe_drafts)
 
-    def _sample(
-        self, requests: list[ScheduledRequest], hidden_states: Tensor, grammars: GrammarOutput | None
-    ) -> ModelRunnerOutput:
-        mode = self._config.model_config.logprobs_mode
-        prompt_logprobs = logprobs.of_prompts(requests, hidden_states, self.model.compute_logits, mode)
-        sampling = [request for request in requests if request.num_samples]
-        rows = [row for request in sampling for row in request.rows[-request.num_samples :]]
-        if not rows:
-            return _output(requests, sampled_token_ids=[[] for _ in requests])
-        if len(rows) < len(hidden_states):
-            hidden_states = hidden_states[torch.tensor(rows, device=self._device)]
-        logits = self.model.compute_logits(hidden_states)
-        sampled, sampled_logprobs = sampler.sample(requests, logits, grammars, mode)
-        for request, tokens in zip(requests, sampled, strict=True):
-            # The scheduler ends a request that has failed, but the drafter still reads its tokens.
-            request.sequence.tokens += [max(token, 0) for token in tokens]
-        return _output(
-            requests,
-            sampled_token_ids=sampled,
-            logprobs=sampled_logprobs,
-            prompt_logprobs_dict=prompt_logprobs,
-        )
+    def clear_graphs(self) -> None:
+        """Call it when a weight or a cache moves to other memory."""
+        for forward in self._forwards:
+            forward.graphs.clear()
 
+    def update_requests(self, scheduler_output: SchedulerOutput) -> None:
+        super().update_requests(scheduler_output)
+        if self.speculative_config:
+            self._lengths.correct(scheduler_output.scheduled_cached_reqs.req_ids)
 
-def _output(requests: list[ScheduledRequest], **results: Any) -> ModelRunnerOutput:
-    ids = [request.sequence.id for request in requests]
-    if compat.OUTPUT_INDEX.exists:
-        results[compat.OUTPUT_INDEX.name] = {request_id: index for index, request_id in enumerate(ids)}
-    return ModelRunnerOutput(req_ids=ids, **results)
+    def gather_batch_req_state(self, scheduler_output: SchedulerOutput, dummy_run: bool) -> Any:
+        self._step, self._draft_passes = None, 0
+        known.num_tokens = scheduler_output.total_num_scheduled_tokens
+        known.num_drafts = max(map(len, scheduler_output.scheduled_spec_decode_tokens.values()), default=0)
+        return super().gather_batch_req_state(scheduler_output, dummy_run)
+
+    def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
+        self._step = step = super().prepare_inputs(*args, **kwargs)
+        known.longest = int(step.seq_lens_cpu_upper_bound.numpy().max()) + 1
+        return step
+
+    def sample(
+        self, hidden_states: Tensor, input_batch: InputBatch, grammar_output: GrammarOutput | None
+    ) -> Any:
+        states, sampler = input_batch.idx_mapping_np, self.sampler
+        known.is_greedy = not sampler.sampling_states.temperature.np[states].any()
+        is_masked = grammar_output is not None or bool(self.model_config.masked_token_ids)
+        self._failed_rows.begin(is_masked or sampler.needs_logits_processing[states].any())
+        if self.lora_config:
+            self._adapted_head.hidden_states = hidden_states
+        output, *counts = super().sample(hidden_states, input_batch, grammar_output)
+        self._failed_rows.mark(output, input_batch)
+        return output, *counts
+
+    def postprocess_sampled(
+        self, idx_mapping: Tensor, sampled_tokens: Tensor, *args: Any, **kwargs: Any
+    ) -> None:
+        # The scheduler ends a request that has failed, but the next step may be under way by then.
+        super().postprocess_sampled(idx_mapping, sampled_tokens.clamp(min=0), *args, **kwargs)
+        self._lengths.forget()
+
+    def postprocess_num_computed_tokens(self, input_batch: InputBatch) -> None:
+        super().postprocess_num_computed_tokens(input_batch)
+        self._lengths.forget()
+
+    def _bind(self, model: torch.nn.Module) -> None:
+        bind_model(model, BINDINGS, self._context, self.model_config.dtype)
+
+    def _drive(self, model: torch.nn.Module, describe: Any, overlaps: bool = False) -> None:
+        model.forward = forward = Forward(model.forward, describe, self.vllm_config, self._context, overlaps)
+        self._forwards.append(forward)
+
+    def _build_batch(self, metadata: CommonAttentionMetadata, kv_lens: list[int]) -> Batch:
+        # A draft model also reads the token that follows the drafts.
+        max_verified = self.num_speculative_steps + 2 if self.speculative_config else 1
+        return build_batch(metadata, kv_lens, self.cache_config.block_size, max_verified)
+
+    def _describe(self, metadata: CommonAttentionMetadata) -> Batch:
+        batch = self._build_batch(metadata, metadata.seq_lens_cpu_upper_bound.tolist())
+        if self._is_prefix_model and self._step and not batch.is_decode:
+            prompts = self.req_states.prompt_len.np[self._step.idx_mapping_np]
+            batch.memo[PROMPT_LENGTHS] = (prompts * (self._step.num_computed_tokens_np == 0)).tolist()
+        if self._length_rule:
+            lengths = self._rope_lengths(self._length_rule) or [1] * len(batch.slots)
+            batch.memo[LENGTHS] = upload(lengths, self.device)
+        return batch
+
+    def _describe_drafts(self, metadata: CommonAttentionMetadata) -> Batch:
+        kv_lens = metadata.seq_lens_cpu_upper_bound.numpy()
+        # A drafter's first pass reads all that the target has read. Only DFlash's does not.
+        is_past_rejection = self._draft_passes or self.speculative_config.method == "dflash"
+        self._draft_passes += 1
+        if self._step and is_past_rejection:
+            kv_lens = kv_lens[: self._step.num_reqs] - self._lengths.rejected(self._step)
+        return self._build_batch(metadata, kv_lens.tolist())
+
+    def _rope_lengths(self, rule: LengthRule) -> list[int]:
+        lengths: list[int] = []
+        if (step := self._step) is not None:
+            prompts = self.req_states.prompt_len.np[step.idx_mapping_np]
+            requests = step.num_computed_tokens_np, step.num_scheduled_tokens, prompts, step.prefill_len_np
+            for cached, new, prompt, prefill in zip(*(each.tolist() for each in requests), strict=True):
+                lengths += rule.lengths(range(cached, cached + new), prompt, prefill)
+        return lengths

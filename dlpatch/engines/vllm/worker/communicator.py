@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -10,7 +13,7 @@ from vllm.distributed.device_communicators.base_device_communicator import Devic
 from vllm.forward_context import get_forward_context
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.vllm.runner.features import overlap
+from dlpatch.engines.vllm.runner import overlap
 from dlpatch.kernels.graph import refuse_capture
 
 __all__ = ["Communicator"]
@@ -18,6 +21,12 @@ __all__ = ["Communicator"]
 
 class Communicator(DeviceCommunicatorBase):
     """The communicator that the platform names. vLLM creates one for each process group."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.is_ep_communicator:
+            # The methods below do its work. vLLM's runner only asks it this.
+            self.all2all_manager = SimpleNamespace(support_fault_tolerance=False)
 
     def all_reduce(self, input_: Tensor) -> Tensor:
         _keep_gloo_out_of_graphs()

@@ -20,6 +20,8 @@ __all__ = ["cache_bytes"]
 
 def cache_bytes(config: VllmConfig, model: torch.nn.Module, context: Context) -> int:
     """Returns the size of this rank's cache. The patch `fit_context` then lowers the context to it."""
+    if not layers_with_cache(config):
+        return 0
     cache, device, demand = config.cache_config, context.device, _demand(config)
     device.empty_cache()
     free, total = device.memory()

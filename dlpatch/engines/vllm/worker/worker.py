@@ -1,121 +1,117 @@
-"""One rank: its device, its place in the process group, and the calls that vLLM's executors make."""
+"""One rank, from vLLM 0.34 on: vLLM's own worker, on the vendor's device."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
-from vllm.config import set_current_vllm_config
-from vllm.distributed.parallel_state import ensure_model_parallel_initialized, init_distributed_environment
+import torch
+from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.utils.torch_utils import set_random_seed
-from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+from vllm.v1.worker import gpu_worker
+from vllm.v1.worker.worker_base import CompilationTimes
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.vllm import compat
+from dlpatch.engines.vllm.runner.caches import layers_with_cache
 from dlpatch.engines.vllm.runner.runner import Runner
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.engines.vllm.worker import memory, ranks
-
-if TYPE_CHECKING:
-    from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-    from vllm.v1.kv_cache_interface import KVCacheConfig
-    from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from dlpatch.engines.vllm.worker.sleep import CACHE, WEIGHTS, Sleeper
+from dlpatch.errors import UnsupportedError
 
 __all__ = ["Worker"]
 
 
-class Worker(WorkerBase):
+class Worker(gpu_worker.Worker):
     """The worker that the platform names. It hands the context of its process to the runner."""
 
     model_runner: Runner
     local_rank: int
-    block_size: int
 
     def init_device(self) -> None:
-        self._context = active.context()
-        parallel = self.parallel_config
-        self.local_rank = ranks.bind_device(parallel, self.local_rank, self._context)
-        self.device = self._context.device.torch_device
-        seconds = parallel.distributed_timeout_seconds
-        init_distributed_environment(
-            parallel.world_size,
+        self._context = context = active.context()
+        self.local_rank = ranks.bind_device(self.parallel_config, self.local_rank, context)
+        self.device = context.device.torch_device
+        self._sleeper = Sleeper(context.device)
+        gpu_worker.init_worker_distributed_environment(
+            self.vllm_config,
             self.rank,
             self.distributed_init_method,
             self.local_rank,
-            self._context.vendor.collective_backend,
-            None if seconds is None else timedelta(seconds=seconds),
+            context.vendor.collective_backend,
         )
-        ensure_model_parallel_initialized(parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
         set_random_seed(self.model_config.seed)
+        self._init_workspace_and_model_runner()
 
-    def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        self.block_size = self.cache_config.block_size
-        with set_current_vllm_config(self.vllm_config):
-            self.model_runner = Runner(self.vllm_config, self._context)
+    def _make_model_runner(self) -> Runner:
+        return Runner(self.vllm_config, self._context)
 
-    def get_model(self) -> Any:
-        return self.model_runner.model
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
+        # Sleep needs no allocator of its own here.
+        return nullcontext()
 
-    def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
-
-    def get_kv_cache_spec(self) -> dict[str, Any]:
-        """Describes each layer's cache, for releases `<0.35`."""
-        layers = self.model_runner.attention_layers.items()
-        specs = {name: compat.LAYER_CACHE_SPEC.read(layer)(self.vllm_config) for name, layer in layers}
-        # In some releases a sliding-window layer picks a block size of its own.
-        return {name: replace(spec, block_size=self.block_size) for name, spec in specs.items()}
-
-    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
-        """Describes each layer's cache, for releases `>=0.35`."""
-        layers = self.model_runner.attention_layers.items()
-        return {name: layer.get_kv_cache_config(self.vllm_config) for name, layer in layers}
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        threads = torch.get_num_threads()
+        super().load_model(*args, **kwargs)
+        if self._context.device.is_host:
+            # vLLM leaves one thread to a worker, as if that only fed an accelerator.
+            torch.set_num_threads(threads)
 
     def determine_available_memory(self) -> int:
         return memory.cache_bytes(self.vllm_config, self.get_model(), self._context)
 
-    def update_max_model_len(self, max_model_len: int) -> None:
-        self.model_config.max_model_len = max_model_len
-
-    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        if len(kv_cache_config.kv_cache_groups) != 1:
-            SUPPORT.refuse("models whose layers need different kinds of cache", "Choose another model.")
-        (group,) = kv_cache_config.kv_cache_groups
-        if (size := compat.CACHE_GROUP_SPEC.read(group, group).block_size) != self.block_size:
-            SUPPORT.refuse(
-                f"a model whose cache needs blocks of {size} tokens instead of {self.block_size}",
-                "Choose another model, or another `block_size`.",
-            )
-        self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
-        self.model_runner.allocate_cache(kv_cache_config.num_blocks)
-
     def compile_or_warm_up_model(self) -> CompilationTimes:
         # A layer that cannot run on this device must stop the start, not the first request.
-        self.model_runner.run_idle_step()
+        self.execute_dummy_batch()
+        # Data-parallel engines must not draw the same seeds for their requests.
+        set_random_seed((self.model_config.seed + self.parallel_config.data_parallel_index) % 2**32)
+        freeze_gc_heap()
         return CompilationTimes(0.0, 0.0)
-
-    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
-        return self.model_runner.execute(scheduler_output)
-
-    def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput:
-        return self.model_runner.sample(grammar_output)
-
-    def take_draft_token_ids(self) -> DraftTokenIds | None:
-        drafts, self.model_runner.drafts = self.model_runner.drafts, None
-        return drafts
-
-    def execute_dummy_batch(self) -> None:
-        self.model_runner.run_idle_step()
 
     def synchronize_device(self) -> None:
         self._context.device.synchronize()
 
-    def reset_encoder_cache(self) -> None:
-        self.model_runner.images.clear()
-
-    def profile(self, *args: Any, **kwargs: Any) -> None:
-        SUPPORT.require("profiler")
-
     def sleep(self, level: int = 1) -> None:
-        SUPPORT.require("sleep_mode")
+        discarded = self._discardable_parameters(self.get_model()) if level == 2 else set()
+        models = filter(None, (self.get_model(), self.get_draft_model()))
+        self.discard((CACHE,))
+        self._sleeper.release(
+            WEIGHTS, [x for model in models for x in (*model.parameters(), *model.buffers())], discarded
+        )
+
+    def discard(self, tags: Sequence[str]) -> None:
+        if set(tags) != {CACHE}:
+            raise UnsupportedError(f"Only the tag {CACHE} can be discarded, not {tags}. Sleep instead.")
+        self.model_runner.clear_graphs()
+        caches = [cache for layer in layers_with_cache(self.vllm_config).values() for cache in layer.kv_cache]
+        self._sleeper.release(CACHE, caches, {cache.data_ptr() for cache in caches})
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        for tag in tags or (WEIGHTS, CACHE):
+            self._sleeper.restore(tag)
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        if scheduler_output.total_num_scheduled_tokens:
+            self._sleeper.require_awake(WEIGHTS, CACHE)
+        return super().execute_model(scheduler_output)
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        self._sleeper.require_awake(WEIGHTS)
+        super().reload_weights(*args, **kwargs)
+        self.model_runner.clear_graphs()
+
+    def save_sharded_state(self, *args: Any, **kwargs: Any) -> None:
+        self._sleeper.require_awake(WEIGHTS)
+        if self.vllm_config.quant_config is not None:
+            SUPPORT.refuse("saving the shards of a quantised model", "Its weights are packed for one kernel.")
+        super().save_sharded_state(*args, **kwargs)
+
+    def checkpoint_prepare(self) -> None:
+        SUPPORT.require("process_checkpoints")
+
+    def checkpoint_restore(self, *args: Any, **kwargs: Any) -> None:
+        SUPPORT.require("process_checkpoints")
+
+    def elastic_ep_execute(self, *args: Any, **kwargs: Any) -> None:
+        SUPPORT.require("elastic_experts")

@@ -11,8 +11,8 @@ from torch import Tensor
 from dlpatch.engines.shared import sampling
 from dlpatch.engines.shared.requests import failures
 from dlpatch.engines.vllm import compat
-from dlpatch.engines.vllm.runner.sequences import ScheduledRequest, Sequence
-from dlpatch.engines.vllm.sampling import logprobs
+from dlpatch.engines.vllm.lean import logprobs
+from dlpatch.engines.vllm.lean.sequences import ScheduledRequest, Sequence
 from dlpatch.kernels.transfer import upload
 
 if TYPE_CHECKING:
@@ -134,7 +134,7 @@ def _choose(logits: Tensor, rows: list[_Row]) -> Tensor:
     random_rows = [
         index for index, row in enumerate(rows) if row.sequence.params.temperature >= _GREEDY_TEMPERATURE
     ]
-    chosen = _argmax(logits)
+    chosen = sampling.argmax(logits)
     if random_rows:
         drawing = [rows[index] for index in random_rows]
         params = [row.sequence.params for row in drawing]
@@ -150,8 +150,3 @@ def _choose(logits: Tensor, rows: list[_Row]) -> Tensor:
         drawn = sampling.draw(scaled, *upload([seeds, positions], logits.device))
         chosen[index] = drawn.masked_fill(overflowed, failures.NO_TOKEN_LEFT)
     return chosen
-
-
-def _argmax(logits: Tensor) -> Tensor:
-    # On the host, NumPy's argmax is vectorised and torch's is not.
-    return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from vllm.exceptions import VLLMValidationError
 
 from dlpatch.engines.vllm import compat
+from dlpatch.engines.vllm.lean import limits
 from dlpatch.engines.vllm.support import SUPPORT
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ def check_request(params: SamplingParams | PoolingParams) -> None:
     for field, key in _REFUSED_FIELDS.items():
         if compat.setting(params, f"sampling_params.{field}") is not None:
             raise VLLMValidationError(SUPPORT.refusal(key, f"Leave out `{field}`."), parameter=field)
+    if not compat.has_own_runner() and compat.PROMPT_LOGPROB_TOKENS.read(params) is not None:
+        raise VLLMValidationError(limits.refusal("prompt_logprob_token_ids"))
     reads_cache = params.prompt_logprobs is not None and not params.skip_reading_prefix_cache
     if reads_cache and (message := SUPPORT.refusal("cached_prompt_logprobs")):
         raise VLLMValidationError(message)

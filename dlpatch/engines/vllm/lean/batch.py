@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dlpatch.engines.vllm.runner.sequences import ScheduledRequest
+from dlpatch.engines.vllm.lean.sequences import ScheduledRequest
+from dlpatch.engines.vllm.runner.batches import SPARE_BLOCK
 from dlpatch.kernels.batch import Batch, Spare
 
-__all__ = ["SPARE_BLOCK", "Step", "build_step", "idle_step", "pad_decode", "split_in_two"]
-
-#: vLLM's block pool gives this block to no request, so padding and idle steps may write to it.
-SPARE_BLOCK = 0
+__all__ = ["Step", "build_step", "idle_step", "pad_decode"]
 
 
 @dataclass(slots=True)
@@ -80,17 +78,3 @@ def pad_decode(step: Step, num_tokens: int, block_size: int) -> Step:
 
     batch = step.batch.padded(num_tokens, Spare(SPARE_BLOCK, block_size))
     return Step(batch, pad(step.tokens), pad(step.positions))
-
-
-def split_in_two(requests: list[ScheduledRequest]) -> tuple[list[ScheduledRequest], list[ScheduledRequest]]:
-    """Splits a step between the requests nearest to its middle token. A single request is split itself."""
-    if len(requests) == 1:
-        (request,) = requests
-        cut = len(request.tokens) // 2
-        second = replace(
-            request, num_cached_tokens=request.num_cached_tokens + cut, tokens=request.tokens[cut:]
-        )
-        return [replace(request, tokens=request.tokens[:cut])], [second]
-    middle = requests[-1].rows.stop / 2
-    cut = min(range(1, len(requests)), key=lambda index: abs(requests[index].first_row - middle))
-    return requests[:cut], requests[cut:]

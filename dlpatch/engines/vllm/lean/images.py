@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm.multimodal.utils import group_and_batch_mm_kwargs
 
 from dlpatch.engines.vllm import compat
-from dlpatch.engines.vllm.runner.sequences import ScheduledRequest
+from dlpatch.engines.vllm.lean.sequences import ScheduledRequest
 
 if TYPE_CHECKING:
     from vllm.model_executor.models.interfaces import SupportsMRoPE, SupportsMultiModal

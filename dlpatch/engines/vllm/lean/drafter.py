@@ -18,8 +18,8 @@ from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.binder import bind_model
 from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.layers.binding import BINDINGS
-from dlpatch.engines.vllm.runner.batch import build_step
-from dlpatch.engines.vllm.runner.sequences import ScheduledRequest
+from dlpatch.engines.vllm.lean.batch import build_step
+from dlpatch.engines.vllm.lean.sequences import ScheduledRequest
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

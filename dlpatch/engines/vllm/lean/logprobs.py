@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
 from dlpatch.engines.vllm import compat
-from dlpatch.engines.vllm.runner.sequences import ScheduledRequest
+from dlpatch.engines.vllm.lean.sequences import ScheduledRequest
 
 __all__ = ["of_prompts", "of_samples"]
 

@@ -1,1 +1,0 @@
-"""What only some models or deployments need from the runner."""

@@ -1,1 +1,0 @@
-"""vLLM's sampling options and logprobs, in plain torch."""

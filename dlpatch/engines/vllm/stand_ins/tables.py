@@ -1,0 +1,93 @@
+"""Stand-ins for the writes to the runner's tables, and for its block tables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dlpatch.engines.vllm.stand_ins.step import spread
+from dlpatch.kernels.transfer import upload
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.block_table import BlockTables
+    from vllm.v1.worker.gpu.buffer_utils import FusedStagedWriter, StagedWriteTensor
+
+__all__ = ["PADDING", "apply_fused_writes", "apply_write", "compute_slot_mappings", "gather_block_tables"]
+
+#: The slot of a token that has none.
+PADDING = -1
+
+
+def apply_write(self: StagedWriteTensor) -> None:
+    if not self._staged_write_indices:
+        return
+    ends = np.array(self._staged_write_cu_lens)
+    lengths = np.diff(ends, prepend=0)
+    firsts = np.array(self._staged_write_indices) * self.gpu.stride(0) + self._staged_write_starts
+    places = np.arange(ends[-1]) + np.repeat(firsts - ends + lengths, lengths)
+    values = torch.from_numpy(np.concatenate(self._staged_chunks()))
+    device = self.gpu.device
+    self.gpu.view(-1)[upload(torch.from_numpy(places), device)] = upload(values, device, self.dtype)
+    self.clear_staged_writes()
+
+
+def apply_fused_writes(
+    self: FusedStagedWriter, tensors: Sequence[StagedWriteTensor], output_ptrs: Tensor, output_strides: Tensor
+) -> None:
+    for tensor in tensors:
+        apply_write(tensor)
+
+
+def gather_block_tables(
+    self: BlockTables,
+    idx_mapping: Tensor,
+    num_reqs_padded: int,
+    out: tuple[Tensor, ...] | None = None,
+    out_ptrs: Tensor | None = None,
+    num_computed_tokens: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    count, num_rows = len(idx_mapping), num_reqs_padded
+    if out is None:
+        out = tuple(self.input_block_tables)
+        num_rows, self._num_dirty_rows = max(num_rows, self._num_dirty_rows), count
+    for group, (table, gathered) in enumerate(zip(self.block_tables, out, strict=True)):
+        # A table is as wide as the longest context, and most of it is empty.
+        width = int(self.num_blocks.np[group].max())
+        blocks = table.gpu[idx_mapping, :width]
+        reach = self._sliding_window_reach[group]
+        if reach and num_computed_tokens is not None:
+            first_visible = (num_computed_tokens[idx_mapping, None] - reach) // self.block_sizes[group]
+            blocks.masked_fill_(torch.arange(width, device=blocks.device) < first_visible, 0)
+        gathered[:count, :width] = blocks
+        if num_rows > count:
+            gathered[count:num_rows].zero_()
+    return tuple(gathered[:num_reqs_padded] for gathered in out)
+
+
+def compute_slot_mappings(
+    self: BlockTables,
+    idx_mapping: Tensor,
+    query_start_loc: Tensor,
+    positions: Tensor,
+    num_tokens_padded: int,
+    out: Tensor | None = None,
+) -> Tensor:
+    slots = (self.slot_mappings if out is None else out)[:, :num_tokens_padded]
+    count, positions = len(idx_mapping), positions[:num_tokens_padded]
+    states = idx_mapping
+    if len(positions) != count:
+        is_past_the_end = torch.arange(len(positions), device=slots.device) >= query_start_loc[count]
+        states = idx_mapping[spread(query_start_loc, count, len(positions))[0]].masked_fill_(
+            is_past_the_end, -1
+        )
+    if len(positions) < num_tokens_padded or not all(self._slot_mapping_enabled):
+        slots.fill_(PADDING)
+    for group, (table, size) in enumerate(zip(self.block_tables, self.block_sizes, strict=True)):
+        if self._slot_mapping_enabled[group]:
+            found = torch.add(positions % size, table.gpu[states, positions // size], alpha=size)
+            slots[group, : len(positions)] = found.masked_fill_(states < 0, PADDING)
+    return slots
