@@ -10,7 +10,7 @@ from pathlib import Path
 
 from _dlpatch_entry import passive_import
 from benchmarks.serving import checkpoints, environments, machine, report
-from benchmarks.serving.contenders import OURS, PEERS, WORKLOADS, Contender, Running, everyone
+from benchmarks.serving.contenders import NGRAMS, OURS, PEERS, WORKLOADS, Contender, Running, everyone
 from tests.engines.harness.running.network import enter_loopback_namespace
 
 DECODE_STEPS = {"small": 64, "large": 16}
@@ -59,6 +59,11 @@ def measure(model: str, contenders: list[Contender], pythons: dict, files: dict,
             say(f"{model}: round {number + 1} of {rounds}")
             for running in field[::-1] if number % 2 else field:
                 results[running.contender.label]["rounds"].append(running.rates(steps))
+            for running in field if model == "small" else ():
+                if running.contender.name in (OURS, NGRAMS):
+                    results[running.contender.label].setdefault("repeating", []).append(
+                        running.repeating_rate(steps)
+                    )
         for running in field:
             results[running.contender.label]["resident"] = running.resident_bytes()
         for running in field:

@@ -16,10 +16,18 @@ from tests.engines.harness.running.processes import Remote, python_path
 
 OURS, VLLM_CPU, LLAMA_CPP = "vLLM on dlpatch", "vLLM's CPU backend", "llama.cpp"
 PEERS = (VLLM_CPU, LLAMA_CPP)
+LEAN, NGRAMS = "vLLM 0.33 on the frozen runner", f"{OURS}, n-gram drafts"
 PREFILL_TOKENS, DECODE_PROMPT = 512, 16
 WORKLOADS = ("prefill", "decode 1", "decode 16")
 # Both vLLMs get the same cache, so that their memory can be compared. It changes no speed.
 CACHE_BYTES = 512 << 20
+_NGRAM_DRAFTS = {
+    "method": "ngram",
+    "num_speculative_tokens": 4,
+    "prompt_lookup_min": 2,
+    "prompt_lookup_max": 4,
+}
+_DISTRIBUTIONS = {"llama.cpp": "llama-cpp-python", "vllm-lean": "vllm"}
 _TOKENS = range(1000, 40000)
 # The CPU backend compiles for many minutes on two cores.
 _TIMEOUT = 3600
@@ -53,6 +61,8 @@ def everyone(threads: int) -> list[Contender]:
     cache = {"kv_cache_memory_bytes": CACHE_BYTES}
     return [
         Contender(OURS, "vllm", options=cache),
+        Contender(LEAN, "vllm-lean", options=cache),
+        Contender(NGRAMS, "vllm", options=cache | {"speculative_config": _NGRAM_DRAFTS}),
         Contender("lmdeploy on dlpatch", "lmdeploy"),
         Contender("SGLang on dlpatch", "sglang"),
         *(Contender(f"{OURS}, {kind.upper()}", "vllm", "", kind, cache) for kind in ("w8a8", "w4a16")),
@@ -95,7 +105,7 @@ class Running:
             # As vLLM's guide to its CPU backend asks.
             variables["LD_PRELOAD"] = f"{find_library('tcmalloc_minimal') or ''} {intel_openmp}".strip()
         self._remote = Remote(command, variables)
-        distribution = "llama-cpp-python" if contender.name == LLAMA_CPP else contender.environment
+        distribution = _DISTRIBUTIONS.get(contender.environment, contender.environment)
         try:
             found = self._remote.call("start", distribution, str(model), contender.options, timeout=_TIMEOUT)
             self.version = f"{distribution} {found}"
@@ -137,6 +147,14 @@ class Running:
                 )
                 rates[f"decode {batch}"] = batch * steps / (long - short)
         return rates
+
+    def repeating_rate(self, steps: int) -> float:
+        """Returns tokens a second for one request whose prompt, and so its answer, repeats a passage."""
+        with self._turn():
+            prompts = [list(range(1000, 1024)) * 4]
+            # The first request fills the prefix cache for the other two.
+            _, short, long = (self._seconds(prompts, count) for count in (1, 1, 1 + steps))
+        return steps / (long - short)
 
     def answer(self, prompt: list[int], count: int) -> list[int]:
         with self._turn():

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.serving import chart
-from benchmarks.serving.contenders import CACHE_BYTES, OURS, PEERS, VLLM_CPU, WORKLOADS
+from benchmarks.serving.contenders import CACHE_BYTES, NGRAMS, OURS, PEERS, VLLM_CPU, WORKLOADS
 
 ROOT = Path(__file__).parents[2]
 STORED = Path(__file__).with_name("results.json")
@@ -55,6 +55,19 @@ def _speed(model: str, results: dict) -> list[str]:
         f"### {MODELS[model]}",
         _table(["Tokens a second", *HEADINGS], rows),
         _table(["Ratio: median (range of the rounds)", *HEADINGS], ratios),
+        *_drafts(results["contenders"]),
+    ]
+
+
+def _drafts(contenders: dict) -> list[str]:
+    if "repeating" not in contenders.get(NGRAMS, {}):
+        return []
+    ratios = [
+        a / b for a, b in zip(contenders[NGRAMS]["repeating"], contenders[OURS]["repeating"], strict=True)
+    ]
+    return [
+        f"On a prompt that repeats itself, n-gram drafts decode **{median(ratios):.2f}** times as fast "
+        f"({min(ratios):.2f} to {max(ratios):.2f})."
     ]
 
 

@@ -29,6 +29,8 @@ class Limits:
     max_graph_batch: int = 256
     #: Data-parallel ranks must run the same number of tokens in a step.
     equal_tokens_across_ranks: bool = False
+    #: The most tokens that a graph's block table may hold for one sequence. Longer ones decode eagerly.
+    max_graph_context: int | None = None
 
     def block_size(self, wanted: int) -> int:
         """Returns `wanted` if the kernels take it, else the preferred size."""

@@ -73,6 +73,8 @@ class Context:
         """Puts `forward` behind graphs. On a device without them, the result only calls `forward`."""
         from dlpatch.kernels.decode_graphs import DecodeGraphs
 
+        if self.limits.max_graph_context:
+            max_blocks = min(max_blocks, self.limits.max_graph_context // block_size)
         return DecodeGraphs(
             forward,
             self.device.new_graph,

@@ -35,6 +35,9 @@ class _StreamOrEvent:
 
     def record(self, stream: object = None) -> None: ...
 
+    def record_event(self) -> _StreamOrEvent:
+        return self
+
     def wait(self, stream: object = None) -> None: ...
 
     def wait_event(self, event: object) -> None: ...

@@ -57,7 +57,7 @@ def unpack_bits(words: Tensor) -> Tensor:
 
 def pack_bits(bits: Tensor) -> Tensor:
     """Undoes `unpack_bits`."""
-    return (bits.unflatten(1, (-1, 32)) * upload(_BITS, bits.device, torch.int32)).sum(-1).int()
+    return (bits.view(len(bits), -1, 32) * upload(_BITS, bits.device, torch.int32)).sum(-1).int()
 
 
 def argmax(logits: Tensor) -> Tensor:

@@ -19,8 +19,6 @@ _FEATURES = {
     "ec_transfer_params": "encoder_disaggregation",
     "return_prompt_features": "encoder_disaggregation",
     "encode_media_fragment": "encoder_disaggregation",
-    "vllm_xargs": "logits_processors",
-    "extra_args": "logits_processors",
 }
 # What beam search does not read, each with the values that ask for nothing.
 _NOT_IN_BEAM_SEARCH: dict[str, tuple[Any, ...]] = {
@@ -54,6 +52,16 @@ def params_refusal(params: Mapping[str, Any], known: Collection[str]) -> str | N
     prefix = "sampling_params."
     unfit = unknown_field(params, known, "vLLM", prefix) or unfit_value(params, prefix)
     return unfit or _unfit_object(params, prefix) or _feature_refusal(params, prefix)
+
+
+def processor_refusal(body: Mapping[str, Any]) -> str | None:
+    """Returns why a request is refused by a server that has no custom logits processors, or None."""
+    params = body.get("sampling_params")
+    inner = params.get("extra_args") if isinstance(params, dict) else None
+    for field, value in (("vllm_xargs", body.get("vllm_xargs")), ("sampling_params.extra_args", inner)):
+        if is_set(value):
+            return f"Only custom logits processors read `{field}`, and this server has none. Leave it out."
+    return None
 
 
 def _unfit_object(body: Mapping[str, Any], prefix: str) -> str | None:

@@ -16,7 +16,6 @@ __all__ = [
     "EXPERTS",
     "IMAGES",
     "LATENT_ATTENTION",
-    "LEAN_RUNNER",
     "LORA",
     "NGRAMS",
     "OWN_RUNNER",
@@ -29,8 +28,8 @@ __all__ = [
 
 pack = Pack("vllm", engine="vllm")
 
-#: The releases whose own runner dlpatch drives, and those that the frozen runner in `lean` serves.
-OWN_RUNNER, LEAN_RUNNER = ">=0.34", "<0.34"
+#: The releases whose own runner dlpatch drives. The frozen runner in `lean` serves those before.
+OWN_RUNNER = ">=0.34"
 
 
 def _feature(name: str, *modules: str) -> Feature:

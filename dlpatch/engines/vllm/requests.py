@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from vllm.exceptions import VLLMValidationError
 
 from dlpatch.engines.vllm import compat
+from dlpatch.engines.vllm.fixes.biases import MAX_STOP_TOKENS
 from dlpatch.engines.vllm.lean import limits
 from dlpatch.engines.vllm.support import SUPPORT
 
@@ -37,6 +38,12 @@ def check_request(params: SamplingParams | PoolingParams) -> None:
             raise VLLMValidationError(SUPPORT.refusal(key, f"Leave out `{field}`."), parameter=field)
     if not compat.has_own_runner() and compat.PROMPT_LOGPROB_TOKENS.read(params) is not None:
         raise VLLMValidationError(limits.refusal("prompt_logprob_token_ids"))
+    if compat.has_own_runner() and params.min_tokens and len(params.stop_token_ids or ()) > MAX_STOP_TOKENS:
+        raise VLLMValidationError(
+            f"With `min_tokens`, a request may have {MAX_STOP_TOKENS} stop tokens at most."
+        )
+    if compat.has_own_runner() and not -(2**63) <= (params.seed or 0) < 2**63:
+        raise VLLMValidationError("`seed` must fit 64 bits, with its sign.", parameter="seed")
     reads_cache = params.prompt_logprobs is not None and not params.skip_reading_prefix_cache
     if reads_cache and (message := SUPPORT.refusal("cached_prompt_logprobs")):
         raise VLLMValidationError(message)

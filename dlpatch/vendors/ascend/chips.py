@@ -41,6 +41,7 @@ _EVERYWHERE = frozenset(
     }
 )
 
+_A2_CONTEXT = 262144
 A2 = Chip(
     name="A2",
     soc_pattern=r"Ascend910B\d.*",
@@ -50,6 +51,7 @@ A2 = Chip(
         block_sizes=(128, 256, 384, 512),
         vision_head_size=128,
         captures_graphs=True,
+        max_graph_context=_A2_CONTEXT,
     ),
     ops=_EVERYWHERE
     | {
@@ -64,7 +66,7 @@ A2 = Chip(
         "npu_weight_quant_batchmatmul",
     },
     max_sequences=4096,
-    max_context=262144,
+    max_context=_A2_CONTEXT,
 )
 # The pages of two ops list A2 alone.
 A3 = replace(

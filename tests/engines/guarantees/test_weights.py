@@ -83,6 +83,8 @@ def test_a_head_of_its_own_is_found_in_a_bin_file(target, tmp_path):
     assert_answers_as(target, options_for(target, model), checkpoint("qwen3"))
 
 
+# A token's logit for itself is in the hundreds here, which 16 bits hold too coarsely.
+@pytest.mark.on_host
 def test_a_tied_checkpoint_may_repeat_its_embedding(target):
     options = options_for(target, checkpoints.tied(repeats_embedding=True))
     assert_answers_as(target, options, checkpoints.tied(repeats_embedding=False))

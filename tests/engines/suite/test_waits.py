@@ -9,7 +9,7 @@ from tests.engines.harness.checks import situations, waits
 from tests.engines.harness.protocol import Request
 from tests.engines.harness.starts import EAGER, LATENT_MIXTURE, MAIN, Start, on
 
-pytestmark = [pytest.mark.simulator, pytest.mark.engine("lmdeploy", "sglang")]
+pytestmark = pytest.mark.simulator
 
 
 def run(engine, samplings, prompt_length=9):

@@ -1,5 +1,6 @@
 """What tests run in the engine's process, with the `LLM` as first argument."""
 
+import dataclasses
 import importlib
 import inspect
 import os
@@ -53,6 +54,31 @@ def prompt_logprobs(llm, prompt, options):
     return [row and row[token].logprob for token, row in zip(prompt, output.prompt_logprobs, strict=True)]
 
 
+def named_logprobs(llm, prompt, named):
+    from vllm import SamplingParams
+
+    params = SamplingParams(max_tokens=1, prompt_logprob_token_ids=named)
+    return llm.generate([{"prompt_token_ids": prompt}], params, use_tqdm=False)[0].prompt_token_id_logprobs
+
+
+def argument_names(llm):
+    from vllm import AsyncEngineArgs
+
+    return {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+
+
+def notices_about(llm, model, arguments):
+    """Returns dlpatch's warnings about the arguments, in a release that has one more."""
+    from vllm import EngineArgs
+
+    from dlpatch.env import logger
+
+    later = dataclasses.make_dataclass("Later", [("from_the_future", int, 0)], bases=(EngineArgs,))
+    with mock.patch.object(logger, "warning") as warning, _inspecting_models_in_this_process():
+        later(model=model, from_the_future=1, **arguments).create_engine_config()
+    return [call.args[0] for call in warning.call_args_list]
+
+
 def call_in_front_end(llm, method, arguments):
     """Stops the call where it would reach the scheduler, because it would leave the shared engine paused."""
     reached = RuntimeError("The call reached the engine.")
@@ -61,7 +87,9 @@ def call_in_front_end(llm, method, arguments):
 
 
 def sample_in_mode(llm, mode, prompt, options):
-    with _setting(llm.llm_engine.vllm_config.model_config, "logprobs_mode", mode):
+    # vLLM's own runner tells its sampler at the start, and the frozen one reads the configuration.
+    (runner,) = llm.collective_rpc(lambda worker: worker.model_runner)
+    with _setting(getattr(runner, "sampler", llm.model_config), "logprobs_mode", mode):
         return sample(llm, prompt, options)
 
 
@@ -177,7 +205,7 @@ def vision_weight_shapes(llm):
 
 
 def counters(llm):
-    return {metric.name: metric.value for metric in llm.get_metrics() if hasattr(metric, "value")}
+    return {m.name: getattr(m, "value", getattr(m, "values", None)) for m in llm.get_metrics()}
 
 
 def _inspecting_models_in_this_process():

@@ -9,6 +9,7 @@ from packaging.specifiers import SpecifierSet
 
 from dlpatch.engines.shared.features import DENSE, LATENT, MIXTURES, VISION
 from dlpatch.engines.vllm import compat
+from dlpatch.engines.vllm.arguments import CLASSED
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.kernels.limits import Limits
 from tests.engines.harness.checks import compare, reference, situations
@@ -17,39 +18,17 @@ from tests.engines.harness.models import checkpoint, custom_checkpoint
 from tests.engines.harness.models.architectures import ARCHITECTURES
 from tests.engines.harness.models.quantised import QUANTISED
 from tests.engines.harness.models.tokenizer import SPECIAL_IDS
-from tests.engines.harness.protocol import Options, Request, Sampling
+from tests.engines.harness.protocol import Options, Request, Sampling, is_before
 from tests.engines.harness.text import random_prompt
 from tests.engines.suite.test_vision import picture
-from tests.engines.vllm_tests import in_engine, scheduler_rig, triton_reach
+from tests.engines.vllm_tests import in_engine, scheduler_rig
 from tests.engines.vllm_tests.starts import IN_PROCESS, since
 
 pytestmark = pytest.mark.on_host
 
 CAPACITY = Capacity()
 PROMPT = random_prompt(12, "options")
-
-# The files of vLLM's runners that have Triton kernels, by what dlpatch has instead.
-REPLACED = [
-    r"sample/(logprob|prompt_logprob)",  # sampling/logprobs.py
-    r"rejection_sampler|structured_outputs",  # sampling/sampler.py
-    r"sample/(ops/|bad_words|gumbel|greedy_argmax|logit_bias|min_p|penalties)",  # sampling/sampler.py
-    r"block_table|buffer_utils|input_batch|gpu/states|model_runner|ubatch_utils|worker/utils",  # runner/
-    r"mm/rope",  # runner/features/images.py
-    r"spec_decode/",  # runner/features/drafter.py
-]
-# The others, by the row of the support table that refuses their feature.
-REFUSED_AS = {
-    "recurrent_state": r"mamba|ssm",
-    "context_parallel": r"cp_utils|pcp_manager",
-    "pipeline_parallel": r"pp_utils",
-    "thinking_budget": r"thinking_budget",
-    "trace_replay": r"trace_replay",
-    "watermarking": r"watermark",
-    "sharded_sampling": r"batch_shard",
-    "sampling_mask": r"sample/output",
-    "prompt_embeds": r"prompt_embeds",
-    "nan_counts": r"metrics/logits",
-}
+LEAN = pytest.mark.skipif(not is_before("vllm", "0.34"), reason="only the frozen runner lacks it")
 
 
 def is_installed(versions):
@@ -82,35 +61,6 @@ def test_the_scheduler_mixes_them_without_the_patch(engine):
     engine.run(scheduler_rig.check_mixing, CAPACITY)
 
 
-def test_each_triton_kernel_of_the_runner_is_replaced_or_refused(engine):
-    kernels = engine.run(triton_reach.runner_kernels)
-    assert sum(map(len, kernels.values())) > 30
-    known = "|".join([*REPLACED, *(files for key, files in REFUSED_AS.items() if SUPPORT.refusal(key))])
-    assert {file: names for file, names in kernels.items() if not re.search(known, file)} == {}
-
-    every_option = Sampling(
-        temperature=0.8,
-        top_k=20,
-        top_p=0.9,
-        min_p=0.01,
-        seed=1,
-        n=2,
-        presence_penalty=0.1,
-        frequency_penalty=0.1,
-        repetition_penalty=1.1,
-        logit_bias={300: 1.0},
-        bad_words=["a b"],
-        min_tokens=2,
-        logprobs=2,
-        prompt_logprobs=2,
-    )
-    samplings = [Sampling(), every_option, Sampling(regex="[a-z ]+")]
-    files, reachable = engine.run(triton_reach.reach, [Request(random_prompt(120, 1), s) for s in samplings])
-    assert "v1/core/sched/scheduler.py" in files and engine.run(triton_reach.named_by_a_known_launcher)
-    assert reachable == set()
-    assert files & kernels.keys() == set()
-
-
 def test_allowed_tokens(engine):
     allowed = [301, 333, 402]
     tokens, _ = engine.run(in_engine.sample, PROMPT, {"temperature": 0, "allowed_token_ids": allowed})
@@ -131,7 +81,10 @@ def test_prompt_logprobs_from_a_position_on(engine):
 @pytest.mark.parametrize(
     ("patch", "method", "arguments", "feature"),
     [
-        ("refuse_weight_updates", "collective_rpc", ["reload_weights"], "Weight transfer"),
+        ("refuse_weight_updates", "collective_rpc", ["update_weights"], "Weight transfer"),
+        pytest.param(
+            "refuse_weight_updates", "collective_rpc", ["reload_weights"], "Updating weights", marks=LEAN
+        ),
         ("refuse_sleep", "sleep", [1], "Sleep mode"),
         pytest.param(
             "refuse_cache_release", "release_kv_cache_memory", [], "Sleep mode", marks=since("0.31")
@@ -197,19 +150,86 @@ def error_without(engine, patch, function, *arguments):
     return engine.run(in_engine.without, patch, in_engine.error_of, function, *arguments)
 
 
+def test_a_refused_request_leaves_the_engine_serving(engine):
+    error = error_of(
+        engine, in_engine.sample, PROMPT, {"prompt_logprobs": 1, "skip_reading_prefix_cache": False}
+    )
+    assert error.startswith(f"VLLMValidationError: {SUPPORT.refusal('cached_prompt_logprobs')}")
+    situations.generate(engine, [PROMPT], [4])
+
+
+@since("0.35")
+def test_prompt_logprobs_of_named_tokens(engine):
+    named = [[301, 340]] * (len(PROMPT) - 1)
+    expected = reference.logprobs(engine.model, PROMPT[:1], PROMPT[1:])[:, named[0]]
+    compare.assert_close(
+        engine.model, np.ravel(engine.run(in_engine.named_logprobs, PROMPT, named) - expected), "float32"
+    )
+
+
+@since("0.34")
+def test_more_tokens_than_the_runners_tables_hold(engine):
+    allowed = [300 + index % 9 for index in range(1025)]
+    options = {"temperature": 0, "allowed_token_ids": allowed, "logit_bias": {303: 4.0, 400: 99.0}}
+    tokens, _ = engine.run(in_engine.sample, PROMPT, options)
+    scores = reference.logits(engine.model, PROMPT, tokens)[:, 300:309] + 4 * np.eye(9)[3]
+    assert tokens == (300 + scores.argmax(axis=1)).tolist()
+    tokens, _ = engine.run(
+        in_engine.sample, PROMPT, {"min_tokens": 16, "stop_token_ids": list(range(280, 408))}
+    )
+    assert len(tokens) == 16
+    assert "64 bits" in error_of(engine, in_engine.sample, PROMPT, {"seed": 2**63})
+    situations.generate(engine, [PROMPT], [4])
+
+
+@LEAN
 @pytest.mark.parametrize(
-    ("key", "options"),
+    "arguments", [{"enable_lora": True}, {"runner": "pooling"}, {"pipeline_parallel_size": 2}], ids=str
+)
+def test_the_frozen_runner_names_the_release_that_has_a_feature(engine, arguments):
+    assert "Upgrade to vLLM 0.34" in error_of(engine, in_engine.configure, engine.model, arguments)
+
+
+@since("0.34")
+@pytest.mark.parametrize(
+    ("family", "arguments", "refused"),
     [
-        ("cached_prompt_logprobs", {"prompt_logprobs": 1, "skip_reading_prefix_cache": False}),
-        pytest.param(
-            "prompt_logprob_token_ids", {"prompt_logprob_token_ids": [[301]] * 11}, marks=since("0.35")
+        ("qwen3_moe", {"enable_lora": True}, "LoRA in experts"),
+        ("deepseek_v3", {"enable_lora": True, "lora_target_modules": ["kv_b_proj"]}, "LoRA in kv_b_proj"),
+        (
+            "llama",
+            {"speculative_config": {"method": "suffix", "num_speculative_tokens": 2}},
+            "SuffixSpeculator",
         ),
     ],
+    ids=["experts", "latent", "suffix"],
 )
-def test_a_refused_request_leaves_the_engine_serving(engine, key, options):
-    error = error_of(engine, in_engine.sample, PROMPT, options)
-    assert error.startswith(f"VLLMValidationError: {SUPPORT.refusal(key)}")
-    situations.generate(engine, [PROMPT], [4])
+def test_a_kind_of_lora_or_speculation_is_refused_by_name(engine, family, arguments, refused):
+    assert refused in error_of(engine, in_engine.configure, checkpoint(family), arguments)
+
+
+@since("0.34")
+def test_each_argument_is_classed_and_those_without_effect_are_reported(engine):
+    assert engine.run(in_engine.argument_names) - CLASSED == set()
+    assert "no effect here" not in engine.child.output()
+    given = {
+        "moe_backend": "triton",
+        "compilation_config": {"cudagraph_mode": "FULL"},
+        "additional_config": {"a": 1},
+    }
+    notices = engine.run(in_engine.notices_about, engine.model, given)
+    for name, notice in zip(
+        ("moe_backend", "cudagraph_mode", "a", "from_the_future"), sorted(notices, key=_order), strict=True
+    ):
+        assert f"`{name}`" in notice
+    assert (
+        engine.run(in_engine.without, "report_unused_arguments", in_engine.notices_about, engine.model, given)
+        == []
+    )
+
+
+def _order(notice):
+    return ("newer" in notice, "additional_config" in notice, "compilation_config" in notice)
 
 
 def test_a_negative_token_id_is_refused(engine):

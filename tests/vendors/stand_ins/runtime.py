@@ -101,6 +101,9 @@ class Stream:
 
     def __init__(self, device=None, priority=0): ...
 
+    def record_event(self):
+        return Event()
+
     def wait_event(self, event):
         assert type(event) is Event, f"{event!r} is not an event"
 

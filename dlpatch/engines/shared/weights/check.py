@@ -31,7 +31,8 @@ class WeightCheck:
 
     `config` is the model's transformers config. A model that does not generate tokens needs no head. A
     drafter takes only its own layers from the checkpoint, and its embedding and head from the model.
-    `derived` has the endings of the parameters that the engine computes from others.
+    `derived` has the endings of the parameters that the engine computes from others. In a pipeline,
+    `rank_in_stage` is given, and the model is one stage, which also takes only its own layers.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class WeightCheck:
         generates: bool = True,
         is_drafter: bool = False,
         derived: tuple[str, ...] = (),
+        rank_in_stage: int | None = None,
     ) -> None:
         self._model, self._config = model, config
         self._generates, self._is_drafter, self._derived = generates, is_drafter, derived
@@ -49,6 +51,8 @@ class WeightCheck:
         self._has_other_ranks = is_distributed and torch.distributed.get_world_size() > 1
         # The other ranks skip what only one of them may add, such as the bias of a split layer.
         self._follows_tensors = not is_distributed or torch.distributed.get_rank() == 0
+        self._is_stage = rank_in_stage is not None
+        self._follows_tensors |= rank_in_stage == 0
         self._layers = {names.decoder_layer(name) for name, _ in model.named_parameters()}
         self._reads = Reads()
         self._harmless: set[str] = set()
@@ -112,7 +116,8 @@ class WeightCheck:
 
     def _is_needed(self, name: str) -> bool:
         if self._is_drafter:
-            return not name.endswith(("embed_tokens.weight", "head.weight"))
+            # Without a mask embedding of its own, a DFlash drafter embeds its mask token.
+            return not name.endswith(("embed_tokens.weight", "head.weight", "mask_embedding"))
         return self._generates or not names.is_head(name)
 
     def _judge(self) -> None:
@@ -131,7 +136,7 @@ class WeightCheck:
                 f"{' '.join(problems)} The answers would be wrong. {_REMEDY}, or choose another checkpoint."
                 + removal
             )
-        if self._cut_layers:
+        if self._cut_layers and not self._is_stage:
             logger.info(
                 "The checkpoint's layers from number %d on are no part of the model, and are not loaded.",
                 min(self._cut_layers),
@@ -160,7 +165,7 @@ class WeightCheck:
             for name in self._reads.shapes
             if name not in used and name not in self._harmless and self._is_needed(name)
         ]
-        if self._is_drafter:
+        if self._is_drafter or self._is_stage:
             own_layers = set(map(names.decoder_layer, used)) - {None}
             unused = [name for name in unused if names.decoder_layer(name) in own_layers]
         tables = self._heads_and_embeddings

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable, Callable
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from dlpatch.engines.vllm import fields
+from dlpatch.engines.vllm import compat, fields
 from dlpatch.engines.vllm.pack import pack
 
 if TYPE_CHECKING:
@@ -52,12 +53,28 @@ async def check_fields(original: Callable[..., Awaitable[None]], raw_request: An
     if not await raw_request.body() or not isinstance(body := await raw_request.json(), dict):
         return
     known = parameter.annotation.model_fields
-    message = fields.body_refusal(body, known, renders=raw_request.url.path.endswith("/render"))
+    renders = raw_request.url.path.endswith("/render")
+    message = fields.body_refusal(body, known, renders)
+    if not message and not renders and not _has_logits_processors(raw_request.app.state):
+        message = fields.processor_refusal(body)
     if not message and isinstance(params := body.get("sampling_params"), dict):
         public = [name for name in SamplingParams.__struct_fields__ if not name.startswith("_")]
         message = fields.params_refusal(params, public)
     if message:
         raise VLLMValidationError(message)
+
+
+def _has_logits_processors(server: Any) -> bool:
+    if not compat.has_own_runner():
+        return False
+    return bool(server.vllm_config.model_config.logits_processors or _installed_logits_processors())
+
+
+@cache
+def _installed_logits_processors() -> object:
+    from importlib.metadata import entry_points
+
+    return entry_points(group="vllm.logits_processors")
 
 
 @pack.wrap(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.lean import limits
-from dlpatch.engines.vllm.pack import LEAN_RUNNER, pack
+from dlpatch.engines.vllm.pack import pack
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.errors import UnsupportedError
 
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 
 _OFFLINE = "vllm.v1.engine.llm_engine:LLMEngine"
 _SERVED = "vllm.v1.engine.async_llm:AsyncLLM"
-_WHY_SLEEP = "vLLM aborts every request and pauses the scheduler before it asks the worker, which refuses."
+_WHY_SLEEP = "vLLM aborts every request and pauses the scheduler, even if the engine cannot sleep."
 _WHY_RELEASE = "vLLM takes the cache for released even if the worker refuses, and then cannot wake up."
 _WHY_WEIGHTS = "The worker cannot serve these calls, which a client would learn only from an internal error."
-_CAN_SLEEP = "Releases before 0.34 leave the support window."
+_CAN_SLEEP = "vLLM first checks that sleep mode is on."
 _CAN_UPDATE = "dlpatch has an engine for weight transfer."
-_RELEASES_CACHE = ">=0.31,<0.34"
+_RELEASES_CACHE = ">=0.31"
 
 # The worker's methods that need an engine for weight transfer.
 _TRANSFER_METHODS = (
@@ -44,6 +44,14 @@ def _served_error(message: str) -> Exception:
     return error
 
 
+def _refusal_of_sleep(engine: LLMEngine | AsyncLLM) -> str | None:
+    if not compat.has_own_runner():
+        return limits.refusal("sleep_mode")
+    if not engine.vllm_config.model_config.enable_sleep_mode:
+        return "Sleep mode is off. Start the engine with `enable_sleep_mode`, or sleep at level 0."
+    return None
+
+
 def _refusal_of(method: Any) -> str | None:
     if method in _TRANSFER_METHODS:
         return SUPPORT.refusal("weight_transfer", "Call `reload_weights`, or use a worker extension.")
@@ -52,21 +60,21 @@ def _refusal_of(method: Any) -> str | None:
     return None
 
 
-@pack.wrap(f"{_OFFLINE}.sleep", versions=LEAN_RUNNER, reason=_WHY_SLEEP, remove_when=_CAN_SLEEP)
+@pack.wrap(f"{_OFFLINE}.sleep", reason=_WHY_SLEEP, remove_when=_CAN_SLEEP)
 def refuse_sleep(
     original: Callable[..., Any], self: LLMEngine, level: int = 1, *args: Any, **kwargs: Any
 ) -> Any:
-    if level >= 1:
-        raise UnsupportedError(limits.refusal("sleep_mode"))
+    if level >= 1 and (message := _refusal_of_sleep(self)):
+        raise UnsupportedError(message)
     return original(self, level, *args, **kwargs)
 
 
-@pack.wrap(f"{_SERVED}.sleep", versions=LEAN_RUNNER, reason=_WHY_SLEEP, remove_when=_CAN_SLEEP)
+@pack.wrap(f"{_SERVED}.sleep", reason=_WHY_SLEEP, remove_when=_CAN_SLEEP)
 async def refuse_served_sleep(
     original: Callable[..., Awaitable[Any]], self: AsyncLLM, level: int = 1, *args: Any, **kwargs: Any
 ) -> Any:
-    if level >= 1:
-        raise _served_error(limits.refusal("sleep_mode"))
+    if level >= 1 and (message := _refusal_of_sleep(self)):
+        raise _served_error(message)
     return await original(self, level, *args, **kwargs)
 
 
@@ -77,7 +85,9 @@ async def refuse_served_sleep(
     remove_when=_CAN_SLEEP,
 )
 def refuse_cache_release(original: Callable[..., Any], self: LLMEngine, *args: Any, **kwargs: Any) -> Any:
-    raise UnsupportedError(limits.refusal("sleep_mode"))
+    if message := _refusal_of_sleep(self):
+        raise UnsupportedError(message)
+    return original(self, *args, **kwargs)
 
 
 @pack.wrap(
@@ -89,7 +99,9 @@ def refuse_cache_release(original: Callable[..., Any], self: LLMEngine, *args: A
 async def refuse_served_cache_release(
     original: Callable[..., Awaitable[Any]], self: AsyncLLM, *args: Any, **kwargs: Any
 ) -> Any:
-    raise _served_error(limits.refusal("sleep_mode"))
+    if message := _refusal_of_sleep(self):
+        raise _served_error(message)
+    return await original(self, *args, **kwargs)
 
 
 @pack.wrap(f"{_OFFLINE}.collective_rpc", reason=_WHY_WEIGHTS, remove_when=_CAN_UPDATE)
@@ -144,7 +156,7 @@ async def refuse_scaling_in_the_route(original: Callable[..., Awaitable[None]], 
     f"{_SERVED}.compute_weight_checksums",
     versions=">=0.33,<0.34",
     reason=_WHY_WEIGHTS,
-    remove_when=_CAN_SLEEP,
+    remove_when="Releases before 0.34 leave the support window.",
 )
 async def refuse_weight_checksums(original: Callable[..., Awaitable[Any]], self: AsyncLLM) -> Any:
     raise _served_error(limits.refusal("weight_updates"))

@@ -122,7 +122,11 @@ _stand_in(
 )
 _stand_in(f"{_DRAFTS}.rejection_sampler:_flatten_sampled_kernel", "draws:flatten_sampled", feature=_ANY)
 _stand_in(
-    f"{_DRAFTS}.rejection_sampler_utils:rejection_sample", "draws:rejection_sample", "_rejection_kernel", _ANY
+    f"{_DRAFTS}.rejection_sampler_utils:rejection_sample",
+    "draws:rejection_sample",
+    "_compute_local_logits_stats_kernel _compute_cumulative_log_p_kernel _compute_local_residual_mass_kernel "
+    "_rejection_kernel _resample_kernel _insert_resampled_kernel",
+    _ANY,
 )
 for _name in ("scan", "finalize"):
     _stand_in(f"{_DRAFTS}.ngram.speculator:_ngram_{_name}_kernel", f"ngrams:{_name}", feature=features.NGRAMS)

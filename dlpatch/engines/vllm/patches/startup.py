@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.gguf import refuse_gguf
 from dlpatch.engines.shared.torchvision_schemas import declare_torchvision_schemas
-from dlpatch.engines.vllm.pack import pack
+from dlpatch.engines.vllm import arguments
+from dlpatch.engines.vllm.pack import OWN_RUNNER, pack
 from dlpatch.engines.vllm.support import SUPPORT
+from dlpatch.env import logger
 
 if TYPE_CHECKING:
     from vllm.engine.arg_utils import EngineArgs
@@ -48,6 +50,20 @@ def adopt_early_platform(original: Callable[..., None], self: EngineArgs) -> Non
 def refuse_gguf_model(original: Callable[..., Any], self: EngineArgs, *args: Any, **kwargs: Any) -> Any:
     refuse_gguf(SUPPORT, self.model)
     return original(self, *args, **kwargs)
+
+
+@pack.wrap(
+    "vllm.engine.arg_utils:EngineArgs.create_engine_config",
+    versions=OWN_RUNNER,
+    reason="Many arguments tune CUDA's kernels or vLLM's compiler, and would be dropped without a word.",
+    remove_when="vLLM asks the platform which of its arguments apply.",
+)
+def report_unused_arguments(original: Callable[..., Any], self: EngineArgs, *args: Any, **kwargs: Any) -> Any:
+    found = list(arguments.notices(self))
+    config = original(self, *args, **kwargs)
+    for notice in found:
+        logger.warning(notice)
+    return config
 
 
 @pack.wrap(

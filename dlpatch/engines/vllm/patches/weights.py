@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from dlpatch.engines.vllm.pack import pack
+from dlpatch.engines.vllm.pack import OWN_RUNNER, pack
 
 if TYPE_CHECKING:
     from vllm.config.model import ModelConfig
@@ -32,9 +32,17 @@ def check_weights(
     model: Any,
     model_config: ModelConfig,
 ) -> None:
+    from vllm.distributed.parallel_state import get_pp_group, get_tp_group
+
     from dlpatch.engines.shared.weights.check import WeightCheck
 
-    check = WeightCheck(model, model_config.hf_config, is_drafter=model_config.runner_type == "draft")
+    check = WeightCheck(
+        model,
+        model_config.hf_config,
+        generates=model_config.runner_type != "pooling",
+        is_drafter=model_config.runner_type == "draft",
+        rank_in_stage=get_tp_group().rank_in_group if get_pp_group().world_size > 1 else None,
+    )
     with check.in_load_weights():
         original(self, model, model_config)
 
@@ -60,6 +68,19 @@ def untie_own_head(
 
     heads.untie_own_head(model_config.hf_config, list_files)
     return original(self, vllm_config, model_config, *args, **kwargs)
+
+
+@pack.wrap(
+    f"{_LOADERS}.reload.direct:direct_reload_enabled",
+    versions=OWN_RUNNER,
+    reason="A direct reload writes into the checkpoint's parameters, of which only packed ones are kept.",
+    remove_when="A quantisation method can ask for the reload that goes layer by layer.",
+)
+def reload_packed_layers_one_by_one(original: Callable[[], bool]) -> bool:
+    from vllm.config import get_current_vllm_config_or_none
+
+    config = get_current_vllm_config_or_none()
+    return not (config and config.quant_config) and original()
 
 
 @pack.wrap(

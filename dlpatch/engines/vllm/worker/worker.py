@@ -18,6 +18,7 @@ from dlpatch.engines.vllm.runner.runner import Runner
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.engines.vllm.worker import memory, ranks
 from dlpatch.engines.vllm.worker.sleep import CACHE, WEIGHTS, Sleeper
+from dlpatch.env import logger
 from dlpatch.errors import UnsupportedError
 
 __all__ = ["Worker"]
@@ -74,6 +75,8 @@ class Worker(gpu_worker.Worker):
 
     def sleep(self, level: int = 1) -> None:
         discarded = self._discardable_parameters(self.get_model()) if level == 2 else set()
+        if discarded:
+            logger.warning("Sleep at level 2 discards the weights. Load them again before the next request.")
         models = filter(None, (self.get_model(), self.get_draft_model()))
         self.discard((CACHE,))
         self._sleeper.release(
@@ -98,6 +101,8 @@ class Worker(gpu_worker.Worker):
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         self._sleeper.require_awake(WEIGHTS)
+        if self._context.limits.vision_head_size and self.model_config.supports_multimodal_inputs:
+            SUPPORT.refuse("reloading a vision tower whose heads are padded", "Start the engine again.")
         super().reload_weights(*args, **kwargs)
         self.model_runner.clear_graphs()
 

@@ -77,7 +77,7 @@ class Collectives:
 
     def _get_root_info(self, root_info: int) -> None:
         # The ranks meet in a file, which the last of them removes.
-        _write_text(root_info, os.path.join(tempfile.gettempdir(), f"dlpatch-hccl-{uuid.uuid4().hex}"))
+        _write_text(root_info, os.path.join(tempfile.gettempdir(), f"dlpatch-hccl-{uuid.uuid4().hex[:12]}"))
 
     def _init(self, ranks: int, root_info: int, rank: int, result: int) -> None:
         path = os.fsdecode(ctypes.string_at(root_info))
@@ -88,9 +88,11 @@ class Collectives:
         interface = os.environ.get("HCCL_SOCKET_IFNAME") or os.environ.get("GLOO_SOCKET_IFNAME") or "lo"
         options._devices = [gloo.create_device(interface=interface)]
         handle = next(self._handles)
-        # gloo returns once every rank has come here, so by then each can be rung.
-        self._peers[handle] = connect(os.path.basename(path), rank, ranks)
+        self._peers[handle] = connect(path, rank, ranks)
+        # gloo returns once every rank has come here.
         self._groups[handle] = gloo(store, rank, ranks, options)
+        for peer in self._peers[handle].values():
+            peer.meet()
         ctypes.c_ssize_t.from_address(result).value = handle
 
     def _destroy(self, comm: int) -> None:

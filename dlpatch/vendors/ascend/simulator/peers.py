@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import threading
 from collections.abc import Sequence
@@ -18,17 +19,22 @@ class Peer:
     """Another rank of a communicator. Both ranks ring once for each task that they share."""
 
     def __init__(self, own_address: str, its_address: str) -> None:
-        self._address = its_address
+        self._its_address = its_address
         self._bell = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._bell.bind(own_address)
         #: The places of the shared tasks for which it has not rung yet.
         self.places: SimpleQueue[tuple[Queue, int]] = SimpleQueue()
         threading.Thread(target=self._answer, name="simulated-hccl", daemon=True).start()
 
+    def meet(self) -> None:
+        """Call it once both ranks have made their `Peer`."""
+        self._bell.connect(self._its_address)
+        os.unlink(self._its_address)
+
     def ring(self) -> None:
         # If the rank is gone and still needed, the collective itself says so.
-        with suppress(ConnectionError):
-            self._bell.sendto(b"!", self._address)
+        with suppress(OSError):
+            self._bell.send(b"!")
 
     def _answer(self) -> None:
         while self._bell.recv(1):
@@ -37,11 +43,10 @@ class Peer:
 
 
 def connect(communicator: str, rank: int, ranks: int) -> dict[int, Peer]:
-    """Returns the other ranks. Their addresses are abstract, so they leave no file behind."""
+    """Returns the other ranks. `communicator` is a path, since each may have its own network namespace."""
     others = [other for other in range(ranks) if other != rank]
     return {
-        other: Peer(f"\0{communicator}-{rank}-{other}", f"\0{communicator}-{other}-{rank}")
-        for other in others
+        other: Peer(f"{communicator}-{rank}-{other}", f"{communicator}-{other}-{rank}") for other in others
     }
 
 

@@ -1,9 +1,11 @@
 """The process that runs transformers for `reference`. It has no dlpatch, and no device but the CPU."""
 
 import inspect
+import json
 import math
 import sys
 from functools import lru_cache
+from pathlib import Path
 
 from tests.engines.harness.running.processes import answer_calls, hide_device_libraries
 
@@ -19,12 +21,29 @@ class Oracle:
         with torch.inference_mode():
             return model(**inputs, use_cache=False).logits[0, first:].float().numpy()
 
+    def pooled(self, folder, tokens):
+        """Returns a classifier's logits, or else the last hidden state of each token."""
+        import torch
 
-@lru_cache(maxsize=2)
+        model = load(folder, "float32", 1.0)
+        with torch.inference_mode():
+            if "Classification" in type(model).__name__:
+                return model(torch.tensor([tokens])).logits[0].numpy()
+            return model.base_model(torch.tensor([tokens])).last_hidden_state[0].numpy()
+
+
+@lru_cache(maxsize=4)
 def load(folder, dtype, attention_scale):
     import torch
     import transformers
 
+    if (adapter := Path(folder, "adapter_config.json")).exists():
+        import peft
+
+        base = load.__wrapped__(
+            json.loads(adapter.read_text())["base_model_name_or_path"], dtype, attention_scale
+        )
+        return peft.PeftModel.from_pretrained(base, folder).merge_and_unload()
     config = transformers.AutoConfig.from_pretrained(folder)
     model, loading = getattr(transformers, config.architectures[0]).from_pretrained(
         folder, dtype=getattr(torch, dtype), attn_implementation="eager", output_loading_info=True

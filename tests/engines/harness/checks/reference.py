@@ -28,6 +28,11 @@ def logprobs(model, prompt, answer, **options) -> np.ndarray:
     return log_softmax(logits(model, prompt, answer, **options))
 
 
+def pooled(model, tokens) -> np.ndarray:
+    """Returns a classifier's logits, or else the last hidden state of each token."""
+    return _oracle().call("pooled", model, tokens)
+
+
 def log_softmax(rows):
     shifted = rows.astype(np.float64) - rows.max(axis=-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))

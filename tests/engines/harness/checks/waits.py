@@ -23,7 +23,7 @@ def samplings(model):
         "frequency_penalty": {"frequency_penalty": 0.5},
         "repetition_penalty": {"repetition_penalty": 1.3},
         "logit_bias": {"logit_bias": {20: 2.0, 21: -3.0}},
-        "bad_words": {"bad_words": [text.decode(model, [30])]},
+        "bad_words": {"bad_words": [text.decode(model, [300])]},
         "min_tokens": {"min_tokens": TOKENS, "stop_token_ids": [31]},
         "logprobs": {"logprobs": 3},
         "regex": {"regex": "[0-9]{400}"},
@@ -55,6 +55,13 @@ def in_decode_steps(observed, generate):
         i for i in range(3, len(waits)) if all(decodes[i - 3 : i + 1]) and len(steps[i - 3]) == len(steps[i])
     ]
     return len(counted), sum((waits[index] for index in counted), Counter())
+
+
+def during(observed, generate):
+    """Returns all waits between the first and the last forward pass that `generate` causes."""
+    first = len(observed.steps())
+    generate()
+    return sum(observed.waits()[first + 1 :], Counter())
 
 
 def assert_one_wait_a_step(observed, generate):

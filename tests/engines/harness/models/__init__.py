@@ -36,7 +36,9 @@ def checkpoint(name: str) -> str:
     return custom_checkpoint(name, *(ARCHITECTURES | QUANTISED)[name]())
 
 
-def custom_checkpoint(name: str, config: dict, weights: dict, files: dict | None = None) -> str:
+def custom_checkpoint(
+    name: str, config: dict, weights: dict, files: dict | None = None, weights_file="model.safetensors"
+) -> str:
     """Save numpy `weights` with the tiny tokenizer. `files` are further JSON files, by name."""
     from safetensors.numpy import save
 
@@ -45,7 +47,7 @@ def custom_checkpoint(name: str, config: dict, weights: dict, files: dict | None
     generation = {key: config[key] for key in ("bos_token_id", "eos_token_id")}
     documents = {"config.json": config, "generation_config.json": generation} | tokenizer_files()
     contents = {file: json.dumps(data).encode() for file, data in (documents | (files or {})).items()}
-    contents["model.safetensors"] = save(weights, metadata={"format": "pt"})
+    contents[weights_file] = save(weights, metadata={"format": "pt"})
 
     def write(folder):
         folder.mkdir()

@@ -17,6 +17,7 @@ from tests.engines.guarantees.fuzzing.dialect import (
 from tests.engines.guarantees.fuzzing.values import OTHER_WORDS, QUOTED, SCHEMA, TOOL, WORD, WORDS, text_of
 from tests.engines.harness.protocol import is_before
 
+IS_LEAN = is_before("vllm", "0.34")
 GRAMMARS = [
     Grammar({"regex": "(yes|no)"}),
     Grammar({"json": SCHEMA}, QUOTED),
@@ -133,7 +134,7 @@ NATIVE = (
             3, needs={f"{INNER}prompt_logprobs": 1}, shows="prompt_logprobs"
         ),
         f"{INNER}skip_reading_prefix_cache": Keeps(True),
-        f"{INNER}prompt_logprob_token_ids": Refused([[WORD]] * (len(WORDS) - 1)),
+        f"{INNER}prompt_logprob_token_ids": (Refused if IS_LEAN else Keeps)([[WORD]] * (len(WORDS) - 1)),
         f"{INNER}trace_decode_token_ids": Refused([WORD]),
         f"{INNER}extra_args": Refused({"word": 1}),
         # These say how the front end keeps an answer.
@@ -155,6 +156,7 @@ def native_choices(documents, is_stream):
 
 
 SLEEP, WEIGHTS = "Sleep mode", "Weight transfer"
+UPDATES = "Updating weights" if IS_LEAN else None
 SAID = values.said(text_of(WORDS))
 _RENDERS = "It runs no model."
 
@@ -181,9 +183,8 @@ class Vllm(Dialect):
         Call("/start_draft_weight_update", refusal=WEIGHTS),
         Call("/update_weights", {"update_info": {}}, WEIGHTS),
         Call("/finish_weight_update", refusal=WEIGHTS),
-        Call("/weight_checker", {"action": "reset"}, WEIGHTS),
-        Call("/weight_checker", {"action": "checksum"}, WEIGHTS),
-        Call("/collective_rpc", {"method": "reload_weights"}, WEIGHTS),
+        Call("/weight_checker", {"action": "checksum"}, UPDATES),
+        Call("/collective_rpc", {"method": "reload_weights"}, UPDATES),
         Call("/update_weight_version", {"new_version": "word"}),
         Call("/scale_elastic_ep", {"new_data_parallel_size": 2}, "Elastic expert parallelism"),
         Call("/is_scaling_elastic_ep"),

@@ -13,7 +13,7 @@ from tests.engines.harness.text import random_prompt
 from tests.engines.vllm_tests import in_engine
 from tests.engines.vllm_tests.starts import since, small
 
-pytestmark = [pytest.mark.long, since("0.35"), pytest.mark.parametrize("family", ["deepseek_mtp"])]
+pytestmark = [pytest.mark.long, since("0.34"), pytest.mark.parametrize("family", ["deepseek_mtp"])]
 
 #: Layers are turned down to this, so that the next token depends mostly, but not only, on the last one.
 CONTEXT_WEIGHT = 0.15

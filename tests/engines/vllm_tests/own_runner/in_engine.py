@@ -1,0 +1,65 @@
+"""What these tests run in the engine's process, with the `LLM` as first argument, and in its workers."""
+
+import zlib
+from pathlib import Path
+
+from tests.engines.vllm_tests.driver import completion, parameters
+
+
+def _lora(folder):
+    from vllm.lora.request import LoRARequest
+
+    return folder and LoRARequest(Path(folder).name, 1 + zlib.crc32(folder.encode()) % 10**6, folder)
+
+
+def generate(llm, requests, adapters=None, embedded=(), banned=None):
+    """Answers each request with its adapter or none. Those in `embedded` bring embeddings instead."""
+    from safetensors.torch import load_file
+
+    prompts = [{"prompt_token_ids": request.prompt} for request in requests]
+    for index in embedded:
+        table = load_file(Path(llm.model_config.model) / "model.safetensors")["model.embed_tokens.weight"]
+        prompts[index] = {"prompt_embeds": table[requests[index].prompt].to(llm.model_config.dtype)}
+    options = [parameters(request.sampling) for request in requests]
+    for index, token in (banned or {}).items():
+        options[index].extra_args = {"banned": token}
+    loras = adapters and list(map(_lora, adapters))
+    outputs = llm.generate(prompts, options, lora_request=loras, use_tqdm=False)
+    return [completion(output.outputs[0], output) for output in outputs]
+
+
+def pool(llm, task, prompts, adapters=None):
+    tokens = [{"prompt_token_ids": prompt} for prompt in prompts]
+    loras = adapters and list(map(_lora, adapters))
+    outputs = llm.encode(tokens, pooling_task=task, lora_request=loras, use_tqdm=False)
+    return [output.outputs.data.float().numpy() for output in outputs]
+
+
+def method(llm, name, *arguments, **keywords):
+    return getattr(llm, name)(*arguments, **keywords)
+
+
+def rpc(llm, name, keywords=None):
+    return llm.collective_rpc(name, kwargs=keywords)
+
+
+def is_async(llm):
+    return llm.llm_engine.vllm_config.scheduler_config.async_scheduling
+
+
+class Extension:
+    """A worker extension, as RL frameworks write them."""
+
+    def load_from(self, folder):
+        from safetensors.torch import load_file
+
+        self.get_model().load_weights(load_file(Path(folder) / "model.safetensors").items())
+
+    def bytes_held(self):
+        """Returns the bytes that the weights and the caches really have."""
+        layers = self.vllm_config.compilation_config.static_forward_context.values()
+        caches = [cache for layer in layers for cache in getattr(layer, "kv_cache", ())]
+        return [
+            sum(x.untyped_storage().nbytes() for x in kind)
+            for kind in (self.get_model().parameters(), caches)
+        ]
