@@ -69,7 +69,7 @@ def _find(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         if getattr(finder, "belongs_to_dlpatch", False) or not hasattr(finder, "find_spec"):
             continue
         try:
-            spec = finder.find_spec(name, path)
+            spec: ModuleSpec | None = finder.find_spec(name, path)
         except KeyError:
             if finder is not PathFinder:
                 raise

@@ -35,6 +35,13 @@ def add_rms_norm(spec, x, residual, weight):
     return [*rms_norm(spec, x + residual, weight), x + residual]
 
 
+def lora(spec, x, down, up, adapters):
+    rows = [
+        up[i] @ (down[i] @ row) if i >= 0 else 0 * up[0, :, 0] for row, i in zip(x, adapters, strict=True)
+    ]
+    return [torch.stack(rows) if rows else x.new_zeros(0, spec.out_features)]
+
+
 def gated_activation(spec, x):
     size = x.shape[-1] // 2
     g = x[..., :size]

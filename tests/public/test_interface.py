@@ -27,7 +27,7 @@ MODEL_RECORD = """
 REPORT = "patches vendor vendor_detail engines versions fallbacks warnings errors"
 LIMITS = """
     dtypes block_sizes cache_layout cached_prefill_runs_alone vision_head_size captures_graphs max_graph_batch
-    equal_tokens_across_ranks
+    equal_tokens_across_ranks max_graph_context
 """
 # By op: its class, and the parameters of a call.
 OPS = {
@@ -44,6 +44,7 @@ OPS = {
     "vision_attention": ("VisionAttention", "query key value lengths"),
     "moe_routing": ("MoeRouting", "logits bias"),
     "experts": ("Experts", "x weights ids gate_up down"),
+    "lora": ("Lora", "x down up adapters"),
     "w8a8_linear": ("W8A8Linear", "x packed bias"),
     "w4a16_linear": ("W4A16Linear", "x packed bias"),
 }

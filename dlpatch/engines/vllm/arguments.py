@@ -104,7 +104,9 @@ def notices(arguments: Any) -> Iterator[str]:
             yield f"`{name}` has no effect here: {_REASONS[name]}."
         elif name not in CLASSED:
             yield f"`{name}` is newer than this release of dlpatch, which cannot tell whether it works here."
-    if keys := _changed(arguments.compilation_config):
+    # This class fills in some of its fields by itself.
+    given, plain = arguments.compilation_config, type(arguments.compilation_config)()
+    if keys := [key for key in _changed(given) if getattr(given, key) != getattr(plain, key)]:
         yield f"In `compilation_config`, {_listed(keys)} no effect here: {_NO_COMPILER}."
     additional = arguments.additional_config
     if isinstance(additional, dict) and (keys := [key for key in additional if key != "dlpatch"]):

@@ -30,6 +30,7 @@ __all__ = [
     "HEAD_DTYPE",
     "LAST_STEP_REQUESTS",
     "LAYER_CACHE_SPEC",
+    "MASKED_TOKENS",
     "OUTPUT_INDEX",
     "PACKED_LOGPROBS",
     "PROMPT_EMBEDS_OFFSET",
@@ -79,6 +80,8 @@ LAYER_CACHE_SPEC = _member(
 LAST_STEP_REQUESTS = _member("v1.core.sched.scheduler:Scheduler.prev_step_scheduled_req_ids", "<0.34")
 PROMPT_LOGPROB_START = _member("sampling_params:SamplingParams.prompt_logprob_start", ">=0.31")
 PROMPT_LOGPROB_TOKENS = _member("sampling_params:SamplingParams.prompt_logprob_token_ids", ">=0.31")
+#: Tokens that no request may sample.
+MASKED_TOKENS = _member("config.model:ModelConfig.masked_token_ids", ">=0.35")
 #: The position of the first embedding that a request brings.
 PROMPT_EMBEDS_OFFSET = _member(
     "v1.core.sched.output:NewRequestData.prompt_embeds_offset", ">=0.36", PROMPT_EMBEDDINGS

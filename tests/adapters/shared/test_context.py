@@ -51,6 +51,7 @@ def test_the_vendor_is_checked_only_when_its_device_or_a_kernel_is_needed():
     [
         (Limits(captures_graphs=True), True),
         (Limits(captures_graphs=True, max_graph_batch=1), False),
+        (Limits(captures_graphs=True, max_graph_context=1), False),
         (Limits(captures_graphs=False), False),
     ],
 )

@@ -8,7 +8,7 @@ import torch
 
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.vllm import compat
-from dlpatch.engines.vllm.lean.batch import build_step, idle_step, pad_decode, split_in_two
+from dlpatch.engines.vllm.lean.batch import build_step, idle_step, pad_decode
 from dlpatch.engines.vllm.lean.sequences import ScheduledRequest
 from dlpatch.engines.vllm.runner.graphs import decode_graphs
 from dlpatch.kernels.limits import Limits
@@ -50,17 +50,6 @@ def test_padding_and_idle_steps_write_only_to_the_block_that_no_request_owns():
     assert idle.is_decode and (idle.block_table.tolist(), idle.slots.tolist()) == ([[0]], [0])
 
 
-def test_a_step_is_split_between_the_requests_nearest_its_middle():
-    requests = [request(range(size), first_row=row) for row, size in [(0, 1), (1, 2), (3, 4), (7, 1)]]
-    assert split_in_two(requests) == (requests[:2], requests[2:])
-
-
-def test_the_second_half_of_a_single_request_reads_the_first_from_the_cache():
-    (first,), (second,) = split_in_two([request([1, 2, 3, 4, 5], num_cached_tokens=8)])
-    assert (first.tokens, first.kv_len) == ([1, 2], 10)
-    assert (second.tokens, second.num_cached_tokens) == ([3, 4, 5], 10)
-
-
 @pytest.mark.parametrize(
     ("limits", "eager", "largest"),
     [
@@ -75,7 +64,7 @@ def test_graphs_cover_each_draft_within_the_vendors_limits(limits, eager, larges
         num_speculative_tokens=2,
         scheduler_config=SimpleNamespace(max_num_seqs=4),
         cache_config=SimpleNamespace(block_size=BLOCK_SIZE),
-        model_config=SimpleNamespace(enforce_eager=eager, max_model_len=6),
+        model_config=SimpleNamespace(enforce_eager=eager, max_model_len=6, runner_type="generate"),
     )
     graphs = decode_graphs(None, config, Context(vendor, limits))
     last_token = request([1], [1, 2], num_cached_tokens=5)

@@ -27,6 +27,7 @@ class Probe:
     since: str = "0"
     #: A route to call first, where the release has it.
     after: str | None = None
+    before: str = "9999"
 
 
 def completion(right, wrong, **fields):
@@ -73,13 +74,20 @@ NEEDED = {
                 "/scale_elastic_ep", {"new_data_parallel_size": 2}, "^400.*Elastic expert", "^(?!.*dlpatch)"
             ),
             "refuse_weight_checksums": Probe(
-                "/weight_checker", {"action": "checksum"}, WEIGHTS, DIED, "0.33"
+                "/weight_checker",
+                {"action": "checksum"},
+                "^400.*Updating weights",
+                DIED,
+                "0.33",
+                before="0.34",
             ),
             "refuse_served_weight_updates": Probe(
-                "/collective_rpc", {"method": "reload_weights"}, WEIGHTS, DIED
+                "/collective_rpc", {"method": "start_weight_update"}, WEIGHTS, DIED
             ),
-            "refuse_served_sleep": Probe("/sleep?level=1", None, SLEEP, DIED),
-            "refuse_served_cache_release": Probe("/release_kv_cache_memory", None, SLEEP, DIED, "0.31"),
+            "refuse_served_sleep": Probe("/sleep?level=1", None, SLEEP, f"{DIED}|^200"),
+            "refuse_served_cache_release": Probe(
+                "/release_kv_cache_memory", None, SLEEP, f"{DIED}|^200", "0.31"
+            ),
         },
         {"report_failed_requests": completion(OVERFLOW, "^500", prompt=[OVERFLOWING])},
         {"end_failed_requests": completion(OVERFLOW, "^(?!.*bfloat16)", prompt=[OVERFLOWING])},
@@ -133,7 +141,11 @@ def pytest_generate_tests(metafunc):
 def replies(target, probes, is_patched):
     """Returns each probe of this release with its reply, by patch."""
     dialect = load_dialect(target.engine)
-    probes = {name: probe for name, probe in probes.items() if not is_before(target.engine, probe.since)}
+    probes = {
+        name: probe
+        for name, probe in probes.items()
+        if is_before(target.engine, probe.before) and not is_before(target.engine, probe.since)
+    }
     disabled = "" if is_patched else ",".join(f"{target.engine}.{name}" for name in probes)
     options = Options(
         overflowing_checkpoint(),

@@ -121,25 +121,34 @@ def block_size_within(llm, limits, model, arguments):
     return config.cache_config.block_size
 
 
-def answer_with(llm, model, arguments, prompt, images=()):
-    """Starts another engine in this process. Returns its prompt, its greedy answer and its fallbacks."""
-    from PIL import Image
-    from vllm import LLM, SamplingParams
+def start_another(model, arguments):
+    """Starts another engine in this process."""
+    from vllm import LLM
     from vllm.distributed.parallel_state import destroy_model_parallel
     from vllm.model_executor.model_loader import utils
-
-    from dlpatch.kernels import fallbacks
-    from tests.engines.vllm_tests.driver import completion
 
     # The groups of a dense model lack the one for experts. The new worker makes them all again.
     destroy_model_parallel()
     utils._MODEL_ARCH_BY_HASH.clear()
     sizes = {"max_model_len": 128, "max_num_seqs": 2, "max_num_batched_tokens": 128}
+    with _inspecting_models_in_this_process():
+        _engines.append(LLM(model, num_gpu_blocks_override=16, **sizes | arguments))
+    return _engines[-1]
+
+
+def answer_with(llm, model, arguments, prompt, images=()):
+    """Starts another engine in this process. Returns its prompt, its greedy answer and its fallbacks."""
+    from PIL import Image
+    from vllm import SamplingParams
+
+    from dlpatch.kernels import fallbacks
+    from tests.engines.vllm_tests.driver import completion
+
     request = {"prompt_token_ids": prompt}
     if images:
         request["multi_modal_data"] = {"image": [Image.fromarray(image) for image in images]}
-    with fallbacks.diverted() as reasons, _inspecting_models_in_this_process():
-        _engines.append(engine := LLM(model, num_gpu_blocks_override=16, **sizes | arguments))
+    with fallbacks.diverted() as reasons:
+        engine = start_another(model, arguments)
         params = SamplingParams(temperature=0, max_tokens=6, logprobs=3)
         (output,) = engine.generate([request], params, use_tqdm=False)
     return list(output.prompt_token_ids), completion(output.outputs[0], output), sorted(set(reasons))

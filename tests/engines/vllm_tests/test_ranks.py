@@ -92,7 +92,7 @@ def test_overlapping_halves_give_the_same_tokens(target, model):
         # The kernels get a lone prompt in two halves, the second reading what the first has cached.
         with engine.observed.watch() as steps:
             situations.generate(engine, [list(range(300, 340))], [3])
-        assert steps[:2] == [[(0, 20)], [(20, 20)]]
+        assert steps[:3] == [[(0, 40)], [(0, 20)], [(20, 20)]]
         situations.batched(engine)
         situations.cached_prefills_in_a_crowd(engine)
         halves = re.findall(r"overlapping halves of (\d+) and (\d+) tokens", engine.child.output())

@@ -12,6 +12,7 @@ from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.attention import PROMPT_LENGTHS
 from dlpatch.engines.shared.layers.binder import bind_model
 from dlpatch.engines.shared.models import is_prefix_model
+from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.layers.binding import BINDINGS
 from dlpatch.engines.vllm.rope_lengths import LENGTHS, LengthRule, length_rule
 from dlpatch.engines.vllm.runner import caches
@@ -102,7 +103,7 @@ class Runner(GPUModelRunner):
     ) -> Any:
         states, sampler = input_batch.idx_mapping_np, self.sampler
         known.is_greedy = not sampler.sampling_states.temperature.np[states].any()
-        is_masked = grammar_output is not None or bool(self.model_config.masked_token_ids)
+        is_masked = grammar_output is not None or bool(compat.MASKED_TOKENS.read(self.model_config))
         self._failed_rows.begin(is_masked or sampler.needs_logits_processing[states].any())
         if self.lora_config:
             self._adapted_head.hidden_states = hidden_states

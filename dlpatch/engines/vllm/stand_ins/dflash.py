@@ -20,9 +20,9 @@ __all__ = ["prepare_inputs", "prepare_inputs_without_stride"]
 _BLOCK_SIZE = 17
 
 
-def prepare_inputs_without_stride(*arguments: Any) -> None:
+def prepare_inputs_without_stride(*arguments: Any, **options: Any) -> None:
     """Does the same in vLLM 0.34, where blocks always lie end to end."""
-    prepare_inputs(*arguments[: _BLOCK_SIZE + 1], *arguments[_BLOCK_SIZE:])
+    prepare_inputs(*arguments[: _BLOCK_SIZE + 1], *arguments[_BLOCK_SIZE:], **options)
 
 
 def prepare_inputs(

@@ -36,7 +36,9 @@ def apply_min_p(logits: Tensor, expanded_idx_mapping: Tensor, min_p: Tensor) -> 
     logits.masked_fill_(logits < cutoff, float("-inf"))
 
 
-def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
+def apply_top_k_top_p(
+    logits: Tensor, k: Tensor | None, p: Tensor | None, *hints: bool, **named_hints: bool
+) -> Tensor:
     if not logits.is_cpu:
         from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 

@@ -11,6 +11,7 @@ from vllm.forward_context import get_forward_context, is_forward_context_availab
 from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
 
 from dlpatch.engines.shared import active
+from dlpatch.engines.shared.releases import is_installed
 from dlpatch.engines.vllm.runner.adapted_rows import FIRST_ROW, first_scored_row
 from dlpatch.kernels.contracts import Lora, LoraSpec
 from dlpatch.kernels.ops.lora import for_each_adapter
@@ -33,11 +34,12 @@ class Adapters(PunicaWrapperBase):
         mapping: LoRAMapping,
         lora_index_to_id: list[int | None],
         max_loras: int,
-        *args: Any,
+        vocab_size: int,
         **kwargs: Any,
     ) -> None:
         # The base class would also describe the sequences, and wait for the device to do so.
-        self._update_base_metadata(mapping, lora_index_to_id, max_loras)
+        sizes = (max_loras,) if is_installed("vllm", ">=0.36") else (max_loras, vocab_size)
+        self._update_base_metadata(mapping, lora_index_to_id, *sizes)
 
     def add_lora_linear(
         self,

@@ -11,7 +11,10 @@ LOADERS = {
         "lmdeploy.pytorch.weight_loader.model_weight_loader:load_model_weights",
         lambda _, model: model,
     ),
-    "vllm": ("vllm.model_executor.model_loader:get_model", lambda model: model),
+    "vllm": (
+        "vllm.model_executor.model_loader.default_loader:DefaultModelLoader.load_model",
+        lambda model, _: model,
+    ),
     "sglang": ("sglang.srt.model_executor.model_runner:ModelRunner.load_model", lambda _, self: self.model),
 }
 

@@ -1,9 +1,12 @@
 """What these tests run in the engine's process, with the `LLM` as first argument, and in its workers."""
 
+import os
 import zlib
 from pathlib import Path
+from unittest import mock
 
 from tests.engines.vllm_tests.driver import completion, parameters
+from tests.engines.vllm_tests.in_engine import start_another
 
 
 def _lora(folder):
@@ -63,3 +66,30 @@ class Extension:
             sum(x.untyped_storage().nbytes() for x in kind)
             for kind in (self.get_model().parameters(), caches)
         ]
+
+
+def start_and_sample(llm, model, arguments, options):
+    from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+
+    if "regex" in options:
+        options = {"structured_outputs": StructuredOutputsParams(**options)}
+    (output,) = start_another(model, arguments).generate("a b", SamplingParams(**options), use_tqdm=False)
+    tokens = set(output.outputs[0].token_ids)
+    assert tokens <= set(options.get("allowed_token_ids", tokens)), "a token that is not allowed"
+
+
+def start_and_reload(llm, model):
+    with mock.patch.dict(os.environ, VLLM_RELOAD_MODE="direct"):
+        start_another(model, {"dtype": "float16"}).collective_rpc("reload_weights")
+
+
+def memory_of_a_table(llm, size):
+    """Returns how far the process grows for one of the runner's tables."""
+    import psutil
+    import torch
+    from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
+
+    before = psutil.Process().memory_info().rss
+    table = StagedWriteTensor((256, size // 1024), torch.int32, torch.device("cpu"))
+    assert table.gpu.nbytes == size
+    return psutil.Process().memory_info().rss - before

@@ -1,5 +1,6 @@
 """Speculative decoding with DeepSeek's MTP layer."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,9 @@ from tests.engines.harness.models.weights import to_16_bits
 from tests.engines.harness.protocol import Request, Sampling
 from tests.engines.harness.text import random_prompt
 from tests.engines.vllm_tests import in_engine
+from tests.engines.vllm_tests.driver import metric
 from tests.engines.vllm_tests.starts import since, small
+from tests.engines.vllm_tests.test_ranks import ask
 
 pytestmark = [pytest.mark.long, since("0.34"), pytest.mark.parametrize("family", ["deepseek_mtp"])]
 
@@ -72,3 +75,19 @@ def test_penalties_and_grammars_see_the_drafts(engine, family):
     assert len(set(penalised.tokens)) == 40
     assert [len(word) for word in constrained.text.split()] == [5, 5]
     compare.assert_greedy(engine.model, prompt, plain, engine.dtype)
+
+
+def test_data_parallel_ranks_draft_in_step(target, family):
+    with_layer, plain = checkpoints()
+    flags = [
+        "--speculative-config",
+        '{"method": "mtp", "num_speculative_tokens": 2}',
+        "--enable-expert-parallel",
+    ]
+    flags += ["--data-parallel-size", "2", "--api-server-count", "1"]
+    options = replace(small(target, "deepseek_v3", server_arguments=flags), model=with_layer)
+    with target.serve(options) as server, ThreadPoolExecutor(4) as pool:
+        answers = [ask(server, 1, length=30, max_tokens=8)]
+        answers += pool.map(lambda index: ask(server, int(index == 0), 5 + 7 * index, 30), range(4))
+        compare.assert_all_greedy(plain, answers, server.dtype)
+        assert all(metric(server.url, "vllm:spec_decode_num_accepted_tokens_total"))

@@ -53,11 +53,11 @@ def server(target):
     return target.shared(target.serve, replace(options, model=models.predictable()))
 
 
-def check(server, model=None, name=None):
+def check(server, adapter=None):
     named = copy(server)
-    named.model = name or server.model
+    named.model = adapter or server.model
     (answer,) = named.endpoint("completions").complete(PROMPT, Sampling(20, logprobs=3))
-    compare.assert_greedy(model or server.model, PROMPT, answer, server.dtype)
+    compare.assert_greedy(named.model, PROMPT, answer, server.dtype)
     return answer
 
 
@@ -75,11 +75,11 @@ def test_adapters_are_loaded_and_unloaded_while_serving(server):
 
     for rank in (8, 4):
         adapter = models.adapter(server.model, rank)
-        post(server, "/v1/load_lora_adapter", lora_name=f"rank {rank}", lora_path=adapter)
-        check(server, adapter, f"rank {rank}")
-        post(server, "/v1/unload_lora_adapter", lora_name=f"rank {rank}")
+        post(server, "/v1/load_lora_adapter", lora_name=adapter, lora_path=adapter)
+        check(server, adapter)
+        post(server, "/v1/unload_lora_adapter", lora_name=adapter)
         with pytest.raises((openai.NotFoundError, RuntimeError, ValueError), match="does not exist"):
-            check(server, adapter, f"rank {rank}")
+            check(server, adapter)
     check(server)
 
 

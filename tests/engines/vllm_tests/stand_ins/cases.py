@@ -319,7 +319,9 @@ def dflash(s):
         )
         table = ints(s.random.integers(0, 9, (SLOTS, CONTEXT // BLOCK)))
         blocks = (BLOCK,) if is_before("vllm", "0.35") else (BLOCK, BLOCK)
-        sizes = DRAFTS + 1 - from_anchor, DRAFTS, SLOTS, MAX_TOKENS, 60, from_anchor
+        # Earlier releases give a slot to a draft past the end of the context. The stand-in never does.
+        context = CONTEXT if is_before("vllm", "0.36") else 60
+        sizes = DRAFTS + 1 - from_anchor, DRAFTS, SLOTS, MAX_TOKENS, context, from_anchor
         runner("spec_decode.dflash.speculator").prepare_dflash_inputs(
             into, *outputs, s.batch(), *sampled, table, *blocks, 0, 1, 1, 7, *sizes
         )
