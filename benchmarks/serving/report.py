@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.serving import chart
-from benchmarks.serving.contenders import CACHE_BYTES, NGRAMS, OURS, PEERS, VLLM_CPU, WORKLOADS
+from benchmarks.serving.contenders import CACHE_BYTES, LEAN, NGRAMS, OURS, PEERS, VLLM_CPU, WORKLOADS
 
 ROOT = Path(__file__).parents[2]
 STORED = Path(__file__).with_name("results.json")
@@ -73,7 +73,7 @@ def _drafts(contenders: dict) -> list[str]:
 
 def _memory(models: dict) -> list[str]:
     rows = []
-    for name in (OURS, VLLM_CPU):
+    for name in (OURS, LEAN, VLLM_CPU):
         entries = [[e for e in each["contenders"].values() if e["name"] == name] for each in models.values()]
         least = [min((e["resident"] for e in found if "resident" in e), default=0) for found in entries]
         rows += [[name, *(f"{size >> 20}" for size in least)]] if all(least) else []

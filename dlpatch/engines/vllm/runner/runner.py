@@ -88,10 +88,12 @@ class Runner(GPUModelRunner):
             self._lengths.correct(scheduler_output.scheduled_cached_reqs.req_ids)
 
     def gather_batch_req_state(self, scheduler_output: SchedulerOutput, dummy_run: bool) -> Any:
-        self._step, self._draft_passes = None, 0
+        self._step, self._draft_passes, known.is_decode = None, 0, False
         known.num_tokens = scheduler_output.total_num_scheduled_tokens
         known.num_drafts = max(map(len, scheduler_output.scheduled_spec_decode_tokens.values()), default=0)
-        return super().gather_batch_req_state(scheduler_output, dummy_run)
+        requests, uniform_count = super().gather_batch_req_state(scheduler_output, dummy_run)
+        known.is_decode = requests is not None and not requests.has_prefill and uniform_count == 1
+        return requests, uniform_count
 
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
         self._step = step = super().prepare_inputs(*args, **kwargs)

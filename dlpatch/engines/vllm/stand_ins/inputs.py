@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from dlpatch.engines.vllm.stand_ins.step import num_tokens, spread, store
+from dlpatch.engines.vllm.stand_ins.step import known, num_tokens, spread, store
 
 __all__ = [
     "combine_sampled_and_draft_tokens",
@@ -46,10 +46,11 @@ def prepare_prefill_inputs(
 def prepare_pos_seq_lens(
     idx_mapping: Tensor, query_start_loc: Tensor, num_computed_tokens: Tensor, pos: Tensor, seq_lens: Tensor
 ) -> None:
-    count, computed = len(idx_mapping), num_computed_tokens[idx_mapping]
+    count, computed = len(idx_mapping), num_computed_tokens.index_select(0, idx_mapping)
     total = num_tokens(query_start_loc, count)
     if total == count:
-        pos[:count], seq_lens[:count] = computed, computed + 1
+        pos[:count].copy_(computed)
+        torch.add(computed, 1, out=seq_lens[:count])
     else:
         requests, offsets = spread(query_start_loc, count, total)
         pos[:total], seq_lens[:count] = (
@@ -73,7 +74,11 @@ def combine_sampled_and_draft_tokens(
 ) -> Tensor:
     assert num_new_sampled_tokens == 1, "Only diffusion models sample another number, and they are refused."
     count = len(idx_mapping)
-    tokens, rows = last_sampled_tokens.view(-1)[idx_mapping], query_start_loc[1 : count + 1].long() - 1
+    tokens = last_sampled_tokens.take(idx_mapping)
+    if known.is_decode:
+        input_ids[:count].copy_(tokens)
+        return torch.arange(count, device=tokens.device)
+    rows = query_start_loc[1 : count + 1].long() - 1
     answered = seq_lens[:count] - prefill_len[idx_mapping]
     is_new = answered > 0
     if num_logits > count:
@@ -96,6 +101,8 @@ def get_num_sampled_and_rejected(
     prefill_len: Tensor,
     single_token: bool = False,
 ) -> tuple[Tensor, Tensor]:
+    if known.is_decode:
+        return num_sampled.fill_(1), torch.zeros_like(num_sampled)
     count = len(idx_mapping)
     has_sampled = seq_lens[:count] >= prefill_len[idx_mapping]
     num_sampled.copy_(has_sampled if single_token else num_sampled * has_sampled)
@@ -117,6 +124,18 @@ def post_update(
     draft_tokens_out: Tensor | None = None,
 ) -> None:
     states, width = idx_mapping, sampled_tokens.shape[1]
+    if known.is_decode and query_start_loc is not None:
+        tokens, context = sampled_tokens.view(-1), all_token_ids.shape[1]
+        # A step that was launched before its request ended may find the context full.
+        columns = total_len.take(states).clamp_(max=context - 1)
+        all_token_ids.view(-1).index_copy_(0, torch.add(columns, states, alpha=context), tokens.int())
+        last_sampled_tokens.index_copy_(0, states, sampled_tokens)
+        total_len.index_add_(0, states, num_sampled)
+        num_computed_tokens.index_add_(0, states, num_sampled)
+        if output_bin_counts is not None:
+            places = torch.add(tokens, states, alpha=output_bin_counts.shape[1])
+            output_bin_counts.view(-1).index_add_(0, places, num_sampled)
+        return
     if query_start_loc is None:
         # A pipeline's earlier stages hear of tokens later, when some of the requests have left.
         is_present = idx_mapping >= 0

@@ -23,6 +23,8 @@ class Known:
     #: No request is longer after the step.
     longest: int | None = None
     is_greedy: bool = False
+    #: Each request is past its prefill, and has one token. Most steps are, so they take shorter paths.
+    is_decode: bool = False
 
 
 known = Known()

@@ -57,7 +57,7 @@ def gather_block_tables(
     for group, (table, gathered) in enumerate(zip(self.block_tables, out, strict=True)):
         # A table is as wide as the longest context, and most of it is empty.
         width = int(self.num_blocks.np[group].max())
-        blocks = table.gpu[idx_mapping, :width]
+        blocks = table.gpu[:, :width].index_select(0, idx_mapping)
         reach = self._sliding_window_reach[group]
         if reach and num_computed_tokens is not None:
             first_visible = (num_computed_tokens[idx_mapping, None] - reach) // self.block_sizes[group]

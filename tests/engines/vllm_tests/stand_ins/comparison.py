@@ -35,6 +35,7 @@ def run_all(uses_hints=False):
                 hints = step.Known(
                     generated.num_tokens, generated.drafts.max(), int(generated.total_len.max())
                 )
+                hints.is_decode = size[0] == "decodes"
                 vars(step.known).update(vars(hints if uses_hints else step.Known()))
                 results[name, size] = case(generated)
         draws = [cases.drawn(DRAWS, torch.tensor(LOGITS), draft) for draft in (None, 0)]
