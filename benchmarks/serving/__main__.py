@@ -10,7 +10,7 @@ from pathlib import Path
 
 from _dlpatch_entry import passive_import
 from benchmarks.serving import checkpoints, environments, machine, report
-from benchmarks.serving.contenders import NGRAMS, OURS, PEERS, WORKLOADS, Contender, Running, everyone
+from benchmarks.serving.contenders import LEAN, NGRAMS, OURS, PEERS, WORKLOADS, Contender, Running, everyone
 from tests.engines.harness.running.network import enter_loopback_namespace
 
 DECODE_STEPS = {"small": 64, "large": 16}
@@ -84,7 +84,7 @@ def run(options: argparse.Namespace) -> dict:
     }
     for name in {each.environment for each in contenders} - set(pythons):
         pythons[name] = environments.ensure(name, folder)
-    main_ones = [each for each in contenders if each.name in (OURS, *PEERS)]
+    main_ones = [each for each in contenders if each.name in (OURS, LEAN, *PEERS)]
     fields = {"small": contenders, **({} if options.small_only else {"large": main_ones})}
     say("preparing the models")
     files = {

@@ -8,6 +8,8 @@ import wrapt
 def interpret_triton():
     """Call it before Triton is imported."""
     os.environ["TRITON_INTERPRET"] = "1"
+    # vLLM keeps a Triton that has no driver only if this is empty.
+    wrapt.register_post_import_hook(lambda _: os.environ.update(CUDA_VISIBLE_DEVICES=""), "vllm.envs")
     wrapt.register_post_import_hook(_mend, "triton.runtime.interpreter")
     wrapt.register_post_import_hook(_fill, "triton.language.extra.libdevice")
 

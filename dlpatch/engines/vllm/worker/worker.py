@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from vllm.triton_utils import HAS_TRITON
 from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker import gpu_worker
@@ -32,6 +33,11 @@ class Worker(gpu_worker.Worker):
 
     def init_device(self) -> None:
         self._context = context = active.context()
+        if context.capabilities.triton and not HAS_TRITON:
+            raise UnsupportedError(
+                f"On the vendor {context.vendor.name}, vLLM's runner uses Triton, but finds none. "
+                "Install the Triton that belongs to this device's torch."
+            )
         self.local_rank = ranks.bind_device(self.parallel_config, self.local_rank, context)
         self.device = context.device.torch_device
         self._sleeper = Sleeper(context.device)

@@ -27,7 +27,7 @@ NEEDED = {
     "separate_caches": (dict, {}, "too many values to unpack"),
     "ngrams_without_triton": (drafts("ngram"), {}, "requires Triton"),
     "next_power_of_2": (drafts("ngram"), {}, "next_power_of_2"),
-    "record_no_stream": (drafts("ngram"), {"regex": "[a-z]+"}, "record_stream"),
+    "record_no_stream": (drafts("ngram"), {"regex": "[a-z]+"}, "unknown parameter type"),
     "dflash_context": (drafts("dflash"), {}, "rms_norm"),
     "room_for_stop_tokens": (
         dict,

@@ -55,7 +55,7 @@ def server(target):
 
 def check(server, adapter=None):
     named = copy(server)
-    named.model = adapter or server.model
+    named.model, named.name = adapter or server.model, adapter or server.name
     (answer,) = named.endpoint("completions").complete(PROMPT, Sampling(20, logprobs=3))
     compare.assert_greedy(named.model, PROMPT, answer, server.dtype)
     return answer

@@ -75,7 +75,7 @@ def test_each_kernel_of_the_runner_has_a_stand_in_or_is_refused():
 
 @pytest.fixture(scope="module")
 def compared(target):
-    variables = target.environment(CUDA_VISIBLE_DEVICES="")
+    variables = target.environment()
     return json.loads(
         python("-m", f"{__package__}.comparison", timeout=TIMEOUT, **variables).stdout.splitlines()[-1]
     )
