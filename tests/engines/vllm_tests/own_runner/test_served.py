@@ -12,6 +12,7 @@ import pytest
 
 from tests.engines.harness.checks import compare
 from tests.engines.harness.protocol import Sampling
+from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.storage import cache_folder
 from tests.engines.harness.text import random_prompt
 from tests.engines.vllm_tests.driver import metric
@@ -71,14 +72,12 @@ def test_drafts_are_accepted_and_only_unused_flags_are_reported(server):
 
 
 def test_adapters_are_loaded_and_unloaded_while_serving(server):
-    import openai
-
     for rank in (8, 4):
         adapter = models.adapter(server.model, rank)
         post(server, "/v1/load_lora_adapter", lora_name=adapter, lora_path=adapter)
         check(server, adapter)
         post(server, "/v1/unload_lora_adapter", lora_name=adapter)
-        with pytest.raises((openai.NotFoundError, RuntimeError, ValueError), match="does not exist"):
+        with pytest.raises(EngineError, match="does not exist"):
             check(server, adapter)
     check(server)
 
