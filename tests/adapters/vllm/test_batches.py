@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
-from dlpatch.engines.vllm.runner.batches import build_batch, split_in_two
+from dlpatch.engines.vllm.runner.batch import build_batch, split_in_two
 
 TABLE = [[5, 2, 9, 9], [7, 0, 9, 9], [3, 4, 9, 9]]
 

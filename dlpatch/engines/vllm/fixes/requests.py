@@ -8,10 +8,11 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.vllm import compat, fields
-from dlpatch.engines.vllm.pack import pack
+from dlpatch.engines.vllm.pack import OWN_RUNNER, pack
 
 if TYPE_CHECKING:
     from vllm.sampling_params import SamplingParams
+    from vllm.v1.engine import EngineCoreRequest
     from vllm.v1.request import Request
 
 # The clients of the other APIs, such as Anthropic's, send many fields that no server of vLLM knows.
@@ -33,6 +34,24 @@ def refuse_negative_token_ids(
     if (lowest := min(prompt_input.get("prompt_token_ids") or (), default=0)) < 0:
         raise VLLMValidationError(f"Token id {lowest} is out of vocabulary.")
     original(self, prompt_input, *args, **kwargs)
+
+
+@pack.wrap(
+    "vllm.v1.engine.input_processor:InputProcessor.process_inputs",
+    versions=OWN_RUNNER,
+    reason="The runner keeps a request's lengths in 32 bits, and a larger `max_tokens` ends the engine.",
+    remove_when="vLLM limits `max_tokens` and `min_tokens` to the context on every route.",
+)
+def limit_lengths(
+    original: Callable[..., EngineCoreRequest], self: Any, *args: Any, **kwargs: Any
+) -> EngineCoreRequest:
+    request = original(self, *args, **kwargs)
+    # The request holds its own copy. The answer stays the same, because none outgrows the context.
+    if (sampling := request.sampling_params) is not None:
+        context = self.model_config.max_model_len
+        sampling.max_tokens = min(sampling.max_tokens or context, context)
+        sampling.min_tokens = min(sampling.min_tokens, context)
+    return request
 
 
 @pack.wrap(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from dlpatch.engines.vllm.runner.batches import valid_slots
+from dlpatch.engines.vllm.runner.batch import valid_slots
 from dlpatch.kernels.batch import Batch
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dlpatch.engines.vllm.lean.sequences import ScheduledRequest
-from dlpatch.engines.vllm.runner.batches import SPARE_BLOCK
+from dlpatch.engines.vllm.runner.batch import SPARE_BLOCK
 from dlpatch.kernels.batch import Batch, Spare
 
 __all__ = ["Step", "build_step", "idle_step", "pad_decode"]

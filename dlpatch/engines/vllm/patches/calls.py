@@ -159,4 +159,6 @@ async def refuse_scaling_in_the_route(original: Callable[..., Awaitable[None]], 
     remove_when="Releases before 0.34 leave the support window.",
 )
 async def refuse_weight_checksums(original: Callable[..., Awaitable[Any]], self: AsyncLLM) -> Any:
-    raise _served_error(limits.refusal("weight_updates"))
+    if message := _refusal_of("reload_weights"):
+        raise _served_error(message)
+    return await original(self)

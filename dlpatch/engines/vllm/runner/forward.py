@@ -14,7 +14,7 @@ from dlpatch.engines.shared.context import Context
 from dlpatch.engines.vllm.rope_lengths import LENGTHS
 from dlpatch.engines.vllm.runner import data_parallel, rows
 from dlpatch.engines.vllm.runner.adapted_rows import FIRST_ROW
-from dlpatch.engines.vllm.runner.batches import SPARE_BLOCK, split_in_two
+from dlpatch.engines.vllm.runner.batch import SPARE_BLOCK, split_in_two
 from dlpatch.engines.vllm.runner.graphs import decode_graphs
 from dlpatch.engines.vllm.runner.overlap import Overlap
 from dlpatch.env import logger

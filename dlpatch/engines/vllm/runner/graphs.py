@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from dlpatch.engines.shared.context import Context
-from dlpatch.engines.vllm.runner.batches import SPARE_BLOCK
+from dlpatch.engines.vllm.runner.batch import SPARE_BLOCK
 from dlpatch.kernels.decode_graphs import DecodeGraphs
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from dlpatch.engines.vllm.layers.binding import BINDINGS
 from dlpatch.engines.vllm.rope_lengths import LENGTHS, LengthRule, length_rule
 from dlpatch.engines.vllm.runner import caches
 from dlpatch.engines.vllm.runner.adapted_rows import AdaptedHead
-from dlpatch.engines.vllm.runner.batches import build_batch
+from dlpatch.engines.vllm.runner.batch import build_batch
 from dlpatch.engines.vllm.runner.failures import FailedRows
 from dlpatch.engines.vllm.runner.forward import Forward
 from dlpatch.engines.vllm.runner.lengths import ExactLengths

@@ -34,6 +34,7 @@ NEEDED = {
         {"min_tokens": 2, "stop_token_ids": list(range(280, 408))},
         "Too many stop",
     ),
+    "limit_lengths": (dict, {"max_tokens": 2**31, "min_tokens": 2**31}, "out of bounds for int32"),
     "keep_long_biases": (dict, MANY_TOKENS, "Too many allowed"),
     "apply_long_biases": (dict, MANY_TOKENS, "a token that is not allowed"),
 }
