@@ -12,8 +12,8 @@ FAULTS = {
 
 
 @pytest.mark.slow
-def test_every_op_but_mla_has_a_kernel_that_verifies_and_graphs_replay():
-    running.assert_every_op_but_mla_has_a_kernel_and_graphs_replay("camb")
+def test_every_op_but_mla_and_lora_has_a_kernel_that_verifies_and_graphs_replay():
+    running.assert_every_op_but_mla_and_lora_has_a_kernel_and_graphs_replay("camb")
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from dlpatch.vendors import registry
 from tests.support import processes
 
 STAND_INS = Path(__file__).parent
-ON_THE_REFERENCE = {"chunked_attention", "latent_cache_write", "latent_attention"}
+ON_THE_REFERENCE = {"chunked_attention", "latent_cache_write", "latent_attention", "lora"}
 PLANT = """
 import importlib, inspect, sys
 from dlpatch.cli.main import main
@@ -44,7 +44,7 @@ def copy_of_stand_ins(vendor, folder):
     return shutil.copytree(STAND_INS / vendor, folder / vendor)
 
 
-def assert_every_op_but_mla_has_a_kernel_and_graphs_replay(vendor):
+def assert_every_op_but_mla_and_lora_has_a_kernel_and_graphs_replay(vendor):
     cases = served(verify(vendor))
     assert {op for op, count in cases.items() if not count} == ON_THE_REFERENCE
     assert cases["decode_graph"]
