@@ -175,6 +175,7 @@ async def advance_grammars(
     original: Callable[..., Any], self: BaseModelAgent, *args: Any, **kwargs: Any
 ) -> Any:
     if due := _due_grammars(self):
-        del vars(self.guided_decoding_manager)["_dlpatch_due"]
+        manager: Any = self.guided_decoding_manager
+        del vars(manager)["_dlpatch_due"]
         await due.advance()
     return await original(self, *args, **kwargs)
