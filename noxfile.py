@@ -57,6 +57,8 @@ def run_row(session: nox.Session, row: Row, *selection: str) -> None:
     target = ["--engine", row.engine, "--vendor", row.vendor]
     if row.chip:
         target += ["--simulate", "--chip", row.chip]
+    if row.cann:
+        target += ["--cann", row.cann]
     if row.stand_ins:
         target.append("--stand-ins")
     session.run("pytest", "tests/engines", *target, *selection, *row.pytest_args, *session.posargs)

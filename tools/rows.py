@@ -24,6 +24,7 @@ class Row:
     version: str  # "newest" in the data file stands for the engine's newest supported release
     vendor: str
     chip: str | None = None  # the chip to simulate
+    cann: str | None = None  # the version of CANN to simulate
     stand_ins: bool = False  # the vendor's libraries are stand-ins, and torch is the host's
     torch: str | None = None  # the default is what `dlpatch install` chooses
     pytest_args: Sequence[str] = ()

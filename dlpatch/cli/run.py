@@ -32,7 +32,7 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "run",
         help="run any command patched",
-        usage="dlpatch run [--vendor V] [--simulate [--chip CHIP]] -- COMMAND...",
+        usage="dlpatch run [--vendor V] [--simulate [--chip CHIP] [--cann V]] -- COMMAND...",
         description=_DESCRIPTION,
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,

@@ -1,4 +1,4 @@
-"""Handles `--vendor`, `--simulate` and `--chip`, which `run` and `verify` share."""
+"""Handles `--vendor`, `--simulate`, `--chip` and `--cann`, which `run` and `verify` share."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ def add_vendor_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--simulate", action="store_true", help="use the vendor's simulator, not a device")
     parser.add_argument("--chip", help="the chip to simulate (default: the vendor's first)")
+    parser.add_argument("--cann", metavar="VERSION", help="the version of Ascend's toolkit to simulate")
 
 
 def child_environment(options: argparse.Namespace) -> dict[str, str]:
@@ -31,13 +32,14 @@ def child_environment(options: argparse.Namespace) -> dict[str, str]:
     It also makes that vendor this process's own. Raises `DlpatchError`.
     """
     process = runtime.process
-    if options.chip and not options.simulate:
-        raise VendorError("--chip chooses what to simulate, so add --simulate.")
+    for name in ("chip", "cann"):
+        if getattr(options, name) and not options.simulate:
+            raise VendorError(f"--{name} chooses what to simulate, so add --simulate.")
     if options.vendor and options.vendor.strip():
         choice = vendors.choose(options.vendor)
         os.environ[env.VENDOR.name] = choice.name
         process.set_choice(choice)
-    simulator = _simulator_variables(options.chip) if options.simulate else {}
+    simulator = _simulator_variables(options.chip, options.cann) if options.simulate else {}
     process.choice()
     runtime.load_requested_packs()
     process.state.simulator_variables = list(simulator) or process.state.simulator_variables
@@ -46,7 +48,7 @@ def child_environment(options: argparse.Namespace) -> dict[str, str]:
     return environment
 
 
-def _simulator_variables(chip: str | None) -> dict[str, str]:
+def _simulator_variables(chip: str | None, toolkit: str | None) -> dict[str, str]:
     choice = runtime.process.choice()
     vendor = choice.vendor
     if vendor is None or not vendor.simulated_chips or not choice.named:
@@ -59,4 +61,5 @@ def _simulator_variables(chip: str | None) -> dict[str, str]:
     wanted = (chip or vendor.simulated_chips[0]).strip().lower()
     if wanted not in chips:
         raise VendorError(f"{vendor.name} cannot simulate {chip!r}. Choose from {', '.join(chips.values())}.")
-    return dict(vendor.simulate(chips[wanted]))
+    version = vendor.simulate_toolkit(toolkit) if toolkit else {}
+    return {**vendor.simulate(chips[wanted]), **version}

@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 __all__ = ["add_parser"]
 
 _USAGE = """\
-dlpatch verify [--vendor V] [--simulate [--chip CHIP]] [--json] [--op OPS | --replay FILE]
-       dlpatch verify [--vendor V] [--simulate [--chip CHIP]] [--json] --engine E --model M [--layers N]
+dlpatch verify [--vendor V] [--simulate [--chip CHIP] [--cann V]] [--json] [--op OPS | --replay FILE]
+       dlpatch verify [--vendor V] [--simulate ...] [--json] --engine E --model M [--layers N]
                       [-- ENGINE_OPTIONS...]"""
 _DESCRIPTION = """\
 Run each kernel of the vendor on this device, over unusual shapes and every dtype, against the reference on

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from dlpatch.errors import VendorError
 from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.traits import Capabilities, Requirements
 
@@ -81,3 +82,7 @@ class Vendor(ABC):
     def simulate(self, chip: str) -> Mapping[str, str]:
         """Prepares the simulator, and returns the variables that make a new process run on it."""
         raise NotImplementedError(f"The vendor {self.name} has no simulator.")
+
+    def simulate_toolkit(self, version: str) -> Mapping[str, str]:
+        """Returns more variables, which make the simulator stand for that version of the toolkit."""
+        raise VendorError(f"The simulator of {self.name} has no versions to choose from, so drop --cann.")

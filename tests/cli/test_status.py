@@ -44,8 +44,11 @@ def test_help_explains_every_variable_that_the_source_names(project):
     source = "\n".join(path.read_text(encoding="utf-8") for path in (ROOT / "dlpatch").rglob("*.py"))
     helps = {variable.name: variable.help for variable in env.VARIABLES}
     shown = " ".join(project.dlpatch("--help").stdout.split())
-    # `--simulate` sets DLPATCH_SIMULATOR for its command. Users do not.
-    for name in set(re.findall(r"\bDLPATCH_[A-Z_]+", source)) - {"DLPATCH_SIMULATOR"}:
+    # `--simulate` sets these two for its command. Users do not.
+    for name in set(re.findall(r"\bDLPATCH_[A-Z_]+", source)) - {
+        "DLPATCH_SIMULATOR",
+        "DLPATCH_SIMULATOR_CANN",
+    }:
         assert name in helps, f"{name} is not declared in dlpatch/env.py"
         assert f"{name} {helps[name]}" in shown
 

@@ -47,6 +47,7 @@ def pytest_addoption(parser):
     group.addoption("--vendor", default="cpu")
     group.addoption("--simulate", action="store_true", help="on the vendor's simulator")
     group.addoption("--chip", help="the chip to simulate")
+    group.addoption("--cann", help="the version of CANN to simulate")
     group.addoption("--stand-ins", action="store_true", help="on the stand-ins for the vendor's libraries")
     group.addoption("--survey", action="store_true", help="run every architecture, and nothing else")
     group.addoption("--upstream", action="store_true", help="run the engine's own tests, and nothing else")
@@ -63,7 +64,7 @@ def pytest_configure(config):
 
         # The engines that the tests start must ask for their patches themselves.
         passive_import()
-        names = ("engine", "vendor", "simulate", "chip", "stand_ins", "cold")
+        names = ("engine", "vendor", "simulate", "chip", "stand_ins", "cold", "cann")
         config.stash[TARGET] = Target(*map(config.getoption, names))
 
 

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 
 FLAGS = {
-    "run": "--vendor --simulate --chip",
+    "run": "--vendor --simulate --chip --cann",
     "install": "--vendor --torch --dry-run",
     "status": "--vendor --json",
     "matrix": "--json",
     "lock": "--pack --supported",
     "check": "--pack --supported --json --github",
-    "verify": "--vendor --simulate --chip --op --replay --json --engine --model --layers",
+    "verify": "--vendor --simulate --chip --cann --op --replay --json --engine --model --layers",
 }
 VARIABLES = """
     DLPATCH_VENDOR DLPATCH_PACKS DLPATCH_ENABLE DLPATCH_DISABLE DLPATCH_VERSIONS DLPATCH_FORCE DLPATCH_LOG

@@ -96,13 +96,16 @@ class Ascend(Vendor):
         return NpuDevice()
 
     def kernels(self) -> Iterable[type[Op[Any]]]:
-        from dlpatch.vendors.ascend.kernels import kernels_for
+        from dlpatch.vendors.ascend.kernels import card_kernels
 
-        return kernels_for(installation.chip())
+        return card_kernels()
 
     def simulate(self, chip: str) -> Mapping[str, str]:
         installation.torch_npu_version()
         return simulator.prepare(chip, installation.torch_npu_folder())
+
+    def simulate_toolkit(self, version: str) -> Mapping[str, str]:
+        return {settings.CANN_VARIABLE: settings.cann_named(version)}
 
 
 vendor = Ascend()

@@ -1,47 +1,31 @@
-"""What each chip can do, from the pages of torch_npu's ops in Ascend/op-plugin."""
+"""The chips and the releases of CANN whose limits dlpatch knows."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
+from functools import cache
 
 from dlpatch.errors import VendorError
 from dlpatch.kernels.limits import Limits
 
-__all__ = ["CHIPS", "Chip", "chip_of"]
+__all__ = ["CHIPS", "RELEASES", "Chip", "Release", "chip_of", "release_of"]
+
+#: The first two numbers of a version of CANN.
+Release = tuple[int, int]
+RELEASES: tuple[Release, ...] = ((8, 3), (8, 5), (9, 0))
 
 
 @dataclass(frozen=True)
 class Chip:
-    """One family of Ascend chips, with its limits and fused ops."""
+    """One family of Ascend chips, with the limits that the engines obey."""
 
     name: str
     #: Matches the name that CANN gives the SoC.
     soc_pattern: str
     limits: Limits
-    #: The fused ops that the kernels may call on it.
-    ops: frozenset[str]
-    #: Bounds of one attention call.
-    max_sequences: int
-    max_context: int
-    #: The shortest row that a norm takes, in bytes.
-    min_norm_bytes: int = 1
-    #: Widths of an expert's matrices are multiples of this.
-    expert_alignment: int = 1
 
 
-_EVERYWHERE = frozenset(
-    {
-        "npu_add_rms_norm",
-        "npu_apply_rotary_pos_emb",
-        "npu_grouped_matmul",
-        "npu_moe_init_routing_v2",
-        "npu_rms_norm",
-        "npu_scatter_nd_update_",
-    }
-)
-
-_A2_CONTEXT = 262144
 A2 = Chip(
     name="A2",
     soc_pattern=r"Ascend910B\d.*",
@@ -51,38 +35,29 @@ A2 = Chip(
         block_sizes=(128, 256, 384, 512),
         vision_head_size=128,
         captures_graphs=True,
-        max_graph_context=_A2_CONTEXT,
+        max_graph_context=262144,
     ),
-    ops=_EVERYWHERE
-    | {
-        "npu_convert_weight_to_int4pack",
-        "npu_dynamic_quant",
-        "npu_fused_infer_attention_score",
-        "npu_moe_finalize_routing",
-        "npu_moe_gating_top_k",
-        "npu_moe_gating_top_k_softmax",
-        "npu_quant_matmul",
-        "npu_swiglu",
-        "npu_weight_quant_batchmatmul",
-    },
-    max_sequences=4096,
-    max_context=_A2_CONTEXT,
 )
-# The pages of two ops list A2 alone.
-A3 = replace(
-    A2, name="A3", soc_pattern=r"Ascend910_93\d+.*", ops=A2.ops - {"npu_moe_finalize_routing", "npu_swiglu"}
-)
+A3 = replace(A2, name="A3", soc_pattern=r"Ascend910_93\d+.*")
 ATLAS_310P = Chip(
     name="310P",
     soc_pattern=r"Ascend310P\d.*",
     limits=Limits(dtypes=("float16",), block_sizes=(128, 16, 32, 64, 256), cached_prefill_runs_alone=True),
-    ops=_EVERYWHERE | {"npu_incre_flash_attention", "npu_prompt_flash_attention"},
-    max_sequences=256,
-    max_context=65535,
-    min_norm_bytes=32,
-    expert_alignment=16,
 )
 CHIPS = (A2, A3, ATLAS_310P)
+
+
+@cache
+def release_of(cann_version: str) -> Release:
+    """Returns the release whose limits hold for this version of CANN.
+
+    The kernels' limits only widen from one release to the next, so an unknown version gets the first.
+    """
+    numbers = re.match(r"(\d+)\.(\d+)", cann_version.strip())
+    if numbers is None or int(numbers[1]) > RELEASES[-1][0]:
+        return RELEASES[0]
+    found = int(numbers[1]), int(numbers[2])
+    return max((release for release in RELEASES if release <= found), default=RELEASES[0])
 
 
 def chip_of(soc_name: str) -> Chip:

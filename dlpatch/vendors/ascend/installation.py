@@ -100,7 +100,7 @@ def torch_npu_version() -> Version:
 def cann() -> Cann:
     simulated = settings.from_environment()
     if simulated:
-        return Cann(settings.SOC_NAMES[simulated.chip], settings.CANN_VERSION)
+        return Cann(settings.SOC_NAMES[simulated.chip], simulated.cann)
     try:
         command = [sys.executable, "-I", "-S", "-c", _PROBE]
         answer = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout

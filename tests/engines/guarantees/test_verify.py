@@ -28,9 +28,7 @@ def verify(target):
     target.release()
 
     def run(model, *arguments, code=0, fault=None, vendor=target.vendor, **variables):
-        simulator = (
-            ["--simulate", *(["--chip", target.chip] if target.chip else [])] if target.simulate else []
-        )
+        simulator = target.simulator_options
         command = [
             "dlpatch",
             "verify",

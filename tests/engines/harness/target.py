@@ -38,11 +38,14 @@ print(json.dumps(load(sys.argv[1]).device().name()))
 class Target:
     """The engine and vendor of a run. With `cold`, no start is forked from the warm parent."""
 
-    def __init__(self, engine, vendor="cpu", simulate=False, chip=None, stand_ins=False, cold=False):
+    def __init__(
+        self, engine, vendor="cpu", simulate=False, chip=None, stand_ins=False, cold=False, cann=None
+    ):
         self.engine = engine
         self.vendor = vendor
         self.simulate = simulate
         self.chip = chip
+        self.cann = cann
         self.stand_ins = stand_ins
         self.cold = cold
         self.driver = load_driver(engine)
@@ -105,10 +108,15 @@ class Target:
         """Checks by the simulator's counts that the vendor's own op ran for each of `ops`."""
         import_module(f"tests.engines.vendors.{self.vendor}.fused_ops").assert_fused(self, engine, ops)
 
+    @property
+    def simulator_options(self) -> list[str]:
+        chosen = [f"--{name}={value}" for name in ("chip", "cann") if (value := getattr(self, name))]
+        return ["--simulate", *chosen] if self.simulate else []
+
     def command(self, *command) -> list[str]:
         """Returns the command, put under `dlpatch run`."""
-        simulator = ["--simulate", *(["--chip", self.chip] if self.chip else [])] if self.simulate else []
-        return [sys.executable, "-m", "dlpatch", "run", "--vendor", self.vendor, *simulator, "--", *command]
+        options = "--vendor", self.vendor, *self.simulator_options
+        return [sys.executable, "-m", "dlpatch", "run", *options, "--", *command]
 
     def environment(self, **more) -> dict[str, str]:
         """Returns variables that keep a process off the network and put this environment on its PATH."""

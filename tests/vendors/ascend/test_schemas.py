@@ -16,6 +16,8 @@ from dlpatch.index.download import copy_members
 from dlpatch.index.settings import read_settings
 from dlpatch.vendors import ascend
 from dlpatch.vendors.ascend import chips, installation
+from dlpatch.vendors.ascend.attention_limits import attention_limits
+from dlpatch.vendors.ascend.op_limits import op_limits
 
 RELEASES = [installation.OLDEST_TORCH_NPU, Version("2.14.0")]
 LIBRARY, GRAPHS = "torch_npu/lib/libtorch_npu.so", "torch_npu/npu/graphs.py"
@@ -66,7 +68,9 @@ def left_to_changing_defaults(call):
 
 
 def test_the_calls_are_the_ops_that_the_chips_list():
-    assert {call.func.attr for call in CALLS} == {op for chip in chips.CHIPS for op in chip.ops}
+    cards = [(chip, release) for chip in chips.CHIPS for release in chips.RELEASES]
+    listed = {op for card in cards for op in op_limits(*card).ops | attention_limits(*card).ops}
+    assert {call.func.attr for call in CALLS} == listed
 
 
 @pytest.mark.network

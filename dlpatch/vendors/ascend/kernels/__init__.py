@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from dlpatch.kernels.op import Op
-from dlpatch.vendors.ascend.chips import Chip
 from dlpatch.vendors.ascend.kernels import attention, attention_310p, cache, layers, linear, moe
+from dlpatch.vendors.ascend.kernels.support import attention_bounds
 
-__all__ = ["kernels_for"]
+__all__ = ["card_kernels"]
 
 
-def kernels_for(chip: Chip) -> list[type[Op[Any]]]:
+def card_kernels() -> list[type[Op[Any]]]:
     """Lists the kernels, with the attention ops that this chip has."""
-    fused = "npu_fused_infer_attention_score" in chip.ops
+    fused = "npu_fused_infer_attention_score" in attention_bounds().ops
     return [
         layers.NpuRmsNorm,
         layers.NpuAddRmsNorm,

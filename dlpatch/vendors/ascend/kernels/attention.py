@@ -20,7 +20,7 @@ from dlpatch.kernels.ops.attention import (
     VisionAttentionSpec,
 )
 from dlpatch.vendors.ascend.installation import chip
-from dlpatch.vendors.ascend.kernels.support import first_violation, unsupported
+from dlpatch.vendors.ascend.kernels.support import attention_bounds, first_violation, unsupported
 
 __all__ = [
     "FusedLatentAttention",
@@ -57,9 +57,9 @@ def beyond_limits(batch: Batch, paged: Tensor, window: int | None = None) -> str
         batch.memo["longest"] = (
             batch.block_table.shape[1] * paged.shape[1] if batch.static else max(batch.kv_lens)
         )
-    longest, limits = batch.memo["longest"], chip()
+    longest, limits = batch.memo["longest"], attention_bounds()
     return first_violation(
-        (paged.shape[1] in limits.limits.block_sizes, f"a block size that {limits.name} does not take"),
+        (paged.shape[1] in chip().limits.block_sizes, f"a block size that {chip().name} does not take"),
         (len(batch) <= limits.max_sequences, f"a batch of more than {limits.max_sequences} sequences"),
         (longest <= limits.max_context, f"a context of more than {limits.max_context} tokens"),
         (longest <= (window or longest), "a context beyond the sliding window, which fused decode ignores"),
@@ -177,8 +177,8 @@ class FusedVisionAttention(VisionAttention):
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int]) -> Tensor:
         if not len(query):
             return torch.empty_like(query)
-        if len(lengths) > chip().max_sequences:
-            self.fall_back(f"more than {chip().max_sequences} images or windows at once")
+        if len(lengths) > attention_bounds().max_sequences:
+            self.fall_back(f"more than {attention_bounds().max_sequences} images or windows at once")
             return super().__call__(query, key, value, lengths)
         spec, ends = self.spec, list(accumulate(lengths))
         return _attend(

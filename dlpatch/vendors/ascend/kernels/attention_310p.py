@@ -10,9 +10,8 @@ from torch import Tensor
 
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.ops.attention import AttentionSpec, PagedAttention, VisionAttention, VisionAttentionSpec
-from dlpatch.vendors.ascend.installation import chip
 from dlpatch.vendors.ascend.kernels.attention import beyond_limits, head_rules
-from dlpatch.vendors.ascend.kernels.support import unsupported
+from dlpatch.vendors.ascend.kernels.support import attention_bounds, unsupported
 
 __all__ = ["PromptVisionAttention", "SplitPagedAttention"]
 
@@ -110,8 +109,8 @@ class PromptVisionAttention(VisionAttention):
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int]) -> Tensor:
         if not len(query):
             return torch.empty_like(query)
-        if max(lengths) > chip().max_context:
-            self.fall_back(f"an image of more than {chip().max_context} tokens")
+        if max(lengths) > attention_bounds().max_context:
+            self.fall_back(f"an image of more than {attention_bounds().max_context} tokens")
             return super().__call__(query, key, value, lengths)
         runs = zip(*(x.split_with_sizes(list(lengths)) for x in (query, key, value)), strict=True)
         return torch.cat([_attend(q, k, v, None, self.spec.scale) for q, k, v in runs if len(q)])

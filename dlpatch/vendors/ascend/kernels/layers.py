@@ -9,14 +9,13 @@ from torch import Tensor
 from dlpatch.kernels.ops.activation import ActivationSpec, GatedActivation
 from dlpatch.kernels.ops.norm import AddRmsNorm, NormSpec, RmsNorm
 from dlpatch.kernels.ops.rotary import MultimodalRotary, Rotary, RotarySpec
-from dlpatch.vendors.ascend.installation import chip
-from dlpatch.vendors.ascend.kernels.support import unsupported
+from dlpatch.vendors.ascend.kernels.support import limits, unsupported
 
 __all__ = ["NpuAddRmsNorm", "NpuGatedActivation", "NpuMultimodalRotary", "NpuRmsNorm", "NpuRotary"]
 
 
 def _unsupported_norm(spec: NormSpec, op: str) -> str | None:
-    least = chip().min_norm_bytes
+    least = limits().min_norm_bytes
     return unsupported(spec, op, (spec.size * spec.dtype.itemsize >= least, f"rows of {least} bytes or more"))
 
 

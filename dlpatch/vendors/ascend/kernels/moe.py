@@ -8,8 +8,7 @@ from torch import Tensor
 
 from dlpatch.kernels.ops.activation import gate
 from dlpatch.kernels.ops.moe import Experts, ExpertsSpec, MoeRouting, RoutingSpec
-from dlpatch.vendors.ascend.installation import chip
-from dlpatch.vendors.ascend.kernels.support import unsupported
+from dlpatch.vendors.ascend.kernels.support import limits, unsupported
 
 __all__ = ["NpuExperts", "NpuMoeRouting"]
 
@@ -93,7 +92,7 @@ def _grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 class NpuExperts(Experts):
     @classmethod
     def unsupported(cls, spec: ExpertsSpec) -> str | None:
-        widths, alignment = (spec.hidden_size, 2 * spec.intermediate_size), chip().expert_alignment
+        widths, alignment = (spec.hidden_size, 2 * spec.intermediate_size), limits().expert_alignment
         return unsupported(
             spec,
             "npu_grouped_matmul",
@@ -122,7 +121,7 @@ class NpuExperts(Experts):
         )
         ends = ends.long()
         outputs = _grouped_linear(self._gate(_grouped_linear(rows, gate_up, ends)), down, ends)
-        if "npu_moe_finalize_routing" not in chip().ops:
+        if "npu_moe_finalize_routing" not in limits().ops:
             by_token: Tensor = outputs.index_select(0, places).unflatten(0, ids.shape)
             return (by_token.float() * weights[..., None]).sum(1).to(x.dtype)
         total: Tensor = torch_npu.npu_moe_finalize_routing(
@@ -131,7 +130,7 @@ class NpuExperts(Experts):
         return total
 
     def _gate(self, x: Tensor) -> Tensor:
-        if self.spec.activation != "silu" or "npu_swiglu" not in chip().ops:
+        if self.spec.activation != "silu" or "npu_swiglu" not in limits().ops:
             return gate(x, self.spec.activation)
         gated: Tensor = torch_npu.npu_swiglu(x, -1)
         return gated

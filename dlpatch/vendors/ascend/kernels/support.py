@@ -1,11 +1,27 @@
-"""Checks of a spec against the chip and an op's documented limits."""
+"""Checks of a spec against the limits of this card."""
 
 from __future__ import annotations
 
 from dlpatch.kernels.op import Spec
-from dlpatch.vendors.ascend.installation import chip
+from dlpatch.vendors.ascend.attention_limits import AttentionLimits, attention_limits
+from dlpatch.vendors.ascend.chips import Release, release_of
+from dlpatch.vendors.ascend.installation import cann, chip
+from dlpatch.vendors.ascend.op_limits import OpLimits, op_limits
 
-__all__ = ["first_violation", "unsupported"]
+__all__ = ["attention_bounds", "first_violation", "limits", "release", "unsupported"]
+
+
+def release() -> Release:
+    """Returns the release of CANN whose limits the kernels obey."""
+    return release_of(cann().version)
+
+
+def limits() -> OpLimits:
+    return op_limits(chip(), release())
+
+
+def attention_bounds() -> AttentionLimits:
+    return attention_limits(chip(), release())
 
 
 def first_violation(*rules: tuple[bool, str]) -> str | None:
@@ -17,7 +33,7 @@ def unsupported(spec: Spec, op: str, *rules: tuple[bool, str]) -> str | None:
     """Returns why `op` cannot serve `spec` on this chip. Each rule's text says what the op takes."""
     dtype = str(spec.dtype).removeprefix("torch.")
     return first_violation(
-        (op in chip().ops, f"{op} is not documented for {chip().name}"),
+        (op in limits().ops | attention_bounds().ops, f"{op} is not used on {chip().name}"),
         (dtype in chip().limits.dtypes, f"{op} is not used in {dtype} on {chip().name}"),
         *((holds, f"{op} takes {text}") for holds, text in rules),
     )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from dlpatch import env
 from dlpatch.errors import VendorError
-from dlpatch.vendors.ascend.simulator.settings import CHIP_VARIABLE, Settings, parse
+from dlpatch.vendors.ascend.simulator.settings import CANN_VARIABLE, CHIP_VARIABLE, Settings, parse
 
 if TYPE_CHECKING:
     from collections import Counter
@@ -29,7 +29,7 @@ def prepare(chip: str, torch_npu: Path) -> dict[str, str]:
     """Builds the runtime, and returns the variables that put a new process on it."""
     settings = parse(chip, env.SIMULATOR_OPTIONS.text() or "")
     _libraries(torch_npu)
-    return {CHIP_VARIABLE: settings.chip, **_TORCH_NPU_VARIABLES}
+    return {CHIP_VARIABLE: settings.chip, CANN_VARIABLE: settings.cann, **_TORCH_NPU_VARIABLES}
 
 
 @cache

@@ -12,6 +12,7 @@ import torch_npu
 
 from dlpatch.errors import SimulatorError
 from dlpatch.vendors.ascend.simulator.counts import WAITS, Counts
+from dlpatch.vendors.ascend.simulator.rules import Card
 from dlpatch.vendors.ascend.simulator.runtime import Runtime
 from dlpatch.vendors.ascend.simulator.settings import Settings
 from dlpatch.vendors.ascend.simulator.streams import Streams, Task
@@ -27,6 +28,7 @@ _NOT_THE_CALLER = tuple(
 class Machine:
     def __init__(self, settings: Settings, runtime: Runtime, torch_npu_release: tuple[int, ...]) -> None:
         self.chip = settings.chip
+        self.card = Card(settings.chip, settings.cann_release)
         self.runtime = runtime
         self.counts = Counts(settings.counts_folder)
         self.streams = Streams()

@@ -11,7 +11,7 @@ from typing import Any
 
 from dlpatch.errors import SimulatorError
 from dlpatch.vendors.ascend.simulator import build
-from dlpatch.vendors.ascend.simulator.settings import CANN_VERSION, SOC_NAMES, Settings
+from dlpatch.vendors.ascend.simulator.settings import SOC_NAMES, Settings
 
 __all__ = ["Runtime"]
 
@@ -28,7 +28,7 @@ class Runtime:
         self._library = library = ctypes.PyDLL(str(folder / build.RUNTIME))
         library.sim_configure(
             SOC_NAMES[settings.chip].encode(),
-            CANN_VERSION.encode(),
+            settings.cann.encode(),
             settings.devices,
             ctypes.c_size_t(int(settings.memory_gib * 2**30)),
         )

@@ -9,12 +9,23 @@ from pathlib import Path
 from dlpatch import env
 from dlpatch.errors import VendorError
 
-__all__ = ["CANN_VERSION", "CHIP_VARIABLE", "SOC_NAMES", "Settings", "from_environment", "parse"]
+__all__ = [
+    "CANN_VARIABLE",
+    "CANN_VERSIONS",
+    "CHIP_VARIABLE",
+    "SOC_NAMES",
+    "Settings",
+    "cann_named",
+    "from_environment",
+    "parse",
+]
 
-#: `--simulate` sets it for the command that it starts. Users do not.
+#: `--simulate` sets these for the command that it starts. Users do not.
 CHIP_VARIABLE = "DLPATCH_SIMULATOR"
+CANN_VARIABLE = "DLPATCH_SIMULATOR_CANN"
 SOC_NAMES = {"A2": "Ascend910B3", "A3": "Ascend910_9382", "310P": "Ascend310P3"}
-CANN_VERSION = "8.5.0"
+#: What `--cann` takes, and the version that the stand-in then reports.
+CANN_VERSIONS = {"8.3": "8.3.RC1", "8.5": "8.5.0", "9": "9.0.0"}
 
 _MAX_DEVICES = 16
 _OPTIONS = "devices=1..16, memory=GiB of each, refuse_mixed_batch=0|1, counts=FOLDER"
@@ -22,7 +33,7 @@ _OPTIONS = "devices=1..16, memory=GiB of each, refuse_mixed_batch=0|1, counts=FO
 
 @dataclass(frozen=True)
 class Settings:
-    """The simulated chip, and the options from DLPATCH_SIMULATOR_OPTIONS."""
+    """The simulated chip and CANN, and the options from DLPATCH_SIMULATOR_OPTIONS."""
 
     chip: str
     devices: int = 2
@@ -30,6 +41,20 @@ class Settings:
     #: None: refuse where the chip or the torch_npu release would.
     refuse_mixed_batch: bool | None = None
     counts_folder: Path | None = None
+    cann: str = CANN_VERSIONS["8.5"]
+
+    @property
+    def cann_release(self) -> tuple[int, int]:
+        major, minor, _ = self.cann.split(".")
+        return int(major), int(minor)
+
+
+def cann_named(name: str) -> str:
+    """Returns the whole version for one that may lack its last parts."""
+    for version in CANN_VERSIONS.values():
+        if f"{version}.".startswith(f"{name.strip().upper()}.") and name.strip() != "8":
+            return version
+    raise VendorError(f"The simulator has no CANN {name!r}. Choose one of {', '.join(CANN_VERSIONS)}.")
 
 
 def chip_named(name: str) -> str:
@@ -42,7 +67,10 @@ def chip_named(name: str) -> str:
 def from_environment() -> Settings | None:
     """Returns None unless the simulator was asked for. Raises `VendorError` for a bad value."""
     chip = os.environ.get(CHIP_VARIABLE, "").strip()
-    return parse(chip, env.SIMULATOR_OPTIONS.text() or "") if chip else None
+    if not chip:
+        return None
+    settings = parse(chip, env.SIMULATOR_OPTIONS.text() or "")
+    return replace(settings, cann=cann_named(os.environ.get(CANN_VARIABLE) or settings.cann))
 
 
 def parse(chip: str, options: str) -> Settings:

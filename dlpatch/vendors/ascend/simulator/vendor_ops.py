@@ -1,4 +1,4 @@
-"""torch_npu's fused ops: the real wrapper checks the call and allocates the results; a model fills them."""
+"""torch_npu's fused ops. CANN's rules and the real wrapper check a call, and a model fills its results."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from dlpatch.vendors.ascend.simulator.host_memory import on_host
 from dlpatch.vendors.ascend.simulator.machine import Machine
 from dlpatch.vendors.ascend.simulator.models import MODELS
 from dlpatch.vendors.ascend.simulator.models.model import Model, OutsideLimits
+from dlpatch.vendors.ascend.simulator.rules import refusal
 
 __all__ = ["install"]
 
@@ -55,7 +56,10 @@ class _Kernel:
         keys &= _BACKENDS
         if not keys.has(_KEY.PrivateUse1):
             return self._op.redispatch(keys, *args, **kwargs)
-        device, arguments = self._host_arguments({**dict(zip(self._defaults, args, strict=False)), **kwargs})
+        given = {**dict(zip(self._defaults, args, strict=False)), **kwargs}
+        if reason := refusal(self._model.name, {**self._defaults, **given}, self._machine.card):
+            raise SimulatorError(reason)
+        device, arguments = self._host_arguments(given)
         if self._machine.chip not in self._model.chips:
             raise SimulatorError(f"{self._model.name}, whose page does not list {self._machine.chip}")
         self._machine.runtime.model_follows(True)
