@@ -75,9 +75,9 @@ def test_a_missing_compiler_is_named(tmp_path):
 
 
 def test_a_function_without_a_model_is_named():
-    code = "import torch, torch_npu; torch.ones(2, device='npu')"
+    code = "import torch, torch_npu; torch.ones(2, device='npu').untyped_storage()._share_npu_()"
     result = python("-c", code, code=1, PYTORCH_NPU_ALLOC_CONF="expandable_segments:True")
-    assert "aclrtReserveMemAddress, a CANN function that it has no model of" in result.stderr
+    assert "aclrtMemExportToShareableHandle, a CANN function that it has no model of" in result.stderr
 
 
 def test_it_is_never_chosen_by_itself():

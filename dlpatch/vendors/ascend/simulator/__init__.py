@@ -37,6 +37,7 @@ def start(settings: Settings, torch_npu: Path) -> None:
     """Loads the stand-in runtime. The op models follow when torch_npu is imported."""
     from wrapt import register_post_import_hook
 
+    from dlpatch.vendors.ascend.simulator.cuda_build import hide_cuda
     from dlpatch.vendors.ascend.simulator.runtime import Runtime
 
     if "torch_npu._C" in sys.modules:
@@ -53,22 +54,8 @@ def start(settings: Settings, torch_npu: Path) -> None:
 
         _machines.append(assemble(settings, runtime, module.__version__))
 
-    register_post_import_hook(_hide_other_accelerator, "torch._C")
+    register_post_import_hook(hide_cuda, "torch._C")
     register_post_import_hook(attach, "torch_npu")
-
-
-def _hide_other_accelerator(torch_c: Any) -> None:
-    """Hides CUDA while torch_npu loads. It refuses a CUDA build of torch, which PyPI has for x86-64."""
-    from wrapt import register_post_import_hook
-
-    real = torch_c._get_accelerator
-
-    def get_accelerator(*arguments: Any, **keywords: Any) -> Any:
-        found = real(*arguments, **keywords)
-        return sys.modules["torch"].device("cpu") if found.type == "cuda" else found
-
-    torch_c._get_accelerator = get_accelerator
-    register_post_import_hook(lambda _: setattr(torch_c, "_get_accelerator", real), "torch_npu")
 
 
 def counts_so_far() -> Counter[str]:
