@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import platform
 import re
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -18,6 +17,7 @@ from dlpatch.env import logger
 from dlpatch.errors import InstallError, NetworkError
 from dlpatch.index.client import Index, Link, admits_this_python
 from dlpatch.index.download import fetch_sources
+from dlpatch.install.torch_builds import choose_torch, is_cpu_build, is_cuda_torchvision, pin_torch
 from dlpatch.releases.catalogue import Engine, Needs, load_matrix, torch_warning
 
 if TYPE_CHECKING:
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 __all__ = ["Plan", "choose_release", "make_plan", "misfits"]
 
-_CPU_PAGES = "https://download.pytorch.org/whl/cpu/torch/ https://download.pytorch.org/whl/cpu/torchvision/"
 # Any other label marks a maker's own build, whose number says nothing about the torch that it fits.
 _USUAL_LABEL = re.compile(r"|cpu|cu\d+|portable")
 
@@ -111,12 +110,12 @@ def make_plan(
     try:
         foreign_wheel = _foreign_wheel(engine, version, index)
         declared = _declared_bounds(engine.name, version, index)
-        torch = _choose_torch(engine.name, version, vendor, torch, installed, index)
+        torch = choose_torch(engine.name, version, vendor, torch, installed, index)
     except NetworkError as error:  # pip may know more ways to log in
         logger.warning(
             "%s The install continues without the release's own bounds on its requirements.", error
         )
-        torch, is_reachable = _choose_torch(engine.name, version, vendor, torch, installed, None), False
+        torch, is_reachable = choose_torch(engine.name, version, vendor, torch, installed, None), False
     if Version(version) > Version(engine.newest):
         logger.warning(
             f"{engine.name} {version} is newer than the newest supported release, so it gets the "
@@ -152,7 +151,7 @@ def make_plan(
     unfit = misfits(beside_torch, {**installed, "torch": torch})
     wanted: dict[str, Requirement] = {canonicalize_name(r.name): r for r in unfit}
     cuda_torchvision = None
-    if "torchvision" in wanted and _is_cpu_build(torch) and is_reachable:
+    if "torchvision" in wanted and is_cpu_build(torch) and is_reachable:
         links = [
             k
             for k in index.wheels("torchvision")
@@ -162,7 +161,7 @@ def make_plan(
             links, key=lambda k: (k.version.local == "cpu", not k.yanked, k.version), default=None
         ):
             wanted["torchvision"] = Requirement(f"torchvision=={best.version}")
-            if best.version.local != "cpu":
+            if is_cuda_torchvision(best.version):
                 cuda_torchvision = best
                 del wanted["torchvision"]
     kept = [
@@ -172,7 +171,7 @@ def make_plan(
         engine=engine.name,
         version=version,
         vendor=vendor.name,
-        packages=[_pin_torch(torch, vendor), *map(str, bounded(n.packages for n in needs))],
+        packages=[pin_torch(torch, vendor), *map(str, bounded(n.packages for n in needs))],
         without_dependencies=[
             *map(str, bounded(n.without_dependencies for n in needs)),
             *map(str, wanted.values()),
@@ -197,23 +196,11 @@ def misfits(beside_torch: Iterable[Requirement], installed: Mapping[str, str]) -
         label = version.partition("+")[2]
         if name == "triton" or not _USUAL_LABEL.fullmatch(label):
             return True
-        is_for_cuda = (
-            name == "torchvision" and label not in ("cpu", "portable") and platform.machine() == "x86_64"
-        )
+        is_for_cuda = name == "torchvision" and is_cuda_torchvision(Version(version))
         is_in_range = requirement.specifier.contains(version, prereleases=True)
-        return is_in_range and not (is_for_cuda and _is_cpu_build(installed.get("torch", "")))
+        return is_in_range and not (is_for_cuda and is_cpu_build(installed.get("torch", "")))
 
     return [requirement for requirement in beside_torch if not fits(requirement)]
-
-
-def _pin_torch(torch: str, vendor: Vendor) -> str:
-    # `==2.13.0` would also take 2.13.0+cpu, and prefer it.
-    is_exact = vendor.requirements.torch_build == "cuda" and "+" not in torch
-    return f"torch{'===' if is_exact else '=='}{torch}"
-
-
-def _is_cpu_build(torch: str) -> bool:
-    return torch.endswith("+cpu")
 
 
 def _foreign_wheel(engine: Engine, version: str, index: Index) -> Link | None:
@@ -256,38 +243,3 @@ def _declared_bounds(engine: str, version: str, index: Index) -> dict[str, Speci
         if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
             bounds[canonicalize_name(requirement.name)] = requirement.specifier
     return bounds
-
-
-def _choose_torch(
-    engine: str,
-    version: str,
-    vendor: Vendor,
-    requested: str | None,
-    installed: Mapping[str, str],
-    index: Index | None,
-) -> str:
-    present, needs_cuda = installed.get("torch"), vendor.requirements.torch_build == "cuda"
-    if needs_cuda and _is_cpu_build(requested or present or ""):
-        raise InstallError(
-            f"The vendor {vendor.name} needs a CUDA build of torch, but {requested or present} is a CPU "
-            f"build. To install one, give --torch {Version(requested or present or '').base_version}."
-        )
-    if needs_cuda and _is_cpu_build(present or ""):
-        present = None
-    if present and (not requested or SpecifierSet(f"=={requested}").contains(present, prereleases=True)):
-        return present
-    torch = requested or load_matrix().tried_torch(engine, version, vendor.name)[0]
-    if index is None or "+" in torch or sys.platform != "linux":
-        return torch
-    if needs_cuda:
-        builds = [link.version for link in index.wheels("torch") if link.installs_here]
-        builds = [each for each in builds if each.public == torch and (each.local or "cu").startswith("cu")]
-        return str(max(builds, default=torch))
-    if any(link.version == Version(f"{torch}+cpu") and link.installs_here for link in index.wheels("torch")):
-        return f"{torch}+cpu"
-    if trouble := vendor.requirements.without_cpu_build:
-        logger.warning(
-            f"Your index has no CPU build of torch {torch}, and {trouble}. "
-            f"To get one, set PIP_FIND_LINKS='{_CPU_PAGES}'."
-        )
-    return torch

@@ -21,6 +21,7 @@ from dlpatch.patching.import_hook import ImportHook
 from dlpatch.runtime.children.launchers import Launchers
 from dlpatch.runtime.children.process import Process
 from dlpatch.runtime.engine_state import Engine, EngineState, Event
+from dlpatch.runtime.host_settings import HostSettings
 
 if TYPE_CHECKING:
     from dlpatch.packs.patch import Patch
@@ -45,6 +46,7 @@ class Runtime:
         #: A tool such as the command line patches nothing. `status` then reports what would be patched.
         self.is_passive = False
         self._launchers = Launchers(self.worker_variables)
+        self._host_settings = HostSettings()
         self._engines: dict[str, Engine] = {}
         # The state of an engine that is not known yet.
         self._initial_state = EngineState.REVERTED
@@ -183,7 +185,9 @@ class Runtime:
             self.patcher.reconcile(self._in_effect())
 
     def publish(self, *, keep_hook: bool = True) -> None:
-        """Brings the import hook, and the state that children inherit, in line with the armed engines."""
+        """Brings the import hook, the environment and the children's state in line with the armed engines."""
+        driven = (selection.vendor for selection in self.selections.values() if selection.uses_adapter)
+        self._host_settings.update(next(driven, None), self.process.state)
         arms_new_engines = self._initial_state is EngineState.ARMED
         is_needed = self.process.publish(
             self._reverted(), has_selection=bool(self.selections), arms_new_engines=arms_new_engines

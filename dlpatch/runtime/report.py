@@ -51,6 +51,8 @@ class Report:
     fallbacks: list[dict[str, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
+    #: The variables of the vendor's libraries. Each has a `name`, a `value`, and `set_by`: dlpatch or user.
+    variables: list[dict[str, str]] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the report as data that is ready for JSON."""
@@ -66,6 +68,9 @@ class Report:
             *((e.name, f"{e.version}: {e.driver}" if e.version else e.driver) for e in self.engines),
         ]
         sections = [_table(heading)]
+        if self.variables:
+            settings = [(each["name"], each["value"], each["set_by"]) for each in self.variables]
+            sections.append(_table([("VARIABLE", "VALUE", "SET BY"), *settings]))
         if self.patches:
             rows = [(patch.id, patch.state, patch.target, patch.detail) for patch in self.patches]
             sections.append(_table([("PATCH", "STATE", "TARGET", "DETAIL"), *rows]))

@@ -15,6 +15,7 @@ from dlpatch.errors import DlpatchError, SourceError, suggestion
 from dlpatch.packs import registry
 from dlpatch.packs.patch import Patch
 from dlpatch.runtime.activation import Runtime
+from dlpatch.runtime.host_settings import describe_variables
 from dlpatch.runtime.locks import has_lock
 from dlpatch.runtime.report import EngineRecord, PatchRecord, Report, State
 from dlpatch.runtime.selection import Selection
@@ -100,6 +101,9 @@ def _add_engine(report: Report, runtime: Runtime, engine: str, reads_targets: bo
     driver = describe_driver(selection) if is_armed else "not patched"
     report.engines.append(EngineRecord(engine, selection.version, driver))
     report.warnings += selection.warnings
+    if is_armed and selection.uses_adapter and selection.vendor is not None:
+        with _recording_errors(report):
+            report.variables = describe_variables(selection.vendor, runtime.process.state)
     with _recording_errors(report):
         _add_torch_warning(report, selection)
     for patch in registry.patches(engine):

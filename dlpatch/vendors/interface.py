@@ -58,6 +58,17 @@ class Vendor(ABC):
         """Returns what a user must know before trusting this vendor, for the start-up line and `status`."""
         return ()
 
+    def variables(self, environment: Mapping[str, str]) -> Mapping[str, str | None]:
+        """Returns defaults for the variables of the vendor's libraries, given those that the user has set.
+
+        They hold in every rank while an adapter drives the device. A user's own value wins, and reaches every
+        rank too. None: the variable has no default.
+        """
+        return {}
+
+    def release_host(self) -> None:  # noqa: B027 - optional
+        """Undoes what `Device.bind` did to this process, such as its choice of cores. `revert` calls it."""
+
     def capabilities(self) -> Capabilities:
         """Returns what the device has.
 

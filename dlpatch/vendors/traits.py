@@ -40,3 +40,5 @@ class Requirements:
     beside_torch: Sequence[str] = ()
     #: What no index has, so that users get it from the device's maker.
     from_its_maker: str | None = None
+    #: The versions of torch that the vendor works with, such as ">=2.8". `install` refuses others.
+    torch: str = ""

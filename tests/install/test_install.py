@@ -144,6 +144,14 @@ def test_a_torch_that_is_there_is_kept_with_a_warning_if_untried(shop, python):
     assert f"has not been tried with torch 2.1.0+own. If it fails, use torch {TORCH}" in done.stderr
 
 
+def test_a_torch_that_the_vendor_cannot_use_is_refused_by_name(shop, python):
+    vendor = next(vendor for vendor in VENDORS if vendor.requirements.torch)
+    with_torch(python, "2.1.0+cpu")
+    done = install(shop, python, "lmdeploy", "--vendor", vendor.name, "--dry-run")
+    assert done.returncode == 2
+    assert f"needs torch{vendor.requirements.torch}, and not 2.1.0+cpu" in done.stderr
+
+
 def test_a_host_without_a_wheel_gets_the_python_files(shop, python):
     next(shop.wheels.glob("lmdeploy-*")).unlink()
     files = {"lmdeploy/__init__.py": "", "lmdeploy/data.json": "{}", "lmdeploy/lib/_turbomind.so": b"\x7fELF"}

@@ -106,7 +106,7 @@ def test_an_nvidia_gpu_is_left_to_the_engine(project):
 def test_accelerators_of_the_engines_own(tmp_path, monkeypatch, node, build, visible, expected):
     (tmp_path / node).touch()
     monkeypatch.setattr(foreign, "DEVICES", str(tmp_path))
-    monkeypatch.setattr(foreign, "_torch_build", lambda: build)
+    monkeypatch.setattr(foreign, "torch_build", lambda: build)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.delenv("HIP_VISIBLE_DEVICES", raising=False)
     if expected is VendorError:

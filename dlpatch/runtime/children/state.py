@@ -36,6 +36,10 @@ class ChildState:
         self.vendor_variable: str | None = None
         #: The names of the variables with which `run --simulate` set up a simulator.
         self.simulator_variables: list[str] = []
+        #: The user's values of the vendor's variables. A worker that lacks one takes it from here.
+        self.user_variables: dict[str, str] = {}
+        #: The vendor's variables that dlpatch has put into the environment, and takes out at `revert`.
+        self.set_variables: dict[str, str] = {}
         #: The file of each module that declares patches, and the engines that they are for.
         self.modules: dict[str, tuple[str, list[str]]] = {}
         #: The items of DLPATCH_ENABLE and DLPATCH_DISABLE that are known to match a pack or a patch.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from packaging.version import Version
 
 from dlpatch.kernels.limits import Limits
-from dlpatch.vendors.ascend import installation, simulator
+from dlpatch.vendors.ascend import affinity, diagnosis, installation, simulator, tuning
 from dlpatch.vendors.ascend.simulator import settings
 from dlpatch.vendors.interface import Vendor
 from dlpatch.vendors.traits import Requirements
@@ -47,17 +47,26 @@ class Ascend(Vendor):
     simulated_chips = tuple(settings.SOC_NAMES)
     requirements = Requirements(
         without_cpu_build="torch_npu refuses a CUDA build",
-        packages=("numpy", "pyyaml"),
+        torch=f">={installation.OLDEST_TORCH_NPU}",
+        # torch_npu imports the first two. CANN's compiler runs in the engine's Python, and needs the rest.
+        packages=(
+            *("numpy", "pyyaml"),
+            *("absl-py", "attrs", "cffi", "decorator", "pathlib2", "protobuf", "psutil", "requests", "scipy"),
+            *("setuptools", "sympy", "typing_extensions"),
+        ),
         beside_torch=("torch_npu=={torch}.*",),
     )
 
     def detect(self) -> bool:
-        if settings.from_environment() or installation.has_device():
+        if settings.from_environment() or installation.device_count():
             self.check()
             return True
-        # Without this, the user would meet torch's own failure to load its backend.
+        # Without this, the user would meet torch's own failure to load its backend, or be served by the CPU.
         if installation.installed_version("torch_npu") and os.environ.get(_AUTOLOAD) != "0":
             installation.require_cann()
+            if diagnosis.has_card():
+                self.check()
+                return True
         return False
 
     def check(self) -> None:
@@ -78,6 +87,8 @@ class Ascend(Vendor):
     def caveats(self) -> Iterable[str]:
         if simulated := settings.from_environment():
             yield f"running on a simulated {simulated.chip}"
+        elif unfit := diagnosis.why_variables_are_unfit():
+            yield f"torch_npu may not import: {unfit.removesuffix('.')}"
         yield "the Ascend support has never run on a real device; `dlpatch verify --json` checks it on yours"
 
     def limits(self) -> Limits:
@@ -88,6 +99,12 @@ class Ascend(Vendor):
             or torch_npu.release < _BATCHES_CACHED_PREFILLS,
             captures_graphs=limits.captures_graphs and torch_npu >= _UPDATES_GRAPHS,
         )
+
+    def variables(self, environment: Mapping[str, str]) -> Mapping[str, str | None]:
+        return tuning.variables(installation.chip(), installation.device_count(), environment)
+
+    def release_host(self) -> None:
+        affinity.release()
 
     def device(self) -> Device:
         self.check()

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import torch
+
 from dlpatch.errors import VendorError
 from dlpatch.kernels.graph import Graph
+from dlpatch.vendors.ascend import affinity, installation
 from dlpatch.vendors.ascend.graph import NpuGraph
 from dlpatch.vendors.device import Device
 
@@ -22,6 +25,9 @@ class NpuDevice(Device):
                 f"Rank {local_rank} of this machine needs an NPU of its own, but {self.count()} are visible. "
                 "Use fewer ranks, or list more devices in ASCEND_RT_VISIBLE_DEVICES."
             )
+        # First, so that CANN's threads and pinned memory begin near the card.
+        if cores := affinity.bind_near(installation.chip(), local_rank):
+            torch.set_num_threads(min(torch.get_num_threads(), len(cores)))
         super().bind(local_rank, local_ranks)
 
     def new_graph(self) -> Graph:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -14,6 +13,8 @@ from pathlib import Path
 from packaging.version import Version
 
 from dlpatch.errors import VendorError
+from dlpatch.vendors import foreign
+from dlpatch.vendors.ascend import diagnosis
 from dlpatch.vendors.ascend.chips import Chip, chip_of
 from dlpatch.vendors.ascend.simulator import settings
 
@@ -21,7 +22,7 @@ __all__ = [
     "OLDEST_TORCH_NPU",
     "cann",
     "chip",
-    "has_device",
+    "device_count",
     "installed_version",
     "require_cann",
     "torch_npu_folder",
@@ -59,8 +60,9 @@ class Cann:
     error: str = ""
 
 
-def has_device() -> bool:
-    return any(DEVICE_FILES.glob("davinci[0-9]*"))
+def device_count() -> int:
+    """Returns how many devices the driver shows to this host or container."""
+    return len(list(DEVICE_FILES.glob("davinci[0-9]*")))
 
 
 def installed_version(distribution: str) -> Version | None:
@@ -91,7 +93,7 @@ def torch_npu_version() -> Version:
         raise VendorError(
             f"torch_npu {torch_npu} is built for torch {torch_npu.base_version}, but torch {torch} is "
             f"installed. Run `pip install --no-deps 'torch_npu=={torch.base_version}.*'`, "
-            f"or install the CPU build of torch {torch_npu.base_version}."
+            f"or `dlpatch install ENGINE --vendor ascend --torch {torch_npu.base_version}`."
         )
     return torch_npu
 
@@ -111,20 +113,27 @@ def cann() -> Cann:
 
 def require_cann() -> None:
     if cann().error:
-        home = os.environ.get("ASCEND_HOME_PATH") or "/usr/local/Ascend/ascend-toolkit"
-        raise VendorError(
-            f"torch_npu is installed, but CANN does not load ({cann().error}). Install CANN and run "
-            f"`source {home}/set_env.sh`. {_SIMULATE} To use the CPU, uninstall torch_npu: "
-            "without CANN it breaks `import torch`."
+        message = (
+            f"torch_npu is installed, but CANN does not load ({cann().error}). "
+            f"{diagnosis.why_cann_does_not_load(cann().error)}"
         )
+        if not device_count():
+            message += (
+                f" {_SIMULATE} To use the CPU, uninstall torch_npu: without CANN it breaks `import torch`."
+            )
+        raise VendorError(message)
 
 
 @cache
 def chip() -> Chip:
     require_cann()
     if not cann().soc:
+        hint = "" if device_count() else f" {_SIMULATE} To use the CPU, set DLPATCH_VENDOR=cpu."
+        raise VendorError(f"CANN finds no Ascend device. {diagnosis.why_no_device(DEVICE_FILES)}{hint}")
+    if (build := foreign.torch_build()) not in (None, "cpu") and not settings.from_environment():
+        release = torch_npu_version().base_version
         raise VendorError(
-            "CANN finds no Ascend device. Check `npu-smi info`, and that a container is given "
-            f"/dev/davinci* and the driver. {_SIMULATE}"
+            f"This torch is built for {build}, and torch_npu loads only beside the CPU build. Run "
+            f"`pip install torch=={release}+cpu --index-url https://download.pytorch.org/whl/cpu`."
         )
     return chip_of(cann().soc)

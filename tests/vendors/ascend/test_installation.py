@@ -6,7 +6,10 @@ import pytest
 from packaging.version import Version
 
 from dlpatch.errors import VendorError
-from dlpatch.vendors.ascend import chips, installation, vendor
+from dlpatch.runtime.activation import Runtime
+from dlpatch.runtime.status import build_report
+from dlpatch.vendors import foreign
+from dlpatch.vendors.ascend import chips, diagnosis, installation, tuning, vendor
 from dlpatch.vendors.ascend.simulator import settings
 
 CANN = """
@@ -47,7 +50,11 @@ def machine(tmp_path, monkeypatch):
 
     (tmp_path / "davinci_manager").touch()
     monkeypatch.setattr(installation, "DEVICE_FILES", tmp_path)
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    monkeypatch.setattr(diagnosis, "PCI_DEVICES", tmp_path / "pci")
+    monkeypatch.setattr(diagnosis, "INSTALL_ROOTS", (tmp_path / "Ascend",))
+    monkeypatch.setattr(foreign, "torch_build", lambda: "cpu")
+    for name in ("LD_LIBRARY_PATH", "ASCEND_HOME_PATH", "ASCEND_OPP_PATH"):
+        monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.delenv("TORCH_DEVICE_BACKEND_AUTOLOAD", raising=False)
     forget()
     yield set_up
@@ -114,6 +121,87 @@ def test_limits_follow_the_chip_and_the_release(machine, soc, version, runs_alon
     machine(soc=soc, torch=Version(version).base_version, torch_npu=version)
     limits = vendor.limits()
     assert (limits.cached_prefill_runs_alone, limits.captures_graphs) == (runs_alone, graphs)
+
+
+def status():
+    return build_report(Runtime(), [])
+
+
+def touch(path, text=""):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+@pytest.mark.build
+class TestStatusNamesTheCauseAndTheRemedy:
+    @pytest.fixture(autouse=True)
+    def detected(self, monkeypatch):
+        monkeypatch.delenv("DLPATCH_VENDOR", raising=False)
+
+    def test_on_a_sound_host_there_is_none(self, machine):
+        machine()
+        report = status()
+        assert (report.vendor, report.errors, len(report.warnings)) == ("ascend", [], 1)
+
+    @pytest.mark.parametrize("folder", ["cann", "ascend-toolkit"])
+    def test_set_env_is_not_sourced(self, machine, tmp_path, monkeypatch, folder):
+        machine(has_cann=False)
+        monkeypatch.delenv("ASCEND_HOME_PATH")
+        assert "No CANN was found" in status().errors[0]
+        touch(script := tmp_path / "Ascend" / folder / "set_env.sh")
+        assert f"variables are not in effect. Run `source {script}`." in status().errors[0]
+
+    def test_the_libraries_load_without_set_env(self, machine, monkeypatch):
+        machine()
+        monkeypatch.delenv("ASCEND_OPP_PATH")
+        assert "ASCEND_OPP_PATH is not set. Run `source set_env.sh`" in status().warnings[0]
+
+    def test_the_drivers_library_is_missing(self, machine, tmp_path):
+        machine(has_cann=False, device=False)
+        touch(driver := tmp_path / "elsewhere/libascend_hal.so")
+        build = ["cc", "-shared", "-Wl,--no-as-needed", "-xc", "/dev/null", "-o"]
+        subprocess.run([*build, driver], check=True)
+        subprocess.run(
+            [*build, tmp_path / "libascendcl.so", f"-L{driver.parent}", "-lascend_hal"], check=True
+        )
+        assert "The Ascend driver is missing. Install" in status().errors[0]
+        touch(tmp_path / "Ascend/driver/lib64/driver/libascend_hal.so")
+        assert f"export LD_LIBRARY_PATH={tmp_path}/Ascend/driver/lib64/driver:" in status().errors[0]
+
+    def test_a_card_without_a_loaded_driver_is_not_left_for_the_cpu(self, machine, tmp_path):
+        machine(soc=None, device=False)
+        touch(tmp_path / "pci/0000:c1:00.0/vendor", "0x19e5\n")
+        touch(tmp_path / "pci/0000:c1:00.0/class", "0x020000\n")
+        assert not vendor.detect(), "a network card of the same maker"
+        touch(tmp_path / "pci/0000:c1:00.0/class", "0x120000\n")
+        assert "the Ascend driver is missing or not loaded. Install" in status().errors[0]
+
+    def test_the_visible_devices_do_not_exist(self, machine, monkeypatch):
+        machine(soc=None)
+        monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "4")
+        assert "ASCEND_RT_VISIBLE_DEVICES is '4'. It takes ids from 0 to 0" in status().errors[0]
+
+    def test_torch_npu_is_for_another_torch(self, machine):
+        machine(torch="2.13.0+cpu", torch_npu="2.10.0.post4")
+        assert "--vendor ascend --torch 2.10.0`" in status().errors[0]
+
+    def test_torch_is_built_for_cuda(self, machine, monkeypatch):
+        machine(torch="2.13.0")
+        monkeypatch.setattr(foreign, "torch_build", lambda: "cuda")
+        assert "only beside the CPU build. Run `pip install torch==2.13.0+cpu" in status().errors[0]
+
+
+@pytest.mark.parametrize(
+    ("chip", "devices", "mode"),
+    [(chips.A2, 8, "AIV"), (chips.A2, 16, None), (chips.A3, 16, "AIV"), (chips.ATLAS_310P, 2, None)],
+)
+def test_collectives_run_on_the_vector_cores_where_hccl_allows_it(chip, devices, mode):
+    assert tuning.variables(chip, devices, {})["HCCL_OP_EXPANSION_MODE"] == mode
+
+
+def test_the_allocator_is_not_set_beside_torchs_own_variable():
+    chosen = tuning.variables(chips.A2, 8, {"PYTORCH_ALLOC_CONF": "max_split_size_mb:64"})
+    assert chosen["PYTORCH_NPU_ALLOC_CONF"] is None
 
 
 def test_every_chip_can_be_simulated():

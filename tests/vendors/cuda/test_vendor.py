@@ -12,7 +12,7 @@ from tests.vendors.stand_ins import running
 def test_a_gpu_is_left_to_the_engine_unless_the_vendor_is_named(tmp_path, monkeypatch):
     (tmp_path / "nvidia0").touch()
     monkeypatch.setattr(foreign, "DEVICES", str(tmp_path))
-    monkeypatch.setattr(foreign, "_torch_build", lambda: "cuda")
+    monkeypatch.setattr(foreign, "torch_build", lambda: "cuda")
     for variable in ("DLPATCH_VENDOR", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.delenv(variable, raising=False)
     assert registry.choose().name == "none"
