@@ -23,7 +23,7 @@ def add_vendor_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--simulate", action="store_true", help="use the vendor's simulator, not a device")
     parser.add_argument("--chip", help="the chip to simulate (default: the vendor's first)")
-    parser.add_argument("--cann", metavar="VERSION", help="the version of Ascend's toolkit to simulate")
+    parser.add_argument("--cann", metavar="VERSION", help="the version of CANN to simulate")
 
 
 def child_environment(options: argparse.Namespace) -> dict[str, str]:

@@ -11,6 +11,8 @@ from packaging.version import Version
 
 from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.ascend import affinity, diagnosis, installation, simulator, tuning
+from dlpatch.vendors.ascend.attention_limits import attention_limits
+from dlpatch.vendors.ascend.chips import release_of
 from dlpatch.vendors.ascend.simulator import settings
 from dlpatch.vendors.interface import Vendor
 from dlpatch.vendors.traits import Requirements
@@ -95,6 +97,9 @@ class Ascend(Vendor):
         limits, torch_npu = installation.chip().limits, installation.torch_npu_version()
         return replace(
             limits,
+            block_sizes=attention_limits(
+                installation.chip(), release_of(installation.cann().version)
+            ).block_sizes,
             cached_prefill_runs_alone=limits.cached_prefill_runs_alone
             or torch_npu.release < _BATCHES_CACHED_PREFILLS,
             captures_graphs=limits.captures_graphs and torch_npu >= _UPDATES_GRAPHS,

@@ -9,7 +9,7 @@ from functools import cache
 from dlpatch.errors import VendorError
 from dlpatch.kernels.limits import Limits
 
-__all__ = ["CHIPS", "RELEASES", "Chip", "Release", "chip_of", "release_of"]
+__all__ = ["CHIPS", "RELEASES", "Chip", "Release", "chip_of", "is_known", "release_of"]
 
 #: The first two numbers of a version of CANN.
 Release = tuple[int, int]
@@ -47,17 +47,24 @@ ATLAS_310P = Chip(
 CHIPS = (A2, A3, ATLAS_310P)
 
 
+def _numbers(cann_version: str) -> Release:
+    numbers = re.match(r"(\d+)\.(\d+)", cann_version.strip())
+    return (int(numbers[1]), int(numbers[2])) if numbers else (0, 0)
+
+
+@cache
+def is_known(cann_version: str) -> bool:
+    """Says whether the version is of one of the releases. The last stands for its whole major version."""
+    return _numbers(cann_version) in RELEASES or _numbers(cann_version)[0] == RELEASES[-1][0]
+
+
 @cache
 def release_of(cann_version: str) -> Release:
     """Returns the release whose limits hold for this version of CANN.
 
     The kernels' limits only widen from one release to the next, so an unknown version gets the first.
     """
-    numbers = re.match(r"(\d+)\.(\d+)", cann_version.strip())
-    if numbers is None or int(numbers[1]) > RELEASES[-1][0]:
-        return RELEASES[0]
-    found = int(numbers[1]), int(numbers[2])
-    return max((release for release in RELEASES if release <= found), default=RELEASES[0])
+    return min(_numbers(cann_version), RELEASES[-1]) if is_known(cann_version) else RELEASES[0]
 
 
 def chip_of(soc_name: str) -> Chip:

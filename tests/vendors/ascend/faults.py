@@ -40,7 +40,7 @@ def align_mask_top_left(arguments):
 
 
 REFUSED = {
-    swap_head_counts: "query must be [tokens, num_heads",
+    swap_head_counts: "query must have num_heads heads",
     lengths_not_cumulative: "actual_seq_lengths must be cumulative",
     invert_mask: "atten_mask must be 1 exactly above the diagonal",
     block_table_on_host: "block_table on cpu",

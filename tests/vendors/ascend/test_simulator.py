@@ -49,6 +49,14 @@ def test_verify_passes_and_says_that_it_was_simulated(chip):
     assert record["versions"]["torch_npu"]
 
 
+@pytest.mark.parametrize(
+    ("cann", "version"), [("8.3", "8.3.RC1"), pytest.param("9", "9.0.0", marks=pytest.mark.long)]
+)
+def test_verify_passes_under_the_other_releases_of_cann(cann, version):
+    result = dlpatch("verify", "--vendor", "ascend", "--simulate", "--cann", cann, "--json")
+    assert json.loads(result.stdout)["facts"]["cann"] == version
+
+
 @pytest.mark.build
 def test_first_use_builds_it_and_ops_are_logged_once_and_counted_past_a_kill(tmp_path):
     result = python(

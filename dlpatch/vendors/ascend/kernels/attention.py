@@ -1,9 +1,13 @@
-"""Attention on A2 and A3: npu_fused_infer_attention_score, with the tokens of all sequences end to end."""
+"""Attention on A2 and A3, through npu_fused_infer_attention_score.
+
+One packed call (TND) serves a whole step where CANN takes it. Elsewhere the decodes share a call (BSH), and
+each prefill has its own (BSND).
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 
 import torch
@@ -19,22 +23,30 @@ from dlpatch.kernels.ops.attention import (
     VisionAttention,
     VisionAttentionSpec,
 )
-from dlpatch.vendors.ascend.installation import chip
-from dlpatch.vendors.ascend.kernels.support import attention_bounds, first_violation, unsupported
+from dlpatch.kernels.transfer import upload
+from dlpatch.vendors.ascend.chips import is_known
+from dlpatch.vendors.ascend.installation import cann
+from dlpatch.vendors.ascend.kernels.attention_steps import (
+    beyond_limits,
+    equal_runs,
+    head_rules,
+    joined,
+    size_rule,
+    visible_blocks,
+    window_of,
+)
+from dlpatch.vendors.ascend.kernels.support import attention_bounds, unsupported
 
-__all__ = [
-    "FusedLatentAttention",
-    "FusedPagedAttention",
-    "FusedVisionAttention",
-    "beyond_limits",
-    "head_rules",
-]
+__all__ = ["FusedLatentAttention", "FusedPagedAttention", "FusedVisionAttention"]
 
 _OP = "npu_fused_infer_attention_score"
-_FULL, _CAUSAL = 0, 3
+_FULL, _CAUSAL, _BAND = 0, 3, 4
+_UNBOUNDED = 2147483647
 _MASK_SIZE = 2048
-_MAX_HEADS = 256
 _MAX_GROUP = 64
+#: The head sizes that every release packs.
+_USUAL_SIZES = (64, 128)
+_LATENT_QUERIES = 16
 
 
 @cache
@@ -43,39 +55,19 @@ def _causal_mask(device: torch.device) -> Tensor:
     return torch.ones(_MASK_SIZE, _MASK_SIZE, dtype=torch.bool, device=device).triu_(1)
 
 
-def head_rules(spec: AttentionSpec) -> list[tuple[bool, str]]:
-    return [
-        (spec.heads <= _MAX_HEADS, f"at most {_MAX_HEADS} heads"),
-        (spec.heads <= _MAX_GROUP * spec.kv_heads, f"at most {_MAX_GROUP} query heads to a key head"),
-        (not spec.soft_cap, "no soft cap"),
-    ]
-
-
-def beyond_limits(batch: Batch, paged: Tensor, window: int | None = None) -> str | None:
-    """Returns why the chip's attention op cannot run this step. For a graph, every length counts."""
-    if "longest" not in batch.memo:
-        batch.memo["longest"] = (
-            batch.block_table.shape[1] * paged.shape[1] if batch.static else max(batch.kv_lens)
-        )
-    longest, limits = batch.memo["longest"], attention_bounds()
-    return first_violation(
-        (paged.shape[1] in chip().limits.block_sizes, f"a block size that {chip().name} does not take"),
-        (len(batch) <= limits.max_sequences, f"a batch of more than {limits.max_sequences} sequences"),
-        (longest <= limits.max_context, f"a context of more than {limits.max_context} tokens"),
-        (longest <= (window or longest), "a context beyond the sliding window, which fused decode ignores"),
-    )
-
-
 def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     *,
+    layout: str,
+    heads: tuple[int, int],
     scale: float,
-    causal: bool,
-    kv_heads: int,
-    query_ends: list[int],
-    paged: Batch | None = None,
+    mode: int = _FULL,
+    before: int = _UNBOUNDED,
+    query_ends: list[int] | None = None,
+    kv_lens: Sequence[int] | None = None,
+    table: Tensor | None = None,
     ropes: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
 ) -> Tensor:
     result: Tensor = torch_npu.npu_fused_infer_attention_score(
@@ -84,51 +76,137 @@ def _attend(
         value.contiguous(),
         query_rope=ropes[0],
         key_rope=ropes[1],
-        input_layout="TND",
-        num_heads=query.shape[1],
-        num_key_value_heads=kv_heads,
+        input_layout=layout,
+        num_heads=heads[0],
+        num_key_value_heads=heads[1],
         scale=scale,
-        sparse_mode=_CAUSAL if causal else _FULL,
-        atten_mask=_causal_mask(query.device) if causal else None,
+        sparse_mode=mode,
+        atten_mask=None if mode == _FULL else _causal_mask(query.device),
+        pre_tokens=before,
+        next_tokens=0 if mode == _BAND else _UNBOUNDED,
         actual_seq_lengths=query_ends,
         # Cumulative too without a block table, but one for each sequence with it.
-        actual_seq_lengths_kv=query_ends if paged is None else list(paged.kv_lens),
-        block_table=None if paged is None else paged.block_table.contiguous(),
-        block_size=0 if paged is None else key.shape[1],
+        actual_seq_lengths_kv=query_ends if kv_lens is None else list(kv_lens),
+        block_table=None if table is None else table.contiguous(),
+        block_size=0 if table is None else key.shape[1],
     )[0]
     return result
+
+
+def _packs_usual_size(dtype: torch.dtype, size: int, sequences: int) -> bool:
+    bounds = attention_bounds()
+    takes_dtype = bounds.packs_freely or dtype is torch.bfloat16
+    return takes_dtype and size in _USUAL_SIZES and sequences <= bounds.max_sequences
 
 
 class FusedPagedAttention(PagedAttention):
     @classmethod
     def unsupported(cls, spec: AttentionSpec) -> str | None:
-        head_size = spec.head_dim in (128, 192), f"head size 128 or 192, not {spec.head_dim}"
-        return unsupported(spec, _OP, head_size, *head_rules(spec))
+        return unsupported(spec, _OP, *head_rules(spec, _MAX_GROUP))
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, batch: Batch
     ) -> Tensor:
-        spec = self.spec
         if not batch:
             return torch.empty_like(query)
-        if reason := beyond_limits(batch, key_cache, spec.sliding_window):
+        spec, window = self.spec, window_of(self.spec, batch, key_cache.shape[1])
+        packs = self._packs(batch, key_cache, window)
+        reason = beyond_limits(batch, key_cache)
+        # An unpacked decode gives its window in an argument that later releases silently ignore.
+        honours_window = is_known(cann().version) and not attention_bounds().packs_any_size_in_window
+        if window and not packs and 1 in batch.query_lens and not honours_window:
+            reason = "decode beyond the sliding window, with this block size and version of CANN"
+        if reason:
             self.fall_back(reason)
             return super().__call__(query, key, value, key_cache, value_cache, batch)
-        if not batch.is_fresh:
-            key, value = key_cache.flatten(2), value_cache.flatten(2)
-        return _attend(
+        caches = key_cache.flatten(2), value_cache.flatten(2)
+        if not packs:
+            return self._unpacked(query, caches, batch, window)
+        # Other sizes are packed only with grouped heads, so a head that is alone gets a twin.
+        twins = spec.head_dim not in _USUAL_SIZES and spec.heads == spec.kv_heads
+        if twins:
+            query = query[:, :, None].expand(-1, -1, 2, -1).flatten(1, 2)
+        result = _attend(
             query,
-            key,
-            value,
+            *((key, value) if batch.is_fresh else caches),
+            layout="TND",
+            heads=(query.shape[1], spec.kv_heads),
             scale=spec.scale,
-            causal=not batch.is_decode,
-            kv_heads=spec.kv_heads,
+            mode=_BAND if window else _FULL if batch.is_decode else _CAUSAL,
+            before=window - 1 if window else _UNBOUNDED,
             query_ends=batch.query_starts[1:],
-            paged=None if batch.is_fresh else batch,
+            kv_lens=None if batch.is_fresh else batch.kv_lens,
+            table=None if batch.is_fresh else batch.block_table,
         )
+        return result[:, ::2].contiguous() if twins else result
+
+    def _packs(self, batch: Batch, paged: Tensor, window: int | None) -> bool:
+        spec, bounds, (blocks, block_size) = self.spec, attention_bounds(), paged.shape[:2]
+        if spec.head_dim not in _USUAL_SIZES:
+            grouped = bounds.packs_any_size and spec.heads > spec.kv_heads
+            return (bounds.packs_any_size_in_window if window else grouped) and block_size == 128
+        if bounds.packs_freely:
+            return True
+        # A graph cannot know how many blocks its replays will name.
+        if batch.is_decode or not _packs_usual_size(spec.dtype, spec.head_dim, len(batch)):
+            return False
+        return batch.is_fresh or sum(-(-length // block_size) for length in batch.kv_lens) <= blocks
+
+    def _unpacked(
+        self, query: Tensor, caches: tuple[Tensor, Tensor], batch: Batch, window: int | None
+    ) -> Tensor:
+        spec, block_size = self.spec, caches[0].shape[1]
+        attend = partial(_attend, heads=(spec.heads, spec.kv_heads), scale=spec.scale)
+        results = []
+        for sequences, tokens in equal_runs(batch.query_lens, attention_bounds().max_sequences):
+            new, table, totals = (
+                batch.query_lens[sequences.start],
+                batch.block_table[sequences],
+                batch.kv_lens[sequences],
+            )
+            if new == 1:
+                # Here `before` counts the token itself.
+                rows = query[tokens].flatten(1)[:, None]
+                result = attend(
+                    rows, *caches, layout="BSH", before=window or _UNBOUNDED, kv_lens=totals, table=table
+                )
+                results.append(result.view(-1, *query.shape[1:]))
+                continue
+            for rows, row, total in zip(query[tokens].split(new), table, totals, strict=True):
+                columns = visible_blocks(new, total, window, block_size)
+                result = attend(
+                    rows[None],
+                    *caches,
+                    layout="BSND",
+                    mode=_BAND if window else _CAUSAL,
+                    before=window - 1 if window else _UNBOUNDED,
+                    kv_lens=[total - columns.start * block_size],
+                    table=row[None, columns],
+                )
+                results.append(result[0])
+        return joined(results)
+
+
+def _in_pieces(batch: Batch) -> tuple[list[int], list[int], Tensor]:
+    """Cuts each prefill into sequences of few queries. Returns their queries, their keys and their table."""
+    if batch.is_decode:
+        return list(batch.query_lens), list(batch.kv_lens), batch.block_table
+    if "latent pieces" not in batch.memo:
+        pieces = [
+            (index, min(_LATENT_QUERIES, new - start), min(total - new + start + _LATENT_QUERIES, total))
+            for index, (new, total) in enumerate(zip(batch.query_lens, batch.kv_lens, strict=True))
+            for start in range(0, new, _LATENT_QUERIES)
+        ]
+        owners, query_lens, kv_lens = map(list, zip(*pieces, strict=True))
+        table = batch.block_table.index_select(0, upload(owners, batch.block_table.device, torch.int32))
+        batch.memo["latent pieces"] = query_lens, kv_lens, table
+    result: tuple[list[int], list[int], Tensor] = batch.memo["latent pieces"]
+    return result
 
 
 class FusedLatentAttention(LatentAttention):
+    """CANN 8.3 takes 16 queries a sequence, and later releases are known to be used with no more."""
+
     @classmethod
     def unsupported(cls, spec: LatentAttentionSpec) -> str | None:
         sizes = spec.latent_dim, spec.rope_dim
@@ -150,37 +228,44 @@ class FusedLatentAttention(LatentAttention):
         if reason := beyond_limits(batch, latent_cache):
             self.fall_back(reason)
             return super().__call__(query_latent, query_rope, latent_cache, rope_cache, batch)
-        latents = latent_cache.flatten(2)
-        return _attend(
-            query_latent,
-            latents,
-            latents,
-            scale=self.spec.scale,
-            causal=not batch.is_decode,
-            kv_heads=1,
-            query_ends=batch.query_starts[1:],
-            paged=batch,
-            ropes=(query_rope.contiguous(), rope_cache.flatten(2)),
-        )
+        query_lens, kv_lens, table = _in_pieces(batch)
+        latents, most = latent_cache.flatten(2), attention_bounds().max_sequences
+        results, start = [], 0
+        for first in range(0, len(query_lens), most):
+            pieces = slice(first, first + most)
+            ends = list(accumulate(query_lens[pieces]))
+            tokens, start = slice(start, start + ends[-1]), start + ends[-1]
+            result = _attend(
+                query_latent[tokens],
+                latents,
+                latents,
+                layout="TND",
+                heads=(self.spec.heads, 1),
+                scale=self.spec.scale,
+                mode=_FULL if batch.is_decode else _CAUSAL,
+                query_ends=ends,
+                kv_lens=kv_lens[pieces],
+                table=table[pieces],
+                ropes=(query_rope[tokens].contiguous(), rope_cache.flatten(2)),
+            )
+            results.append(result)
+        return joined(results)
 
 
 class FusedVisionAttention(VisionAttention):
     @classmethod
     def unsupported(cls, spec: VisionAttentionSpec) -> str | None:
-        return unsupported(
-            spec,
-            _OP,
-            (spec.head_dim == 128, f"head size 128, not {spec.head_dim}"),
-            (spec.heads <= _MAX_HEADS, f"at most {_MAX_HEADS} heads"),
-        )
+        return unsupported(spec, _OP, size_rule(spec.heads, spec.head_dim))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int]) -> Tensor:
         if not len(query):
             return torch.empty_like(query)
-        if len(lengths) > attention_bounds().max_sequences:
-            self.fall_back(f"more than {attention_bounds().max_sequences} images or windows at once")
-            return super().__call__(query, key, value, lengths)
-        spec, ends = self.spec, list(accumulate(lengths))
-        return _attend(
-            query, key, value, scale=spec.scale, causal=False, kv_heads=spec.heads, query_ends=ends
-        )
+        spec = self.spec
+        attend = partial(_attend, heads=(spec.heads, spec.heads), scale=spec.scale)
+        if _packs_usual_size(spec.dtype, spec.head_dim, len(lengths)):
+            return attend(query, key, value, layout="TND", query_ends=list(accumulate(lengths)))
+        results = []
+        for runs, tokens in equal_runs(lengths, attention_bounds().max_sequences):
+            rows = (x[tokens].unflatten(0, (-1, lengths[runs.start])) for x in (query, key, value))
+            results.append(attend(*rows, layout="BSND").flatten(0, 1))
+        return joined(results)

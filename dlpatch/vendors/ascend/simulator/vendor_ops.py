@@ -61,7 +61,7 @@ class _Kernel:
             raise SimulatorError(reason)
         device, arguments = self._host_arguments(given)
         if self._machine.chip not in self._model.chips:
-            raise SimulatorError(f"{self._model.name}, whose page does not list {self._machine.chip}")
+            raise SimulatorError(f"{self._model.name}, which it has no model of on {self._machine.chip}")
         self._machine.runtime.model_follows(True)
         try:
             results = self._op.redispatch(keys, *args, **kwargs)

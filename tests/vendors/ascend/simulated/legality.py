@@ -53,11 +53,8 @@ class Judge(TorchDispatchMode):
 
 
 @contextmanager
-def on_card(chip, cann, **results):
-    """Makes the kernels see that card, and yields its `Judge`.
-
-    `results` has a function of the named arguments for each op whose meta kernel torch_npu lacks.
-    """
+def as_card(chip, cann):
+    """Makes the kernels see that card."""
 
     def forget():
         installation.cann.cache_clear()
@@ -66,8 +63,18 @@ def on_card(chip, cann, **results):
     try:
         with mock.patch.dict(os.environ, {settings.CHIP_VARIABLE: chip, settings.CANN_VARIABLE: cann}):
             forget()
-            judge = Judge(rules.Card(chip, settings.from_environment().cann_release), results)
-            with mock.patch.object(fallbacks, "record", lambda op, why: judge.fallbacks.append(why)), judge:
-                yield judge
+            yield rules.Card(chip, settings.from_environment().cann_release)
     finally:
         forget()
+
+
+@contextmanager
+def on_card(chip, cann, **results):
+    """Yields the `Judge` of that card.
+
+    `results` has a function of the named arguments for each op whose meta kernel torch_npu lacks.
+    """
+    with as_card(chip, cann) as card:
+        judge = Judge(card, results)
+        with mock.patch.object(fallbacks, "record", lambda op, why: judge.fallbacks.append(why)), judge:
+            yield judge

@@ -39,15 +39,15 @@ def test_torch_npu_itself_still_checks_the_call():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"head_size": 64}, r"head sizes .* not \(64, 64, 64\)"),
-        ({"dtype": torch.float32}, "must all be one of"),
-        ({"block_size": 16}, r"block_size must be 128 \* n"),
-        ({"atten_mask": None}, "needs a bool or 8-bit atten_mask"),
+        ({"head_size": 320, "dtype": torch.bfloat16}, r"head sizes of 64, .* query=bfloat16\[3, 4, 320\]"),
+        ({"dtype": torch.float32}, "must all be float16 or all bfloat16"),
+        ({"block_size": 24}, r"block_size must be 16 \* n"),
+        ({"atten_mask": None}, "needs an atten_mask"),
         ({"actual_seq_lengths_kv": [200]}, "block_table is too narrow"),
         ({"softmax_lse_flag": True}, "softmax_lse_flag, which it has no model of"),
     ],
 )
-def test_attention_outside_its_documented_limits(change, message):
+def test_attention_outside_the_rules(change, message):
     assert paged_attention([3], [9]).isfinite().all()
     with pytest.raises(SimulatorError, match=message):
         paged_attention([3], [9], **change).cpu()
@@ -73,7 +73,7 @@ def test_a_slot_outside_the_cache():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: paged_attention([1], [4]), "does not list 310P"),
+        (lambda: paged_attention([1], [4]), "not built for 310P"),
         (lambda: torch.ones(2, dtype=torch.bfloat16).npu() * 2, "bfloat16, which 310P does not have"),
         (lambda: torch_npu.npu_rms_norm(half(2, 8), half(8))[0].cpu(), "at least 32 bytes"),
     ],

@@ -1,0 +1,85 @@
+"""What the attention kernels of every chip ask about a step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from dlpatch.kernels.batch import Batch
+from dlpatch.kernels.ops.attention import AttentionSpec
+from dlpatch.vendors.ascend.kernels.support import attention_bounds, first_violation
+
+__all__ = ["beyond_limits", "equal_runs", "head_rules", "joined", "size_rule", "visible_blocks", "window_of"]
+
+_MAX_HEADS = 256
+_MAX_HEAD_SIZE = 256
+#: The most values that a token has in one cache.
+_MAX_ROW = 65535
+
+
+def size_rule(heads: int, size: int) -> tuple[bool, str]:
+    if heads > _MAX_HEADS:
+        return False, f"at most {_MAX_HEADS} heads"
+    fits = size % 16 == 0 and size <= _MAX_HEAD_SIZE
+    return fits, f"a head size that is a multiple of 16 up to {_MAX_HEAD_SIZE}, not {size}"
+
+
+def head_rules(spec: AttentionSpec, group: int) -> list[tuple[bool, str]]:
+    return [
+        size_rule(spec.heads, spec.head_dim),
+        (spec.heads <= group * spec.kv_heads, f"at most {group} query heads to a key head"),
+        (spec.kv_heads * spec.head_dim <= _MAX_ROW, f"at most {_MAX_ROW} cached values a token"),
+        (not spec.soft_cap, "no soft cap"),
+    ]
+
+
+def _longest(batch: Batch, block_size: int) -> int:
+    """Returns the longest context. For a graph, that is all that its table holds."""
+    if "longest" not in batch.memo:
+        batch.memo["longest"] = (
+            batch.block_table.shape[1] * block_size if batch.static else max(batch.kv_lens)
+        )
+    return int(batch.memo["longest"])
+
+
+def window_of(spec: AttentionSpec, batch: Batch, block_size: int) -> int | None:
+    """Returns the sliding window, if it can hide a token in this step."""
+    window = spec.sliding_window
+    return window if window and _longest(batch, block_size) > window else None
+
+
+def beyond_limits(batch: Batch, paged: Tensor) -> str | None:
+    """Returns why the chip's attention ops cannot run this step."""
+    bounds, block_size = attention_bounds(), paged.shape[1]
+    return first_violation(
+        (block_size in bounds.block_sizes, "a block size that this card does not take"),
+        (
+            _longest(batch, block_size) <= bounds.max_context,
+            f"a context of more than {bounds.max_context} tokens",
+        ),
+    )
+
+
+def visible_blocks(new: int, total: int, window: int | None, block_size: int) -> slice:
+    """Returns the columns of a sequence's table that hold the keys which its `new` last tokens see."""
+    first = max(0, total - new - window + 1) if window else 0
+    return slice(first // block_size, -(-total // block_size))
+
+
+def equal_runs(lengths: Sequence[int], most: int) -> Iterator[tuple[slice, slice]]:
+    """Yields up to `most` neighbouring sequences of one length, and their tokens. Empty ones are left out."""
+    first = start = 0
+    for length, run in groupby(lengths):
+        end = first + len(list(run))
+        while first < end:
+            count = min(most, end - first)
+            if length:
+                yield slice(first, first + count), slice(start, start + count * length)
+            first, start = first + count, start + count * length
+
+
+def joined(results: list[Tensor]) -> Tensor:
+    return results[0] if len(results) == 1 else torch.cat(results)

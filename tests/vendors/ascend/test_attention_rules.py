@@ -1,0 +1,138 @@
+"""CANN's rules for attention, asked about single calls. This needs neither torch_npu nor any arithmetic."""
+
+from itertools import accumulate
+
+import pytest
+import torch
+
+from dlpatch.vendors.ascend import chips
+from dlpatch.vendors.ascend.simulator import rules, settings
+
+RELEASES = {"8.3": (8, 3), "8.5": (8, 5), "9": (9, 0)}
+BAND = {"pre_tokens": 2147483647, "next_tokens": 2147483647}
+
+
+def meta(*shape, dtype=torch.float16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def fused(new, totals, *, heads=(8, 2), size=128, block=128, blocks=64, dtype=torch.bfloat16, mode=3):
+    cache = meta(blocks, block, heads[1] * size, dtype=dtype)
+    ropes = {"query_rope": meta(sum(new), heads[0], 64, dtype=dtype), "key_rope": cache[..., :64]}
+    return "npu_fused_infer_attention_score", {
+        "query": meta(sum(new), heads[0], size, dtype=dtype),
+        "key": cache,
+        "value": cache,
+        "input_layout": "TND",
+        "num_heads": heads[0],
+        "num_key_value_heads": heads[1],
+        "actual_seq_lengths": list(accumulate(new)),
+        "actual_seq_lengths_kv": totals,
+        "block_table": meta(len(new), 64, dtype=torch.int32),
+        "block_size": block,
+        "sparse_mode": mode,
+        "atten_mask": meta(2048, 2048, dtype=torch.bool),
+        **BAND,
+        **(ropes if size == 512 else {}),
+    }
+
+
+def prompt(queries, keys, masked=True):
+    tensors = {"query": meta(1, queries, 4, 64), "key": meta(1, keys, 4, 64), "value": meta(1, keys, 4, 64)}
+    mask = meta(queries, keys, dtype=torch.bool) if masked else None
+    return "npu_prompt_flash_attention", tensors | BAND | {
+        "atten_mask": mask,
+        "num_heads": 4,
+        "input_layout": "BSND",
+    }
+
+
+def decode(*, heads=(8, 2), size=128, sequences=2, width=4):
+    cache = meta(8, 128, heads[1] * size)
+    return "npu_incre_flash_attention", {
+        "query": meta(sequences, 1, heads[0] * size),
+        "key": cache,
+        "value": cache,
+        "input_layout": "BSH",
+        "num_heads": heads[0],
+        "num_key_value_heads": heads[1],
+        "actual_seq_lengths": [5] * sequences,
+        "block_table": meta(sequences, width, dtype=torch.int32),
+        "block_size": 128,
+        "inner_precise": 0,
+    }
+
+
+@pytest.mark.parametrize(
+    ("call", "refused_by", "words"),
+    [
+        (fused([3], [9]), "", ""),
+        (fused([3], [9], size=64, mode=4), "", ""),
+        (fused([3], [9], dtype=torch.float16), "8.3", "bfloat16 only"),
+        (fused([3], [9], size=256), "8.3", "head sizes of 64, 128 or 192"),
+        (fused([3], [9], size=256, mode=4), "8.3 8.5", "head sizes of 64, 128 or 192"),
+        (fused([3], [9], size=256, block=256), "8.3 8.5 9", "head sizes of 64, 128 or 192"),
+        (fused([3], [9], size=96, heads=(8, 8)), "8.3 8.5 9", "head sizes of 64, 128 or 192"),
+        (fused([3], [9], size=192), "8.3", "a key head for each head"),
+        (fused([3], [9], block=16), "8.3", "128 * n"),
+        (fused([1, 1], [5000, 5000]), "8.3", "more blocks than the cache has"),
+        (fused([1], [9000], blocks=100), "8.3 8.5 9", "too narrow"),
+        (fused([16], [20], size=512, heads=(16, 1)), "", ""),
+        (fused([17], [20], size=512, heads=(16, 1)), "8.3", "at most 16 queries"),
+        (fused([1], [20], size=512, heads=(16, 1), block=256), "8.3", "16 or 128"),
+        (fused([1], [20], size=512, heads=(20, 1)), "8.3 8.5 9", "2**n heads"),
+    ],
+)
+@pytest.mark.parametrize("chip", ["A2", "A3"])
+def test_the_fused_op_under_each_release(chip, call, refused_by, words):
+    reasons = {name: rules.refusal(*call, rules.Card(chip, release)) for name, release in RELEASES.items()}
+    assert [name for name, reason in reasons.items() if reason] == refused_by.split(), reasons
+    assert all(words in reason for reason in reasons.values() if reason), reasons
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (prompt(32, 32), None),
+        (prompt(13, 200, masked=False), None),
+        (prompt(13, 13), "a multiple of 16"),
+        (prompt(32, 160), "as many queries as keys"),
+        (prompt(16, 65537, masked=False), "65536 tokens"),
+        (decode(heads=(32, 1), sequences=256, width=512), None),
+        (decode(heads=(2, 2), size=256), None),
+        (decode(size=256), "head sizes to 128"),
+        (decode(heads=(48, 1)), "groups to 32"),
+        (decode(sequences=257), "at most 256 sequences"),
+        (decode(width=513), "the whole block table"),
+        (fused([3], [9]), "not built for 310P"),
+    ],
+)
+def test_what_only_310p_refuses(call, words):
+    for release in RELEASES.values():
+        assert rules.refusal(*call, rules.Card("A2", release)) is None
+        reason = rules.refusal(*call, rules.Card("310P", release))
+        assert reason is None if words is None else words in reason
+
+
+def test_a_refusal_names_the_card_the_source_and_the_call():
+    reason = rules.refusal(*prompt(13, 13), rules.Card("310P", (8, 5)))
+    for part in ("310P with CANN 8.5", "prompt_flash_attention_tiling.cpp", "query=float16[1, 13, 4, 64]"):
+        assert part in reason
+
+
+@pytest.mark.parametrize(
+    ("version", "release", "known"),
+    [
+        ("8.3.RC2", (8, 3), True),
+        ("8.5.1", (8, 5), True),
+        ("9.1.0-beta.1", (9, 0), True),
+        *((unknown, (8, 3), False) for unknown in ("", "unknown", "8.2.RC1", "8.6.0", "10.0.0")),
+    ],
+)
+def test_an_unknown_cann_gets_the_narrowest_limits(version, release, known):
+    assert (chips.release_of(version), chips.is_known(version)) == (release, known)
+
+
+def test_every_release_can_be_simulated():
+    simulated = [settings.Settings("A2", cann=settings.cann_named(name)) for name in (" 8.3.rc1", "8.5", "9")]
+    assert tuple(each.cann_release for each in simulated) == chips.RELEASES
