@@ -37,6 +37,10 @@ def fused(new, totals, *, heads=(8, 2), size=128, block=128, blocks=64, dtype=to
     }
 
 
+def in_a_graph(op, arguments):
+    return op, arguments | {"workspace": meta(1)}
+
+
 def prompt(queries, keys, masked=True):
     tensors = {"query": meta(1, queries, 4, 64), "key": meta(1, keys, 4, 64), "value": meta(1, keys, 4, 64)}
     mask = meta(queries, keys, dtype=torch.bool) if masked else None
@@ -69,6 +73,7 @@ def decode(*, heads=(8, 2), size=128, sequences=2, width=4):
         (fused([3], [9]), "", ""),
         (fused([3], [9], size=64, mode=4), "", ""),
         (fused([3], [9], dtype=torch.float16), "8.3", "bfloat16 only"),
+        (in_a_graph(*fused([1], [9])), "8.3", "workspace of a graph"),
         (fused([3], [9], size=256), "8.3", "head sizes of 64, 128 or 192"),
         (fused([3], [9], size=256, mode=4), "8.3 8.5", "head sizes of 64, 128 or 192"),
         (fused([3], [9], size=256, block=256), "8.3 8.5 9", "head sizes of 64, 128 or 192"),

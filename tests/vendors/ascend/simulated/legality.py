@@ -30,6 +30,7 @@ class Judge(TorchDispatchMode):
         super().__init__()
         self.card = card
         self.results = results
+        self.added = {}
         self.calls = []
         self.fallbacks = []
 
@@ -45,7 +46,7 @@ class Judge(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         name = op._schema.name.removeprefix("npu::").replace("::", ".")
         arguments = rules.named_arguments(op, args, kwargs or {})
-        reason = rules.refusal(name, arguments, self.card)
+        reason = rules.refusal(name, arguments | self.added, self.card)
         assert reason is None, reason
         if not op.is_view:
             self.calls.append(name)

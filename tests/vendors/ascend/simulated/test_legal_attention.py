@@ -77,6 +77,9 @@ def attend(card, model, lengths, dtype, block_size, static):
     kernel = card.build(contract, spec)
     if kernel is None:
         return False
+    if batch.static:
+        # A capture adds this to the fused op's arguments.
+        card.added = {"workspace": meta(1, dtype=torch.uint8)}
     with pytest.MonkeyPatch.context() as patch:
         # Only the kernel is on trial, and the reference is slow at these sizes even on meta tensors.
         patch.setattr(contract, "__call__", lambda self, query, *_: query)

@@ -60,7 +60,10 @@ def require_prompt(op: OpRules, takes: Callable[[Attention], bool]) -> None:
     packed = Path(op, _PROMPT, lambda a: a.layout == "TND" and takes(a))
     packed.require("this path of TND takes bfloat16 only", lambda a: a.query.dtype is torch.bfloat16)
     packed.require("at most 4096 sequences", lambda a: a.batch <= 4096)
-    packed.require("at most 2**20 tokens", lambda a: a.queries <= 2**20 and (a.paged or a.keys <= 2**20))
+    packed.require(
+        "at most 2**20 tokens", lambda a: a.queries <= 2**20 and (a.paged or a.keys <= 2**20), before=(8, 5)
+    )
+    packed.require("this path of TND cannot size the workspace of a graph", lambda a: a.workspace is None)
     packed.require(
         "this path of TND takes head sizes of 64, 128 or 192, or 192 with values of 128",
         lambda a: a.sizes[1:] in [(64, 64), (128, 128), (192, 192), (192, 128)],

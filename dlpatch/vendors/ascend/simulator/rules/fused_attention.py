@@ -14,7 +14,7 @@ from dlpatch.vendors.ascend.simulator.rules.attention_call import (
 from dlpatch.vendors.ascend.simulator.rules.flash_attention import require_decode, require_prompt
 from dlpatch.vendors.ascend.simulator.rules.rule import ONLY_310P, OpRules
 
-__all__ = ["FUSED", "WORKSPACE"]
+__all__ = ["FUSED"]
 
 _OP = "fused_infer_attention_score"
 _TILING = in_8_5(_OP, f"{_OP}_tiling.cpp")
@@ -117,6 +117,3 @@ _split_fuse.require("this sparse_mode needs an atten_mask", lambda a: a.masked o
 _split_fuse.require("sparse_mode 0 takes no atten_mask", lambda a: a.mode or not a.masked)
 _split_fuse.require("atten_mask must be 2048 x 2048", lambda a: not a.masked or a.has_tiled_mask)
 _split_fuse.require("the band must not be empty", lambda a: a.mode != 4 or a.pre_tokens + a.next_tokens >= 0)
-
-# A graph asks for the workspace first, which runs the same tiling.
-WORKSPACE = OpRules(f"_npu_{_OP}_get_max_workspace", _TILING, FUSED.rules)
