@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 
+from dlpatch.runtime.children import ray
 from dlpatch.runtime.children.state import ChildState
 from dlpatch.runtime.host_settings import HostSettings, describe_variables
 
@@ -70,6 +71,12 @@ def test_a_worker_on_another_machine_gets_the_users_values():
     assert {each["set_by"] for each in describe_variables(card, state)} == {"user"}
     settings.update(None, state)
     assert present() == {}
+
+
+def test_ray_starts_its_workers_with_them():
+    os.environ["CARD_LINK"] = "slow"
+    *_, state = driven()
+    assert ray.worker_variables(state, []).items() >= {("CARD_LINK", "slow"), ("CARD_POOL", "grow")}
 
 
 def test_a_child_drops_an_inherited_default_that_clashes_with_its_own_setting():

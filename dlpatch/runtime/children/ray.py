@@ -26,7 +26,10 @@ def worker_variables(child_state: state.ChildState, selections: Iterable[Selecti
     simulator = {name: os.environ[name] for name in child_state.simulator_variables if name in os.environ}
     # Ray fills in the node's own value.
     path = os.pathsep.join([state.SITE_FOLDER, "${PYTHONPATH}"])
-    return {**dlpatch_variables(), **simulator, CHILD_STATE_VARIABLE: child_state.dump(), "PYTHONPATH": path}
+    # Ray reads some of the vendor's variables itself, before the worker imports an engine.
+    vendor = {**child_state.set_variables, **child_state.user_variables}
+    own = {CHILD_STATE_VARIABLE: child_state.dump(), "PYTHONPATH": path}
+    return {**dlpatch_variables(), **vendor, **simulator, **own}
 
 
 def runtime_env(given: Mapping[str, Any] | None, variables: Mapping[str, str]) -> dict[str, Any]:

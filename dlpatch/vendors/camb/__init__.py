@@ -42,6 +42,10 @@ class CambVendor(Vendor):
     def caveats(self) -> Iterable[str]:
         yield "never run on an MLU, only against stand-ins for its libraries: run `dlpatch verify` first"
 
+    def variables(self, environment: Mapping[str, str]) -> Mapping[str, str | None]:
+        # Collectives need to see every card of their node, and Ray hides cards by the driver's variable.
+        return {"RAY_EXPERIMENTAL_NOSET_CN_VISIBLE_DEVICES": "1"}
+
     def capabilities(self) -> Capabilities:
         return Capabilities(streams=True, pinned_memory=True, graphs=True)
 

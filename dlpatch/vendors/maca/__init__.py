@@ -25,7 +25,7 @@ _OLDEST = {"mcoplib": "0.4.3", "flash_attn": "2.6"}
 class MacaVendor(Vendor):
     name = "maca"
     device_type = "cuda"
-    libraries = tuple(_OLDEST)
+    libraries = (*_OLDEST, "mctlassEx")
     collective_backend = "nccl"  # MetaX's torch puts MCCL behind this name
     ray_resource = "GPU"
     visible_devices_variable = "CUDA_VISIBLE_DEVICES"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.vendors.stand_ins import running
+from tests.vendors.stand_ins import beyond_verify, running
 
 FAULTS = {
     "a token-major cache": ("attention", '"head_major"', '"token_major"', "cache_write"),
@@ -18,11 +18,23 @@ def test_every_op_but_mla_and_lora_has_a_kernel_that_verifies_and_graphs_replay(
 
 @pytest.mark.slow
 def test_an_older_torch_mlu_ops_multiplies_int8_through_its_smooth_ops(tmp_path):
-    stand_ins = running.copy_of_stand_ins("camb", tmp_path)
+    stand_ins = running.as_release("camb", "torch_mlu_ops", "1.5.0", tmp_path)
     with open(stand_ins / "torch_mlu_ops" / "__init__.py", "a") as source:
         source.write("del scaled_matmul, scaled_quantize\n")
     cases = running.served(running.verify("camb", "--op", "w8a8_linear,w4a16_linear", stand_ins=stand_ins))
     assert cases["w8a8_linear"] and not cases["w4a16_linear"]
+
+
+@pytest.mark.slow
+def test_the_routings_and_activations_of_real_models():
+    assert running.choices("camb") == set(beyond_verify.NAMES) - {"grouped_biased_softmax"}
+
+
+@pytest.mark.long
+def test_the_oldest_torch_mlu_ops_serves_all_but_gelu_and_a_biased_softmax(tmp_path):
+    stand_ins = running.as_release("camb", "torch_mlu_ops", "1.5.0", tmp_path)
+    running.assert_every_op_but_mla_and_lora_has_a_kernel_and_graphs_replay("camb", stand_ins)
+    assert running.choices("camb", stand_ins) == {"sigmoid", "grouped_sigmoid"}
 
 
 def test_a_missing_or_old_library_is_named(tmp_path):

@@ -44,22 +44,33 @@ def copy_of_stand_ins(vendor, folder):
     return shutil.copytree(STAND_INS / vendor, folder / vendor)
 
 
-def assert_every_op_but_mla_and_lora_has_a_kernel_and_graphs_replay(vendor):
-    cases = served(verify(vendor))
+def as_release(vendor, library, version, folder):
+    """Returns a copy of the vendor's stand-ins in which the library is that release, or None for absent."""
+    stand_ins = copy_of_stand_ins(vendor, folder)
+    (record,) = stand_ins.glob(f"{library}-*.dist-info")
+    shutil.rmtree(record)
+    if version:
+        (record := stand_ins / f"{library}-{version}.dist-info").mkdir()
+        (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {library}\nVersion: {version}\n")
+    return stand_ins
+
+
+def assert_every_op_but_mla_and_lora_has_a_kernel_and_graphs_replay(vendor, stand_ins=None):
+    cases = served(verify(vendor, stand_ins=stand_ins))
     assert {op for op, count in cases.items() if not count} == ON_THE_REFERENCE
     assert cases["decode_graph"]
 
 
 def assert_a_missing_or_old_library_is_named(vendor, library, tmp_path):
-    stand_ins = copy_of_stand_ins(vendor, tmp_path)
-    (record,) = stand_ins.glob(f"{library}-*.dist-info")
-    shutil.rmtree(record)
-    missing = verify(vendor, stand_ins=stand_ins, code=2)
-    (record := stand_ins / f"{library}-0.2.0.dist-info").mkdir()
-    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {library}\nVersion: 0.2.0+torch2.6\n")
-    old = verify(vendor, stand_ins=stand_ins, code=2)
-    for done, words in ((missing, "is not installed"), (old, "0.2.0+torch2.6 is too old")):
+    for version, words in ((None, "is not installed"), ("0.2.0+torch2.6", "0.2.0+torch2.6 is too old")):
+        done = verify(vendor, stand_ins=as_release(vendor, library, version, tmp_path / str(version)), code=2)
         assert f"{library} {words}" in done.stderr and "Traceback" not in done.stderr
+
+
+def choices(vendor, stand_ins=None):
+    """Runs the specs of `beyond_verify.py`, and returns the names of those that a kernel serves rightly."""
+    path = [stand_ins or STAND_INS / vendor]
+    return set(python("-m", f"{__package__}.beyond_verify", vendor, path=path).stdout.split())
 
 
 def detects(vendor, **variables):

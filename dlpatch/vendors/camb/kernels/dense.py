@@ -7,9 +7,10 @@ import torch_mlu_ops as tmo
 from torch import Tensor
 
 from dlpatch.kernels import contracts
+from dlpatch.vendors.camb.kernels.library import ACTIVATIONS, unsupported_activation
 from dlpatch.vendors.shared.cuda_like import as_rows
 
-__all__ = ["KERNELS", "unsupported_activation"]
+__all__ = ["KERNELS"]
 
 _MAX_ROTARY_HEAD_DIM = 256
 
@@ -78,19 +79,16 @@ class MultimodalRotary(contracts.MultimodalRotary):
         return _rotate(query, key, self.merge_axes(cos), self.merge_axes(sin), self.spec)
 
 
-def unsupported_activation(activation: str) -> str | None:
-    return None if activation == "silu" else "torch_mlu_ops does not say which GELU it computes"
-
-
 class GatedActivation(contracts.GatedActivation):
     @classmethod
     def unsupported(cls, spec: contracts.ActivationSpec) -> str | None:
-        return unsupported_activation(spec.activation)
+        return unsupported_activation("active", spec.activation)
 
     def __call__(self, x: Tensor) -> Tensor:
         if not x.numel():
             return super().__call__(x)
-        result: Tensor = tmo.active(as_rows(x), act_mode="silu", is_gated=True)
+        mode, options = ACTIVATIONS[self.spec.activation]
+        result: Tensor = tmo.active(as_rows(x), mode, True, **options)
         return result.view(*x.shape[:-1], self.spec.size)
 
 

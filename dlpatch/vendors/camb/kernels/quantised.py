@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dlpatch.kernels import contracts
 from dlpatch.kernels.contracts import Packed
+from dlpatch.vendors.camb.kernels.library import takes
 from dlpatch.vendors.shared.cuda_like import as_rows
 
 __all__ = ["KERNELS"]
@@ -36,7 +37,9 @@ class W8A8Linear(contracts.W8A8Linear):
         rounded, token_scale = tmo.scaled_quantize(
             rows, quant_type=torch.int8, quant_mode="dynamic_per_token"
         )
-        result: Tensor = tmo.scaled_matmul(rounded, weight, token_scale, scale, rows.dtype, bias)
+        # Where the op has this parameter, its default stands for 16-bit inputs.
+        bits = {"a_quant_bit_size": 8} if takes("scaled_matmul", "a_quant_bit_size") else {}
+        result: Tensor = tmo.scaled_matmul(rounded, weight, token_scale, scale, rows.dtype, bias, **bits)
         return result
 
 

@@ -16,7 +16,7 @@ from dlpatch.vendors.shared.cuda_like import kv_starts, starts_on_device
 
 __all__ = ["KERNELS"]
 
-_MAX_HEAD_DIM = 256
+_MAX_HEAD_DIM = 512
 
 
 def _unsupported_head(head_dim: int) -> str | None:

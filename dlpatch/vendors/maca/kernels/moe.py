@@ -14,7 +14,11 @@ from dlpatch.vendors.maca.kernels.library import moe_ops
 
 __all__ = ["KERNELS"]
 
-_SIGMOID = 1
+_AS_GIVEN, _SIGMOID = 0, 1
+#: topk_softmax ends with a bias, and from mcoplib 0.4.13 on with a mask of padding. Neither has a default.
+_NO_BIAS_OR_PADDING = (None,) * sum(
+    argument.name in ("bias", "is_padding") for argument in moe_ops.topk_softmax.default._schema.arguments
+)
 _MAX_GROUPS = _MAX_TOP_K = 32
 _MAX_EXPERTS = 960  # the sort pads the count to whole warps of 64, and must stay below 1024
 _TILE = 64
@@ -31,15 +35,16 @@ class SoftmaxRouting(contracts.MoeRouting):
         weights = logits.new_empty((len(logits), spec.top_k), dtype=torch.float32)
         ids, rows = (torch.empty_like(weights, dtype=torch.int32) for _ in range(2))
         if len(logits):
-            moe_ops.topk_softmax(weights, ids, rows, logits.float().contiguous(), spec.renormalize, None)
+            scores = logits.float().contiguous()
+            moe_ops.topk_softmax(weights, ids, rows, scores, spec.renormalize, *_NO_BIAS_OR_PADDING)
         return weights if spec.scale == 1 else weights * spec.scale, ids
 
 
-class BiasedRouting(contracts.MoeRouting):
+class GroupedRouting(contracts.MoeRouting):
     @classmethod
     def unsupported(cls, spec: contracts.RoutingSpec) -> str | None:
-        if spec.scoring != "sigmoid" or not spec.biased:
-            return "grouped_topk needs sigmoid scores and a bias"
+        if not spec.biased and spec.top_groups < spec.groups:
+            return "grouped_topk ranks a group by its two best experts, which needs a bias"
         if spec.groups > _MAX_GROUPS or spec.top_k > _MAX_TOP_K:
             return f"grouped_topk takes up to {_MAX_GROUPS} groups and {_MAX_TOP_K} experts a token"
         return None
@@ -49,7 +54,11 @@ class BiasedRouting(contracts.MoeRouting):
             return super().__call__(logits, bias)
         spec = self.spec
         choice = spec.groups, spec.top_groups, spec.top_k, spec.renormalize, spec.scale
-        weights, ids = moe_ops.grouped_topk(logits.float().contiguous(), *choice, bias, _SIGMOID)
+        scores, scoring = logits.float().contiguous(), _SIGMOID
+        if spec.scoring == "softmax":
+            scores, scoring = scores.softmax(-1), _AS_GIVEN
+        bias = scores.new_zeros(spec.experts) if bias is None else bias
+        weights, ids = moe_ops.grouped_topk(scores, *choice, bias, scoring)
         return weights, ids
 
 
@@ -137,4 +146,4 @@ _NO_BIAS_OR_QUANTISATION = {
     "HAS_BIAS": False,
 }
 
-KERNELS = (SoftmaxRouting, BiasedRouting, Experts)
+KERNELS = (SoftmaxRouting, GroupedRouting, Experts)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -13,23 +16,44 @@ from dlpatch.vendors.shared.cuda_like import as_rows
 __all__ = ["KERNELS"]
 
 
+@cache
+def _int8_product() -> Callable[..., object] | None:
+    """Returns `cutlass_scaled_mm`, or what mctlassEx has in its place since mcoplib has dropped it."""
+    if hasattr(ops, "cutlass_scaled_mm"):
+        product: Callable[..., object] = ops.cutlass_scaled_mm
+        return product
+    try:
+        from mctlassEx import ScaledGEMM
+    except ImportError:
+        return None
+    gemm = ScaledGEMM()
+
+    def scaled_mm(
+        out: Tensor, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None
+    ) -> None:
+        bias_row = None if bias is None else bias[None]
+        gemm([*out.shape, len(b)], a, b, out, a_scale, b_scale[None], bias_row, azp_adj=None, azp=None)
+
+    return scaled_mm
+
+
 class W8A8Linear(contracts.W8A8Linear):
     @classmethod
     def unsupported(cls, spec: contracts.LinearSpec) -> str | None:
-        if not hasattr(ops, "cutlass_scaled_mm"):
-            return "this build of mcoplib has no cutlass_scaled_mm"
+        if _int8_product() is None:
+            return "this mcoplib has no cutlass_scaled_mm, and mctlassEx with its ScaledGEMM is not installed"
         if spec.in_features % 16 or spec.out_features % 16:
-            return "cutlass_scaled_mm takes sizes that are multiples of 16"
+            return "the int8 product takes sizes that are multiples of 16"
         return None
 
     def __call__(self, x: Tensor, packed: Packed, bias: Tensor | None = None) -> Tensor:
         (weight, scale), rows = packed, as_rows(x)
         result = rows.new_empty(len(rows), len(weight))
-        if len(rows):
+        if len(rows) and (multiply := _int8_product()):
             rounded = torch.empty_like(rows, dtype=torch.int8)
             token_scale = rows.new_empty((len(rows), 1), dtype=torch.float32)
             ops.dynamic_scaled_int8_quant(rounded, rows, token_scale, None)
-            ops.cutlass_scaled_mm(result, rounded, weight.t(), token_scale, scale, bias)
+            multiply(result, rounded, weight.t(), token_scale, scale, bias)
         return result.view(*x.shape[:-1], len(weight))
 
 

@@ -3,6 +3,7 @@ from torch.nn import functional
 
 from tests.vendors.stand_ins import arithmetic
 from tests.vendors.stand_ins.checks import FLOATS, expect, unused
+from tests.vendors.stand_ins.releases import gained
 from tests.vendors.stand_ins.runtime import kernel
 
 
@@ -28,11 +29,18 @@ def fused_rms_norm(x, residual, gamma, beta, bias, eps, store_output_before_norm
     return (normed, total) if store_output_before_norm else normed
 
 
+def gate(x, act_mode, is_gated, gelu_approximate):
+    assert is_gated and act_mode in ("silu", "gelu") and gelu_approximate in ("none", "tanh")
+    if act_mode == "silu":
+        return arithmetic.gated(x, functional.silu)
+    return arithmetic.gated(x, lambda gates: functional.gelu(gates, approximate=gelu_approximate))
+
+
+@gained("torch_mlu_ops", "1.12.1", "gelu_approximate")
 @kernel
-def active(x, act_mode, is_gated):
+def active(x, act_mode, is_gated, *, gelu_approximate="none"):
     expect(x, x.shape, FLOATS)
-    assert (act_mode, is_gated) == ("silu", True)
-    return arithmetic.gated(x, functional.silu)
+    return gate(x, act_mode, is_gated, gelu_approximate)
 
 
 @kernel

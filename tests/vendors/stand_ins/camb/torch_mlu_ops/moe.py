@@ -5,23 +5,31 @@ from torch.nn import functional
 
 from tests.vendors.stand_ins import arithmetic
 from tests.vendors.stand_ins.checks import FLOATS, expect, unused, within
+from tests.vendors.stand_ins.releases import gained
 from tests.vendors.stand_ins.runtime import kernel
 
+from .dense import gate
 
-def _choose(scores, topk, normalize, groups, top_groups, bias=None):
-    assert groups == -1 or (scores.shape[1] % groups == 0 and 0 < top_groups <= groups)
+
+def _choose(scores, topk, normalize, groups, top_groups, bias):
+    _, experts = expect(scores, [None, None], torch.float32)
+    if bias is not None:
+        expect(bias, [experts], torch.float32)
+    assert groups == -1 or (experts % groups == 0 and 0 < top_groups <= groups)
     return arithmetic.choose_experts(scores, topk, normalize, groups, top_groups, bias)
 
 
+@gained("torch_mlu_ops", "1.12.1", "score_bias")
 @kernel
-def moe_softmax_topk(logits, topk, normalize=False, num_expert_group=-1, topk_group=0):
+def moe_softmax_topk(logits, topk, normalize=False, num_expert_group=-1, topk_group=0, *, score_bias=None):
+    assert score_bias is None or num_expert_group <= 1, "it ranks a group by its best score, not its two best"
     expect(logits, [None, None], torch.float32)
-    return _choose(logits.softmax(1), topk, normalize, num_expert_group, topk_group)
+    return _choose(logits.softmax(1), topk, normalize, num_expert_group, topk_group, score_bias)
 
 
 @kernel
-def moe_sigmoid_topk(logits, topk, normalize=False, num_expert_group=-1, topk_group=0, *, score_bias):
-    expect(score_bias, expect(logits, [None, None], torch.float32)[1:], torch.float32)
+def moe_sigmoid_topk(logits, topk, normalize=False, num_expert_group=-1, topk_group=0, *, score_bias=None):
+    expect(logits, [None, None], torch.float32)
     return _choose(logits.sigmoid(), topk, normalize, num_expert_group, topk_group, score_bias)
 
 
@@ -65,14 +73,25 @@ def group_gemm(a, b, m_list, expand_idx, c, alpha, beta, max_in_group_list):
     return result
 
 
+@gained("torch_mlu_ops", "1.12.1", "gelu_approximate")
 @kernel
-def moe_active(x, act_mode, is_gated, output, bias, cusum_token_count, start_expert_id, expert_size):
+def moe_active(
+    x,
+    act_mode,
+    is_gated,
+    output,
+    bias,
+    cusum_token_count,
+    start_expert_id,
+    expert_size,
+    *,
+    gelu_approximate="none",
+):
     unused(bias=bias)
     pairs, width = expect(x, [None, None], FLOATS)
     expect(output, [pairs, width // 2], x.dtype, "rows")
     _share(cusum_token_count, start_expert_id, expert_size)
-    assert (act_mode, is_gated) == ("silu", True)
-    return output.copy_(arithmetic.gated(x, functional.silu))
+    return output.copy_(gate(x, act_mode, is_gated, gelu_approximate))
 
 
 @kernel

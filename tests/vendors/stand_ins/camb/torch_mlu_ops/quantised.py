@@ -2,6 +2,7 @@ import torch
 
 from tests.vendors.stand_ins.arithmetic import quantise_rows
 from tests.vendors.stand_ins.checks import FLOATS, HALF, expect, unused
+from tests.vendors.stand_ins.releases import gained, is_before
 from tests.vendors.stand_ins.runtime import kernel
 
 
@@ -43,8 +44,11 @@ def _finish(product, dtype, bias):
     return (product if bias is None else product + bias).to(dtype)
 
 
+@gained("torch_mlu_ops", "1.12.1", "a_quant_bit_size")
 @kernel
-def scaled_matmul(a, b, a_scale, b_scale, output_dtype, bias=None, *, quant_bit_size=8):
+def scaled_matmul(a, b, a_scale, b_scale, output_dtype, bias=None, *, quant_bit_size=8, a_quant_bit_size=-1):
+    if not is_before("torch_mlu_ops", "1.12.1"):
+        assert a_quant_bit_size == (8 if a.dtype == torch.int8 else -1), "-1 stands for 16-bit inputs"
     if quant_bit_size == 4:
         unused(a_scale=a_scale)
         return _finish(_int4_product(a, b, b_scale), output_dtype, bias)

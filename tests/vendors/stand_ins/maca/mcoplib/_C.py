@@ -6,6 +6,7 @@ from torch.nn import functional
 from mcoplib import op
 from tests.vendors.stand_ins import arithmetic
 from tests.vendors.stand_ins.checks import FLOATS, HALF, expect, unused, within
+from tests.vendors.stand_ins.releases import is_before
 
 AWQ_NIBBLE_OF_COLUMN = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])
 
@@ -87,11 +88,6 @@ def dynamic_scaled_int8_quant(result, x, scale, azp):
     result[:], scale[:, 0] = arithmetic.quantise_rows(x)
 
 
-@op(
-    "_C",
-    "cutlass_scaled_mm(Tensor! out, Tensor a, Tensor b, Tensor a_scales, Tensor b_scales, "
-    "Tensor? bias) -> ()",
-)
 def cutlass_scaled_mm(out, a, b, a_scales, b_scales, bias):
     rows, inputs = expect(a, [None, None], torch.int8)
     outputs, _ = expect(b.t(), [None, inputs], torch.int8)  # b is column-major
@@ -102,6 +98,14 @@ def cutlass_scaled_mm(out, a, b, a_scales, b_scales, bias):
     if bias is not None:
         expect(bias, [outputs], out.dtype)
     out.copy_(a.float() @ b.float() * a_scales * b_scales + (0 if bias is None else bias))
+
+
+if is_before("mcoplib", "0.4.13"):
+    op(
+        "_C",
+        "cutlass_scaled_mm(Tensor! out, Tensor a, Tensor b, Tensor a_scales, Tensor b_scales, "
+        "Tensor? bias) -> ()",
+    )(cutlass_scaled_mm)
 
 
 def nibbles(words):

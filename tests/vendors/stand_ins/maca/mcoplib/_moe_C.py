@@ -3,15 +3,18 @@ import torch
 from mcoplib import op
 from tests.vendors.stand_ins.arithmetic import choose_experts
 from tests.vendors.stand_ins.checks import FLOATS, expect, unused, within
+from tests.vendors.stand_ins.releases import is_before
+
+IS_PADDING = "" if is_before("mcoplib", "0.4.13") else ", Tensor? is_padding"
 
 
 @op(
     "_moe_C",
     "topk_softmax(Tensor! topk_weights, Tensor! topk_indices, Tensor! token_expert_indices, "
-    "Tensor gating_output, bool renormalize, Tensor? bias) -> ()",
+    f"Tensor gating_output, bool renormalize, Tensor? bias{IS_PADDING}) -> ()",
 )
-def topk_softmax(weights, ids, rows, logits, renormalize, bias):
-    unused(bias=bias)
+def topk_softmax(weights, ids, rows, logits, renormalize, bias, is_padding=None):
+    unused(bias=bias, is_padding=is_padding)
     tokens, _ = expect(logits, [None, None], FLOATS)
     shape = expect(weights, [tokens, None], torch.float32)
     expect(ids, shape, torch.int32)
@@ -28,6 +31,7 @@ def grouped_topk(scores, groups, top_groups, top_k, renormalize, scale, bias, sc
     _, experts = expect(scores, [None, None], FLOATS)
     expect(bias, [experts], FLOATS)
     assert experts % groups == 0 and groups <= 32 and top_k <= 32 and scoring in (0, 1)
+    assert 0 < top_groups <= groups and 0 < top_k <= top_groups * experts // groups
     scores = scores.float().sigmoid() if scoring else scores.float()
     weights, ids = choose_experts(scores, top_k, renormalize, groups, top_groups, bias)
     return weights * scale, ids
