@@ -54,7 +54,7 @@ class Ascend(Vendor):
         packages=(
             *("numpy", "pyyaml"),
             *("absl-py", "attrs", "cffi", "decorator", "pathlib2", "protobuf", "psutil", "requests", "scipy"),
-            *("setuptools", "sympy", "typing_extensions"),
+            *("sympy", "typing_extensions"),
         ),
         beside_torch=("torch_npu=={torch}.*",),
     )
