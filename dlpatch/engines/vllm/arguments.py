@@ -30,11 +30,11 @@ _NO_EFFECT = {
     cp_kv_cache_interleave_size cpu_offload_params dcp_comm_backend dcp_kv_cache_interleave_size
     dcp_q_replicate diffusion_config ec_events_config ec_manager_config elastic_ep_max_dp_size enable_hc_sp
     enable_mamba_cache_stochastic_rounding enable_mamba_shared_prefix_checkpoint
-    enable_mixed_moe_lora_format enable_moe_shared_loras engram_config eplb_config fault_tolerance_config
+    engram_config eplb_config fault_tolerance_config
     gdn_prefill_backend kda_decode_backend kda_prefill_backend kv_cache_dtype_skip_layers
     kv_offloading_backend mamba_backend mamba_block_size mamba_cache_dtype mamba_cache_mode
     mamba_cache_philox_rounds mamba_config mamba_prefill_backend mamba_ssm_cache_dtype mamba_ssu_algorithm
-    max_async_kv_loads_per_step max_expert_lora_rank max_num_inflight_kv_loads offload_backend
+    max_async_kv_loads_per_step max_num_inflight_kv_loads offload_backend
     offload_num_in_group offload_params offload_prefetch_step replayssm_buffer_len swa_bounded_replay
     use_replayssm video_pruning_method
     """,
@@ -47,10 +47,10 @@ _REFUSED = """
     enable_return_routed_experts enable_tower_connector_lora enable_trace_replay kv_offloading_size
     kv_sharing_fast_prefill kv_transfer_config mm_encoder_only model_share_config offload_group_size
     prefill_context_parallel_size return_sampling_mask ubatch_size video_pruning_rate watermark_config
-    weight_transfer_config
     """
 # These work. `options.py` and `combinations.py` refuse some of their values.
 _WORKING = """
+    enable_mixed_moe_lora_format enable_moe_shared_loras max_expert_lora_rank weight_transfer_config
     _api_process_count _api_process_rank additional_config aggregate_engine_logging all2all_backend
     allow_deprecated_quantization allowed_local_media_path allowed_media_domains async_scheduling
     async_scheduling_depth block_size cache_aware_admission_threshold cache_aware_admission_window

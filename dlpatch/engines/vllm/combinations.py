@@ -1,27 +1,39 @@
-"""Refuses those kinds of speculation and of LoRA that vLLM's own runner has, but that cannot run here."""
+"""Refuses those kinds of vLLM's speculation, LoRA and weight transfer that cannot run here."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 from dlpatch.engines.shared.models import is_prefix_model
-from dlpatch.engines.vllm import pack
+from dlpatch.engines.shared.releases import is_installed
+from dlpatch.engines.vllm import compat, pack
 from dlpatch.engines.vllm.rope_lengths import length_rule
-from dlpatch.engines.vllm.support import SUPPORT
+from dlpatch.engines.vllm.support import OTHER_UPDATES, SUPPORT
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-__all__ = ["check_lora", "check_speculation"]
+__all__ = ["check_lora", "check_speculation", "check_weight_transfer"]
 
 # The drafters whose kernels have stand-ins, by the name of their class.
 _DRAFTERS = {
     "NgramGPUSpeculator": pack.NGRAMS,
     "MTPSpeculator": pack.EAGLE,
+    "MultiModuleMTPSpeculator": pack.MTP_MODULES,
     "EagleSpeculator": pack.EAGLE,
     "StandaloneARSpeculator": pack.DRAFT_MODEL,
     "DFlashSpeculator": pack.DFLASH,
 }
+_CUDA_TRANSFERS = (
+    "nccl",
+    "ipc",
+    "sparse_nccl",
+    "sparse_disk",
+    "sharded_rdt",
+    "nccl_m2n",
+    "modelexpress",
+    "connex",
+)
 _LEAVE_OUT = "Leave out `speculative_config`."
 
 
@@ -32,6 +44,8 @@ def check_speculation(config: VllmConfig) -> None:
         SUPPORT.require(
             "other_drafters", f"This is {drafter}, for the method {speculation.method}. {_LEAVE_OUT}"
         )
+    if _DRAFTERS[drafter] is pack.MTP_MODULES and is_installed("vllm", "<0.35"):
+        SUPPORT.refuse("MTP with several modules before vLLM 0.35", "Set `num_speculative_tokens` to 1.")
     _DRAFTERS[drafter].require()
     if drafter == "DFlashSpeculator" and speculation.draft_model_config.hf_config.model_type == "laguna":
         SUPPORT.require("other_drafters", f"This is Laguna's DFlash. {_LEAVE_OUT}")
@@ -48,12 +62,23 @@ def check_lora(config: VllmConfig) -> None:
     model, lora = config.model_config, config.lora_config
     if lora.enable_tower_connector_lora:
         SUPPORT.refuse("LoRA in a vision tower", "Leave out `enable_tower_connector_lora`.")
-    # Experts run as one op, and latent attention folds this projection into its query and its output.
-    beyond_the_op = {"experts"} if model.is_moe else set()
-    if model.use_mla:
-        beyond_the_op.add("kv_b_proj")
-    if found := beyond_the_op.intersection(lora.target_modules or beyond_the_op):
-        SUPPORT.refuse(
-            f"LoRA in {' and '.join(sorted(found))}",
-            "Name the other layers that your adapters change in `lora_target_modules`.",
-        )
+    other_layers = "name the other layers that your adapters change in `lora_target_modules`."
+    if model.is_moe and "experts" in (lora.target_modules or ["experts"]):
+        if config.parallel_config.data_parallel_size > 1:
+            SUPPORT.refuse("LoRA in experts with data parallelism", f"Use one replica, or {other_layers}")
+        if lora.fully_sharded_loras:
+            SUPPORT.refuse(
+                "fully sharded LoRA in experts", f"Leave out `fully_sharded_loras`, or {other_layers}"
+            )
+    if (
+        model.use_mla
+        and "kv_b_proj" in (lora.target_modules or ["kv_b_proj"])
+        and is_installed("vllm", "<0.36")
+    ):
+        SUPPORT.refuse("LoRA in kv_b_proj before vLLM 0.36", f"Upgrade vLLM, or {other_layers}")
+
+
+def check_weight_transfer(config: VllmConfig) -> None:
+    transfer = config.weight_transfer_config
+    if transfer and (transfer.backend in _CUDA_TRANSFERS or not compat.has_own_runner()):
+        SUPPORT.require("cuda_weight_transfer", f"This is {transfer.backend}. {OTHER_UPDATES}")

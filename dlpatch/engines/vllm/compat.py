@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.shared.releases import Member, is_installed
-from dlpatch.engines.vllm.pack import EXPERTS, IMAGES, OWN_RUNNER, PROMPT_EMBEDDINGS, pack
+from dlpatch.engines.vllm.pack import EXPERTS, IMAGES, LATENT_ATTENTION, OWN_RUNNER, PROMPT_EMBEDDINGS, pack
 from dlpatch.engines.vllm.support import MISSING_ATTENTION_OPS, SUPPORT
 from dlpatch.packs.patch import Feature
 
@@ -85,6 +85,16 @@ MASKED_TOKENS = _member("config.model:ModelConfig.masked_token_ids", ">=0.35")
 #: The position of the first embedding that a request brings.
 PROMPT_EMBEDS_OFFSET = _member(
     "v1.core.sched.output:NewRequestData.prompt_embeds_offset", ">=0.36", PROMPT_EMBEDDINGS
+)
+#: Whether LoRA will wrap a layer's experts.
+ADAPTS_EXPERTS = _member(
+    "model_executor.layers.fused_moe.config:FusedMoEConfig.is_lora_enabled", ">=0.34", EXPERTS
+)
+#: Adds the adapters of `kv_b_proj`, if it has any, to one of the two projections of latent attention.
+LATENT_LORA = _member(
+    "model_executor.layers.attention.mla_attention:MLAAttention._apply_lora_projection",
+    ">=0.36",
+    LATENT_ATTENTION,
 )
 #: The settings of the experts' activation, by name.
 ACTIVATION_SETTINGS = {

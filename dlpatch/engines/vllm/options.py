@@ -39,17 +39,12 @@ _FLOAT_DTYPES = ("float32", "float16", "bfloat16")
 
 def check_config(config: VllmConfig, context: Context) -> None:
     """Raises `UnsupportedError` if the configuration asks for something that cannot run."""
-    # vLLM adds this processor by itself, so the user could not follow the advice to leave it out.
-    if config.model_config.tokenizer_mode == "ergo" and config.model_config.logits_processors:
-        SUPPORT.refuse(
-            "Ergo's strict thinking",
-            "It is a logits processor in Triton. Set `tokenizer_mode` to hf to run the model without it.",
-        )
     SUPPORT.check_settings(lambda setting: _is_set(config, setting), lambda path: path.rpartition(".")[2])
     if not compat.has_own_runner():
         lean_limits.check_config(config)
     elif config.lora_config:
         combinations.check_lora(config)
+    combinations.check_weight_transfer(config)
     _check_drift(config)
     _check_limits(config, context)
     _check_modalities(config.model_config)
@@ -114,6 +109,7 @@ def _check_drift(config: VllmConfig) -> None:
         pack.PIPELINES: config.parallel_config.pipeline_parallel_size > 1,
         pack.PROMPT_EMBEDDINGS: model.enable_prompt_embeds,
         pack.SPECULATION: config.speculative_config,
+        pack.STRICT_THINKING: model.tokenizer_mode == "ergo",
     }
     for feature in filter(is_needed.get, is_needed):
         feature.require()

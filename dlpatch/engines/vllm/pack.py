@@ -17,11 +17,13 @@ __all__ = [
     "IMAGES",
     "LATENT_ATTENTION",
     "LORA",
+    "MTP_MODULES",
     "NGRAMS",
     "OWN_RUNNER",
     "PIPELINES",
     "PROMPT_EMBEDDINGS",
     "SPECULATION",
+    "STRICT_THINKING",
     "models_of",
     "pack",
 ]
@@ -41,13 +43,15 @@ BATCH_OVERLAP = _feature("dual-batch overlap", "runner.overlap")
 EXPERTS = _feature("mixtures of experts", "layers.moe", "layers.routing", "layers.expert_activations")
 IMAGES = _feature("images", "lean.images", "layers.vision")
 LATENT_ATTENTION = _feature("latent attention", "layers.mla")
-LORA = _feature("LoRA", "worker.adapters")
+LORA = _feature("LoRA", "worker.adapters", "layers.adapted_experts")
 PIPELINES = _feature("pipeline parallelism")
 PROMPT_EMBEDDINGS = _feature("prompt embeddings")
+STRICT_THINKING = _feature("Ergo's strict thinking")
 SPECULATION = _feature("speculative decoding", "lean.drafter", "runner.lengths")
 DFLASH = _feature("DFlash", "layers.dflash", "stand_ins.dflash")
 DRAFT_MODEL = _feature("draft models")
 EAGLE = _feature("MTP and EAGLE")
+MTP_MODULES = _feature("MTP with several modules", "stand_ins.mtp_modules")
 NGRAMS = _feature("drafts from n-grams")
 
 

@@ -13,7 +13,7 @@ from dlpatch.engines.shared.features import DENSE, FEATURES, LATENT, MIXTURES, V
 from dlpatch.engines.shared.models import MISSING_OPS
 from dlpatch.engines.shared.support import WORKS, Absent, Refused, Support, Works
 
-__all__ = ["MISSING_ATTENTION_OPS", "SUPPORT"]
+__all__ = ["MISSING_ATTENTION_OPS", "OTHER_UPDATES", "SUPPORT"]
 
 #: Each field of vLLM's AttentionSelectorConfig that asks for an op which dlpatch lacks.
 MISSING_ATTENTION_OPS = {
@@ -23,6 +23,9 @@ MISSING_ATTENTION_OPS = {
     "use_non_causal": "non-causal attention",
     "use_rswa": "reference sliding window attention",
 }
+OTHER_UPDATES = (
+    "From vLLM 0.34 on, call `reload_weights`, or use a worker extension or a transfer engine of your own."
+)
 _NOT_IN_THE_RUNNER = "It needs kernels or libraries of CUDA's that have no stand-ins."
 _OWN_RUNNER = "From 0.34 on."
 _ANOTHER_MODEL = "Choose another model."
@@ -33,15 +36,15 @@ def _not_in_the_runner(title: str, *settings: str, remedy: str = "") -> Refused:
 
 
 _DEPLOYMENT: dict[str, Works | Refused] = {
-    "lora": Works(f"{_OWN_RUNNER} Not in experts, in a vision tower, or in latent attention's `kv_b_proj`."),
+    "lora": Works(f"{_OWN_RUNNER} Not in a vision tower. In latent attention's `kv_b_proj`, from 0.36 on."),
     "speculative_decoding": Works("Before 0.34, only with DeepSeek's MTP and without data parallelism."),
     "other_speculation": Works(
         f"{_OWN_RUNNER} Not with LongRoPE or a prefix language model.",
         title="Drafts from n-grams, MTP, EAGLE, EAGLE-3, a draft model or DFlash",
     ),
     "other_drafters": Refused(
-        "Their Triton kernels have no stand-ins.",
-        title="Other drafters, such as suffix decoding, DSpark and MTP with several layers",
+        "Their Triton kernels have no stand-ins, or they read the cache of the model's own layers.",
+        title="Other drafters, such as suffix decoding, DSpark and Gemma 4's assistant",
     ),
     "pooling": Works(f"{_OWN_RUNNER} For decoders, and for encoders whose attention has no window."),
     "quantised_cache": Refused(
@@ -101,12 +104,13 @@ _DEPLOYMENT: dict[str, Works | Refused] = {
         title="Weight offloading",
     ),
     "weight_updates": Works(
-        f"{_OWN_RUNNER} By `reload_weights`, or by a worker extension.", title="Updating weights in place"
+        f"{_OWN_RUNNER} By `reload_weights`, a worker extension, or a transfer engine: `inproc` or your own.",
+        title="Updating weights in place",
     ),
-    "weight_transfer": Refused(
-        "vLLM's engines for it need NCCL or CUDA's shared memory.",
-        settings=("weight_transfer_config",),
-        title="Weight transfer",
+    "cuda_weight_transfer": Refused(
+        "They need NCCL, CUDA's libraries, or weights in the layout of CUDA's kernels.",
+        example={"weight_transfer_config": {"backend": "nccl"}},
+        title="Weight transfer by vLLM's other engines",
     ),
     "process_checkpoints": Refused(
         "They need CUDA's driver.",

@@ -32,8 +32,8 @@ TEXT_ONLY = {
     "vllm": {"language_model_only": True},
     "sglang": {"disable_multimodal": True},
 }
-# The options without which a pair is refused. The refusal names them, and so does the survey's result.
-ADVISED = {("vllm", "ErgoForCausalLM"): {"tokenizer_mode": "hf"}}
+# These pairs would look for a kind of tokenizer that the survey's checkpoints do not have.
+TOKENIZERS = {("vllm", "ErgoForCausalLM"): {"tokenizer_mode": "hf"}}
 IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 
@@ -91,14 +91,16 @@ def _run_checkpoint(target, architecture, checkpoint, environment):
     takes_images = config["model_type"] in VISION and not target.driver.gap(config["model_type"])
     is_text_only = has_towers(config) and not takes_images
     options = Options(checkpoint.folder, "float32", environment=dict(environment), **SIZES)
-    advised = ADVISED.get((target.engine, architecture), {})
-    arguments = advised | (TEXT_ONLY[target.engine] if is_text_only else {})
+    arguments = TOKENIZERS.get((target.engine, architecture), {}) | (
+        TEXT_ONLY[target.engine] if is_text_only else {}
+    )
     outcome = _text(target, architecture, checkpoint, replace(options, engine_arguments=arguments))
     if outcome.kind == outcomes.RIGHT and takes_images:
         outcome = _image(target, options) or outcome
     if outcome.kind == outcomes.RIGHT:
-        terms = ["text only" * is_text_only, *(f"with `{name}={value}`" for name, value in advised.items())]
-        outcome = replace(outcome, detail=", ".join(filter(None, [*terms, outcome.detail])))
+        outcome = replace(
+            outcome, detail=", ".join(filter(None, ["text only" * is_text_only, outcome.detail]))
+        )
     return replace(outcome, output=f"The checkpoint is {checkpoint.folder}\n{outcome.output}")
 
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.engines.survey import outcomes, pairs
+from tests.engines.survey import outcomes
 from tests.engines.survey.needed import NEEDED
 from tests.engines.survey.pairs import run, survey
 from tests.engines.survey.registries import shared_architectures
@@ -54,18 +54,6 @@ def test_a_pair_needs_its_patch(target, patch):
         assert outcome.kind == outcomes.RIGHT, report(outcome)
     outcome = run(target, need.architecture, {"DLPATCH_DISABLE": f"{target.engine}.{patch}"}, **need.changes)
     assert re.search(need.without, f"{outcome.kind}: {outcome.detail}"), report(outcome)
-
-
-@pytest.mark.survey
-@pytest.mark.newest
-def test_a_pair_that_needs_options_is_told_which(target, monkeypatch):
-    advised = {name: options for (engine, name), options in pairs.ADVISED.items() if engine == target.engine}
-    if not advised:
-        pytest.skip("No pair of this engine needs options.")
-    monkeypatch.setattr(pairs, "ADVISED", {})
-    for architecture, options in advised.items():
-        outcome = run(target, architecture)
-        assert all(f"Set `{name}` to {value}" in outcome.detail for name, value in options.items())
 
 
 @pytest.mark.newest

@@ -194,15 +194,19 @@ def test_the_frozen_runner_names_the_release_that_has_a_feature(engine, argument
 @pytest.mark.parametrize(
     ("family", "arguments", "refused"),
     [
-        ("qwen3_moe", {"enable_lora": True}, "LoRA in experts"),
-        ("deepseek_v3", {"enable_lora": True, "lora_target_modules": ["kv_b_proj"]}, "LoRA in kv_b_proj"),
+        ("qwen3_moe", {"enable_lora": True, "fully_sharded_loras": True}, "fully sharded LoRA in experts"),
+        (
+            "qwen3_moe",
+            {"enable_lora": True, "data_parallel_size": 2},
+            "LoRA in experts with data parallelism",
+        ),
         (
             "llama",
             {"speculative_config": {"method": "suffix", "num_speculative_tokens": 2}},
             "SuffixSpeculator",
         ),
     ],
-    ids=["experts", "latent", "suffix"],
+    ids=["sharded experts", "replicated experts", "suffix"],
 )
 def test_a_kind_of_lora_or_speculation_is_refused_by_name(engine, family, arguments, refused):
     assert refused in error_of(engine, in_engine.configure, checkpoint(family), arguments)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -56,17 +56,21 @@ def plain_experts(
     activation: Callable[[Tensor], Tensor],
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    changes: Sequence[Callable[[Tensor, int], Tensor]] = (),
 ) -> ExpertsCall:
     """Returns experts in plain torch, with any activation and with biases. The caller reports the fallback.
 
-    `activation` gets the whole output of the first projection, so it may be gated or not.
+    `activation` gets the whole output of the first projection, so it may be gated or not. `changes` give
+    what adapters add to the two projections, from a projection's input and the expert's index.
     """
 
     def call(x: Tensor, weights: Tensor, ids: Tensor, up: Tensor, down: Tensor) -> Tensor:
         def mlp(tokens: Tensor, index: int) -> Tensor:
-            inner = functional.linear(tokens, up[index], None if up_bias is None else up_bias[index])
-            bias = None if down_bias is None else down_bias[index]
-            return functional.linear(activation(inner), down[index], bias)
+            def project(x: Tensor, matrices: Tensor, biases: Tensor | None, which: int) -> Tensor:
+                y = functional.linear(x, matrices[index], None if biases is None else biases[index])
+                return y + changes[which](x, index) if changes else y
+
+            return project(activation(project(tokens, up, up_bias, 0)), down, down_bias, 1)
 
         return sum_experts(x, weights, ids, held, mlp)
 

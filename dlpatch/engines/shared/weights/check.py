@@ -166,8 +166,9 @@ class WeightCheck:
             if name not in used and name not in self._harmless and self._is_needed(name)
         ]
         if self._is_drafter or self._is_stage:
-            own_layers = set(map(names.decoder_layer, used)) - {None}
-            unused = [name for name in unused if names.decoder_layer(name) in own_layers]
+            # A drafter may number its layers from 0, as the model beside it does.
+            own_layers = {names.numbered_part(name) for name in used if names.decoder_layer(name) is not None}
+            unused = [name for name in unused if names.numbered_part(name) in own_layers]
         tables = self._heads_and_embeddings
         if not tables.keys().isdisjoint(unused) and heads.repeats_embedding(tables):
             unused = [name for name in unused if name not in tables]

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from dlpatch.engines.shared.layers.arguments import Constructor, refuse_unknown
 from dlpatch.engines.shared.layers.attention import CachedLatentAttention
 from dlpatch.engines.shared.layers.binder import Layer
+from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.layers.attention import own_impl
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.kernels.contracts import LatentAttentionSpec
@@ -41,7 +42,7 @@ def bind_latent_attention(layer: Layer) -> None:
         latent_dim=latent_dim,
         rope_dim=rope_dim,
     )
-    attend = CachedLatentAttention(layer.context, spec)
+    attend, adapt = CachedLatentAttention(layer.context, spec), compat.LATENT_LORA.read(module)
 
     def forward(
         query: Tensor, latent: Tensor, rope: Tensor, output_shape: Any = None, **others: Any
@@ -50,9 +51,14 @@ def bind_latent_attention(layer: Layer) -> None:
         batch = get_forward_context().attn_metadata
         latent_cache, rope_cache = module.kv_cache
         query_latent, query_rope = _project_heads(query[..., :nope_dim], module.W_UK_T), query[..., nope_dim:]
+        if adapt:
+            adapt(query[..., :nope_dim].transpose(0, 1), query_latent, is_query=True)
         rope = rope.view(-1, rope_dim)
         output = attend(query_latent, query_rope, latent, rope, latent_cache, rope_cache, batch)
-        return _project_heads(output, module.W_UV).flatten(1)
+        values = _project_heads(output, module.W_UV)
+        if adapt:
+            adapt(output.transpose(0, 1), values, is_query=False)
+        return values.flatten(1)
 
     module.forward = forward
     module.dlpatch_cache_shapes = ((1, latent_dim), (1, rope_dim))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, get_args
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast, get_args
 from weakref import WeakSet
 
 from torch import Tensor
@@ -51,6 +53,7 @@ CONSTRUCTORS = (
         "intermediate_size_per_partition intermediate_size_per_partition_unpadded num_local_experts "
         "num_logical_experts moe_parallel_config routing_method router_logits_dtype skip_final_all_reduce "
         f"has_bias activation is_act_and_mul activation_situ_beta activation_situ_linear_beta {_SWIGLU} "
+        "is_lora_enabled "
         # These choose or size vLLM's own kernels.
         "moe_backend max_num_tokens max_capture_size elastic_ep_max_dp_size require_decomposed_backend "
         "shared_expert_prefix",
@@ -64,6 +67,7 @@ _bound: WeakSet[Any] = WeakSet()
 
 class _KernelMethod(UnquantizedFusedMoEMethod):
     kernel: ExpertsCall
+    held: range
     # Routing is a step of its own.
     is_monolithic = False
 
@@ -102,6 +106,10 @@ def bind_moe(layer: Layer) -> PlainTorch | None:
     # vLLM calls it as a custom op, for torch.compile. That would hide the kernels from a graph.
     runner._forward_entry = _moe_forward
     of_router, of_experts = routing.bind_router(router, layer), _bind_experts(experts, layer)
+    if compat.ADAPTS_EXPERTS.read(experts.moe_config):
+        from dlpatch.engines.vllm.layers.adapted_experts import allow_adapters
+
+        allow_adapters(runner, experts, partial(_in_torch, experts, layer.name))
     _bound.update((router, experts, experts.quant_method))
     return of_experts or of_router
 
@@ -125,16 +133,25 @@ def _bind_experts(experts: RoutedExperts, layer: Layer) -> PlainTorch | None:
         f"the activation {activation}": activation not in get_args(Activation),
     }
     variant = " and ".join(name for name, is_present in beyond_the_op.items() if is_present)
-    kernel: ExpertsCall
-    if not variant:
-        kernel = layer.context.build(Experts, spec)
-    elif function := plain_activation(activation, config):
-        kernel = plain_experts(spec.held, function, *_biases(experts))
-    else:
-        SUPPORT.refuse_op(f"experts with the activation {activation}", layer.name)
-    experts.quant_method.__class__ = _KernelMethod
-    experts.quant_method.kernel = weighting_inputs(kernel) if experts.apply_router_weight_on_input else kernel
-    return PlainTorch(Experts.name, f"the op has no experts with {variant}") if variant else None
+    method = experts.quant_method
+    method.__class__, method.held = _KernelMethod, spec.held
+    if variant:
+        method.kernel = _in_torch(experts, layer.name)
+        return PlainTorch(Experts.name, f"the op has no experts with {variant}")
+    method.kernel = _weighted(layer.context.build(Experts, spec), experts)
+    return None
+
+
+def _in_torch(experts: RoutedExperts, layer_name: str, changes: Sequence[Any] = ()) -> ExpertsCall:
+    function = plain_activation(experts.activation.value, experts.moe_config)
+    if function is None:
+        SUPPORT.refuse_op(f"experts with the activation {experts.activation.value}", layer_name)
+    held = cast(_KernelMethod, experts.quant_method).held
+    return _weighted(plain_experts(held, function, *_biases(experts), changes), experts)
+
+
+def _weighted(kernel: ExpertsCall, experts: RoutedExperts) -> ExpertsCall:
+    return weighting_inputs(kernel) if experts.apply_router_weight_on_input else kernel
 
 
 def _biases(experts: RoutedExperts) -> tuple[Tensor | None, Tensor | None]:

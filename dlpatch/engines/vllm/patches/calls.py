@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.lean import limits
 from dlpatch.engines.vllm.pack import pack
-from dlpatch.engines.vllm.support import SUPPORT
+from dlpatch.engines.vllm.support import OTHER_UPDATES, SUPPORT
 from dlpatch.errors import UnsupportedError
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _WHY_SLEEP = "vLLM aborts every request and pauses the scheduler, even if the en
 _WHY_RELEASE = "vLLM takes the cache for released even if the worker refuses, and then cannot wake up."
 _WHY_WEIGHTS = "The worker cannot serve these calls, which a client would learn only from an internal error."
 _CAN_SLEEP = "vLLM first checks that sleep mode is on."
-_CAN_UPDATE = "dlpatch has an engine for weight transfer."
+_CAN_UPDATE = "vLLM first checks that it has an engine for weight transfer."
 _RELEASES_CACHE = ">=0.31"
 
 # The worker's methods that need an engine for weight transfer.
@@ -52,9 +52,9 @@ def _refusal_of_sleep(engine: LLMEngine | AsyncLLM) -> str | None:
     return None
 
 
-def _refusal_of(method: Any) -> str | None:
-    if method in _TRANSFER_METHODS:
-        return SUPPORT.refusal("weight_transfer", "Call `reload_weights`, or use a worker extension.")
+def _refusal_of(engine: LLMEngine | AsyncLLM, method: Any) -> str | None:
+    if method in _TRANSFER_METHODS and not engine.vllm_config.weight_transfer_config:
+        return f"Weight transfer is off, since the engine has no `weight_transfer_config`. {OTHER_UPDATES}"
     if method in ("reload_weights", "reset_weights") and not compat.has_own_runner():
         return limits.refusal("weight_updates")
     return None
@@ -108,7 +108,7 @@ async def refuse_served_cache_release(
 def refuse_weight_updates(
     original: Callable[..., Any], self: LLMEngine, method: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if message := _refusal_of(method):
+    if message := _refusal_of(self, method):
         raise UnsupportedError(message)
     return original(self, method, *args, **kwargs)
 
@@ -117,7 +117,7 @@ def refuse_weight_updates(
 async def refuse_served_weight_updates(
     original: Callable[..., Awaitable[Any]], self: AsyncLLM, method: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if message := _refusal_of(method):
+    if message := _refusal_of(self, method):
         raise _served_error(message)
     return await original(self, method, *args, **kwargs)
 
@@ -152,13 +152,12 @@ async def refuse_scaling_in_the_route(original: Callable[..., Awaitable[None]], 
     await original(raw_request)
 
 
-@pack.wrap(
+@pack.replace(
     f"{_SERVED}.compute_weight_checksums",
+    independent="It is refused whatever it does.",
     versions=">=0.33,<0.34",
     reason=_WHY_WEIGHTS,
     remove_when="Releases before 0.34 leave the support window.",
 )
-async def refuse_weight_checksums(original: Callable[..., Awaitable[Any]], self: AsyncLLM) -> Any:
-    if message := _refusal_of("reload_weights"):
-        raise _served_error(message)
-    return await original(self)
+async def refuse_weight_checksums(self: AsyncLLM) -> Any:
+    raise _served_error(limits.refusal("weight_updates"))

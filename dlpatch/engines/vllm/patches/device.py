@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cache
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -57,6 +59,14 @@ for _module, _versions, _feature in (
         reason="This module uses CUDA's streams on any device. Only its own name `torch` changes.",
         remove_when=_ASKS_PLATFORM,
     )(redirect_cuda)
+pack.build(
+    "vllm.distributed.weight_transfer.base:torch",
+    name="transfer_weights_on_any_device",
+    versions=OWN_RUNNER,
+    independent="The name stands for torch, which is not part of vLLM.",
+    reason="It waits for torch's accelerator after each update, which raises where there is none.",
+    remove_when=_ASKS_PLATFORM,
+)(redirect_cuda)
 
 
 @pack.replace(
@@ -67,9 +77,15 @@ for _module, _versions, _feature in (
     remove_when=_ASKS_PLATFORM,
 )
 def on_stream(to_stream: object, from_stream: object) -> AbstractContextManager[Any]:
-    from dlpatch.engines.shared.cuda import on_stream
+    return _stream_setter()(to_stream)
 
-    return on_stream(active.context(), to_stream)
+
+@cache
+def _stream_setter() -> Callable[[object], AbstractContextManager[Any]]:
+    """It is looked up once, because every step needs it."""
+    from dlpatch.engines.shared.cuda import CudaView
+
+    return CudaView(active.context()).stream
 
 
 @pack.replace(

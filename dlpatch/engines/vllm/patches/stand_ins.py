@@ -7,12 +7,16 @@ a kernel can change under the same launcher.
 from __future__ import annotations
 
 import pkgutil
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.shared.conditions import WITHOUT_TRITON
 from dlpatch.engines.vllm import pack as features
 from dlpatch.engines.vllm.pack import OWN_RUNNER, pack
 from dlpatch.packs.patch import Feature
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.block_table import BlockTables
 
 __all__ = ["KERNELS"]
 
@@ -111,6 +115,14 @@ _stand_in(
     features.PROMPT_EMBEDDINGS,
 )
 
+_stand_in(
+    "vllm.models.ergo.strict_thinking:apply_strict_thinking",
+    "ergo:apply_strict_thinking",
+    "_strict_thinking_kernel",
+    features.STRICT_THINKING,
+    ">=0.36",
+)
+
 _ANY, _DRAFTS = features.SPECULATION, "spec_decode"
 _stand_in("input_batch:expand_idx_mapping", "inputs:expand_idx_mapping", "_expand_idx_mapping_kernel", _ANY)
 _stand_in("sample.greedy_argmax:greedy_argmax", "draws:greedy_argmax", "_argmax_partial _argmax_finish", _ANY)
@@ -134,6 +146,20 @@ _EAGLE = f"{_DRAFTS}.target_dependent_ar.speculator"
 for _name in ("prepare_prefill_inputs", "update_draft_inputs"):
     _stand_in(f"{_EAGLE}:{_name}", f"drafters:{_name}", f"_{_name}_kernel", features.EAGLE)
 _stand_in(f"{_EAGLE}:_prepare_decode_inputs_kernel", "drafters:prepare_decode_inputs", feature=features.EAGLE)
+for _name, _kernels in (
+    ("prepare_input_buffers", ""),
+    ("prepare_input_hidden_states_and_embeddings", ""),
+    ("pad_trailing_draft_slots", ""),
+    ("cache_inputs", ""),
+    ("update_draft_inputs", "_shift_input_ids_kernel _shift_input_embeds_kernel"),
+):
+    _stand_in(
+        f"{_DRAFTS}.multi_module_mtp.speculator:{_name}",
+        f"mtp_modules:{_name}",
+        _kernels or f"_{_name}_kernel",
+        features.MTP_MODULES,
+        ">=0.35",
+    )
 _stand_in(
     f"{_DRAFTS}.standalone_ar.speculator:prepare_prefill_inputs",
     "drafters:prepare_draft_model_inputs",
@@ -171,3 +197,15 @@ def ngrams_without_triton(original: bool) -> bool:
 )
 def next_power_of_2(self: object, number: int) -> int:
     return 1 << (number - 1).bit_length()
+
+
+@pack.wrap(
+    f"{_RUNNER}.block_table:BlockTables.apply_staged_writes",
+    versions=OWN_RUNNER,
+    requires=WITHOUT_TRITON,
+    reason="It copies each request's number of blocks to the device at every step, which only kernels read.",
+    remove_when="vLLM copies them only when they have changed.",
+)
+def only_new_blocks(original: Callable[..., None], self: BlockTables) -> None:
+    if any(table._staged_write_indices for table in self.block_tables):
+        original(self)

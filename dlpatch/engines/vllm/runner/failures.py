@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,7 +25,8 @@ class FailedRows:
     def __init__(self, model_state: ModelState, sampler: Sampler) -> None:
         self._compute, self._apply = model_state.compute_sample_logits, sampler.apply_sampling_params
         model_state.compute_sample_logits, sampler.apply_sampling_params = self._checked, self._adjusted
-        self._not_finite = torch.empty(0)
+        #: None if the host has seen that no row can fail.
+        self._not_finite: Tensor | None = None
         # Drafts are verified in chunks.
         self._no_token_left: list[Tensor] = []
         self._is_adjusted = False
@@ -33,8 +35,14 @@ class FailedRows:
         """Says whether an option or a grammar changes any logits of this step."""
         self._is_adjusted, self._no_token_left = is_adjusted, []
 
+    def without_marks(self, tokens: Tensor) -> Tensor:
+        """Returns tokens that the model can read. A failed request's next step may be under way already."""
+        return tokens if self._not_finite is None else tokens.clamp(min=0)
+
     def mark(self, output: SamplerOutput, step: InputBatch) -> None:
         """Puts a key of `failures.MESSAGES` in place of the tokens of each request that has failed."""
+        if self._not_finite is None:
+            return
         no_token_left = torch.cat(self._no_token_left) if self._no_token_left else None
         tokens = output.sampled_token_ids
         if not step.num_draft_tokens:
@@ -49,7 +57,9 @@ class FailedRows:
 
     def _checked(self, hidden_states: Tensor) -> Tensor:
         logits: Tensor = self._compute(hidden_states).float()
-        self._not_finite = failures.set_aside(logits)
+        # Only the host can look at the result for free. One op then does for ten.
+        is_sound = logits.is_cpu and not self._is_adjusted and math.isfinite(logits.sum())
+        self._not_finite = None if is_sound else failures.set_aside(logits)
         return logits
 
     def _adjusted(self, *args: Any, **kwargs: Any) -> Tensor:

@@ -24,13 +24,16 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.attention.backend import CommonAttentionMetadata
 
-__all__ = ["Forward"]
+__all__ = ["EAGER", "Forward"]
+
+#: A key of `Batch.memo`, for a step that a graph would get wrong.
+EAGER = "eager"
 
 
 class Forward:
     """Takes the place of a model's `forward`. Inside it, vLLM's attention metadata is one `Batch`.
 
-    `describe` makes that batch. Its memo may hold `LENGTHS`.
+    `describe` makes that batch. Its memo may hold `LENGTHS` and `EAGER`.
     """
 
     def __init__(
@@ -62,7 +65,8 @@ class Forward:
             return self._run_data_parallel(batch, inputs)
         if self._overlap and self._is_worth_splitting(batch):
             return self._run_in_halves(self._overlap, batch, inputs)
-        return self._replay(batch, inputs) if self.graphs.size_for(batch) else self._run(batch, inputs)
+        is_replayed = EAGER not in batch.memo and self.graphs.size_for(batch)
+        return self._replay(batch, inputs) if is_replayed else self._run(batch, inputs)
 
     def _is_worth_splitting(self, batch: Batch) -> bool:
         parallel = self._config.parallel_config

@@ -19,7 +19,7 @@ from dlpatch.engines.vllm.runner import caches
 from dlpatch.engines.vllm.runner.adapted_rows import AdaptedHead
 from dlpatch.engines.vllm.runner.batch import build_batch
 from dlpatch.engines.vllm.runner.failures import FailedRows
-from dlpatch.engines.vllm.runner.forward import Forward
+from dlpatch.engines.vllm.runner.forward import EAGER, Forward
 from dlpatch.engines.vllm.runner.lengths import ExactLengths
 from dlpatch.engines.vllm.stand_ins.step import known
 from dlpatch.engines.vllm.support import SUPPORT
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
     from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.worker.gpu.input_batch import InputBatch
+
+    from dlpatch.engines.vllm.layers.adapted_experts import AdaptedExperts
 
 __all__ = ["Runner"]
 
@@ -51,6 +53,8 @@ class Runner(GPUModelRunner):
         #: None in a step without requests.
         self._step: InputBatch | None = None
         self._draft_passes = 0
+        self._draft_lengths: list[int] = []
+        self._adapted_experts: list[AdaptedExperts] = []
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
@@ -66,6 +70,10 @@ class Runner(GPUModelRunner):
         self._bind(model)
         model = super().load_lora_model(model, *args, **kwargs)
         self._adapted_head = AdaptedHead(model)
+        if self.model_config.is_moe:
+            from dlpatch.engines.vllm.layers.adapted_experts import adapt_experts
+
+            self._adapted_experts = adapt_experts(model)
         return model
 
     def initialize_kv_cache(self, kv_cache_config: KVCacheConfig, *args: Any, **kwargs: Any) -> None:
@@ -73,9 +81,17 @@ class Runner(GPUModelRunner):
         super().initialize_kv_cache(kv_cache_config, *args, **kwargs)
         if self.kv_cache_config.needs_kv_cache_zeroing:
             SUPPORT.refuse("models whose cache must be cleared before use", "Choose another model.")
-        self._drive(self.model, self._describe, overlaps=self.parallel_config.enable_dbo)
-        if (drafter := self.get_draft_model()) is not None:
-            self._drive(drafter, self._describe_drafts)
+        self.model.forward = self._driven(self.model, self._describe, self.parallel_config.enable_dbo)
+        if (drafter := self.get_draft_model()) is None:
+            return
+        if self.speculative_config.use_multi_module_mtp():
+            # A graph records one module, so each has its own.
+            modules = [
+                self._driven(drafter, self._describe_modules) for _ in range(self.num_speculative_steps)
+            ]
+            drafter.forward = lambda **inputs: modules[inputs["spec_step_idx"]](**inputs)
+        else:
+            drafter.forward = self._driven(drafter, self._describe_drafts)
 
     def clear_graphs(self) -> None:
         """Call it when a weight or a cache moves to other memory."""
@@ -97,7 +113,7 @@ class Runner(GPUModelRunner):
 
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
         self._step = step = super().prepare_inputs(*args, **kwargs)
-        known.longest = int(step.seq_lens_cpu_upper_bound.numpy().max()) + 1
+        known.longest = max(step.seq_lens_cpu_upper_bound.tolist()) + 1
         return step
 
     def sample(
@@ -116,8 +132,13 @@ class Runner(GPUModelRunner):
     def postprocess_sampled(
         self, idx_mapping: Tensor, sampled_tokens: Tensor, *args: Any, **kwargs: Any
     ) -> None:
-        # The scheduler ends a request that has failed, but the next step may be under way by then.
-        super().postprocess_sampled(idx_mapping, sampled_tokens.clamp(min=0), *args, **kwargs)
+        # A pipeline's earlier stages do not know whether the last one has marked any.
+        tokens = (
+            self._failed_rows.without_marks(sampled_tokens) if self.sampler else sampled_tokens.clamp(min=0)
+        )
+        super().postprocess_sampled(idx_mapping, tokens, *args, **kwargs)
+        # What follows is the drafter's.
+        known.is_decode = False
         self._lengths.forget()
 
     def postprocess_num_computed_tokens(self, input_batch: InputBatch) -> None:
@@ -127,9 +148,9 @@ class Runner(GPUModelRunner):
     def _bind(self, model: torch.nn.Module) -> None:
         bind_model(model, BINDINGS, self._context, self.model_config.dtype)
 
-    def _drive(self, model: torch.nn.Module, describe: Any, overlaps: bool = False) -> None:
-        model.forward = forward = Forward(model.forward, describe, self.vllm_config, self._context, overlaps)
-        self._forwards.append(forward)
+    def _driven(self, model: torch.nn.Module, describe: Any, overlaps: bool = False) -> Forward:
+        self._forwards.append(Forward(model.forward, describe, self.vllm_config, self._context, overlaps))
+        return self._forwards[-1]
 
     def _build_batch(self, metadata: CommonAttentionMetadata, kv_lens: list[int]) -> Batch:
         # A draft model also reads the token that follows the drafts.
@@ -141,6 +162,8 @@ class Runner(GPUModelRunner):
         if self._is_prefix_model and self._step and not batch.is_decode:
             prompts = self.req_states.prompt_len.np[self._step.idx_mapping_np]
             batch.memo[PROMPT_LENGTHS] = (prompts * (self._step.num_computed_tokens_np == 0)).tolist()
+        if any(experts.slots_in_step() for experts in self._adapted_experts):
+            batch.memo[EAGER] = True
         if self._length_rule:
             lengths = self._rope_lengths(self._length_rule) or [1] * len(batch.slots)
             batch.memo[LENGTHS] = upload(lengths, self.device)
@@ -154,6 +177,16 @@ class Runner(GPUModelRunner):
         if self._step and is_past_rejection:
             kv_lens = kv_lens[: self._step.num_reqs] - self._lengths.rejected(self._step)
         return self._build_batch(metadata, kv_lens.tolist())
+
+    def _describe_modules(self, metadata: CommonAttentionMetadata) -> Batch:
+        """All modules of a step read the same rows. How far those reach back, only the device knows."""
+        if not self._draft_passes:
+            has_drafts = self._step and self._step.num_draft_tokens
+            self._draft_lengths = (
+                metadata.seq_lens if has_drafts else metadata.seq_lens_cpu_upper_bound
+            ).tolist()
+        self._draft_passes += 1
+        return self._build_batch(metadata, self._draft_lengths)
 
     def _rope_lengths(self, rule: LengthRule) -> list[int]:
         lengths: list[int] = []

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dlpatch.engines.vllm.stand_ins.step import spread
+from dlpatch.engines.vllm.stand_ins.step import known, spread
 from dlpatch.kernels.transfer import upload
 
 if TYPE_CHECKING:
@@ -78,6 +78,13 @@ def compute_slot_mappings(
 ) -> Tensor:
     slots = (self.slot_mappings if out is None else out)[:, :num_tokens_padded]
     count, positions = len(idx_mapping), positions[:num_tokens_padded]
+    if known.is_decode and num_tokens_padded == count and all(self._slot_mapping_enabled):
+        for group, (table, size) in enumerate(zip(self.block_tables, self.block_sizes, strict=True)):
+            # The same as below, in fewer kinds of op: on a host, each kind's code is fetched anew every step.
+            columns = torch.div(positions, size, rounding_mode="floor")
+            blocks = table.gpu.take(torch.add(columns, idx_mapping, alpha=table.gpu.shape[1]))
+            torch.add(positions, torch.add(blocks, columns, alpha=-1), alpha=size, out=slots[group])
+        return slots
     states = idx_mapping
     if len(positions) != count:
         is_past_the_end = torch.arange(len(positions), device=slots.device) >= query_start_loc[count]

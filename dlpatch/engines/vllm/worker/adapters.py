@@ -28,6 +28,8 @@ class Adapters(PunicaWrapperBase):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._kernels: dict[tuple[torch.Size, torch.Size], Lora] = {}
+        #: The slots of the adapters that the current step uses.
+        self.slots_in_step: list[int] = []
 
     def update_metadata(
         self,
@@ -40,6 +42,8 @@ class Adapters(PunicaWrapperBase):
         # The base class would also describe the sequences, and wait for the device to do so.
         sizes = (max_loras,) if is_installed("vllm", ">=0.36") else (max_loras, vocab_size)
         self._update_base_metadata(mapping, lora_index_to_id, *sizes)
+        used = set(mapping.index_mapping)
+        self.slots_in_step = [slot for slot, adapter in enumerate(lora_index_to_id) if adapter in used]
 
     def add_lora_linear(
         self,
@@ -51,7 +55,7 @@ class Adapters(PunicaWrapperBase):
         output_slices: Sequence[int],
         **kwargs: Any,
     ) -> None:
-        adapters = self._of_tokens(len(x))
+        adapters = self.of_tokens(len(x))
         for share, down, up in zip(y.split(output_slices, -1), lora_a_stacked, lora_b_stacked, strict=True):
             share.add_(self._apply(x, down, up, adapters), alpha=scale)
 
@@ -76,7 +80,7 @@ class Adapters(PunicaWrapperBase):
         self, y: Tensor, x: Tensor, lora_a_stacked: Sequence[Tensor], scale: float, **kwargs: Any
     ) -> None:
         for share, down in zip(y, lora_a_stacked, strict=True):
-            share.copy_(for_each_adapter(x, down[:, 0], self._of_tokens(len(x))) * scale)
+            share.copy_(for_each_adapter(x, down[:, 0], self.of_tokens(len(x))) * scale)
 
     def add_expand(
         self,
@@ -90,8 +94,17 @@ class Adapters(PunicaWrapperBase):
     ) -> None:
         shares = y[:, offset_start : offset_start + sum(output_slices)].split(output_slices, -1)
         for share, low_rank, up in zip(shares, x, lora_b_stacked, strict=True):
-            change = for_each_adapter(low_rank, up[:, 0], self._of_tokens(len(y)))
+            change = for_each_adapter(low_rank, up[:, 0], self.of_tokens(len(y)))
             share.copy_(share + change if add_inputs else change)
+
+    def add_lora_grouped_linear(
+        self, y: Tensor, x: Tensor, lora_a_stacked: Tensor, lora_b_stacked: Tensor
+    ) -> None:
+        """Each head of latent attention is a group. The weights are [slots, groups, out, in]."""
+        adapters = self.of_tokens(len(x))[:, None, None]
+        for slot, (first, second) in enumerate(zip(lora_a_stacked, lora_b_stacked, strict=True)):
+            change = x.transpose(0, 1).to(first.dtype) @ first.mT @ second.mT
+            y.copy_(torch.where(adapters == slot, y + change.transpose(0, 1), y))
 
     def add_lora_embedding(
         self, y: Tensor, x: Tensor, lora_b_stacked: Tensor, add_inputs: bool = True, **kwargs: Any
@@ -104,7 +117,7 @@ class Adapters(PunicaWrapperBase):
         adapted = for_each_adapter(x, weight_stacked[:, 0], self._sampler_indices[: len(x)])
         y.copy_(self._select_full_linear_output(y, adapted, bias_stacked, module_enabled))
 
-    def _of_tokens(self, count: int) -> Tensor:
+    def of_tokens(self, count: int) -> Tensor:
         """Returns a view of vLLM's buffer, which keeps its address, so that a graph can read it."""
         memo = get_forward_context().attn_metadata.memo if is_forward_context_available() else {}
         adapters: Tensor = self._token_lora_indices[memo.get(FIRST_ROW, 0) :][:count]

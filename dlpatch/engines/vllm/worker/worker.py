@@ -106,10 +106,22 @@ class Worker(gpu_worker.Worker):
         return super().execute_model(scheduler_output)
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        self._begin_update()
+        super().reload_weights(*args, **kwargs)
+
+    def _start_weight_update(self, *args: Any, **kwargs: Any) -> None:
+        self._begin_update()
+        super()._start_weight_update(*args, **kwargs)
+
+    def finish_weight_update(self) -> None:
+        # A step in between may have captured graphs again.
+        self.model_runner.clear_graphs()
+        super().finish_weight_update()
+
+    def _begin_update(self) -> None:
         self._sleeper.require_awake(WEIGHTS)
         if self._context.limits.vision_head_size and self.model_config.supports_multimodal_inputs:
             SUPPORT.refuse("reloading a vision tower whose heads are padded", "Start the engine again.")
-        super().reload_weights(*args, **kwargs)
         self.model_runner.clear_graphs()
 
     def save_sharded_state(self, *args: Any, **kwargs: Any) -> None:

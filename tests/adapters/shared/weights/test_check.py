@@ -210,6 +210,14 @@ def test_a_drafter_answers_only_for_its_own_layer():
     assert "checkpoint: model.layers.1.norm.bias. The" in refusal(tensors, build(shapes), is_drafter=True)
 
 
+def test_a_drafter_may_number_its_layers_as_the_model_does():
+    shapes = {"mtp.layers.0.norm.weight": (8,)}
+    tensors = {name: torch.ones(8) for name in ("model.layers.0.norm.weight", *shapes)}
+    load(tensors, build(shapes), is_drafter=True)
+    tensors["mtp.layers.0.norm.bias"] = torch.ones(8)
+    assert "checkpoint: mtp.layers.0.norm.bias. The" in refusal(tensors, build(shapes), is_drafter=True)
+
+
 def test_tensors_are_followed_into_threads_and_through_fusion():
     model = build({"a.weight": (8, 4)})
 

@@ -68,6 +68,34 @@ class Extension:
         ]
 
 
+def transfer(llm, folder):
+    """Sends a checkpoint through the engine's transfer engine, in two parts."""
+    from safetensors.torch import load_file
+
+    tensors = list(load_file(Path(folder) / "model.safetensors").items())
+    llm.collective_rpc("init_weight_transfer_engine", kwargs={"init_info": {}})
+    llm.collective_rpc("start_weight_update")
+    for part in (tensors[:5], tensors[5:]):
+        llm.collective_rpc("update_weights", kwargs={"update_info": {"weights": part}})
+    llm.collective_rpc("finish_weight_update")
+
+
+def start_and_transfer(llm, model):
+    transfer(start_another(model, {"weight_transfer_config": {"backend": "inproc"}}), model)
+
+
+def block_table_uploads(llm, prompt):
+    """Counts how often the numbers of blocks go to the device while a request decodes within one block."""
+    from vllm import SamplingParams
+
+    counts = llm.llm_engine.model_executor.driver_worker.model_runner.block_tables.num_blocks
+    with mock.patch.object(counts, "copy_to_uva", wraps=counts.copy_to_uva) as upload:
+        llm.generate(
+            {"prompt_token_ids": prompt}, SamplingParams(max_tokens=8, ignore_eos=True), use_tqdm=False
+        )
+    return upload.call_count
+
+
 def start_and_sample(llm, model, arguments, options):
     from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 

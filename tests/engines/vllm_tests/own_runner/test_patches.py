@@ -59,6 +59,19 @@ def test_packed_weights_are_not_reloaded_without(engine):
     assert "no module or parameter" in engine.run(without, "reload_packed_layers_one_by_one", error_of, *call)
 
 
+@since("0.36")
+@pytest.mark.on_host
+def test_weights_are_not_transferred_without(engine):
+    call = in_engine.start_and_transfer, checkpoint("qwen3")
+    assert "accelerator" in engine.run(without, "transfer_weights_on_any_device", error_of, *call).lower()
+
+
+@pytest.mark.on_host
+def test_every_step_uploads_the_numbers_of_blocks_without(engine):
+    assert engine.run(in_engine.block_table_uploads, [300, 301]) == 1
+    assert engine.run(without, "only_new_blocks", in_engine.block_table_uploads, [302, 303]) >= 8
+
+
 @pytest.mark.on_host
 def test_the_tables_take_memory_at_once_without(engine):
     size = 256 * 151_936 * 4

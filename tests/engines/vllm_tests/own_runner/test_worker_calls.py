@@ -8,12 +8,13 @@ from safetensors.numpy import load_file
 
 from tests.engines.harness.checks import compare, reference, situations
 from tests.engines.harness.models import checkpoint, custom_checkpoint
+from tests.engines.harness.models.architectures import ARCHITECTURES
 from tests.engines.harness.models.quantised import QUANTISED
 from tests.engines.harness.protocol import Request, Sampling, is_before
 from tests.engines.harness.text import random_prompt
 from tests.engines.vllm_tests.in_engine import error_of
 from tests.engines.vllm_tests.own_runner import in_engine, models
-from tests.engines.vllm_tests.starts import since, small
+from tests.engines.vllm_tests.starts import IN_PROCESS, since, small
 
 pytestmark = [pytest.mark.long, since("0.34")]
 EXTENSION = {"worker_extension_cls": f"{__package__}.in_engine.Extension"}
@@ -59,6 +60,23 @@ def test_packed_weights_follow_a_reload(target, family, tmp_path):
         checkpoint(f"{family}_dequantised"), answers, "float16" if family == "awq" else "int8"
     )
     assert "saving the shards of a quantised model" in error and not any(tmp_path.iterdir())
+
+
+@since("0.36")
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_a_transfer_engine_updates_the_weights_and_the_graphs_follow(target, family):
+    config, weights = ARCHITECTURES[family]()
+    negated = {
+        name: -x if name.endswith(("up_proj.weight", "kv_b_proj.weight")) else x
+        for name, x in weights.items()
+    }
+    arguments = {"weight_transfer_config": {"backend": "inproc"}}
+    options = small(target, family, engine_arguments=arguments, environment=IN_PROCESS, prefix_caching=False)
+    with target.offline(options) as engine:
+        situations.batched(engine)
+        engine.model = custom_checkpoint("negated", config, negated)
+        engine.run(in_engine.transfer, engine.model)
+        situations.batched(engine)
 
 
 def test_an_adapter_of_the_head(target):

@@ -3,10 +3,12 @@
 import inspect
 from importlib import import_module
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
 
+from dlpatch.engines.vllm.stand_ins.step import known
 from tests.engines.harness.protocol import is_before
 from tests.engines.vllm_tests.stand_ins.steps import BLOCK, CONTEXT, DRAFTS, MAX_TOKENS, SLOTS, ints
 
@@ -54,9 +56,10 @@ def block_tables(s):
         idle = s.states.masked_fill(torch.arange(s.count) == 1, -1)
         for states, padding in ((s.states, 0), (idle, 0), (s.states, 3)):
             positions = torch.cat((s.positions, torch.zeros(padding, dtype=torch.long)))
-            results.append(
-                tables.compute_slot_mappings(states, s.query_starts, positions, len(positions)).clone()
-            )
+            # Only a drafter has idle rows, and the runner calls none of its passes a decode.
+            with mock.patch.object(known, "is_decode", known.is_decode and states is not idle):
+                slots = tables.compute_slot_mappings(states, s.query_starts, positions, len(positions))
+            results.append(slots.clone())
     return results
 
 
@@ -291,6 +294,63 @@ def eagle(s):
         into.query_start_loc,
         into.seq_lens,
     ]
+
+
+@case
+def strict_thinking(s):
+    if is_before("vllm", "0.36"):
+        return []
+    launcher = import_module("vllm.models.ergo.strict_thinking").apply_strict_thinking
+    scanned, closed = (
+        s.total_len - s.choice(0, 1, 4, dtype=torch.int32),
+        s.choice(0, 0, 0, 1, dtype=torch.bool),
+    )
+    rows = s.row_states, s.depths, s.input_ids[s.logit_rows], s.positions[s.logit_rows]
+    end, *excluded = s.alphabet
+    launcher(
+        s.logits,
+        s.all_tokens,
+        s.total_len,
+        s.prefill_len,
+        scanned,
+        closed,
+        *rows,
+        end,
+        torch.tensor(excluded),
+    )
+    return [s.logits, scanned, closed]
+
+
+@case
+def mtp_modules(s):
+    if is_before("vllm", "0.35"):
+        return []
+    launchers, into, window = runner("spec_decode.multi_module_mtp.speculator"), buffers(), DRAFTS - 1
+    last_rows, overrides = torch.ones(SLOTS, dtype=torch.long), torch.zeros(SLOTS, window, dtype=torch.long)
+    ids, counts = s.tokens(SLOTS, window).long(), ints(s.random.integers(0, window + 1, SLOTS))
+    hidden, embeds, target = torch.randn(3, MAX_TOKENS, 24)
+    old_hidden, old_embeds = torch.randn(2, SLOTS, window, 24)
+    into.query_start_loc[: s.count + 1] = s.query_starts
+    sampled = s.num_sampled, s.num_rejected, s.last_sampled, s.tokens(DRAFTS, SLOTS)
+    launchers.prepare_input_buffers(
+        s.count, s.batch(), ids, counts, *sampled, overrides, into, last_rows, SLOTS, DRAFTS
+    )
+    states = hidden, target, old_hidden, counts, embeds, old_embeds
+    launchers.prepare_input_hidden_states_and_embeddings(
+        s.count, int(s.new.max()), *states, s.batch(), into, s.num_rejected, DRAFTS
+    )
+    slots = torch.arange(2 * s.num_tokens).view(2, -1)
+    launchers.pad_trailing_draft_slots(slots, into.query_start_loc, last_rows[: s.count], s.count)
+    used = slots[0][slots[0] >= 0]
+    results = [x[used] for x in (into.input_ids, into.positions, hidden, embeds)]
+    for states in (torch.full_like(s.states, -1), s.states):
+        windows = ids, old_embeds, old_hidden, counts
+        launchers.cache_inputs(into, embeds, hidden, *windows, last_rows, states, s.count, DRAFTS, True)
+        results += [x.clone() for x in windows]
+    drafts = s.tokens(s.count).long(), torch.randn(s.count, 24)
+    launchers.update_draft_inputs(*drafts, into, embeds, last_rows, s.states, s.count)
+    results += [into.input_ids[used], embeds[used], into.query_start_loc, into.seq_lens]
+    return [*results, slots, last_rows, overrides]
 
 
 @case

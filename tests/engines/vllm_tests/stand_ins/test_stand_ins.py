@@ -12,6 +12,7 @@ import pytest
 from dlpatch.engines.vllm.pack import pack
 from dlpatch.engines.vllm.patches.stand_ins import KERNELS
 from dlpatch.engines.vllm.support import SUPPORT
+from tests.engines.harness.protocol import is_before
 from tests.engines.harness.running.processes import TIMEOUT
 from tests.engines.vllm_tests.stand_ins.comparison import DRAWS, LOGITS
 from tests.engines.vllm_tests.starts import since
@@ -30,7 +31,7 @@ REFUSED_AS = {
     "sharded_sampling": r"batch_shard|draft_logits",
     "sampling_mask": r"sample\.output",
     "nan_counts": r"metrics\.logits",
-    "other_drafters": r"spec_decode\.(multi_module_mtp|suffix|xpress|dflash2|dspark|dspine|lilicorr)",
+    "other_drafters": r"spec_decode\.(suffix|xpress|dflash2|dspark|dspine|lilicorr)",
 }
 NEVER_LAUNCHED = [
     r"adaptive_verification|acceptance_estimator|spec_decode\.fly",  # `options.py` refuses these values
@@ -39,6 +40,8 @@ NEVER_LAUNCHED = [
     r"worker\.utils:_zero_kv",  # `Runner` refuses a cache that must be cleared
     r"worker\.utils:_copy_runs",  # only for a device of CUDA's type, which has Triton
 ]
+if is_before("vllm", "0.35"):
+    NEVER_LAUNCHED.append("multi_module_mtp")  # `combinations.py` refuses it
 # On the host the first two are torch already. The others serve block verification, or another kernel.
 NOT_COMPARED = r"greedy_argmax|apply_top_k_top_p_pytorch|_cumulative_log_p|_residual_mass|_pad_dflash"
 

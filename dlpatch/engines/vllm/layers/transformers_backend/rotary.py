@@ -49,6 +49,30 @@ def bind_angles(layer: Layer) -> None:
 
     if by_length:
         module.forward = forward
+    elif "layer_type" not in inspect.signature(own_forward).parameters:
+        _tabulate(layer)
+
+
+def _tabulate(layer: Layer) -> None:
+    """Computes every position's angles once, as vLLM's own models do. A step then takes one op, not ten."""
+    module, own_forward, config = layer.module, layer.module.forward, get_current_vllm_config()
+    if compat.position_axes(config.model_config) or len(inspect.signature(own_forward).parameters) != 2:
+        return
+    device = layer.context.device.torch_device
+    # Drafts may reach past the context.
+    length = config.model_config.max_model_len + config.num_speculative_tokens + 1
+    like = torch.zeros(1, dtype=layer.dtype, device=device)
+    angles = own_forward(like, torch.arange(length, device=device)[None])
+    if not isinstance(angles, tuple) or [x.shape[:-1] for x in angles] != [(1, length)] * 2:
+        return
+    module.register_buffer("dlpatch_angles", torch.cat(angles, -1)[0], persistent=False)
+
+    def forward(x: Tensor, position_ids: Tensor) -> Any:
+        if x.dtype != layer.dtype or position_ids.dim() != 2:
+            return own_forward(x, position_ids)
+        return torch.nn.functional.embedding(position_ids, module.dlpatch_angles).chunk(2, -1)
+
+    module.forward = forward
 
 
 def sample_angles(decoder: Any, layer: Layer) -> Samples:
