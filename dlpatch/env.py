@@ -52,6 +52,9 @@ REFERENCE = Variable("DLPATCH_REFERENCE", "Ops that run the reference, comma-sep
 COMPARE = Variable(
     "DLPATCH_COMPARE", "Run each kernel beside the reference, and save the first wrong call in this folder."
 )
+TRIAL = Variable(
+    "DLPATCH_TRIAL", "The trial of kernels at start: `on` (the default), `again`, `warn` or `off`."
+)
 CPU_ISA = Variable("DLPATCH_CPU_ISA", "The instruction set of the cpu vendor's kernels, such as `avx2`.")
 TRANSPORT_ADDRESS = Variable(
     "DLPATCH_TRANSPORT_ADDRESS", "Where an lmdeploy prefill node serves its cache: `HOST` or `HOST:PORT`."

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal
 
 from torch import Tensor
 
@@ -13,7 +17,10 @@ from dlpatch.kernels import fallbacks
 from dlpatch.kernels.batch import Batch, Spare
 from dlpatch.kernels.graph import CannotCapture, Graph, capture_refusals
 
-__all__ = ["DecodeGraphs", "bucket_size"]
+__all__ = ["DecodeGraphs", "Rehearsal", "bucket_size", "bucket_sizes", "rehearsal"]
+
+#: What graphs do beside a step at start: nothing, one eager run that shows any refusal, or every capture.
+Stage = Literal["eager", "try", "capture"]
 
 
 def bucket_size(sequences: int) -> int:
@@ -22,6 +29,33 @@ def bucket_size(sequences: int) -> int:
         return 1 << (sequences - 1).bit_length()
     step = 8 if sequences <= 64 else 32
     return -(-sequences // step) * step
+
+
+def bucket_sizes(max_batch: int) -> list[int]:
+    """Lists the sizes of all graphs, the largest first, so that the others fit into its memory."""
+    return sorted({min(bucket_size(n), max_batch) for n in range(1, max_batch + 1)}, reverse=True)
+
+
+@dataclass
+class Rehearsal:
+    """A step at start. No graph is replayed in it, and none is given up, so that all ranks stay in step."""
+
+    stage: Stage
+    #: The graphs of each model that ran, in order, with the reason if they cannot be used.
+    outcomes: dict[DecodeGraphs, str | None] = field(default_factory=dict)
+
+
+_rehearsal: ContextVar[Rehearsal | None] = ContextVar("rehearsal", default=None)
+
+
+@contextmanager
+def rehearsal(stage: Stage) -> Iterator[Rehearsal]:
+    """Makes the steps in the block a rehearsal. The caller must then `give_up` the graphs that failed."""
+    token = _rehearsal.set(current := Rehearsal(stage))
+    try:
+        yield current
+    finally:
+        _rehearsal.reset(token)
 
 
 @dataclass
@@ -37,8 +71,9 @@ class _Bucket:
 class DecodeGraphs:
     """`graphs(batch, *inputs)` gives what `forward(batch, *inputs)` gives, by replay where it can.
 
-    Each step takes effect on the device exactly once, so `forward` may update state. A bucket's first step
-    runs eagerly, which warms it up. Its second step is captured, and the later ones are replays.
+    Each step takes effect on the device exactly once, so `forward` may update state. A `rehearsal` captures
+    every size, on steps that are all padding. Without one, a size's first step runs eagerly, which warms it
+    up, its second step is captured, and the later ones are replays.
 
     `forward` must take all that changes between steps from its arguments. Its inputs and result have a row
     for each token. Padding rows are zeros and use `spare_block`, which no sequence may own. The result is
@@ -61,18 +96,22 @@ class DecodeGraphs:
         self._max_blocks = max_blocks
         self._spare = Spare(spare_block, block_size)
         self._buckets: dict[int, _Bucket] = {}
+        self._captures = True
+        #: Other ranks replay graphs of the same steps, so this one must pad them whatever happens.
+        self.has_peers = False
 
     def size_for(self, batch: Batch) -> int | None:
         """Returns the padded size of the graph that would run `batch`, or None if it runs eagerly."""
         if not 0 < len(batch) <= self._max_batch or not batch.is_decode:
             return None
-        if max(batch.kv_lens) > self._max_blocks * self._spare.block_size:
+        if max(batch.kv_lens) > self._max_blocks * self._spare.block_size or _rehearsal.get():
             return None
         return min(bucket_size(len(batch)), self._max_batch)
 
     def __call__(self, batch: Batch, *inputs: Tensor) -> Tensor:
         size = self.size_for(batch)
         if size is None:
+            self.rehearse(batch, lambda: inputs)
             return self._forward(batch, *inputs)
         if size not in self._buckets:
             self._buckets[size] = self._allocate(size, batch, inputs)
@@ -81,9 +120,37 @@ class DecodeGraphs:
         if bucket.captured is not None:
             graph, output = bucket.captured
             graph.replay(bucket.batch)
+        elif bucket.is_warm and self._captures:
+            output = self._capture(bucket)
         else:
-            output = self._capture(bucket) if bucket.is_warm else self._warm_up(bucket)
+            output, refusal = self._warm_up(bucket)
+            if refusal:
+                self._fail(refusal)
         return output[: len(batch)]
+
+    def rehearse(self, like: Batch, inputs: Callable[[], Sequence[Tensor]]) -> None:
+        """Does this model's part of a `rehearsal`, if one is under way. Any step may serve as `like`."""
+        current = _rehearsal.get()
+        if current is None or current.stage == "eager" or not self._max_batch or self in current.outcomes:
+            return
+        sizes = bucket_sizes(self._max_batch) if current.stage == "capture" else [1]
+        self._buckets = {size: self._allocate(size, like, inputs()) for size in sizes}
+        # Only eager steps run collectives. They all come first, so a rank that fails leaves none waiting.
+        refusals = [self._warm_up(bucket)[1] for bucket in self._buckets.values()]
+        current.outcomes[self] = next(filter(None, refusals), None)
+        if current.stage == "capture" and not current.outcomes[self]:
+            try:
+                for bucket in self._buckets.values():
+                    self._record(bucket, partial(self._run, bucket), self._new_graph())
+            except CannotCapture as reason:
+                current.outcomes[self] = str(reason)
+                self.clear()
+
+    def give_up(self, reason: str) -> None:
+        """Runs every later step eagerly, and records why."""
+        fallbacks.record(fallbacks.GRAPH, reason)
+        self._max_batch = 0
+        self.clear()
 
     def clear(self) -> None:
         """Forgets every graph. Call it when a weight or a cache moves to other memory."""
@@ -106,12 +173,19 @@ class DecodeGraphs:
         bucket.batch.memo.clear()
         return self._forward(bucket.batch, *bucket.inputs)
 
-    def _warm_up(self, bucket: _Bucket) -> Tensor:
+    def _warm_up(self, bucket: _Bucket) -> tuple[Tensor, str | None]:
         with capture_refusals() as refusals:
             output = self._run(bucket)
         bucket.is_warm = True
+        return output, next(iter(refusals), None)
+
+    def _record(self, bucket: _Bucket, step: Callable[[], Tensor], graph: Graph) -> Tensor:
+        with capture_refusals() as refusals:
+            output = graph.capture(step, bucket.batch)
         if refusals:
-            self._give_up(refusals[0])
+            raise CannotCapture(refusals[0])
+        bucket.captured = graph, output
+        logger.debug("captured the decode graph for %d sequences", len(bucket.batch))
         return output
 
     def _capture(self, bucket: _Bucket) -> Tensor:
@@ -127,12 +201,9 @@ class DecodeGraphs:
 
         try:
             graph = self._new_graph()
-            with capture_refusals() as refusals:
-                captured_output = graph.capture(step, bucket.batch)
-            if refusals:
-                raise CannotCapture(refusals[0])
+            captured_output = self._record(bucket, step, graph)
         except CannotCapture as reason:
-            self._give_up(str(reason))
+            self._fail(str(reason))
             if graph is None or not (started and graph.runs_while_capturing):
                 return self._run(bucket)
             if output is None:
@@ -141,13 +212,13 @@ class DecodeGraphs:
                     "can be neither used nor repeated. Finish the step before raising CannotCapture."
                 ) from reason
             return output
-        bucket.captured = graph, captured_output
-        logger.debug("captured the decode graph for %d sequences", len(bucket.batch))
         if not graph.runs_while_capturing:
             graph.replay(bucket.batch)
         return captured_output
 
-    def _give_up(self, reason: str) -> None:
-        fallbacks.record(fallbacks.GRAPH, reason)
-        self._max_batch = 0
-        self.clear()
+    def _fail(self, reason: str) -> None:
+        """Handles a failure of which the other ranks know nothing."""
+        max_batch, self._captures = self._max_batch, False
+        self.give_up(reason)
+        if self.has_peers:
+            self._max_batch = max_batch

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from dlpatch import env
 from dlpatch.errors import ConfigurationError, VendorError, suggestion
@@ -14,6 +14,9 @@ from dlpatch.kernels import fallbacks
 from dlpatch.kernels.contracts import CONTRACTS
 from dlpatch.kernels.limits import Limits
 from dlpatch.kernels.op import Op, Spec
+
+if TYPE_CHECKING:
+    from dlpatch.kernels.conformance.trial import Trial
 
 __all__ = ["Dispatcher", "Switches", "op_names"]
 
@@ -58,6 +61,11 @@ class Dispatcher:
         self._kernels = list(kernels)
         self._switches = switches or Switches()
         self._built: dict[tuple[str, Spec], Op[Any]] = {}
+        #: With one, each kernel is tried before a layer gets it.
+        self.trial: Trial | None = None
+        #: Why a device has refused a kernel, by a name for the op and the spec that all ranks share.
+        self.refusals: dict[str, str] = {}
+        self._in_use: list[Op[Any]] = []
         for kernel in self._kernels:
             if not (isinstance(kernel, type) and issubclass(kernel, tuple(CONTRACTS.values()))):
                 raise VendorError(
@@ -86,16 +94,53 @@ class Dispatcher:
             self._built[key] = self._build(contract, spec)
         return cast(OpT, self._built[key])
 
+    def adopt(self, refusals: Mapping[str, str], rank: int) -> None:
+        """Falls back wherever that rank has, because ranks must come to the same numbers, as in routing.
+
+        Raises `VendorError` if weights are packed for such a kernel already.
+        """
+        for name, reason in refusals.items():
+            self.refusals.setdefault(name, f"on rank {rank}, {reason}")
+        for op in [op for op in self._in_use if _shared_name(op.name, op.spec) in refusals]:
+            contract, spec, reason = (
+                CONTRACTS[op.name],
+                op.spec,
+                self.refusals[_shared_name(op.name, op.spec)],
+            )
+            if getattr(type(op), "prepare", None) is not getattr(contract, "prepare", None):
+                raise VendorError(
+                    f"This rank has packed its weights for the {op.name} kernel, but {reason}. The devices "
+                    f"or their software differ. Make them alike, or set DLPATCH_REFERENCE={op.name}."
+                )
+            # Layers hold this object, so it becomes the reference itself.
+            self._in_use.remove(op)
+            op.__class__, op.__dict__ = contract, vars(contract(spec, self.limits))
+            fallbacks.record(op.name, reason)
+
+    def _refusal(self, kernel: type[Op[Any]], spec: Spec) -> str | None:
+        name = _shared_name(kernel.name, spec)
+        if name not in self.refusals and self.trial and (reason := self.trial.refusal(kernel, spec)):
+            self.refusals[name] = reason
+        return self.refusals.get(name)
+
     def _build(self, contract: type[Op[Any]], spec: Spec) -> Op[Any]:
         chosen, reason = self.choose(contract, spec)
+        if reason is None and (reason := self._refusal(chosen, spec)):
+            chosen = contract
         op = chosen(spec, self.limits)
         if reason is not None:
             # Warn only if the vendor has a kernel for the op, and it cannot serve this spec.
             fallbacks.record(
                 contract.name, reason, logging.WARNING if self.offers(contract) else logging.INFO
             )
-        elif self._switches.compare is not None:
+            return op
+        self._in_use.append(op)
+        if self._switches.compare is not None:
             from dlpatch.kernels.conformance.live import ComparedKernel
 
             return cast(Op[Any], ComparedKernel(op, self._switches.compare))
         return op
+
+
+def _shared_name(op: str, spec: Spec) -> str:
+    return f"{op} {spec.on_any_rank()}"

@@ -9,12 +9,23 @@ from typing import NamedTuple
 
 from dlpatch.env import logger
 
-__all__ = ["GRAPH", "LAYER", "Fallback", "diverted", "listeners", "record", "record_engine_code", "recorded"]
+__all__ = [
+    "GRAPH",
+    "LAYER",
+    "Fallback",
+    "diverted",
+    "listeners",
+    "one_line",
+    "record",
+    "record_engine_code",
+    "recorded",
+]
 
 #: Stands for the op when a model's decode steps could not be captured.
 GRAPH = "decode_graph"
 #: Stands for the op when a layer of the engine has none.
 LAYER = "layer"
+_LONGEST_ERROR = 400
 
 
 class Fallback(NamedTuple):
@@ -50,6 +61,12 @@ def record_engine_code(op: str, reason: str) -> None:
     # A layer without an op is no surprise. One that misses its op is.
     level = logging.INFO if op == LAYER else logging.WARNING
     record(op, f"{reason}, so it runs the engine's own code", level, "a layer has no kernel")
+
+
+def one_line(error: BaseException) -> str:
+    """Returns an error as a reason. A device's errors run to pages, and seldom say why in the first line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= _LONGEST_ERROR else f"{text[:_LONGEST_ERROR]}..."
 
 
 def recorded() -> list[Fallback]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -11,7 +12,13 @@ from dlpatch.kernels import state
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.limits import Limits
 
-__all__ = ["Inputs"]
+__all__ = ["TRIAL_TOKENS", "Inputs"]
+
+TRIAL_TOKENS = 9
+# The most weights in one call of a trial.
+_TRIAL_VALUES = 1 << 24
+# A prime, so that no two rows of a repeated matrix are alike.
+_PERIOD = 65521
 
 # The (cached, new) tokens of each sequence, for every kind of step.
 _STEPS = {
@@ -38,6 +45,47 @@ class Inputs:
 
     def integers(self, low: int, high: int, *shape: int, dtype: torch.dtype) -> Tensor:
         return torch.randint(low, high + 1, shape, generator=self._generator).to(dtype)
+
+    def weights(self, *shape: int, high: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        """Returns a matrix that keeps the size of its inputs, or else integers from 0 to `high`.
+
+        It repeats a run of values, because drawing millions of them would take most of a trial's time.
+        """
+        count = math.prod(shape)
+        if high is None:
+            run = self.normal(min(count, _PERIOD), scale=shape[-1] ** -0.5)
+        else:
+            run = self.integers(0, high, min(count, _PERIOD), dtype=dtype or torch.uint8)
+        return run.repeat(-(-count // _PERIOD))[:count].view(shape)
+
+    @staticmethod
+    def affordable(sizes: Sequence[int], steps: Sequence[int]) -> Iterator[tuple[int, ...]]:
+        """Yields the sizes of a weight, if a trial can afford it. Else each is kept once, as others shrink.
+
+        A size that shrinks becomes a multiple of its step.
+        """
+        found = {}
+        for kept in range(len(sizes)):
+            shrunk = list(sizes)
+            while math.prod(shrunk) > _TRIAL_VALUES:
+                axes = [axis for axis, size in enumerate(shrunk) if axis != kept and size >= 2 * steps[axis]]
+                if not axes:
+                    break
+                axis = max(axes, key=lambda axis: shrunk[axis] // steps[axis])
+                shrunk[axis] = shrunk[axis] // 2 // steps[axis] * steps[axis]
+            found[tuple(shrunk)] = True
+        yield from found
+
+    def trial_batches(self, window: int | None = None) -> Iterator[tuple[Batch, int, str]]:
+        """Yields a prefill, one that reads the cache, and a decode, with the block size and a label.
+
+        No length is round. With a window that a trial can afford, one sequence of the decode outgrows it.
+        """
+        block_size = self.limits.block_size(16)
+        longest = window + 21 if window and window <= 4096 else 150
+        steps = {"prefill": [(0, 19), (0, 6)], "prefill over history": [(131, 5)]}
+        for label, lengths in (steps | {"decode": [(2, 1), (longest, 1), (37, 1)]}).items():
+            yield self.batch(lengths, block_size), block_size, label
 
     def shuffled(self, rows: int, count: int) -> Tensor:
         """Returns rows that each hold 0 to count - 1, in a random order."""

@@ -31,6 +31,8 @@ class Limits:
     equal_tokens_across_ranks: bool = False
     #: The most tokens that a graph's block table may hold for one sequence. Longer ones decode eagerly.
     max_graph_context: int | None = None
+    #: Every graph is captured at start, in memory that is set aside. Otherwise each is when first needed.
+    captures_at_start: bool = True
 
     def block_size(self, wanted: int) -> int:
         """Returns `wanted` if the kernels take it, else the preferred size."""

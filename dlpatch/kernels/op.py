@@ -25,6 +25,10 @@ class Spec:
 
     dtype: torch.dtype
 
+    def on_any_rank(self) -> Spec:
+        """Returns the spec without what only says which share of the layer this rank has."""
+        return self
+
 
 SpecT = TypeVar("SpecT", bound=Spec)
 #: Each case is a spec, the arguments by name and in order, and a label.
@@ -82,3 +86,12 @@ class Op(Generic[SpecT]):
     def cases(cls, make: Inputs) -> Cases:
         """Yields the calls that `dlpatch verify` makes. The first is an ordinary one, and is also timed."""
         raise NotImplementedError(f"The op {cls.name} has no cases. Give {cls.__name__} a `cases` method.")
+
+    @classmethod
+    def trial(cls, make: Inputs, spec: SpecT) -> Cases:
+        """Yields the few calls with which a kernel is tried at start, at the shapes of `spec`.
+
+        Every right kernel must agree with the reference on them, so they hold no near tie. Where the weights
+        would be large, `Inputs.affordable` gives smaller specs.
+        """
+        return iter(())

@@ -186,6 +186,8 @@ class _Sides:
         }
         return {
             **_OFFLINE,
+            # A wrong kernel must reach the model, so that the report can name its layer.
+            env.TRIAL.name: env.TRIAL.value() or "warn",
             **self._question.environment,
             env.PACKS.name: ",".join([*env.PACKS.items(), "dlpatch.verify.engine.probe"]),
             PROBE_VARIABLE: json.dumps(probe),

@@ -28,6 +28,15 @@ def test_the_stand_in_writes_at_a_replay_and_not_at_the_capture(new_graph):
     assert (cache.tolist(), x.tolist()) == ([4, 0], [2])
 
 
+@pytest.mark.parametrize("moment", ["begin", "end"])
+def test_a_capture_that_fails_gives_the_stream_back_and_says_why(new_graph, moment):
+    api = new_graph.__self__.api
+    api.capture_fails, stream = moment, api.current_stream()
+    results, _, reasons = counting.count_steps(new_graph)
+    assert (results, reasons) == ([1, 2, 3, 4, 5], [f"the capture cannot {moment}"])
+    assert api.current_stream() is stream
+
+
 def test_each_step_takes_effect_once(new_graph):
     counting.assert_each_step_counts_once(new_graph)
 

@@ -47,7 +47,8 @@ class Context:
         return self.vendor.device()
 
     @cached_property
-    def _dispatcher(self) -> Dispatcher:
+    def dispatcher(self) -> Dispatcher:
+        """What chooses the kernels. Layers ask `build`."""
         return self._new_dispatcher()
 
     def _new_dispatcher(self) -> Dispatcher:
@@ -59,7 +60,15 @@ class Context:
 
     def build(self, contract: type[OpT], spec: Spec) -> OpT:
         """Returns the vendor's kernel for `spec`, or else the reference. Keep the result for later calls."""
-        return self._dispatcher.build(contract, spec)
+        return self.dispatcher.build(contract, spec)
+
+    def graph_sizes(self, max_batch: int) -> list[int]:
+        """Lists the batch sizes of the graphs that the start captures, for which memory must be set aside."""
+        from dlpatch.kernels.decode_graphs import bucket_sizes
+
+        if not (self.capabilities.graphs and self.limits.captures_at_start):
+            return []
+        return bucket_sizes(min(max_batch, self.limits.max_graph_batch))
 
     def decode_graphs(
         self,

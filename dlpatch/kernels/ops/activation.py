@@ -9,7 +9,7 @@ from typing import Literal, get_args
 from torch import Tensor
 from torch.nn import functional
 
-from dlpatch.kernels.inputs import Inputs
+from dlpatch.kernels.inputs import TRIAL_TOKENS, Inputs
 from dlpatch.kernels.op import Cases, Op, Spec
 
 __all__ = ["Activation", "ActivationSpec", "GatedActivation", "gate"]
@@ -47,3 +47,7 @@ class GatedActivation(Op[ActivationSpec]):
         for activation, (*rows, size) in product(get_args(Activation), shapes):
             spec = ActivationSpec(dtype=make.dtype, size=size, activation=activation)
             yield spec, {"x": make.normal(*rows, 2 * size, scale=2)}, f"{rows} rows"
+
+    @classmethod
+    def trial(cls, make: Inputs, spec: ActivationSpec) -> Cases:
+        yield spec, {"x": make.normal(TRIAL_TOKENS, 2 * spec.size, scale=2)}, f"{TRIAL_TOKENS} rows"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, product
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from dlpatch.kernels.graph import refuse_capture
 from dlpatch.kernels.inputs import Inputs
 from dlpatch.kernels.limits import Limits
 from dlpatch.kernels.op import Cases, Op, Spec
-from dlpatch.kernels.ops.cache import latent_steps
+from dlpatch.kernels.ops.cache import latent_arguments, latent_steps
 
 __all__ = [
     "AttentionSpec",
@@ -143,16 +144,35 @@ def _reader(
     return read
 
 
+def _paged_arguments(
+    make: Inputs, spec: AttentionSpec | ChunkedAttentionSpec, batch: Batch, block_size: int
+) -> dict[str, Any]:
+    heads, dim = spec.kv_heads, spec.head_dim
+    query, key, value = make.fused(len(batch.slots), (spec.heads, heads, heads), dim)
+    caches = {
+        "key_cache": make.cache(batch, block_size, heads, dim, key),
+        "value_cache": make.cache(batch, block_size, heads, dim, value),
+    }
+    return {"query": query, "key": key, "value": value, **caches, "batch": batch}
+
+
 def _paged_cases(make: Inputs, specs: Sequence[AttentionSpec | ChunkedAttentionSpec]) -> Cases:
     for variant, spec in enumerate(specs):
-        heads, dim = spec.kv_heads, spec.head_dim
         for batch, block_size, label in make.batches(variant):
-            query, key, value = make.fused(len(batch.slots), (spec.heads, heads, heads), dim)
-            caches = {
-                "key_cache": make.cache(batch, block_size, heads, dim, key),
-                "value_cache": make.cache(batch, block_size, heads, dim, value),
-            }
-            yield spec, {"query": query, "key": key, "value": value, **caches, "batch": batch}, label
+            yield spec, _paged_arguments(make, spec, batch, block_size), label
+
+
+def _level(spec: HeadsSpec, *queries: Tensor) -> None:
+    """Scales queries so that scores are of a usual size. Large ones would magnify every rounding."""
+    for query in queries:
+        query.mul_(1.5 / (spec.scale * sum(each.shape[-1] for each in queries) ** 0.5))
+
+
+def _paged_trial(make: Inputs, spec: AttentionSpec | ChunkedAttentionSpec, window: int | None) -> Cases:
+    for batch, block_size, label in make.trial_batches(window):
+        arguments = _paged_arguments(make, spec, batch, block_size)
+        _level(spec, arguments["query"])
+        yield spec, arguments, label
 
 
 class PagedAttention(Op[AttentionSpec]):
@@ -186,6 +206,10 @@ class PagedAttention(Op[AttentionSpec]):
         ]
         return _paged_cases(make, specs)
 
+    @classmethod
+    def trial(cls, make: Inputs, spec: AttentionSpec) -> Cases:
+        return _paged_trial(make, spec, spec.sliding_window)
+
 
 class ChunkedAttention(Op[ChunkedAttentionSpec]):
     """Attends like `PagedAttention`, but only within fixed chunks of the sequence, as Llama 4 does."""
@@ -208,6 +232,10 @@ class ChunkedAttention(Op[ChunkedAttentionSpec]):
             dtype=make.dtype, heads=2, kv_heads=1, head_dim=128, scale=0.15, chunk_size=24
         )
         return _paged_cases(make, [spec])
+
+    @classmethod
+    def trial(cls, make: Inputs, spec: ChunkedAttentionSpec) -> Cases:
+        return _paged_trial(make, spec, spec.chunk_size)
 
 
 class LatentAttention(Op[LatentAttentionSpec]):
@@ -241,6 +269,14 @@ class LatentAttention(Op[LatentAttentionSpec]):
             )
             yield spec, arguments, label
 
+    @classmethod
+    def trial(cls, make: Inputs, spec: LatentAttentionSpec) -> Cases:
+        dims = {"query_latent": spec.latent_dim, "query_rope": spec.rope_dim}
+        for batch, block_size, label in make.trial_batches():
+            arguments = latent_arguments(make, batch, block_size, dims, (spec.heads,))
+            _level(spec, *(arguments[name] for name in dims))
+            yield spec, arguments, label
+
 
 class VisionAttention(Op[VisionAttentionSpec]):
     """Attends fully within consecutive runs of `lengths` tokens. All are [tokens, heads, head_dim]."""
@@ -262,3 +298,10 @@ class VisionAttention(Op[VisionAttentionSpec]):
             spec = VisionAttentionSpec(dtype=make.dtype, heads=3, head_dim=dim, scale=0.15)
             query, key, value = make.fused(sum(lengths), (3, 3, 3), dim)
             yield spec, {"query": query, "key": key, "value": value, "lengths": lengths}, f"runs of {lengths}"
+
+    @classmethod
+    def trial(cls, make: Inputs, spec: VisionAttentionSpec) -> Cases:
+        lengths = [20, 36]
+        query, key, value = make.fused(sum(lengths), [spec.heads] * 3, spec.head_dim)
+        _level(spec, query)
+        yield spec, {"query": query, "key": key, "value": value, "lengths": lengths}, f"runs of {lengths}"

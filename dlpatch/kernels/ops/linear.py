@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import cycle
-from typing import TypeVar
+from math import lcm
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from dlpatch.kernels.inputs import Inputs
+from dlpatch.kernels.inputs import TRIAL_TOKENS, Inputs
 from dlpatch.kernels.op import Cases, Op, Spec
 
 __all__ = ["Linear", "LinearSpec", "Packed", "W4A16Linear", "W4A16Spec", "W8A8Linear"]
@@ -28,6 +30,22 @@ class LinearSpec(Spec):
 class W4A16Spec(LinearSpec):
     #: Inputs that share a scale and a zero point. It divides `in_features`.
     group_size: int
+
+
+LinearSpecT = TypeVar("LinearSpecT", bound=LinearSpec)
+
+
+def _trial(
+    make: Inputs, spec: LinearSpecT, name: str, weights: Callable[[int, int], Any], group: int = 1
+) -> Cases:
+    """Yields a trial's calls. `weights` makes the argument `name` from its outputs and inputs."""
+    for out, width in make.affordable((spec.out_features, spec.in_features), (128, lcm(128, group))):
+        arguments = {
+            "x": make.normal(TRIAL_TOKENS, width),
+            name: weights(out, width),
+            "bias": make.normal(out),
+        }
+        yield replace(spec, out_features=out, in_features=width), arguments, f"{out} by {width} weights"
 
 
 class Linear(Op[LinearSpec]):
@@ -54,8 +72,9 @@ class Linear(Op[LinearSpec]):
             weight, bias = make.normal(out, width), make.normal(out) if biased else None
             yield spec, {"x": x, "weight": weight, "bias": bias}, f"{rows} rows"
 
-
-LinearSpecT = TypeVar("LinearSpecT", bound=LinearSpec)
+    @classmethod
+    def trial(cls, make: Inputs, spec: LinearSpec) -> Cases:
+        return _trial(make, spec, "weight", make.weights)
 
 
 class QuantisedLinear(Op[LinearSpecT]):
@@ -100,6 +119,14 @@ class W8A8Linear(QuantisedLinear[LinearSpec]):
             bias = make.normal(out) if biased else None
             yield spec, {"x": x, "packed": packed, "bias": bias}, f"{rows} rows"
 
+    @classmethod
+    def trial(cls, make: Inputs, spec: LinearSpec) -> Cases:
+        def packed(out: int, width: int) -> Packed:
+            scale = (make.normal(out, dtype=torch.float32).sigmoid() + 0.5) / (74 * width**0.5)
+            return make.weights(out, width, high=255).view(torch.int8), scale
+
+        return _trial(make, spec, "packed", packed)
+
 
 class W4A16Linear(QuantisedLinear[W4A16Spec]):
     """Multiplies by 4-bit weights that stand for (weight - zero) * scale, in groups of inputs."""
@@ -130,3 +157,12 @@ class W4A16Linear(QuantisedLinear[W4A16Spec]):
             packed = weight, zeros, make.normal(out, width // group, scale=0.02).abs() + 0.01
             x, bias = make.normal(*rows, width), make.normal(out) if biased else None
             yield spec, {"x": x, "packed": packed, "bias": bias}, f"{rows} rows"
+
+    @classmethod
+    def trial(cls, make: Inputs, spec: W4A16Spec) -> Cases:
+        def packed(out: int, width: int) -> Packed:
+            groups = width // spec.group_size
+            scales = (make.normal(out, groups).sigmoid() + 0.5) / (6 * width**0.5)
+            return make.weights(out, width, high=15), make.weights(out, groups, high=15), scales
+
+        return _trial(make, spec, "packed", packed, spec.group_size)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dlpatch.kernels.inputs import Inputs
+from dlpatch.kernels.inputs import TRIAL_TOKENS, Inputs
 from dlpatch.kernels.op import Cases, Op, Spec
 
 __all__ = ["Lora", "LoraSpec", "for_each_adapter"]
@@ -66,3 +66,17 @@ class Lora(Op[LoraSpec]):
                 "adapters": make.integers(-1 if tokens > 1 else 0, slots - 1, tokens, dtype=torch.long),
             }
             yield spec, arguments, f"{tokens} tokens, {slots} slots"
+
+    @classmethod
+    def trial(cls, make: Inputs, spec: LoraSpec) -> Cases:
+        rank, widths = spec.rank, (spec.in_features, spec.out_features)
+        for slots, size in make.affordable((spec.slots, rank * sum(widths)), (1, rank * 256)):
+            inputs, outputs = widths if size == rank * sum(widths) else (size // rank // 2,) * 2
+            arguments = {
+                "x": make.normal(TRIAL_TOKENS, inputs),
+                "down": make.weights(slots, rank, inputs),
+                "up": make.weights(slots, outputs, rank),
+                "adapters": torch.arange(TRIAL_TOKENS) % (slots + 1) - 1,
+            }
+            tried = replace(spec, slots=slots, in_features=inputs, out_features=outputs)
+            yield tried, arguments, f"{slots} slots of {outputs} by {inputs}"

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dlpatch.kernels.graph import refuse_capture
-from dlpatch.kernels.inputs import Inputs
+from dlpatch.kernels.inputs import TRIAL_TOKENS, Inputs
 from dlpatch.kernels.op import Cases, Op, Spec
 from dlpatch.kernels.ops.activation import Activation, gate
 
@@ -47,6 +47,9 @@ class ExpertsSpec(Spec):
     @property
     def held(self) -> range:
         return range(*self.local) if self.local else range(self.experts)
+
+    def on_any_rank(self) -> Spec:
+        return replace(self, local=None)
 
 
 class MoeRouting(Op[RoutingSpec]):
@@ -95,6 +98,20 @@ class MoeRouting(Op[RoutingSpec]):
             logits = (make.shuffled(tokens, spec.experts) / 16 - 2).to(dtype)
             bias = make.normal(spec.experts, scale=0.3, dtype=torch.float32) if spec.biased else None
             yield spec, {"logits": logits, "bias": bias}, f"{tokens} tokens"
+
+    @classmethod
+    def trial(cls, make: Inputs, spec: RoutingSpec) -> Cases:
+        # Each token's experts lie in groups that it may choose, and lead by more than any bias or rounding.
+        order = make.shuffled(TRIAL_TOKENS, spec.experts)
+        if spec.top_groups < spec.groups:
+            is_barred = make.shuffled(TRIAL_TOKENS, spec.groups) >= spec.top_groups
+            order += is_barred.repeat_interleave(spec.experts // spec.groups, 1) * spec.experts
+        chosen = order.topk(spec.top_k, largest=False).indices
+        logits = make.normal(TRIAL_TOKENS, spec.experts, scale=2, dtype=torch.float32).sigmoid() * 2 - 5
+        logits.scatter_(1, chosen, logits.gather(1, chosen) + 5.5)
+        bias = make.normal(spec.experts, dtype=torch.float32).tanh() / (50 * spec.top_k)
+        arguments = {"logits": logits.to(make.dtype), "bias": bias if spec.biased else None}
+        yield spec, arguments, f"{TRIAL_TOKENS} tokens"
 
 
 def sum_experts(
@@ -145,3 +162,25 @@ class Experts(Op[ExpertsSpec]):
                 "down": make.normal(held, hidden, inner, scale=0.1),
             }
             yield spec, arguments, f"{tokens} tokens"
+
+    @classmethod
+    def trial(cls, make: Inputs, spec: ExpertsSpec) -> Cases:
+        # An expert has three matrices.
+        sizes = len(spec.held), spec.hidden_size, 3 * spec.intermediate_size
+        for held, hidden, tripled in make.affordable(sizes, (2, 128, 3 * 128)) if spec.held else ():
+            inner, first = tripled // 3, spec.held.start
+            tried = replace(spec, hidden_size=hidden, intermediate_size=inner)
+            tried = (
+                replace(tried, local=(first, first + held)) if spec.local else replace(tried, experts=held)
+            )
+            # One choice in a few belongs to another rank, if there is one.
+            choices = min(held + max(1, held // 4), tried.experts)
+            ids = (make.shuffled(TRIAL_TOKENS, choices)[:, :4] + first) % tried.experts
+            arguments = {
+                "x": make.normal(TRIAL_TOKENS, hidden),
+                "weights": make.normal(*ids.shape, dtype=torch.float32).sigmoid(),
+                "ids": ids.int(),
+                "gate_up": make.weights(held, 2 * inner, hidden),
+                "down": make.weights(held, hidden, inner),
+            }
+            yield tried, arguments, f"{held} experts of {hidden} by {inner}"

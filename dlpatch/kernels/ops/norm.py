@@ -8,7 +8,7 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from dlpatch.kernels.inputs import Inputs
+from dlpatch.kernels.inputs import TRIAL_TOKENS, Inputs
 from dlpatch.kernels.op import Cases, Op, Spec
 
 __all__ = ["AddRmsNorm", "NormSpec", "RmsNorm"]
@@ -34,6 +34,11 @@ def _cases(make: Inputs, *names: str) -> Cases:
         yield spec, {**arguments, "weight": make.normal(size)}, f"{rows} rows"
 
 
+def _trial(make: Inputs, spec: NormSpec, *names: str) -> Cases:
+    arguments = {name: make.normal(TRIAL_TOKENS, spec.size, scale=3) for name in names}
+    yield spec, {**arguments, "weight": make.normal(spec.size)}, f"{TRIAL_TOKENS} rows"
+
+
 class RmsNorm(Op[NormSpec]):
     """Normalises x [..., size] and scales it by weight [size]."""
 
@@ -45,6 +50,10 @@ class RmsNorm(Op[NormSpec]):
     @classmethod
     def cases(cls, make: Inputs) -> Cases:
         return _cases(make, "x")
+
+    @classmethod
+    def trial(cls, make: Inputs, spec: NormSpec) -> Cases:
+        return _trial(make, spec, "x")
 
 
 class AddRmsNorm(Op[NormSpec]):
@@ -60,3 +69,7 @@ class AddRmsNorm(Op[NormSpec]):
     @classmethod
     def cases(cls, make: Inputs) -> Cases:
         return _cases(make, "x", "residual")
+
+    @classmethod
+    def trial(cls, make: Inputs, spec: NormSpec) -> Cases:
+        return _trial(make, spec, "x", "residual")

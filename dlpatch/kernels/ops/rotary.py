@@ -8,7 +8,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from dlpatch.kernels.inputs import Inputs
+from dlpatch.kernels.inputs import TRIAL_TOKENS, Inputs
 from dlpatch.kernels.op import Cases, Op, Spec
 
 __all__ = ["MultimodalRotary", "MultimodalRotarySpec", "Rotary", "RotarySpec", "rotate_pairs"]
@@ -21,6 +21,8 @@ class RotarySpec(Spec):
     rotary_dim: int
     #: Pairs are neighbours (GPT-J), not one from each half (NeoX).
     interleaved: bool = False
+    #: The heads of the query and of the key, where the layer knows them. A kernel must take others too.
+    heads: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +43,7 @@ def rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor, spec: RotarySpec) -> Tenso
 
 
 def _arguments(make: Inputs, spec: RotarySpec, *rows: int, dtype: torch.dtype) -> dict[str, Tensor]:
-    query, key, _ = make.fused(rows[-1], (6, 2, 2), spec.head_dim)
+    query, key, _ = make.fused(rows[-1], (*(spec.heads or (6, 2)), 2), spec.head_dim)
     angles = make.normal(*rows, spec.rotary_dim // 2, scale=3, dtype=torch.float32)
     cos, sin = torch.cat((angles.cos(), angles.sin()), -1).to(dtype).chunk(2, -1)
     return {"query": query, "key": key, "cos": cos, "sin": sin}
@@ -67,6 +69,10 @@ class Rotary(Op[RotarySpec]):
             for dtype in dict.fromkeys((make.dtype, torch.float32)):
                 yield spec, _arguments(make, spec, tokens, dtype=dtype), f"{tokens} tokens, {dtype} angles"
 
+    @classmethod
+    def trial(cls, make: Inputs, spec: RotarySpec) -> Cases:
+        yield spec, _arguments(make, spec, TRIAL_TOKENS, dtype=make.dtype), f"{TRIAL_TOKENS} tokens"
+
 
 class MultimodalRotary(Op[MultimodalRotarySpec]):
     """Rotates like `Rotary`, with several position axes: cos and sin are [axes, tokens, rotary_dim / 2]."""
@@ -91,3 +97,8 @@ class MultimodalRotary(Op[MultimodalRotarySpec]):
                 dtype=make.dtype, head_dim=dim, rotary_dim=rotary_dim, sections=sections
             )
             yield spec, _arguments(make, spec, 3, tokens, dtype=make.dtype), f"{tokens} tokens"
+
+    @classmethod
+    def trial(cls, make: Inputs, spec: MultimodalRotarySpec) -> Cases:
+        arguments = _arguments(make, spec, len(spec.sections), TRIAL_TOKENS, dtype=make.dtype)
+        yield spec, arguments, f"{TRIAL_TOKENS} tokens"

@@ -3,48 +3,73 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from typing import ClassVar
-from weakref import WeakSet
+from typing import Any, ClassVar
 
 import torch_npu
-from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from dlpatch.kernels.batch import Batch
-from dlpatch.kernels.graph import CannotCapture, Graph
+from dlpatch.kernels.graph import CannotCapture
+from dlpatch.vendors.shared.stream_graph import StreamGraph
 
 __all__ = ["NpuGraph"]
 
 #: Settings of torch_npu under which it cannot capture.
 _SETTINGS_WITHOUT_GRAPHS = {"ASCEND_LAUNCH_BLOCKING": "1", "TASK_QUEUE_ENABLE": "2"}
+_NO_STREAMS = (
+    "the NPU has no stream left for a graph (error 207008). Each batch size takes some, so allow fewer "
+    "sequences at once, or upgrade the driver to 25.5.1 and CANN to 8.5, which allow far more"
+)
+#: Words of CANN's errors, in lower case, and what each means.
+_KNOWN_FAILURES = {
+    "alloc sq cq fail": "the NPU's driver cannot give a graph its queues (Alloc sq cq fail). Upgrade the "
+    "driver to 25.5.1 or later, with a CANN that fits it",
+    "error code is 207008": _NO_STREAMS,
+    "stream resources are insufficient": _NO_STREAMS,
+}
 
 
-class NpuGraph(Graph):
-    """A torch_npu graph. Attention takes its lengths from the host, so each replay first updates them."""
+class NpuGraph(StreamGraph):
+    """A torch_npu graph. Attention takes its lengths from the host, so each replay updates those calls."""
 
-    #: Graphs never run at once, so they share the memory of any that is still alive.
-    _alive: ClassVar[WeakSet[NpuGraph]] = WeakSet()
+    _options: ClassVar[dict[str, Any]] = {"auto_dispatch_capture": True}
 
     def __init__(self) -> None:
         for name, value in _SETTINGS_WITHOUT_GRAPHS.items():
             if os.environ.get(name) == value:
                 raise CannotCapture(f"torch_npu cannot capture with {name}={value}")
-        self._graph = torch_npu.npu.NPUGraph()
+        try:
+            # The first graph makes a stream for the updates.
+            super().__init__(torch_npu.npu, torch_npu.npu.NPUGraph())
+        except RuntimeError as error:
+            raise CannotCapture(self._explain(error)) from error
         self._finished = torch_npu.npu.Event()
 
-    def capture(self, step: Callable[[], Tensor], batch: Batch) -> Tensor:
-        pool = next((other._graph.pool() for other in self._alive), None)
-        # Engines copy results to the host on other threads, which the global mode would forbid meanwhile.
-        with torch_npu.npu.graph(
-            self._graph, pool=pool, auto_dispatch_capture=True, capture_error_mode="thread_local"
-        ):
-            output = step()
-        self._alive.add(self)
-        return output
-
     def replay(self, batch: Batch) -> None:
+        calls, lengths = self._graph.graph_dispatch_mode, list(batch.kv_lens)
         # An update changes the graph in place, on a stream of its own, so it must follow the last replay.
-        self._graph.graph_dispatch_mode.update_stream.wait_event(self._finished)
-        self._graph.update(cpu_update_input=[{"actual_seq_lengths_kv": list(batch.kv_lens)}])
-        self._graph.replay()
+        calls.update_stream.wait_event(self._finished)
+        # Each attention call waits for its own update, so the device works while the host makes them.
+        super().replay(batch)
         self._finished.record()
+        try:
+            self._graph.update(cpu_update_input=[{"actual_seq_lengths_kv": lengths}])
+        except BaseException:
+            # Otherwise the device would wait for ever, and the process could not even exit.
+            for call in calls.graph_dispatch_records:
+                call.event.record(calls.update_stream)
+            raise
+
+    def _explain(self, error: BaseException) -> str:
+        text = str(error).lower()
+        known = next((meaning for words, meaning in _KNOWN_FAILURES.items() if words in text), None)
+        return known or super()._explain(error)
+
+    def _native(self, name: str) -> Any:
+        return getattr(torch_npu._C, f"_npu_{name}", None)
+
+    def _recover(self, has_begun: bool) -> None:
+        mode = self._graph.graph_dispatch_mode
+        if mode in _get_current_dispatch_mode_stack():
+            mode.__exit__(None, None, None)
+        super()._recover(has_begun)

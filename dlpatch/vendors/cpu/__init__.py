@@ -39,7 +39,8 @@ class CpuVendor(Vendor):
             yield f"every op runs the plain-torch reference, which is slow: {native.reason}"
 
     def limits(self) -> Limits:
-        return Limits(captures_graphs=isinstance(library.load(), library.Library))
+        # A capture here needs no scarce resource, and costs as much as a step of its size.
+        return Limits(captures_graphs=isinstance(library.load(), library.Library), captures_at_start=False)
 
     def device(self) -> Device:
         from dlpatch.vendors.cpu.device import CpuDevice

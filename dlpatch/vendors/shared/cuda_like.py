@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from dlpatch.errors import VendorError
 from dlpatch.kernels.batch import Batch
-from dlpatch.kernels.graph import CannotCapture, Graph
+from dlpatch.kernels.graph import Graph
 from dlpatch.kernels.transfer import upload
 from dlpatch.vendors.device import Device
+from dlpatch.vendors.shared.stream_graph import StreamGraph
 
 __all__ = ["GraphDevice", "as_rows", "kv_starts", "starts_on_device"]
 
@@ -24,7 +24,6 @@ class GraphDevice(Device):
     def __init__(self, device_type: str, graph_class: str) -> None:
         super().__init__(device_type)
         self._graph_class = graph_class
-        self._pool: object = None
 
     def require_one(self, remedy: str) -> None:
         """Raises `VendorError`, ending with `remedy`, if torch sees no device."""
@@ -32,29 +31,7 @@ class GraphDevice(Device):
             raise VendorError(f"torch {torch.__version__} sees no {self.type} device. {remedy}")
 
     def new_graph(self) -> Graph:
-        # Only one graph runs at a time, so all of them can share their working memory.
-        self._pool = self._pool or self.api.graph_pool_handle()
-        return _StreamGraph(self.api, getattr(self.api, self._graph_class)(), self._pool)
-
-
-class _StreamGraph(Graph):
-    """A stream's graph. It freezes host numbers, so kernels must read `Batch.device_kv_lens`."""
-
-    def __init__(self, api: Any, graph: Any, pool: object) -> None:
-        self._api = api
-        self._graph = graph
-        self._pool = pool
-
-    def capture(self, step: Callable[[], Tensor], batch: Batch) -> Tensor:
-        try:
-            # The engine's other threads go on using the device.
-            with self._api.graph(self._graph, pool=self._pool, capture_error_mode="thread_local"):
-                return step()
-        except RuntimeError as error:
-            raise CannotCapture(str(error).partition("\n")[0]) from error
-
-    def replay(self, batch: Batch) -> None:
-        self._graph.replay()
+        return StreamGraph(self.api, getattr(self.api, self._graph_class)())
 
 
 def starts_on_device(lengths: Sequence[int], device: torch.device) -> Tensor:

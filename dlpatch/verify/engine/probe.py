@@ -17,6 +17,7 @@ from dlpatch.verify.tolerance import Array
 _settings = json.loads(os.environ[PROBE_VARIABLE])
 _notes = Notes(Path(_settings["notes"]))
 _models: list[object] = []
+_trials: list[object] = []
 
 pack = Pack("dlpatch_verify", engine=_settings["engine"])
 fallbacks.listeners.append(lambda: _notes.write("fallbacks", fallbacks.recorded()[-1]))
@@ -25,9 +26,18 @@ fallbacks.listeners.append(lambda: _notes.write("fallbacks", fallbacks.recorded(
 @pack.wrap("dlpatch.kernels.batch:Batch.__init__", reason="The steps show whether a situation happened.")
 def note_steps(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
-    if not self.static:
+    if not (self.static or _trials):
         lengths = zip(self.query_lens, self.kv_lens, strict=True)
         _notes.write("steps", [(int(total - new), int(new)) for new, total in lengths])
+
+
+@pack.wrap("dlpatch.kernels.conformance.trial:Trial.run", reason="A trial's batches are no steps.")
+def skip_trials(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    _trials.append(self)
+    try:
+        original(self, *args, **kwargs)
+    finally:
+        _trials.pop()
 
 
 @pack.wrap(

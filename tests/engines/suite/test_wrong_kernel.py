@@ -1,4 +1,4 @@
-"""Finding a planted fault inside a real engine, with DLPATCH_COMPARE and DLPATCH_REFERENCE."""
+"""Finding a planted fault inside a real engine: by the trial, DLPATCH_COMPARE and DLPATCH_REFERENCE."""
 
 import re
 import subprocess
@@ -22,6 +22,14 @@ def test_the_fault_is_named_saved_replayed_and_avoided(target, tmp_path, monkeyp
 
     def started(**switch):
         return faulty.offline(situations.small_options(faulty, "qwen2", "float32", environment=switch))
+
+    with (
+        pytest.raises(
+            Exception, match=r"The linear kernel gives wrong results on this device for LinearSpec"
+        ),
+        started(),
+    ):
+        pass
 
     with started(DLPATCH_COMPARE=str(tmp_path / "calls")) as engine:
         with pytest.raises(AssertionError):

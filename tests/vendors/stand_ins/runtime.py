@@ -51,7 +51,7 @@ class _WithoutEffects(_Mode):
 class Graph(_Mode):
     def __init__(self):
         super().__init__()
-        self.launches = []
+        self.launches, self.is_captured = [], False
         self.without_effects = _WithoutEffects()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -69,6 +69,13 @@ class Graph(_Mode):
             outputs = [leaf.detach() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
         self.launches.append((function, *frozen, outputs))
         return result
+
+    def pool(self):
+        if not self.is_captured:
+            raise RuntimeError("pool() without a preceding successful capture")
+
+    def reset(self):
+        self.launches.clear()
 
     def replay(self):
         for function, args, kwargs, outputs in self.launches:
@@ -119,6 +126,8 @@ class Stream:
 class Runtime:
     Event, Stream, _default_stream = Event, Stream, Stream()
 
+    capture_fails = None
+
     def __init__(self, graph_class):
         setattr(self, graph_class, Graph)
 
@@ -152,8 +161,15 @@ class Runtime:
     @contextmanager
     def graph(self, graph, pool=None, stream=None, capture_error_mode="global"):
         assert capture_error_mode in ("global", "thread_local", "relaxed")
+        # As in torch, only a capture that begins and ends well gives the stream back.
+        outer, _thread.stream = self.current_stream(), Stream()
+        if self.capture_fails == "begin":
+            raise RuntimeError("the capture cannot begin")
         with _capturing(graph), graph:
             yield
+        if self.capture_fails == "end":
+            raise RuntimeError("the capture cannot end")
+        graph.is_captured, _thread.stream = True, outer
 
 
 @contextmanager

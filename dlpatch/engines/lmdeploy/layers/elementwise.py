@@ -11,7 +11,7 @@ from lmdeploy.pytorch.backends.norm import RMSNormImpl
 from torch import Tensor
 
 from dlpatch.engines.shared.context import Context
-from dlpatch.engines.shared.layers.elementwise import GatedActivation, Norm
+from dlpatch.engines.shared.layers.elementwise import GatedActivation, Norm, Rotation
 from dlpatch.kernels import contracts
 
 __all__ = ["GeluAndMul", "RmsNorm", "Rotary", "SiluAndMul"]
@@ -48,7 +48,8 @@ class GeluAndMul(GeluAndMulImpl):
 class Rotary(ApplyRotaryEmbImpl):
     def __init__(self, context: Context) -> None:
         self._kernel = cache(
-            lambda dtype, head_dim, rotary_dim, interleaved: context.build(
+            lambda dtype, head_dim, rotary_dim, interleaved: Rotation(
+                context,
                 contracts.Rotary,
                 contracts.RotarySpec(
                     dtype=dtype, head_dim=head_dim, rotary_dim=rotary_dim, interleaved=interleaved

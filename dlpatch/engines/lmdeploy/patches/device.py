@@ -146,17 +146,18 @@ def cache_on_device(original: Callable[[Any], None], self: BaseModelAgent) -> No
 @pack.wrap(
     f"{_ENGINE}.model_agent:BaseModelAgent.warmup",
     reason="The warm-up makes its inputs on 'cuda', and writes a full batch into one cache slot. One "
-    "sequence is enough to try every kernel; graphs are captured when first needed.",
+    "sequence is enough to try every kernel and to capture the graphs.",
     remove_when=_FROM_BACKEND,
 )
 def warm_up_one_sequence(original: Callable[[Any], None], self: BaseModelAgent) -> None:
     from dlpatch.engines.shared.cuda import CudaMeansDevice
+    from dlpatch.engines.shared.resources.warm_up import warm_up
 
     config, self.cache_config = self.cache_config, copy.copy(self.cache_config)
     self.cache_config.max_batches = 1
     try:
         with CudaMeansDevice(active.context()):
-            original(self)
+            warm_up(active.context(), lambda: original(self))
     finally:
         self.cache_config = config
 

@@ -111,6 +111,7 @@ def size_cache(
     report_lowered_context(demand.context, plan.context, option)
     # lmdeploy keeps a number of blocks that is set.
     cache.num_gpu_blocks, config.session_len = plan.blocks, plan.context
+    cache.dlpatch_context = plan.context
     return demand.working_bytes(plan.blocks), cache.max_prefill_token_num
 
 
@@ -119,6 +120,7 @@ def _demand(executor: ExecutorBase, block_bytes: int) -> Demand:
 
     cache, model = executor.cache_config, executor.model_config
     context = cache.dlpatch_engine_config.session_len or _get_and_verify_max_len(model.hf_config, None)
+    is_eager = cache.dlpatch_engine_config.eager_mode
     return Demand(
         context=int(context),
         block_size=cache.block_size,
@@ -130,6 +132,8 @@ def _demand(executor: ExecutorBase, block_bytes: int) -> Demand:
         activation_width=activation_width(model.llm_config or model.hf_config, executor.world_size),
         vocabulary=model.vocab_size,
         window=cache.window_size if (cache.window_size or 0) > 0 else None,
+        graph_sizes=active.context().graph_sizes(0 if is_eager else cache.max_batches),
+        graph_width=model.hidden_size,
     )
 
 

@@ -49,7 +49,7 @@ class DecodeRunner(GraphRunner):
         self._inputs: dict[str, Any] = {}
 
     def get_capture_batch_sizes(self) -> list[int]:
-        """Returns the batch sizes that the engine warms up."""
+        """Returns the batch sizes that the engine warms up. One step serves for the graphs of all sizes."""
         return [1]
 
     def _can_use_graphs(self, output: object) -> bool:
@@ -62,10 +62,12 @@ class DecodeRunner(GraphRunner):
     def _decode(self, inputs: dict[str, Any]) -> Tensor:
         if self._graphs is None:
             blocks, block_size = inputs["past_key_values"][0][0].shape[:2]
+            # The patch `size_cache` notes it. Without that, only the cache limits a sequence.
+            longest = vars(self.cache_config).get("dlpatch_context", blocks * block_size)
             self._graphs = self.context.decode_graphs(
                 self._forward,
                 max_batch=self.cache_config.max_batches,
-                max_blocks=blocks,
+                max_blocks=min(blocks, -(-longest // block_size)),
                 block_size=block_size,
                 spare_block=_SPARE_BLOCK,
             )

@@ -24,7 +24,7 @@ from torch.nn import functional
 
 from dlpatch.engines.shared.layers.arguments import refuse_unknown
 from dlpatch.engines.shared.layers.binder import Layer, PlainTorch
-from dlpatch.engines.shared.layers.elementwise import rotate, step_angles
+from dlpatch.engines.shared.layers.elementwise import Rotation, rotate, step_angles
 from dlpatch.kernels import contracts
 from dlpatch.kernels.transfer import upload
 
@@ -69,7 +69,7 @@ def bind_rotary(layer: Layer) -> PlainTorch | None:
         rotary_dim=module.rotary_dim,
         interleaved=not getattr(module, "is_neox_style", True),
     )
-    kernel = layer.context.build(contracts.Rotary, spec)
+    kernel = Rotation(layer.context, contracts.Rotary, spec)
 
     def forward(
         positions: Tensor, query: Tensor, key: Tensor, offsets: Tensor | None = None, **unknown: Any

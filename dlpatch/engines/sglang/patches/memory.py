@@ -113,9 +113,12 @@ def _demand(configurator: KVCacheConfigurator) -> Demand:
     from sglang.srt.model_executor.pool_configurator import create_memory_pool_configurator
     from sglang.srt.runtime_context import get_parallel, get_schedule
 
+    from dlpatch.engines.sglang.runner.graphs import wants_graphs
+
     model, schedule = configurator.model_config, get_schedule()
     pool = cast("DefaultPoolConfigurator", create_memory_pool_configurator(configurator))
     chunk = schedule.chunked_prefill_size or 0
+    sequences = schedule.max_running_requests if model.is_generation and wants_graphs() else 0
     return Demand(
         context=model.context_len,
         block_size=schedule.page_size,
@@ -126,6 +129,9 @@ def _demand(configurator: KVCacheConfigurator) -> Demand:
         activation_width=activation_width(model.hf_text_config, get_parallel().tp_size),
         vocabulary=model.vocab_size,
         table_bytes=schedule.max_running_requests * _SLOT_BYTES,
+        graph_sizes=active.context().graph_sizes(sequences),
+        # These graphs give logits.
+        graph_width=model.vocab_size,
     )
 
 

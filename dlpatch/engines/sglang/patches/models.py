@@ -115,13 +115,14 @@ def _declare_backend(server_args: Any, name: str) -> None:
     remove_when="SGLang takes the platform's graph runner on every device.",
 )
 def decode_graphs(original: Callable[..., None], self: ModelRunner, *args: Any, **kwargs: Any) -> None:
-    from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cuda_graph_backend
-
-    from dlpatch.engines.sglang.runner.graphs import DecodeGraphRunner
+    from dlpatch.engines.sglang.runner.graphs import DecodeGraphRunner, run_idle_step, wants_graphs
+    from dlpatch.engines.shared.resources.warm_up import warm_up
 
     original(self, *args, **kwargs)
-    if self.is_generation and not check_cuda_graph_backend(Phase.DECODE, Backend.DISABLED):
+    if self.is_generation and wants_graphs():
         self.decode_cuda_graph_runner = DecodeGraphRunner(self, active.context())
+    # A model that only embeds has no decode step. Its ranks still agree on the kernels built so far.
+    warm_up(active.context(), lambda: self.is_generation and run_idle_step(self))
 
 
 @pack.build(

@@ -5,7 +5,10 @@ from __future__ import annotations
 import copy
 from typing import TYPE_CHECKING, Any, cast
 
+import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cuda_graph_backend
+from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardBatch, ForwardMode
 from torch import Tensor
 
 from dlpatch.engines.sglang.runner.batch import build_batch
@@ -13,12 +16,37 @@ from dlpatch.engines.shared.context import Context
 from dlpatch.kernels.batch import Batch
 
 if TYPE_CHECKING:
-    from sglang.srt.model_executor.forward_batch_info import ForwardBatch
     from sglang.srt.model_executor.model_runner import ModelRunner
 
     from dlpatch.engines.sglang.layers.attention import KernelAttentionBackend
 
-__all__ = ["DecodeGraphRunner"]
+__all__ = ["DecodeGraphRunner", "run_idle_step", "wants_graphs"]
+
+
+def wants_graphs() -> bool:
+    """Says whether SGLang's options leave decode graphs on."""
+    return not check_cuda_graph_backend(Phase.DECODE, Backend.DISABLED)
+
+
+@torch.no_grad()
+def run_idle_step(runner: ModelRunner) -> None:
+    """Decodes one token in SGLang's page for padding, before the first request."""
+    tokens, positions, requests, slots = torch.zeros(4, 1, dtype=torch.long, device=runner.device)
+    lengths = torch.ones(1, dtype=torch.long, device="cpu")
+    step = ForwardBatch(
+        forward_mode=ForwardMode.DECODE,
+        batch_size=1,
+        input_ids=tokens,
+        req_pool_indices=requests,
+        seq_lens=lengths.to(runner.device),
+        out_cache_loc=slots,
+        seq_lens_sum=1,
+        seq_lens_cpu=lengths,
+        positions=positions,
+        spec_algorithm=runner.spec_algorithm,
+        capture_hidden_mode=CaptureHiddenMode.NULL,
+    )
+    runner.forward(step)
 
 
 class DecodeGraphRunner:

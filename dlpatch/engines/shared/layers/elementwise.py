@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from dlpatch.engines.shared.context import Context
 from dlpatch.kernels import contracts
 from dlpatch.kernels.ops.activation import Activation
 
-__all__ = ["GatedActivation", "Norm", "rotate", "step_angles"]
+__all__ = ["GatedActivation", "Norm", "Rotation", "rotate", "step_angles"]
 
 
 class Norm:
@@ -43,6 +45,22 @@ class GatedActivation:
         return self._kernels[key](x)
 
 
+class Rotation:
+    """A rotary op that chooses its kernel by its inputs, because engines' layers do not know the heads."""
+
+    def __init__(
+        self,
+        context: Context,
+        contract: type[contracts.Rotary | contracts.MultimodalRotary],
+        spec: contracts.RotarySpec,
+    ) -> None:
+        self.name, self.spec = contract.name, spec
+        self._kernel = cache(lambda *heads: context.build(contract, replace(spec, heads=heads)))
+
+    def __call__(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        return self._kernel(query.shape[1], key.shape[1])(query, key, cos, sin)
+
+
 def step_angles(embedding: Any, positions: Tensor, memo: dict[Any, Any]) -> tuple[Tensor, ...]:
     """Returns cos and sin from the embedding's `cos_sin_cache`.
 
@@ -56,7 +74,7 @@ def step_angles(embedding: Any, positions: Tensor, memo: dict[Any, Any]) -> tupl
 
 
 def rotate(
-    kernel: contracts.Rotary | contracts.MultimodalRotary, query: Tensor, key: Tensor, *angles: Tensor
+    kernel: Rotation | contracts.Rotary, query: Tensor, key: Tensor, *angles: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Rotates a query and a key that have a row for each token, and keeps their shapes."""
     by_head = (angles[0].shape[-2], -1, kernel.spec.head_dim)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,8 @@ __all__ = ["Demand", "Memory", "Plan", "Wishes", "activation_width", "plan_cache
 
 # This many float32 copies of the widest activation, or of the logits, may be alive at once.
 _STEP_BYTES_PER_VALUE = 4 * 4
+# An allowance for what the device's runtime keeps of each graph, which torch's allocator does not see.
+_RUNTIME_BYTES_PER_GRAPH = 16 << 20
 # What a cache that nobody sized may take of the free memory. A host has other programs to run.
 _SHARE_OF_A_DEVICE = 0.9
 _SHARE_OF_A_HOST = 0.8
@@ -46,6 +49,10 @@ class Demand:
     window: int | None = None
     #: What the engine's tables take for each token of the context.
     table_bytes: int = 0
+    #: The batch sizes of the graphs that the start captures.
+    graph_sizes: Sequence[int] = ()
+    #: The values that a graph takes and gives for each sequence.
+    graph_width: int = 0
 
     def blocks_for_context(self) -> int:
         tokens = self.context
@@ -62,7 +69,18 @@ class Demand:
         tokens = blocks * self.block_size
         activations = min(self.step_tokens, tokens) * self.activation_width
         logits = min(self.step_sequences, blocks) * self.vocabulary
-        return max(activations, logits) * _STEP_BYTES_PER_VALUE + min(self.context, tokens) * self.table_bytes
+        tables = min(self.context, tokens) * self.table_bytes
+        return max(activations, logits) * _STEP_BYTES_PER_VALUE + tables + self.graph_bytes(blocks)
+
+    def graph_bytes(self, blocks: int) -> int:
+        """Estimates what the graphs hold, which no eager step can use.
+
+        They share the activations of the largest. Each has its own inputs, result and block table.
+        """
+        sizes = self.graph_sizes
+        shared = max(sizes, default=0) * max(self.activation_width, self.graph_width) * _STEP_BYTES_PER_VALUE
+        row = self.graph_width + min(-(-self.context // self.block_size), blocks)
+        return shared + sum(sizes) * row * 4 + len(sizes) * _RUNTIME_BYTES_PER_GRAPH
 
     def blocks_within(self, budget: float, share: float = 1.0) -> int:
         """Returns the most blocks that take at most `share` of what the working memory leaves of `budget`."""

@@ -22,7 +22,7 @@ from vllm.model_executor.layers.rotary_embedding.phi3_long_rope_scaled_rope impo
 
 from dlpatch.engines.shared.layers.arguments import Constructor, refuse_unknown
 from dlpatch.engines.shared.layers.binder import Layer, PlainTorch
-from dlpatch.engines.shared.layers.elementwise import rotate, step_angles
+from dlpatch.engines.shared.layers.elementwise import Rotation, rotate, step_angles
 from dlpatch.engines.vllm.rope_lengths import LENGTHS
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.contracts import MultimodalRotary, MultimodalRotarySpec, Rotary, RotarySpec
@@ -72,13 +72,12 @@ def bind_rotary(layer: Layer) -> PlainTorch | None:
 
     shape = {"head_dim": module.head_size, "rotary_dim": module.rotary_dim}
     spec = RotarySpec(dtype=layer.dtype, interleaved=not (is_longrope or module.is_neox_style), **shape)
-    kernel: Rotary | MultimodalRotary
     positions_ndim = 2 if is_multimodal and module.mrope_section else 1
     if positions_ndim == 2 and not module.mrope_interleaved:
         multimodal = MultimodalRotarySpec(sections=tuple(module.mrope_section), **vars(spec))
-        kernel = layer.context.build(MultimodalRotary, multimodal)
+        kernel = Rotation(layer.context, MultimodalRotary, multimodal)
     else:
-        kernel = layer.context.build(Rotary, spec)
+        kernel = Rotation(layer.context, Rotary, spec)
         angles = _once_a_step(module, _interleaved_angles(module)) if positions_ndim == 2 else angles
     own_forward = partial(type(module).forward, module) if is_longrope else module.forward_native
 

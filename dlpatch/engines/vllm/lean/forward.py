@@ -52,6 +52,7 @@ class Forward:
             step.positions = step.positions.new_zeros(1, self._position_axes)
         if self._length_rule:
             step.positions = _with_column(step.positions, [1])
+        self._graphs.rehearse(step.batch, lambda: (step.tokens, step.positions))
         return self._run(step)
 
     def _build_step(self, requests: list[ScheduledRequest]) -> Step:

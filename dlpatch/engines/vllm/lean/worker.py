@@ -12,6 +12,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from dlpatch.engines.shared import active
+from dlpatch.engines.shared.resources.warm_up import warm_up
 from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.lean.limits import refusal
 from dlpatch.engines.vllm.lean.runner import Runner
@@ -81,7 +82,7 @@ class Worker(WorkerBase):
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         # A layer that cannot run on this device must stop the start, not the first request.
-        self.model_runner.run_idle_step()
+        warm_up(active.context(), self.model_runner.run_idle_step)
         return CompilationTimes(0.0, 0.0)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:

@@ -61,6 +61,8 @@ class Forward:
         # Data-parallel drafters run as many rows as the busiest rank.
         if padding := inputs["positions"].shape[-1] - len(batch.slots):
             batch = batch.padded(len(batch) + padding, self._spare)
+        self._inputs = inputs
+        self.graphs.rehearse(batch, lambda: rows.tensors(inputs))
         if self._dp_size > 1:
             return self._run_data_parallel(batch, inputs)
         if self._overlap and self._is_worth_splitting(batch):

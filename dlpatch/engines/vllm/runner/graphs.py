@@ -14,19 +14,26 @@ from dlpatch.kernels.decode_graphs import DecodeGraphs
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-__all__ = ["decode_graphs"]
+__all__ = ["decode_graphs", "max_graph_rows"]
+
+
+def max_graph_rows(config: VllmConfig) -> int:
+    """Returns the most rows of a decode step that a graph should run."""
+    # A pooling model never decodes, and its output would be a view of what the next replay overwrites.
+    if config.model_config.enforce_eager or config.model_config.runner_type == "pooling":
+        return 0
+    scheduler = config.scheduler_config
+    # Each draft is a row of its own.
+    rows = scheduler.max_num_seqs * (1 + config.num_speculative_tokens)
+    return int(min(rows, scheduler.max_num_batched_tokens))
 
 
 def decode_graphs(forward: Callable[..., Tensor], config: VllmConfig, context: Context) -> DecodeGraphs:
     """Puts `forward` behind graphs, for every decode step that vLLM's scheduler can make."""
     block_size = config.cache_config.block_size
-    # Each draft is a row of its own.
-    max_rows = config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens)
-    # A pooling model never decodes, and its output would be a view of what the next replay overwrites.
-    is_eager = config.model_config.enforce_eager or config.model_config.runner_type == "pooling"
     return context.decode_graphs(
         forward,
-        max_batch=0 if is_eager else max_rows,
+        max_batch=max_graph_rows(config),
         max_blocks=-(-config.model_config.max_model_len // block_size),
         block_size=block_size,
         spare_block=SPARE_BLOCK,

@@ -27,6 +27,8 @@ class Adapters(PunicaWrapperBase):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        # A graph's padding looks up rows by the part that no step has filled.
+        self._embeddings_indices.zero_()
         self._kernels: dict[tuple[torch.Size, torch.Size], Lora] = {}
         #: The slots of the adapters that the current step uses.
         self.slots_in_step: list[int] = []

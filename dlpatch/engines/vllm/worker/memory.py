@@ -11,6 +11,7 @@ from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.resources.cache_size import Demand, Memory, Wishes, activation_width, plan_cache
 from dlpatch.engines.vllm import launch, options
 from dlpatch.engines.vllm.runner.caches import layers_with_cache
+from dlpatch.engines.vllm.runner.graphs import max_graph_rows
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -22,7 +23,7 @@ def cache_bytes(config: VllmConfig, model: torch.nn.Module, context: Context) ->
     """Returns the size of this rank's cache. The patch `fit_context` then lowers the context to it."""
     if not layers_with_cache(config):
         return 0
-    cache, device, demand = config.cache_config, context.device, _demand(config)
+    cache, device, demand = config.cache_config, context.device, _demand(config, context)
     device.empty_cache()
     free, total = device.memory()
     option, blocks = "kv_cache_memory_bytes", None
@@ -45,7 +46,7 @@ def cache_bytes(config: VllmConfig, model: torch.nn.Module, context: Context) ->
     return plan_cache(memory, demand, wishes).blocks * demand.block_bytes
 
 
-def _demand(config: VllmConfig) -> Demand:
+def _demand(config: VllmConfig, context: Context) -> Demand:
     model, scheduler = config.model_config, config.scheduler_config
     block_size = config.cache_config.block_size
     layers = layers_with_cache(config).values()
@@ -53,6 +54,7 @@ def _demand(config: VllmConfig) -> Demand:
     windows = {getattr(layer, "sliding_window", None) for layer in layers}
     # Layers of several kinds share one block table, so none of them frees a block.
     window = windows.pop() if len(windows) == 1 else None
+    has_drafter = config.speculative_config is not None and "ngram" not in config.speculative_config.method
     return Demand(
         context=model.max_model_len,
         block_size=block_size,
@@ -64,4 +66,7 @@ def _demand(config: VllmConfig) -> Demand:
         activation_width=activation_width(model.hf_text_config, config.parallel_config.tensor_parallel_size),
         vocabulary=model.get_vocab_size(),
         window=window,
+        graph_sizes=context.graph_sizes(max_graph_rows(config)) * (2 if has_drafter else 1),
+        # A pipeline stage takes and gives a residual beside the hidden state.
+        graph_width=4 * model.get_hidden_size(),
     )

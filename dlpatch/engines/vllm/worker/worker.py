@@ -14,6 +14,7 @@ from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from dlpatch.engines.shared import active
+from dlpatch.engines.shared.resources.warm_up import warm_up
 from dlpatch.engines.vllm.runner.caches import layers_with_cache
 from dlpatch.engines.vllm.runner.runner import Runner
 from dlpatch.engines.vllm.support import SUPPORT
@@ -70,7 +71,7 @@ class Worker(gpu_worker.Worker):
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         # A layer that cannot run on this device must stop the start, not the first request.
-        self.execute_dummy_batch()
+        warm_up(self._context, self.execute_dummy_batch)
         # Data-parallel engines must not draw the same seeds for their requests.
         set_random_seed((self.model_config.seed + self.parallel_config.data_parallel_index) % 2**32)
         freeze_gc_heap()

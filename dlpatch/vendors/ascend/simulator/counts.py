@@ -12,11 +12,13 @@ from pathlib import Path
 
 from dlpatch.env import logger
 
-__all__ = ["GRAPH_REPLAYS", "WAITS", "Counts", "read_counts"]
+__all__ = ["EARLY_UPDATES", "GRAPH_REPLAYS", "WAITS", "Counts", "read_counts"]
 
 #: How often the host waited for the device. Each place has a counter too: "wait at FILE:LINE".
 WAITS = "waits"
 GRAPH_REPLAYS = "graph replays"
+#: Updates that came before their replay. A card takes them, but idles while the host makes them.
+EARLY_UPDATES = "graph updates before their replay"
 
 _RECORD = struct.Struct("=q248s")
 _CAPACITY = 1024

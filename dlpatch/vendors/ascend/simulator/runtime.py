@@ -32,6 +32,9 @@ class Runtime:
             settings.devices,
             ctypes.c_size_t(int(settings.memory_gib * 2**30)),
         )
+        #: Takes how many graphs the streams suffice for (-1: any number), and whether the driver is too old.
+        self.limit_graphs: Callable[[int, bool], Any] = library.sim_limit_graphs
+        self.limit_graphs(settings.graph_streams, settings.old_driver)
         library.sim_is_pinned.restype = ctypes.c_bool
         library.sim_is_pinned.argtypes = [ctypes.c_void_p]
         self.is_pinned: Callable[[int], bool] = library.sim_is_pinned

@@ -28,7 +28,10 @@ SOC_NAMES = {"A2": "Ascend910B3", "A3": "Ascend910_9382", "310P": "Ascend310P3"}
 CANN_VERSIONS = {"8.3": "8.3.RC1", "8.5": "8.5.0", "9": "9.0.0"}
 
 _MAX_DEVICES = 16
-_OPTIONS = "devices=1..16, memory=GiB of each, refuse_mixed_batch=0|1, counts=FOLDER"
+_OPTIONS = (
+    "devices=1..16, memory=GiB of each, refuse_mixed_batch=0|1, counts=FOLDER, "
+    "graph_streams=N, old_driver=0|1"
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,10 @@ class Settings:
     #: None: refuse where the chip or the torch_npu release would.
     refuse_mixed_batch: bool | None = None
     counts_folder: Path | None = None
+    #: How many graphs can exist at once before a capture finds no stream. -1: any number.
+    graph_streams: int = -1
+    #: Every capture fails, as it may on a driver before 25.5.1.
+    old_driver: bool = False
     cann: str = CANN_VERSIONS["8.5"]
 
     @property
@@ -93,6 +100,10 @@ def _with_option(settings: Settings, name: str, value: str) -> Settings:
         return replace(settings, memory_gib=float(value))
     if name == "refuse_mixed_batch" and value in ("0", "1"):
         return replace(settings, refuse_mixed_batch=value == "1")
+    if name == "graph_streams" and 0 <= int(value) < 2**20:
+        return replace(settings, graph_streams=int(value))
+    if name == "old_driver" and value in ("0", "1"):
+        return replace(settings, old_driver=value == "1")
     if name == "counts" and value:
         return replace(settings, counts_folder=Path(value))
     raise ValueError(name)

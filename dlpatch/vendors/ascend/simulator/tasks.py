@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from dlpatch.errors import SimulatorError
-from dlpatch.vendors.ascend.simulator.counts import GRAPH_REPLAYS, Counts
+from dlpatch.vendors.ascend.simulator.counts import EARLY_UPDATES, GRAPH_REPLAYS, Counts
 from dlpatch.vendors.ascend.simulator.streams import Streams, Task
 
 __all__ = ["Tasks"]
@@ -19,10 +19,23 @@ class _Group:
     """Tasks that can be issued again with other host arguments."""
 
     tasks: list[Task] = field(default_factory=list)
+    #: How many replays and updates the host has launched, and how many of those replays have run.
+    replays: int = 0
+    updates: int = 0
+    runs: int = 0
 
     def __call__(self) -> None:
+        self.runs += 1
         for task in self.tasks:
             task()
+
+    def update(self, tasks: list[Task], earlier_replays: int) -> None:
+        self.tasks = tasks
+        if self.runs < earlier_replays:
+            raise SimulatorError(
+                "an update that overtakes an earlier replay of its graph, which would get the new lengths. "
+                "The update's stream must wait for an event that follows that replay"
+            )
 
 
 class _Thread(threading.local):
@@ -100,10 +113,16 @@ class Tasks:
     def _update_end(self, stream: int) -> None:
         thread = self._thread
         group, tasks, thread.recording = self._groups[thread.updated_group], thread.recording or [], None
-        self.launch(stream, lambda: setattr(group, "tasks", tasks))
+        if group.updates >= group.replays:
+            self._counts.add(EARLY_UPDATES)
+        earlier_replays = min(group.replays, group.updates)
+        group.updates += 1
+        self.launch(stream, lambda: group.update(tasks, earlier_replays))
 
     def _replay(self, stream: int, graph: int) -> None:
         self._counts.add(GRAPH_REPLAYS)
+        for handle in self._groups_of[graph]:
+            self._groups[handle].replays += 1
         self.launch(stream, *self._graphs[graph])
 
     def _destroy(self, graph: int) -> None:

@@ -55,6 +55,16 @@ def card(free):
     return Memory(free=int(free * GIB), is_host=False)
 
 
+def test_the_cache_leaves_room_for_the_graphs():
+    sizes = [256, 128, 64, 32, 16, 8, 4, 2, 1]
+    with_graphs = replace(LLAMA_8B, graph_sizes=sizes, graph_width=LLAMA_8B.vocabulary)
+    logits_and_tables = sum(sizes) * (LLAMA_8B.vocabulary + LLAMA_8B.context // 16) * 4
+    lost = gibibytes(plan_cache(card(45), LLAMA_8B, NOTHING), LLAMA_8B) - gibibytes(
+        plan_cache(card(45), with_graphs, NOTHING), LLAMA_8B
+    )
+    assert logits_and_tables / GIB < lost < 1
+
+
 def gibibytes(plan, demand):
     return plan.blocks * demand.block_bytes / GIB
 

@@ -17,9 +17,21 @@ pack = dlpatch.Pack("suite_probe", engine=os.environ["DLPATCH_SUITE_ENGINE"])
 # Most of a start is imports, and a sixth of that is the collector.
 gc.set_threshold(20_000)
 COUNTED = Counter()
+TRIALS = []
+
+
+@pack.wrap("dlpatch.kernels.conformance.trial:Trial.run", reason="A trial is not the model's work.")
+def skip_trials(original, *args, **kwargs):
+    TRIALS.append(args)
+    try:
+        original(*args, **kwargs)
+    finally:
+        TRIALS.pop()
 
 
 def note(kind, value):
+    if TRIALS:
+        return
     with open(f"{os.environ['DLPATCH_SUITE_NOTES']}/{os.getpid()}.{kind}", "a") as notes:
         notes.write(json.dumps(value) + "\n")
 
@@ -32,7 +44,7 @@ def note_step(original, self, *args, **kwargs):
         note("steps", [(int(total - new), int(new)) for new, total in lengths])
         if simulator := sys.modules.get(f"dlpatch.vendors.{os.environ.get('DLPATCH_VENDOR')}.simulator"):
             note_waits(simulator)
-    if os.environ.get("SUITE_LIST_TENSORS"):
+    if os.environ.get("SUITE_LIST_TENSORS") and not TRIALS:
         list_tensors()
 
 
@@ -58,13 +70,22 @@ def note_fallback(original, op, reason, *args, **kwargs):
 
 
 @pack.wrap(
-    "dlpatch.vendors.shared.cuda_like:_StreamGraph.replay",
+    "dlpatch.vendors.shared.stream_graph:StreamGraph.replay",
     requires={"has_streams": "yes"},
     reason="Tests check that decode steps are replayed.",
 )
 def note_replay(original, self, batch):
     note("replays", len(batch))
     original(self, batch)
+
+
+@pack.wrap(
+    "dlpatch.kernels.decode_graphs:DecodeGraphs._record", reason="Tests check what is captured, and when."
+)
+def note_capture(original, self, bucket, *args, **kwargs):
+    size, blocks = bucket.batch.block_table.shape
+    note("captures", {"size": size, "tokens": blocks * self._spare.block_size})
+    return original(self, bucket, *args, **kwargs)
 
 
 @pack.wrap(

@@ -27,7 +27,8 @@ class Decoder(torch.nn.Module):
 
     def forward(self, batch, x):
         query, key, value = self.norm(x, self.gamma).chunk(3, 1)
-        query, key = self.rotate(query, key, self.angles.cos(), self.angles.sin())
+        angles = self.angles.expand(len(x), -1)
+        query, key = self.rotate(query, key, angles.cos(), angles.sin())
         self.write(key, value, *self.caches, batch)
         return self.attend(query, key, value, *self.caches, batch)
 

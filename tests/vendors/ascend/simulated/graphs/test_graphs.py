@@ -7,10 +7,11 @@ import torch_npu
 from dlpatch.errors import SimulatorError
 from dlpatch.kernels.graph import CannotCapture
 from dlpatch.vendors.ascend import simulator
+from dlpatch.vendors.ascend.simulator.counts import EARLY_UPDATES
 from tests.kernels import counting
 
-from .common import SYNCS, half, not_310p, with_graphs
-from .decoding import Decoder
+from ..common import SYNCS, half, not_310p, with_graphs
+from ..decoding import Decoder
 
 
 @with_graphs
@@ -53,7 +54,7 @@ def test_replays_that_are_queued_together_each_get_their_own_lengths(device):
     before = simulator.counts_so_far()
     results = [graphs(*step).clone() for step in steps]
     counts = simulator.counts_so_far() - before
-    assert (counts["graph replays"], counts["waits"]) == (5, 0)
+    assert (counts["graph replays"], counts["waits"], counts[EARLY_UPDATES]) == (5, 0, 0)
     for step, result in zip(steps, results, strict=True):
         torch.testing.assert_close(result.cpu(), decoder(*step).cpu())
 
@@ -91,22 +92,46 @@ class Attention:
 
 @with_graphs
 def test_a_replay_waits_for_the_update_that_follows_it():
-    attention = Attention()
+    attention, before = Attention(), simulator.counts_so_far()
     attention.update(50)
     attention.graph.replay()
     assert attention.attended(50, attention.result)
     attention.graph.replay()
     attention.update(99)
     assert attention.attended(99, attention.result)
+    assert (simulator.counts_so_far() - before)[EARLY_UPDATES] == 1
 
 
 @with_graphs
-def test_an_update_that_does_not_wait_for_the_last_replay_overtakes_it():
+def test_an_update_that_does_not_wait_for_the_last_replay_is_refused():
     attention = Attention()
-    attention.update(50)
     attention.graph.replay()
+    attention.update(50)
     attention.update(99)
-    assert attention.attended(99, attention.result)
+    with pytest.raises(SimulatorError, match="overtakes an earlier replay"):
+        attention.result.cpu()
+
+
+@with_graphs
+def test_an_update_that_waits_for_its_own_replay_is_refused_where_a_card_would_hang():
+    attention = Attention()
+    attention.graph.replay()
+    attention.graph.graph_dispatch_mode.update_stream.wait_stream(torch.npu.current_stream())
+    attention.update(50)
+    with pytest.raises(SimulatorError, match="streams that wait for each other"):
+        attention.result.cpu()
+
+
+@with_graphs
+def test_an_update_that_fails_does_not_leave_the_device_waiting(device, monkeypatch):
+    decoder = Decoder()
+    graphs = decoder.graphs(device)
+    for length in (1, 2):
+        graphs(*decoder.step(length))
+    monkeypatch.setattr(torch.npu.NPUGraph, "update", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        graphs(*decoder.step(3))
+    device.synchronize()
 
 
 @with_graphs

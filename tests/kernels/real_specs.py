@@ -1,0 +1,52 @@
+"""Specs of real models' layers, for the trial at start."""
+
+from dlpatch.kernels import contracts as ops
+
+
+def real_specs(dtype):
+    """Yields each contract with specs that are large, or that would provoke a careless trial."""
+
+    def attention(heads, kv_heads, dim, scale=None, kind=ops.AttentionSpec, **more):
+        scale = scale or dim**-0.5
+        return kind(dtype=dtype, heads=heads, kv_heads=kv_heads, head_dim=dim, scale=scale, **more)
+
+    def routing(experts, top_k, **more):
+        return ops.RoutingSpec(dtype=dtype, experts=experts, top_k=top_k, **more)
+
+    def experts(count, hidden, inner, **more):
+        return ops.ExpertsSpec(
+            dtype=dtype, experts=count, hidden_size=hidden, intermediate_size=inner, **more
+        )
+
+    grouped = {"groups": 8, "top_groups": 4, "scoring": "sigmoid", "biased": True, "renormalize": True}
+    head = {"dtype": dtype, "in_features": 7168, "out_features": 129280}
+    rotary = {"dtype": dtype, "head_dim": 128, "rotary_dim": 128}
+    latent = {"dtype": dtype, "latent_dim": 512, "rope_dim": 64}
+    norm = ops.NormSpec(dtype=dtype, size=7168, eps=1e-6)
+    table = {
+        ops.RmsNorm: [norm],
+        ops.AddRmsNorm: [norm],
+        ops.GatedActivation: [ops.ActivationSpec(dtype=dtype, size=29568)],
+        ops.Rotary: [ops.RotarySpec(**rotary, heads=(40, 40))],
+        ops.MultimodalRotary: [ops.MultimodalRotarySpec(**rotary, sections=(16, 24, 24))],
+        ops.CacheWrite: [ops.CacheSpec(dtype=dtype, kv_heads=40, head_dim=128)],
+        ops.LatentCacheWrite: [ops.LatentCacheSpec(**latent)],
+        ops.PagedAttention: [attention(32, 8, 128, sliding_window=4096), attention(8, 2, 256, scale=1.0)],
+        ops.ChunkedAttention: [attention(40, 8, 128, kind=ops.ChunkedAttentionSpec, chunk_size=8192)],
+        ops.LatentAttention: [ops.LatentAttentionSpec(**latent, heads=128, scale=0.135)],
+        ops.VisionAttention: [ops.VisionAttentionSpec(dtype=dtype, heads=16, head_dim=128, scale=0.11)],
+        ops.MoeRouting: [
+            routing(256, 8, **grouped, scale=2.5),
+            routing(160, 6, groups=8, top_groups=3),
+            routing(512, 10, renormalize=True),
+            routing(64, 6, biased=True),
+            routing(16, 1, scoring="sigmoid"),
+        ],
+        ops.Experts: [experts(256, 7168, 2048), experts(256, 7168, 2048, local=(240, 256))],
+        ops.Linear: [ops.LinearSpec(**head)],
+        ops.W8A8Linear: [ops.LinearSpec(**head)],
+        ops.W4A16Linear: [ops.W4A16Spec(dtype=dtype, in_features=29568, out_features=8192, group_size=128)],
+        ops.Lora: [ops.LoraSpec(dtype=dtype, slots=64, rank=64, in_features=8192, out_features=28672)],
+    }
+    for contract, specs in table.items():
+        yield from ((contract, spec) for spec in specs)
