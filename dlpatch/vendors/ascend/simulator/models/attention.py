@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dlpatch.vendors.ascend.simulator.machine import Machine
+from dlpatch.vendors.ascend.simulator.models import layers
 from dlpatch.vendors.ascend.simulator.models.model import (
     A2_A3,
     EVERY_CHIP,
@@ -216,3 +217,11 @@ def npu_prompt_flash_attention(
         _softmax_attention(*each, scale_value, mask) for each in zip(queries, keys, values, strict=True)
     ]
     return [_as_layout(results, input_layout)]
+
+
+@model(EVERY_CHIP)
+def npu_scatter_nd_update(machine: Machine, input: Tensor, indices: Tensor, updates: Tensor) -> Results:
+    """The cache's scatter, on a copy. op-plugin tests only this form."""
+    copy = input.clone()
+    layers.npu_scatter_nd_update_.compute(machine, copy, indices, updates)
+    return [copy]
