@@ -27,6 +27,7 @@ from dlpatch.kernels.ops.lora import Lora, LoraSpec
 from dlpatch.kernels.ops.moe import Experts, ExpertsSpec, MoeRouting, RoutingSpec
 from dlpatch.kernels.ops.norm import AddRmsNorm, NormSpec, RmsNorm
 from dlpatch.kernels.ops.rotary import MultimodalRotary, MultimodalRotarySpec, Rotary, RotarySpec
+from dlpatch.kernels.ops.sampling import Draw, SamplingSpec, TopKTopP
 
 __all__ = [
     "CONTRACTS",
@@ -38,6 +39,7 @@ __all__ = [
     "CacheWrite",
     "ChunkedAttention",
     "ChunkedAttentionSpec",
+    "Draw",
     "Experts",
     "ExpertsSpec",
     "GatedActivation",
@@ -60,7 +62,9 @@ __all__ = [
     "Rotary",
     "RotarySpec",
     "RoutingSpec",
+    "SamplingSpec",
     "Spare",
+    "TopKTopP",
     "VisionAttention",
     "VisionAttentionSpec",
     "W4A16Linear",

@@ -26,6 +26,8 @@ def real_specs(dtype):
     table = {
         ops.RmsNorm: [norm],
         ops.AddRmsNorm: [norm],
+        ops.TopKTopP: [ops.SamplingSpec(dtype=dtype, vocabulary=262208)],
+        ops.Draw: [ops.SamplingSpec(dtype=dtype, vocabulary=262208)],
         ops.GatedActivation: [ops.ActivationSpec(dtype=dtype, size=29568)],
         ops.Rotary: [ops.RotarySpec(**rotary, heads=(40, 40))],
         ops.MultimodalRotary: [ops.MultimodalRotarySpec(**rotary, sections=(16, 24, 24))],

@@ -16,6 +16,7 @@ __all__ = [
     "SETTINGS",
     "SHARED_EXPERT_SLOTS",
     "NamedCachePools",
+    "has_top_k",
     "may_have_penalties",
     "num_cached_tokens",
     "request_field",
@@ -34,6 +35,9 @@ SHARED_EXPERT_SLOTS = _member("layers.moe.topk:TopKConfig.num_shared_topk_slots"
 
 _HAS_TRITON = _member("platforms.interface:PlatformCapabilities.supports_triton", ">=0.5.22")
 _PENALTIES = _member("sampling.sampling_batch_info:SamplingBatchInfo.penalties", ">=1")
+_FACTS = _member("sampling.sampling_batch_info:SamplingBatchInfo.facts", ">=1")
+_NEEDS_TOP_K = _member("sampling.sampling_batch_info:SamplingFacts.need_top_k", ">=1")
+_NEEDED_TOP_K = _member("sampling.sampling_batch_info:SamplingBatchInfo.need_top_k_sampling", "<1")
 _PREFIX_LENGTH = _member("managers.schedule_batch:Req.prefix_len", ">=0.5.22")
 _PREFIX_SLOTS = _member("managers.schedule_batch:Req.prefix_indices", "<0.5.22")
 
@@ -105,6 +109,11 @@ def skips_chunks() -> bool:
 def may_have_penalties(sampling_info: object) -> bool:
     """Says whether a batch may have a penalty or `min_new_tokens`. Older releases cannot tell."""
     return _PENALTIES.read(sampling_info, True) is not None
+
+
+def has_top_k(sampling_info: object) -> bool:
+    """Says whether any request of a batch may have a top-k."""
+    return bool(_NEEDS_TOP_K.read(_FACTS.read(sampling_info)) or _NEEDED_TOP_K.read(sampling_info))
 
 
 def state_triton(platform: Any, has_triton: bool) -> None:

@@ -1,35 +1,28 @@
-"""Sampling in plain torch, on any device. `logits` is float32 `[rows, vocabulary]`, changed in place.
-
-Only `keep_top_p` waits for the device.
-"""
+"""Sampling on any device, without a wait. `logits` is float32 `[rows, vocabulary]`, and may change."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from dlpatch.engines.shared.noise import exponentials
+from dlpatch.engines.shared.context import Context
+from dlpatch.kernels.contracts import Draw, SamplingSpec, TopKTopP
 from dlpatch.kernels.transfer import upload
 
 __all__ = [
     "apply_bitmask",
     "argmax",
+    "build_kernels",
     "draw",
     "keep_min_p",
-    "keep_top_k",
-    "keep_top_p",
     "pack_bits",
     "penalise",
+    "truncate",
     "unpack_bits",
 ]
 
 _MINUS_INFINITY = float("-inf")
-# Nearly every nucleus lies within this many tokens, and finding them costs a fraction of a full sort.
-_LIKELY_NUCLEUS = 1024
-# About the square root of a large vocabulary.
-_GROUP = 256
 # The bits of an int32.
 _BITS = [*(1 << bit for bit in range(31)), -(1 << 31)]
 
@@ -86,51 +79,32 @@ def penalise(
         row[upload(list(counts), row.device)] -= upload(costs, row.device, row.dtype)
 
 
-def keep_min_p(logits: Tensor, min_p: Sequence[float]) -> None:
+def keep_min_p(logits: Tensor, min_p: Tensor) -> None:
     """Drops tokens less than `min_p` times as likely as the best. 0 keeps all."""
-    if any(min_p):
-        cutoff = logits.amax(-1, keepdim=True) + _column(min_p, logits).log()
-        logits.masked_fill_(logits < cutoff, _MINUS_INFINITY)
+    logits.masked_fill_(logits < logits.amax(-1, keepdim=True) + min_p[:, None].log(), _MINUS_INFINITY)
 
 
-def keep_top_k(logits: Tensor, top_k: Sequence[int]) -> None:
-    """Keeps the `top_k` likeliest tokens, and any tied with the last. 0 or less keeps all."""
-    counts = [k if 0 < k < logits.shape[-1] else 0 for k in top_k]
-    if any(counts):
-        count = upload(counts, logits.device)[:, None]
-        cutoff = logits.topk(max(counts)).values.gather(-1, (count - 1).clamp(min=0))
-        logits.masked_fill_((logits < cutoff) & (count > 0), _MINUS_INFINITY)
+def truncate(
+    context: Context, logits: Tensor, top_k: Tensor | None, top_p: Tensor | None, max_k: int | None = None
+) -> Tensor:
+    """Runs the op `top_k_top_p`, and returns its result. A `top_k` of the vocabulary's size keeps all."""
+    if top_k is None and top_p is None:
+        return logits
+    op = context.build(TopKTopP, _spec(context, logits.shape[-1]))
+    return op(logits, None if top_k is None else top_k.int(), None if top_p is None else top_p.float(), max_k)
 
 
-def keep_top_p(logits: Tensor, top_p: Sequence[float]) -> None:
-    """Keeps the fewest likeliest tokens whose probability reaches `top_p`. 1 keeps all."""
-    if all(p >= 1 for p in top_p):
-        return
-    wanted = _column(top_p, logits)
-    limited = wanted < 1
-    probabilities = logits.softmax(-1)
-    best = probabilities.topk(min(_LIKELY_NUCLEUS, logits.shape[-1])).values
-    if (limited & (best.sum(-1, keepdim=True) < wanted)).any():
-        best = probabilities.sort(descending=True).values
-    last = (best.cumsum(-1) < wanted).sum(-1, keepdim=True).clamp(max=best.shape[-1] - 1)
-    logits.masked_fill_((probabilities < best.gather(-1, last)) & limited, _MINUS_INFINITY)
+def draw(context: Context, logits: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    """Samples a token for each row, with the random numbers of the row's seed and position."""
+    return context.build(Draw, _spec(context, logits.shape[-1]))(logits, seeds, positions)
 
 
-def draw(logits: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    """Samples a token for each row, with the random numbers of the row's seed and position.
-
-    The winner has the largest probability divided by an exponential number, so rounding changes it only at a
-    near tie. Inverting the cumulative sum would pass every rounding error on to all later tokens. To need few
-    numbers, it draws a group of tokens first, and then one of that group.
-    """
-    rows, width = logits.shape
-    groups = -(-width // _GROUP)
-    numbers = exponentials(seeds, positions, torch.arange(_GROUP + groups, device=logits.device))
-    probabilities = pad(logits.softmax(-1), (0, groups * _GROUP - width)).view(rows, groups, _GROUP)
-    group = (probabilities.sum(-1) / numbers[:, _GROUP:]).argmax(-1)
-    members = probabilities[torch.arange(rows, device=logits.device), group]
-    return group * _GROUP + (members / numbers[:, :_GROUP]).argmax(-1)
+def build_kernels(context: Context, vocabulary: int) -> None:
+    """Has the vendor's sampling kernels tried now, and not in the step of the first request that draws."""
+    for contract in (TopKTopP, Draw):
+        if vocabulary and context.dispatcher.offers(contract):
+            context.build(contract, _spec(context, vocabulary))
 
 
-def _column(values: Sequence[float], like: Tensor) -> Tensor:
-    return upload(values, like.device, torch.float32)[:, None]
+def _spec(context: Context, vocabulary: int) -> SamplingSpec:
+    return SamplingSpec(dtype=getattr(torch, context.limits.dtypes[0]), vocabulary=vocabulary)

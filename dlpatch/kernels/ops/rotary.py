@@ -52,7 +52,8 @@ def _arguments(make: Inputs, spec: RotarySpec, *rows: int, dtype: torch.dtype) -
 class Rotary(Op[RotarySpec]):
     """Rotates query and key [tokens, their heads, head_dim].
 
-    cos and sin are [tokens, rotary_dim / 2], in float32 or the spec's dtype.
+    cos and sin are [tokens, rotary_dim / 2], in float32 or the spec's dtype. A kernel that gets the same two
+    objects again may reuse what it derived from them, so callers never change them in place.
     """
 
     name = "rotary"

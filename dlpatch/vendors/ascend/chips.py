@@ -13,7 +13,7 @@ __all__ = ["CHIPS", "RELEASES", "Chip", "Release", "chip_of", "is_known", "relea
 
 #: The first two numbers of a version of CANN.
 Release = tuple[int, int]
-RELEASES: tuple[Release, ...] = ((8, 3), (8, 5), (9, 0))
+RELEASES: tuple[Release, ...] = ((8, 3), (8, 5), (9, 0), (9, 1))
 
 
 @dataclass(frozen=True)

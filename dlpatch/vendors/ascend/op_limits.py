@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from dlpatch.vendors.ascend.chips import Chip, Release
@@ -15,33 +15,73 @@ class OpLimits:
     """What the ops take on one chip under one release of CANN."""
 
     ops: frozenset[str]
+    #: The widths of a head that `npu_apply_rotary_pos_emb` takes.
+    rotary_widths: tuple[int, ...]
+    #: How many values of query and key it takes for one token in float16. It takes half as many in bfloat16.
+    max_rotary_values: int
+    #: Whether `npu_top_k_top_p` takes any k, and keeps the best token however small p is.
+    filters_by_any_k: bool = False
     #: The shortest row that a norm takes, in bytes.
     min_norm_bytes: int = 1
-    #: Widths of an expert's matrices are multiples of this.
+    #: The result of `npu_swiglu` is a multiple of this wide.
+    gate_alignment: int = 1
+    #: The hidden and intermediate sizes of experts are multiples of this.
     expert_alignment: int = 1
+    #: Sorting tokens by expert gives the end of each expert's rows, whatever it is asked for.
+    counts_cumulatively: bool = False
+    #: The grouped product would convert every expert's weights at each call, unless they are in NZ.
+    experts_in_nz: bool = False
+    #: The softmax gating is the reduced one: float16, a multiple of 16 experts up to 256, and 1024 rows.
+    small_gating: bool = False
 
 
 _EVERYWHERE = frozenset(
     {
         "npu_add_rms_norm",
         "npu_apply_rotary_pos_emb",
+        "npu_format_cast_",
         "npu_grouped_matmul",
         "npu_moe_init_routing_v2",
+        "npu_moe_token_unpermute",
         "npu_rms_norm",
+        "npu_swiglu",
     }
 )
-_A3 = _EVERYWHERE | {
-    "npu_convert_weight_to_int4pack",
-    "npu_dynamic_quant",
-    "npu_moe_gating_top_k",
-    "npu_moe_gating_top_k_softmax",
-    "npu_quant_matmul",
-    "npu_weight_quant_batchmatmul",
-}
+_A2_A3 = OpLimits(
+    _EVERYWHERE
+    | {
+        "npu_convert_weight_to_int4pack",
+        "npu_dynamic_quant",
+        "npu_moe_gating_top_k",
+        "npu_moe_gating_top_k_softmax",
+        "npu_quant_matmul",
+        "npu_rotary_mul",
+        "npu_top_k_top_p",
+        "npu_weight_quant_batchmatmul",
+    },
+    rotary_widths=(128,),
+    max_rotary_values=152 * 128,
+)
+_310P = OpLimits(
+    _EVERYWHERE,
+    rotary_widths=(128,),
+    max_rotary_values=200 * 128,
+    min_norm_bytes=32,
+    gate_alignment=32,
+    expert_alignment=32,
+    counts_cumulatively=True,
+    experts_in_nz=True,
+    small_gating=True,
+)
 
 
 @cache
 def op_limits(chip: Chip, cann: Release) -> OpLimits:
-    if chip.name == "310P":
-        return OpLimits(_EVERYWHERE, min_norm_bytes=32, expert_alignment=16)
-    return OpLimits(_A3 if chip.name == "A3" else _A3 | {"npu_moe_finalize_routing", "npu_swiglu"})
+    limits = _310P if chip.name == "310P" else _A2_A3
+    if cann >= (8, 5):
+        limits = replace(limits, rotary_widths=(64, 128))
+    if cann >= (9, 0):
+        limits = replace(limits, filters_by_any_k=True)
+    if cann >= (9, 1):
+        limits = replace(limits, ops=limits.ops | {"npu_moe_gating_top_k_softmax"})
+    return limits

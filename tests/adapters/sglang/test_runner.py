@@ -7,6 +7,10 @@ import torch
 
 from dlpatch.engines.sglang.runner import paging, sampling
 from dlpatch.engines.sglang.runner.batch import build_batch
+from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.sampling import draw
+from dlpatch.kernels import fallbacks
+from tests.adapters.shared.test_attention import WithoutKernels
 
 
 def request_table(page_size):
@@ -54,11 +58,30 @@ def test_a_decode_takes_the_next_slot_or_opens_a_free_page(lengths, free_pages, 
     assert slots.tolist() == expected
 
 
-def test_a_seed_draws_the_same_token_from_sorted_probabilities():
+@pytest.fixture
+def context():
+    with fallbacks.diverted():
+        yield Context(WithoutKernels())
+
+
+def test_top_p_counts_all_tokens_and_a_greedy_request_takes_the_first_of_a_tie(context):
+    # Of the best three, the first two have 0.78. Of all tokens they have 0.7, which is less than top-p.
+    probabilities = torch.tensor([[0.2, 0.35, 0.35, 0.1]]).repeat(300, 1)
+    top_ks, top_ps = torch.tensor([3, 1, 4] * 100), torch.tensor([0.75, 1, 0.5] * 100)
+    steps = torch.arange(300)
+    tokens = sampling.sample_by_the_ops(
+        context, probabilities, top_ks, top_ps, None, False, steps, steps, None
+    )
+    assert [set(column) for column in tokens.view(-1, 3).T.tolist()] == [{0, 1, 2}, {1}, {1, 2}]
+
+
+def test_a_seed_draws_the_same_token_from_sorted_probabilities(context):
     probabilities = torch.rand(20, 50, generator=torch.Generator().manual_seed(0)).softmax(-1)
     seeds, positions = torch.arange(20), torch.full((20,), 3)
-    expected = sampling.draw_seeded(probabilities.log(), seeds, positions)
-    tokens, weights = sampling.draw_seeded_from_sorted(*probabilities.sort(descending=True), seeds, positions)
+    expected = draw(context, probabilities.log(), seeds, positions)[:, None]
+    tokens, weights = sampling.draw_seeded_from_sorted(
+        context, *probabilities.sort(descending=True), seeds, positions
+    )
     assert tokens.tolist() == expected.flatten().tolist() and len(set(tokens.tolist())) > 5
     assert torch.equal(weights, probabilities.gather(1, expected).flatten())
 

@@ -4,7 +4,10 @@ import pytest
 import torch
 
 from dlpatch.engines.shared import sampling
-from dlpatch.engines.shared.noise import uniforms
+from dlpatch.kernels import contracts
+from dlpatch.kernels.limits import Limits
+from dlpatch.kernels.ops import noise
+from dlpatch.kernels.ops.sampling import draw_among
 
 PROBABILITIES = [0.1, 0.4, 0.05, 0.3, 0.15]
 
@@ -13,8 +16,20 @@ def logits(rows=1):
     return torch.tensor([PROBABILITIES] * rows).log()
 
 
+def reference(contract, scores):
+    return contract(contracts.SamplingSpec(dtype=torch.float32, vocabulary=scores.shape[1]), Limits())
+
+
 def draw(scores, seeds, positions):
-    return sampling.draw(scores, torch.tensor(seeds), torch.tensor(positions))
+    return reference(contracts.Draw, scores)(scores, torch.tensor(seeds), torch.tensor(positions))
+
+
+def keep_top_k(scores, top_k):
+    reference(contracts.TopKTopP, scores)(scores, top_k, None)
+
+
+def keep_top_p(scores, top_p):
+    reference(contracts.TopKTopP, scores)(scores, None, top_p)
 
 
 def kept(scores):
@@ -24,27 +39,27 @@ def kept(scores):
 @pytest.mark.parametrize(
     ("keep", "values", "expected"),
     [
-        (sampling.keep_top_k, [2, 0, -1, 9], [[1, 3], *[[0, 1, 2, 3, 4]] * 3]),
-        (sampling.keep_top_p, [0.01, 0.6, 0.8, 1], [[1], [1, 3], [1, 3, 4], [0, 1, 2, 3, 4]]),
+        (keep_top_k, [2, 5, 1], [[1, 3], [0, 1, 2, 3, 4], [1]]),
+        (keep_top_p, [0.01, 0.6, 0.8, 1], [[1], [1, 3], [1, 3, 4], [0, 1, 2, 3, 4]]),
         (sampling.keep_min_p, [1, 0.5, 0.2, 0], [[1], [1, 3], [0, 1, 3, 4], [0, 1, 2, 3, 4]]),
     ],
 )
 def test_each_row_is_truncated_by_its_own_value(keep, values, expected):
     scores = logits(len(values))
-    keep(scores, values)
+    keep(scores, torch.tensor(values))
     assert kept(scores) == expected
 
 
 def test_top_k_keeps_ties():
     scores = torch.tensor([[1.0, 3.0, 2.0, 2.0]])
-    sampling.keep_top_k(scores, [2])
+    keep_top_k(scores, torch.tensor([2]))
     assert kept(scores) == [[1, 2, 3]]
 
 
 def test_top_p_finds_a_nucleus_of_thousands_of_tokens():
     scores = -torch.arange(4000.0)[None] / 4000
     expected = int((scores.double().softmax(-1).cumsum(-1) < 0.75).sum()) + 1
-    sampling.keep_top_p(scores, [0.75])
+    keep_top_p(scores, torch.tensor([0.75]))
     assert expected > 2000 and kept(scores) == [list(range(expected))]
 
 
@@ -70,13 +85,23 @@ def test_a_token_depends_on_the_seed_and_the_position_but_not_on_the_row():
     assert len(set(tokens)) == 6 and draw(torch.zeros(1, 50_000), [11], [1]).tolist() == [tokens[2]]
 
 
+def test_drawing_among_the_best_tokens_gives_the_same_token():
+    scores = torch.randn(200, 3000, generator=torch.Generator().manual_seed(0))
+    best, tokens = scores.topk(40)
+    keep_top_k(scores, torch.full((200,), 40))
+    among = draw_among(best.softmax(-1), tokens, torch.arange(200), torch.full((200,), 9))
+    assert among.tolist() == draw(scores, range(200), [9] * 200).tolist()
+
+
 @pytest.mark.parametrize("varies", ["seed", "high half of the seed", "position", "column"])
 def test_the_noise_is_uniform_and_neighbours_are_independent(varies):
     count, bins = 1 << 18, 32
     steps, fixed = torch.arange(count), torch.full((count,), 5)
     seeds = {"seed": steps, "high half of the seed": steps << 32}.get(varies, fixed)
     columns = (steps if varies == "column" else fixed)[:, None]
-    numbers = uniforms(seeds, steps if varies == "position" else fixed, columns)[:, 0]
+    numbers = noise.uniforms(noise.random_words(seeds, steps if varies == "position" else fixed, columns))[
+        :, 0
+    ]
     assert numbers.min() > 0 and numbers.max() < 1
     pairs = (numbers.view(-1, 2) * bins).long() @ torch.tensor([bins, 1])
     expected = len(pairs) / bins**2

@@ -130,7 +130,8 @@ def test_a_refusal_names_the_card_the_source_and_the_call():
     [
         ("8.3.RC2", (8, 3), True),
         ("8.5.1", (8, 5), True),
-        ("9.1.0-beta.1", (9, 0), True),
+        ("9.1.0-beta.1", (9, 1), True),
+        ("9.2.0", (9, 1), True),
         *((unknown, (8, 3), False) for unknown in ("", "unknown", "8.2.RC1", "8.6.0", "10.0.0")),
     ],
 )
@@ -139,5 +140,7 @@ def test_an_unknown_cann_gets_the_narrowest_limits(version, release, known):
 
 
 def test_every_release_can_be_simulated():
-    simulated = [settings.Settings("A2", cann=settings.cann_named(name)) for name in (" 8.3.rc1", "8.5", "9")]
+    simulated = [
+        settings.Settings("A2", cann=settings.cann_named(name)) for name in (" 8.3.rc1", "8.5", "9", "9.1")
+    ]
     assert tuple(each.cann_release for each in simulated) == chips.RELEASES

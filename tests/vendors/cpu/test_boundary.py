@@ -10,7 +10,7 @@ from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.conformance.call import cases
 from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.cpu import launch
-from dlpatch.vendors.cpu.kernels import KERNELS, attention, dense
+from dlpatch.vendors.cpu.kernels import KERNELS, attention, dense, sampling
 
 F32 = torch.float32
 linear = dense.Linear(ops.LinearSpec(dtype=F32, in_features=8, out_features=4), Limits())
@@ -104,7 +104,9 @@ def corrupt(tensor, pick):
     )()
 
 
-@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize(
+    "kernel", [each for each in KERNELS if each not in sampling.KERNELS], ids=lambda kernel: kernel.name
+)
 def test_corrupted_operands_are_refused_or_harmless(kernel, monkeypatch):
     pick, refusals, run = random.Random(0).choice, [], launch.run
 

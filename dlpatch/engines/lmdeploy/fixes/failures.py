@@ -46,7 +46,7 @@ def stop_failed_rows(
         # The worker keeps the sampled ids for the step that is already queued, so they must stay valid.
         output.next_token_ids = mark(output.next_token_ids, *failed)
         if (lengths := counted.get()) and lengths.miscounted is not None:
-            output.next_token_ids = output.next_token_ids.masked_fill(lengths.miscounted, MISCOUNTED)
+            output.next_token_ids = output.next_token_ids.where(~lengths.miscounted, MISCOUNTED)
         output.stopped = output.stopped | (output.next_token_ids < -1)
     original(self, output)
 

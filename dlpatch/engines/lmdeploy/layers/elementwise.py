@@ -11,7 +11,7 @@ from lmdeploy.pytorch.backends.norm import RMSNormImpl
 from torch import Tensor
 
 from dlpatch.engines.shared.context import Context
-from dlpatch.engines.shared.layers.elementwise import GatedActivation, Norm, Rotation
+from dlpatch.engines.shared.layers.elementwise import GatedActivation, Norm, Rotation, first_halves
 from dlpatch.kernels import contracts
 
 __all__ = ["GeluAndMul", "RmsNorm", "Rotary", "SiluAndMul"]
@@ -69,7 +69,7 @@ class Rotary(ApplyRotaryEmbImpl):
         head_dim, width = query.shape[-1], cos.shape[-1]
         # lmdeploy gives each angle twice, once for each member of a pair, except in one complex form.
         if not complex_mode:
-            cos, sin = cos[:, : width // 2], sin[:, : width // 2]
+            cos, sin = first_halves(cos, sin)
         elif width == head_dim:
             cos, sin = cos[:, ::2].contiguous(), sin[:, ::2].contiguous()
         if not inplace:

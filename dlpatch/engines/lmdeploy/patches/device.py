@@ -157,7 +157,7 @@ def warm_up_one_sequence(original: Callable[[Any], None], self: BaseModelAgent) 
     self.cache_config.max_batches = 1
     try:
         with CudaMeansDevice(active.context()):
-            warm_up(active.context(), lambda: original(self))
+            warm_up(active.context(), lambda: original(self), self.model_config.vocab_size)
     finally:
         self.cache_config = config
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dlpatch.engines.sglang.pack import pack
+from dlpatch.engines.shared import active
 
 _BATCH_INFO = "sglang.srt.sampling.sampling_batch_info:SamplingBatchInfo"
 _BEFORE_1_0 = "Releases before 1.0 leave the support window."
@@ -26,7 +27,9 @@ def draw_seeded_by_token(original: Callable[..., Any], *args: Any, **kwargs: Any
     if seeds is None:
         return original(*args, **kwargs)
     _, probabilities, token_ids, _ = original(*filters, None, positions, return_filtered_probs=True)
-    tokens, weights = sampling.draw_seeded_from_sorted(probabilities, token_ids, seeds, positions)
+    tokens, weights = sampling.draw_seeded_from_sorted(
+        active.context(), probabilities, token_ids, seeds, positions
+    )
     return (tokens, probabilities, token_ids, weights) if kwargs.get("return_filtered_probs") else tokens
 
 

@@ -122,7 +122,8 @@ def decode_graphs(original: Callable[..., None], self: ModelRunner, *args: Any, 
     if self.is_generation and wants_graphs():
         self.decode_cuda_graph_runner = DecodeGraphRunner(self, active.context())
     # A model that only embeds has no decode step. Its ranks still agree on the kernels built so far.
-    warm_up(active.context(), lambda: self.is_generation and run_idle_step(self))
+    vocabulary = self.model_config.vocab_size if self.is_generation else 0
+    warm_up(active.context(), lambda: self.is_generation and run_idle_step(self), vocabulary)
 
 
 @pack.build(

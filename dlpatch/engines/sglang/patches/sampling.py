@@ -29,22 +29,29 @@ _BITMASK_IN_TORCH = "SGLang applies the mask in plain torch on a platform withou
     remove_when="SGLang has a seeded draw in plain torch and float32.",
 )
 def draw_seeded(logprobs: Tensor, seed: Tensor, positions: Tensor) -> Tensor:
-    from dlpatch.engines.sglang.runner import sampling
+    from dlpatch.engines.shared import sampling
 
-    return sampling.draw_seeded(logprobs, seed, positions)
+    return sampling.draw(active.context(), logprobs.float(), seed, positions)[:, None]
 
 
 @pack.wrap(
     "sglang.srt.layers.sampler:top_k_top_p_min_p_sampling_from_probs_torch",
-    order=1,
+    order=-1,
     requires=WITH_STREAMS,
-    reason="It assigns through masks and calls multinomial, and each of these waits for the device.",
+    reason="It assigns through masks and calls multinomial, and each of these waits for the device. The "
+    "vendor may also have one op for top-p.",
     remove_when="SGLang's plain-torch sampler never waits for the device.",
 )
 def truncate_without_waiting(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    from dlpatch.engines.sglang.runner.sampling import SamplingWithoutWaits
+    from dlpatch.engines.sglang.runner import failures, sampling
 
-    with SamplingWithoutWaits():
+    if not kwargs.get("return_filtered_probs"):
+        probabilities, top_ks, *others = args
+        top_ks = top_ks if failures.may_have_top_k() else None
+        others.append(kwargs.get("max_top_k"))
+        return sampling.sample_by_the_ops(active.context(), probabilities, top_ks, *others)
+    # The mask of a request lists its tokens in their sorted order, which the op does not give.
+    with sampling.SamplingWithoutWaits():
         return original(*args, **kwargs)
 
 

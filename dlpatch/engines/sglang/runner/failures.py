@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from sglang.srt.managers.utils import EmbeddingBatchResult, GenerationBatchResult
     from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 
-__all__ = ["apply_grammars", "end_failed", "sample", "set_aside_empty_rows"]
+__all__ = ["apply_grammars", "end_failed", "may_have_top_k", "sample", "set_aside_empty_rows"]
 
 
 @dataclass
@@ -31,6 +31,7 @@ class _Step:
     unpenalised: Tensor | None
     #: Each row's grammar, or None.
     grammars: Sequence[Any]
+    has_top_k: bool
     no_token_left: Tensor | None = None
 
 
@@ -42,11 +43,20 @@ def sample(draw: Callable[[], Tensor], logits: Tensor, sampling_info: SamplingBa
     """Returns the tokens of `draw`, with a key of `failures.MESSAGES` for each row that has none."""
     not_finite = failures.set_aside(logits)
     may_conflict = sampling_info.grammars and compat.may_have_penalties(sampling_info)
-    reset = _step.set(step := _Step(logits.clone() if may_conflict else None, sampling_info.grammars))
+    step = _Step(
+        logits.clone() if may_conflict else None, sampling_info.grammars, compat.has_top_k(sampling_info)
+    )
+    reset = _step.set(step)
     try:
         return failures.mark(draw(), not_finite, step.no_token_left)
     finally:
         _step.reset(reset)
+
+
+def may_have_top_k() -> bool:
+    """Says whether the batch that is being sampled may have a request with a top-k."""
+    step = _step.get()
+    return step is None or step.has_top_k
 
 
 def apply_grammars(logits: Tensor, bitmask: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Sampling in plain torch that never waits. SGLang leaves seeds to Triton and to its compiled kernels."""
+"""Sampling that never waits. SGLang leaves seeds to Triton and to its compiled kernels."""
 
 from __future__ import annotations
 
@@ -10,26 +10,49 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dlpatch.engines.shared.sampling import draw
+from dlpatch.engines.shared import sampling
+from dlpatch.engines.shared.context import Context
+from dlpatch.kernels.ops.sampling import keep_top_k
 from dlpatch.kernels.transfer import upload
 
-__all__ = ["SamplingWithoutWaits", "draw_seeded", "draw_seeded_from_sorted", "seed_tensor"]
+__all__ = ["SamplingWithoutWaits", "draw_seeded_from_sorted", "sample_by_the_ops", "seed_tensor"]
 
 
-def draw_seeded(logprobs: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    """Draws one column of each row of `logprobs`. The result is [rows, 1]."""
-    return draw(logprobs.float(), seeds, positions)[:, None]
+def sample_by_the_ops(
+    context: Context,
+    probabilities: Tensor,
+    top_ks: Tensor | None,
+    top_ps: Tensor,
+    min_ps: Tensor,
+    needs_min_p: bool,
+    seeds: Tensor | None,
+    positions: Tensor,
+    max_k: int | None,
+) -> Tensor:
+    """Draws int32 tokens. SGLang measures top-p on all tokens, and not on those that top-k leaves."""
+    kept = probabilities.float().log()
+    if top_ks is not None:
+        kept = keep_top_k(kept, top_ks, max_k)
+        share = probabilities.masked_fill(kept == -torch.inf, 0).sum(-1)
+        top_ps = torch.where(top_ps < 1, top_ps / share, 1).clamp_(max=1)
+    kept = sampling.truncate(context, kept, None, top_ps)
+    if needs_min_p:
+        sampling.keep_min_p(kept, min_ps)
+    seeds = seed_tensor([None] * len(kept), kept.device) if seeds is None else seeds
+    tokens = sampling.draw(context, kept, seeds, positions)
+    # A greedy request must not draw between two tied tokens.
+    return (tokens if top_ks is None else torch.where(top_ks == 1, probabilities.argmax(-1), tokens)).int()
 
 
 def draw_seeded_from_sorted(
-    probabilities: Tensor, token_ids: Tensor, seeds: Tensor, positions: Tensor
+    context: Context, probabilities: Tensor, token_ids: Tensor, seeds: Tensor, positions: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Draws tokens, and returns them with their probabilities, which are given in the order of `token_ids`.
 
     It draws in the order of the vocabulary, as SGLang does when no request of the batch truncates.
     """
     weights = torch.zeros_like(probabilities).scatter_(1, token_ids.long(), probabilities)
-    tokens = draw_seeded(weights.log(), seeds, positions)
+    tokens = sampling.draw(context, weights.log().float(), seeds, positions)[:, None]
     return tokens.view(-1).int(), weights.gather(1, tokens).view(-1)
 
 

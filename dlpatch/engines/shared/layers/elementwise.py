@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from dlpatch.engines.shared.context import Context
 from dlpatch.kernels import contracts
 from dlpatch.kernels.ops.activation import Activation
 
-__all__ = ["GatedActivation", "Norm", "Rotation", "rotate", "step_angles"]
+__all__ = ["GatedActivation", "Norm", "Rotation", "first_halves", "rotate", "step_angles"]
 
 
 class Norm:
@@ -71,6 +71,16 @@ def step_angles(embedding: Any, positions: Tensor, memo: dict[Any, Any]) -> tupl
         angles = torch.nn.functional.embedding(positions, embedding.cos_sin_cache).chunk(2, -1)
         memo[embedding] = positions, angles
     return tuple(angles)
+
+
+@lru_cache(maxsize=2)
+def first_halves(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Turns angles that are given twice, [tokens, 2 * pairs] or [1, tokens, 2 * pairs], into [tokens, pairs].
+
+    Each layer of a step gets the same two objects, so that a kernel can reuse what it derives from them.
+    """
+    cos, sin = (x[0] if x.dim() == 3 else x for x in (cos, sin))
+    return cos[:, : cos.shape[1] // 2], sin[:, : sin.shape[1] // 2]
 
 
 def rotate(

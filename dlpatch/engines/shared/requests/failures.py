@@ -44,5 +44,6 @@ def set_aside(logits: Tensor, temperatures: Tensor | None = None) -> Tensor:
 def mark(tokens: Tensor, not_finite: Tensor, no_token_left: Tensor | None = None) -> Tensor:
     """Returns `tokens` with a key of `MESSAGES` in each row that was set aside."""
     if no_token_left is not None:
-        tokens = tokens.masked_fill(no_token_left, NO_TOKEN_LEFT)
-    return tokens.masked_fill(not_finite, NOT_FINITE)
+        tokens = tokens.where(~no_token_left, NO_TOKEN_LEFT)
+    # Some devices have no fast masked fill for int64.
+    return tokens.where(~not_finite, NOT_FINITE)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from dlpatch.engines.shared import sampling
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.resources.ranks import gather
 from dlpatch.env import logger
@@ -12,12 +13,13 @@ from dlpatch.kernels.decode_graphs import Stage, rehearsal
 __all__ = ["warm_up"]
 
 
-def warm_up(context: Context, step: Callable[[], object]) -> None:
+def warm_up(context: Context, step: Callable[[], object], vocabulary: int = 0) -> None:
     """Runs `step`, a step without requests, once or twice. Every rank must call it, whatever layers it has.
 
     Ranks speak to each other only between steps, because pipeline stages build different kernels, and only
     the last one has a drafter.
     """
+    sampling.build_kernels(context, vocabulary)
     if _rehearse(context, step, "try" if context.limits.captures_at_start else "eager"):
         free = _free_bytes(context)
         if _rehearse(context, step, "capture"):

@@ -66,4 +66,6 @@ def bind_latent_attention(layer: Layer) -> None:
 
 def _project_heads(x: Tensor, weights: Tensor) -> Tensor:
     """Multiplies x [tokens, heads, in] by weights [heads, in, out]."""
-    return torch.bmm(x.transpose(0, 1), weights).transpose(0, 1).contiguous()
+    result = x.new_empty(*x.shape[:2], weights.shape[-1])
+    torch.bmm(x.transpose(0, 1), weights, out=result.transpose(0, 1))
+    return result

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from dlpatch.engines.shared import sampling
+from dlpatch.engines.shared import active, sampling
 from dlpatch.engines.shared.requests import failures
 from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.lean import logprobs
@@ -101,7 +101,7 @@ def _adjust(logits: Tensor, row: _Row) -> None:
     prompt = sequence.tokens[: sequence.prompt_length]
     output = sequence.tokens[sequence.prompt_length :] + [max(draft, 0) for draft in row.drafts]
     if params.allowed_token_ids:
-        logits += torch.full_like(logits, _MINUS_INFINITY).index_fill_(
+        logits += torch.full_like(logits, _MINUS_INFINITY).scatter_(
             0, upload(params.allowed_token_ids, device), 0
         )
     if params.logit_bias:
@@ -122,7 +122,7 @@ def _adjust(logits: Tensor, row: _Row) -> None:
 
 def _ban(logits: Tensor, tokens: Iterable[int]) -> None:
     if banned := [token for token in tokens if 0 <= token < len(logits)]:
-        logits.index_fill_(0, upload(banned, logits.device), _MINUS_INFINITY)
+        logits.scatter_(0, upload(banned, logits.device), _MINUS_INFINITY)
 
 
 def _ends_with(tokens: list[int], tail: list[int]) -> bool:
@@ -141,12 +141,26 @@ def _choose(logits: Tensor, rows: list[_Row]) -> Tensor:
         index = upload(random_rows, logits.device)
         scaled = logits[index] / upload([[p.temperature] for p in params], logits.device, logits.dtype)
         overflowed = failures.set_aside(scaled)
-        sampling.keep_min_p(scaled, [p.min_p for p in params])
-        sampling.keep_top_k(scaled, [p.top_k for p in params])
-        sampling.keep_top_p(scaled, [p.top_p for p in params])
-        logits[index] = scaled
+        scaled = _truncate(scaled, params)
+        logits.index_copy_(0, index, scaled)
         positions = [len(each.tokens) + len(drafts) for each, drafts in drawing]
         seeds = [(row.sequence.seed + 2**63) % 2**64 - 2**63 for row in drawing]
-        drawn = sampling.draw(scaled, *upload([seeds, positions], logits.device))
-        chosen[index] = drawn.masked_fill(overflowed, failures.NO_TOKEN_LEFT)
+        drawn = sampling.draw(active.context(), scaled, *upload([seeds, positions], logits.device))
+        # Writing by an index is slower than reading by one, on some devices by far.
+        places = {row: len(rows) + place for place, row in enumerate(random_rows)}
+        sources = upload([places.get(row, row) for row in range(len(rows))], logits.device)
+        chosen = torch.cat((chosen, torch.where(overflowed, failures.NO_TOKEN_LEFT, drawn)))[sources]
     return chosen
+
+
+def _truncate(logits: Tensor, params: list[SamplingParams]) -> Tensor:
+    device, width = logits.device, logits.shape[-1]
+    if any(p.min_p for p in params):
+        sampling.keep_min_p(logits, upload([p.min_p for p in params], device, torch.float32))
+    counts = [p.top_k if 0 < p.top_k < width else width for p in params]
+    max_k = max((count for count in counts if count < width), default=None)
+    top_k = upload(counts, device, torch.int32) if max_k else None
+    top_p = (
+        upload([p.top_p for p in params], device, torch.float32) if any(p.top_p < 1 for p in params) else None
+    )
+    return sampling.truncate(active.context(), logits, top_k, top_p, max_k)

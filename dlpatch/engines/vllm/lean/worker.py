@@ -82,7 +82,7 @@ class Worker(WorkerBase):
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         # A layer that cannot run on this device must stop the start, not the first request.
-        warm_up(active.context(), self.model_runner.run_idle_step)
+        warm_up(active.context(), self.model_runner.run_idle_step, self.model_config.get_vocab_size())
         return CompilationTimes(0.0, 0.0)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:

@@ -105,7 +105,7 @@ class Runner(GPUModelRunner):
 
     def gather_batch_req_state(self, scheduler_output: SchedulerOutput, dummy_run: bool) -> Any:
         self._step, self._draft_passes, known.is_decode = None, 0, False
-        known.num_tokens = scheduler_output.total_num_scheduled_tokens
+        known.num_tokens, known.max_top_k = scheduler_output.total_num_scheduled_tokens, None
         known.num_drafts = max(map(len, scheduler_output.scheduled_spec_decode_tokens.values()), default=0)
         requests, uniform_count = super().gather_batch_req_state(scheduler_output, dummy_run)
         known.is_decode = requests is not None and not requests.has_prefill and uniform_count == 1
@@ -121,6 +121,8 @@ class Runner(GPUModelRunner):
     ) -> Any:
         states, sampler = input_batch.idx_mapping_np, self.sampler
         known.is_greedy = not sampler.sampling_states.temperature.np[states].any()
+        top_k = sampler.sampling_states.top_k.np[states]
+        known.max_top_k = int(top_k.max(initial=1, where=top_k < sampler.sampling_states.vocab_size))
         is_masked = grammar_output is not None or bool(compat.MASKED_TOKENS.read(self.model_config))
         self._failed_rows.begin(is_masked or sampler.needs_logits_processing[states].any())
         if self.lora_config:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dlpatch.engines.shared import sampling
+from dlpatch.engines.shared import active, sampling
 from dlpatch.engines.vllm.stand_ins.step import known, spread
 
 __all__ = [
@@ -32,23 +32,13 @@ def apply_temperature(logits: Tensor, expanded_idx_mapping: Tensor, temperature:
 
 
 def apply_min_p(logits: Tensor, expanded_idx_mapping: Tensor, min_p: Tensor) -> None:
-    cutoff = logits.amax(-1, keepdim=True) + min_p[expanded_idx_mapping, None].log()
-    logits.masked_fill_(logits < cutoff, float("-inf"))
+    sampling.keep_min_p(logits, min_p[expanded_idx_mapping])
 
 
 def apply_top_k_top_p(
     logits: Tensor, k: Tensor | None, p: Tensor | None, *hints: bool, **named_hints: bool
 ) -> Tensor:
-    if not logits.is_cpu:
-        from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
-
-        return apply_top_k_top_p_pytorch(logits, k, p)  # type: ignore[no-any-return]
-    # The host can look at the limits for free, and then need not sort the vocabulary.
-    if k is not None:
-        sampling.keep_top_k(logits, k.tolist())
-    if p is not None:
-        sampling.keep_top_p(logits, p.tolist())
-    return logits
+    return sampling.truncate(active.context(), logits.float(), k, p, known.max_top_k).to(logits.dtype)
 
 
 def greedy_argmax(logits: Tensor) -> Tensor:
@@ -73,7 +63,8 @@ def gumbel_sample(
         return best
     temperatures = temperature[expanded_idx_mapping]
     scaled = logits / _divisors(temperatures) if apply_temperature else logits
-    return torch.where(temperatures == 0, best, sampling.draw(scaled, seed[expanded_idx_mapping], pos + 1))
+    drawn = sampling.draw(active.context(), scaled, seed[expanded_idx_mapping], pos + 1)
+    return torch.where(temperatures == 0, best, drawn)
 
 
 def gather_draft_sampled(
@@ -110,7 +101,7 @@ def rejection_sample(
     exists, rows = rows < cu_num_logits[1:, None], rows.clamp(max=len(drawn) - 1)
     sampled = drawn[rows]
     is_rejected = (sampled[:, :-1] != draft_sampled[rows[:, 1:]]) | ~exists[:, 1:]
-    return sampled, (is_rejected.cumsum(1) == 0).sum(1).int() + 1
+    return sampled, (is_rejected.cumsum(1, dtype=torch.int32) == 0).sum(1).int() + 1
 
 
 def flatten_sampled(

@@ -23,6 +23,8 @@ class Known:
     #: No request is longer after the step.
     longest: int | None = None
     is_greedy: bool = False
+    #: No request that has a top-k has a larger one.
+    max_top_k: int | None = None
     #: Each request is past its prefill, and has one token. Most steps are, so they take shorter paths.
     is_decode: bool = False
 

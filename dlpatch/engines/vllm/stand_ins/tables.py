@@ -96,5 +96,5 @@ def compute_slot_mappings(
     for group, (table, size) in enumerate(zip(self.block_tables, self.block_sizes, strict=True)):
         if self._slot_mapping_enabled[group]:
             found = torch.add(positions % size, table.gpu[states, positions // size], alpha=size)
-            slots[group, : len(positions)] = found.masked_fill_(states < 0, PADDING)
+            slots[group, : len(positions)] = found.where(states >= 0, PADDING)
     return slots

@@ -22,6 +22,7 @@ from dlpatch.engines.vllm.worker import memory, ranks
 from dlpatch.engines.vllm.worker.sleep import CACHE, WEIGHTS, Sleeper
 from dlpatch.env import logger
 from dlpatch.errors import UnsupportedError
+from dlpatch.kernels.layouts import restore_layouts
 
 __all__ = ["Worker"]
 
@@ -71,7 +72,7 @@ class Worker(gpu_worker.Worker):
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         # A layer that cannot run on this device must stop the start, not the first request.
-        warm_up(self._context, self.execute_dummy_batch)
+        warm_up(self._context, self.execute_dummy_batch, self.model_config.get_vocab_size())
         # Data-parallel engines must not draw the same seeds for their requests.
         set_random_seed((self.model_config.seed + self.parallel_config.data_parallel_index) % 2**32)
         freeze_gc_heap()
@@ -81,6 +82,7 @@ class Worker(gpu_worker.Worker):
         self._context.device.synchronize()
 
     def sleep(self, level: int = 1) -> None:
+        restore_layouts()
         discarded = self._discardable_parameters(self.get_model()) if level == 2 else set()
         if discarded:
             logger.warning("Sleep at level 2 discards the weights. Load them again before the next request.")

@@ -5,7 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from dlpatch.kernels.op import Op
-from dlpatch.vendors.ascend.kernels import attention, attention_310p, cache, layers, linear, moe
+from dlpatch.vendors.ascend.kernels import (
+    attention,
+    attention_310p,
+    cache,
+    layers,
+    linear,
+    moe,
+    rotary,
+    sampling,
+)
 from dlpatch.vendors.ascend.kernels.support import attention_bounds
 
 __all__ = ["card_kernels"]
@@ -18,8 +27,8 @@ def card_kernels() -> list[type[Op[Any]]]:
         layers.NpuRmsNorm,
         layers.NpuAddRmsNorm,
         layers.NpuGatedActivation,
-        layers.NpuRotary,
-        layers.NpuMultimodalRotary,
+        rotary.NpuRotary,
+        rotary.NpuMultimodalRotary,
         cache.NpuCacheWrite,
         cache.NpuLatentCacheWrite,
         attention.FusedPagedAttention if fused else attention_310p.SplitPagedAttention,
@@ -28,6 +37,9 @@ def card_kernels() -> list[type[Op[Any]]]:
         linear.NpuLinear,
         linear.NpuW8A8Linear,
         linear.NpuW4A16Linear,
+        moe.NpuSoftmaxRouting,
         moe.NpuMoeRouting,
         moe.NpuExperts,
+        sampling.NpuTopKTopP,
+        sampling.NpuDraw,
     ]

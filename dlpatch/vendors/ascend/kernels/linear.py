@@ -7,6 +7,7 @@ import torch_npu
 from torch import Tensor
 
 from dlpatch.kernels.ops.linear import Linear, LinearSpec, Packed, W4A16Linear, W4A16Spec, W8A8Linear
+from dlpatch.vendors.ascend.kernels.nz import in_nz
 from dlpatch.vendors.ascend.kernels.support import unsupported
 
 __all__ = ["NpuLinear", "NpuW4A16Linear", "NpuW8A8Linear"]
@@ -32,7 +33,7 @@ class NpuW8A8Linear(W8A8Linear):
         )
 
     def prepare(self, weight: Tensor, scale: Tensor) -> Packed:
-        return weight.T.contiguous(), scale
+        return in_nz(weight.T.contiguous()), scale
 
     def __call__(self, x: Tensor, packed: Packed, bias: Tensor | None = None) -> Tensor:
         shape = (*x.shape[:-1], self.spec.out_features)
@@ -42,7 +43,8 @@ class NpuW8A8Linear(W8A8Linear):
         rounded, token_scale = torch_npu.npu_dynamic_quant(x.reshape(-1, x.shape[-1]))
         product: Tensor = torch_npu.npu_quant_matmul(
             rounded,
-            weight,
+            # It is plain again after a worker has slept.
+            in_nz(weight),
             scale,
             pertoken_scale=token_scale,
             bias=None if bias is None else bias.float(),

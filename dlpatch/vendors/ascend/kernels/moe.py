@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import torch
 import torch_npu
+from packaging.version import Version
 from torch import Tensor
 
 from dlpatch.kernels.ops.activation import gate
 from dlpatch.kernels.ops.moe import Experts, ExpertsSpec, MoeRouting, RoutingSpec
+from dlpatch.vendors.ascend.installation import chip, torch_npu_version
+from dlpatch.vendors.ascend.kernels.nz import in_nz
 from dlpatch.vendors.ascend.kernels.support import limits, unsupported
 
-__all__ = ["NpuExperts", "NpuMoeRouting"]
+__all__ = ["NpuExperts", "NpuMoeRouting", "NpuSoftmaxRouting"]
 
 _MAX_ROUTED = 2048
-_MAX_TOP_K = 1024
+_MAX_TOP_K = 512
 _MAX_GROUPS = 1024
 _MAX_AXIS = 65535
-_CUMULATIVE = 0
+_SMALL_GATING_ROWS = 1024
+_CUMULATIVE, _COUNTS = 0, 1
 _UNQUANTISED = -1
 _ONE_RESULT = 2
 _BY_ROWS = 0
-_PLACES_BY_TOKEN = 2
+#: The first release of each line of torch_npu that can sort tokens by expert on 310P. Later lines all can.
+_SORTS_ON_310P = {(2, 8): Version("2.8.0.post4"), (2, 9): Version("2.9.0.post2")}
 
 
 def _groups(spec: RoutingSpec) -> tuple[int, int]:
@@ -32,74 +37,116 @@ def _is_plain(spec: RoutingSpec) -> bool:
     return spec.scoring == "softmax" and not spec.biased and _groups(spec) == (1, 1)
 
 
+def _nothing_routed(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    return logits.new_empty(0, top_k, dtype=torch.float32), logits.new_empty(0, top_k, dtype=torch.int32)
+
+
+class NpuSoftmaxRouting(MoeRouting):
+    """Serves a softmax without groups or a bias."""
+
+    @classmethod
+    def unsupported(cls, spec: RoutingSpec) -> str | None:
+        is_small = spec.experts % 16 == 0 and spec.experts <= 256
+        return unsupported(
+            spec,
+            "npu_moe_gating_top_k_softmax",
+            (_is_plain(spec), "a softmax without groups or a bias"),
+            (spec.top_k <= _MAX_TOP_K, f"at most {_MAX_TOP_K} experts a token"),
+            (is_small or not limits().small_gating, "a multiple of 16 experts, up to 256"),
+        )
+
+    def __call__(self, logits: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        spec = self.spec
+        if bias is not None:
+            self.fall_back("a bias came with a spec that has none")
+            return super().__call__(logits, bias)
+        if not len(logits):
+            return _nothing_routed(logits, spec.top_k)
+        if limits().small_gating:
+            parts = [self._choose(part) for part in logits.to(spec.dtype).split(_SMALL_GATING_ROWS)]
+            weights, ids = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
+        else:
+            weights, ids = self._choose(logits)
+        # The division widens the weights too.
+        weights = (
+            weights / weights.sum(-1, True, dtype=torch.float32) if spec.renormalize else weights.float()
+        )
+        return weights if spec.scale == 1 else weights * spec.scale, ids
+
+    def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        weights, ids, _ = torch_npu.npu_moe_gating_top_k_softmax(logits.contiguous(), None, self.spec.top_k)
+        return weights, ids
+
+
 class NpuMoeRouting(MoeRouting):
     @classmethod
     def unsupported(cls, spec: RoutingSpec) -> str | None:
-        if _is_plain(spec):
-            rule = spec.top_k <= _MAX_TOP_K, f"at most {_MAX_TOP_K} experts a token"
-            return unsupported(spec, "npu_moe_gating_top_k_softmax", rule)
         groups, kept = _groups(spec)
         size = spec.experts // groups
+        padded = -(-size // 32) * 32 * groups
         return unsupported(
             spec,
             "npu_moe_gating_top_k",
             (size > 2, f"more than 2 experts in a group, not {size}"),
-            (
-                -(-size // 32) * 32 * groups <= _MAX_ROUTED,
-                f"at most {_MAX_ROUTED} experts, in groups padded to 32",
-            ),
+            (padded <= _MAX_ROUTED, f"at most {_MAX_ROUTED} experts, in groups padded to 32"),
             (spec.top_k <= size * kept, "no more experts a token than its groups hold"),
         )
 
     def __call__(self, logits: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         spec, logits = self.spec, logits.float().contiguous()
         if not len(logits):
-            return logits.new_empty(0, spec.top_k), logits.new_empty(0, spec.top_k, dtype=torch.int32)
-        sigmoid = spec.scoring == "sigmoid"
-        if bias is None and _is_plain(spec):
-            weights, ids, _ = torch_npu.npu_moe_gating_top_k_softmax(logits, None, spec.top_k)
-        else:
-            groups, kept = _groups(spec)
-            weights, ids, _ = torch_npu.npu_moe_gating_top_k(
-                logits,
-                spec.top_k,
-                bias=bias,
-                group_count=groups,
-                k_group=kept,
-                group_select_mode=int(spec.biased),
-                norm_type=int(sigmoid),
-            )
+            return _nothing_routed(logits, spec.top_k)
+        sigmoid, (groups, kept) = spec.scoring == "sigmoid", _groups(spec)
         # The op always renormalises a sigmoid, and never a softmax.
-        if sigmoid and not spec.renormalize:
+        is_final = sigmoid == spec.renormalize
+        weights, ids, _ = torch_npu.npu_moe_gating_top_k(
+            logits,
+            spec.top_k,
+            bias=bias,
+            group_count=groups,
+            k_group=kept,
+            group_select_mode=int(spec.biased),
+            norm_type=int(sigmoid),
+            routed_scaling_factor=spec.scale if is_final else 1.0,
+        )
+        if is_final:
+            return weights, ids
+        if sigmoid:
             weights = logits.gather(-1, ids.long()).sigmoid()
-        elif not sigmoid and spec.renormalize:
+        else:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         return weights if spec.scale == 1 else weights * spec.scale, ids
 
 
-def _grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+def _grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     products: list[Tensor] = torch_npu.npu_grouped_matmul(
         [rows],
-        [weight.transpose(1, 2)],
-        group_list=ends,
+        [(in_nz(weight) if limits().experts_in_nz else weight).transpose(1, 2)],
+        group_list=counts,
         split_item=_ONE_RESULT,
         group_type=_BY_ROWS,
-        group_list_type=_CUMULATIVE,
+        group_list_type=_CUMULATIVE if limits().counts_cumulatively else _COUNTS,
     )
     return products[0]
+
+
+def _too_old_for_310p() -> str | None:
+    installed = torch_npu_version()
+    needed = _SORTS_ON_310P.get((installed.major, installed.minor), installed)
+    return f"npu_moe_init_routing_v2 needs torch_npu {needed} on 310P" if installed < needed else None
 
 
 class NpuExperts(Experts):
     @classmethod
     def unsupported(cls, spec: ExpertsSpec) -> str | None:
-        widths, alignment = (spec.hidden_size, 2 * spec.intermediate_size), limits().expert_alignment
+        hidden, inner, alignment = spec.hidden_size, spec.intermediate_size, limits().expert_alignment
         return unsupported(
             spec,
             "npu_grouped_matmul",
             (len(spec.held) <= _MAX_GROUPS, f"at most {_MAX_GROUPS} experts on a device"),
-            (max(widths) <= _MAX_AXIS, f"widths up to {_MAX_AXIS}"),
-            (all(width % alignment == 0 for width in widths), f"widths that are a multiple of {alignment}"),
-        )
+            (max(hidden, 2 * inner) <= _MAX_AXIS, f"widths up to {_MAX_AXIS}"),
+            (hidden % alignment == 2 * inner % alignment == 0, f"widths that are a multiple of {alignment}"),
+        ) or (_too_old_for_310p() if chip().name == "310P" else None)
 
     def __call__(self, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
         held = self.spec.held
@@ -109,28 +156,23 @@ class NpuExperts(Experts):
             # The groups must account for every row, so a row for another rank runs here with no weight.
             nearest = ids.clamp(held.start, held.stop - 1)
             weights, ids = weights * (nearest == ids), nearest - held.start
-        rows, places, ends, _ = torch_npu.npu_moe_init_routing_v2(
+        rows, places, counts, _ = torch_npu.npu_moe_init_routing_v2(
             x.contiguous(),
             ids.contiguous(),
             active_num=ids.numel(),
             expert_num=len(held),
-            expert_tokens_num_type=_CUMULATIVE,
+            expert_tokens_num_type=_COUNTS,
             expert_tokens_num_flag=True,
             quant_mode=_UNQUANTISED,
             active_expert_range=[0, len(held)],
         )
-        ends = ends.long()
-        outputs = _grouped_linear(self._gate(_grouped_linear(rows, gate_up, ends)), down, ends)
-        if "npu_moe_finalize_routing" not in limits().ops:
-            by_token: Tensor = outputs.index_select(0, places).unflatten(0, ids.shape)
-            return (by_token.float() * weights[..., None]).sum(1).to(x.dtype)
-        total: Tensor = torch_npu.npu_moe_finalize_routing(
-            outputs, None, None, None, weights.to(x.dtype), places, None, drop_pad_mode=_PLACES_BY_TOKEN
-        )
+        counts = counts.long()
+        outputs = _grouped_linear(self._gate(_grouped_linear(rows, gate_up, counts)), down, counts)
+        total: Tensor = torch_npu.npu_moe_token_unpermute(outputs, places, weights.contiguous())
         return total
 
     def _gate(self, x: Tensor) -> Tensor:
-        if self.spec.activation != "silu" or "npu_swiglu" not in limits().ops:
+        if self.spec.activation != "silu" or self.spec.intermediate_size % limits().gate_alignment:
             return gate(x, self.spec.activation)
         gated: Tensor = torch_npu.npu_swiglu(x, -1)
         return gated

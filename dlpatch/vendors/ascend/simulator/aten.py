@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dlpatch.errors import SimulatorError
-from dlpatch.vendors.ascend.simulator.host_memory import CPU, on_host
+from dlpatch.vendors.ascend.simulator import rules
+from dlpatch.vendors.ascend.simulator.host_memory import CPU, is_nz, on_host
 from dlpatch.vendors.ascend.simulator.machine import Machine
+from dlpatch.vendors.ascend.simulator.rules.torch_ops import runs_on_ai_cpu
 
 __all__ = ["install"]
 
@@ -81,17 +83,24 @@ class _Copy:
             return target.fill_(source)
         if not target.numel():
             return target
+        # torch_npu converts the values for a whole tensor only.
+        if is_nz(target) and target.nbytes != target.untyped_storage().nbytes():
+            raise SimulatorError("a write to a part of a tensor in NZ")
         host = source if source.is_cpu else target if target.is_cpu else None
         device = source.device if target.is_cpu else target.device
         into = on_host(target)
         values = on_host(source).expand(into.shape)
         if host is None or (non_blocking and self._is_direct(host, target, source)):
             # torch_npu keeps pinned memory from being handed out again until its copy is over.
-            self._machine.launch(device, lambda: (into.copy_(values), host))
+            self._machine.launch(device, lambda: self._run(into, values, host))
         else:
             self._machine.synchronise(device, "a copy that is blocking, or whose host side is not pinned")
             into.copy_(values)
         return target
+
+    def _run(self, into: Tensor, values: Tensor, held: Tensor | None) -> None:
+        into.copy_(values)
+        self._machine.counts.trace("copy_")
 
     def _is_direct(self, host: Tensor, target: Tensor, source: Tensor) -> bool:
         """Says whether torch_npu copies without a buffer in ordinary memory, for which it would wait."""
@@ -172,6 +181,7 @@ class _Kernel:
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._ask_rules(args, kwargs)
         call = _Call(args, kwargs)
         may_matter = call.host_tensors or self._may_wait or call.has_bfloat16
         waits = self._check(call, args, kwargs) if may_matter else None
@@ -191,6 +201,15 @@ class _Kernel:
             self._machine.launch(call.device, lambda: _fill(views, self._compute(call, generator)))
         return results
 
+    def _ask_rules(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        name, card = f"aten.{self._name}", self._machine.card
+        if name in rules.all_rules() and (
+            reason := rules.refusal(name, rules.named_arguments(self._op, args, kwargs), card)
+        ):
+            raise SimulatorError(reason)
+        if runs_on_ai_cpu(self._name, args, kwargs, card.chip):
+            self._machine.count_ai_cpu(self._name)
+
     def _check(self, call: _Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         """Refuses what torch_npu refuses. Returns the reason if the host has to wait for this call."""
         name = self._name
@@ -208,6 +227,7 @@ class _Kernel:
         return None
 
     def _compute(self, call: _Call, generator: torch.Generator | None) -> Any:
+        self._machine.counts.trace(self._name)
         if self._is_random and generator is None:
             generator = _host_generator(call.kwargs.get("generator"), call.device)
         # The default may have changed since the launch. Engines set it while they build a model.

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
-__all__ = ["CPU", "at_address", "on_host"]
+__all__ = ["CPU", "at_address", "is_nz", "nz_storages", "on_host"]
 
 CPU = torch.device("cpu")
+
+#: The storages whose values a card would keep in tiles.
+nz_storages: WeakSet[torch.UntypedStorage] = WeakSet()
 
 _FIRST_ADDRESS = 4096
 _ADDRESS_SPACE = 1 << 52
@@ -33,3 +37,7 @@ def at_address(address: int, dtype: torch.dtype, shape: Sequence[int], strides: 
 def on_host(tensor: Tensor) -> Tensor:
     """Returns a CPU view of `tensor`. It does not keep `tensor` alive, and must never be resized."""
     return at_address(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+
+
+def is_nz(tensor: Tensor) -> bool:
+    return bool(nz_storages) and tensor.untyped_storage() in nz_storages

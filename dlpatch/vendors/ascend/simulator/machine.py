@@ -11,7 +11,7 @@ import torch
 import torch_npu
 
 from dlpatch.errors import SimulatorError
-from dlpatch.vendors.ascend.simulator.counts import WAITS, Counts
+from dlpatch.vendors.ascend.simulator.counts import AI_CPU, WAITS, Counts
 from dlpatch.vendors.ascend.simulator.rules import Card
 from dlpatch.vendors.ascend.simulator.runtime import Runtime
 from dlpatch.vendors.ascend.simulator.settings import Settings
@@ -47,6 +47,10 @@ class Machine:
             raise SimulatorError(f"a synchronisation during capture ({what})")
         stream = _current_stream(device)
         self._wait(stream, self.streams[stream].end)
+
+    def count_ai_cpu(self, op: str) -> None:
+        self.counts.add(AI_CPU)
+        self.counts.add(f"{op} on the AI CPU at {_caller()}")
 
     def handlers(self) -> dict[str, Callable[..., None]]:
         return {"host_waits": self._wait, "host_waits_for_device": self._wait_for_device}

@@ -25,7 +25,7 @@ CHIP_VARIABLE = "DLPATCH_SIMULATOR"
 CANN_VARIABLE = "DLPATCH_SIMULATOR_CANN"
 SOC_NAMES = {"A2": "Ascend910B3", "A3": "Ascend910_9382", "310P": "Ascend310P3"}
 #: What `--cann` takes, and the version that the stand-in then reports.
-CANN_VERSIONS = {"8.3": "8.3.RC1", "8.5": "8.5.0", "9": "9.0.0"}
+CANN_VERSIONS = {"8.3": "8.3.RC1", "8.5": "8.5.0", "9": "9.0.0", "9.1": "9.1.0"}
 
 _MAX_DEVICES = 16
 _OPTIONS = (

@@ -3,7 +3,7 @@
 FUSED = {
     "rms_norm": "npu_rms_norm",
     "add_rms_norm": "npu_add_rms_norm",
-    "rotary": "npu_apply_rotary_pos_emb",
+    "rotary": ("npu_apply_rotary_pos_emb", "npu_rotary_mul"),
     "gated_activation": "npu_swiglu",
     "cache_write": "npu_scatter_nd_update_",
     "paged_attention": "npu_fused_infer_attention_score",
@@ -18,12 +18,9 @@ FUSED_ON_310P = {
     "rms_norm": "npu_rms_norm",
     "add_rms_norm": "npu_add_rms_norm",
     "rotary": "npu_apply_rotary_pos_emb",
+    "gated_activation": "npu_swiglu",
     "paged_attention": "npu_incre_flash_attention",
-}
-BY_CHIP = {
-    "A2": FUSED,
-    "A3": {op: name for op, name in FUSED.items() if op != "gated_activation"},  # documented for A2 alone
-    "310P": FUSED_ON_310P,
+    "experts": "npu_grouped_matmul",
 }
 
 
@@ -33,7 +30,7 @@ def is_310p(target):
 
 def assert_fused(target, engine, ops):
     """The vendor's own op ran for each of `ops`, and none of them took the reference."""
-    fused = BY_CHIP[(target.chip or "A2").upper()]
+    fused = FUSED_ON_310P if is_310p(target) else FUSED
     counts, fallbacks = engine.observed.device_counts(), engine.observed.fallbacks()
     for op in ops & fused.keys():
         ran = any(count for name, count in counts.items() if name.startswith(fused[op]))

@@ -18,9 +18,6 @@ def test_fused_ops_do_the_work(target, engine):
 
 
 @on([SMOLLM2], short=[SMOLLM2])
-def test_heads_outside_the_limits_take_a_named_fallback(target, engine):
+def test_heads_of_64_stay_on_the_fused_ops(target, engine):
     situations.generate(engine, [text.random_prompt(9, "fallback")], [16])
-    if not fused_ops.is_310p(target):
-        assert "64" in engine.observed.fallbacks()["paged_attention"]
-        assert "paged_attention runs the reference" in engine.child.output()
-    fused_ops.assert_fused(target, engine, {"rms_norm", "add_rms_norm"})
+    fused_ops.assert_fused(target, engine, engine.observed.ops())

@@ -12,6 +12,7 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 
 from dlpatch.engines.shared.layers.binder import Layer
+from dlpatch.engines.shared.layers.elementwise import first_halves
 from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.layers.rotary import dynamic_frequencies, sequence_lengths
 from dlpatch.engines.vllm.rope_lengths import depends_on_length
@@ -108,7 +109,7 @@ class KernelRotation:
             fallbacks.record_engine_code(Rotary.name, f"{self._name} rotates in a way that no op covers")
             return self._function(*args, **kwargs)
         kernel, regroups = form
-        return _rotate(kernel, kernel.spec, regroups, *args)
+        return _rotate(kernel, regroups, *args)
 
     def _form(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Rotary, bool] | None:
         if (query.ndim, key.ndim, cos.ndim) != (4, 4, 3) or not query.dtype == key.dtype == self._layer.dtype:
@@ -134,13 +135,12 @@ class KernelRotation:
 
         shape = (2, 1, 2, cos.shape[1], spec.head_dim)
         query, key = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
-        ours = _rotate(reference, spec, regroups, query, key, cos, sin)
+        ours = _rotate(reference, regroups, query, key, cos, sin)
         return all(map(partial(torch.allclose, atol=1e-5), ours, self._function(query, key, cos, sin)))
 
 
 def _rotate(
     kernel: Callable[..., tuple[Tensor, Tensor]],
-    spec: RotarySpec,
     regroups: bool,
     query: Tensor,
     key: Tensor,
@@ -151,8 +151,7 @@ def _rotate(
     if regroups:
         # DeepSeek's form pairs neighbours, and returns the first of each pair before all the second ones.
         query, key = (x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) for x in (query, key))
-    pairs = spec.rotary_dim // 2
-    query, key = kernel(query, key, cos[0, :, :pairs], sin[0, :, :pairs])
+    query, key = kernel(query, key, *first_halves(cos, sin))
     return query.transpose(0, 1)[None], key.transpose(0, 1)[None]
 
 

@@ -5,14 +5,14 @@ Nothing here may use dlpatch's kernels or references: the two are checked agains
 
 from __future__ import annotations
 
-from dlpatch.vendors.ascend.simulator.models import attention, layers, moe, quantised
+from dlpatch.vendors.ascend.simulator.models import attention, layers, moe, quantised, sampling
 from dlpatch.vendors.ascend.simulator.models.model import Model
 
 __all__ = ["MODELS"]
 
 MODELS = [
     value
-    for module in (attention, layers, moe, quantised)
+    for module in (attention, layers, moe, quantised, sampling)
     for value in vars(module).values()
     if isinstance(value, Model)
 ]

@@ -1,0 +1,103 @@
+"""Calls that the rules of the ops other than attention refuse on one card, and take on another."""
+
+import pytest
+import torch
+import torch_npu
+
+from dlpatch.errors import SimulatorError
+from dlpatch.vendors.ascend import simulator
+from dlpatch.vendors.ascend.simulator import rules
+from dlpatch.vendors.ascend.simulator.counts import AI_CPU
+
+from ..common import CHIP, half, not_310p
+from ..legality import meta
+
+
+def floats(*shape, dtype=torch.float16):
+    return meta(*shape, dtype=dtype)
+
+
+def rotary(heads, width, dtype=torch.float16):
+    x, angles = floats(1, 99, heads, width, dtype=dtype), floats(1, 99, 1, width, dtype=dtype)
+    return "npu_apply_rotary_pos_emb", (x, x, angles, angles), {"layout": "BSND"}
+
+
+def sorting(width=64, count_type=1):
+    options = {"active_num": 8, "expert_num": 8, "expert_tokens_num_flag": True, "quant_mode": -1}
+    arguments = floats(4, width), meta(4, 2, dtype=torch.int32)
+    return "npu_moe_init_routing_v2", arguments, {**options, "expert_tokens_num_type": count_type}
+
+
+def grouped(groups, outputs):
+    options = {"group_list": meta(groups, dtype=torch.int64), "split_item": 2, "group_type": 0}
+    return "npu_grouped_matmul", ([floats(4, 64)], [floats(groups, 64, outputs)]), options
+
+
+def int8_product():
+    arguments = meta(4, 64, dtype=torch.int8), meta(64, 32, dtype=torch.int8), meta(32, dtype=torch.float32)
+    return "npu_quant_matmul", arguments, {"pertoken_scale": meta(4, dtype=torch.float32), "output_dtype": 5}
+
+
+A2_OLD, A2_NEW = rules.Card("A2", (8, 5)), rules.Card("A2", (9, 0))
+P_OLD, P_NEW = rules.Card("310P", (8, 5)), rules.Card("310P", (9, 1))
+
+
+@pytest.mark.parametrize(
+    ("call", "refused_on", "reason", "taken_on"),
+    [
+        (rotary(40, 128, torch.bfloat16), A2_NEW, "must fit the unified buffer", None),
+        (rotary(77, 128), A2_NEW, "must fit the unified buffer", P_OLD),
+        (rotary(8, 64), rules.Card("A2", (8, 3)), "head size must be 128", A2_OLD),
+        (rotary(128, 64), A2_OLD, "at most 255 heads", None),
+        (sorting(count_type=0), A2_OLD, "expert_tokens_num_type must be 1 or 2", A2_NEW),
+        (sorting(width=48), P_NEW, "multiple of 32", A2_OLD),
+        (("npu_swiglu", (floats(4, 96),), {}), P_NEW, "multiple of 64 bytes", A2_OLD),
+        (("npu_moe_gating_top_k_softmax", (floats(4, 16), None, 2), {}), P_OLD, "not built", P_NEW),
+        (("npu_moe_gating_top_k_softmax", (floats(4, 8), None, 2), {}), P_NEW, "multiple of 16", A2_OLD),
+        (("npu_moe_gating_top_k", (floats(4, 16), 2), {"renorm": 1}), A2_OLD, "renorm must be 0", None),
+        (("npu_top_k_top_p", (floats(4, 99), floats(4)), {}), P_NEW, "not built", A2_OLD),
+        (grouped(8, 24), P_NEW, "N must be a multiple of 16", A2_OLD),
+        (grouped(1025, 32), A2_NEW, "at most 1024 groups", None),
+        (int8_product(), P_OLD, "no pertoken_scale", P_NEW),
+    ],
+    ids=lambda value: value[0] if isinstance(value, tuple) else str(value),
+)
+def test_a_rule_holds_on_its_own_cards(call, refused_on, reason, taken_on):
+    op, args, kwargs = call
+    arguments = rules.named_arguments(getattr(torch.ops.npu, op).default, args, kwargs)
+    assert reason in rules.refusal(op, arguments, refused_on)
+    assert taken_on is None or rules.refusal(op, arguments, taken_on) is None
+
+
+def test_only_310p_lacks_index_fill():
+    x, index = half(8), torch.arange(2, device="npu")
+    if CHIP == "310P":
+        with pytest.raises(SimulatorError, match=r"index_fill_ on 310P.*not built"):
+            x.index_fill_(0, index, 0)
+    else:
+        assert not x.index_fill_(0, index, 0)[:2].any()
+
+
+@pytest.mark.parametrize(
+    ("call", "chips"),
+    [
+        (lambda x: x >> 1, "A2 A3 310P"),
+        (lambda x: x.int().cumsum(0), "A2 A3 310P"),
+        (lambda x: x.cumsum(0, dtype=torch.int32), ""),
+        (lambda x: x & 1, "310P"),
+        (lambda x: x.int().argmax(), "310P"),
+        (lambda x: x.float().index_put_((x,), x.float()), "310P"),
+    ],
+)
+def test_an_op_on_the_ai_cpu_is_counted(call, chips):
+    totals = simulator._machines[0].counts.totals
+    before = totals[AI_CPU]
+    call(torch.arange(4, device="npu"))
+    assert totals[AI_CPU] - before == (CHIP in chips.split())
+
+
+@not_310p
+def test_the_old_filter_takes_no_k_above_1024(monkeypatch):
+    monkeypatch.setattr(simulator._machines[0], "card", A2_OLD)
+    with pytest.raises(SimulatorError, match="k must be 1 to 1024"):
+        torch_npu.npu_top_k_top_p(half(1, 2000), None, torch.tensor([2000]).int().npu()).cpu()
