@@ -17,7 +17,7 @@ IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 NOX := $(IN_VENV) .venv/bin/nox
 QUEUE := $(IN_VENV) .venv/bin/python -m tools.jobs --workers "$(JOBS)"
 
-.PHONY: demo quick test lint docs matrix gpu add-release bench clean prerequisites
+.PHONY: demo quick test lint docs matrix outside gpu add-release bench clean prerequisites
 
 demo: .venv/ready
 	@$(NOX) --session demo -- $(if $(ENGINE),"$(ENGINE)")
@@ -36,6 +36,9 @@ docs: .venv/ready
 
 matrix: .venv/ready
 	@$(QUEUE) matrix $(ROWS)
+
+outside: .venv/ready
+	@$(NOX) --session outside
 
 gpu: .venv/ready
 	@$(NOX) --session $(if $(ENGINE),"card($(ENGINE))",card) -- "$(VENDOR)" $(ARGS); \

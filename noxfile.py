@@ -143,17 +143,29 @@ def long(session: nox.Session) -> None:
     session.run("pytest", "-m", "long and not (ray or vendor_library)", *session.posargs)
 
 
-@nox.session
-def simulator(session: nox.Session) -> None:
-    """Runs the simulated vendors' kernels on their real libraries, which would break torch elsewhere."""
+def _install_simulators(session: nox.Session, *others: str) -> list[Path]:
+    """Returns the folder of each simulated vendor's tests."""
     simulated = [vendor for vendor in map(registry.load, registry.BUILT_IN) if vendor.simulated_chips]
     packages = [package for vendor in simulated for package in vendor.requirements.packages]
     libraries = [library for vendor in simulated for library in vendor.requirements.beside_torch]
     libraries = [library.format(torch=MATRIX.default_torch) for library in libraries]
-    install(session, TORCH, *group("test"), *packages, without_dependencies=libraries)
+    install(session, TORCH, *group("test"), *packages, *others, without_dependencies=libraries)
     session.env["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
-    folders = [f"tests/vendors/{vendor.name}" for vendor in simulated]
+    return [Path("tests/vendors", vendor.name) for vendor in simulated]
+
+
+@nox.session
+def simulator(session: nox.Session) -> None:
+    """Runs the simulated vendors' kernels on their real libraries, which would break torch elsewhere."""
+    folders = _install_simulators(session)
     session.run("pytest", *folders, "-m", "vendor_library and not long", *session.posargs)
+
+
+@nox.session
+def outside(session: nox.Session) -> None:
+    """Fetches the tests that the vendors wrote for their ops, and runs them on the simulators."""
+    folders = _install_simulators(session, "expecttest")
+    session.run("pytest", *(folder / "outside" for folder in folders), *session.posargs)
 
 
 @nox.session

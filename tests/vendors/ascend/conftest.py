@@ -9,3 +9,5 @@ else:
     collect_ignore = (
         ["simulated"] if find_spec("torch_npu") else ["simulated", "test_simulator.py", "test_prototypes.py"]
     )
+    # It needs GitHub, so it runs only when it is named.
+    collect_ignore.append("outside")

@@ -40,7 +40,6 @@ def test_a_decode_layer_has_no_fallback_and_no_more_ops_than_published(target, e
         pytest.skip("the counts are those of A2 and A3")
     situations.generate(engine, [text.random_prompt(20, name) for name in "ab"], [9, 9])
     ops = last_layer(engine)
-    print("LAYER", start, len(ops), ops)
     assert 10 < len(ops) <= MOST_OPS[start][target.engine], ops
     assert not [entry for entry in engine.observed.read("fallbacks") if not entry[1].startswith(PLAIN_LINEAR)]
 
