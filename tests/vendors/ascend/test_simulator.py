@@ -98,3 +98,9 @@ def test_it_is_never_chosen_by_itself():
 def test_two_devices_run_collectives(chip, tmp_path):
     result = python("-m", "tests.vendors.ascend.two_ranks", str(tmp_path / "store"), chip=chip)
     assert sorted(result.stdout.split()) == ["npu:0", "npu:1"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("chip", ["A2", "310P"])
+def test_the_trial_at_start_raises_no_false_alarm_at_real_models_sizes(chip):
+    python("-m", "tests.kernels.trial_of_real_specs", chip=chip)
