@@ -12,6 +12,7 @@ from dlpatch import env
 from dlpatch.errors import ConfigurationError, VendorError, suggestion
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.contracts import CONTRACTS
+from dlpatch.kernels.layouts import restore_layouts
 from dlpatch.kernels.limits import Limits
 from dlpatch.kernels.op import Op, Spec
 
@@ -112,6 +113,8 @@ class Dispatcher:
                     f"This rank has packed its weights for the {op.name} kernel, but {reason}. The devices "
                     f"or their software differ. Make them alike, or set DLPATCH_REFERENCE={op.name}."
                 )
+            # The reference cannot read a weight that the kernel has rearranged.
+            restore_layouts()
             # Layers hold this object, so it becomes the reference itself.
             self._in_use.remove(op)
             op.__class__, op.__dict__ = contract, vars(contract(spec, self.limits))

@@ -14,6 +14,7 @@ from dlpatch.kernels import contracts as ops
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.graph import CannotCapture, Graph, refuse_capture
+from dlpatch.kernels.layouts import note_rearranged
 from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.device import Device
 from dlpatch.vendors.interface import Vendor
@@ -174,6 +175,15 @@ def test_a_kernel_that_one_device_refuses_runs_on_no_rank(start):
     assert start(first, second, other_stage) == {"it is refused", "on rank 1, it is refused"}
     assert list(map(type, built)) == [ops.RmsNorm, ops.RmsNorm, ops.Experts, ops.Experts, Packs]
     assert type(other_stage.context.build(ops.RmsNorm, NORM)) is ops.RmsNorm
+
+
+def test_a_weight_that_the_kernel_has_rearranged_is_made_plain_for_the_reference(start):
+    ranks, weight = (Rank(), Rank(refused=("rms_norm",))), torch.ones(8)
+    for rank in ranks:
+        rank.context.build(ops.RmsNorm, NORM)
+    note_rearranged(weight.neg_(), torch.Tensor.neg_)
+    start(*ranks)
+    assert weight.tolist() == [1] * 8
 
 
 def test_weights_that_are_packed_for_a_kernel_that_another_rank_lacks_stop_the_start(start):
