@@ -9,7 +9,14 @@ from dlpatch.vendors import registry
 from tests.support import processes
 
 STAND_INS = Path(__file__).parent
-ON_THE_REFERENCE = {"chunked_attention", "latent_cache_write", "latent_attention", "lora"}
+ON_THE_REFERENCE = {
+    "chunked_attention",
+    "latent_cache_write",
+    "latent_attention",
+    "lora",
+    "top_k_top_p",
+    "draw",
+}
 PLANT = """
 import importlib, inspect, sys
 from dlpatch.cli.main import main
@@ -55,7 +62,7 @@ def as_release(vendor, library, version, folder):
     return stand_ins
 
 
-def assert_every_op_but_mla_and_lora_has_a_kernel_and_graphs_replay(vendor, stand_ins=None):
+def assert_every_op_but_mla_lora_and_sampling_has_a_kernel_and_graphs_replay(vendor, stand_ins=None):
     cases = served(verify(vendor, stand_ins=stand_ins))
     assert {op for op, count in cases.items() if not count} == ON_THE_REFERENCE
     assert cases["decode_graph"]
