@@ -122,8 +122,8 @@ def weights_on_device(original: Callable[[Any], None], self: BaseModelAgent) -> 
     from dlpatch.engines.shared.cuda import CudaMeansDevice, CudaView
 
     device = active.context().device
-    if device.is_host and self.dist_config.world_size == 1:
-        device.bind(0)
+    if self.dist_config.world_size == 1:
+        device.bind(device.torch_device.index or 0)
     self.device = device.torch_device
     # Loading, uploads and other threads use the default stream, so the steps follow them without an event.
     self.stream = CudaView(active.context()).default_stream()

@@ -140,7 +140,7 @@ def test_floats_are_not_cut_down_to_int8():
         (f"{LAYER}.attn.masked_bias", torch.tensor(-1e4)),
         (f"{LAYER}.self_attn.k_scale", torch.tensor(0.1)),
         (f"{LAYER}.o_proj.bias", torch.zeros(8)),
-        ("mtp.layers.0.norm.weight", torch.ones(8)),
+        ("next.layers.0.norm.weight", torch.ones(8)),
         ("v_head.summary.weight", torch.ones(8)),
         ("visual.blocks.7.norm.weight", torch.ones(8)),
     ],
@@ -211,11 +211,11 @@ def test_a_drafter_answers_only_for_its_own_layer():
 
 
 def test_a_drafter_may_number_its_layers_as_the_model_does():
-    shapes = {"mtp.layers.0.norm.weight": (8,)}
+    shapes = {"next.layers.0.norm.weight": (8,)}
     tensors = {name: torch.ones(8) for name in ("model.layers.0.norm.weight", *shapes)}
     load(tensors, build(shapes), is_drafter=True)
-    tensors["mtp.layers.0.norm.bias"] = torch.ones(8)
-    assert "checkpoint: mtp.layers.0.norm.bias. The" in refusal(tensors, build(shapes), is_drafter=True)
+    tensors["next.layers.0.norm.bias"] = torch.ones(8)
+    assert "checkpoint: next.layers.0.norm.bias. The" in refusal(tensors, build(shapes), is_drafter=True)
 
 
 def test_tensors_are_followed_into_threads_and_through_fusion():
