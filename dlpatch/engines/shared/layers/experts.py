@@ -56,6 +56,7 @@ def plain_experts(
     activation: Callable[[Tensor], Tensor],
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    *,
     changes: Sequence[Callable[[Tensor, int], Tensor]] = (),
 ) -> ExpertsCall:
     """Returns experts in plain torch, with any activation and with biases. The caller reports the fallback.

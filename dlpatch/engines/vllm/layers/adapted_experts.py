@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from vllm.model_executor.layers.fused_moe import RoutedExperts
     from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
-    from dlpatch.engines.vllm.worker.adapters import Adapters
-
 __all__ = ["AdaptedExperts", "adapt_experts", "allow_adapters"]
 
 
@@ -61,7 +59,8 @@ class AdaptedExperts:
     def __init__(self, layer: FusedMoEWithLoRA) -> None:
         method = layer.quant_method
         self._layer, self._kernel, self._in_torch = layer, method.kernel, method.in_torch
-        self._adapters = cast("Adapters", layer.punica_wrapper)
+        #: It is `worker.adapters.Adapters`.
+        self._adapters = cast(Any, layer.punica_wrapper)
         method.kernel = self
         # vLLM notes here which slots have weights for these experts. Only the host needs to know.
         layer.adapter_enabled = layer.adapter_enabled.cpu()

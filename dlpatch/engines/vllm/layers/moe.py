@@ -147,7 +147,7 @@ def _in_torch(experts: RoutedExperts, layer_name: str, changes: Sequence[Any] = 
     if function is None:
         SUPPORT.refuse_op(f"experts with the activation {experts.activation.value}", layer_name)
     held = cast(_KernelMethod, experts.quant_method).held
-    return _weighted(plain_experts(held, function, *_biases(experts), changes), experts)
+    return _weighted(plain_experts(held, function, *_biases(experts), changes=changes), experts)
 
 
 def _weighted(kernel: ExpertsCall, experts: RoutedExperts) -> ExpertsCall:

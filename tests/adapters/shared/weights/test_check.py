@@ -140,7 +140,7 @@ def test_floats_are_not_cut_down_to_int8():
         (f"{LAYER}.attn.masked_bias", torch.tensor(-1e4)),
         (f"{LAYER}.self_attn.k_scale", torch.tensor(0.1)),
         (f"{LAYER}.o_proj.bias", torch.zeros(8)),
-        ("next.layers.0.norm.weight", torch.ones(8)),
+        ("mtp.layers.0.norm.weight", torch.ones(8)),
         ("v_head.summary.weight", torch.ones(8)),
         ("visual.blocks.7.norm.weight", torch.ones(8)),
     ],
