@@ -20,7 +20,7 @@ MOST_OPS = {
     Start("deepseek_v3", "bfloat16"): {"vllm": 29, "sglang": 31, "lmdeploy": 33},
 }
 #: The engines' names for linear layers that they multiply themselves.
-PLAIN_LINEAR = ("RouterGemm", "MoEGate has no op", "DeepseekV2BMM")
+PLAIN_LINEAR = ("RouterGemm", "MoEGate has no op", "DeepseekV2BMM", "the absorbed up-projection")
 SAMPLER = ("sampling.py", "sampler.py", "noise.py", "draws.py", "failures.py", "logits_process.py")
 
 
