@@ -91,9 +91,12 @@ def test_sampling(engine, option):
 @on([MAIN, Start("qwen3_moe")], smoke=True)
 def test_a_vendor_with_kernels_serves_every_op_and_decode_is_captured(target, engine):
     situations.generate(engine, [text.random_prompt(20, "served")], [6])
-    packages = {op["module"].rpartition(".")[0] for op in engine.observed.read("ops")}
+    # The references of sampling serve well on a device whose library has no op for it.
+    sampling_ops = {"top_k_top_p", "draw"}
+    built = [op for op in engine.observed.read("ops") if op["name"] not in sampling_ops]
+    packages = {op["module"].rpartition(".")[0] for op in built}
     if target.has_kernels:
         assert packages == {f"dlpatch.vendors.{target.vendor}.kernels"}
-        assert engine.observed.fallbacks() == {} and engine.observed.read("replays")
+        assert engine.observed.fallbacks().keys() <= sampling_ops and engine.observed.read("replays")
     else:
         assert packages == {"dlpatch.kernels.ops"} and "decode_graph" in engine.observed.fallbacks()

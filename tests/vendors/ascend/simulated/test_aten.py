@@ -6,7 +6,7 @@ from torch.nn import functional
 
 OPS = {
     "strided": lambda x: (x.T[1::2] * 2).half().T.contiguous(),
-    "in place on a view": lambda x: x.index_fill_(0, x.new_ones(1).long(), 7)[:, 2:].mul_(3),
+    "in place on a view": lambda x: x.index_put_((x.new_ones(1).long(),), x.new_ones(()))[:, 2:].mul_(3),
     "out that must grow": lambda x: torch.matmul(x, x.T, out=x.new_empty(0)),
     "several outs": lambda x: torch.sort(x, out=(x.new_empty(4, 8), x.new_empty(0).long()))[1],
     "several results": lambda x: x.topk(3).indices,
