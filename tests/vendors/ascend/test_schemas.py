@@ -22,6 +22,9 @@ from dlpatch.vendors.ascend.op_limits import op_limits
 RELEASES = [installation.OLDEST_TORCH_NPU, Version("2.14.0")]
 LIBRARY, GRAPHS = "torch_npu/lib/libtorch_npu.so", "torch_npu/npu/graphs.py"
 SOURCE = Path(ascend.__file__).parent
+GRAPH_SOURCES = SOURCE / "graph.py", SOURCE.parent / "shared/stream_graph.py"
+# What `**self._options` stands for.
+NPU_GRAPH_OPTION = "auto_dispatch_capture"
 Parameter = inspect.Parameter
 
 
@@ -97,10 +100,11 @@ def test_the_check_sees_a_changed_default_and_a_new_keyword():
 @pytest.mark.parametrize(
     ("caller", "owner", "method"),
     [
-        ("torch_npu.npu.graph", "graph", "__init__"),
+        ("api.graph", "graph", "__init__"),
         ("self._graph.update", "NPUGraph", "update"),
         ("self._graph.replay", "NPUGraph", "replay"),
-        ("other._graph.pool", "NPUGraph", "pool"),
+        ("graph.pool", "NPUGraph", "pool"),
+        ("graph.reset", "NPUGraph", "reset"),
     ],
 )
 def test_graph_calls_fit(release, caller, owner, method):
@@ -108,5 +112,7 @@ def test_graph_calls_fit(release, caller, owner, method):
         return next(node for node in body if getattr(node, "name", None) == name)
 
     definition = named(method, named(owner, ast.parse(members(release)[1]).body).body)
-    [call] = calls_in(SOURCE / "device.py", caller)
-    assert {keyword.arg for keyword in call.keywords} <= {argument.arg for argument in definition.args.args}
+    calls = [call for path in GRAPH_SOURCES for call in calls_in(path, caller)]
+    [call] = [call for call in calls if ast.unparse(call.func) == caller]
+    given = {keyword.arg or NPU_GRAPH_OPTION for keyword in call.keywords}
+    assert given <= {argument.arg for argument in definition.args.args}
