@@ -51,4 +51,6 @@ def test_sampling_runs_on_the_ai_core(target, engine):
     engine.generate([Request(text.random_prompt(9, "drawn"), Sampling(6, 0.9, **each)) for each in options])
     counts = engine.observed.device_counts() - before
     assert bool(counts["npu_top_k_top_p"]) != fused_ops.is_310p(target)
-    assert not [name for name in counts if "on the AI CPU at" in name and any(map(name.count, SAMPLER))]
+    slow = [name for name in counts if "on the AI CPU at" in name and any(map(name.count, SAMPLER))]
+    # lmdeploy bans the end token by a scatter, which 310P always gives to its AI CPU.
+    assert not [name for name in slow if not (fused_ops.is_310p(target) and name.startswith("scatter_ "))]
