@@ -17,7 +17,7 @@ from dlpatch.engines.shared.layers.attention import CachedAttention, CachedLaten
 from dlpatch.kernels import contracts
 from dlpatch.kernels.batch import Batch
 
-__all__ = ["VisionAttention", "paged_attention"]
+__all__ = ["LatentAttention", "VisionAttention", "paged_attention"]
 
 
 # Each of these is honoured or refused, or only chooses among lmdeploy's own kernels.
@@ -144,11 +144,24 @@ class LatentAttention(PagedAttention):
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, key_cache: Any, value_cache: Tensor, batch: Batch
     ) -> Tensor:
+        output: Tensor = self._layer.joined(query, key, self._caches(key_cache), batch)
+        return output
+
+    def attend_parts(
+        self, query: Tensor, query_rope: Tensor, latent: Tensor, rope: Tensor, key_cache: Any, batch: Batch
+    ) -> Tensor:
+        """Attends for a model that has not joined the parts."""
+        if self._layer is None:
+            self._layer = self._build(query)
+        output: Tensor = self._layer(query, query_rope, latent, rope, *self._caches(key_cache), batch)
+        return output
+
+    def _caches(self, key_cache: Any) -> list[Tensor]:
         if not hasattr(key_cache, "latent_parts"):
             # The views stay on the tensor, where the transport of disaggregation finds them.
             key_cache.latent_parts = self._layer.split_cache(key_cache, block_size=key_cache.shape[1])
-        output: Tensor = self._layer.joined(query, key, key_cache.latent_parts, batch)
-        return output
+        caches: list[Tensor] = key_cache.latent_parts
+        return caches
 
 
 class VisionAttention(FlashAttentionImpl):

@@ -1,6 +1,6 @@
 """lmdeploy's table for the binder.
 
-A layer gets its implementation from the backend when it is built, so these rows change nothing. They only
+A layer gets its implementation from the backend when it is built, so most rows change nothing. They only
 say whether it is on the kernels. lmdeploy's classes are named and not imported, because most exist in some
 releases only. A class that is renamed matches no row, and is then reported as a fallback.
 """
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from dlpatch.engines.lmdeploy import compat
+from dlpatch.engines.lmdeploy.layers import deepseek
 from dlpatch.engines.shared.layers.binder import Binding, Layer, PlainTorch, instance_of
 from dlpatch.kernels import contracts, fallbacks
 
@@ -51,6 +52,11 @@ def _moe_gate(layer: Layer) -> PlainTorch | None:
     return None
 
 
+def _is_deepseek_attention(module: object) -> bool:
+    """Matches no subclass, because those compute something else."""
+    return _class_names(module)[0] == "lmdeploy.pytorch.models.deepseek_v2.DeepseekV2Attention"
+
+
 _needs_no_kernel = _named(
     "nn.embedding.ParallelEmbedding",
     "nn.moe.base.MoEAllReduce",
@@ -69,4 +75,5 @@ BINDINGS = (
     Binding(lambda module: hasattr(module, "impl"), _default_implementation),
     Binding(instance_of(torch.nn.Linear), _torch_linear),
     Binding(_named("models.deepseek_v2.MoEGate"), _moe_gate),
+    Binding(_is_deepseek_attention, deepseek.bind_attention),
 )

@@ -80,6 +80,7 @@ class Rotary(ApplyRotaryEmbImpl):
         )
         # Some models pass a slice of their heads and ignore the result, so it must be written in place.
         for target, result in zip((query, key), rotated, strict=True):
-            if result is not target:
+            if inplace and result is not target:
                 target.copy_(result.view(target.shape))
-        return query, key
+        # Unlike slices of one projection, the results need no further copy for attention.
+        return rotated[0].view(query.shape), rotated[1].view(key.shape)

@@ -105,6 +105,13 @@ class _Latent:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, step: KernelAttentionBackend) -> Tensor:
         return self._attention.joined(query, key, self._caches, step.batch).flatten(1)
 
+    def attend_parts(
+        self, query: Tensor, query_rope: Tensor, latent: Tensor, rope: Tensor, batch: Batch
+    ) -> Tensor:
+        # The query comes from a batched product, with its heads as the outermost axis in memory.
+        parts = query.contiguous(), query_rope, latent[:, 0], rope[:, 0]
+        return self._attention(*parts, self._caches[0], self._caches[1], batch).flatten(1)
+
 
 def _spec(
     layer: RadixAttention, runner: ModelRunner
@@ -160,11 +167,21 @@ def is_latent_attention(module: Any) -> bool:
     return hasattr(module, "w_kc") and hasattr(module, "w_vc")
 
 
+def _ask_for_parts(runner: ModelRunner) -> None:
+    """Makes DeepSeek's layers pass the latent and rope parts as they are, and not joined by a copy."""
+    from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
+
+    # SGLang applies this scaling only to a joined query.
+    if getattr(runner.model_config.hf_text_config, "llama_4_scaling", None) is None:
+        FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append(runner.prefill_attention_backend_str)
+
+
 def _latent_layers(runner: ModelRunner, context: Context) -> dict[Any, _Latent]:
     from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry
     from sglang.srt.models.deepseek_common.attention_forward_methods.forward_methods import AttnForwardMethod
 
     AttentionBackendRegistry.register(runner.prefill_attention_backend_str, lambda *_: AttnForwardMethod.MLA)
+    _ask_for_parts(runner)
     holders = filter(is_latent_attention, runner.model.modules())
     layers = [module.attn_mqa if hasattr(module, "attn_mqa") else module.attn for module in holders]
     if not layers:
@@ -202,10 +219,17 @@ class KernelAttentionBackend(AttentionBackend):
         layer: RadixAttention,
         forward_batch: ForwardBatch,
         save_kv_cache: bool = True,
+        q_rope: Tensor | None = None,
+        k_rope: Tensor | None = None,
         **unknown: Any,
     ) -> Tensor:
         if not save_kv_cache:
             SUPPORT.refuse_op("attention over the cache of another layer")
         if unknown:
             refuse_unknown(f"{layer.layer_id} (RadixAttention)", unknown)
-        return self._layers[layer](q, k, v, self)
+        attention = self._layers[layer]
+        if q_rope is None and k_rope is None:
+            return attention(q, k, v, self)
+        if q_rope is None or k_rope is None or not isinstance(attention, _Latent):
+            SUPPORT.refuse_op("a separate rope part, other than for both query and key of latent attention")
+        return attention.attend_parts(q, q_rope, k, k_rope, self.batch)

@@ -197,8 +197,8 @@ def _in_plain_torch(
     down: Tensor,
 ) -> Tensor:
     # SGLang keeps the biases in float32.
-    narrowed = (None if bias is None else bias.to(x.dtype) for bias in biases)
-    experts = plain_experts(range(len(up)), lambda inner: activation(inner.float()).to(x.dtype), *narrowed)
+    up_bias, down_bias = (None if bias is None else bias.to(x.dtype) for bias in biases or (None, None))
+    experts = plain_experts(range(len(up)), lambda y: activation(y.float()).to(x.dtype), up_bias, down_bias)
     return experts(x, weights, ids, up, down)
 
 

@@ -1,7 +1,7 @@
 """Cache writes.
 
-npu_scatter_pa_kv_cache would write both caches at once, but 310P lacks it, and torch_npu 2.8 cannot give it
-an untiled cache.
+npu_scatter_pa_kv_cache would write both caches at once, but only after a copy that makes the values
+contiguous, so it saves no op.
 """
 
 from __future__ import annotations

@@ -13,11 +13,11 @@ pytestmark = pytest.mark.simulator
 
 #: docs/reference/ascend-ops.md shows these, beside vllm-ascend's.
 MOST_OPS = {
-    MAIN: {"vllm": 14, "sglang": 13, "lmdeploy": 16},
-    Start("mistral"): {"vllm": 13, "sglang": 13, "lmdeploy": 16},
-    Start("qwen3"): {"vllm": 13, "sglang": 15, "lmdeploy": 13},
-    Start("qwen3_moe"): {"vllm": 19, "sglang": 21, "lmdeploy": 20},
-    Start("deepseek_v3", "bfloat16"): {"vllm": 29, "sglang": 31, "lmdeploy": 33},
+    MAIN: {"vllm": 14, "sglang": 13, "lmdeploy": 15},
+    Start("mistral"): {"vllm": 13, "sglang": 13, "lmdeploy": 15},
+    Start("qwen3"): {"vllm": 13, "sglang": 13, "lmdeploy": 13},
+    Start("qwen3_moe"): {"vllm": 19, "sglang": 19, "lmdeploy": 20},
+    Start("deepseek_v3", "bfloat16"): {"vllm": 29, "sglang": 28, "lmdeploy": 30},
 }
 #: The engines' names for linear layers that they multiply themselves.
 PLAIN_LINEAR = ("RouterGemm", "MoEGate has no op", "DeepseekV2BMM", "the absorbed up-projection")
