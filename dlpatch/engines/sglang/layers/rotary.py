@@ -70,6 +70,8 @@ def bind_rotary(layer: Layer) -> PlainTorch | None:
         interleaved=not getattr(module, "is_neox_style", True),
     )
     kernel = Rotation(layer.context, contracts.Rotary, spec)
+    # MiniCPM3 copies the result to where the key was. torch refuses that for one row that is already there.
+    keeps_key = type(layer.parent).__name__ == "MiniCPM3AttentionMLA"
 
     def forward(
         positions: Tensor, query: Tensor, key: Tensor, offsets: Tensor | None = None, **unknown: Any
@@ -78,6 +80,8 @@ def bind_rotary(layer: Layer) -> PlainTorch | None:
             refuse_unknown(layer.name, unknown)
         if offsets is not None:
             positions = positions + offsets
+        if keeps_key:
+            key = key.clone()
         return rotate(kernel, query, key, *angles_of(positions.flatten(), get_attn_backend()))
 
     module.forward = forward
