@@ -121,8 +121,9 @@ class Runner(GPUModelRunner):
     ) -> Any:
         states, sampler = input_batch.idx_mapping_np, self.sampler
         known.is_greedy = not sampler.sampling_states.temperature.np[states].any()
-        top_k = sampler.sampling_states.top_k.np[states]
-        known.max_top_k = int(top_k.max(initial=1, where=top_k < sampler.sampling_states.vocab_size))
+        if not known.is_greedy:
+            top_k = sampler.sampling_states.top_k.np[states]
+            known.max_top_k = int(top_k.max(initial=1, where=top_k < sampler.sampling_states.vocab_size))
         is_masked = grammar_output is not None or bool(compat.MASKED_TOKENS.read(self.model_config))
         self._failed_rows.begin(is_masked or sampler.needs_logits_processing[states].any())
         if self.lora_config:
