@@ -65,15 +65,18 @@ class AdaptedExperts:
         # vLLM notes here which slots have weights for these experts. Only the host needs to know.
         layer.adapter_enabled = layer.adapter_enabled.cpu()
         self._has_weights = layer.adapter_enabled.numpy()
+        #: The adapters of the current step that change these experts. Without any, a graph is right.
+        self.slots: list[int] = []
 
-    def slots_in_step(self) -> list[int]:
-        """Lists the adapters of the current step that change these experts. Without any, a graph is right."""
-        return [slot for slot in self._adapters.slots_in_step if self._has_weights[slot]]
+    def begin_step(self, has_requests: bool) -> None:
+        # The steps at start have adapters of zeros, which must not keep graphs from being captured.
+        used = self._adapters.slots_in_step if has_requests else []
+        self.slots = [slot for slot in used if self._has_weights[slot]]
 
     def __call__(self, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
         result: Tensor = self._kernel(x, weights, ids, gate_up, down)
         layer = self._layer
-        for slot in self.slots_in_step():
+        for slot in self.slots:
             fallbacks.record(Experts.name, "an adapter changes the experts, so its steps also run eagerly")
             changes = (
                 partial(_change, slot, layer.w13_lora_a_stacked, layer.w13_lora_b_stacked),

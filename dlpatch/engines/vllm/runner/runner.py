@@ -165,8 +165,10 @@ class Runner(GPUModelRunner):
         if self._is_prefix_model and self._step and not batch.is_decode:
             prompts = self.req_states.prompt_len.np[self._step.idx_mapping_np]
             batch.memo[PROMPT_LENGTHS] = (prompts * (self._step.num_computed_tokens_np == 0)).tolist()
-        if any(experts.slots_in_step() for experts in self._adapted_experts):
-            batch.memo[EAGER] = True
+        for experts in self._adapted_experts:
+            experts.begin_step(has_requests=self._step is not None)
+            if experts.slots:
+                batch.memo[EAGER] = True
         if self._length_rule:
             lengths = self._rope_lengths(self._length_rule) or [1] * len(batch.slots)
             batch.memo[LENGTHS] = upload(lengths, self.device)
