@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -26,6 +26,14 @@ if TYPE_CHECKING:
     from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 __all__ = ["AdaptedExperts", "adapt_experts", "allow_adapters"]
+
+
+class _Adapters(Protocol):
+    """The part of `worker.adapters.Adapters` that says which adapters a step has."""
+
+    slots_in_step: list[int]
+
+    def of_tokens(self, count: int) -> Tensor: ...
 
 
 class _ModularKernel(LoRAExpertsMixin):
@@ -59,8 +67,7 @@ class AdaptedExperts:
     def __init__(self, layer: FusedMoEWithLoRA) -> None:
         method = layer.quant_method
         self._layer, self._kernel, self._in_torch = layer, method.kernel, method.in_torch
-        #: It is `worker.adapters.Adapters`.
-        self._adapters = cast(Any, layer.punica_wrapper)
+        self._adapters = cast(_Adapters, layer.punica_wrapper)
         method.kernel = self
         # vLLM notes here which slots have weights for these experts. Only the host needs to know.
         layer.adapter_enabled = layer.adapter_enabled.cpu()
