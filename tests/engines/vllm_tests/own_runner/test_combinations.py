@@ -59,7 +59,9 @@ def engine(target, start):
         "worker_extension_cls": f"{__package__}.in_engine.Extension",
         "disable_log_stats": False,
     }
-    options = small(target, "qwen3", ranks=start.ranks, engine_arguments=arguments)
+    # The simulator has two devices unless it is told otherwise.
+    devices = {"DLPATCH_SIMULATOR_OPTIONS": "devices=4"} if start.ranks * start.stages > 2 else {}
+    options = small(target, "qwen3", ranks=start.ranks, engine_arguments=arguments, environment=devices)
     options = replace(options, model=models.predictable(), start_method="spawn" if start.stages > 1 else None)
     return target.shared(target.offline, options)
 
