@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.engines.lmdeploy.pack import models_of, pack
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.models import undo_for
@@ -76,3 +76,12 @@ def pad_vision_heads(original: Callable[[Any], None], self: BaseModelAgent) -> N
     context = active.context()
     with self.all_context():
         pad_towers(context, self.patched_model, context.limits.vision_head_size or _DEFAULT_VISION_HEAD_SIZE)
+
+
+# `layers/deepseek.py` stands in for this code, or takes it apart.
+for _method in ("forward", "_qkv_proj", "_q_proj", "_kv_proj"):
+    pack.watch(
+        f"lmdeploy.pytorch.models.deepseek_v2:DeepseekV2Attention.{_method}",
+        feature=models_of("deepseek_v2"),
+        reason="The layer gets a forward that passes the latent and rope parts without joining them.",
+    )
