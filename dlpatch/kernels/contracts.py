@@ -9,7 +9,7 @@ from typing import Any
 from dlpatch.errors import DlpatchError
 from dlpatch.kernels import ops
 from dlpatch.kernels.batch import Batch, Spare
-from dlpatch.kernels.op import Op
+from dlpatch.kernels.op import Op, Packed
 from dlpatch.kernels.ops.activation import ActivationSpec, GatedActivation
 from dlpatch.kernels.ops.attention import (
     AttentionSpec,
@@ -22,10 +22,23 @@ from dlpatch.kernels.ops.attention import (
     VisionAttentionSpec,
 )
 from dlpatch.kernels.ops.cache import CacheSpec, CacheWrite, LatentCacheSpec, LatentCacheWrite
-from dlpatch.kernels.ops.linear import Linear, LinearSpec, Packed, W4A16Linear, W4A16Spec, W8A8Linear
+from dlpatch.kernels.ops.linear import Linear, LinearSpec
 from dlpatch.kernels.ops.lora import Lora, LoraSpec
 from dlpatch.kernels.ops.moe import Experts, ExpertsSpec, MoeRouting, RoutingSpec
 from dlpatch.kernels.ops.norm import AddRmsNorm, NormSpec, RmsNorm
+from dlpatch.kernels.ops.quantised import (
+    Fp4Linear,
+    Fp8Linear,
+    GroupedSpec,
+    QuantisedLinear,
+    StaticW8A8Linear,
+    W4A8Linear,
+    W4A16Linear,
+    W4A16Spec,
+    W8A8Linear,
+    W8A16Linear,
+)
+from dlpatch.kernels.ops.quantised_experts import QuantisedExperts, QuantisedExpertsSpec
 from dlpatch.kernels.ops.rotary import MultimodalRotary, MultimodalRotarySpec, Rotary, RotarySpec
 from dlpatch.kernels.ops.sampling import Draw, SamplingSpec, TopKTopP
 
@@ -42,7 +55,10 @@ __all__ = [
     "Draw",
     "Experts",
     "ExpertsSpec",
+    "Fp4Linear",
+    "Fp8Linear",
     "GatedActivation",
+    "GroupedSpec",
     "LatentAttention",
     "LatentAttentionSpec",
     "LatentCacheSpec",
@@ -58,18 +74,24 @@ __all__ = [
     "Op",
     "Packed",
     "PagedAttention",
+    "QuantisedExperts",
+    "QuantisedExpertsSpec",
+    "QuantisedLinear",
     "RmsNorm",
     "Rotary",
     "RotarySpec",
     "RoutingSpec",
     "SamplingSpec",
     "Spare",
+    "StaticW8A8Linear",
     "TopKTopP",
     "VisionAttention",
     "VisionAttentionSpec",
+    "W4A8Linear",
     "W4A16Linear",
     "W4A16Spec",
     "W8A8Linear",
+    "W8A16Linear",
 ]
 
 

@@ -13,7 +13,7 @@ from dlpatch.kernels.inputs import Inputs
 from dlpatch.kernels.limits import Limits
 from dlpatch.kernels.state import StateKind
 
-__all__ = ["Cases", "Op", "Spec"]
+__all__ = ["Cases", "Op", "Packed", "Spec"]
 
 # About two roundings of each dtype.
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -31,6 +31,8 @@ class Spec:
 
 
 SpecT = TypeVar("SpecT", bound=Spec)
+#: A quantised weight in the form that its kernel's `prepare` chose.
+Packed = tuple[torch.Tensor, ...]
 #: Each case is a spec, the arguments by name and in order, and a label.
 Cases = Iterator[tuple[Spec, dict[str, Any], str]]
 
@@ -46,6 +48,8 @@ class Op(Generic[SpecT]):
     name: ClassVar[str]
     #: Arguments that a kernel may overwrite. Callers use only the results.
     overwrites: ClassVar[tuple[str, ...]] = ()
+    #: Arguments that are results of the op's `prepare`. In a case, they hold the arguments of `prepare`.
+    packs: ClassVar[tuple[str, ...]] = ()
     #: Arguments that hold state between steps. The argument `batch` addresses them.
     caches: ClassVar[tuple[str, ...]] = ()
     #: The kind of that state. An op with `caches` must give it.

@@ -20,6 +20,7 @@ def real_specs(dtype):
 
     grouped = {"groups": 8, "top_groups": 4, "scoring": "sigmoid", "biased": True, "renormalize": True}
     head = {"dtype": dtype, "in_features": 7168, "out_features": 129280}
+    down = {"dtype": dtype, "in_features": 29568, "out_features": 8192}
     rotary = {"dtype": dtype, "head_dim": 128, "rotary_dim": 128}
     latent = {"dtype": dtype, "latent_dim": 512, "rope_dim": 64}
     norm = ops.NormSpec(dtype=dtype, size=7168, eps=1e-6)
@@ -47,7 +48,17 @@ def real_specs(dtype):
         ops.Experts: [experts(256, 7168, 2048), experts(256, 7168, 2048, local=(240, 256))],
         ops.Linear: [ops.LinearSpec(**head)],
         ops.W8A8Linear: [ops.LinearSpec(**head)],
-        ops.W4A16Linear: [ops.W4A16Spec(dtype=dtype, in_features=29568, out_features=8192, group_size=128)],
+        ops.W4A16Linear: [ops.W4A16Spec(**down, group_size=128)],
+        ops.StaticW8A8Linear: [ops.LinearSpec(**down)],
+        ops.W4A8Linear: [ops.GroupedSpec(**down, group_size=29568)],
+        ops.W8A16Linear: [ops.GroupedSpec(**down, group_size=29568)],
+        ops.Fp8Linear: [ops.GroupedSpec(**down, group_size=128)],
+        ops.Fp4Linear: [ops.GroupedSpec(**down, group_size=32)],
+        ops.QuantisedExperts: [
+            ops.QuantisedExpertsSpec(
+                **vars(experts(256, 7168, 2048, local=(240, 256))), projection="w4a8_linear"
+            )
+        ],
         ops.Lora: [ops.LoraSpec(dtype=dtype, slots=64, rank=64, in_features=8192, out_features=28672)],
     }
     for contract, specs in table.items():

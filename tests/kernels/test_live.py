@@ -30,8 +30,8 @@ def compared(kernel, spec, folder):
 def run_cases(kernel, folder):
     for call in cases(ops.CONTRACTS[kernel.name], torch.float16, Limits()):
         op, arguments = compared(kernel, call.spec, folder), call.to("cpu").arguments
-        if "packed" in arguments:
-            arguments["packed"] = op.prepare(*arguments["packed"])
+        for name in kernel.packs:
+            arguments[name] = op.prepare(*arguments[name])
         result = op.comparable(op(*arguments.values()), arguments) + [arguments[name] for name in op.caches]
         assert difference(result, call.run(kernel(call.spec, Limits()))) == (0, "")
 

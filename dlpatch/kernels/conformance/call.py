@@ -41,7 +41,7 @@ class Call:
 
     contract: type[Op[Any]]
     spec: Spec
-    #: By name. For a quantised op, `packed` holds the arguments of `prepare`.
+    #: By name. Those in `Op.packs` hold the arguments of `prepare`.
     arguments: dict[str, Any]
     label: str = ""
 
@@ -55,8 +55,8 @@ class Call:
     def prepared(self, op: Op[Any]) -> list[Any]:
         """Returns the positional arguments for `op`."""
         arguments = dict(self.arguments)
-        if "packed" in arguments:
-            arguments["packed"] = op.prepare(*arguments["packed"])  # type: ignore[attr-defined]
+        for name in self.contract.packs:
+            arguments[name] = op.prepare(*arguments[name])  # type: ignore[attr-defined]
         return list(arguments.values())
 
     def run(self, op: Any) -> list[Tensor]:

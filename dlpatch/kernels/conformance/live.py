@@ -54,9 +54,9 @@ class ComparedKernel:
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         arguments, kept = dict(bound.arguments), dict(bound.arguments)
-        if "packed" in arguments:
-            packed = tuple(arguments["packed"])
-            kept["packed"], arguments["packed"] = packed[: self._num_weights], packed[self._num_weights :]
+        for name in self._kernel.packs:
+            packed = tuple(arguments[name])
+            kept[name], arguments[name] = packed[: self._num_weights], packed[self._num_weights :]
         if ComparedKernel.reported:
             return self._kernel(*arguments.values())
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,7 +16,15 @@ from dlpatch.kernels.inputs import TRIAL_TOKENS, Inputs
 from dlpatch.kernels.op import Cases, Op, Spec
 from dlpatch.kernels.ops.activation import Activation, gate
 
-__all__ = ["Experts", "ExpertsSpec", "MoeRouting", "RoutingSpec", "sum_experts"]
+__all__ = [
+    "Experts",
+    "ExpertsSpec",
+    "MoeRouting",
+    "RoutingSpec",
+    "routed_tokens",
+    "sum_experts",
+    "trial_of_experts",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +58,9 @@ class ExpertsSpec(Spec):
 
     def on_any_rank(self) -> Spec:
         return replace(self, local=None)
+
+
+SpecT = TypeVar("SpecT", bound=ExpertsSpec)
 
 
 class MoeRouting(Op[RoutingSpec]):
@@ -153,34 +164,43 @@ class Experts(Op[ExpertsSpec]):
         plain = ExpertsSpec(dtype=make.dtype, experts=8, hidden_size=128, intermediate_size=96)
         odd = replace(plain, hidden_size=36, intermediate_size=21, activation="gelu_tanh")
         for spec, tokens in product([plain, replace(plain, local=(2, 5)), odd], (16, 1, 67, 0)):
-            held, hidden, inner = len(spec.held), spec.hidden_size, spec.intermediate_size
-            arguments = {
-                "x": make.normal(tokens, hidden),
-                "weights": make.normal(tokens, 3, dtype=torch.float32).sigmoid(),
-                "ids": make.shuffled(tokens, spec.experts)[:, :3].int(),
-                "gate_up": make.normal(held, 2 * inner, hidden, scale=0.1),
-                "down": make.normal(held, hidden, inner, scale=0.1),
-            }
-            yield spec, arguments, f"{tokens} tokens"
+            yield spec, routed_tokens(make, spec, tokens) | cls._weights(make, spec), f"{tokens} tokens"
 
     @classmethod
     def trial(cls, make: Inputs, spec: ExpertsSpec) -> Cases:
-        # An expert has three matrices.
-        sizes = len(spec.held), spec.hidden_size, 3 * spec.intermediate_size
-        for held, hidden, tripled in make.affordable(sizes, (2, 128, 3 * 128)) if spec.held else ():
-            inner, first = tripled // 3, spec.held.start
-            tried = replace(spec, hidden_size=hidden, intermediate_size=inner)
-            tried = (
-                replace(tried, local=(first, first + held)) if spec.local else replace(tried, experts=held)
-            )
-            # One choice in a few belongs to another rank, if there is one.
-            choices = min(held + max(1, held // 4), tried.experts)
-            ids = (make.shuffled(TRIAL_TOKENS, choices)[:, :4] + first) % tried.experts
-            arguments = {
-                "x": make.normal(TRIAL_TOKENS, hidden),
-                "weights": make.normal(*ids.shape, dtype=torch.float32).sigmoid(),
-                "ids": ids.int(),
-                "gate_up": make.weights(held, 2 * inner, hidden),
-                "down": make.weights(held, hidden, inner),
-            }
-            yield tried, arguments, f"{held} experts of {hidden} by {inner}"
+        return trial_of_experts(make, spec, cls._weights)
+
+    @classmethod
+    def _weights(cls, make: Inputs, spec: ExpertsSpec) -> dict[str, Any]:
+        held, hidden, inner = len(spec.held), spec.hidden_size, spec.intermediate_size
+        return {"gate_up": make.weights(held, 2 * inner, hidden), "down": make.weights(held, hidden, inner)}
+
+
+def routed_tokens(make: Inputs, spec: ExpertsSpec, tokens: int) -> dict[str, Any]:
+    """Returns the first three arguments of a conformance case for experts."""
+    return {
+        "x": make.normal(tokens, spec.hidden_size),
+        "weights": make.normal(tokens, 3, dtype=torch.float32).sigmoid(),
+        "ids": make.shuffled(tokens, spec.experts)[:, :3].int(),
+    }
+
+
+def trial_of_experts(
+    make: Inputs, spec: SpecT, weights: Callable[[Inputs, SpecT], dict[str, Any]], step: int = 128
+) -> Cases:
+    """Yields a trial's calls. `weights` makes gate_up and down. Sizes shrink to multiples of `step`."""
+    # An expert has three matrices.
+    sizes = len(spec.held), spec.hidden_size, 3 * spec.intermediate_size
+    for held, hidden, tripled in make.affordable(sizes, (2, step, 3 * step)) if spec.held else ():
+        inner, first = tripled // 3, spec.held.start
+        tried = replace(spec, hidden_size=hidden, intermediate_size=inner)
+        tried = replace(tried, local=(first, first + held)) if spec.local else replace(tried, experts=held)
+        # One choice in a few belongs to another rank, if there is one.
+        choices = min(held + max(1, held // 4), tried.experts)
+        ids = (make.shuffled(TRIAL_TOKENS, choices)[:, :4] + first) % tried.experts
+        arguments = {
+            "x": make.normal(TRIAL_TOKENS, hidden),
+            "weights": make.normal(*ids.shape, dtype=torch.float32).sigmoid(),
+            "ids": ids.int(),
+        }
+        yield tried, arguments | weights(make, tried), f"{held} experts of {hidden} by {inner}"

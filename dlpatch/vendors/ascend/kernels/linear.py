@@ -6,7 +6,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from dlpatch.kernels.ops.linear import Linear, LinearSpec, Packed, W4A16Linear, W4A16Spec, W8A8Linear
+from dlpatch.kernels.contracts import Linear, LinearSpec, Packed, W4A16Linear, W4A16Spec, W8A8Linear
 from dlpatch.vendors.ascend.kernels.nz import in_nz
 from dlpatch.vendors.ascend.kernels.support import unsupported
 
