@@ -1,9 +1,10 @@
 """Tiny checkpoints that are faulty, or good in an unusual way."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tests.engines.harness.models import architectures, custom_checkpoint, quantised
-from tests.engines.harness.models.weights import Weights
 from tests.engines.harness.text import random_prompt
 
 PROMPT = random_prompt(20, "weights")
@@ -62,36 +63,5 @@ def as_bin(model, folder):
 
 
 def smoothed():
-    """The ModelSlim checkpoint after asymmetric smoothing, which leaves the function of the model as it is.
-
-    The input of each projection is shifted by a bias before it, and its own bias takes the shift out again.
-    """
-    config, weights, files = quantised.modelslim()
-    biases = Weights()
-
-    def shift(source, size, *projections, spread=lambda values: values):
-        biases.random("shift", size, deviation=1.0)
-        values = biases.pop("shift").astype(np.float32)
-        add(source, values)
-        for name in projections:
-            weight = weights[f"{name}.weight"] * weights[f"{name}.weight_scale"].astype(np.float32)
-            add(name, -weight @ spread(values))
-
-    def add(name, values):
-        biases[f"{name}.bias"] = biases.get(f"{name}.bias", weights.get(f"{name}.bias", 0)) + values
-
-    hidden = config["hidden_size"]
-    for index in range(config["num_hidden_layers"]):
-        layer = f"model.layers.{index}"
-        shift(f"{layer}.input_layernorm", hidden, *(f"{layer}.self_attn.{x}_proj" for x in "qkv"))
-        shift(f"{layer}.post_attention_layernorm", hidden, *(f"{layer}.mlp.{x}_proj" for x in ("gate", "up")))
-        # Two query heads share each of the two value heads.
-        shift(
-            f"{layer}.self_attn.v_proj",
-            hidden // 2,
-            f"{layer}.self_attn.o_proj",
-            spread=lambda values: values.reshape(2, -1).repeat(2, axis=0).flatten(),
-        )
-    weights |= {name: bias.astype(np.float16) for name, bias in biases.items()}
-    files["quant_model_description.json"] |= dict.fromkeys(biases, "FLOAT")
-    return custom_checkpoint("smoothed", config, weights, files)
+    """The ModelSlim checkpoint after asymmetric smoothing, which leaves the model's function as it is."""
+    return custom_checkpoint("smoothed", *replace(quantised.QUANTISED["modelslim"], smoothed=True)())

@@ -4,9 +4,10 @@ import inspect
 import json
 import math
 import sys
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
+from tests.engines.harness.checks.quantised_model import is_quantised, load_quantised
 from tests.engines.harness.running.processes import answer_calls, hide_device_libraries
 
 
@@ -34,20 +35,29 @@ class Oracle:
 
 @lru_cache(maxsize=4)
 def load(folder, dtype, attention_scale):
-    import torch
-    import transformers
-
     if (adapter := Path(folder, "adapter_config.json")).exists():
         import peft
 
-        base = load.__wrapped__(
-            json.loads(adapter.read_text())["base_model_name_or_path"], dtype, attention_scale
-        )
-        return peft.PeftModel.from_pretrained(base, folder).merge_and_unload()
+        base = json.loads(adapter.read_text())["base_model_name_or_path"]
+        adapted = peft.PeftModel.from_pretrained(load.__wrapped__(base, dtype, attention_scale), folder)
+        return adapted if is_quantised(base) else adapted.merge_and_unload()
+    if is_quantised(folder):
+        return load_quantised(folder, partial(load_plain, dtype=dtype, attention_scale=attention_scale))
+    model, left_over = load_plain(folder, dtype, attention_scale)
+    assert not left_over, f"{folder} has tensors that its architecture lacks: {left_over}"
+    return model
+
+
+def load_plain(folder, dtype, attention_scale):
+    """Returns the model, and the names of the tensors that it has no place for."""
+    import torch
+    import transformers
+
     config = transformers.AutoConfig.from_pretrained(folder)
     model, loading = getattr(transformers, config.architectures[0]).from_pretrained(
         folder, dtype=getattr(torch, dtype), attn_implementation="eager", output_loading_info=True
     )
+    left_over = loading.pop("unexpected_keys")
     assert not any(loading.values()), f"{folder} is not a checkpoint of its architecture: {loading}"
     yarn = getattr(model.config, "rope_scaling", None)
     has_yarn = model.config.model_type == "deepseek_v2" and yarn and "factor" in yarn
@@ -59,7 +69,7 @@ def load(folder, dtype, attention_scale):
             module.scaling *= attention_scale
         if type(module).__name__ == "DeepseekV2Moe" and not hasattr(module, "num_experts"):
             module.num_experts = model.config.n_routed_experts  # some releases read it and never set it
-    return model.eval()
+    return model.eval(), left_over
 
 
 def image_inputs(model, input_ids, images):

@@ -47,7 +47,8 @@ def greedy(model, prompt, count) -> list[int]:
 
 @cache
 def _oracle_key():
-    return content_key(version("transformers"), Path(__file__).with_name("oracle.py").read_bytes())
+    sources = ["oracle.py", "quantised_model.py", "../models/quantised/arithmetic.py"]
+    return content_key(version("transformers"), *((Path(__file__).parent / s).read_bytes() for s in sources))
 
 
 @cache

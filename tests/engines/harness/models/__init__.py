@@ -27,27 +27,38 @@ SMOLLM2_FILES = (
 
 @cache
 def checkpoint(name: str) -> str:
-    """Returns the folder of "smollm2", of a name in `features.FAMILIES`, or of `NAME_dequantised`."""
+    """Returns the folder of "smollm2", of a name in `ARCHITECTURES`, or of one that `quantised` describes."""
     if name == "smollm2":
         return download(SMOLLM2, SMOLLM2_FILES)
     from tests.engines.harness.models.architectures import ARCHITECTURES
     from tests.engines.harness.models.quantised import QUANTISED
 
-    return custom_checkpoint(name, *(ARCHITECTURES | QUANTISED)[name]())
+    if name in ARCHITECTURES:
+        return custom_checkpoint(name, *ARCHITECTURES[name]())
+    family, _, dtype = name.partition(":")
+    recipe = QUANTISED[family.removesuffix("_dequantised")]
+    make = recipe if family in QUANTISED else recipe.dequantised
+    return custom_checkpoint(name, *make(dtype or "float16"))
 
 
 def custom_checkpoint(
     name: str, config: dict, weights: dict, files: dict | None = None, weights_file="model.safetensors"
 ) -> str:
-    """Save numpy `weights` with the tiny tokenizer. `files` are further JSON files, by name."""
-    from safetensors.numpy import save
+    """Save numpy `weights` with the tiny tokenizer. `files` are further JSON files, by name.
 
+    If one of them is an index, the weights go into the shards that it names.
+    """
+    from tests.engines.harness.models.storage_types import serialise
     from tests.engines.harness.models.tokenizer import tokenizer_files
 
     generation = {key: config[key] for key in ("bos_token_id", "eos_token_id")}
     documents = {"config.json": config, "generation_config.json": generation} | tokenizer_files()
     contents = {file: json.dumps(data).encode() for file, data in (documents | (files or {})).items()}
-    contents[weights_file] = save(weights, metadata={"format": "pt"})
+    places = next((data["weight_map"] for file, data in (files or {}).items() if ".index." in file), {})
+    shards = {}
+    for tensor, array in weights.items():
+        shards.setdefault(places.get(tensor, min(places.values(), default=weights_file)), {})[tensor] = array
+    contents |= {file: serialise(arrays) for file, arrays in shards.items()}
 
     def write(folder):
         folder.mkdir()
@@ -55,7 +66,9 @@ def custom_checkpoint(
             (folder / file).write_bytes(data)
 
     # Engines guess a chat template from words in the path, so the name is only hashed.
-    return str(stored(cache_folder() / "models" / f"tiny-{content_key(name, *contents.values())}", write))
+    return str(
+        stored(cache_folder() / "models" / f"tiny-{content_key(name, *contents, *contents.values())}", write)
+    )
 
 
 def download(repository, files):

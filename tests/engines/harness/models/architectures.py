@@ -1,7 +1,9 @@
 """Each function gives a config, its weights and perhaps more files. Every model splits over two ranks."""
 
+import numpy as np
+
 from tests.engines.harness.models.tokenizer import CHAT_TEMPLATE, SPECIAL_IDS, VOCABULARY_SIZE
-from tests.engines.harness.models.weights import Weights
+from tests.engines.harness.models.weights import Weights, to_16_bits
 
 HIDDEN = 256
 
@@ -53,32 +55,32 @@ def mistral():
     return dense(base_config("MistralForCausalLM", "mistral", head_dim=128, sliding_window=48))
 
 
-def qwen3_moe():
-    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+def qwen3_moe(inner=128):
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": inner}
     layout = {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []}
     config = base_config("Qwen3MoeForCausalLM", "qwen3_moe", head_dim=128, **experts, **layout)
     weights = Weights()
     for layer in weights.decoder(config):
         weights.attention(f"{layer}.self_attn", config, head_norms=True)
-        add_experts(weights, f"{layer}.mlp", count=8)
+        add_experts(weights, f"{layer}.mlp", count=8, inner=inner)
     return config, weights
 
 
-def mixtral():
-    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 128}
+def mixtral(inner=128):
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": inner}
     heads = {"hidden_size": 512, "head_dim": 128, "sliding_window": None}
     config = base_config("MixtralForCausalLM", "mixtral", **experts, **heads)
     weights = Weights()
     for layer in weights.decoder(config):
         weights.attention(f"{layer}.self_attn", config)
-        add_experts(weights, f"{layer}.block_sparse_moe", count=4, hidden=512, parts=("w1", "w3", "w2"))
+        add_experts(weights, f"{layer}.block_sparse_moe", 4, 512, inner, parts=("w1", "w3", "w2"))
     return config, weights
 
 
-def add_experts(weights, name, count, hidden=HIDDEN, **names):
+def add_experts(weights, name, count, hidden=HIDDEN, inner=128, **names):
     weights.linear(f"{name}.gate", count, hidden, gain=2.0)
     for expert in range(count):
-        weights.gated(f"{name}.experts.{expert}", hidden, 128, **names)
+        weights.gated(f"{name}.experts.{expert}", hidden, inner, **names)
 
 
 def deepseek_v2():
@@ -86,12 +88,33 @@ def deepseek_v2():
     return deepseek("DeepseekV2ForCausalLM", "deepseek_v2", q_lora_rank=None, **routing)
 
 
-def deepseek_v3():
+def deepseek_v3(inner=128):
     routing = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "norm_topk_prob": True}
-    return deepseek("DeepseekV3ForCausalLM", "deepseek_v3", q_lora_rank=128, **routing)
+    return deepseek("DeepseekV3ForCausalLM", "deepseek_v3", inner, q_lora_rank=128, **routing)
 
 
-def deepseek(architecture, model_type, **fields):
+def deepseek_mtp(inner=128):
+    """DeepSeek-V3 with an MTP layer that guesses from the last token.
+
+    The layers are turned down, so that the next token depends mostly, but not only, on the last one.
+    """
+    config, weights = deepseek_v3(inner)
+    layer = f"model.layers.{config['num_hidden_layers']}"
+    add_latent_attention(weights, f"{layer}.self_attn", config)
+    add_deepseek_experts(weights, f"{layer}.mlp", config)
+    for name in weights:
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            weights[name] = to_16_bits(weights[name] * (0.02 if layer in name else 0.15))
+    for norm in ("enorm", "hnorm", "input_layernorm", "post_attention_layernorm"):
+        weights[f"{layer}.{norm}.weight"] = np.ones(HIDDEN, np.float16)
+    weights[f"{layer}.eh_proj.weight"] = np.eye(HIDDEN, 2 * HIDDEN, dtype=np.float16)
+    weights[f"{layer}.embed_tokens.weight"] = weights["model.embed_tokens.weight"]
+    weights[f"{layer}.shared_head.norm.weight"] = weights["model.norm.weight"]
+    weights[f"{layer}.shared_head.head.weight"] = weights["lm_head.weight"]
+    return config | {"num_nextn_predict_layers": 1}, weights
+
+
+def deepseek(architecture, model_type, inner=128, **fields):
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
     config = base_config(
         architecture,
@@ -111,7 +134,7 @@ def deepseek(architecture, model_type, **fields):
         n_group=4,
         topk_group=2,
         routed_scaling_factor=1.5,
-        moe_intermediate_size=128,
+        moe_intermediate_size=inner,
         **fields,
     )
     weights = Weights()
@@ -138,7 +161,7 @@ def add_latent_attention(weights, name, config):
 
 
 def add_deepseek_experts(weights, name, config):
-    add_experts(weights, name, config["n_routed_experts"])
+    add_experts(weights, name, config["n_routed_experts"], inner=config["moe_intermediate_size"])
     weights.gated(f"{name}.shared_experts", HIDDEN, config["moe_intermediate_size"])
     if config["topk_method"] == "noaux_tc":
         weights.random(f"{name}.gate.e_score_correction_bias", config["n_routed_experts"], deviation=0.2)

@@ -3,12 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from tests.engines.harness.checks import compare, situations
 from tests.engines.harness.models import architectures, custom_checkpoint
-from tests.engines.harness.models.weights import to_16_bits
 from tests.engines.harness.protocol import Request, Sampling
 from tests.engines.harness.text import random_prompt
 from tests.engines.vllm_tests import in_engine
@@ -18,27 +16,13 @@ from tests.engines.vllm_tests.test_ranks import ask
 
 pytestmark = [pytest.mark.long, since("0.34"), pytest.mark.parametrize("family", ["deepseek_mtp"])]
 
-#: Layers are turned down to this, so that the next token depends mostly, but not only, on the last one.
-CONTEXT_WEIGHT = 0.15
-
 
 def checkpoints():
     """A model whose MTP layer guesses from the last token, and the same model without the layer."""
-    config, weights = architectures.deepseek_v3()
-    layer, hidden = f"model.layers.{config['num_hidden_layers']}", config["hidden_size"]
-    architectures.add_latent_attention(weights, f"{layer}.self_attn", config)
-    architectures.add_deepseek_experts(weights, f"{layer}.mlp", config)
-    for name in weights:
-        if name.endswith(("o_proj.weight", "down_proj.weight")):
-            weights[name] = to_16_bits(weights[name] * (0.02 if layer in name else CONTEXT_WEIGHT))
-    for norm in ("enorm", "hnorm", "input_layernorm", "post_attention_layernorm"):
-        weights[f"{layer}.{norm}.weight"] = np.ones(hidden, np.float16)
-    weights[f"{layer}.eh_proj.weight"] = np.eye(hidden, 2 * hidden, dtype=np.float16)
-    weights[f"{layer}.embed_tokens.weight"] = weights["model.embed_tokens.weight"]
-    weights[f"{layer}.shared_head.norm.weight"] = weights["model.norm.weight"]
-    weights[f"{layer}.shared_head.head.weight"] = weights["lm_head.weight"]
-    plain = {name: weight for name, weight in weights.items() if layer not in name}
-    with_layer = custom_checkpoint("mtp", config | {"num_nextn_predict_layers": 1}, weights)
+    config, weights = architectures.deepseek_mtp()
+    with_layer = custom_checkpoint("mtp", config, weights)
+    del config["num_nextn_predict_layers"]
+    plain = {name: x for name, x in weights.items() if f"layers.{config['num_hidden_layers']}" not in name}
     return with_layer, custom_checkpoint("mtp_plain", config, plain)
 
 
