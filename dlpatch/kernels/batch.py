@@ -56,6 +56,7 @@ class Batch:
     #: [sequences, blocks], int32, on the device. Entries that hold no visible token may be anything.
     block_table: torch.Tensor = field(metadata=rows(lambda spare: spare.block, block_columns=True))
     #: [tokens], int32, on the device: block * block_size + offset. All in range; only padding repeats one.
+    #: The adapter maps an engine's -1 to a slot of the spare block.
     slots: torch.Tensor = field(metadata=rows(lambda spare: spare.block * spare.block_size))
     #: The batch of a graph: its tensors keep their address, and `kv_lens` changes before each replay.
     static: bool = False

@@ -16,7 +16,7 @@ from tests.support.processes import ROOT, run
 MAX_FILES = 15
 # The built-in vendors, and the documented modules. This folder pins the documented names too.
 LISTS_OF_VENDORS = {"dlpatch/vendors/registry.py", "tools/api_changes.py"}
-EXEMPT = ("dlpatch/vendors/cpu/native", "tests/public/fixtures")
+EXEMPT = ("tests/public/fixtures",)
 ADAPTERS = sorted(pack.parent.name for pack in ROOT.glob("dlpatch/engines/*/pack.py"))
 # An adapter also has `patches/sampling.py` if the engine's sampler needs patches.
 ADAPTER_FILES = """

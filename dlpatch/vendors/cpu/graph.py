@@ -88,7 +88,7 @@ class _Recorder(TorchDispatchMode):
 
     def note_launch(self, data: bytes, operands: launch.Operands) -> None:
         self.steps.append(data)
-        for storage in (operand.untyped_storage() for operand in operands if operand is not None):
+        for storage in (operand.untyped_storage() for operand in operands.values() if operand is not None):
             if not self.pool.owns(storage):
                 self.kept[storage.data_ptr()] = storage
 
@@ -138,8 +138,8 @@ class _Recorder(TorchDispatchMode):
             self.steps.append(
                 _TorchCall(op, *tree_map_only(Tensor, self.pool.alias, (args, kwargs, outputs)))
             )
-        for settings, operands in launches or ():
-            self.note_launch(launch.checked(settings, *operands), operands)
+        for kernel, operands in launches or ():
+            self.note_launch(kernel.checked(**operands), operands)
 
 
 class _RefuseHostReads(TorchFunctionMode):
@@ -181,7 +181,7 @@ class CpuGraph(Graph):
             raise CannotCapture(recorder.refusal)
         for native, group in groupby(recorder.steps, lambda step: isinstance(step, bytes)):
             steps: list[Any] = list(group)
-            self._segments += [partial(launch.replay, b"".join(steps))] if native else steps
+            self._segments += [partial(launch.replay, b"".join(steps), len(steps))] if native else steps
         logger.debug("the graph has %d steps; through torch: %s", len(recorder.steps), self.torch_calls)
         return output
 

@@ -1,13 +1,12 @@
-"""Calls the native library. The layouts and numbers here are those of native/launch.h."""
+"""Calls the native library. Its table of ops, native/runtime/op_table.h, names every operand and setting."""
 
 from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from enum import IntEnum
-from functools import cache
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -15,63 +14,26 @@ from torch import Tensor
 from dlpatch.errors import KernelError, VendorError
 from dlpatch.vendors.cpu import library, openmp
 
-__all__ = [
-    "DTYPES",
-    "FLOATS",
-    "MAX_RANK",
-    "Kernel",
-    "Operands",
-    "checked",
-    "header",
-    "recorder",
-    "replay",
-    "run",
-]
+__all__ = ["DTYPES", "FLOATS", "MAX_RANK", "Kernel", "Operands", "recorder", "replay"]
 
-Operands = Sequence[Tensor | None]
+Operands = Mapping[str, Tensor | None]
 
-
-class Kernel(IntEnum):
-    LINEAR = 0
-    W8A8_LINEAR = 1
-    W4A16_LINEAR = 2
-    EXPERT_LINEAR = 3
-    MIX_EXPERTS = 4
-    MOE_ROUTING = 5
-    RMS_NORM = 6
-    ROTARY = 7
-    GATED_ACTIVATION = 8
-    CACHE_WRITE = 9
-    PAGED_ATTENTION = 10
-    VISION_ATTENTION = 11
-    COPY = 12
-    GATHER = 13
-    ARITHMETIC = 14
-
-
+# These three are as in native/runtime/launch.h.
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 DTYPES = {
     dtype: code for code, dtype in enumerate((*FLOATS, torch.int8, torch.uint8, torch.int32, torch.int64), 1)
 }
 MAX_RANK = 4
-_MAX_OPERANDS, _INTEGERS, _REALS = 9, 5, 2
 
 _TENSORS = [
     struct.Struct(f"=Qii{rank}q{8 * (MAX_RANK - rank)}x{rank}q{8 * (MAX_RANK - rank)}x")
     for rank in range(MAX_RANK + 1)
 ]
 _ABSENT = bytes(_TENSORS[0].size)
-_HEADER = struct.Struct(f"=q{_INTEGERS}q{_REALS}d")
-LAUNCH_BYTES = _HEADER.size + _MAX_OPERANDS * len(_ABSENT)
+_INTEGER, _REAL = struct.Struct("=q"), struct.Struct("=d")
 
 #: Is called with every launch while this thread captures a graph.
 recorder: ContextVar[Callable[[bytes, Operands], None] | None] = ContextVar("recorder", default=None)
-
-
-def header(kernel: Kernel, integers: Sequence[int] = (), reals: Sequence[float] = ()) -> bytes:
-    """Returns the part of a launch that is known when its layer is built."""
-    padded = *integers, *[0] * (_INTEGERS - len(integers)), *reals, *[0] * (_REALS - len(reals))
-    return _HEADER.pack(kernel, *padded)
 
 
 @cache
@@ -85,7 +47,7 @@ def _native() -> tuple[ctypes.CDLL, int]:
     threading = [openmp.find(name) for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")]
     if all(threading):
         functions.dlpatch_use_openmp(*threading)
-    return functions, library.ISAS.index(native.isa)
+    return functions, library.built_isas(functions).index(native.isa)
 
 
 def _describe(tensor: Tensor | None) -> bytes:
@@ -103,34 +65,72 @@ def _describe(tensor: Tensor | None) -> bytes:
     )
 
 
-def _pack(settings: bytes, operands: Operands) -> bytes:
-    return b"".join((settings, *map(_describe, operands))).ljust(LAUNCH_BYTES, b"\0")
+@cache
+def _ops() -> dict[str, dict[str, str]]:
+    """Returns the kind of each member of each op. Both are in the library's order."""
+    lines = (line.split(";") for line in library.text(_native()[0], "dlpatch_ops").splitlines())
+    return {op: dict(member.split(":") for member in members) for op, *members in lines}
 
 
-def checked(settings: bytes, *operands: Tensor | None) -> bytes:
-    """Checks a launch and returns it for `replay`, without running it."""
-    launch = _pack(settings, operands)
-    error = _native()[0].dlpatch_check(launch)
-    if error:
-        raise KernelError(error.decode())
-    return launch
+def _encode(kind: str, value: float | str) -> bytes:
+    if kind == "tensor":
+        return _ABSENT
+    if isinstance(value, str):
+        return _INTEGER.pack(kind.lower().split(", ").index(value))
+    return (_REAL if kind == "real" else _INTEGER).pack(value)
 
 
-def run(settings: bytes, *operands: Tensor | None) -> None:
-    """Runs one kernel on torch's threads. Raises `KernelError` if native/check.c refuses the operands."""
+class Kernel:
+    """An op of the library with its settings. Operands that a call leaves out are absent."""
+
+    def __init__(self, op: str, **settings: float | str) -> None:
+        self.op = op
+        self._settings = settings
+
+    @cached_property
+    def _template(self) -> tuple[list[bytes], dict[str, int]]:
+        """Holds the parts of a launch without operands, and the place of each operand among them."""
+        members = _ops().get(self.op)
+        if members is None:
+            raise KernelError(f"The cpu kernels have no op {self.op}.")
+        if unknown := [name for name in self._settings if members.get(name, "tensor") == "tensor"]:
+            raise KernelError(f"The cpu kernel {self.op} has no setting {unknown[0]}.")
+        parts = [_INTEGER.pack(list(_ops()).index(self.op))]
+        parts += [_encode(kind, self._settings.get(name, 0)) for name, kind in members.items()]
+        return parts, {name: place for place, name in enumerate(members, 1) if members[name] == "tensor"}
+
+    def _pack(self, operands: Operands) -> bytes:
+        template, places = self._template
+        parts = template.copy()
+        for name, tensor in operands.items():
+            if name not in places:
+                raise KernelError(f"The cpu kernel {self.op} has no operand {name}.")
+            parts[places[name]] = _describe(tensor)
+        return b"".join(parts)
+
+    def checked(self, **operands: Tensor | None) -> bytes:
+        """Checks a launch and returns it for `replay`, without running it."""
+        launch = self._pack(operands)
+        error = _native()[0].dlpatch_check(launch)
+        if error:
+            raise KernelError(error.decode())
+        return launch
+
+    def run(self, **operands: Tensor | None) -> None:
+        """Runs on torch's threads. Raises `KernelError` if native/runtime/check.c refuses the operands."""
+        functions, isa = _native()
+        launch = self._pack(operands)
+        error = functions.dlpatch_run(launch, isa, torch.get_num_threads())
+        if error:
+            raise KernelError(error.decode())
+        record = recorder.get()
+        if record is not None:
+            record(launch, operands)
+
+
+def replay(launches: bytes, count: int) -> None:
+    """Runs `count` recorded launches in one native call. Their tensors must still be alive."""
     functions, isa = _native()
-    launch = _pack(settings, operands)
-    error = functions.dlpatch_run(launch, isa, torch.get_num_threads())
-    if error:
-        raise KernelError(error.decode())
-    record = recorder.get()
-    if record is not None:
-        record(launch, operands)
-
-
-def replay(launches: bytes) -> None:
-    """Runs recorded launches in one native call. Their tensors must still be alive."""
-    functions, isa = _native()
-    error = functions.dlpatch_replay(launches, len(launches) // LAUNCH_BYTES, isa, torch.get_num_threads())
+    error = functions.dlpatch_replay(launches, count, isa, torch.get_num_threads())
     if error:
         raise KernelError(error.decode())

@@ -10,14 +10,11 @@ from pathlib import Path
 
 from dlpatch import env
 from dlpatch.errors import ConfigurationError
+from dlpatch.vendors.cpu import compiler
 
-__all__ = ["ISAS", "PATH", "Library", "Unavailable", "load", "runnable_isas"]
+__all__ = ["PATH", "Library", "Unavailable", "built_isas", "load", "runnable_isas", "text"]
 
-PATH = Path(__file__).with_name("_kernels.so")
-#: From slowest to fastest, numbered as in native/api.c.
-ISAS = ("portable", "avx2", "avx512", "avx512_bf16")
-#: As in native/launch.h. A library built from other sources is not used.
-INTERFACE = 1
+PATH = Path(__file__).with_name(compiler.LIBRARY_NAME)
 
 
 @dataclass(frozen=True)
@@ -35,9 +32,21 @@ class Unavailable:
     reason: str
 
 
+def text(functions: ctypes.CDLL, name: str) -> str:
+    """Returns the string that the library's function of that name gives."""
+    function = functions[name]
+    function.restype = ctypes.c_char_p
+    return str(function().decode())
+
+
+def built_isas(functions: ctypes.CDLL) -> list[str]:
+    """Returns the instruction sets that were compiled, by their numbers, from slowest to fastest."""
+    return text(functions, "dlpatch_isas").split()
+
+
 def runnable_isas(functions: ctypes.CDLL) -> list[str]:
     """Returns the instruction sets that were compiled and that this processor has."""
-    return [isa for number, isa in enumerate(ISAS) if functions.dlpatch_can_run(number)]
+    return [isa for number, isa in enumerate(built_isas(functions)) if functions.dlpatch_can_run(number)]
 
 
 def _open(path: Path) -> ctypes.CDLL | Unavailable:
@@ -46,9 +55,10 @@ def _open(path: Path) -> ctypes.CDLL | Unavailable:
         return Unavailable(f"the native kernels were not built; {remedy}")
     try:
         functions = ctypes.CDLL(str(path))
-    except OSError as error:
+        fingerprint = text(functions, "dlpatch_built_from")
+    except (OSError, AttributeError) as error:
         return Unavailable(f"the native kernels do not load ({error}); {remedy}")
-    if functions.dlpatch_interface() != INTERFACE:
+    if not fingerprint.startswith(compiler.sources_fingerprint()):
         return Unavailable(f"the native kernels were built from other sources; {remedy}")
     return functions
 
@@ -63,7 +73,7 @@ def load() -> Library | Unavailable:
     runnable = [] if isinstance(functions, Unavailable) else runnable_isas(functions)
     if wanted and wanted not in runnable:
         cause = functions.reason if isinstance(functions, Unavailable) else "this machine cannot run it"
-        if wanted not in ISAS:
+        if wanted not in compiler.ISAS:
             cause = "there is no such instruction set"
         raise ConfigurationError(
             f"DLPATCH_CPU_ISA is {wanted}, but {cause}. "

@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dlpatch.vendors.cpu.launch import DTYPES, FLOATS, MAX_RANK, Kernel, header
+from dlpatch.vendors.cpu.launch import DTYPES, FLOATS, MAX_RANK, Kernel
 
 __all__ = ["MOVES"]
 
-#: Settings and operands, as `launch.run` takes them.
-Launches = list[tuple[bytes, Sequence[Tensor]]]
+Launches = list[tuple[Kernel, dict[str, Tensor]]]
 
 
 def _dense_rows(tensor: Tensor) -> bool:
@@ -36,7 +35,7 @@ def _copy(output: Tensor, source: Any, *_: Any, **__: Any) -> Launches | None:
     source = source.expand(output.shape)
     if output.dim() > MAX_RANK or not (_dense_rows(source) and _dense_rows(output)):
         return None
-    return [(header(Kernel.COPY), (_full_rank(source), _full_rank(output)))]
+    return [(Kernel("copy"), {"source": _full_rank(source), "output": _full_rank(output)})]
 
 
 def _copy_into(output: Tensor, _: Tensor, source: Any, non_blocking: bool = False) -> Launches | None:
@@ -59,7 +58,8 @@ def _gather(output: Tensor, table: Tensor, index: Tensor, wraps: bool = False) -
         return None
     if not (_dense_rows(table) and index.is_contiguous() and output.is_contiguous()):
         return None
-    return [(header(Kernel.GATHER, [wraps]), (table, output.view(-1, table.shape[1]), index.view(-1)))]
+    operands = {"table": table, "output": output.view(-1, table.shape[1]), "index": index.view(-1)}
+    return [(Kernel("gather", wraps=wraps), operands)]
 
 
 def _embedding(output: Tensor, table: Tensor, index: Tensor, *_: Any, **__: Any) -> Launches | None:
@@ -77,13 +77,13 @@ def _index(output: Tensor, table: Tensor, indices: Sequence[Tensor]) -> Launches
 def _arithmetic(multiply: bool, output: Tensor, left: Any, right: Any, alpha: float = 1) -> Launches | None:
     if alpha != 1 or output.dtype not in FLOATS or output.dim() > MAX_RANK or not _dense_rows(output):
         return None
-    operands = []
-    for value in (left, right):
+    operands = {"output": _full_rank(output)}
+    for name, value in ("left", left), ("right", right):
         operand = value if isinstance(value, Tensor) else output.new_tensor(value, dtype=torch.float32)
         if operand.dtype not in FLOATS or not _dense_rows(operand):
             return None
-        operands.append(_full_rank(operand.expand(output.shape)))
-    return [(header(Kernel.ARITHMETIC, [multiply]), (*operands, _full_rank(output)))]
+        operands[name] = _full_rank(operand.expand(output.shape))
+    return [(Kernel("arithmetic", multiply=multiply), operands)]
 
 
 MOVES: dict[str, Callable[..., Launches | None]] = {

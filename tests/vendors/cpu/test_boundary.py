@@ -82,9 +82,19 @@ def test_attention(table, kv_len, extra_tokens, message, new, threads):
     torch.testing.assert_close(attend(query, None, None, cache, cache, good), query)
 
 
-def test_an_unknown_op():
-    with pytest.raises(KernelError, match="no op 99"):
-        launch.run(launch.header(99))
+@pytest.mark.parametrize(
+    ("kernel", "operands", "message"),
+    [
+        (launch.Kernel("cosine"), {}, "no op cosine"),
+        (launch.Kernel("linear", eps=1), {}, "linear has no setting eps"),
+        (launch.Kernel("linear", x=1), {}, "linear has no setting x"),
+        (launch.Kernel("rms_norm"), {"eps": X}, "rms_norm has no operand eps"),
+        (launch.Kernel("linear"), {"x": X}, "output must be float32, not None"),
+    ],
+)
+def test_a_name_that_the_table_lacks(kernel, operands, message):
+    with pytest.raises(KernelError, match=message):
+        kernel.run(**operands)
 
 
 def corrupt(tensor, pick):
@@ -108,20 +118,20 @@ def corrupt(tensor, pick):
     "kernel", [each for each in KERNELS if each not in sampling.KERNELS], ids=lambda kernel: kernel.name
 )
 def test_corrupted_operands_are_refused_or_harmless(kernel, monkeypatch):
-    pick, refusals, run = random.Random(0).choice, [], launch.run
+    pick, refusals, run = random.Random(0).choice, [], launch.Kernel.run
 
-    def run_corrupted(settings, *operands):
-        run(settings, *operands)
+    def run_corrupted(self, **operands):
+        run(self, **operands)
         for _ in range(12):
-            corrupted = [None if each is None else each.clone() for each in operands]
-            index = pick([index for index, each in enumerate(operands) if each is not None])
-            corrupted[index] = corrupt(operands[index], pick)
+            corrupted = {name: each.clone() for name, each in operands.items() if each is not None}
+            name = pick(list(corrupted))
+            corrupted[name] = corrupt(operands[name], pick)
             try:
-                run(settings, *corrupted)
+                run(self, **corrupted)
             except KernelError as error:
                 refusals.append(str(error))
 
-    monkeypatch.setattr(launch, "run", run_corrupted)
+    monkeypatch.setattr(launch.Kernel, "run", run_corrupted)
     for call in list(cases(ops.CONTRACTS[kernel.name], F32, Limits()))[:7]:
         call.run(kernel(call.spec, Limits()))
     assert len(set(refusals)) > 5

@@ -55,7 +55,7 @@ def test_kernels_run_on_torchs_threads_and_survive_a_fork():
             return len(os.listdir("/proc/self/task"))
 
         def multiply():
-            launch.run(launch.header(launch.Kernel.LINEAR), x, output, None, x)
+            launch.Kernel("linear").run(x=x, output=output, weight=x)
 
         shared = threads_after(x.exp) == threads_after(multiply)
         if os.fork() == 0:
@@ -91,6 +91,17 @@ def test_a_damaged_library_gives_the_reference(tmp_path, monkeypatch, choose_isa
     choose_isa("")
     assert (list(vendor.kernels()), vendor.limits().captures_graphs) == ([], False)
     assert "do not load" in next(iter(vendor.caveats()))
+
+
+def test_a_library_of_other_sources_gives_the_reference(tmp_path, monkeypatch, choose_isa):
+    monkeypatch.setattr(compiler, "SOURCES", shutil.copytree(compiler.SOURCES, tmp_path / "native"))
+    choose_isa("")
+    assert list(vendor.caveats()) == []
+    with (compiler.SOURCES / "runtime/op_table.h").open("a") as table:
+        table.write("\n")
+    choose_isa("")
+    assert list(vendor.kernels()) == []
+    assert "built from other sources" in next(iter(vendor.caveats()))
 
 
 @pytest.mark.parametrize(("machine", "isa"), [("x86_64", "none"), ("aarch64", "portable")])

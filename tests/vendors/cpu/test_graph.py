@@ -95,7 +95,7 @@ def test_a_replay_follows_its_inputs(name):
 
 def test_layers_share_memory_and_replay_in_one_call(monkeypatch):
     x, addresses, calls, replay = torch.randn(3, 20), set(), [], launch.replay
-    monkeypatch.setattr(launch, "replay", lambda launches: calls.append(replay(launches)))
+    monkeypatch.setattr(launch, "replay", lambda *launches: calls.append(replay(*launches)))
 
     def step():
         hidden = x

@@ -7,6 +7,7 @@ import torch
 
 from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.conformance.call import cases, difference
+from dlpatch.kernels.inputs import Inputs
 from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.cpu.kernels import KERNELS
 from tests.vendors.cpu import ragged
@@ -85,6 +86,23 @@ def test_an_argument_passed_twice_is_not_overwritten_twice():
     spec = ops.RotarySpec(dtype=torch.float32, head_dim=8, rotary_dim=8)
     expected = ops.Rotary(spec, Limits())(heads, heads, cos, sin)
     torch.testing.assert_close(native(ops.Rotary, spec)(heads, heads, cos, sin), expected)
+
+
+def test_caches_may_share_their_pages():
+    make = Inputs(torch.float32, Limits())
+    batch, (query, key, value) = make.batch([(40, 1), (7, 19)], 16), make.fused(20, (4, 2, 2), 32)
+    pages = make.normal(8, 3, 16, 2, 32)
+    wanted_pages = pages.clone()
+    cache = ops.CacheSpec(dtype=torch.float32, kv_heads=2, head_dim=32)
+    spec = ops.AttentionSpec(dtype=torch.float32, heads=4, kv_heads=2, head_dim=32, scale=0.2)
+    own = pages[:, 0].clone(), pages[:, 2].clone()
+    ops.CacheWrite(cache, Limits())(key, value, *own, batch)
+    wanted_pages[:, 0], wanted_pages[:, 2] = own
+
+    native(ops.CacheWrite, cache)(key, value, pages[:, 0], pages[:, 2], batch)
+    assert torch.equal(pages, wanted_pages)
+    actual = native(ops.PagedAttention, spec)(query, key, value, pages[:, 0], pages[:, 2], batch)
+    torch.testing.assert_close(actual, ops.PagedAttention(spec, Limits())(query, key, value, *own, batch))
 
 
 def test_python_threads_may_call_at_once():

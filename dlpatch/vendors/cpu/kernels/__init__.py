@@ -1,4 +1,4 @@
-"""The op contracts on the native library. Each passes its operands in the order of native/check.c."""
+"""The op contracts on the native library."""
 
 from __future__ import annotations
 

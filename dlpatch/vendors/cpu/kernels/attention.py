@@ -10,45 +10,56 @@ import torch
 from torch import Tensor
 
 from dlpatch.kernels import contracts
-from dlpatch.vendors.cpu import launch
 from dlpatch.vendors.cpu.kernels.shapes import as_head_rows
-from dlpatch.vendors.cpu.launch import Kernel, header
+from dlpatch.vendors.cpu.launch import Kernel
 
 __all__ = ["KERNELS"]
 
-_CACHE_WRITE = header(Kernel.CACHE_WRITE)
+_CACHE_WRITE = Kernel("cache_write")
 
 
 class CacheWrite(contracts.CacheWrite):
     def __call__(
         self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, batch: contracts.Batch
     ) -> None:
-        launch.run(_CACHE_WRITE, key, value, key_cache, value_cache, batch.slots)
+        _CACHE_WRITE.run(
+            key=key, value=value, key_cache=key_cache, value_cache=value_cache, slots=batch.slots
+        )
 
 
 class LatentCacheWrite(contracts.LatentCacheWrite):
     def __call__(
         self, latent: Tensor, rope: Tensor, latent_cache: Tensor, rope_cache: Tensor, batch: contracts.Batch
     ) -> None:
-        launch.run(
-            _CACHE_WRITE, as_head_rows(latent), as_head_rows(rope), latent_cache, rope_cache, batch.slots
+        key, value = as_head_rows(latent), as_head_rows(rope)
+        _CACHE_WRITE.run(
+            key=key, value=value, key_cache=latent_cache, value_cache=rope_cache, slots=batch.slots
         )
 
 
-def _attend(
-    settings: bytes, query: Tensor, keys: Tensor, values: Tensor, batch: contracts.Batch, *rope: Tensor
-) -> Tensor:
+def _attend(kernel: Kernel, query: Tensor, batch: contracts.Batch, **operands: Tensor) -> Tensor:
     output = query.new_empty(query.shape)
-    lookup = batch.block_table, batch.device_kv_lens
-    launch.run(settings, query, output, batch.device_query_starts, keys, values, *lookup, *rope)
+    kernel.run(
+        query=query,
+        output=output,
+        query_starts=batch.device_query_starts,
+        block_table=batch.block_table,
+        kv_lens=batch.device_kv_lens,
+        **operands,
+    )
     return output
 
 
 class PagedAttention(contracts.PagedAttention):
     @cached_property
-    def _settings(self) -> bytes:
+    def _kernel(self) -> Kernel:
         spec = self.spec
-        return header(Kernel.PAGED_ATTENTION, [spec.sliding_window or 0], [spec.scale, spec.soft_cap or 0])
+        return Kernel(
+            "paged_attention",
+            sliding_window=spec.sliding_window or 0,
+            scale=spec.scale,
+            soft_cap=spec.soft_cap or 0,
+        )
 
     def __call__(
         self,
@@ -59,10 +70,14 @@ class PagedAttention(contracts.PagedAttention):
         value_cache: Tensor,
         batch: contracts.Batch,
     ) -> Tensor:
-        return _attend(self._settings, query, key_cache, value_cache, batch)
+        return _attend(self._kernel, query, batch, key_cache=key_cache, value_cache=value_cache)
 
 
 class LatentAttention(contracts.LatentAttention):
+    @cached_property
+    def _kernel(self) -> Kernel:
+        return Kernel("paged_attention", scale=self.spec.scale)
+
     def __call__(
         self,
         query_latent: Tensor,
@@ -71,17 +86,16 @@ class LatentAttention(contracts.LatentAttention):
         rope_cache: Tensor,
         batch: contracts.Batch,
     ) -> Tensor:
-        settings = header(Kernel.PAGED_ATTENTION, reals=[self.spec.scale])
-        return _attend(settings, query_latent, latent_cache, latent_cache, batch, query_rope, rope_cache)
+        caches = {"key_cache": latent_cache, "value_cache": latent_cache, "rope_cache": rope_cache}
+        return _attend(self._kernel, query_latent, batch, query_rope=query_rope, **caches)
 
 
 class VisionAttention(contracts.VisionAttention):
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int]) -> Tensor:
         starts = torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32, device="cpu")
         output = query.new_empty(query.shape)
-        launch.run(
-            header(Kernel.VISION_ATTENTION, reals=[self.spec.scale]), query, output, starts, key, value
-        )
+        kernel = Kernel("vision_attention", scale=self.spec.scale)
+        kernel.run(query=query, output=output, starts=starts, key=key, value=value)
         return output
 
 

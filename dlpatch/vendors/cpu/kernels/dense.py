@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from dlpatch.kernels import contracts
-from dlpatch.vendors.cpu import launch
 from dlpatch.vendors.cpu.kernels.shapes import as_head_rows, as_rows
-from dlpatch.vendors.cpu.launch import Kernel, header
+from dlpatch.vendors.cpu.launch import Kernel
 
-__all__ = ["ACTIVATIONS", "KERNELS", "gate", "project"]
+__all__ = ["KERNELS", "gate", "project"]
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
-_LINEAR = header(Kernel.LINEAR)
+_LINEAR = Kernel("linear")
 
 
 def _writable(x: Tensor, other: Tensor) -> Tensor:
@@ -24,9 +22,9 @@ def _writable(x: Tensor, other: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format) if shared else x
 
 
-def project(settings: bytes, x: Tensor, bias: Tensor | None, weight: Tensor, *scales: Tensor) -> Tensor:
+def project(kernel: Kernel, x: Tensor, bias: Tensor | None, weight: Tensor, **scales: Tensor) -> Tensor:
     output = x.new_empty((*x.shape[:-1], weight.shape[0]))
-    launch.run(settings, as_rows(x), as_rows(output), bias, weight, *scales)
+    kernel.run(x=as_rows(x), output=as_rows(output), bias=bias, weight=weight, **scales)
     return output
 
 
@@ -37,63 +35,63 @@ class Linear(contracts.Linear):
 
 class RmsNorm(contracts.RmsNorm):
     @cached_property
-    def _settings(self) -> bytes:
-        return header(Kernel.RMS_NORM, reals=[self.spec.eps])
+    def _kernel(self) -> Kernel:
+        return Kernel("rms_norm", eps=self.spec.eps)
 
     def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
         output = x.new_empty(x.shape)
-        launch.run(self._settings, as_head_rows(x), as_head_rows(output), weight)
+        self._kernel.run(x=as_head_rows(x), output=as_head_rows(output), weight=weight)
         return output
 
 
 class AddRmsNorm(contracts.AddRmsNorm):
     @cached_property
-    def _settings(self) -> bytes:
-        return header(Kernel.RMS_NORM, reals=[self.spec.eps])
+    def _kernel(self) -> Kernel:
+        return Kernel("rms_norm", eps=self.spec.eps)
 
     def __call__(self, x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         x = x.contiguous()
         residual = _writable(residual.contiguous(), x)
         rows = as_head_rows(x)
-        launch.run(self._settings, rows, rows, weight, as_head_rows(residual))
+        self._kernel.run(x=rows, output=rows, weight=weight, residual=as_head_rows(residual))
         return x, residual
 
 
-def _rotate(settings: bytes, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+def _rotate(kernel: Kernel, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     query = _writable(query, key)
     key = _writable(key, query)
-    launch.run(settings, query, key, cos, sin)
+    kernel.run(query=query, key=key, cos=cos, sin=sin)
     return query, key
 
 
 class Rotary(contracts.Rotary):
     @cached_property
-    def _settings(self) -> bytes:
-        return header(Kernel.ROTARY, [self.spec.interleaved])
+    def _kernel(self) -> Kernel:
+        return Kernel("rotary", interleaved=self.spec.interleaved)
 
     def __call__(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        return _rotate(self._settings, query, key, cos, sin)
+        return _rotate(self._kernel, query, key, cos, sin)
 
 
 class MultimodalRotary(contracts.MultimodalRotary):
     def __call__(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        settings = header(Kernel.ROTARY, [self.spec.interleaved])
-        return _rotate(settings, query, key, self.merge_axes(cos), self.merge_axes(sin))
+        kernel = Kernel("rotary", interleaved=self.spec.interleaved)
+        return _rotate(kernel, query, key, self.merge_axes(cos), self.merge_axes(sin))
 
 
-def gate(settings: bytes, x: Tensor) -> Tensor:
+def gate(kernel: Kernel, x: Tensor) -> Tensor:
     output = x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
-    launch.run(settings, as_rows(x), as_rows(output))
+    kernel.run(x=as_rows(x), output=as_rows(output))
     return output
 
 
 class GatedActivation(contracts.GatedActivation):
     @cached_property
-    def _settings(self) -> bytes:
-        return header(Kernel.GATED_ACTIVATION, [ACTIVATIONS.index(self.spec.activation)])
+    def _kernel(self) -> Kernel:
+        return Kernel("gated_activation", activation=self.spec.activation)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return gate(self._settings, x)
+        return gate(self._kernel, x)
 
 
 KERNELS = (Linear, RmsNorm, AddRmsNorm, Rotary, MultimodalRotary, GatedActivation)

@@ -9,22 +9,28 @@ from torch import Tensor
 
 from dlpatch.errors import KernelError
 from dlpatch.kernels import contracts
-from dlpatch.vendors.cpu import launch
-from dlpatch.vendors.cpu.kernels.dense import ACTIVATIONS, gate
+from dlpatch.vendors.cpu.kernels.dense import gate
 from dlpatch.vendors.cpu.kernels.shapes import as_rows
-from dlpatch.vendors.cpu.launch import Kernel, header
+from dlpatch.vendors.cpu.launch import Kernel
 
 __all__ = ["KERNELS"]
 
-_MIX_EXPERTS = header(Kernel.MIX_EXPERTS)
+_MIX_EXPERTS = Kernel("mix_experts")
 
 
 class MoeRouting(contracts.MoeRouting):
     @cached_property
-    def _settings(self) -> bytes:
+    def _kernel(self) -> Kernel:
         spec = self.spec
-        rules = spec.scoring == "sigmoid", spec.renormalize, spec.groups, spec.top_groups, spec.biased
-        return header(Kernel.MOE_ROUTING, rules, [spec.scale])
+        return Kernel(
+            "moe_routing",
+            sigmoid=spec.scoring == "sigmoid",
+            renormalize=spec.renormalize,
+            groups=spec.groups,
+            top_groups=spec.top_groups,
+            biased=spec.biased,
+            scale=spec.scale,
+        )
 
     def __call__(self, logits: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         shape = logits.shape[0], self.spec.top_k
@@ -32,16 +38,15 @@ class MoeRouting(contracts.MoeRouting):
             logits.new_empty(shape, dtype=torch.float32),
             logits.new_empty(shape, dtype=torch.int32),
         )
-        launch.run(self._settings, logits, bias, weights, ids)
+        self._kernel.run(logits=logits, bias=bias, weights=weights, ids=ids)
         return weights, ids
 
 
 class Experts(contracts.Experts):
     @cached_property
-    def _settings(self) -> tuple[bytes, bytes]:
-        activation = ACTIVATIONS.index(self.spec.activation)
-        project = header(Kernel.EXPERT_LINEAR, [self.spec.held.start])
-        return project, header(Kernel.GATED_ACTIVATION, [activation])
+    def _kernels(self) -> tuple[Kernel, Kernel]:
+        project = Kernel("expert_linear", first_held=self.spec.held.start)
+        return project, Kernel("gated_activation", activation=self.spec.activation)
 
     def __call__(self, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
         held = len(self.spec.held)
@@ -50,13 +55,13 @@ class Experts(contracts.Experts):
                 f"The experts kernel needs the weights of {held} experts, but gate_up has "
                 f"{gate_up.shape[0]} and down has {down.shape[0]}."
             )
-        project, activate = self._settings
+        project, activate = self._kernels
         inner = x.new_empty((ids.numel(), gate_up.shape[1]))
-        launch.run(project, x, inner, ids, gate_up)
+        project.run(x=x, output=inner, ids=ids, weight=gate_up)
         inner = gate(activate, inner)
         parts, output = x.new_empty((*ids.shape, down.shape[1])), x.new_empty(x.shape)
-        launch.run(project, inner, as_rows(parts), ids, down)
-        launch.run(_MIX_EXPERTS, parts, output, weights)
+        project.run(x=inner, output=as_rows(parts), ids=ids, weight=down)
+        _MIX_EXPERTS.run(parts=parts, output=output, weights=weights)
         return output
 
 

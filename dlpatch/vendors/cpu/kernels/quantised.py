@@ -7,12 +7,12 @@ from torch import Tensor
 
 from dlpatch.kernels import contracts
 from dlpatch.vendors.cpu.kernels.dense import project
-from dlpatch.vendors.cpu.launch import Kernel, header
+from dlpatch.vendors.cpu.launch import Kernel
 
 __all__ = ["KERNELS"]
 
 _NIBBLE_UNIT = 32
-_W8A8, _W4A16 = header(Kernel.W8A8_LINEAR), header(Kernel.W4A16_LINEAR)
+_W8A8, _W4A16 = Kernel("w8a8_linear"), Kernel("w4a16_linear")
 
 
 class W8A8Linear(contracts.W8A8Linear):
@@ -20,7 +20,7 @@ class W8A8Linear(contracts.W8A8Linear):
         return weight.contiguous(), scale.contiguous()
 
     def __call__(self, x: Tensor, packed: contracts.Packed, bias: Tensor | None = None) -> Tensor:
-        return project(_W8A8, x, bias, *packed)
+        return project(_W8A8, x, bias, packed[0], scales=packed[1])
 
 
 class W4A16Linear(contracts.W4A16Linear):
@@ -37,7 +37,7 @@ class W4A16Linear(contracts.W4A16Linear):
         return (low + high * 16).flatten(1).contiguous(), groups.contiguous()
 
     def __call__(self, x: Tensor, packed: contracts.Packed, bias: Tensor | None = None) -> Tensor:
-        return project(_W4A16, x, bias, *packed)
+        return project(_W4A16, x, bias, packed[0], scales=packed[1])
 
 
 KERNELS = (W8A8Linear, W4A16Linear)
