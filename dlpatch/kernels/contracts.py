@@ -22,6 +22,12 @@ from dlpatch.kernels.ops.attention import (
     VisionAttentionSpec,
 )
 from dlpatch.kernels.ops.cache import CacheSpec, CacheWrite, LatentCacheSpec, LatentCacheWrite
+from dlpatch.kernels.ops.int8_cache import (
+    Int8CacheWrite,
+    Int8LatentAttention,
+    Int8LatentCacheWrite,
+    Int8PagedAttention,
+)
 from dlpatch.kernels.ops.linear import Linear, LinearSpec
 from dlpatch.kernels.ops.lora import Lora, LoraSpec
 from dlpatch.kernels.ops.moe import Experts, ExpertsSpec, MoeRouting, RoutingSpec
@@ -59,6 +65,10 @@ __all__ = [
     "Fp8Linear",
     "GatedActivation",
     "GroupedSpec",
+    "Int8CacheWrite",
+    "Int8LatentAttention",
+    "Int8LatentCacheWrite",
+    "Int8PagedAttention",
     "LatentAttention",
     "LatentAttentionSpec",
     "LatentCacheSpec",

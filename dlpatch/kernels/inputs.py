@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dlpatch.kernels import state
 from dlpatch.kernels.batch import Batch
-from dlpatch.kernels.limits import Limits
+from dlpatch.kernels.limits import CacheLayout, Limits
 
 __all__ = ["TRIAL_TOKENS", "Inputs"]
 
@@ -120,15 +120,19 @@ class Inputs:
 
     def cache(self, batch: Batch, block_size: int, heads: int, dim: int, new: Tensor | None = None) -> Tensor:
         """Returns a cache of random tokens, with `new` at the batch's slots and 100 in unused slots."""
-        blocks = sum(-(-length // block_size) for length in batch.kv_lens) + 2
-        result = torch.full((blocks, block_size, heads, dim), 100, dtype=self.dtype)
-        layout = self.limits.cache_layout
-        for row, length in zip(batch.block_table, batch.kv_lens, strict=True):
-            state.write(
-                result, self.normal(length, heads, dim), _slots_of(row, 0, length, block_size), layout
-            )
+        tokens, layout = [self.normal(n, heads, dim) for n in batch.kv_lens], self.limits.cache_layout
+        result = self.holding(batch, block_size, torch.cat([self.normal(0, heads, dim), *tokens]), layout)
         if new is not None:
             state.write(result, new, batch.slots, layout)
+        return result
+
+    @staticmethod
+    def holding(batch: Batch, block_size: int, tokens: Tensor, layout: CacheLayout) -> Tensor:
+        """Returns a cache of `tokens`, which are the sequences' end to end, and with 100 in unused slots."""
+        blocks = sum(-(-length // block_size) for length in batch.kv_lens) + 2
+        result = tokens.new_full((blocks, block_size, *tokens.shape[1:]), 100)
+        for row, own in zip(batch.block_table, tokens.split_with_sizes(list(batch.kv_lens)), strict=True):
+            state.write(result, own, _slots_of(row, 0, len(own), block_size), layout)
         return result
 
 

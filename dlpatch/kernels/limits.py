@@ -19,6 +19,7 @@ class Limits:
     #: Tokens in a cache block, the preferred size first. Empty: any.
     block_sizes: tuple[int, ...] = ()
     #: The order inside a block: [token, head, dim], [head, token, dim], or [head * dim / 16, token, 16].
+    #: For int8, the last has 32 in place of 16.
     cache_layout: CacheLayout = "token_major"
     #: Smaller vision heads are padded to this size, in the weights.
     vision_head_size: int | None = None
@@ -33,6 +34,8 @@ class Limits:
     max_graph_context: int | None = None
     #: Every graph is captured at start, in memory that is set aside. Otherwise each is when first needed.
     captures_at_start: bool = True
+    #: The order inside a block of an int8 latent cache, and of the rope keys beside it.
+    int8_latent_layout: CacheLayout = "token_major"
 
     def block_size(self, wanted: int) -> int:
         """Returns `wanted` if the kernels take it, else the preferred size."""

@@ -16,7 +16,7 @@ from dlpatch.kernels.limits import CacheLayout
 
 __all__ = ["PagedCache", "StateKind", "as_stored", "read", "write"]
 
-_NZ_TILE = 16
+_NZ_TILE, _INT8_NZ_TILE = 16, 32
 
 
 class StateKind(ABC):
@@ -49,8 +49,9 @@ def as_stored(cache: Tensor, layout: CacheLayout) -> Tensor:
     blocks, block_size, heads, dim = cache.shape
     if layout == "head_major":
         return cache.view(blocks, heads, block_size, dim)
-    if layout == "nz" and heads * dim % _NZ_TILE == 0:
-        return cache.view(blocks, heads * dim // _NZ_TILE, block_size, _NZ_TILE)
+    tile = _INT8_NZ_TILE if cache.dtype is torch.int8 else _NZ_TILE
+    if layout == "nz" and heads * dim % tile == 0:
+        return cache.view(blocks, heads * dim // tile, block_size, tile)
     return cache
 
 

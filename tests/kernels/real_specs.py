@@ -37,6 +37,10 @@ def real_specs(dtype):
         ops.PagedAttention: [attention(32, 8, 128, sliding_window=4096), attention(8, 2, 256, scale=1.0)],
         ops.ChunkedAttention: [attention(40, 8, 128, kind=ops.ChunkedAttentionSpec, chunk_size=8192)],
         ops.LatentAttention: [ops.LatentAttentionSpec(**latent, heads=128, scale=0.135)],
+        ops.Int8CacheWrite: [ops.CacheSpec(dtype=dtype, kv_heads=40, head_dim=128)],
+        ops.Int8LatentCacheWrite: [ops.LatentCacheSpec(**latent)],
+        ops.Int8PagedAttention: [attention(64, 8, 128), attention(8, 2, 256, scale=1.0, sliding_window=512)],
+        ops.Int8LatentAttention: [ops.LatentAttentionSpec(**latent, heads=128, scale=0.135)],
         ops.VisionAttention: [ops.VisionAttentionSpec(dtype=dtype, heads=16, head_dim=128, scale=0.11)],
         ops.MoeRouting: [
             routing(256, 8, **grouped, scale=2.5),

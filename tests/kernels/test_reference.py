@@ -113,6 +113,25 @@ def cache_write(spec, key, value, key_cache, value_cache, batch):
     return [key_cache, value_cache]
 
 
+def int8_cache_write(spec, key, value, key_cache, value_cache, steps, batch):
+    rows = [(x / s + o).round().clamp(-128, 127) for x, s, o in zip((key, value), *steps, strict=True)]
+    return cache_write(spec, *rows, key_cache, value_cache, batch)
+
+
+def int8_latent_cache_write(spec, latent, rope, latent_cache, rope_cache, scale, batch):
+    return cache_write(spec, (latent / scale).round().clamp(-128, 127), rope, latent_cache, rope_cache, batch)
+
+
+def int8_paged_attention(spec, query, key_cache, value_cache, steps, batch):
+    caches = [(x.double() - o) * s for x, s, o in zip((key_cache, value_cache), *steps, strict=True)]
+    return [paged_attention(spec, query, None, None, *caches, batch)[0], key_cache, value_cache]
+
+
+def int8_latent_attention(spec, query_latent, query_rope, latent_cache, rope_cache, scale, batch):
+    result = latent_attention(spec, query_latent, query_rope, latent_cache * scale, rope_cache, batch)[0]
+    return [result, latent_cache, rope_cache]
+
+
 def vision_attention(spec, query, key, value, lengths):
     image = torch.repeat_interleave(torch.tensor(lengths))
     q, k, v = (x.transpose(0, 1) for x in (query, key, value))

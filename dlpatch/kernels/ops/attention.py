@@ -27,6 +27,8 @@ __all__ = [
     "PagedAttention",
     "VisionAttention",
     "VisionAttentionSpec",
+    "attend_causally",
+    "level",
 ]
 
 # The reference works in chunks, so that its memory grows with the context and not with its square.
@@ -98,7 +100,7 @@ def _chunks(batch: Batch) -> Iterator[tuple[slice, int, int]]:
         start = stop
 
 
-def _attend_causally(
+def attend_causally(
     query: Tensor,
     batch: Batch,
     read: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
@@ -162,7 +164,7 @@ def _paged_cases(make: Inputs, specs: Sequence[AttentionSpec | ChunkedAttentionS
             yield spec, _paged_arguments(make, spec, batch, block_size), label
 
 
-def _level(spec: HeadsSpec, *queries: Tensor) -> None:
+def level(spec: HeadsSpec, *queries: Tensor) -> None:
     """Scales queries so that scores are of a usual size. Large ones would magnify every rounding."""
     for query in queries:
         query.mul_(1.5 / (spec.scale * sum(each.shape[-1] for each in queries) ** 0.5))
@@ -171,7 +173,7 @@ def _level(spec: HeadsSpec, *queries: Tensor) -> None:
 def _paged_trial(make: Inputs, spec: AttentionSpec | ChunkedAttentionSpec, window: int | None) -> Cases:
     for batch, block_size, label in make.trial_batches(window):
         arguments = _paged_arguments(make, spec, batch, block_size)
-        _level(spec, arguments["query"])
+        level(spec, arguments["query"])
         yield spec, arguments, label
 
 
@@ -191,7 +193,7 @@ class PagedAttention(Op[AttentionSpec]):
         spec, read = self.spec, _reader(key_cache, value_cache, self.limits)
         if not batch:
             return torch.empty_like(query)
-        return _attend_causally(query, batch, read, spec.scale, spec.sliding_window, spec.soft_cap)
+        return attend_causally(query, batch, read, spec.scale, spec.sliding_window, spec.soft_cap)
 
     @classmethod
     def cases(cls, make: Inputs) -> Cases:
@@ -224,7 +226,7 @@ class ChunkedAttention(Op[ChunkedAttentionSpec]):
         spec, read = self.spec, _reader(key_cache, value_cache, self.limits)
         if not batch:
             return torch.empty_like(query)
-        return _attend_causally(query, batch, read, spec.scale, spec.chunk_size, is_chunked=True)
+        return attend_causally(query, batch, read, spec.scale, spec.chunk_size, is_chunked=True)
 
     @classmethod
     def cases(cls, make: Inputs) -> Cases:
@@ -259,7 +261,7 @@ class LatentAttention(Op[LatentAttentionSpec]):
 
         if not batch:
             return torch.empty_like(query_latent)
-        return _attend_causally(torch.cat((query_latent, query_rope), -1), batch, read, self.spec.scale)
+        return attend_causally(torch.cat((query_latent, query_rope), -1), batch, read, self.spec.scale)
 
     @classmethod
     def cases(cls, make: Inputs) -> Cases:
@@ -274,7 +276,7 @@ class LatentAttention(Op[LatentAttentionSpec]):
         dims = {"query_latent": spec.latent_dim, "query_rope": spec.rope_dim}
         for batch, block_size, label in make.trial_batches():
             arguments = latent_arguments(make, batch, block_size, dims, (spec.heads,))
-            _level(spec, *(arguments[name] for name in dims))
+            level(spec, *(arguments[name] for name in dims))
             yield spec, arguments, label
 
 
@@ -303,5 +305,5 @@ class VisionAttention(Op[VisionAttentionSpec]):
     def trial(cls, make: Inputs, spec: VisionAttentionSpec) -> Cases:
         lengths = [20, 36]
         query, key, value = make.fused(sum(lengths), [spec.heads] * 3, spec.head_dim)
-        _level(spec, query)
+        level(spec, query)
         yield spec, {"query": query, "key": key, "value": value, "lengths": lengths}, f"runs of {lengths}"
