@@ -31,6 +31,10 @@ class OpLimits:
     counts_cumulatively: bool = False
     #: The grouped product would convert every expert's weights at each call, unless they are in NZ.
     experts_in_nz: bool = False
+    #: The grouped product takes quantised weights.
+    groups_quantised: bool = True
+    #: The int8 product reads its weights as [out, in], and not as [in, out].
+    int8_weights_by_output: bool = False
     #: The softmax gating is the reduced one: float16, a multiple of 16 experts up to 256, and 1024 rows.
     small_gating: bool = False
 
@@ -43,6 +47,8 @@ _EVERYWHERE = frozenset(
         "npu_grouped_matmul",
         "npu_moe_init_routing_v2",
         "npu_moe_token_unpermute",
+        "npu_quant_matmul",
+        "npu_quantize",
         "npu_rms_norm",
         "npu_swiglu",
     }
@@ -50,11 +56,10 @@ _EVERYWHERE = frozenset(
 _A2_A3 = OpLimits(
     _EVERYWHERE
     | {
-        "npu_convert_weight_to_int4pack",
+        "npu_dequant_swiglu_quant",
         "npu_dynamic_quant",
         "npu_moe_gating_top_k",
         "npu_moe_gating_top_k_softmax",
-        "npu_quant_matmul",
         "npu_rotary_mul",
         "npu_top_k_top_p",
         "npu_weight_quant_batchmatmul",
@@ -71,6 +76,8 @@ _310P = OpLimits(
     expert_alignment=32,
     counts_cumulatively=True,
     experts_in_nz=True,
+    groups_quantised=False,
+    int8_weights_by_output=True,
     small_gating=True,
 )
 

@@ -33,7 +33,7 @@ def calls_in(path, prefix):
     return [node for node in nodes if ast.unparse(node.func).startswith(prefix)]
 
 
-CALLS = [call for path in sorted(SOURCE.glob("kernels/*.py")) for call in calls_in(path, "torch_npu.")]
+CALLS = [call for path in sorted(SOURCE.glob("kernels/**/*.py")) for call in calls_in(path, "torch_npu.")]
 
 
 @cache

@@ -10,11 +10,11 @@ from dlpatch.vendors.ascend.kernels import (
     attention_310p,
     cache,
     layers,
-    linear,
     moe,
     rotary,
     sampling,
 )
+from dlpatch.vendors.ascend.kernels.quantised import experts, linear
 from dlpatch.vendors.ascend.kernels.support import attention_bounds
 
 __all__ = ["card_kernels"]
@@ -34,12 +34,16 @@ def card_kernels() -> list[type[Op[Any]]]:
         attention.FusedPagedAttention if fused else attention_310p.SplitPagedAttention,
         attention.FusedVisionAttention if fused else attention_310p.PromptVisionAttention,
         attention.FusedLatentAttention,
-        linear.NpuLinear,
+        layers.NpuLinear,
         linear.NpuW8A8Linear,
+        linear.NpuStaticW8A8Linear,
+        linear.NpuW4A8Linear,
         linear.NpuW4A16Linear,
+        linear.NpuW8A16Linear,
         moe.NpuSoftmaxRouting,
         moe.NpuMoeRouting,
         moe.NpuExperts,
+        experts.NpuQuantisedExperts,
         sampling.NpuTopKTopP,
         sampling.NpuDraw,
     ]

@@ -1,4 +1,4 @@
-"""Norms and the gated activation."""
+"""Norms, the gated activation and the dense linear layer."""
 
 from __future__ import annotations
 
@@ -6,10 +6,15 @@ import torch_npu
 from torch import Tensor
 
 from dlpatch.kernels.ops.activation import ActivationSpec, GatedActivation
+from dlpatch.kernels.ops.linear import Linear
 from dlpatch.kernels.ops.norm import AddRmsNorm, NormSpec, RmsNorm
 from dlpatch.vendors.ascend.kernels.support import limits, unsupported
 
-__all__ = ["NpuAddRmsNorm", "NpuGatedActivation", "NpuRmsNorm"]
+__all__ = ["NpuAddRmsNorm", "NpuGatedActivation", "NpuLinear", "NpuRmsNorm"]
+
+
+class NpuLinear(Linear):
+    """torch_npu already runs torch's linear on CANN's matrix multiplication."""
 
 
 def _unsupported_norm(spec: NormSpec, op: str) -> str | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 import torch_npu
 from packaging.version import Version
@@ -13,17 +15,27 @@ from dlpatch.vendors.ascend.installation import chip, torch_npu_version
 from dlpatch.vendors.ascend.kernels.nz import in_nz
 from dlpatch.vendors.ascend.kernels.support import limits, unsupported
 
-__all__ = ["NpuExperts", "NpuMoeRouting", "NpuSoftmaxRouting"]
+__all__ = [
+    "BY_ROWS",
+    "COUNTS",
+    "ONE_RESULT",
+    "NpuExperts",
+    "NpuMoeRouting",
+    "NpuSoftmaxRouting",
+    "Sorted",
+    "gated",
+    "unsupported_experts",
+]
 
 _MAX_ROUTED = 2048
 _MAX_TOP_K = 512
 _MAX_GROUPS = 1024
 _MAX_AXIS = 65535
 _SMALL_GATING_ROWS = 1024
-_CUMULATIVE, _COUNTS = 0, 1
-_UNQUANTISED = -1
-_ONE_RESULT = 2
-_BY_ROWS = 0
+_CUMULATIVE, COUNTS = 0, 1
+_UNQUANTISED, _DYNAMIC = -1, 1
+ONE_RESULT = 2
+BY_ROWS = 0
 #: The first release of each line of torch_npu that can sort tokens by expert on 310P. Later lines all can.
 _SORTS_ON_310P = {(2, 8): Version("2.8.0.post4"), (2, 9): Version("2.9.0.post2")}
 
@@ -123,9 +135,9 @@ def _grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
         [rows],
         [(in_nz(weight) if limits().experts_in_nz else weight).transpose(1, 2)],
         group_list=counts,
-        split_item=_ONE_RESULT,
-        group_type=_BY_ROWS,
-        group_list_type=_CUMULATIVE if limits().counts_cumulatively else _COUNTS,
+        split_item=ONE_RESULT,
+        group_type=BY_ROWS,
+        group_list_type=_CUMULATIVE if limits().counts_cumulatively else COUNTS,
     )
     return products[0]
 
@@ -136,43 +148,74 @@ def _too_old_for_310p() -> str | None:
     return f"npu_moe_init_routing_v2 needs torch_npu {needed} on 310P" if installed < needed else None
 
 
-class NpuExperts(Experts):
-    @classmethod
-    def unsupported(cls, spec: ExpertsSpec) -> str | None:
-        hidden, inner, alignment = spec.hidden_size, spec.intermediate_size, limits().expert_alignment
-        return unsupported(
-            spec,
-            "npu_grouped_matmul",
-            (len(spec.held) <= _MAX_GROUPS, f"at most {_MAX_GROUPS} experts on a device"),
-            (max(hidden, 2 * inner) <= _MAX_AXIS, f"widths up to {_MAX_AXIS}"),
-            (hidden % alignment == 2 * inner % alignment == 0, f"widths that are a multiple of {alignment}"),
-        ) or (_too_old_for_310p() if chip().name == "310P" else None)
+def unsupported_experts(spec: ExpertsSpec, *rules: tuple[bool, str]) -> str | None:
+    """Returns why the experts cannot be run. `rules` are what else the grouped product takes."""
+    hidden, inner, alignment = spec.hidden_size, spec.intermediate_size, limits().expert_alignment
+    return unsupported(
+        spec,
+        "npu_grouped_matmul",
+        (len(spec.held) <= _MAX_GROUPS, f"at most {_MAX_GROUPS} experts on a device"),
+        (max(hidden, 2 * inner) <= _MAX_AXIS, f"widths up to {_MAX_AXIS}"),
+        (hidden % alignment == 2 * inner % alignment == 0, f"widths that are a multiple of {alignment}"),
+        *rules,
+    ) or (_too_old_for_310p() if chip().name == "310P" else None)
 
-    def __call__(self, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-        held = self.spec.held
-        if not len(x) or not held:
-            return torch.zeros_like(x)
-        if len(held) < self.spec.experts:
+
+class Sorted(NamedTuple):
+    """A row for each token and each of its experts, in the order of the experts that are held here."""
+
+    rows: Tensor
+    #: The step of each row, if they are rounded to int8.
+    steps: Tensor | None
+    #: How many rows each expert has. On 310P, where they end.
+    counts: Tensor
+    places: Tensor
+    #: The tokens' weights, and their indices into the experts that are held.
+    weights: Tensor
+    ids: Tensor
+
+    @classmethod
+    def by_expert(
+        cls, spec: ExpertsSpec, x: Tensor, weights: Tensor, ids: Tensor, *, rounded: bool = False
+    ) -> Sorted:
+        held = spec.held
+        if len(held) < spec.experts:
             # The groups must account for every row, so a row for another rank runs here with no weight.
             nearest = ids.clamp(held.start, held.stop - 1)
             weights, ids = weights * (nearest == ids), nearest - held.start
-        rows, places, counts, _ = torch_npu.npu_moe_init_routing_v2(
+        rows, places, counts, steps = torch_npu.npu_moe_init_routing_v2(
             x.contiguous(),
             ids.contiguous(),
             active_num=ids.numel(),
             expert_num=len(held),
-            expert_tokens_num_type=_COUNTS,
+            expert_tokens_num_type=COUNTS,
             expert_tokens_num_flag=True,
-            quant_mode=_UNQUANTISED,
+            quant_mode=_DYNAMIC if rounded else _UNQUANTISED,
             active_expert_range=[0, len(held)],
         )
-        counts = counts.long()
-        outputs = _grouped_linear(self._gate(_grouped_linear(rows, gate_up, counts)), down, counts)
-        total: Tensor = torch_npu.npu_moe_token_unpermute(outputs, places, weights.contiguous())
+        return cls(rows, steps if rounded else None, counts.long(), places, weights, ids)
+
+    def summed(self, outputs: Tensor) -> Tensor:
+        """Returns the weighted sum of each token's rows."""
+        total: Tensor = torch_npu.npu_moe_token_unpermute(outputs, self.places, self.weights.contiguous())
         return total
 
-    def _gate(self, x: Tensor) -> Tensor:
-        if self.spec.activation != "silu" or self.spec.intermediate_size % limits().gate_alignment:
-            return gate(x, self.spec.activation)
-        gated: Tensor = torch_npu.npu_swiglu(x, -1)
-        return gated
+
+def gated(spec: ExpertsSpec, both: Tensor) -> Tensor:
+    if spec.activation != "silu" or spec.intermediate_size % limits().gate_alignment:
+        return gate(both, spec.activation)
+    inner: Tensor = torch_npu.npu_swiglu(both, -1)
+    return inner
+
+
+class NpuExperts(Experts):
+    @classmethod
+    def unsupported(cls, spec: ExpertsSpec) -> str | None:
+        return unsupported_experts(spec)
+
+    def __call__(self, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        if not len(x) or not self.spec.held:
+            return torch.zeros_like(x)
+        tokens = Sorted.by_expert(self.spec, x, weights, ids)
+        inner = gated(self.spec, _grouped_linear(tokens.rows, gate_up, tokens.counts))
+        return tokens.summed(_grouped_linear(inner, down, tokens.counts))

@@ -16,6 +16,13 @@ from dlpatch.vendors.ascend.simulator.models.model import (
     require,
     require_indices,
 )
+from dlpatch.vendors.ascend.simulator.models.quantised import (
+    INT8,
+    decoded,
+    restored,
+    rounded_by_row,
+    unpacked,
+)
 
 
 def _best(scores: Tensor, count: int) -> Tensor:
@@ -78,7 +85,7 @@ def npu_moe_init_routing_v2(
     row_idx_type: int,
 ) -> Results:
     """Only dropping reads `expert_capacity`."""
-    require(quant_mode == -1, f"there is a model of quant_mode -1 only, not of {quant_mode}")
+    require(quant_mode in (-1, 1), f"there is a model of quant_mode -1 and 1 only, not of {quant_mode}")
     require(expert_tokens_num_type in (0, 1), "there is a model of expert_tokens_num_type 0 and 1 only")
     require(active_num <= 0 or active_num >= expert_idx.numel(), "there is no model of dropping rows")
     if machine.chip == "310P":
@@ -99,12 +106,14 @@ def npu_moe_init_routing_v2(
     counts = experts[order].bincount(minlength=stop)[first:]
     if machine.chip == "310P" or expert_tokens_num_type == 0:
         counts = counts.cumsum(0)
-    return (
-        by_expert(x),
-        places,
-        counts if expert_tokens_num_flag else None,
-        None if scale is None else by_expert(scale),
-    )
+    rows = by_expert(x)
+    if quant_mode == -1:
+        scale = None if scale is None else by_expert(scale)
+    else:
+        if scale is not None:
+            rows[kept] *= scale.expand(stop - first, -1)[experts[order] - first]
+        rows, scale = rounded_by_row(rows)
+    return rows, places, counts if expert_tokens_num_flag else None, scale
 
 
 @model(EVERY_CHIP, overloads=("", "List"))
@@ -114,14 +123,26 @@ def npu_grouped_matmul(
     weight: list[Tensor],
     *,
     bias: list[Tensor] | None,
+    scale: list[Tensor] | None,
+    antiquant_scale: list[Tensor] | None,
+    antiquant_offset: list[Tensor] | None,
+    per_token_scale: list[Tensor] | None,
+    output_dtype: object,
     group_list: Tensor | list[int] | None,
     split_item: int,
     group_type: int | None,
     group_list_type: int,
 ) -> Results:
-    require(group_type != 2 and weight[0].is_floating_point(), "there is a model of floats, split by rows")
-    matrices = weight[0] if weight[0].dim() == 3 else weight
-    biases = [None] * len(matrices) if not bias else bias[0] if bias[0].dim() == 2 else bias
+    """torch_npu has made the results in `output_dtype` already."""
+    require(group_type != 2, "there is a model of groups of rows only")
+    require(x[0].dtype is not torch.int32, "there is no model of 4-bit inputs")
+    require(x[0].is_floating_point() or output_dtype not in INT8, "there is no model of results in int8")
+    is_stacked = weight[0].dim() == 3
+    matrices = weight[0] if is_stacked else weight
+    others = [
+        [None] * len(matrices) if not values else values[0] if is_stacked else values
+        for values in (bias, scale or antiquant_scale, antiquant_offset)
+    ]
     parts: Sequence[Tensor] = x
     if len(x) == 1 and group_list is not None:
         ends = torch.as_tensor(group_list)
@@ -130,13 +151,31 @@ def npu_grouped_matmul(
         require(min(counts) >= 0 and sum(counts) == rows, f"group_list must account for all {rows} rows")
         parts = x[0].split_with_sizes(counts)
 
-    def product(part: Tensor, matrix: Tensor, offsets: Tensor | None) -> Tensor:
-        if not len(part):
-            return torch.empty(0, matrix.shape[1], dtype=torch.float32)
-        return part.float() @ matrix.float() + (0 if offsets is None else offsets)
+    products = [_product(*group) for group in zip(parts, matrices, *others, strict=True)]
+    if split_item not in (2, 3):
+        return products
+    return [torch.cat(products) * (per_token_scale[0].view(-1, 1) if per_token_scale else 1)]
 
-    products = [product(*group) for group in zip(parts, matrices, biases, strict=True)]
-    return [torch.cat(products)] if split_item in (2, 3) else products
+
+def _product(
+    rows: Tensor, matrix: Tensor, bias: Tensor | None, scale: Tensor | None, offset: Tensor | None
+) -> Tensor:
+    """Multiplies one group."""
+    is_int4, added = matrix.dtype is torch.int32, 0 if bias is None else bias
+    if not len(rows):
+        return torch.empty(0, matrix.shape[1] * (8 if is_int4 else 1), dtype=torch.float32)
+    if scale is None:
+        return rows.float() @ matrix.float() + added
+    group = len(matrix) // len(scale) if scale.dim() == 2 else 0
+    if rows.is_floating_point():
+        return rows.float() @ restored(matrix, scale, offset, group) + added
+    if not is_int4:
+        require(bias is None or bias.dtype is torch.int32, "there is a model of a bias in int32 only")
+        return ((rows.double() @ matrix.double() + added) * decoded(scale)).float()
+    # The op multiplies each half of an input by itself, as a signed number of 4 bits, into float16.
+    values = unpacked(matrix) * decoded(scale).repeat_interleave(group, 0)
+    high, low = ((half.float() @ values).half().float() for half in (rows >> 4, (rows & 15) - 8))
+    return 16 * high + low + added
 
 
 @model(EVERY_CHIP)

@@ -1,14 +1,12 @@
-"""The rules of gating, of sorting tokens by expert, of the grouped product, and of putting tokens back."""
+"""The rules of gating, of sorting tokens by expert, and of putting tokens back."""
 
 from __future__ import annotations
 
 import torch
 
-from dlpatch.vendors.ascend.simulator.host_memory import is_nz
 from dlpatch.vendors.ascend.simulator.rules.operands import (
     FLOATS,
     has_one_dtype,
-    is_dense_or_transposed,
     ops_transformer,
     require_floats,
 )
@@ -106,61 +104,6 @@ for _text, _holds in {
     "every expert must be active": lambda c: list(c.active_expert_range or ()) in ([], [0, c.expert_num]),
 }.items():
     INIT_ROUTING.require(_text, _holds, chips=ONLY_310P, source=_V2)
-
-GROUPED = OpRules(
-    "npu_grouped_matmul", ops_transformer("gmm/grouped_matmul/op_host/op_api/aclnn_grouped_matmul.cpp")
-)
-GROUPED.require("x and weight must not be empty lists", lambda c: c.x and c.weight)
-GROUPED.require("group_type must be -1, 0 or 2", lambda c: c.group_type in (None, -1, 0, 2))
-GROUPED.require("group_list_type must be 0 or 1 for floats", lambda c: c.group_list_type in (0, 1) or c.scale)
-GROUPED.require(
-    "a float weight must have x's dtype",
-    lambda c: not c.weight[0].is_floating_point() or has_one_dtype(FLOATS, *c.x, *c.weight),
-)
-GROUPED.require(
-    "one result needs groups, and results apart need none or several weights",
-    lambda c: c.group_type != -1 if c.split_item in (2, 3) else c.group_type == -1 or len(c.weight) > 1,
-)
-GROUPED.require(
-    "x's last axis must be the weight's K, and K and N at most 65535",
-    lambda c: (
-        c.group_type == 2
-        or all(
-            x.shape[-1] == weight.shape[-2] and max(weight.shape[-2:]) <= 65535
-            for x, weight in zip(c.x, c.weight, strict=False)
-        )
-    ),
-)
-GROUPED.require(
-    "x must not be transposed when the rows are grouped",
-    lambda c: c.group_type == 2 or all(x.is_contiguous() or not x.mT.is_contiguous() for x in c.x),
-)
-GROUPED.require(
-    "group_list must be int64, with an entry for each of at most 1024 groups",
-    lambda c: (
-        not isinstance(c.group_list, torch.Tensor)
-        or c.group_type == 2
-        or (
-            c.group_list.dtype is torch.int64
-            and len(c.group_list) == len(c.weight[0] if c.weight[0].dim() == 3 else c.weight) <= 1024
-        )
-    ),
-)
-GROUPED.require(
-    "a weight in NZ must be whole, with K and N multiples of 16",
-    lambda c: all(
-        not is_nz(w) or (is_dense_or_transposed(w) and w.shape[-1] % 16 == w.shape[-2] % 16 == 0)
-        for w in c.weight
-    ),
-)
-for _text, _holds in {
-    "there is one x and one weight, grouped by rows": lambda c: (
-        len(c.x) == len(c.weight) == 1 and c.group_type == 0
-    ),
-    "x and weight must be float16": lambda c: has_one_dtype([torch.float16], *c.x, *c.weight),
-    "N must be a multiple of 16": lambda c: c.weight[0].shape[-1] % 16 == 0,
-}.items():
-    GROUPED.require(_text, _holds, chips=ONLY_310P)
 
 _UNPERMUTE = "moe/moe_token_unpermute/op_host/moe_token_unpermute"
 UNPERMUTE = OpRules("npu_moe_token_unpermute", ops_transformer(f"{_UNPERMUTE}_def.cpp"))

@@ -12,6 +12,7 @@ from dlpatch.vendors.ascend.simulator.rules.rule import ONLY_310P, OpRules, Sour
 __all__ = [
     "FLOATS",
     "HALVES",
+    "dtype_of",
     "has_one_dtype",
     "is_dense_or_transposed",
     "ops_nn",
@@ -21,6 +22,18 @@ __all__ = [
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
+_DTYPES: dict[object, torch.dtype] = {
+    None: torch.int8,
+    1: torch.int8,
+    3: torch.int32,
+    5: torch.float16,
+    15: torch.bfloat16,
+}
+
+
+def dtype_of(declared: object) -> object:
+    """Returns the dtype of a quantised op's result. Newer schemas declare it as its number."""
+    return _DTYPES.get(declared, declared)
 
 
 def ops_nn(file: str, tag: str = "v8.5.0") -> Source:

@@ -4,23 +4,17 @@ from __future__ import annotations
 
 import torch
 
+from dlpatch.vendors.ascend.simulator.host_memory import is_nz
 from dlpatch.vendors.ascend.simulator.rules.operands import (
+    FLOATS,
     HALVES,
+    dtype_of,
     has_one_dtype,
     is_dense_or_transposed,
     ops_nn,
     require_floats,
 )
 from dlpatch.vendors.ascend.simulator.rules.rule import A2_A3, ONLY_310P, Call, OpRules
-
-#: Newer schemas declare a dtype as its number.
-_DTYPES: dict[object, torch.dtype] = {
-    None: torch.int8,
-    1: torch.int8,
-    3: torch.int32,
-    5: torch.float16,
-    15: torch.bfloat16,
-}
 
 QUANT = OpRules("npu_dynamic_quant", ops_nn("quant/dynamic_quant/op_host/dynamic_quant_tiling.cpp"))
 require_floats(QUANT, "input", "smooth_scales", allowed=HALVES)
@@ -35,8 +29,51 @@ QUANT.require(
 )
 
 
+def _quantise_dtypes_fit(c: Call) -> bool:
+    if not c.div_mode:
+        return c.input.dtype is torch.float32 or has_one_dtype(HALVES, c.input, c.scales, c.zero_points)
+    if c.scales.dtype is torch.bfloat16:
+        return has_one_dtype([torch.bfloat16], c.input, c.zero_points)
+    integers = torch.int8, torch.uint8, torch.int32
+    return c.scales.dtype in FLOATS and has_one_dtype(integers, c.zero_points)
+
+
+# torch_npu calls CANN's Quantize to divide, and AscendQuantV3 to multiply.
+QUANTISE = OpRules("npu_quantize", ops_nn("quant/quantize/op_api/aclnn_quantize.cpp", "v9.0.0"))
+require_floats(QUANTISE, "input")
+QUANTISE.require(
+    "dividing needs integer zero points or bfloat16 throughout, and multiplying needs the input's dtype",
+    _quantise_dtypes_fit,
+)
+QUANTISE.require(
+    "the scales and zero points must be [1], or have a value for each index of the axis",
+    lambda c: (
+        (c.zero_points is None or c.zero_points.shape == c.scales.shape)
+        and (not c.div_mode or c.scales.shape in ((1,), (c.input.shape[c.axis],)))
+    ),
+)
+
+_GATE = "quant/dequant_swiglu_quant/op_host/dequant_swiglu_quant"
+GATE = OpRules("npu_dequant_swiglu_quant", ops_nn(f"{_GATE}_tiling_base.cpp"))
+GATE.not_built_for(ONLY_310P, source=ops_nn(f"{_GATE}_def.cpp"))
+require_floats(GATE, "x", allowed=(*HALVES, torch.int32))
+GATE.require(
+    "x must have 2 or more axes, none empty, and an even width",
+    lambda c: c.x.dim() > 1 and c.x.numel() and c.x.shape[-1] % 2 == 0,
+)
+GATE.require(
+    "x in int32 needs a weight_scale in float32",
+    lambda c: c.x.is_floating_point() or getattr(c.weight_scale, "dtype", None) is torch.float32,
+)
+GATE.require(
+    "with a group_index, x must be int32 or bfloat16, and a multiple of 64 wide",
+    lambda c: c.group_index is None or (c.x.dtype is not torch.float16 and c.x.shape[-1] % 64 == 0),
+    source=ops_nn(f"{_GATE}_tiling.cpp"),
+)
+
+
 def _result(c: Call) -> object:
-    return _DTYPES.get(c.output_dtype, c.output_dtype)
+    return dtype_of(c.output_dtype)
 
 
 def _is_int8(c: Call) -> bool:
@@ -85,6 +122,19 @@ PRODUCT.require(
             and _result(c) in HALVES
         )
     ),
+)
+PRODUCT.require(
+    "a scale in int64 needs a result in int8 or float16, and no pertoken_scale",
+    lambda c: (
+        c.scale.dtype is not torch.int64
+        or not _is_int8(c)
+        or (_result(c) in (torch.int8, torch.float16) and c.pertoken_scale is None)
+    ),
+)
+PRODUCT.require(
+    "x2 in NZ must be transposed, as the op itself would lay it out",
+    lambda c: not is_nz(c.x2) or c.x2.mT.is_contiguous(),
+    chips=ONLY_310P,
 )
 PRODUCT.require("a bias of floats needs pertoken_scale or a result in bfloat16", _bias_fits)
 PRODUCT.require("an offset needs a result in int8", lambda c: c.offset is None or _result(c) is torch.int8)
