@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 __all__ = [
+    "CheckpointError",
     "ConfigurationError",
     "ConflictError",
     "DeclarationError",
@@ -80,6 +81,10 @@ class DriftError(DlpatchError):
 
 class UnsupportedError(DlpatchError):
     """Raised when an engine is asked for a model, option or feature that cannot work on this vendor."""
+
+
+class CheckpointError(UnsupportedError):
+    """Raised when a checkpoint's files are damaged, or disagree with each other."""
 
 
 class DeclarationError(DlpatchError):

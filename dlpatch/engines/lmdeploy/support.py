@@ -171,6 +171,8 @@ SUPPORT = Support(
         "smooth_quant": WORKS,
         "modelslim": Absent("lmdeploy does not read ModelSlim's description of a checkpoint."),
         "awq": WORKS,
+        "gptq": Refused("dlpatch does not load it."),
+        "mxfp4": Refused("dlpatch does not load it."),
         "fp8": Refused("dlpatch has no FP8 op.", "Use a checkpoint in 16 bits, W8A8 or AWQ."),
     },
 )

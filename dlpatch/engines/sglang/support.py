@@ -75,6 +75,8 @@ SUPPORT = Support(
         "qwen2_vl": _NO_VISION,
         "qwen2_5_vl": _NO_VISION,
         "smooth_quant": Absent("The format is lmdeploy's own."),
+        "gptq": Refused("dlpatch does not load it."),
+        "mxfp4": Refused("dlpatch does not load it."),
         "fp8": Refused("There is no FP8 linear op.", "Use a 16-bit, W8A8 or AWQ checkpoint."),
         # What other models need. `options.check_model` reads each from the model's config.
         "multimodal": Refused(

@@ -66,11 +66,13 @@ MIXTURES = {"qwen3_moe": "Qwen3-MoE", "mixtral": "Mixtral"}
 LATENT = {"deepseek_v2": "DeepSeek-V2", "deepseek_v3": "DeepSeek-V3"}
 VISION = {"qwen2_vl": "Qwen2-VL", "qwen2_5_vl": "Qwen2.5-VL"}
 QUANTISED = {
-    "compressed_tensors": "W8A8, compressed-tensors",
-    "smooth_quant": "W8A8, lmdeploy's `smooth_quant`",
-    "modelslim": "W8A8, ModelSlim",
-    "awq": "W4A16, AWQ",
+    "modelslim": "ModelSlim",
+    "compressed_tensors": "compressed-tensors",
+    "gptq": "GPTQ",
+    "awq": "AWQ",
     "fp8": "FP8",
+    "mxfp4": "MXFP4",
+    "smooth_quant": "lmdeploy's `smooth_quant`",
 }
 
 FAMILIES = DENSE | MIXTURES | LATENT | VISION | QUANTISED

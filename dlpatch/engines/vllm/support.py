@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from dlpatch.engines.shared.features import DENSE, FEATURES, LATENT, MIXTURES, VISION
+from dlpatch.engines.shared.features import DENSE, FEATURES, LATENT, MIXTURES, QUANTISED, VISION
 from dlpatch.engines.shared.models import MISSING_OPS
 from dlpatch.engines.shared.support import WORKS, Absent, Refused, Support, Works
 
@@ -174,9 +174,7 @@ _INPUTS_AND_OUTPUTS: dict[str, Works | Refused] = {
 }
 
 _MODELS: dict[str, Works | Absent | Refused] = {
-    **dict.fromkeys([*DENSE, *MIXTURES, *LATENT, *VISION, "compressed_tensors", "modelslim", "awq"], WORKS),
-    "smooth_quant": Absent("It is lmdeploy's own format."),
-    "fp8": Refused("dlpatch has no op for FP8 linear layers.", "Choose another checkpoint."),
+    **dict.fromkeys([*DENSE, *MIXTURES, *LATENT, *VISION, *QUANTISED], WORKS),
     "quantising_at_load": Refused(
         "dlpatch has no op that quantises weights.",
         "Leave out `quantization`. The format of a quantised checkpoint is read from its files.",

@@ -11,6 +11,7 @@ import torch
 
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.arguments import Constructor
+from dlpatch.engines.shared.quantised.packing import Packing
 from dlpatch.kernels import fallbacks
 
 __all__ = [
@@ -75,7 +76,7 @@ def needs_no_kernel(*classes: type) -> Binding:
 
 
 _TORCH_LAYERS = needs_no_kernel(
-    torch.nn.Identity, torch.nn.Dropout, torch.nn.Embedding, torch.nn.ModuleList, torch.nn.ModuleDict
+    torch.nn.Identity, torch.nn.Dropout, torch.nn.Embedding, torch.nn.ModuleList, torch.nn.ModuleDict, Packing
 )
 
 

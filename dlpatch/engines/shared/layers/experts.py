@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ PLAIN_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 #: Takes x, the routing weights and ids, and the weights of the two projections, as `Experts` does.
-ExpertsCall = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+ExpertsCall = Callable[[Tensor, Tensor, Tensor, Any, Any], Tensor]
 
 
 def clamped_swiglu(gate: Tensor, up: Tensor, limit: float, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
@@ -62,13 +63,15 @@ def plain_experts(
     """Returns experts in plain torch, with any activation and with biases. The caller reports the fallback.
 
     `activation` gets the whole output of the first projection, so it may be gated or not. `changes` give
-    what adapters add to the two projections, from a projection's input and the expert's index.
+    what adapters add to the two projections, from a projection's input and the expert's index. In place of
+    stacked weights, the result also takes a function of input and bias for each expert.
     """
 
     def call(x: Tensor, weights: Tensor, ids: Tensor, up: Tensor, down: Tensor) -> Tensor:
         def mlp(tokens: Tensor, index: int) -> Tensor:
-            def project(x: Tensor, matrices: Tensor, biases: Tensor | None, which: int) -> Tensor:
-                y = functional.linear(x, matrices[index], None if biases is None else biases[index])
+            def project(x: Tensor, matrices: Any, biases: Tensor | None, which: int) -> Tensor:
+                matrix, bias = matrices[index], None if biases is None else biases[index]
+                y = matrix(x, bias) if callable(matrix) else functional.linear(x, matrix, bias)
                 return y + changes[which](x, index) if changes else y
 
             return project(activation(project(tokens, up, up_bias, 0)), down, down_bias, 1)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dlpatch.engines.shared.checkpoints import Checkpoint
+from dlpatch.checkpoints.checkpoint import Checkpoint
 from dlpatch.kernels import fallbacks
 
 __all__ = ["add_biases"]
@@ -45,6 +45,7 @@ def add_biases(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
 
 def _add_to_norm(norm: Any) -> None:
     norm.bias = torch.nn.Parameter(torch.zeros_like(norm.weight), requires_grad=False)
+    norm.has_added_bias = True
     norm.register_forward_hook(_shift)
     fallbacks.record_engine_code(fallbacks.LAYER, "the bias after an RMS norm has no op")
 
@@ -56,5 +57,6 @@ def _shift(norm: Any, inputs: Any, output: Any) -> Any:
 
 def _add_to_linear(linear: Any) -> None:
     size = getattr(linear, "output_size_per_partition", linear.output_size)
-    linear.bias = torch.nn.Parameter(torch.zeros(size, dtype=linear.params_dtype), requires_grad=False)
+    linear.bias = torch.nn.Parameter(linear.weight.new_zeros(size), requires_grad=False)
+    linear.has_added_bias = True
     vars(linear.bias).update(output_dim=0, weight_loader=linear.weight_loader)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dlpatch.engines.shared.overrides import overridden
+from dlpatch.engines.shared.quantised.load import QuantisedLoad
 from dlpatch.engines.shared.weights import heads, marks, names, spare
 from dlpatch.engines.shared.weights.reads import Reads
 from dlpatch.env import logger
@@ -32,7 +33,8 @@ class WeightCheck:
     `config` is the model's transformers config. A model that does not generate tokens needs no head. A
     drafter takes only its own layers from the checkpoint, and its embedding and head from the model.
     `derived` has the endings of the parameters that the engine computes from others. In a pipeline,
-    `rank_in_stage` is given, and the model is one stage, which also takes only its own layers.
+    `rank_in_stage` is given, and the model is one stage, which also takes only its own layers. A quantised
+    checkpoint passes through `quantised`.
     """
 
     def __init__(
@@ -44,8 +46,9 @@ class WeightCheck:
         is_drafter: bool = False,
         derived: tuple[str, ...] = (),
         rank_in_stage: int | None = None,
+        quantised: QuantisedLoad | None = None,
     ) -> None:
-        self._model, self._config = model, config
+        self._model, self._config, self._quantised = model, config, quantised
         self._generates, self._is_drafter, self._derived = generates, is_drafter, derived
         is_distributed = torch.distributed.is_initialized()
         self._has_other_ranks = is_distributed and torch.distributed.get_world_size() > 1
@@ -77,6 +80,8 @@ class WeightCheck:
             ) from error
         finally:
             self._reads.finish(self._model)
+        if self._quantised:
+            self._quantised.finish()
         self._judge()
 
     @contextmanager
@@ -95,7 +100,7 @@ class WeightCheck:
         """Passes tensors on to the loader, except those of layers that the model was built without."""
         built = [layer for layer in self._layers if layer is not None]
         last_layer = max(built) if built and not self._is_drafter else None
-        for name, tensor in weights:
+        for name, tensor in self._quantised.stream(weights) if self._quantised else weights:
             layer = names.decoder_layer(name)
             if layer is not None and last_layer is not None and layer > last_layer:
                 self._cut_layers.add(layer)
@@ -111,7 +116,9 @@ class WeightCheck:
     def _parameters(self) -> list[tuple[str, Tensor]]:
         parameters = self._model.named_parameters()
         return [
-            item for item in parameters if self._is_needed(item[0]) and not item[0].endswith(self._derived)
+            (name, parameter)
+            for name, parameter in parameters
+            if self._is_needed(name) and not name.endswith(self._derived) and ".quantised." not in name
         ]
 
     def _is_needed(self, name: str) -> bool:

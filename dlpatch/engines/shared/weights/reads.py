@@ -10,12 +10,14 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from dlpatch.engines.shared.quantised.lazy import LazyWeight
 from dlpatch.errors import UnsupportedError
 
 __all__ = ["Reads"]
@@ -76,6 +78,9 @@ class Reads:
     def follow(self, name: str, tensor: Tensor) -> Tensor:
         """Returns what the loader must get in place of the tensor."""
         self.shapes[name] = tensor.shape
+        if isinstance(tensor, LazyWeight):
+            tensor.origin.sources[0].on_read = partial(self._count, name)
+            return tensor
         followed = self._follow(tensor, _Origin(self, frozenset([name]), is_view=True))
         vars(followed).update(vars(tensor))
         return followed
@@ -92,6 +97,11 @@ class Reads:
                     for name in self._by_address.get(held.data_ptr(), ()):
                         self.used.add(name)
                         self.values_read[name] += self.shapes[name].numel()
+
+    def _count(self, name: str, values: int) -> None:
+        with self._lock:
+            self.used.add(name)
+            self.values_read[name] += values
 
     def _follow(self, tensor: Tensor, origin: _Origin) -> Tensor:
         followed: Any = tensor.as_subclass(_Followed)

@@ -88,7 +88,7 @@ def ergo_experts(self: ErgoMoE, x: Tensor) -> tuple[Tensor, Tensor]:
     experts: Any = self.experts.routed_experts
     rows, routes = x.repeat_interleave(self.top_k, 0), ids.reshape(-1, 1)
     ones = torch.ones_like(weights).reshape(-1, 1)
-    outputs = experts.quant_method.kernel(rows, ones, routes, experts.w13_weight, experts.w2_weight)
+    outputs = experts.quant_method.run(experts, rows, ones, routes)
     normed = _norm(outputs.unflatten(0, ids.shape), experts.expert_output_norm_scale[ids], self.eps)
     return (normed * weights[..., None]).sum(1).to(x.dtype), self.shared_expert(x)
 

@@ -11,8 +11,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 
 from dlpatch.engines.shared.layers.arguments import refuse_unknown
 from dlpatch.engines.shared.layers.binder import Layer, PlainTorch
+from dlpatch.engines.shared.quantised.load import packing_of
 from dlpatch.engines.vllm import compat
-from dlpatch.engines.vllm.layers.quantised_linear import QuantisedMethod
+from dlpatch.engines.vllm.layers.quantised import PackedMethod
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.contracts import Linear, LinearSpec
 
@@ -22,8 +23,9 @@ __all__ = ["bind_linear", "check_logits_processor", "report_torch_linear"]
 def bind_linear(layer: Layer) -> PlainTorch | None:
     """Binds a linear layer, or an embedding, which a model with tied weights also uses as its head."""
     module, method = layer.module, layer.module.quant_method
-    if isinstance(method, QuantisedMethod):
+    if packing := packing_of(module):
         # It chose its kernel while the model loaded, to pack the weights.
+        module.quant_method = PackedMethod(packing.project)
         return None
     if type(method).apply not in (UnquantizedLinearMethod.apply, UnquantizedEmbeddingMethod.apply):
         return PlainTorch(Linear.name, f"{type(module).__name__} computes with {type(method).__name__}")

@@ -16,19 +16,20 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 from dlpatch.engines.shared.layers.arguments import Constructor, refuse_unknown
 from dlpatch.engines.shared.layers.binder import Layer, PlainTorch
 from dlpatch.engines.shared.layers.experts import ExpertsCall, plain_experts, weighting_inputs
+from dlpatch.engines.shared.quantised.load import QuantisedLoad, packing_of
 from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.layers import routing
 from dlpatch.engines.vllm.layers.expert_activations import plain_activation
 from dlpatch.engines.vllm.pack import EXPERTS
 from dlpatch.engines.vllm.support import SUPPORT
-from dlpatch.kernels.contracts import Experts, ExpertsSpec
+from dlpatch.kernels.contracts import Experts, ExpertsSpec, QuantisedExperts
 from dlpatch.kernels.ops.activation import Activation
 
 if TYPE_CHECKING:
     from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
     from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
 
-__all__ = ["CONSTRUCTORS", "bind_moe", "is_bound_with_its_moe", "is_moe"]
+__all__ = ["CONSTRUCTORS", "bind_moe", "expect_experts", "float_method", "is_bound_with_its_moe", "is_moe"]
 
 _SWIGLU = "swiglu_limit swiglu_alpha swiglu_beta"
 # vLLM's factory passes each of its arguments to one of these, or to the runner, which stays vLLM's.
@@ -83,7 +84,23 @@ class _KernelMethod(UnquantizedFusedMoEMethod):
         **others: Any,
     ) -> Tensor:
         refuse_unknown(layer.layer_name, others)
-        return self.kernel(x, topk_weights, topk_ids, layer.w13_weight, layer.w2_weight)
+        return self.run(layer, x, topk_weights, topk_ids)
+
+    def run(self, layer: RoutedExperts, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        if packing := packing_of(layer):
+            return self.kernel(x, weights, ids, packing.gate_up, packing.down)
+        return self.kernel(x, weights, ids, layer.w13_weight, layer.w2_weight)
+
+
+def float_method(experts: Any) -> UnquantizedFusedMoEMethod:
+    return UnquantizedFusedMoEMethod(experts.moe_config)
+
+
+def expect_experts(load: QuantisedLoad, name: str, experts: Any) -> None:
+    """Readies experts for quantised weights."""
+    spec = experts.dlpatch_spec = _spec(experts, name)
+    one_by_one = bool(_variant(experts) or compat.ADAPTS_EXPERTS.read(experts.moe_config))
+    load.expect_experts(name, experts, (experts.w13_weight, experts.w2_weight), spec, one_by_one)
 
 
 def is_moe(module: Any) -> bool:
@@ -116,30 +133,40 @@ def bind_moe(layer: Layer) -> PlainTorch | None:
 
 def _bind_experts(experts: RoutedExperts, layer: Layer) -> PlainTorch | None:
     if type(experts.quant_method) is not UnquantizedFusedMoEMethod:
-        SUPPORT.refuse_op("quantised experts", layer.name)
-    config, activation = experts.moe_config, experts.activation.value
+        SUPPORT.refuse_op(f"experts that compute with {type(experts.quant_method).__name__}", layer.name)
+    packing, method = packing_of(experts), experts.quant_method
+    spec = vars(experts).get("dlpatch_spec") or _spec(experts, layer.name)
+    method.__class__, method.held = _KernelMethod, spec.held
+    if variant := _variant(experts):
+        method.kernel = _in_torch(experts, layer.name)
+        return PlainTorch(Experts.name, f"the op has no experts with {variant}")
+    method.kernel = _weighted(packing.kernel if packing else layer.context.build(Experts, spec), experts)
+    if packing and compat.ADAPTS_EXPERTS.read(experts.moe_config):
+        return PlainTorch(QuantisedExperts.name, "with LoRA, quantised experts run one by one")
+    return None
+
+
+def _spec(experts: RoutedExperts, layer_name: str) -> ExpertsSpec:
     _, hidden_size, intermediate_size = experts.w2_weight.shape
-    spec = ExpertsSpec(
-        dtype=layer.dtype,
+    return ExpertsSpec(
+        dtype=experts.w2_weight.dtype,
         experts=experts.global_num_experts,
         hidden_size=hidden_size,
         intermediate_size=intermediate_size,
-        activation=activation,
-        local=_local_range(experts.expert_map, layer.name),
+        activation=experts.activation.value,
+        local=_local_range(experts.expert_map, layer_name),
     )
+
+
+def _variant(experts: RoutedExperts) -> str:
+    """Names what these experts have beyond the op."""
+    config, activation = experts.moe_config, experts.activation.value
     beyond_the_op = {
         "biases": config.has_bias,
         "a clamped activation": config.swiglu_limit,
         f"the activation {activation}": activation not in get_args(Activation),
     }
-    variant = " and ".join(name for name, is_present in beyond_the_op.items() if is_present)
-    method = experts.quant_method
-    method.__class__, method.held = _KernelMethod, spec.held
-    if variant:
-        method.kernel = _in_torch(experts, layer.name)
-        return PlainTorch(Experts.name, f"the op has no experts with {variant}")
-    method.kernel = _weighted(layer.context.build(Experts, spec), experts)
-    return None
+    return " and ".join(name for name, is_present in beyond_the_op.items() if is_present)
 
 
 def _in_torch(experts: RoutedExperts, layer_name: str, changes: Sequence[Any] = ()) -> ExpertsCall:

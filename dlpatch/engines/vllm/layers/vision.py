@@ -13,6 +13,7 @@ from vllm.model_executor.layers.rotary_embedding.common import ApplyRotaryEmb
 from dlpatch.engines.shared.layers.arguments import Constructor, refuse_unknown
 from dlpatch.engines.shared.layers.binder import Layer
 from dlpatch.engines.shared.layers.vision_heads import pad_angles, pad_heads
+from dlpatch.engines.shared.quantised.load import packing_of
 from dlpatch.kernels.contracts import Rotary, RotarySpec, VisionAttention, VisionAttentionSpec
 
 if TYPE_CHECKING:
@@ -39,9 +40,9 @@ def pad_vision_heads(model: torch.nn.Module, padded_size: int) -> None:
         module for module in model.modules() if is_vision_attention(module)
     ]
     for block in blocks:
-        size, weight = block.hidden_size_per_attention_head, getattr(block.qkv, "weight", None)
+        size, weight = block.hidden_size_per_attention_head, block.qkv.weight
         # A quantised tower keeps its heads. If its attention then runs the reference, that is recorded.
-        if size < padded_size and weight is not None and weight.is_floating_point():
+        if size < padded_size and not (packing_of(block.qkv) or packing_of(block.proj)):
             for parameter, axis in ((weight, 0), (block.qkv.bias, 0), (block.proj.weight, 1)):
                 parameter.data = pad_heads(parameter.data, axis, size, padded_size)
             block.hidden_size_per_attention_head = padded_size

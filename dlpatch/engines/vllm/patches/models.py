@@ -9,6 +9,7 @@ from dlpatch.engines.shared import active
 from dlpatch.engines.shared.models import naming_missing_fields, refuse_missing_ops, undo_for
 from dlpatch.engines.vllm.pack import IMAGES, LATENT_ATTENTION, pack
 from dlpatch.engines.vllm.support import SUPPORT
+from dlpatch.env import logger
 
 if TYPE_CHECKING:
     from vllm.config.load import LoadConfig
@@ -107,15 +108,45 @@ def latent_prefill(vllm_config: VllmConfig) -> type:
 
 
 @pack.replace(
+    "vllm.config.model:ModelConfig._verify_quantization",
+    independent="It chooses among vLLM's own methods, and dlpatch reads the checkpoint itself.",
+    reason="vLLM rejects `--quantization ascend`, and does not see ModelSlim's description.",
+    remove_when="vLLM asks the platform for a checkpoint's format.",
+)
+def checkpoint_format(self: ModelConfig) -> None:
+    from dlpatch.engines.vllm.checkpoints import description_of
+    from dlpatch.engines.vllm.support import SUPPORT
+
+    description = description_of(self)
+    if getattr(self, "quantization_config", None) or (self.quantization and not description):
+        SUPPORT.require("quantising_at_load")
+    if description:
+        description.check_option(self.quantization)
+        self.quantization = description.format
+
+
+@pack.replace(
     "vllm.config.vllm:VllmConfig._get_quantization_config",
     independent="It chooses among vLLM's own methods, and dlpatch reads the checkpoint itself.",
     reason="vLLM's quantisation methods end in CUDA kernels, and it does not know ModelSlim's format.",
     remove_when="vLLM asks the platform for a checkpoint's quantisation config.",
 )
 def quantised_checkpoints(model_config: ModelConfig, load_config: LoadConfig) -> Any:
-    from dlpatch.engines.vllm.layers.quantised import read_config
+    from dlpatch.checkpoints.formats import READERS
+    from dlpatch.engines.vllm.checkpoints import description_of
+    from dlpatch.engines.vllm.layers.quantised import CheckpointConfig
+    from dlpatch.engines.vllm.support import SUPPORT
 
-    return read_config(model_config, active.context)
+    if not model_config.quantization or (description := description_of(model_config)) is None:
+        return None
+    # What the settings alone show is refused now, before the weights are downloaded.
+    READERS[description.format](description)
+    if load_config.load_format == "dummy":
+        logger.warning("With load_format=dummy, the random weights are not quantised.")
+        return None
+    if load_config.load_format in ("sharded_state", "runai_streamer_sharded", "tensorizer"):
+        SUPPORT.refuse(f"a quantised checkpoint with load_format={load_config.load_format}", "Leave it out.")
+    return CheckpointConfig(description)
 
 
 @pack.wrap(

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from dlpatch.engines.shared import active
 from dlpatch.engines.vllm.pack import OWN_RUNNER, pack
 
 if TYPE_CHECKING:
@@ -35,16 +37,26 @@ def check_weights(
     from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 
     from dlpatch.engines.shared.weights.check import WeightCheck
+    from dlpatch.engines.vllm.layers.quantised import begin_load
 
+    def find_folder() -> Any:
+        if os.path.isdir(model_config.model) or not hasattr(self, "get_all_weights"):
+            return model_config.model
+        return self._prepare_weights(model_config.model, None, model_config.revision, True, None)[0]
+
+    quantised = begin_load(model, model_config, find_folder, active.context())
     check = WeightCheck(
         model,
         model_config.hf_config,
         generates=model_config.runner_type != "pooling",
         is_drafter=model_config.runner_type == "draft",
         rank_in_stage=get_tp_group().rank_in_group if get_pp_group().world_size > 1 else None,
+        quantised=quantised,
     )
     with check.in_load_weights():
         original(self, model, model_config)
+    if quantised:
+        quantised.serve_updates(model)
 
 
 @pack.wrap(
@@ -84,14 +96,35 @@ def reload_packed_layers_one_by_one(original: Callable[[], bool]) -> bool:
 
 
 @pack.wrap(
-    f"{_LOADERS}.utils:initialize_model",
-    reason="ModelSlim's smoothing gives biases to norms and projections that vLLM builds without.",
-    remove_when="A quantisation config can add parameters to any layer.",
+    f"{_LOADERS}.reload.layerwise:initialize_layerwise_reload",
+    versions=OWN_RUNNER,
+    reason="A reload puts each layer back as it was built. Quantised layers pack new weights themselves, and "
+    "a layer may have got a bias from the checkpoint.",
+    remove_when="A quantisation method can take over the reload of its layer in every release.",
 )
-def smoothing_biases(original: Callable[..., Any], vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> Any:
-    from dlpatch.engines.shared.weights.biases import add_biases
+def keep_packed_layers(original: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+    from vllm.model_executor.model_loader.reload.layerwise import _place_kernel_tensors, get_layerwise_info
 
-    model = original(vllm_config, *args, **kwargs)
-    if checkpoint := getattr(vllm_config.quant_config, "checkpoint", None):
-        add_biases(model, checkpoint)
-    return model
+    from dlpatch.engines.shared.quantised.packing import Packing
+
+    original(model, *args, **kwargs)
+    for layer in model.modules():
+        if not (
+            hasattr(layer, "quantised") or isinstance(layer, Packing) or hasattr(layer, "has_added_bias")
+        ):
+            continue
+        if (info := get_layerwise_info(layer)).kernel_tensors is not None:
+            _place_kernel_tensors(layer, info)
+            info.reset()
+
+
+@pack.wrap(
+    f"{_LOADERS}.reload.layerwise:finalize_layerwise_processing",
+    versions=OWN_RUNNER,
+    reason="A quantised layer waits for all of its tensors, so it would silently ignore a part of them.",
+    remove_when="vLLM tells a quantisation method that a reload has ended.",
+)
+def refuse_partial_layers(original: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+    original(model, *args, **kwargs)
+    if load := vars(model).get("dlpatch_quantised_load"):
+        load.end_update()

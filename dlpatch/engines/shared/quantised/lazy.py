@@ -1,0 +1,175 @@
+"""A quantised weight that passes for a float tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from dlpatch.checkpoints.checkpoint import Loaded
+from dlpatch.checkpoints.weight import Weight
+
+__all__ = ["LazyWeight", "Sink", "Source", "unpacked"]
+
+#: Calls that only choose and arrange values.
+_MOVES = frozenset(
+    """__getitem__ T chunk expand flatten movedim mT narrow permute reshape select split split_with_sizes
+    squeeze t tensor_split transpose unbind unflatten unsqueeze view""".split()  # noqa: SIM905
+)
+#: Calls that leave every value in its place.
+_COPIES = frozenset({"clone", "contiguous", "cpu", "data", "detach", "to"})
+#: Calls that need no value.
+_QUESTIONS = frozenset(
+    """__len__ device dim dtype element_size is_contiguous is_cuda is_floating_point is_meta layout nbytes
+    ndim numel requires_grad shape size stride""".split()  # noqa: SIM905
+)
+_SOURCE_SHIFT = 32
+
+
+@dataclass(eq=False)
+class Source:
+    """One layer of the checkpoint."""
+
+    loaded: Loaded
+    #: The device has no kernel for it, so it becomes a float weight.
+    is_widened: bool = False
+    #: Gets the number of values that the loader takes, each time.
+    on_read: Callable[[int], None] = lambda count: None
+
+
+@lru_cache(maxsize=2)
+def unpacked(source: Source) -> Weight:
+    """A loader may take many parts of one tensor, such as one for each expert."""
+    return source.loaded.unpack()
+
+
+#: Gets the destination of a copy, which is a view of a meta tensor, and the weight that is copied there.
+Sink = Callable[[Tensor, "LazyWeight"], None]
+
+
+@dataclass(frozen=True)
+class _Origin:
+    sources: tuple[Source, ...]
+    #: For each value, its row, with the number of its source above `_SOURCE_SHIFT`, and its column.
+    rows: Tensor
+    columns: Tensor
+    sink: Sink | None = None
+
+
+@lru_cache(maxsize=32)
+def _counting(count: int) -> Tensor:
+    return torch.arange(count, device="cpu")
+
+
+class LazyWeight(Tensor):
+    """Knows where each of its values comes from. Any call that needs the values gets them dequantised."""
+
+    origin: _Origin
+
+    @staticmethod
+    def of(source: Source, dtype: torch.dtype) -> LazyWeight:
+        layer = source.loaded.layer
+        *rows, width = layer.shape
+        places = torch.broadcast_tensors(_counting(prod(rows)).view(*rows, 1), _counting(width))
+        return _lazy(_Origin((source,), *(it.mT if layer.is_transposed else it for it in places)), dtype)
+
+    def into(self, sink: Sink) -> LazyWeight:
+        """Returns the same weight, whose copies into a meta tensor go to `sink`."""
+        return _lazy(replace(self.origin, sink=sink), self.dtype)
+
+    def blocks(self) -> list[tuple[Source, Tensor, Tensor]] | None:
+        """Returns a matrix as runs of whole rows, each with its source, rows and columns, or else None."""
+        sources, rows, columns = self.origin.sources, self.origin.rows, self.origin.columns
+        is_grid = not rows.stride(1) or torch.equal(rows, rows[:, :1].expand_as(rows))
+        is_grid &= not columns.stride(0) or torch.equal(columns, columns[:1].expand_as(columns))
+        if not is_grid or any(source.is_widened for source in sources):
+            return None
+        if len(sources) == 1:
+            return [(sources[0], rows[:, 0], columns[0])]
+        numbers, counts = (rows[:, 0] >> _SOURCE_SHIFT).unique_consecutive(return_counts=True)
+        runs = (rows[:, 0] % (1 << _SOURCE_SHIFT)).split(counts.tolist())
+        return [(sources[number], run, columns[0].clone()) for number, run in zip(numbers, runs, strict=True)]
+
+    def dequantised(self) -> Tensor:
+        origin = self.origin
+        values = torch.empty(origin.rows.shape, dtype=self.dtype, device="cpu")
+        for number, source, is_its in self._by_source():
+            weight, rows = unpacked(source), origin.rows[is_its] - (number << _SOURCE_SHIFT)
+            if weight.bias is not None:
+                source.loaded.layer.stored.refuse(
+                    "a bias in quant_bias, in a layer that the model keeps in float"
+                )
+            source.on_read(rows.numel())
+            if rows.numel():
+                # Only the rows in use, since a rank may take a few experts out of one tensor.
+                first, last = int(rows.min()), int(rows.max())
+                matrix = weight.rows(torch.arange(first, last + 1, device="cpu")).dequantised().to(self.dtype)
+                values[is_its] = matrix[rows - first if first else rows, origin.columns[is_its]]
+        return values
+
+    def _by_source(self) -> Iterator[tuple[int, Source, Any]]:
+        sources, rows = self.origin.sources, self.origin.rows
+        for number, source in enumerate(sources):
+            yield number, source, rows >> _SOURCE_SHIFT == number if len(sources) > 1 else ...
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        name, kwargs = func.__name__, kwargs or {}
+        if name == "__get__":
+            name = func.__self__.__name__  # type: ignore[attr-defined]
+        first = args[0] if args else None
+        if name in _QUESTIONS:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if isinstance(first, cls):
+            dtypes = [value for value in tree_leaves((args[1:], kwargs)) if isinstance(value, torch.dtype)]
+            if name in _COPIES and all(dtype.is_floating_point for dtype in dtypes):
+                return first
+            if name in _MOVES and not dtypes:
+                return first._moved(Tensor.reshape if name == "view" else func, args[1:], kwargs)
+        if name in ("cat", "concat") and all(isinstance(part, cls) for part in first or [None]):
+            return _joined(func, args[0], args[1:], kwargs)
+        if name == "copy_" and isinstance(source := args[1], cls) and source.origin.sink and args[0].is_meta:
+            source.origin.sink(args[0], source)
+            return first
+        args, kwargs = tree_map_only(cls, cls.dequantised, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _moved(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        def lazy(rows: Tensor, columns: Tensor) -> LazyWeight:
+            return _lazy(replace(self.origin, rows=rows, columns=columns), self.dtype)
+
+        rows, columns = (func(places, *args, **kwargs) for places in (self.origin.rows, self.origin.columns))
+        return lazy(rows, columns) if isinstance(rows, Tensor) else tuple(map(lazy, rows, columns))
+
+
+def _lazy(origin: _Origin, dtype: torch.dtype) -> LazyWeight:
+    # Code that gets around `__torch_function__` reads NaN, which cannot pass for a weight.
+    nothing = torch.full((), torch.nan, dtype=dtype, device="cpu").expand(origin.rows.shape)
+    lazy = nothing.as_subclass(LazyWeight)
+    lazy.origin = origin
+    return lazy
+
+
+def _joined(
+    cat: Callable[..., Tensor], parts: Sequence[LazyWeight], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> LazyWeight:
+    sources: tuple[Source, ...] = ()
+    rows = []
+    for part in parts:
+        rows.append(part.origin.rows + (len(sources) << _SOURCE_SHIFT))
+        sources += part.origin.sources
+    columns = cat([part.origin.columns for part in parts], *args, **kwargs)
+    return _lazy(_Origin(sources, cat(rows, *args, **kwargs), columns, parts[0].origin.sink), parts[0].dtype)
