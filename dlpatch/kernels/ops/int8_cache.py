@@ -244,7 +244,7 @@ class Int8LatentAttention(_LatentOp[LatentAttentionSpec]):
 
     @classmethod
     def tolerance(cls, dtype: torch.dtype) -> float:
-        return super().tolerance(dtype) * (3 if dtype is torch.bfloat16 else 1)
+        return super().tolerance(dtype) * (2 if dtype is torch.bfloat16 else 1)
 
     @classmethod
     def cases(cls, make: Inputs) -> Cases:

@@ -27,6 +27,7 @@ class AttentionLimits:
     packs_any_size_in_window: bool = False
 
 
+_FUSED = "npu_fused_infer_attention_score"
 _SCATTER = "npu_scatter_nd_update_"
 
 
@@ -36,7 +37,7 @@ def attention_limits(chip: Chip, cann: Release) -> AttentionLimits:
         ops = frozenset({"npu_incre_flash_attention", "npu_prompt_flash_attention", _SCATTER})
         return AttentionLimits(ops, 256, 65536, chip.limits.block_sizes)
     # Latent attention and prompts have only one block size in common.
-    first = AttentionLimits(frozenset({"npu_fused_infer_attention_score", _SCATTER}), 4096, 262144, (128,))
+    first = AttentionLimits(frozenset({_FUSED, f"{_FUSED}_v2", _SCATTER}), 4096, 262144, (128,))
     if cann < (8, 5):
         return first
     return replace(

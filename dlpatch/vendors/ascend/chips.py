@@ -36,6 +36,7 @@ A2 = Chip(
         vision_head_size=128,
         captures_graphs=True,
         max_graph_context=262144,
+        int8_latent_layout="nz",
     ),
 )
 A3 = replace(A2, name="A3", soc_pattern=r"Ascend910_93\d+.*")

@@ -14,6 +14,8 @@ from dlpatch.vendors.shared.stream_graph import StreamGraph
 
 __all__ = ["NpuGraph"]
 
+#: What the two versions of the fused attention op call the keys' lengths.
+_LENGTHS = ("actual_seq_lengths_kv", "actual_seq_kvlen")
 #: Settings of torch_npu under which it cannot capture.
 _SETTINGS_WITHOUT_GRAPHS = {"ASCEND_LAUNCH_BLOCKING": "1", "TASK_QUEUE_ENABLE": "2"}
 _NO_STREAMS = (
@@ -53,7 +55,12 @@ class NpuGraph(StreamGraph):
         super().replay(batch)
         self._finished.record()
         try:
-            self._graph.update(cpu_update_input=[{"actual_seq_lengths_kv": lengths}])
+            # torch_npu 2.8 and 2.9 pass on any name, even one that the op lacks.
+            names = (
+                next((name for name in _LENGTHS if name in call.kwargs), _LENGTHS[0])
+                for call in calls.graph_dispatch_records
+            )
+            self._graph.update(cpu_update_input=[{name: lengths} for name in names])
         except BaseException:
             # Otherwise the device would wait for ever, and the process could not even exit.
             for call in calls.graph_dispatch_records:

@@ -67,9 +67,48 @@ def decode(*, heads=(8, 2), size=128, sequences=2, width=4):
     }
 
 
+def int8_decode(queries=1, block=128, **changes):
+    cache, scale = meta(8, block, 256, dtype=torch.int8), meta(1, 256)
+    op, arguments = fused([1], [9], block=block, mode=0)
+    arguments |= {"query": meta(1, queries, 1024), "key": cache, "value": cache, "input_layout": "BSH"}
+    scales = {"key_antiquant_scale": scale, "value_antiquant_scale": scale}
+    return op, arguments | scales | {"atten_mask": None, "actual_seq_lengths": None} | changes
+
+
+def int8_latent(**changes):
+    cache, scale = meta(8, 1, 16, 128, 32, dtype=torch.int8), meta(1, dtype=torch.float32)
+    return "npu_fused_infer_attention_score_v2", {
+        "query": meta(2, 1, 16, 512, dtype=torch.int8),
+        "key": cache,
+        "value": cache,
+        "query_rope": meta(2, 1, 16, 64, dtype=torch.bfloat16),
+        "key_rope": meta(8, 1, 4, 128, 16, dtype=torch.bfloat16),
+        "dequant_scale_query": meta(2, 1, 16, dtype=torch.float32),
+        "dequant_scale_key": scale,
+        "dequant_scale_value": scale,
+        "query_quant_mode": 3,
+        "input_layout": "BSND",
+        "num_query_heads": 16,
+        "num_key_value_heads": 1,
+        "actual_seq_kvlen": [5, 200],
+        "block_table": meta(2, 2, dtype=torch.int32),
+        "block_size": 128,
+        **changes,
+    }
+
+
 @pytest.mark.parametrize(
     ("call", "refused_by", "words"),
     [
+        (int8_decode(), "", ""),
+        (int8_decode(queries=20), "8.3 8.5 9", "in decode only"),
+        (int8_decode(block=16), "8.3 8.5 9", "32 * n"),
+        (int8_decode(value_antiquant_scale=None), "8.3 8.5 9", "needs scales"),
+        (int8_decode(key_antiquant_scale=meta(1, 256, dtype=torch.float32)), "8.3 8.5 9", "query's dtype"),
+        (int8_latent(), "", ""),
+        (int8_latent(query_rope=meta(2, 1, 16, 64)), "8.3 8.5 9", "in bfloat16"),
+        (int8_latent(key=meta(8, 128, 512, dtype=torch.int8)), "8.3 8.5 9", "in NZ"),
+        (int8_latent(dequant_offset_key=meta(1)), "8.3 8.5 9", "no offsets"),
         (fused([3], [9]), "", ""),
         (fused([3], [9], size=64, mode=4), "", ""),
         (fused([3], [9], dtype=torch.float16), "8.3", "bfloat16 only"),

@@ -37,7 +37,7 @@ from dlpatch.vendors.ascend.kernels.attention_steps import (
 )
 from dlpatch.vendors.ascend.kernels.support import attention_bounds, unsupported
 
-__all__ = ["FusedLatentAttention", "FusedPagedAttention", "FusedVisionAttention"]
+__all__ = ["FusedLatentAttention", "FusedPagedAttention", "FusedVisionAttention", "fused_attention"]
 
 _OP = "npu_fused_infer_attention_score"
 _FULL, _CAUSAL, _BAND = 0, 3, 4
@@ -55,7 +55,7 @@ def _causal_mask(device: torch.device) -> Tensor:
     return torch.ones(_MASK_SIZE, _MASK_SIZE, dtype=torch.bool, device=device).triu_(1)
 
 
-def _attend(
+def fused_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -69,19 +69,24 @@ def _attend(
     kv_lens: Sequence[int] | None = None,
     table: Tensor | None = None,
     ropes: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
+    scales: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
+    hidden: Tensor | None = None,
 ) -> Tensor:
+    """Calls the op. `scales` are those of int8 keys and values, and `hidden` is a decode's own mask."""
     result: Tensor = torch_npu.npu_fused_infer_attention_score(
         query.contiguous(),
         key.contiguous(),
         value.contiguous(),
         query_rope=ropes[0],
         key_rope=ropes[1],
+        key_antiquant_scale=scales[0],
+        value_antiquant_scale=scales[1],
         input_layout=layout,
         num_heads=heads[0],
         num_key_value_heads=heads[1],
         scale=scale,
         sparse_mode=mode,
-        atten_mask=None if mode == _FULL else _causal_mask(query.device),
+        atten_mask=hidden if mode == _FULL else _causal_mask(query.device),
         pre_tokens=before,
         next_tokens=0 if mode == _BAND else _UNBOUNDED,
         actual_seq_lengths=query_ends,
@@ -126,7 +131,7 @@ class FusedPagedAttention(PagedAttention):
         twins = spec.head_dim not in _USUAL_SIZES and spec.heads == spec.kv_heads
         if twins:
             query = query[:, :, None].expand(-1, -1, 2, -1).flatten(1, 2)
-        result = _attend(
+        result = fused_attention(
             query,
             *((key, value) if batch.is_fresh else caches),
             layout="TND",
@@ -156,7 +161,7 @@ class FusedPagedAttention(PagedAttention):
         self, query: Tensor, caches: tuple[Tensor, Tensor], batch: Batch, window: int | None
     ) -> Tensor:
         spec, block_size = self.spec, caches[0].shape[1]
-        attend = partial(_attend, heads=(spec.heads, spec.kv_heads), scale=spec.scale)
+        attend = partial(fused_attention, heads=(spec.heads, spec.kv_heads), scale=spec.scale)
         results = []
         for sequences, tokens in equal_runs(batch.query_lens, attention_bounds().max_sequences):
             new, table, totals = (
@@ -235,7 +240,7 @@ class FusedLatentAttention(LatentAttention):
             pieces = slice(first, first + most)
             ends = list(accumulate(query_lens[pieces]))
             tokens, start = slice(start, start + ends[-1]), start + ends[-1]
-            result = _attend(
+            result = fused_attention(
                 query_latent[tokens],
                 latents,
                 latents,
@@ -261,7 +266,7 @@ class FusedVisionAttention(VisionAttention):
         if not len(query):
             return torch.empty_like(query)
         spec = self.spec
-        attend = partial(_attend, heads=(spec.heads, spec.heads), scale=spec.scale)
+        attend = partial(fused_attention, heads=(spec.heads, spec.heads), scale=spec.scale)
         if _packs_usual_size(spec.dtype, spec.head_dim, len(lengths)):
             return attend(query, key, value, layout="TND", query_ends=list(accumulate(lengths)))
         results = []

@@ -6,14 +6,19 @@ contiguous, so it saves no op.
 
 from __future__ import annotations
 
+import torch
 import torch_npu
 from torch import Tensor
 
 from dlpatch.kernels.batch import Batch
+from dlpatch.kernels.op import Packed
 from dlpatch.kernels.ops.cache import CacheSpec, CacheWrite, LatentCacheSpec, LatentCacheWrite
+from dlpatch.kernels.ops.int8_cache import Int8CacheWrite, Int8LatentCacheWrite
+from dlpatch.kernels.state import as_stored
+from dlpatch.vendors.ascend.installation import chip
 from dlpatch.vendors.ascend.kernels.support import unsupported
 
-__all__ = ["NpuCacheWrite", "NpuLatentCacheWrite"]
+__all__ = ["NpuCacheWrite", "NpuInt8CacheWrite", "NpuInt8LatentCacheWrite", "NpuLatentCacheWrite"]
 
 
 def _write(cache: Tensor, values: Tensor, batch: Batch) -> None:
@@ -44,3 +49,66 @@ class NpuLatentCacheWrite(LatentCacheWrite):
     ) -> None:
         _write(latent_cache, latent, batch)
         _write(rope_cache, rope, batch)
+
+
+def _to_int8(rows: Tensor, scale: Tensor, offset: Tensor | None = None) -> Tensor:
+    rounded: Tensor = torch_npu.npu_quantize(rows, scale, offset, torch.qint8, axis=-1, div_mode=True)
+    return rounded
+
+
+class NpuInt8CacheWrite(Int8CacheWrite):
+    @classmethod
+    def unsupported(cls, spec: CacheSpec) -> str | None:
+        return unsupported(spec, "npu_scatter_nd_update_", (spec.head_dim % 2 == 0, "an even head size"))
+
+    def prepare(self, scales: Tensor, offsets: Tensor) -> Packed:
+        return scales, offsets, *scales.flatten(1), *offsets.flatten(1).int()
+
+    def __call__(
+        self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, steps: Packed, batch: Batch
+    ) -> None:
+        if not batch:
+            return
+        for x, cache, scale, offset in zip(
+            (key, value), (key_cache, value_cache), steps[2:4], steps[4:], strict=True
+        ):
+            rounded = _to_int8(x.flatten(1), scale, offset)
+            if chip().name == "310P":
+                # Its scatter has no int8, and only moves the bits.
+                _write(cache.view(torch.float16), rounded.view(torch.float16), batch)
+            else:
+                _write(cache, rounded, batch)
+
+
+def _write_tiles(cache: Tensor, values: Tensor, batch: Batch) -> None:
+    """Writes to a cache in NZ, where each tile of a token's row lies apart."""
+    _, tiles, block_size, width = as_stored(cache, "nz").shape
+    if (name := ("tile rows", tiles)) not in batch.memo:
+        slots = batch.slots[:, None]
+        starts = torch.arange(0, tiles * block_size, block_size, dtype=torch.int32, device=slots.device)
+        batch.memo[name] = (slots + slots // block_size * ((tiles - 1) * block_size) + starts).view(-1, 1)
+    torch_npu.npu_scatter_nd_update_(cache.view(-1, width), batch.memo[name], values.reshape(-1, width))
+
+
+class NpuInt8LatentCacheWrite(Int8LatentCacheWrite):
+    @classmethod
+    def unsupported(cls, spec: LatentCacheSpec) -> str | None:
+        return unsupported(
+            spec,
+            "npu_scatter_nd_update_",
+            (chip().limits.int8_latent_layout == "nz", f"no int8 on {chip().name}"),
+            (spec.latent_dim % 32 == spec.rope_dim % 16 == 0, "a latent of 32 * n and a rope of 16 * n"),
+        )
+
+    def __call__(
+        self,
+        latent: Tensor,
+        rope: Tensor,
+        latent_cache: Tensor,
+        rope_cache: Tensor,
+        scale: Tensor,
+        batch: Batch,
+    ) -> None:
+        if batch:
+            _write_tiles(latent_cache, _to_int8(latent, scale), batch)
+            _write_tiles(rope_cache, rope, batch)

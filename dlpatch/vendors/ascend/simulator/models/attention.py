@@ -1,4 +1,4 @@
-"""What the three attention ops compute. The rules have already judged the shapes of a call."""
+"""What the attention ops compute. The rules have already judged the shapes of a call."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ from dlpatch.vendors.ascend.simulator.models.model import (
 
 _MASK_SIZE = 2048
 _ROWS_PER_CHUNK = 512
+#: With an int8 query, the softmax's weights are rounded to int8 as well, with a scale for this many keys.
+_KEYS_PER_TILE = 512
 
 
 def _softmax_attention(
@@ -114,6 +116,8 @@ def npu_fused_infer_attention_score(
     block_table: Tensor | None,
     query_rope: Tensor | None,
     key_rope: Tensor | None,
+    key_antiquant_scale: Tensor | None,
+    value_antiquant_scale: Tensor | None,
     num_heads: int,
     scale: float,
     pre_tokens: int,
@@ -127,8 +131,10 @@ def npu_fused_infer_attention_score(
         query=query, key=key, value=value, query_rope=query_rope, key_rope=key_rope, atten_mask=atten_mask
     )
     require(sparse_mode in (0, 2, 3, 4), f"there is no model of sparse_mode {sparse_mode}")
-    if atten_mask is not None:
-        require(sparse_mode, "there is no model of a mask with sparse_mode 0")
+    own_mask = None if sparse_mode else atten_mask
+    if own_mask is not None:
+        require(key.dtype is torch.int8, "there is a model of a mask with sparse_mode 0 for int8 only")
+    elif atten_mask is not None:
         _require_causal_mask(atten_mask)
     queries = _sequences(query, input_layout, num_heads, actual_seq_lengths)
     size, starts = queries[0].shape[-1], None
@@ -139,27 +145,77 @@ def npu_fused_infer_attention_score(
                 not any(1 < new < total for new, total in lengths),
                 "a prefill that reads the cache must run alone",
             )
-        # The decode tiling takes pre_tokens for the size of a window. The one that replaces it does not.
+        # The decode tiling takes pre_tokens for the size of a window. The one that replaces it does not,
+        # and neither does it with an int8 cache.
         is_decode_tiling = machine.card.cann < ((8, 5) if size in (64, 128) else (9, 0))
+        is_decode_tiling &= key.dtype is not torch.int8
         if sparse_mode == 4:
             starts = [max(0, total - new - pre_tokens) for new, total in lengths]
         elif input_layout == "BSH" and query.shape[1] == 1 and is_decode_tiling and pre_tokens > 0:
             starts = [max(0, total - pre_tokens) for _, total in lengths]
 
-    def cached(tensor: Tensor) -> list[Tensor]:
+    def cached(tensor: Tensor, step: Tensor | None = None) -> list[Tensor]:
         heads = num_key_value_heads or num_heads
-        return _keys(tensor, input_layout, heads, actual_seq_lengths_kv, block_table, starts)
+        found = _keys(tensor, input_layout, heads, actual_seq_lengths_kv, block_table, starts)
+        return found if step is None else [x * step.float().view(-1, min(size, step.numel())) for x in found]
 
-    keys, values = cached(key), cached(value)
+    def mask(index: int, new: int, total: int) -> Tensor | None:
+        if own_mask is None:
+            return _sparse_mask(sparse_mode, new, total, pre_tokens, next_tokens)
+        return own_mask[index].view(1, -1)[:, :total] != 0
+
+    keys, values = cached(key, key_antiquant_scale), cached(value, value_antiquant_scale)
     if query_rope is not None and key_rope is not None:
         ropes = _sequences(query_rope, input_layout, num_heads, actual_seq_lengths)
         queries = [torch.cat(pair, -1) for pair in zip(queries, ropes, strict=True)]
         keys = [torch.cat(pair, -1) for pair in zip(keys, cached(key_rope), strict=True)]
     results = [
-        _softmax_attention(q, k, v, scale, _sparse_mask(sparse_mode, len(q), len(k), pre_tokens, next_tokens))
-        for q, k, v in zip(queries, keys, values, strict=True)
+        _softmax_attention(q, k, v, scale, mask(index, len(q), len(k)))
+        for index, (q, k, v) in enumerate(zip(queries, keys, values, strict=True))
     ]
     return [_as_layout(results, input_layout)]
+
+
+@model(A2_A3, overloads=("", "out"))
+def npu_fused_infer_attention_score_v2(
+    machine: Machine,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    query_rope: Tensor,
+    key_rope: Tensor,
+    actual_seq_kvlen: list[int],
+    block_table: Tensor,
+    dequant_scale_query: Tensor,
+    dequant_scale_key: Tensor,
+    dequant_scale_value: Tensor,
+    num_query_heads: int,
+    num_key_value_heads: int,
+    softmax_scale: float,
+    input_layout: str,
+    block_size: int,
+    query_quant_mode: int,
+) -> Results:
+    """Latent decode in integers, which is all that the rules let through."""
+    require_contiguous(query=query, key=key, value=value, query_rope=query_rope, key_rope=key_rope)
+    results = []
+    for index, (row, total) in enumerate(zip(block_table, actual_seq_kvlen, strict=True)):
+        blocks = row[: -(-total // block_size)]
+        require_indices(blocks, len(key), "the used entries of block_table")
+        keys, values, ropes = (
+            x[blocks, 0].transpose(1, 2).flatten(2).flatten(0, 1)[:total].float()
+            for x in (key, value, key_rope)
+        )
+        # The rope's product is added before the integers' scales are applied.
+        scores = query[index, 0].float() @ keys.T + query_rope[index, 0].float() @ ropes.T
+        scores *= dequant_scale_query[index, 0, :, None] * dequant_scale_key * softmax_scale
+        rounded = []
+        for weights in scores.softmax(-1).split(_KEYS_PER_TILE, -1):
+            step = weights.amax(-1, keepdim=True) / 127
+            rounded.append((weights / step).nan_to_num().round() * step)
+        results.append(torch.cat(rounded, -1) @ values * dequant_scale_value)
+    return [torch.stack(results)[:, None]]
 
 
 @model(EVERY_CHIP)

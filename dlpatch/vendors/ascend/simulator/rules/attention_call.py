@@ -40,6 +40,7 @@ class Attention:
         self.paged = call.block_table is not None
         self.masked = call.atten_mask is not None
         self.roped = call.query_rope is not None
+        self.has_int8_cache = call.key.dtype is torch.int8
         self.mode: int = call.sparse_mode or 0
 
     def __getattr__(self, name: str) -> Any:
@@ -130,12 +131,17 @@ class Path:
         self._op.require(text, judge, **{"source": self._source, **scope})
 
 
-def require_shapes(path: Path) -> None:
+def require_shapes(path: Path, takes_int8: bool = False) -> None:
     """Adds the rules that every path has in some words, and after which the sizes can be read."""
     path.require("there are rules for the layouts TND, BSH, BSND and BNSD only", lambda a: a.layout in _AXES)
     path.require(
         "query, key and value must all be float16 or all bfloat16",
-        lambda a: a.query.dtype == a.key.dtype == a.value.dtype in (torch.float16, torch.bfloat16),
+        lambda a: (
+            a.query.dtype in (torch.float16, torch.bfloat16)
+            and a.key.dtype
+            == a.value.dtype
+            == (torch.int8 if takes_int8 and a.has_int8_cache else a.query.dtype)
+        ),
     )
     path.require("num_heads must be positive", lambda a: a.heads > 0 and a.kv_heads > 0)
     path.require("query must have num_heads heads in its layout", lambda a: a.has_heads(a.query, a.heads))

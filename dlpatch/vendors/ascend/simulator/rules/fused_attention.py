@@ -37,7 +37,7 @@ def _is_split_fuse(a: Attention) -> bool:
 def _path_of(a: Attention) -> str:
     """Returns the path that the tiling picks, after its functions IsUsingFAI, RouteToFia and IsUsingIFA."""
     size, _, value_size = a.sizes
-    if a.card.cann >= (8, 5):
+    if a.card.cann >= (8, 5) and not a.has_int8_cache:
         if _is_split_fuse(a):
             return "split fuse"
         if a.roped or size != value_size or size in (64, 128):
@@ -60,6 +60,12 @@ def _ropes_fit(a: Attention) -> bool:
     )
 
 
+def _scales_fit(a: Attention) -> bool:
+    keys, values, heads, size = a.key_antiquant_scale, a.value_antiquant_scale, a.kv_heads, a.sizes[1]
+    shapes = [(1,), (1, heads * size), (1, heads, size), (1, heads, 1, size), (1, 1, heads, size)]
+    return bool(keys.dtype == values.dtype == a.query.dtype and keys.shape == values.shape in shapes)
+
+
 def _has_latent_heads(a: Attention) -> bool:
     return a.kv_heads == 1 and a.heads in (1, 2, 4, 8, 16, 32, 64, 128)
 
@@ -67,11 +73,30 @@ def _has_latent_heads(a: Attention) -> bool:
 FUSED = OpRules(f"npu_{_OP}", _TILING)
 FUSED.not_built_for(ONLY_310P, source=in_8_3(_OP, f"{_OP}_def.cpp"))
 _every = Path(FUSED, _TILING)
-require_shapes(_every)
+require_shapes(_every, takes_int8=True)
 _every.require("query_rope and key_rope come together", lambda a: a.roped == (a.key_rope is not None))
 _every.require(
     "the ropes must be 64 wide, and otherwise like query and key", lambda a: not a.roped or _ropes_fit(a)
 )
+
+_SCALES = in_8_3("incre_flash_attention", "incre_flash_attention_tiling.cpp")
+Path(FUSED, _SCALES).require(
+    "an int8 cache needs scales for keys and values, and any other takes none",
+    lambda a: (
+        (a.key_antiquant_scale is not None) == (a.value_antiquant_scale is not None) == a.has_int8_cache
+    ),
+)
+_int8 = Path(
+    FUSED,
+    in_8_3("incre_flash_attention", "incre_flash_attention_tiling_check.cpp"),
+    lambda a: a.has_int8_cache,
+)
+_int8.require("an int8 latent needs an int8 query", lambda a: not a.roped)
+_int8.require("there are rules for an int8 cache in decode only", _takes("decode"))
+_int8.require(
+    "with an int8 cache, block_size must be 32 * n", lambda a: not a.paged or a.block_size % 32 == 0
+)
+_int8.require("the scales must have the query's dtype, and one shape that fits", _scales_fit, source=_SCALES)
 
 require_prompt(FUSED, _takes("prompt"))
 Path(FUSED, in_8_3(_OP, f"{_OP}_tiling.cpp"), _takes("prompt")).require(
