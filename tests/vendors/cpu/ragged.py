@@ -35,6 +35,10 @@ def linear(make, pick):
         )
 
 
+def rounded(cache):
+    return (cache.nan_to_num() * 50).clamp(-128, 127).to(torch.int8)
+
+
 def attention(make, pick):
     for group in (1, 2, 3, 4, 5, 7, 16, 50):
         kv_heads, dim, block_size = pick((1, 2)), pick((1, 7, 32, 72, 130)), pick((1, 3, 16, 128))
@@ -59,12 +63,24 @@ def attention(make, pick):
             row[-(-length // block_size) :] = -7
         yield ops.PagedAttention, spec, {"query": query, "key": key, "value": value, **caches, "batch": batch}
 
-        spec = ops.LatentAttentionSpec(dtype=make.dtype, heads=group, latent_dim=dim, rope_dim=6, scale=0.1)
-        queries = {"latent": make.normal(len(key), group, dim), "rope": make.normal(len(key), group, 6)}
+        caches = {name: rounded(cache) for name, cache in caches.items()}
+        steps = torch.rand(2, kv_heads, dim) / 50 + 0.01, torch.randint(-60, 60, (2, kv_heads, dim)).float()
+        rest = {**caches, "steps": steps, "batch": batch}
+        yield ops.Int8PagedAttention, spec, {"query": query, **rest}
+        stored = ops.CacheSpec(dtype=make.dtype, kv_heads=kv_heads, head_dim=dim)
+        yield ops.Int8CacheWrite, stored, {"key": key, "value": value, **rest}
+
+        rope = 32 if dim == 32 else 6
+        spec = ops.LatentAttentionSpec(
+            dtype=make.dtype, heads=group, latent_dim=dim, rope_dim=rope, scale=0.1
+        )
+        queries = {"latent": make.normal(len(key), group, dim), "rope": make.normal(len(key), group, rope)}
         arguments = {f"query_{name}": rows for name, rows in queries.items()}
         for name, rows in queries.items():
             arguments[f"{name}_cache"] = make.cache(batch, block_size, 1, rows.shape[-1])
         yield ops.LatentAttention, spec, {**arguments, "batch": batch}
+        arguments |= {"latent_cache": rounded(arguments["latent_cache"]), "scale": torch.tensor([0.02])}
+        yield ops.Int8LatentAttention, spec, {**arguments, "batch": batch}
 
 
 def experts(make, pick):

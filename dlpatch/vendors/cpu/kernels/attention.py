@@ -16,6 +16,8 @@ from dlpatch.vendors.cpu.launch import Kernel
 __all__ = ["KERNELS"]
 
 _CACHE_WRITE = Kernel("cache_write")
+_INT8_CACHE_WRITE = Kernel("int8_cache_write")
+_INT8_LATENT_CACHE_WRITE = Kernel("int8_latent_cache_write")
 
 
 class CacheWrite(contracts.CacheWrite):
@@ -50,16 +52,14 @@ def _attend(kernel: Kernel, query: Tensor, batch: contracts.Batch, **operands: T
     return output
 
 
+def _paged_kernel(op: str, spec: contracts.AttentionSpec) -> Kernel:
+    return Kernel(op, sliding_window=spec.sliding_window or 0, scale=spec.scale, soft_cap=spec.soft_cap or 0)
+
+
 class PagedAttention(contracts.PagedAttention):
     @cached_property
     def _kernel(self) -> Kernel:
-        spec = self.spec
-        return Kernel(
-            "paged_attention",
-            sliding_window=spec.sliding_window or 0,
-            scale=spec.scale,
-            soft_cap=spec.soft_cap or 0,
-        )
+        return _paged_kernel(self.name, self.spec)
 
     def __call__(
         self,
@@ -99,4 +99,78 @@ class VisionAttention(contracts.VisionAttention):
         return output
 
 
-KERNELS = (CacheWrite, LatentCacheWrite, PagedAttention, LatentAttention, VisionAttention)
+class Int8CacheWrite(contracts.Int8CacheWrite):
+    def __call__(
+        self,
+        key: Tensor,
+        value: Tensor,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        steps: contracts.Packed,
+        batch: contracts.Batch,
+    ) -> None:
+        caches = {"key_cache": key_cache, "value_cache": value_cache, "scales": steps[0], "offsets": steps[1]}
+        _INT8_CACHE_WRITE.run(key=key, value=value, slots=batch.slots, **caches)
+
+
+class Int8LatentCacheWrite(contracts.Int8LatentCacheWrite):
+    def __call__(
+        self,
+        latent: Tensor,
+        rope: Tensor,
+        latent_cache: Tensor,
+        rope_cache: Tensor,
+        scale: Tensor,
+        batch: contracts.Batch,
+    ) -> None:
+        caches = {"latent_cache": latent_cache, "rope_cache": rope_cache, "latent_scale": scale}
+        latent, rope = as_head_rows(latent), as_head_rows(rope)
+        _INT8_LATENT_CACHE_WRITE.run(latent=latent, rope=rope, slots=batch.slots, **caches)
+
+
+class Int8PagedAttention(contracts.Int8PagedAttention):
+    @cached_property
+    def _kernel(self) -> Kernel:
+        return _paged_kernel(self.name, self.spec)
+
+    def __call__(
+        self,
+        query: Tensor,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        steps: contracts.Packed,
+        batch: contracts.Batch,
+    ) -> Tensor:
+        caches = {"key_cache": key_cache, "value_cache": value_cache}
+        return _attend(self._kernel, query, batch, scales=steps[0], offsets=steps[1], **caches)
+
+
+class Int8LatentAttention(contracts.Int8LatentAttention):
+    @cached_property
+    def _kernel(self) -> Kernel:
+        return Kernel(self.name, scale=self.spec.scale)
+
+    def __call__(
+        self,
+        query_latent: Tensor,
+        query_rope: Tensor,
+        latent_cache: Tensor,
+        rope_cache: Tensor,
+        scale: Tensor,
+        batch: contracts.Batch,
+    ) -> Tensor:
+        caches = {"latent_cache": latent_cache, "rope_cache": rope_cache, "latent_scale": scale}
+        return _attend(self._kernel, query_latent, batch, query_rope=query_rope, **caches)
+
+
+KERNELS = (
+    CacheWrite,
+    LatentCacheWrite,
+    PagedAttention,
+    LatentAttention,
+    VisionAttention,
+    Int8CacheWrite,
+    Int8LatentCacheWrite,
+    Int8PagedAttention,
+    Int8LatentAttention,
+)
