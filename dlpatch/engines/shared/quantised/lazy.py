@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ _MOVES = frozenset(
     squeeze t tensor_split transpose unbind unflatten unsqueeze view""".split()  # noqa: SIM905
 )
 #: Calls that leave every value in its place.
-_COPIES = frozenset({"clone", "contiguous", "cpu", "data", "detach", "to"})
+_COPIES = frozenset({"contiguous", "cpu", "data", "detach", "to"})
 #: Calls that need no value.
 _QUESTIONS = frozenset(
     """__len__ device dim dtype element_size is_contiguous is_cuda is_floating_point is_meta layout nbytes
@@ -76,7 +76,7 @@ class LazyWeight(Tensor):
     def of(source: Source, dtype: torch.dtype) -> LazyWeight:
         layer = source.loaded.layer
         *rows, width = layer.shape
-        places = torch.broadcast_tensors(_counting(prod(rows)).view(*rows, 1), _counting(width))
+        places = torch.broadcast_tensors(_counting(prod(rows)).view(*rows, 1).clone(), _counting(width))
         return _lazy(_Origin((source,), *(it.mT if layer.is_transposed else it for it in places)), dtype)
 
     def into(self, sink: Sink) -> LazyWeight:
@@ -137,6 +137,12 @@ class LazyWeight(Tensor):
             dtypes = [value for value in tree_leaves((args[1:], kwargs)) if isinstance(value, torch.dtype)]
             if name in _COPIES and all(dtype.is_floating_point for dtype in dtypes):
                 return first
+            if name == "clone":
+                return _lazy(replace(first.origin, rows=_cloned(first.origin.rows)), first.dtype)
+            if name == "__setitem__":
+                return first._move_rows(*args[1:])
+            if name.endswith("_") and not name.endswith("__"):
+                first._refuse_change()
             if name in _MOVES and not dtypes:
                 return first._moved(Tensor.reshape if name == "view" else func, args[1:], kwargs)
         if name in ("cat", "concat") and all(isinstance(part, cls) for part in first or [None]):
@@ -153,6 +159,30 @@ class LazyWeight(Tensor):
 
         rows, columns = (func(places, *args, **kwargs) for places in (self.origin.rows, self.origin.columns))
         return lazy(rows, columns) if isinstance(rows, Tensor) else tuple(map(lazy, rows, columns))
+
+    def _move_rows(self, index: Any, value: Any) -> None:
+        """Does `self[index] = value` for whole rows of the same layer. Its views see the change."""
+        origin, axes = self.origin, index if isinstance(index, tuple) else (index,)
+        if not (
+            isinstance(value, LazyWeight)
+            and value.origin.sources == origin.sources
+            and len(axes) < self.dim()
+            and all(isinstance(axis, slice | int) for axis in axes)
+            and not origin.rows.stride(-1)
+            and torch.equal(value.origin.columns, origin.columns[index])
+            and torch.equal(value.origin.rows, value.origin.rows[..., :1].expand(value.shape))
+        ):
+            self._refuse_change()
+        origin.rows[..., 0][index] = value.origin.rows[..., 0].clone()
+
+    def _refuse_change(self) -> NoReturn:
+        # The change would go into a dequantised copy, and be lost.
+        self.origin.sources[0].loaded.layer.stored.refuse("quantised values that this model changes at load")
+
+
+def _cloned(places: Tensor) -> Tensor:
+    """Copies no value twice that a tensor only repeats."""
+    return places[tuple(slice(None if stride else 1) for stride in places.stride())].clone().expand_as(places)
 
 
 def _lazy(origin: _Origin, dtype: torch.dtype) -> LazyWeight:
