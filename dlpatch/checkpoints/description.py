@@ -56,14 +56,14 @@ class Description:
             if value and key not in known and key != "quant_method":
                 self.refuse(f"the unknown key {key}")
 
-    def check_option(self, option: str | None) -> None:
-        """Raises `UnsupportedError` if the user's `--quantization` names another format."""
+    def check_option(self, option: str | None, setting: str = "quantization") -> None:
+        """Raises `UnsupportedError` if the user's value of the engine's `setting` names another format."""
         # vLLM's moe_wna16 only chooses its kernels, and `ascend` is also typed for compressed-tensors.
         accepted = {"moe_wna16": ("awq", "gptq"), "ascend": ("compressed_tensors",)}
         if option and self.format not in (format_named(option), *accepted.get(option.strip().lower(), ())):
             raise UnsupportedError(
-                f"`quantization` is {option}, but {self.file} says that the checkpoint's format is "
-                f"{self.format}. Leave out `quantization`: the format is read from the files."
+                f"`{setting}` is {option}, but {self.file} says that the checkpoint's format is "
+                f"{self.format}. Leave out `{setting}`: the format is read from the files."
             )
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dlpatch.errors import CheckpointError
 
-__all__ = ["FLOATS", "Files", "Header"]
+__all__ = ["FLOATS", "Files", "Header", "weight_files"]
 
 #: The dtypes of tensors that are not quantised, in the words of safetensors.
 FLOATS = ("BF16", "F16", "F32", "F64")
@@ -43,7 +43,7 @@ class Files:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.headers: dict[str, Header] = {}
-        for file in _weight_files(folder):
+        for file in weight_files(folder):
             try:
                 self.headers.update(_headers(file))
             except (SafetensorError, OSError, RuntimeError, UnpicklingError, EOFError) as error:
@@ -69,7 +69,7 @@ def _indexes(folder: Path) -> Iterator[dict[str, str]]:
             raise CheckpointError(f"{index} is no index of tensors ({error!r}). Download it again.") from None
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     for index in _indexes(folder):
         files = sorted({folder / name for name in index.values()})
         # A quantiser may have copied the float model's index, which then names no file that is here.

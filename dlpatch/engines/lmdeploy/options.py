@@ -65,6 +65,8 @@ def refuse_features(config: PytorchEngineConfig, speculative_config: object = No
         SUPPORT.require("ray_engine_process")
     if "memory_model_path" in (config.hf_overrides or ()):
         SUPPORT.require("memdecode")
+    if "quantization_config" in (config.hf_overrides or ()):
+        SUPPORT.require("quantising_at_load")
 
 
 def fit_config(context: Context, config: PytorchEngineConfig) -> Any:

@@ -51,5 +51,3 @@ _FOR_EACH_BACKEND = "Each device's backend answers these in its own way."
 pack.implements(f"{_BACKENDS}.default:DefaultOpsBackend", reason=_FOR_EACH_BACKEND)
 pack.implements(f"{_BACKENDS}.default.cache:DefaultCacheBackend", reason=_FOR_EACH_BACKEND)
 pack.implements(f"{_BACKENDS}.graph_runner:GraphRunner", reason=_FOR_EACH_BACKEND)
-pack.implements(f"{_BACKENDS}.awq_modules:LinearW4A16Impl", reason=_FOR_EACH_BACKEND)
-pack.implements(f"{_BACKENDS}.qmodules:LinearW8A8Impl", reason=_FOR_EACH_BACKEND)

@@ -28,11 +28,7 @@ _IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
     "PagedAttention": attention.paged_attention,
     "FlashAttention": attention.VisionAttention,
     "Linear": linear.Linear,
-    "LinearW8A8": linear.W8A8Linear,
-    "LinearW4A16": linear.AwqLinear,
     "RMSNorm": elementwise.RmsNorm,
-    # The W8A8 contract quantises its own input, so this norm need not.
-    "RMSNormW8A8": elementwise.RmsNorm,
     "SiluAndMul": elementwise.SiluAndMul,
     "GeluAndMul": elementwise.GeluAndMul,
     "ApplyRotaryEmb": elementwise.Rotary,
@@ -51,8 +47,6 @@ def implementation(op: str) -> Callable[..., Any] | None:
         return partial(_IMPLEMENTATIONS[op], active.context())
     if op in _PORTABLE:
         return None
-    if "F8" in op:
-        SUPPORT.require("fp8")
     SUPPORT.refuse_op(f"lmdeploy's {op}")
 
 

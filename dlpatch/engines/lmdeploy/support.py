@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dlpatch.engines.shared.features import QUANTISED
 from dlpatch.engines.shared.models import MISSING_OPS
 from dlpatch.engines.shared.support import WORKS, Absent, Refused, Support, Works
 
@@ -167,12 +168,13 @@ SUPPORT = Support(
             "Pass `language_model_only` (in older releases, `disable_vision_encoder`) to serve text alone.",
             title="Multimodal encoders other than Qwen2-VL's and Qwen2.5-VL's",
         ),
-        "compressed_tensors": Absent("lmdeploy's PyTorch engine does not load W8A8 in this format."),
-        "smooth_quant": WORKS,
-        "modelslim": Absent("lmdeploy does not read ModelSlim's description of a checkpoint."),
-        "awq": WORKS,
-        "gptq": Refused("dlpatch does not load it."),
-        "mxfp4": Refused("dlpatch does not load it."),
-        "fp8": Refused("dlpatch has no FP8 op.", "Use a checkpoint in 16 bits, W8A8 or AWQ."),
+        **dict.fromkeys(QUANTISED, WORKS),
+        "quantising_at_load": Refused(
+            "dlpatch has no op that quantises weights.",
+            "Leave out `model_format`, and `quantization_config` in `hf_overrides`. The format of a "
+            "quantised checkpoint is read from its files.",
+            example={"model_format": "fp8"},
+            title="Quantising a float checkpoint at load",
+        ),
     },
 )

@@ -45,6 +45,7 @@ def engine_options(options):
         "session_len": options.max_length,
         "max_batch_size": options.max_batch,
         "tp": options.ranks,
+        "model_format": options.quantization and options.quantization.replace("_tensors", "-tensors"),
         "logprobs_mode": "raw_logprobs",
     }
     return {name: value for name, value in chosen.items() if value is not None}

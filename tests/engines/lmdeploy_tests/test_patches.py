@@ -74,7 +74,6 @@ SCENARIOS = {
     # patches/models.py
     "no_flash_mla": ("models.deepseek_generates", uses_cuda_in("flash_mla_available")),
     "float32_images": ("models.images_may_be_float32", "float32"),
-    "refuse_awq_variants": ("support.awq_variants_are_refused_by_name", "DID NOT RAISE"),
     # patches/ranks.py, sampling.py and scheduling.py
     "receive_off_the_loop": ("processes.a_rank_keeps_running_at_the_barrier", asserts("the ranks hang")),
     "fast_greedy_sampling": (

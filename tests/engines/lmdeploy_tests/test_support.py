@@ -11,8 +11,6 @@ pytestmark = pytest.mark.on_host
         "support.the_tables_settings_exist",
         "support.the_tables_examples_are_refused",
         "support.values_outside_the_vendors_limits_are_refused",
-        "support.fp8_is_refused",
-        "support.lmdeploy_itself_rejects_compressed_tensors",
         "support.a_missing_op_is_refused_by_name",
     ],
 )

@@ -1,4 +1,4 @@
-"""Dense and quantised linear layers."""
+"""Linear layers."""
 
 from __future__ import annotations
 
@@ -6,26 +6,20 @@ from functools import cache
 from typing import Any
 
 import torch
-from lmdeploy.pytorch.backends.awq_modules import LinearW4A16Impl
 from lmdeploy.pytorch.backends.linear import LinearImpl
-from lmdeploy.pytorch.backends.qmodules import LinearW8A8Impl
 from torch import Tensor
 
-from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared.context import Context
-from dlpatch.engines.shared.layers.quantised import unpack_awq
+from dlpatch.engines.shared.quantised.packing import PackedLinear
 from dlpatch.kernels import contracts
 
-__all__ = ["AwqLinear", "Linear", "W8A8Linear"]
-
-
-def _reduce(output: Tensor, all_reduce: bool, group: Any) -> Tensor:
-    if all_reduce:
-        torch.distributed.all_reduce(output, group=group)
-    return output
+__all__ = ["Linear"]
 
 
 class Linear(LinearImpl):
+    #: Takes the place of the weight, if the checkpoint quantises the layer.
+    packing: PackedLinear | None = None
+
     def __init__(
         self,
         context: Context,
@@ -52,74 +46,10 @@ class Linear(LinearImpl):
         rank: int = 0,
         scatter_size: list[int] | None = None,
     ) -> Tensor:
-        return _reduce(self._kernel(weight.dtype, weight.shape)(x, weight, bias), all_reduce, group)
-
-
-class W8A8Linear(LinearW8A8Impl):
-    def __init__(
-        self,
-        context: Context,
-        in_features: int,
-        out_features: int,
-        bias: bool = True,
-        dtype: torch.dtype = torch.float16,
-        quant_dtype: torch.dtype | None = torch.int8,
-    ) -> None:
-        if quant_dtype not in (None, torch.int8):
-            SUPPORT.require("fp8")
-            SUPPORT.refuse_op(f"a linear layer in {quant_dtype}")
-        spec = contracts.LinearSpec(dtype=dtype, in_features=in_features, out_features=out_features)
-        self._kernel = context.build(contracts.W8A8Linear, spec)
-
-    def update_weights(self, weight: Tensor, scale: Tensor, bias: Tensor | None = None) -> tuple[Any, ...]:
-        self._packed = self._kernel.prepare(weight.data, scale.data.flatten())
-        return weight.new_empty(0), scale.new_empty(0), bias
-
-    def forward(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        scale: Tensor,
-        bias: Tensor | None = None,
-        all_reduce: bool = False,
-        group: Any = None,
-    ) -> Tensor:
-        return _reduce(self._kernel(x, self._packed, bias), all_reduce, group)
-
-
-class AwqLinear(LinearW4A16Impl):
-    def __init__(
-        self,
-        context: Context,
-        in_features: int,
-        out_features: int,
-        w_bit: int,
-        group_size: int,
-        bias: bool = False,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        spec = contracts.W4A16Spec(
-            dtype=dtype or torch.float16,
-            in_features=in_features,
-            out_features=out_features,
-            group_size=group_size,
-        )
-        self._kernel = context.build(contracts.W4A16Linear, spec)
-
-    def update_weights(
-        self, qweight: Tensor, scales: Tensor, qzeros: Tensor, bias: Tensor | None = None
-    ) -> tuple[Any, ...]:
-        self._packed = self._kernel.prepare(*unpack_awq(qweight.data, qzeros.data, scales.data))
-        return qweight.new_empty(0), scales.new_empty(0), qzeros.new_empty(0), bias
-
-    def forward(
-        self,
-        x: Tensor,
-        qweight: Tensor,
-        scales: Tensor,
-        qzeros: Tensor,
-        bias: Tensor | None = None,
-        all_reduce: bool = False,
-        group: Any = None,
-    ) -> Tensor:
-        return _reduce(self._kernel(x, self._packed, bias), all_reduce, group)
+        if self.packing is None:
+            output = self._kernel(weight.dtype, weight.shape)(x, weight, bias)
+        else:
+            output = self.packing.project(x, bias)
+        if all_reduce:
+            torch.distributed.all_reduce(output, group=group)
+        return output

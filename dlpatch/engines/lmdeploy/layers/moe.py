@@ -6,15 +6,17 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import torch
 from lmdeploy.pytorch.backends.moe import FusedMoEImpl
 from torch import Tensor
 
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.arguments import refuse_unknown
+from dlpatch.engines.shared.quantised.packing import PackedExperts
 from dlpatch.kernels import contracts
 
-__all__ = ["BiasedRouter", "Experts", "Router", "SoftmaxTopK"]
+__all__ = ["BiasedRouter", "Experts", "Router", "SoftmaxTopK", "experts_spec"]
 
 # The weights tell the first two. The others matter only with expert parallelism, which is refused.
 _KNOWN = (
@@ -79,19 +81,22 @@ class BiasedRouter(Router):
         )
 
 
+def experts_spec(dtype: torch.dtype, down_shape: torch.Size) -> contracts.ExpertsSpec:
+    experts, hidden, inner = down_shape
+    return contracts.ExpertsSpec(dtype=dtype, experts=experts, hidden_size=hidden, intermediate_size=inner)
+
+
 class Experts(FusedMoEImpl):
+    #: Takes the place of the weights, if the checkpoint quantises the experts.
+    packing: PackedExperts | None = None
+
     def __init__(
         self, context: Context, top_k: int, num_experts: int, renormalize: bool = False, **options: Any
     ) -> None:
         refuse_unknown("FusedMoE", options, _KNOWN)
         self._renormalize = renormalize
         self._kernel = cache(
-            lambda dtype, hidden, inner: context.build(
-                contracts.Experts,
-                contracts.ExpertsSpec(
-                    dtype=dtype, experts=num_experts, hidden_size=hidden, intermediate_size=inner
-                ),
-            )
+            lambda dtype, shape: context.build(contracts.Experts, experts_spec(dtype, shape))
         )
 
     def forward(
@@ -111,5 +116,7 @@ class Experts(FusedMoEImpl):
         weights = topk_weights.float()
         if self._renormalize:
             weights = weights / weights.sum(-1, keepdim=True)
-        kernel = self._kernel(hidden_states.dtype, *down_weights.shape[1:])
+        if packing := self.packing:
+            return packing.kernel(hidden_states, weights, topk_ids.int(), packing.gate_up, packing.down)
+        kernel = self._kernel(hidden_states.dtype, down_weights.shape)
         return kernel(hidden_states, weights, topk_ids.int(), gate_up_weights, down_weights)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from dlpatch.engines.lmdeploy.layers.elementwise import Rotary
-from dlpatch.engines.lmdeploy.layers.linear import Linear
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.vision_heads import pad_angles, pad_heads
+from dlpatch.engines.shared.quantised.load import packing_of
 
 if TYPE_CHECKING:
     from lmdeploy.pytorch.models.qwen2_5_vl import Qwen2_5_VLVisionAttention
@@ -39,7 +39,7 @@ def pad_towers(context: Context, model: nn.Module, size: int) -> None:
 def _pad(context: Context, attention: VisionAttention | Qwen2_5_VLVisionAttention, size: int) -> None:
     qkv: QKVBaseLinear = attention.qkv
     output, head = attention.proj, attention.head_dim
-    if head >= size or not all(isinstance(layer.impl, Linear) for layer in (qkv, output)):
+    if head >= size or packing_of(qkv) or packing_of(output):
         return
     for parameter, axis in ((qkv.weight, 0), (qkv.bias, 0), (output.weight, 1)):
         parameter.data = pad_heads(parameter.data, axis, head, size)

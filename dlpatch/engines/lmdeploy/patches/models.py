@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy.pack import models_of, pack
-from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.models import undo_for
 
@@ -46,21 +45,6 @@ def float32_images(original: Callable[[Any, Any], Any], hf_config: Any, backend_
 
     is_float32 = getattr(backend_config, "dtype", None) == "float32"
     return torch.float32 if is_float32 else original(hf_config, backend_config)
-
-
-@pack.wrap(
-    _BUILD_MODEL,
-    reason="lmdeploy reads all AWQ checkpoints as the common variant, and runs others on unset weights.",
-    remove_when="lmdeploy checks the AWQ variant.",
-)
-def refuse_awq_variants(original: Callable[[Any], None], self: BaseModelAgent) -> None:
-    from dlpatch.engines.shared.checkpoints import read_checkpoint
-
-    settings = getattr(self.model_config.hf_config, "quantization_config", None) or {}
-    if settings.get("quant_method") == "awq":
-        # The reader refuses what no op can run. lmdeploy itself chooses the layers to quantise.
-        read_checkpoint("awq", settings, SUPPORT)
-    original(self)
 
 
 @pack.wrap(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy import compat
@@ -125,6 +126,16 @@ def offer_vendor(original: Callable[..., Action], *args: Any, **kwargs: Any) -> 
 @pack.wrap("lmdeploy.cli.utils:ArgumentHelper.dtype", reason="--dtype has no float32.", remove_when=_FLOAT32)
 def offer_float32(original: Callable[..., Action], *args: Any, **kwargs: Any) -> Action:
     return _with_choice(original(*args, **kwargs), "float32")
+
+
+@pack.wrap(
+    "lmdeploy.cli.utils:ArgumentHelper.model_format",
+    reason="--model-format lists only the formats that TurboMind reads.",
+    remove_when="lmdeploy lets a backend name its formats.",
+)
+def offer_formats(original: Callable[..., Action], *args: Any, **kwargs: Any) -> Action:
+    formats = ("modelslim", "ascend", "compressed-tensors", "smooth_quant")
+    return reduce(_with_choice, formats, original(*args, **kwargs))
 
 
 @pack.wrap(

@@ -5,6 +5,7 @@ ModelSlim's asymmetric smoothing shifts the output of a norm, and undoes that in
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from dlpatch.checkpoints.checkpoint import Checkpoint
 from dlpatch.kernels import fallbacks
 
-__all__ = ["add_biases"]
+__all__ = ["add_biases", "add_to_norm", "lacking_bias"]
 
 # Only the layers that every model calls. Some read the weights of other layers directly, such as those of
 # latent attention, and would drop a bias. A checkpoint with such a bias is refused, since it stays unused.
@@ -30,20 +31,23 @@ def add_biases(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
 
     The linear layers must have the members of vLLM's, as SGLang's do.
     """
-    for name, module in model.named_modules():
-        parent, dot, leaf = name.rpartition(".")
-        parts = (leaf, *_PROJECTIONS.get(leaf, ()))
-        if getattr(module, "bias", None) is not None:
-            continue
-        if not any(checkpoint.has_bias(parent + dot + part) for part in parts):
-            continue
+    for leaf, module in lacking_bias(model, checkpoint):
         if leaf in _NORMS and isinstance(getattr(module, "weight", None), Tensor):
-            _add_to_norm(module)
+            add_to_norm(module)
         elif leaf in _PROJECTIONS and getattr(module, "skip_bias_add", None) is False:
             _add_to_linear(module)
 
 
-def _add_to_norm(norm: Any) -> None:
+def lacking_bias(model: torch.nn.Module, checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
+    """Yields each module that has a bias only in the checkpoint, with the last part of its name."""
+    for name, module in model.named_modules():
+        parent, dot, leaf = name.rpartition(".")
+        is_stored = any(checkpoint.has_bias(parent + dot + it) for it in (leaf, *_PROJECTIONS.get(leaf, ())))
+        if is_stored and getattr(module, "bias", None) is None:
+            yield leaf, module
+
+
+def add_to_norm(norm: Any) -> None:
     norm.bias = torch.nn.Parameter(torch.zeros_like(norm.weight), requires_grad=False)
     norm.has_added_bias = True
     norm.register_forward_hook(_shift)

@@ -1,8 +1,13 @@
-"""patches/weights.py, and the refusal of other vision towers."""
+"""patches/weights.py, the choices of `--model-format`, and the refusal of other vision towers."""
 
 SCENARIOS = {
     "refuse_other_encoders": ("models.another_vision_tower_is_refused", "AssertionError: it was not refused"),
     "check_weights": ("weights.a_missing_head_is_refused", "DID NOT RAISE"),
+    "checkpoint_format": ("quantised.the_option_only_names_the_format", "in _patch_quantization_config|F8"),
+    "build_float_model": ("quantised.answers_and_stays_packed", "needs lmdeploy's LinearW4A16"),
+    "hold_places": ("quantised.answers_and_stays_packed", "AssertionError: the weights were widened"),
+    "find_quantised_files": ("quantised.old_file_names_load", "Unknown weight type"),
+    "offer_formats": ("quantised.the_command_line_takes_every_format", "AssertionError: a format cannot be"),
     "untie_own_head": ("weights.a_head_of_its_own_is_used", r"does not use .*: lm_head\.weight"),
     "keep_padding_embedding": (
         "weights.the_padding_token_has_its_embedding",

@@ -11,7 +11,7 @@ from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.errors import UnsupportedError
 from dlpatch.vendors import registry
-from tests.engines.harness.models import architectures, checkpoint, custom_checkpoint, quantised
+from tests.engines.harness.models import architectures, checkpoint, custom_checkpoint
 from tests.engines.harness.protocol import Options
 from tests.engines.lmdeploy_tests.driver import driver, pipeline_arguments
 
@@ -44,6 +44,8 @@ def the_tables_examples_are_refused():
 
 def an_option_is_refused():
     assert_refused(SUPPORT.refusal("batch_overlap"), enable_microbatch=True)
+    overrides = {"quantization_config": {"quant_method": "awq"}}
+    assert_refused(SUPPORT.refusal("quantising_at_load"), hf_overrides=overrides)
 
 
 def values_outside_the_vendors_limits_are_refused():
@@ -51,22 +53,6 @@ def values_outside_the_vendors_limits_are_refused():
     assert_refused("needs 4096 devices", tp=4096)
     other = next(name for name in registry.BUILT_IN if "lmdeploy" in registry.load(name).rivals)
     assert_refused(f"device_type={other!r}, but dlpatch drives the vendor 'cpu'", device_type=other)
-
-
-def fp8_is_refused():
-    assert_refused(SUPPORT.refusal("fp8"), checkpoint("fp8"))
-
-
-def lmdeploy_itself_rejects_compressed_tensors():
-    with pytest.raises((RuntimeError, TypeError, ValueError), match="compressed-tensors"):
-        driver.start(Options(checkpoint("compressed_tensors"), cache_tokens=512))
-
-
-def awq_variants_are_refused_by_name():
-    config, weights, *files = quantised.QUANTISED["awq"]()
-    config["quantization_config"]["zero_point"] = False
-    with pytest.raises(UnsupportedError, match="without zero points"):
-        driver.start(Options(custom_checkpoint("awq_symmetric", config, weights, *files), cache_tokens=512))
 
 
 def a_missing_op_is_refused_by_name():

@@ -1,0 +1,52 @@
+"""Quantised checkpoints, which lmdeploy loads into its float model."""
+
+import argparse
+import re
+
+import pytest
+
+from dlpatch.engines.lmdeploy.support import SUPPORT
+from dlpatch.errors import UnsupportedError
+from tests.engines.harness.checks import compare
+from tests.engines.harness.models import checkpoint
+from tests.engines.harness.models.quantised import QUANTISED
+from tests.engines.lmdeploy_tests.driver import engine_of
+from tests.engines.lmdeploy_tests.scenarios.engine import PROMPT, answer, started
+
+
+def answers_and_stays_packed(name="awq", dtype="float16", **options):
+    """Checks the tokens against the checkpoint's own arithmetic, and that no quantised layer became float."""
+    folder = checkpoint(name if dtype == "float16" else f"{name}:{dtype}")
+    with started(folder, dtype=dtype, **options) as pipeline:
+        completion = answer(pipeline, logprobs=3)
+        model = engine_of(pipeline).executor.model_agent.patched_model.get_model()
+        packed = {name for name, module in model.named_modules() if "quantised" in module._modules}
+    compare.assert_greedy(folder, PROMPT, completion, QUANTISED[name].precision(dtype))
+    assert packed, "the weights were widened"
+    return packed
+
+
+def old_file_names_load():
+    answers_and_stays_packed("modelslim_old", quantization="ascend")
+
+
+def the_option_only_names_the_format():
+    for model, option, message in (
+        ("qwen2", "fp8", SUPPORT.refusal("quantising_at_load")),
+        ("modelslim", "awq", "`model_format` is awq, but quant_model_description.json says"),
+    ):
+        with (
+            pytest.raises(UnsupportedError, match=re.escape(message)),
+            started(checkpoint(model), quantization=option),
+        ):
+            pass
+
+
+def the_command_line_takes_every_format():
+    from lmdeploy.cli.utils import ArgumentHelper
+
+    from dlpatch.checkpoints.description import format_named
+    from dlpatch.checkpoints.formats import READERS
+
+    choices = ArgumentHelper.model_format(argparse.ArgumentParser()).choices
+    assert set(map(format_named, choices)) >= READERS.keys(), "a format cannot be named"
