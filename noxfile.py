@@ -16,7 +16,7 @@ from dlpatch.index.settings import read_settings  # noqa: E402
 from dlpatch.releases.catalogue import load_matrix  # noqa: E402
 from dlpatch.vendors import registry  # noqa: E402
 from tools.environments import find_python, group, install  # noqa: E402
-from tools.jobs import PYTHONS  # noqa: E402
+from tools.jobs import MAKERS, PYTHONS  # noqa: E402
 from tools.rows import Row, load_rows  # noqa: E402
 
 os.environ.update(read_settings().uv_environment())
@@ -166,6 +166,14 @@ def outside(session: nox.Session) -> None:
     """Fetches the tests that the vendors wrote for their ops, and runs them on the simulators."""
     folders = _install_simulators(session, "expecttest")
     session.run("pytest", *(folder / "outside" for folder in folders), *session.posargs)
+
+
+@nox.session
+@nox.parametrize("tool", [nox.param(name, id=name) for name in MAKERS])
+def makers(session: nox.Session, tool: str) -> None:
+    """Has a format's own tool quantise tiny models, and holds the fixtures and the reader to them."""
+    install(session, TORCH, *group("test"), *group(tool.replace("_", "-")))
+    session.run("pytest", "tests/formats/test_makers.py", "--maker", tool, *session.posargs)
 
 
 @nox.session

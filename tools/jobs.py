@@ -13,10 +13,12 @@ from dataclasses import dataclass
 
 from tools.rows import load_rows
 
-__all__ = ["PYTHONS", "Job", "matrix_jobs", "run_jobs", "short_jobs", "slice_job"]
+__all__ = ["MAKERS", "PYTHONS", "Job", "matrix_jobs", "run_jobs", "short_jobs", "slice_job"]
 
 #: The oldest and the newest supported Python.
 PYTHONS = ("3.10", "3.13")
+#: The modules of tests/formats/makers. Each has a dependency group of the same name.
+MAKERS = ("msmodelslim", "llmcompressor", "llmcompressor_0_13", "gptqmodel", "autoawq")
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ def matrix_jobs(names: Sequence[str] = ()) -> list[Job]:
     return [
         *(Job(f"matrix({row.name})") for row in rows),
         Job("long"),
+        *(Job(f"makers({tool})") for tool in MAKERS),
         Job("renames"),
         Job("simulator", ["-m", "vendor_library and long"]),
         *(Job(f"patching({version})") for version in PYTHONS),

@@ -39,6 +39,11 @@ jobs:
         include:
           - { session: long, python: "3.11" }
           - { session: simulator, python: "3.11", markers: torch_npu and long }
+          - { session: makers(msmodelslim), python: "3.11" }
+          - { session: makers(llmcompressor), python: "3.11" }
+          - { session: makers(llmcompressor_0_13), python: "3.11" }
+          - { session: makers(gptqmodel), python: "3.11" }
+          - { session: makers(autoawq), python: "3.11" }
           - { session: renames, python: "3.11" }
           - { session: ray, python: "3.11" }
           - { session: patching(3.10), python: "3.10" }

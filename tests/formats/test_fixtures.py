@@ -1,4 +1,4 @@
-"""The tiny quantised checkpoints and their oracle, which share no code, agree."""
+"""The tiny quantised checkpoints and their oracle share no code, and agree."""
 
 import pytest
 import torch

@@ -7,6 +7,8 @@ import sys
 from functools import lru_cache, partial
 from pathlib import Path
 
+from packaging.version import Version
+
 from tests.engines.harness.checks.quantised_model import is_quantised, load_quantised
 from tests.engines.harness.running.processes import answer_calls, hide_device_libraries
 
@@ -32,6 +34,20 @@ class Oracle:
                 return model(torch.tensor([tokens])).logits[0].numpy()
             return model.base_model(torch.tensor([tokens])).last_hidden_state[0].numpy()
 
+    def input_ranges(self, folder, tokens):
+        import torch
+
+        def note(name, module, inputs):
+            ranges[name] = inputs[0].min().item(), inputs[0].max().item()
+
+        model, ranges = load.__wrapped__(folder, "float32", 1.0), {}
+        for name, module in model.named_modules():
+            if isinstance(module, torch.nn.Linear):
+                module.register_forward_pre_hook(partial(note, name))
+        with torch.inference_mode():
+            model(torch.tensor([tokens]))
+        return ranges
+
 
 @lru_cache(maxsize=4)
 def load(folder, dtype, attention_scale):
@@ -53,9 +69,10 @@ def load_plain(folder, dtype, attention_scale):
     import torch
     import transformers
 
+    keyword = "dtype" if Version(transformers.__version__) >= Version("4.56") else "torch_dtype"
     config = transformers.AutoConfig.from_pretrained(folder)
     model, loading = getattr(transformers, config.architectures[0]).from_pretrained(
-        folder, dtype=getattr(torch, dtype), attn_implementation="eager", output_loading_info=True
+        folder, **{keyword: getattr(torch, dtype)}, attn_implementation="eager", output_loading_info=True
     )
     left_over = loading.pop("unexpected_keys")
     assert not any(loading.values()), f"{folder} is not a checkpoint of its architecture: {loading}"

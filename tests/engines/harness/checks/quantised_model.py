@@ -57,6 +57,7 @@ def _bind(modules, layers):
     for name, layer in layers.items():
         if name in modules:
             modules[name].forward = layer
+            modules[name].weight.data = modules[name].weight.new_empty(0)
         else:
             # transformers 5 keeps a layer's experts in one module.
             prefix, index, part = re.fullmatch(r"(.*)\.\w+\.experts\.(\d+)\.(\w+)", name).groups()

@@ -33,6 +33,11 @@ def pooled(model, tokens) -> np.ndarray:
     return _oracle().call("pooled", model, tokens)
 
 
+def input_ranges(model, tokens) -> dict[str, tuple[float, float]]:
+    """Returns the lowest and the highest input of each linear layer."""
+    return _oracle().call("input_ranges", model, tokens)
+
+
 def log_softmax(rows):
     shifted = rows.astype(np.float64) - rows.max(axis=-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))

@@ -93,7 +93,7 @@ _MODELSLIM = {
         ModelSlim(), mixtral, {_FIRST_EXPERTS: slim.W8A8_MIX, ".*": slim.W8A8}
     ),
     "modelslim_deepseek": Recipe(
-        ModelSlim(shards=2),
+        ModelSlim("calibrator", shards=2),
         deepseek_mtp,
         {
             ".*kv_b_proj": None,
@@ -101,13 +101,10 @@ _MODELSLIM = {
             _SECOND_EXPERTS: slim.W4A8_GROUPED,
             ".*": slim.W8A8_DYNAMIC,
         },
-        smoothed=True,
     ),
-    "modelslim_old": Recipe(
-        ModelSlim(old=True), qwen3, {".*down_proj": None, ".*": slim.W8A8}, smoothed=True
-    ),
+    "modelslim_old": Recipe(ModelSlim("old"), qwen2, {".*down_proj": None, ".*": slim.W8A8}, smoothed=True),
     "modelslim_old_w4a8": Recipe(
-        ModelSlim(old=True), qwen3_moe, {_EXPERTS: slim.W4A8_GROUPED, ".*": slim.W8A8_DYNAMIC}
+        ModelSlim("old"), qwen3_moe, {_EXPERTS: slim.W4A8_GROUPED, ".*": slim.W8A8_DYNAMIC}
     ),
     "modelslim_floats": Recipe(
         ModelSlim(), qwen3_moe, {_FIRST_EXPERTS: slim.MXFP4, _FIRST_ATTENTION: slim.FP8, ".*": slim.MXFP8}
@@ -161,7 +158,7 @@ QUANTISED = {
     ),
     "gptq_int8": Recipe(Gptq(), mixtral, {".*": INT8}),
     "awq": Recipe(Awq(), qwen2, {".*": INT4_ASYMMETRIC}),
-    "awq_moe": Recipe(Awq(), qwen3_moe, {".*": INT4_ASYMMETRIC}),
+    "awq_moe": Recipe(Awq(), qwen3_moe, {".*mlp.gate": None, ".*": INT4_ASYMMETRIC}),
     "awq_deepseek": Recipe(
         Awq(), deepseek_v3, {".*kv_a_proj_with_mqa": None, ".*": Scheme(4, 64, symmetric=False)}
     ),

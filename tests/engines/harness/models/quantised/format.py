@@ -15,6 +15,8 @@ class Draft:
     plan: dict
     #: The scheme of each linear layer, or None if it is not quantised.
     schemes: dict
+    #: The biases that smoothing has added, by their names.
+    added_biases: set
 
     @property
     def unquantised(self):

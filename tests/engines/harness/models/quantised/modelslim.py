@@ -1,6 +1,7 @@
 """Huawei's ModelSlim. A description beside the weights names the scheme of every tensor."""
 
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
@@ -28,12 +29,17 @@ _MOST_RANKS = 16
 @dataclass(frozen=True)
 class ModelSlim(Format):
     key = "modelslim"
-    #: Before 1.0.0, files are named for the scheme, int4 is not packed, and smoothed norms are doubled.
-    old: bool = False
+    #: "command" for `msmodelslim quant`, "calibrator" for its older interface, or "old" for that interface's
+    #: files from before version 1.0.0, in which int4 is not packed and each smoothed norm is stored twice.
+    writer: str = "command"
     shards: int = 1
 
+    @property
+    def old(self):
+        return self.writer == "old"
+
     def scale_dtype(self, scheme, dtype):
-        return dtype if self.old else "float32"
+        return "float32" if self.writer == "command" or scheme.bits == 4 else dtype
 
     def tensors(self, layer, dtype):
         scheme, floats = layer.scheme, self.scale_dtype(layer.scheme, dtype)
@@ -52,51 +58,61 @@ class ModelSlim(Format):
         if scheme.label in ("W8A8", "W8A8_MIX"):
             tensors |= _static(layer, floats, dtype)
         if scheme.bits == 4:
-            tensors |= self._int4(layer, floats)
+            tensors |= self._int4(layer)
         return tensors
 
-    def _int4(self, layer, floats):
+    def _int4(self, layer):
         tensors = {}
         if layer.scheme.group != "channel":
             # The weight is rounded twice: to int8 by channel, and then to int4 by group.
             first = np.exp2(np.floor(np.log2(layer.scales.max(axis=1, keepdims=True) / 16)))
-            for suffix, scales in ("", first), ("_second", layer.scales / first):
-                tensors[f"weight_scale{suffix}"] = cast(scales, floats)
-                tensors[f"weight_offset{suffix}"] = cast(0 * scales, floats)
+            tensors = {
+                "weight_scale": first,
+                "weight_offset": np.zeros_like(first),
+                "weight_scale_second": layer.scales / first,
+                "weight_offset_second": np.zeros(layer.scales.shape, np.int64),
+            }
         if not self.old:
-            parts = _MOST_RANKS if layer.name.endswith(("o_proj", "down_proj", "w2")) else 1
+            parts = _MOST_RANKS if layer.name.endswith(("o_proj", "down_proj")) else 1
             tensors["scale_bias"] = 8 * layer.values.reshape(len(layer.values), parts, -1).sum(axis=-1)
             tensors["weight"] = pack(layer.levels % 16, 4, 0, np.int8)
         return tensors
 
     def finish(self, draft):
-        weights, kinds = draft.weights, {}
+        weights = draft.weights
+        if self.old and draft.added_biases:
+            # The last norm is wrapped like the others, and a static layer's new bias is only in `quant_bias`.
+            weights["model.norm.bias"] = np.zeros(draft.config["hidden_size"], np.float32)
+            for name in draft.added_biases:
+                if draft.schemes.get(name.removesuffix(".bias")) == W8A8:
+                    del weights[name]
+        kinds = {}
         for name in weights:
             layer, _, last = name.rpartition(".")
             scheme = draft.schemes.get(layer)
             kinds[name] = scheme.label if scheme and last != "bias" else "FLOAT"
         main = next((kind for kind in reversed(_RANKED) if kind in kinds.values()), "W4A8_DYNAMIC")
+        smoothed = [name.removesuffix(".bias") for name in weights if name.endswith("norm.bias")]
+        weights |= {f"{norm}.bias": widen(weights[f"{norm}.bias"]) for norm in smoothed}
+        description, stem = kinds | {"model_quant_type": main}, f"quant_model_weight_{main.lower()}"
         if self.old:
-            for norm in [name.removesuffix(".bias") for name in weights if name.endswith("norm.bias")]:
-                for last in ("weight", "bias"):
-                    weights[f"{norm}.module.{last}"] = weights[f"{norm}.{last}"]
-                    kinds[f"{norm}.module.{last}"] = main
-            files = {f"quant_model_description_{main.lower()}.json": {"model_quant_type": main} | kinds}
-            return draft.config, weights, files, f"quant_model_weight_{main.lower()}.safetensors"
+            for norm, last in product(smoothed, ("weight", "bias")):
+                weights[f"{norm}.module.{last}"] = weights[f"{norm}.{last}"]
+                description[f"{norm}.module.{last}"] = main
+            files = {f"quant_model_description_{main.lower()}.json": description}
+            return draft.config, weights, files, f"{stem}.safetensors"
         groups = [s.group for s in draft.schemes.values() if s and s.group != "channel"]
-        settings = {"version": "1.0.0", "model_quant_type": main, "group_size": groups[-1] if groups else 0}
-        description = kinds | settings | {"metadata": {}, "optional": {}}
-        # Shards end in the middle of layers.
-        shards = [
-            f"quant_model_weights-{i + 1:05}-of-{self.shards:05}.safetensors" for i in range(self.shards)
-        ]
+        description |= {"version": "1.0.0", "group_size": groups[-1] if groups else 0}
+        if self.writer == "command":
+            description, stem = description | {"metadata": {}, "optional": {}}, "quant_model_weights"
+        files = {"quant_model_description.json": description}
+        return draft.config, weights, files | {f"{stem}.safetensors.index.json": self._index(stem, weights)}
+
+    def _index(self, stem, weights):
+        """Shards end in the middle of layers."""
+        shards = [f"{stem}-{index + 1:05}-of-{self.shards:05}.safetensors" for index in range(self.shards)]
         places = {name: shards[i * self.shards // len(weights)] for i, name in enumerate(sorted(weights))}
-        index = {"metadata": {"total_size": sum(x.nbytes for x in weights.values())}, "weight_map": places}
-        files = {
-            "quant_model_description.json": description,
-            "quant_model_weights.safetensors.index.json": index,
-        }
-        return draft.config, weights, files
+        return {"metadata": {"total_size": sum(x.nbytes for x in weights.values())}, "weight_map": places}
 
 
 def _static(layer, floats, dtype):

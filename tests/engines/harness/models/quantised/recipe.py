@@ -52,14 +52,20 @@ class Recipe:
             return None
         return next(scheme for pattern, scheme in self.plan.items() if re.fullmatch(pattern, layer))
 
+    def schemes_by_layer(self, weights):
+        return {match[1]: self.scheme_of(match[1]) for match in map(_LINEAR.fullmatch, weights) if match}
+
     def __call__(self, dtype="float16"):
         """Returns the config, the weights and perhaps more arguments of `custom_checkpoint`."""
         config, weights, schemes, layers = self._round(dtype)
-        stored = {name: cast(weight, dtype) for name, weight in weights.items()}
+        added = weights.keys() - self.model()[1].keys() if self.smoothed else set()
+        stored = {name: cast(x, "float32" if "e_score" in name else dtype) for name, x in weights.items()}
         for layer in layers:
             tensors = self.format.tensors(layer, dtype)
             stored |= {f"{layer.name}.{last}": tensor for last, tensor in tensors.items()}
-        return self.format.finish(Draft(config | {"torch_dtype": dtype}, stored, dtype, self.plan, schemes))
+        return self.format.finish(
+            Draft(config | {"torch_dtype": dtype}, stored, dtype, self.plan, schemes, added)
+        )
 
     def dequantised(self, dtype="float16"):
         """Returns the config and the float32 weights that the checkpoint stands for."""
@@ -72,7 +78,7 @@ class Recipe:
         weights = {name: weight.astype(np.float32) for name, weight in weights.items()}
         if self.smoothed:
             _smooth(config, weights)
-        schemes = {match[1]: self.scheme_of(match[1]) for match in map(_LINEAR.fullmatch, weights) if match}
+        schemes = self.schemes_by_layer(weights)
         layers = [
             round_layer(
                 name,

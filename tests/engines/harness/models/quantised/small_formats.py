@@ -16,6 +16,12 @@ def _group_size(scheme):
 
 
 class _HalfScales(Format):
+    """Scales and biases are float16, whatever the model's dtype."""
+
+    def _floats(self, layer):
+        bias = {} if layer.bias is None else {"bias": cast(layer.bias, "float16")}
+        return {"scales": cast(layer.scales.T, "float16"), **bias}
+
     def scale_dtype(self, scheme, dtype):
         return "float16"
 
@@ -31,7 +37,7 @@ class Gptq(_HalfScales):
         return {
             "qweight": pack(layer.levels.T + half, bits, 0),
             "qzeros": pack(layer.zeros.T + half - (self.convention == "gptq"), bits, 1),
-            "scales": cast(layer.scales.T, "float16"),
+            **self._floats(layer),
             "g_idx": layer.groups,
         }
 
@@ -43,6 +49,8 @@ class Gptq(_HalfScales):
         settings = fields(draft.usual) | {
             "quant_method": "gptq",
             "checkpoint_format": self.convention,
+            "method": "gptq",
+            "format": self.convention,
             "lm_head": False,
             "pack_dtype": "int32",
             "meta": {"damp_percent": 0.05, "static_groups": False, "true_sequential": True},
@@ -66,11 +74,11 @@ class Awq(_HalfScales):
         return {
             "qweight": pack(layer.levels.T + 8, 4, 1, order=AWQ_ORDER),
             "qzeros": pack(layer.zeros.T + 8, 4, 1, order=AWQ_ORDER),
-            "scales": cast(layer.scales.T, "float16"),
+            **self._floats(layer),
         }
 
     def finish(self, draft):
-        # The entries are parts of names. Routers and heads are left as they are without one.
+        # The entries are parts of names.
         kept = [pattern.removeprefix(".*") for pattern, scheme in draft.plan.items() if not scheme]
         settings = {"quant_method": "awq", "bits": 4, "group_size": _group_size(draft.usual)}
         settings |= {"zero_point": True, "version": "gemm", "modules_to_not_convert": kept or None}
