@@ -28,6 +28,7 @@ MARKERS = [
     "needs(feature, scope=''): left out for an engine in which the feature does not work",
     "on_host: only where the device is the host itself; for tests that no other device would change",
     "capability(*names): only for a vendor that has all of these",
+    "dtype(name): only for a device that runs this dtype",
     "engine(*names): only for these engines",
     "simulator: only with --simulate",
     "stand_ins: only with --stand-ins",
@@ -37,7 +38,9 @@ MARKERS = [
 ]
 
 pytest.register_assert_rewrite(
-    "tests.engines.harness.checks.situations", "tests.engines.harness.checks.sampling"
+    "tests.engines.harness.checks.situations",
+    "tests.engines.harness.checks.sampling",
+    "tests.engines.suite.quantised",
 )
 
 
@@ -93,7 +96,7 @@ def _parameter(item, name):
 
 def _is_shared(item):
     """Says whether the test is written for every engine."""
-    return item.path.parent == SUITE or item.path.parents[1] == VENDORS
+    return SUITE in item.path.parents or item.path.parents[1] == VENDORS
 
 
 def _family(item):
@@ -111,6 +114,7 @@ def _applies(item, target):
         or not all(
             target.capabilities[name] for need in item.iter_markers("capability") for name in need.args
         )
+        or any(only.args[0] not in target.dtypes for only in item.iter_markers("dtype"))
         or any(target.engine not in only.args for only in item.iter_markers("engine"))
         or (item.get_closest_marker("simulator") and not target.simulate)
         or (item.get_closest_marker("stand_ins") and not target.stand_ins)
@@ -154,7 +158,7 @@ def pytest_runtestloop(session):
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     own_tests = [item for item in session.items if not _is_shared(item) and item.path.parent != SURVEY]
-    if own_tests or any(_family(item) == "smollm2" for item in session.items):
+    if own_tests or any("smollm2" in item.name for item in session.items):
         checkpoint("smollm2")
     if config.getoption("upstream") and config.getoption("engine") == "vllm":
         from tests.engines.upstream.sources import vllm_tests

@@ -37,6 +37,7 @@ class Options:
     max_length: int | None = None  # prompt and answer of one sequence
     max_batch: int | None = None  # sequences in one step
     ranks: int = 1  # tensor parallel
+    expert_parallel: bool = False  # the ranks share out whole experts
     start_method: str | None = None  # fork or spawn, for the engine's worker processes
     quantization: str | None = None  # the checkpoint's format, for an engine that must be told
     engine_arguments: dict = field(default_factory=dict)  # as they are, for the offline API

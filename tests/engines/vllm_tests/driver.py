@@ -69,6 +69,7 @@ def arguments(options, block_size):
         "max_model_len": options.max_length,
         "max_num_seqs": options.max_batch,
         "tensor_parallel_size": options.ranks if options.ranks > 1 else None,
+        "enable_expert_parallel": options.expert_parallel or None,
     }
     if options.cache_tokens:
         given["num_gpu_blocks_override"] = options.cache_tokens // block_size + RESERVED_BLOCKS

@@ -58,7 +58,8 @@ def note_waits(simulator):
 def note_op(original, self, *args, **kwargs):
     original(self, *args, **kwargs)
     dtype = str(self.spec.dtype).removeprefix("torch.")
-    note("ops", {"name": self.name, "module": type(self).__module__, "dtype": dtype})
+    held = {"experts": list(self.spec.held)} if self.name == "quantised_experts" else {}
+    note("ops", {"name": self.name, "module": type(self).__module__, "dtype": dtype, **held})
     if os.environ.get("SUITE_REFUSE_MIXED") and self.name in ("paged_attention", "latent_attention"):
         self.__class__ = refusing_mixed_batches(type(self))
 
@@ -77,6 +78,16 @@ def note_fallback(original, op, reason, *args, **kwargs):
 def note_replay(original, self, batch):
     note("replays", len(batch))
     original(self, batch)
+
+
+@pack.wrap(
+    "dlpatch.kernels.decode_graphs:DecodeGraphs.__call__", reason="Tests check that graphs serve steps."
+)
+def note_graph_step(original, self, batch, *inputs):
+    bucket = self._buckets.get(self.size_for(batch))
+    if bucket and bucket.captured:
+        note("graph_steps", len(batch))
+    return original(self, batch, *inputs)
 
 
 @pack.wrap(
@@ -111,11 +122,12 @@ def refusing_mixed_batches(kernel):
 
 @functools.cache
 def list_tensors():
-    """Notes every large tensor that is alive at the first step."""
+    """Notes every tensor but the smallest that is alive at the first step."""
     import torch
 
     gc.unfreeze()
     gc.collect()
     for held in gc.get_objects():
-        if issubclass(type(held), torch.Tensor) and held.numel() >= 4096 and not held.is_meta:
-            note("tensors", {"floating": held.is_floating_point(), "shape": list(held.shape)})
+        if issubclass(type(held), torch.Tensor) and held.numel() >= 256 and not held.is_meta:
+            storage = held.untyped_storage()
+            note("tensors", {"address": storage.data_ptr(), "bytes": storage.nbytes()})
