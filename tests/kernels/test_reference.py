@@ -27,6 +27,51 @@ def w4a16_linear(spec, x, packed, bias):
     return linear(spec, x, (weight - zeros[:, group]) * scales[:, group], bias)
 
 
+def by_group(spec, table):
+    return table.double()[:, torch.arange(spec.in_features) // spec.group_size]
+
+
+def static_w8a8_linear(spec, x, packed, bias):
+    weight, scale, step, zero = (part.double() for part in packed)
+    rounded = ((x.float() / step.float()).round().double() + zero).clamp(-128, 127)
+    return linear(spec, (rounded - zero) * step, weight * scale[:, None], bias)
+
+
+def w4a8_linear(spec, x, packed, bias):
+    weight = (packed[0].double() - 8) * by_group(spec, packed[1])
+    return w8a8_linear(spec, x, (weight, torch.ones(1)), bias)
+
+
+w8a16_linear = w4a16_linear
+
+
+def small_float(codes, exponent_bits, fraction_bits):
+    sign, rest = codes >> exponent_bits + fraction_bits, codes.long() % 2 ** (exponent_bits + fraction_bits)
+    exponent, fraction = rest >> fraction_bits, rest % 2**fraction_bits / 2**fraction_bits
+    size = ((exponent > 0) + fraction) * 2.0 ** (exponent.clamp_min(1) - 2 ** (exponent_bits - 1) + 1)
+    return size.double() * (1 - 2 * sign.double())
+
+
+def fp8_linear(spec, x, packed, bias):
+    return linear(spec, x, small_float(packed[0], 4, 3) * by_group(spec, packed[1]), bias)
+
+
+def fp4_linear(spec, x, packed, bias):
+    return linear(spec, x, small_float(packed[0], 2, 1) * by_group(spec, packed[1]), bias)
+
+
+def quantised_experts(spec, x, weights, ids, gate_up, down):
+    def project(tokens, stack, index):
+        own = ops.CONTRACTS[spec.projection].spec_for(spec.dtype, tokens.shape[1], 1, spec.group_size)
+        return FORMULAS[spec.projection](own, tokens, [part[index] for part in stack], None)[0]
+
+    result = torch.zeros_like(x)
+    for index, expert in enumerate(spec.held):
+        (inner,) = gated_activation(spec, project(x, gate_up, index))
+        result += (weights * (ids == expert)).sum(1, keepdim=True) * project(inner, down, index)
+    return [result]
+
+
 def rms_norm(spec, x, weight):
     return [torch.nn.functional.rms_norm(x, [spec.size], weight, spec.eps)]
 

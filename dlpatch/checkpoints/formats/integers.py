@@ -26,7 +26,7 @@ def fields(words: Tensor, bits: int) -> Tensor:
 
 def signed(values: Tensor, bits: int) -> Tensor:
     """Returns int8 values for unsigned ones that are shifted by half their range."""
-    return (values - 2 ** (bits - 1)).view(torch.int8)
+    return (values - (1 << bits - 1)).view(torch.int8)
 
 
 def groups_of(width: int, size: int | None) -> Tensor | None:

@@ -81,7 +81,7 @@ class Gptq(Reader):
         # The first format stores them less one. GPTQModel subtracts from whole words, so a zero borrows.
         if "gptqmodel" in str(self.settings.get("meta")).lower():
             return fields(words + (0x11111111 if bits == 4 else 0x01010101), bits)
-        return (fields(words, bits) + 1) & (2**bits - 1)
+        return (fields(words, bits) + 1) & ((1 << bits) - 1)
 
 
 class Awq(Reader):

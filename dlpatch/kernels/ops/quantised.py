@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cache
 from itertools import cycle
+from math import sqrt
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -129,12 +130,12 @@ class QuantisedLinear(Op[SpecT]):
 def _scaled(values: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
     groups = values.float().unflatten(-1, (scales.shape[-1], -1))
     shifted = groups if zeros is None else groups - zeros.float()[..., None]
-    return (shifted * scales.float()[..., None]).flatten(-2)
+    return torch.flatten(shifted * scales.float()[..., None], -2)
 
 
 def _example_scales(make: Inputs, out: int, width: int, group: int, spread: float) -> Tensor:
     """`spread` is the standard deviation of the values that they multiply."""
-    return (make.normal(out, width // group, dtype=torch.float32).sigmoid() + 0.5) / (spread * width**0.5)
+    return (make.normal(out, width // group, dtype=torch.float32).sigmoid() + 0.5) / (spread * sqrt(width))
 
 
 class W8A8Linear(QuantisedLinear[LinearSpec]):

@@ -42,13 +42,3 @@ def test_untie_own_head(call, is_on, tmp_path):
         compare.assert_greedy(checkpoint("qwen3"), prompt, answer, "float32")
     else:
         assert "checkpoint: lm_head.weight." in call("untie_own_head", in_engine.error_of, *load(model))
-
-
-@with_and_without
-def test_smoothing_biases(call, is_on):
-    smoothed = load(checkpoints.smoothed(), "float16")
-    if is_on:
-        prompt, answer, _ = call("smoothing_biases", *smoothed)
-        compare.assert_greedy(checkpoint("modelslim_dequantised"), prompt, answer, "int8")
-    else:
-        assert "input_layernorm.bias" in call("smoothing_biases", in_engine.error_of, *smoothed)

@@ -194,21 +194,6 @@ def existing_members(llm, targets):
     return set(filter(exists, targets))
 
 
-def quantised_layers(llm, settings, layer_names):
-    """Returns those of the layers that a compressed-tensors config quantises."""
-    from vllm.model_executor.models.utils import WeightsMapper
-
-    from dlpatch.engines.shared import active
-    from dlpatch.engines.shared.checkpoints import read_checkpoint
-    from dlpatch.engines.vllm.layers.quantised import CheckpointConfig
-    from dlpatch.engines.vllm.support import SUPPORT
-
-    checkpoint = read_checkpoint("compressed-tensors", settings, SUPPORT)
-    # vLLM does this for every model that has a mapper.
-    CheckpointConfig(checkpoint, True, active.context).apply_vllm_mapper(WeightsMapper())
-    return [name for name in layer_names if checkpoint.scheme_for([name])]
-
-
 def vision_weight_shapes(llm):
     return llm.apply_model(_vision_weight_shapes)[0]
 

@@ -280,34 +280,25 @@ def test_ray_is_refused_without_an_accelerator(engine):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "change", "missing"),
+    ("change", "arguments", "named"),
     [
-        ("awq", {"bits": 8}, "8-bit AWQ linear"),
-        ("awq", {"quant_method": "gptq", "desc_act": False, "sym": True}, "gptq linear"),
-        ("compressed_tensors", {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}, "a quantised KV cache"),
-        ("fp8", {}, SUPPORT.refusal("fp8")),
+        ({"bits": 8}, {}, "8-bit AWQ weights"),
+        ({}, {"quantization": "gptq"}, "format is awq"),
+        ({}, {"load_format": "sharded_state"}, "load_format=sharded_state"),
     ],
-    ids=["8-bit AWQ", "GPTQ", "quantised cache", "FP8"],
 )
-def test_a_quantisation_is_refused_naming_its_op(engine, scheme, change, missing):
-    config, weights = QUANTISED[scheme]()
+def test_a_quantised_checkpoint_is_refused_before_its_weights_are_read(engine, change, arguments, named):
+    config, weights = QUANTISED["awq"]()
     config["quantization_config"] |= change
-    assert missing in error_of(engine, in_engine.configure, custom_checkpoint("changed", config, weights), {})
+    assert named in error_of(
+        engine, in_engine.configure, custom_checkpoint("changed", config, weights), arguments
+    )
 
 
-def test_compressed_tensors_patterns_choose_the_layers(engine):
-    settings = QUANTISED["compressed_tensors"]()[0]["quantization_config"]
-    gate, gate_proj, query = names = ["layers.0.mlp.gate", "layers.0.mlp.gate_proj", "layers.0.attn.q_proj"]
-    ignoring = settings | {"ignore": ["re:.*gate$", query, "mlp.gate_proj"]}
-    assert engine.run(in_engine.quantised_layers, ignoring, names) == [gate_proj]
-    settings["config_groups"]["group_0"]["targets"] = [r"re:layers\.0\.mlp", "re:attn"]
-    assert engine.run(in_engine.quantised_layers, settings, names) == [gate, gate_proj]
-
-
-def test_a_pattern_keeps_its_last_dot_when_layers_are_renamed(engine):
-    settings = QUANTISED["compressed_tensors"]()[0]["quantization_config"] | {"ignore": [r"re:layers\.1\."]}
-    names = ["layers.1.mlp.up_proj", "layers.10.mlp.up_proj"]
-    assert engine.run(in_engine.quantised_layers, settings, names) == ["layers.10.mlp.up_proj"]
+def test_ascend_is_no_known_quantisation_without_the_patch(engine):
+    configure = in_engine.configure, checkpoint("modelslim"), {"quantization": "ascend"}
+    assert "Unknown quantization method" in error_without(engine, "checkpoint_format", *configure)
+    assert error_of(engine, *configure) == ""
 
 
 def test_vllm_finds_no_platform_without_the_patch(engine):
@@ -346,15 +337,6 @@ def test_every_layer_of_a_text_model_is_on_a_kernel(engine, model):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("model", ["compressed_tensors", "modelslim", "awq"])
-def test_every_layer_of_a_quantised_model_is_on_a_kernel(engine, model):
-    prompt, answer, fallbacks = answer_with(engine, model, "float16")
-    tolerance = "float16" if model == "awq" else "int8"
-    compare.assert_greedy(checkpoint(f"{model}_dequantised"), prompt, answer, tolerance)
-    assert fallbacks == []
-
-
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "without_op"),
     [
@@ -383,7 +365,7 @@ def test_every_layer_of_the_transformers_backend_is_on_a_kernel(engine):
     ("patch", "model", "error"),
     [
         ("latent_prefill", "deepseek_v3", "(?i)flash.?att"),
-        ("quantised_checkpoints", "modelslim", "weight_offset|weight_scale"),
+        ("quantised_checkpoints", "modelslim", "Invalid quantization method"),
     ],
 )
 def test_the_start_fails_without(engine, patch, model, error):

@@ -64,7 +64,7 @@ class Matrix:
 
     def __init__(self, parameter: Any, on_piece: Callable[[], None]) -> None:
         self.parameter = parameter
-        self.shape = parameter.shape
+        self.shape: torch.Size = parameter.shape
         self._loader = loader = parameter.weight_loader
         #: For each expert, by their first rows.
         self._pieces: list[dict[int, _Piece]] = [{} for _ in range(self.shape[:-2].numel())]
@@ -138,7 +138,7 @@ class Matrix:
 
     def _on_meta(self) -> Tensor:
         meta = torch.empty(self.shape, dtype=self.parameter.dtype, device="meta")
-        twin = Tensor._make_subclass(type(self.parameter), meta, False)
+        twin: Tensor = Tensor._make_subclass(type(self.parameter), meta, False)
         vars(twin).update(vars(self.parameter))
         return twin
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 from math import prod
+from typing import Any, cast
 
 import torch
 
@@ -26,7 +27,7 @@ def widened_layers(checkpoint: Checkpoint, context: Context, dtype: torch.dtype,
     """
 
     @cache
-    def lacks_kernel(op: type[contracts.QuantisedLinear[contracts.LinearSpec]], is_expert: bool) -> bool:
+    def lacks_kernel(op: Any, is_expert: bool) -> bool:
         if op not in (contracts.Fp8Linear, contracts.Fp4Linear):
             return False
         if not is_expert:
@@ -43,7 +44,9 @@ def widened_layers(checkpoint: Checkpoint, context: Context, dtype: torch.dtype,
             kernel.unsupported(spec) for kernel in context.dispatcher.offers(contracts.QuantisedExperts)
         )
 
-    layers = {it for it in checkpoint.layers.values() if lacks_kernel(it.op, ".experts." in it.name)}
+    layers = {
+        it for it in checkpoint.layers.values() if lacks_kernel(cast(Any, it.op), ".experts." in it.name)
+    }
     if not layers:
         return layers
     packed = sum(prod(layer.shape) * layer.op.bits // 8 for layer in layers)

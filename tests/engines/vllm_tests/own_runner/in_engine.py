@@ -106,9 +106,12 @@ def start_and_sample(llm, model, arguments, options):
     assert tokens <= set(options.get("allowed_token_ids", tokens)), "a token that is not allowed"
 
 
-def start_and_reload(llm, model):
-    with mock.patch.dict(os.environ, VLLM_RELOAD_MODE="direct"):
-        start_another(model, {"dtype": "float16"}).collective_rpc("reload_weights")
+def start_and_reload(llm, model, mode, only=None):
+    from safetensors.torch import load_file
+
+    keywords = only and {"weights_iterator": [(only, load_file(Path(model, "model.safetensors"))[only])]}
+    with mock.patch.dict(os.environ, VLLM_RELOAD_MODE=mode):
+        start_another(model, {"dtype": "float16"}).collective_rpc("reload_weights", kwargs=keywords)
 
 
 def memory_of_a_table(llm, size):

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from dlpatch.kernels.fallbacks import GRAPH
-from tests.engines.harness.checks import compare
+from tests.engines.harness.checks import compare, situations
 from tests.engines.harness.models import custom_checkpoint
 from tests.engines.harness.models.architectures import ARCHITECTURES
+from tests.engines.harness.models.quantised import QUANTISED
 from tests.engines.harness.models.weights import Weights
 from tests.engines.harness.protocol import Request, Sampling
 from tests.engines.harness.text import random_prompt
@@ -20,7 +21,7 @@ EXPERTS, ATTENTION = ("gate_proj", "up_proj", "down_proj"), ("o_proj", "kv_b_pro
 
 
 def adapter_and_merged(family, rank, modules):
-    config, weights = ARCHITECTURES[family]()
+    config, weights = QUANTISED[family].dequantised() if family in QUANTISED else ARCHITECTURES[family]()
     factors, merged = Weights(), dict(weights)
     for name in filter(re.compile(rf".*\.({'|'.join(modules)})\.weight").fullmatch, weights):
         (outputs, inputs), stem = weights[name].shape, f"base_model.model.{name.removesuffix('.weight')}"
@@ -74,3 +75,13 @@ def test_adapters_of_experts_and_of_attention_share_a_batch_with_plain_requests(
         fallbacks = engine.observed.fallbacks()
     assert "experts" in fallbacks
     assert GRAPH not in fallbacks or "collectives" in fallbacks[GRAPH]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_adapters_of_quantised_experts_and_attention(target, ranks):
+    of_attention, of_both = (adapter_and_merged("awq_moe", 8, it) for it in (ATTENTION, EXPERTS + ATTENTION))
+    arguments = {"enable_lora": True, "max_loras": 2}
+    options = situations.small_options(target, "awq_moe", "float16", ranks=ranks, engine_arguments=arguments)
+    with target.offline(options) as engine:
+        answer_with(engine, [of_attention, (None, engine.model), of_both])
+        assert "one by one" in engine.observed.fallbacks()["quantised_experts"]

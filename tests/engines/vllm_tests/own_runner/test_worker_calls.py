@@ -40,7 +40,7 @@ def test_an_extension_updates_weights_in_place_and_the_shards_are_saved(target, 
     assert names and all((saved[name] == source[name]).all() for name in names)
 
 
-@pytest.mark.parametrize("family", ["compressed_tensors", "awq"])
+@pytest.mark.parametrize("family", ["modelslim_moe", "modelslim_mixed", "awq_deepseek"])
 def test_packed_weights_follow_a_reload(target, family, tmp_path):
     config, weights, *files = QUANTISED[family]()
     halved = {name: x / 2 if name.endswith(("weight_scale", "scales")) else x for name, x in weights.items()}
@@ -56,9 +56,7 @@ def test_packed_weights_follow_a_reload(target, family, tmp_path):
         engine.run(in_engine.rpc, "reload_weights", {"weights_path": checkpoint(family)})
         answers = situations.answer(engine, PROMPTS, [8, 8], 3)
         error = engine.run(error_of, in_engine.rpc, "save_sharded_state", {"path": str(tmp_path)})
-    compare.assert_all_greedy(
-        checkpoint(f"{family}_dequantised"), answers, "float16" if family == "awq" else "int8"
-    )
+    compare.assert_all_greedy(checkpoint(family), answers, QUANTISED[family].precision("float16"))
     assert "saving the shards of a quantised model" in error and not any(tmp_path.iterdir())
 
 
