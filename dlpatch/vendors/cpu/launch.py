@@ -14,7 +14,7 @@ from torch import Tensor
 from dlpatch.errors import KernelError, VendorError
 from dlpatch.vendors.cpu import library, openmp
 
-__all__ = ["DTYPES", "FLOATS", "MAX_RANK", "Kernel", "Operands", "recorder", "replay"]
+__all__ = ["DTYPES", "FLOATS", "MAX_RANK", "Kernel", "Operands", "recorder", "replay", "table"]
 
 Operands = Mapping[str, Tensor | None]
 
@@ -65,10 +65,15 @@ def _describe(tensor: Tensor | None) -> bytes:
     )
 
 
+def table(name: str) -> list[str]:
+    """Returns the lines of a table that native/api.c exports."""
+    return library.text(_native()[0], f"dlpatch_{name}").splitlines()
+
+
 @cache
 def _ops() -> dict[str, dict[str, str]]:
     """Returns the kind of each member of each op. Both are in the library's order."""
-    lines = (line.split(";") for line in library.text(_native()[0], "dlpatch_ops").splitlines())
+    lines = (line.split(";") for line in table("ops"))
     return {op: dict(member.split(":") for member in members) for op, *members in lines}
 
 
@@ -76,7 +81,7 @@ def _encode(kind: str, value: float | str) -> bytes:
     if kind == "tensor":
         return _ABSENT
     if isinstance(value, str):
-        return _INTEGER.pack(kind.lower().split(", ").index(value))
+        return _INTEGER.pack(kind.lower().replace(",", " ").split().index(value))
     return (_REAL if kind == "real" else _INTEGER).pack(value)
 
 

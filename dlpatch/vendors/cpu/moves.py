@@ -66,8 +66,34 @@ def _embedding(output: Tensor, table: Tensor, index: Tensor, *_: Any, **__: Any)
     return _gather(output, table, index)
 
 
+def _gather_columns(output: Tensor, source: Tensor, dim: int, index: Tensor, **_: Any) -> Launches | None:
+    operands = {"source": source, "output": output, "index": index}
+    if not 0 < source.dim() <= MAX_RANK or (dim + 1) % source.dim() or source.shape[:-1] != index.shape[:-1]:
+        return None
+    if source.dtype not in FLOATS or not all(map(_dense_rows, operands.values())):
+        return None
+    return [(Kernel("gather_columns"), {name: _full_rank(each) for name, each in operands.items()})]
+
+
 def _index_select(output: Tensor, table: Tensor, dim: int, index: Tensor) -> Launches | None:
-    return _gather(output, table, index) if dim == 0 else None
+    if dim == 0:
+        return _gather(output, table, index)
+    return _gather_columns(output, table, dim, index.expand(*table.shape[:-1], index.numel()))
+
+
+def _constant(output: Tensor, *_: Any, **__: Any) -> Launches | None:
+    return _copy(output, output.clone())
+
+
+def _sum(output: Tensor, parts: Tensor, dims: Sequence[int] | None, *_: Any, **__: Any) -> Launches | None:
+    """Covers the sum over each token's experts."""
+    if parts.dim() != 3 or dims not in ([1], [-2]) or not parts.dtype == output.dtype in FLOATS:
+        return None
+    output = output.squeeze(1) if output.dim() == 3 else output
+    if not (_dense_rows(parts) and _dense_rows(output)):
+        return None
+    weights = parts.new_ones(parts.shape[:2], dtype=torch.float32)
+    return [(Kernel("mix_experts"), {"parts": parts, "output": output, "weights": weights})]
 
 
 def _index(output: Tensor, table: Tensor, indices: Sequence[Tensor]) -> Launches | None:
@@ -94,6 +120,9 @@ MOVES: dict[str, Callable[..., Launches | None]] = {
     "aten::cat": _concatenate,
     "aten::embedding": _embedding,
     "aten::index_select": _index_select,
+    "aten::gather": _gather_columns,
+    "aten::ones_like": _constant,
+    "aten::sum.dim_IntList": _sum,
     "aten::index.Tensor": _index,
     "aten::add.Tensor": partial(_arithmetic, False),
     "aten::add_.Tensor": partial(_arithmetic, False),

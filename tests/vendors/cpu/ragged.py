@@ -8,6 +8,7 @@ from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.conformance.call import Call
 from dlpatch.kernels.inputs import Inputs
 from dlpatch.kernels.limits import Limits
+from dlpatch.kernels.ops.quantised_experts import PROJECTIONS
 
 TOKENS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 17, 24, 25, 33, 48, 49, 97, 193, 289, 600)
 
@@ -21,18 +22,56 @@ def linear(make, pick):
         spec = ops.LinearSpec(dtype=make.dtype, in_features=width, out_features=out)
         x, bias = make.normal(tokens, width), pick((None, make.normal(out)))
         yield ops.Linear, spec, {"x": x, "weight": make.normal(out, width), "bias": bias}
-        packed = make.integers(-128, 127, out, width, dtype=torch.int8), torch.rand(out) / 50 + 0.01
-        yield ops.W8A8Linear, spec, {"x": x, "packed": packed, "bias": bias}
 
-        group, groups = pick((32, 64, 96, 160)), pick((1, 2, 5))
-        spec = ops.W4A16Spec(dtype=make.dtype, in_features=group * groups, out_features=out, group_size=group)
-        nibbles = (make.integers(0, 15, out, n, dtype=torch.uint8) for n in (group * groups, groups))
-        packed = *nibbles, make.normal(out, groups, scale=0.05)
-        yield (
-            ops.W4A16Linear,
-            spec,
-            {"x": make.normal(tokens, group * groups), "packed": packed, "bias": bias},
-        )
+
+def quantised(make, pick):
+    for contract in PROJECTIONS.values():
+        narrow = [
+            (tokens, pick((1, 15, 17, 32, 33, 70))) for tokens in (*range(1, 10), 12, 13, 16, 17, 28, 193)
+        ]
+        for tokens, out in [*narrow, (50, 1101)]:
+            group, groups = pick((8, 24, 32, 96, 160)), pick((2, 3, 5))
+            if contract.spec_class is ops.LinearSpec or pick((True, False, False)):
+                group, groups = pick((1, 15, 63, 129, 256, 515)) * (8 // contract.bits), 1
+            width = group * groups
+            arguments = {
+                "x": make.normal(tokens, width),
+                "packed": contract.example(make, out, width, group),
+                "bias": pick((None, make.normal(out))),
+            }
+            yield contract, contract.spec_for(make.dtype, width, out, group), arguments
+
+
+def stacked(make, spec, out, width):
+    """Returns one projection of the experts that a rank holds, before it is packed."""
+    experts = [
+        PROJECTIONS[spec.projection].example(make, out, width, spec.group_size or width) for _ in spec.held
+    ]
+    return tuple(map(torch.stack, zip(*experts, strict=True)))
+
+
+def quantised_experts(make, pick):
+    for name, contract in PROJECTIONS.items():
+        for tokens, count in ((5, 3), (230, 2), (30, 9)):
+            group = None if contract.spec_class is ops.LinearSpec else pick((None, 24))
+            hidden, inner = (72, 24) if group else (pick((34, 64)), pick((18, 32)))
+            spec = ops.QuantisedExpertsSpec(
+                dtype=make.dtype,
+                experts=count,
+                hidden_size=hidden,
+                intermediate_size=inner,
+                local=(1, 2) if count == 3 else None,
+                projection=name,
+                group_size=group,
+            )
+            arguments = {
+                "x": make.normal(tokens, hidden),
+                "weights": torch.rand(tokens, 2),
+                "ids": make.shuffled(tokens, count)[:, :2].int(),
+                "gate_up": stacked(make, spec, 2 * inner, hidden),
+                "down": stacked(make, spec, hidden, inner),
+            }
+            yield ops.QuantisedExperts, spec, arguments
 
 
 def rounded(cache):
@@ -100,7 +139,7 @@ def experts(make, pick):
         yield ops.Experts, spec, arguments
 
 
-GROUPS = (linear, attention, experts)
+GROUPS = (linear, quantised, attention, experts, quantised_experts)
 
 
 def calls(group_of_ops, dtype, seed=0):

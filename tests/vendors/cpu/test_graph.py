@@ -59,7 +59,19 @@ def experts(x, ids):
     return moe.Experts(spec, Limits())(x, *chosen, TABLE[:16].view(4, 4, 20), TABLE[:8].view(4, 20, 2))
 
 
+ORDERS = TABLE.argsort(-1)
+INT_ORDER = ORDERS[1].int()
+
+
+def reordered_experts(x, ids):
+    chosen = torch.cat((ids[:, None], ids[:, None]), 1)
+    rows = x[:, None].expand(-1, 2, -1).gather(-1, ORDERS[chosen])
+    return (rows * torch.ones_like(rows).mul_(2)).sum(1)
+
+
 NATIVE_STEPS = {
+    "reordered inputs": lambda x, ids: x.index_select(-1, ORDERS[0]) + x.half().index_select(1, INT_ORDER),
+    "reordered experts": reordered_experts,
     "embedding": lambda x, ids: linear(functional.embedding(ids, TABLE), TABLE) + x,
     "index": lambda x, ids: TABLE[ids] * TABLE.index_select(0, ids.new_tensor([1, 2, 3])),
     "cat": lambda x, ids: torch.cat((x[:, 3:], x.half(), x[:, :0]), -1),
@@ -75,6 +87,9 @@ MIXED_STEPS = {
     "zeros": lambda x, ids: torch.zeros(3, 20).index_add_(0, ids % 3, x),
     "negative index": lambda x, ids: TABLE[-1 - ids],
     "transposed": lambda x, ids: torch.add(x.T.contiguous(), x.T, alpha=2) + x.T,
+    "other axes": lambda x, ids: (
+        x.gather(0, ORDERS[:3] % 3) + x.view(3, 4, 5).sum(2).index_select(1, ORDERS[0] % 4)
+    ),
     "out": into_out,
     "reshape in place": reshape_in_place,
 }
@@ -133,6 +148,14 @@ def test_a_bad_index_in_a_replay_raises():
     ids.fill_(19)
     graph.replay(None)
     assert torch.equal(output[0], TABLE[19])
+
+
+def test_a_bad_column_in_a_replay_raises():
+    order, graph = torch.tensor([1]), CpuGraph()
+    graph.capture(lambda: TABLE.index_select(-1, order), None)
+    order.fill_(20)
+    with pytest.raises(KernelError, match="index 20 is outside the row of 20"):
+        graph.replay(None)
 
 
 @torch.library.custom_op("dlpatch_test::opaque", mutates_args=())

@@ -6,38 +6,13 @@ import pytest
 import torch
 
 from dlpatch.kernels import contracts as ops
-from dlpatch.kernels.conformance.call import cases, difference
+from dlpatch.kernels.conformance.call import cases
 from dlpatch.kernels.inputs import Inputs
 from dlpatch.kernels.limits import Limits
-from dlpatch.vendors.cpu.kernels import KERNELS
 from tests.vendors.cpu import ragged
+from tests.vendors.cpu.native import NATIVE, native
 
-NATIVE = {kernel.name: kernel for kernel in KERNELS}
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-
-
-def native(contract, spec):
-    return NATIVE[contract.name](spec, Limits())
-
-
-@pytest.fixture
-def assert_match(isas, choose_isa):
-    def check(calls):
-        torch.set_num_threads(1)
-        expected = [(call, call.to("cpu").run(call.contract(call.spec, Limits()))) for call in calls]
-        assert expected
-        for isa in isas:
-            choose_isa(isa)
-            for threads in (1, 3):
-                for call, wanted in expected:
-                    placed = call.to("cpu")
-                    torch.set_num_threads(threads)
-                    actual = placed.run(native(call.contract, call.spec))
-                    torch.set_num_threads(1)
-                    error, problem = difference(actual, wanted)
-                    assert error <= call.tolerance, (isa, threads, call.label, call.spec, problem)
-
-    return check
 
 
 @DTYPES

@@ -11,7 +11,7 @@ from dlpatch.kernels import contracts
 from dlpatch.vendors.cpu.kernels.shapes import as_head_rows, as_rows
 from dlpatch.vendors.cpu.launch import Kernel
 
-__all__ = ["KERNELS", "gate", "project"]
+__all__ = ["KERNELS", "gate"]
 
 _LINEAR = Kernel("linear")
 
@@ -22,15 +22,11 @@ def _writable(x: Tensor, other: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format) if shared else x
 
 
-def project(kernel: Kernel, x: Tensor, bias: Tensor | None, weight: Tensor, **scales: Tensor) -> Tensor:
-    output = x.new_empty((*x.shape[:-1], weight.shape[0]))
-    kernel.run(x=as_rows(x), output=as_rows(output), bias=bias, weight=weight, **scales)
-    return output
-
-
 class Linear(contracts.Linear):
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return project(_LINEAR, x, bias, weight)
+        output = x.new_empty((*x.shape[:-1], weight.shape[0]))
+        _LINEAR.run(x=as_rows(x), output=as_rows(output), bias=bias, weight=weight)
+        return output
 
 
 class RmsNorm(contracts.RmsNorm):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from dlpatch.vendors.cpu.kernels.dense import gate
 from dlpatch.vendors.cpu.kernels.shapes import as_rows
 from dlpatch.vendors.cpu.launch import Kernel
 
-__all__ = ["KERNELS"]
+__all__ = ["KERNELS", "run_experts"]
 
 _MIX_EXPERTS = Kernel("mix_experts")
 
@@ -42,27 +43,43 @@ class MoeRouting(contracts.MoeRouting):
         return weights, ids
 
 
+@cache
+def _activation(name: str) -> Kernel:
+    return Kernel("gated_activation", activation=name)
+
+
+def run_experts(
+    spec: contracts.ExpertsSpec,
+    kernels: Sequence[Kernel],
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    gate_up: dict[str, Tensor],
+    down: dict[str, Tensor],
+) -> Tensor:
+    """Runs the two projections, which each have a kernel and the operands that hold their weights."""
+    held, counts = len(spec.held), (gate_up["weight"].shape[0], down["weight"].shape[0])
+    if counts != (held, held):
+        raise KernelError(
+            f"The experts kernel needs the weights of {held} experts, but gate_up has "
+            f"{counts[0]} and down has {counts[1]}."
+        )
+    inner = x.new_empty((ids.numel(), 2 * spec.intermediate_size))
+    kernels[0].run(x=x, output=inner, ids=ids, **gate_up)
+    inner = gate(_activation(spec.activation), inner)
+    parts, output = x.new_empty((*ids.shape, spec.hidden_size)), x.new_empty(x.shape)
+    kernels[1].run(x=inner, output=as_rows(parts), ids=ids, **down)
+    _MIX_EXPERTS.run(parts=parts, output=output, weights=weights)
+    return output
+
+
 class Experts(contracts.Experts):
     @cached_property
-    def _kernels(self) -> tuple[Kernel, Kernel]:
-        project = Kernel("expert_linear", first_held=self.spec.held.start)
-        return project, Kernel("gated_activation", activation=self.spec.activation)
+    def _kernels(self) -> list[Kernel]:
+        return [Kernel("expert_linear", first_held=self.spec.held.start)] * 2
 
     def __call__(self, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-        held = len(self.spec.held)
-        if not gate_up.shape[0] == down.shape[0] == held:
-            raise KernelError(
-                f"The experts kernel needs the weights of {held} experts, but gate_up has "
-                f"{gate_up.shape[0]} and down has {down.shape[0]}."
-            )
-        project, activate = self._kernels
-        inner = x.new_empty((ids.numel(), gate_up.shape[1]))
-        project.run(x=x, output=inner, ids=ids, weight=gate_up)
-        inner = gate(activate, inner)
-        parts, output = x.new_empty((*ids.shape, down.shape[1])), x.new_empty(x.shape)
-        project.run(x=inner, output=as_rows(parts), ids=ids, weight=down)
-        _MIX_EXPERTS.run(parts=parts, output=output, weights=weights)
-        return output
+        return run_experts(self.spec, self._kernels, x, weights, ids, {"weight": gate_up}, {"weight": down})
 
 
 KERNELS = (MoeRouting, Experts)
