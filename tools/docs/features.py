@@ -3,13 +3,13 @@
 import importlib
 from collections.abc import Iterator, Mapping
 
-from dlpatch.engines.shared.features import DEPLOYMENT, FAMILIES, RUNNING, SAMPLING, TITLES
+from dlpatch.engines.shared.features import DEPLOYMENT, FAMILIES, QUANTISED, RUNNING, SAMPLING, TITLES
 from dlpatch.engines.shared.support import Absent, Refused, Support, Works
 from dlpatch.releases.catalogue import EVIDENCE, load_matrix
 from tools.docs.markdown import table
 from tools.evidence import Record, read_record
 
-__all__ = ["engine_details", "feature_cell", "features", "model_cell", "models"]
+__all__ = ["engine_details", "feature_cell", "features", "formats", "model_cell", "models"]
 
 _GROUPS = {"Sampling": SAMPLING, "Scheduling and workers": RUNNING, "Deployment": DEPLOYMENT}
 _COLUMNS = {"offline": "Offline", "chat": "Chat", "completions": "Completions"}
@@ -61,9 +61,18 @@ def engine_details(support: Support) -> str:
 
 def models() -> str:
     """Returns the evidence for each model family, in the newest release of each engine."""
+    return _evidence("Family", {key: title for key, title in FAMILIES.items() if key not in QUANTISED})
+
+
+def formats() -> str:
+    """Returns the same for each quantised format."""
+    return _evidence("Format", QUANTISED)
+
+
+def _evidence(heading: str, families: Mapping[str, str]) -> str:
     matrix, record = load_matrix(), read_record()
     rows = []
-    for family, title in FAMILIES.items():
+    for family, title in families.items():
         for position, engine in enumerate(matrix.engines.values()):
             row = _support(engine.name).row(family)
             if isinstance(row, Works):
@@ -71,7 +80,7 @@ def models() -> str:
             else:
                 cells = ["refused" if isinstance(row, Refused) else "not in the engine"] * len(matrix.vendors)
             rows.append([title if position == 0 else "", f"{engine.name} {engine.newest}", *cells])
-    return table(["Family", "Engine", *matrix.vendors], rows)
+    return table([heading, "Engine", *matrix.vendors], rows)
 
 
 def model_cell(record: Record, engine: str, version: str, vendor: str, family: str) -> str:

@@ -34,6 +34,7 @@ GENERATORS: dict[str, Callable[[], str]] = {
     "suite_rows": rows.as_markdown,
     "variables": _variables,
     "models": features.models,
+    "formats": features.formats,
     "survey_counts": architectures.counts,
     "survey_results": architectures.results,
     "features": features.features,

@@ -18,6 +18,12 @@ _RUNNER = "vllm.v1.worker.gpu"
 _ASKS_PLATFORM = "vLLM asks the platform."
 
 
+@pack.add(
+    "torch.accelerator:empty_cache",
+    requires={"torch": "<2.9"},
+    reason="vLLM's loader and shutdown call it, and this torch lacks it.",
+    remove_when="Every vendor has torch 2.9 or later.",
+)
 @pack.replace(
     "torch.accelerator:empty_cache",
     requires={"torch": ">=2.9"},
@@ -28,6 +34,12 @@ def empty_device_cache() -> None:
     active.context().device.empty_cache()
 
 
+@pack.add(
+    "torch.accelerator:empty_host_cache",
+    requires={"torch": "<2.12"},
+    reason="vLLM's shutdown calls it, and this torch lacks it.",
+    remove_when="Every vendor has torch 2.12 or later.",
+)
 @pack.replace(
     "torch.accelerator:empty_host_cache",
     requires={"torch": ">=2.12"},

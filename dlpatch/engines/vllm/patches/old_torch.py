@@ -12,7 +12,6 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from dlpatch.engines.shared import active
 from dlpatch.engines.vllm.pack import pack
 
 _RELEASES = ">=0.34"
@@ -69,23 +68,3 @@ def no_opaque_registry() -> Callable[[], object]:
 def skip_hoisted_types(original: Callable[..., None], cls: Any, **options: Any) -> None:
     if "hoist" not in options:
         original(cls, **options)
-
-
-@pack.add(
-    "torch.accelerator:empty_cache",
-    requires={"torch": "<2.9"},
-    reason="vLLM's loader and shutdown call it, and this torch lacks it.",
-    remove_when="Every vendor has torch 2.9 or later.",
-)
-def add_empty_cache() -> None:
-    active.context().device.empty_cache()
-
-
-@pack.add(
-    "torch.accelerator:empty_host_cache",
-    requires={"torch": "<2.12"},
-    reason="vLLM's shutdown calls it, and this torch lacks it.",
-    remove_when="Every vendor has torch 2.12 or later.",
-)
-def add_empty_host_cache() -> None:
-    """Does nothing, because the process is about to end."""

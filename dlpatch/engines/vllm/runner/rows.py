@@ -29,8 +29,6 @@ def mapped(inputs: Mapping[str, Any], function: Callable[[Tensor], Tensor]) -> d
 
 def tensors(inputs: Mapping[str, Any]) -> list[Tensor]:
     """Lists the tensors in the order in which `mapped` visits them."""
-    if inputs["positions"].dim() == 1 and inputs.get("intermediate_tensors") is None:
-        return [value for value in inputs.values() if isinstance(value, Tensor)]
     found: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:

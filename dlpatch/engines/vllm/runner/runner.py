@@ -18,6 +18,7 @@ from dlpatch.engines.vllm.rope_lengths import LENGTHS, LengthRule, length_rule
 from dlpatch.engines.vllm.runner import caches
 from dlpatch.engines.vllm.runner.adapted_rows import AdaptedHead
 from dlpatch.engines.vllm.runner.batch import build_batch
+from dlpatch.engines.vllm.runner.drafts import DraftPasses
 from dlpatch.engines.vllm.runner.failures import FailedRows
 from dlpatch.engines.vllm.runner.forward import EAGER, Forward
 from dlpatch.engines.vllm.runner.lengths import ExactLengths
@@ -52,8 +53,7 @@ class Runner(GPUModelRunner):
         self._forwards: list[Forward] = []
         #: None in a step without requests.
         self._step: InputBatch | None = None
-        self._draft_passes = 0
-        self._draft_lengths: list[int] = []
+        self._drafts = DraftPasses(None, self._lengths)
         self._adapted_experts: list[AdaptedExperts] = []
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
@@ -104,7 +104,7 @@ class Runner(GPUModelRunner):
             self._lengths.correct(scheduler_output.scheduled_cached_reqs.req_ids)
 
     def gather_batch_req_state(self, scheduler_output: SchedulerOutput, dummy_run: bool) -> Any:
-        self._step, self._draft_passes, known.is_decode = None, 0, False
+        self._step, self._drafts, known.is_decode = None, DraftPasses(None, self._lengths), False
         known.num_tokens, known.max_top_k = scheduler_output.total_num_scheduled_tokens, None
         known.num_drafts = max(map(len, scheduler_output.scheduled_spec_decode_tokens.values()), default=0)
         requests, uniform_count = super().gather_batch_req_state(scheduler_output, dummy_run)
@@ -113,6 +113,7 @@ class Runner(GPUModelRunner):
 
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
         self._step = step = super().prepare_inputs(*args, **kwargs)
+        self._drafts = DraftPasses(step, self._lengths)
         known.longest = max(step.seq_lens_cpu_upper_bound.tolist()) + 1
         return step
 
@@ -175,23 +176,11 @@ class Runner(GPUModelRunner):
         return batch
 
     def _describe_drafts(self, metadata: CommonAttentionMetadata) -> Batch:
-        kv_lens = metadata.seq_lens_cpu_upper_bound.numpy()
-        # A drafter's first pass reads all that the target has read. Only DFlash's does not.
-        is_past_rejection = self._draft_passes or self.speculative_config.method == "dflash"
-        self._draft_passes += 1
-        if self._step and is_past_rejection:
-            kv_lens = kv_lens[: self._step.num_reqs] - self._lengths.rejected(self._step)
-        return self._build_batch(metadata, kv_lens.tolist())
+        is_dflash = self.speculative_config.method == "dflash"
+        return self._build_batch(metadata, self._drafts.kv_lens(metadata, is_dflash))
 
     def _describe_modules(self, metadata: CommonAttentionMetadata) -> Batch:
-        """All modules of a step read the same rows. How far those reach back, only the device knows."""
-        if not self._draft_passes:
-            has_drafts = self._step and self._step.num_draft_tokens
-            self._draft_lengths = (
-                metadata.seq_lens if has_drafts else metadata.seq_lens_cpu_upper_bound
-            ).tolist()
-        self._draft_passes += 1
-        return self._build_batch(metadata, self._draft_lengths)
+        return self._build_batch(metadata, self._drafts.kv_lens_of_modules(metadata))
 
     def _rope_lengths(self, rule: LengthRule) -> list[int]:
         lengths: list[int] = []
