@@ -18,9 +18,9 @@ if is_before("torch", "2.11") and not is_before("vllm", "0.34"):
     else:
         NEEDED["skip_hoisted_types"] = "unexpected keyword argument 'hoist'"
 if is_before("torch", "2.9"):
-    NEEDED["add_empty_cache"] = "has no attribute 'empty_cache'"
+    NEEDED["empty_device_cache"] = "has no attribute 'empty_cache'"
 if is_before("torch", "2.12"):
-    NEEDED["add_empty_host_cache"] = "has no attribute 'empty_host_cache'"
+    NEEDED["empty_pinned_cache"] = "has no attribute 'empty_host_cache'"
 
 SCRIPT = """
 import dlpatch, torch, vllm.utils.torch_utils
