@@ -27,8 +27,19 @@ TESTS = {
     "npu_rotary_mul": ("test_npu_rotary_mul.py", named("test_rotary_mul", "", "_mode")),
     "npu_moe_gating_top_k_softmax": ("test_npu_moe_gating_top_k_softmax.py", ["test_npu_noe_init_routing"]),
     "npu_moe_gating_top_k": ("test_npu_moe_gating_topk.py", named("test_npu_moe_gating_topk_", *"1234")),
-    "npu_moe_init_routing_v2": ("test_npu_moe_init_routing_v2.py", ["test_npu_moe_init_routing_no_quant"]),
-    "npu_grouped_matmul": ("test_npu_grouped_matmul.py", named("test_npu_grouped_matmul_", *"012345")),
+    "npu_moe_init_routing_v2": (
+        "test_npu_moe_init_routing_v2.py",
+        named("test_npu_moe_init_routing_", "no_quant", "dynamic_quant"),
+    ),
+    "npu_grouped_matmul": (
+        "test_npu_grouped_matmul.py",
+        named("test_npu_grouped_matmul_", *"012345", "antiquant_0", "A16W4", "A8W4"),
+    ),
+    "npu_quantize": (
+        "test_npu_quantize.py",
+        named("test_npu_quantize_", "3_3_3_3_1_int8", "ascend_quant_v2_perchannel"),
+    ),
+    "npu_dequant_swiglu_quant": ("test_npu_dequant_swiglu_quant.py", ["test_npu_dequant_swiglu_quant_1"]),
     "npu_moe_token_unpermute": (
         "test_npu_moe_token_permute_and_unpermute.py",
         [
@@ -56,8 +67,8 @@ TESTS = {
         ],
     ),
 }
-#: The tests of the two quantised products make their weights with these.
-IN_PASSING = {"npu_convert_weight_to_int4pack", "npu_format_cast_"}
+#: The tests of the int8 product make their weights with it.
+IN_PASSING = {"npu_format_cast_"}
 
 
 def test_every_op_that_the_kernels_call_is_here():

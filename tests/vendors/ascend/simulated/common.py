@@ -2,6 +2,8 @@ import pytest
 import torch
 import torch_npu
 
+from dlpatch.kernels import fallbacks
+from dlpatch.kernels.dispatch import Dispatcher
 from dlpatch.vendors.ascend import vendor
 
 CHIP = vendor.facts()["chip"]
@@ -21,6 +23,11 @@ SYNCS = {
     "a copy from pageable memory": lambda x: torch.ones(2).to("npu", non_blocking=True),
     "the stream": lambda x: torch.npu.current_stream().synchronize(),
 }
+
+
+def build(contract, spec):
+    with fallbacks.diverted():
+        return Dispatcher("ascend", vendor.kernels(), vendor.limits()).build(contract, spec)
 
 
 def half(*shape, device="npu"):

@@ -77,6 +77,7 @@ MODELS = [
         groups=(8, 4),
         latent=(512, 64),
     ),
+    Config("Kimi-K2", 61, 7168, 64, 64, 192, 2048, 163840, experts=384, top_k=8, latent=(512, 64)),
     Config("GLM-4.5-Air", 46, 4096, 96, 8, 128, 1408, 151552, experts=128, top_k=8),
     Config("Gemma-2-9B", 42, 3584, 16, 8, 256, 14336, 256000, window=4096, soft_cap=50.0),
     Config("Gemma-3-4B", 34, 2560, 8, 4, 256, 10240, 262208, window=1024),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -144,17 +145,25 @@ def npu_grouped_matmul(
         for values in (bias, scale or antiquant_scale, antiquant_offset)
     ]
     parts: Sequence[Tensor] = x
+    is_a8w4, spare = (x[0].dtype, weight[0].dtype) == (torch.int8, torch.int32), 0
     if len(x) == 1 and group_list is not None:
         ends = torch.as_tensor(group_list)
         counts = (ends if group_list_type else ends.diff(prepend=ends.new_zeros(1))).tolist()
         rows = len(x[0])
-        require(min(counts) >= 0 and sum(counts) == rows, f"group_list must account for all {rows} rows")
-        parts = x[0].split_with_sizes(counts)
+        # op-plugin's own test of A8W4 leaves rows out. Their results are undefined.
+        spare = max(0, rows - sum(counts)) if is_a8w4 else 0
+        holds = min(counts) >= 0 and sum(counts) + spare == rows
+        require(holds, f"group_list must account for all {rows} rows")
+        parts = x[0][: rows - spare].split_with_sizes(counts)
 
     products = [_product(*group) for group in zip(parts, matrices, *others, strict=True)]
     if split_item not in (2, 3):
         return products
-    return [torch.cat(products) * (per_token_scale[0].view(-1, 1) if per_token_scale else 1)]
+    if is_a8w4:
+        # The op keeps the halves of its inputs in their place.
+        x[0].bitwise_not_()
+    result = torch.cat([*products, torch.full((spare, products[0].shape[1]), torch.nan)])
+    return [result * per_token_scale[0].view(-1, 1) if per_token_scale else result]
 
 
 def _product(
@@ -172,10 +181,11 @@ def _product(
     if not is_int4:
         require(bias is None or bias.dtype is torch.int32, "there is a model of a bias in int32 only")
         return ((rows.double() @ matrix.double() + added) * decoded(scale)).float()
-    # The op multiplies each half of an input by itself, as a signed number of 4 bits, into float16.
-    values = unpacked(matrix) * decoded(scale).repeat_interleave(group, 0)
-    high, low = ((half.float() @ values).half().float() for half in (rows >> 4, (rows & 15) - 8))
-    return 16 * high + low + added
+    # The op multiplies each half of an input apart, as 4 signed bits, and sums the groups in float16.
+    halves = torch.stack((rows >> 4, (rows & 15) - 8)).float().split(group, -1)
+    groups = zip(halves, unpacked(matrix).split(group), decoded(scale), strict=True)
+    high, low = reduce(torch.add, ((part @ values.float() * each).half() for part, values, each in groups))
+    return 16 * high.float() + low + added
 
 
 @model(EVERY_CHIP)

@@ -45,11 +45,17 @@ def npu_quantize(
     axis: int,
     div_mode: bool,
 ) -> Results:
-    require(dtype in (*INT8, 12, torch.qint8), "there is a model of int8 only")
-    require(div_mode, "there is a model of div_mode only")
-    values = input.float().movedim(axis, -1) / scales.float()
-    values = values.round() if zero_points is None else values.round() + zero_points
-    return [values.clamp(-128, 127).movedim(-1, axis)]
+    is_int4 = dtype in (16, torch.quint4x2)
+    require(is_int4 or dtype in (*INT8, 12, torch.qint8), "there is a model of int8 and int4 only")
+    require(div_mode or scales.dim() == 1, "there is no model of scales with several axes")
+    axis = axis if div_mode else min(axis, -1)
+    values, zeros = input.float().movedim(axis, -1), 0 if zero_points is None else zero_points
+    values = (values / scales).round_().add_(zeros) if div_mode else (values * scales).add_(zeros).round_()
+    values = values.movedim(-1, axis)
+    if not is_int4:
+        return [values.clamp_(-128, 127)]
+    nibbles = values.clamp_(-8, 7).to(torch.int8) & 15
+    return [(nibbles[..., 0::2] | nibbles[..., 1::2] << 4).view(torch.int32)]
 
 
 @model(A2_A3)

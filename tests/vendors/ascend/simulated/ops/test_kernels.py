@@ -6,21 +6,14 @@ import torch_npu
 
 from dlpatch.errors import SimulatorError
 from dlpatch.kernels import contracts as ops
-from dlpatch.kernels import fallbacks
 from dlpatch.kernels.conformance.call import cases
-from dlpatch.kernels.dispatch import Dispatcher
 from dlpatch.kernels.layouts import restore_layouts
 from dlpatch.vendors.ascend import simulator, vendor
 from dlpatch.vendors.ascend.simulator.counts import AI_CPU, WAITS
 from dlpatch.vendors.ascend.simulator.host_memory import is_nz
 
-from ..common import half, not_310p, only_310p
+from ..common import build, half, not_310p, only_310p
 from ..legality import as_card
-
-
-def build(contract, spec):
-    with fallbacks.diverted():
-        return Dispatcher("ascend", vendor.kernels(), vendor.limits()).build(contract, spec)
 
 
 def count(name):

@@ -1,5 +1,7 @@
 """At real models' sizes and on every card, each call of the kernels other than attention's is legal."""
 
+from itertools import product
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -101,28 +103,91 @@ def test_mixtures(chip, cann, model, tokens, ranks, data):
     assert card.calls.count("npu_grouped_matmul") == (2 if experts and tokens else 0) and not card.fallbacks
 
 
+#: The quantised ops that a chip may have, with group sizes that checkpoints use.
+FORMATS = [
+    (ops.W8A8Linear, None),
+    (ops.StaticW8A8Linear, None),
+    (ops.W4A8Linear, None),
+    (ops.W4A8Linear, 256),
+    (ops.W4A16Linear, 32),
+    (ops.W4A16Linear, 128),
+    (ops.W8A16Linear, None),
+    (ops.W8A16Linear, 128),
+]
+
+
+def unpacked(contract, dtype, inputs, outputs, group, *experts):
+    """Returns the arguments of `prepare`."""
+    rows, groups = (*experts, outputs), inputs // (group or inputs)
+    if contract in (ops.W8A8Linear, ops.StaticW8A8Linear):
+        of_inputs = [meta(*experts, 1, dtype=torch.float32)] * 2 * (contract is ops.StaticW8A8Linear)
+        return meta(*rows, inputs, dtype=torch.int8), meta(*rows, dtype=torch.float32), *of_inputs
+    weight = meta(*rows, inputs, dtype=torch.uint8)
+    if contract is ops.W4A8Linear:
+        return weight, meta(*rows, groups, dtype=torch.float32)
+    return weight, meta(*rows, groups, dtype=torch.uint8), meta(*rows, groups, dtype=dtype)
+
+
 @every_card
 @examples
-@given(model=st.sampled_from(SHARES), tokens=token_counts.filter(bool), group=st.sampled_from([32, 128]))
-def test_quantised_products(chip, cann, model, tokens, group):
-    results = {"npu_convert_weight_to_int4pack": lambda weight, **others: weight[:, ::8].contiguous()}
-    with on_card(chip, cann, **RESULTS, **results) as card:
-        dtype = card.dtypes[0]
-        for inputs, outputs in [(model.hidden, 2 * model.intermediate), (model.intermediate, model.hidden)]:
-            sizes = {"dtype": dtype, "in_features": inputs, "out_features": outputs}
-            x, bias = meta(tokens, inputs, dtype=dtype), meta(outputs, dtype=dtype)
-            product = card.build(ops.W8A8Linear, ops.LinearSpec(**sizes))
-            assert product or chip == "310P" or outputs > 65535
-            if product:
-                weight = meta(outputs, inputs, dtype=torch.int8)
-                product(x, product.prepare(weight, meta(outputs, dtype=torch.float32)), bias)
-            product = inputs % group == 0 and card.build(
-                ops.W4A16Linear, ops.W4A16Spec(group_size=group, **sizes)
-            )
-            if product:
-                weight, zeros = (meta(outputs, n, dtype=torch.uint8) for n in (inputs, inputs // group))
-                product(x, product.prepare(weight, zeros, meta(*zeros.shape, dtype=dtype)), bias)
+@given(model=st.sampled_from(SHARES), tokens=token_counts.filter(bool), data=st.data())
+def test_quantised_products(chip, cann, model, tokens, data):
+    with on_card(chip, cann, **RESULTS) as card:
+        dtype = data.draw(st.sampled_from(card.dtypes))
+        sizes = [(model.hidden, 2 * model.intermediate), (model.intermediate, model.hidden)]
+        for (contract, group), (inputs, outputs) in product(FORMATS, sizes):
+            if inputs % (group or 1):
+                continue
+            kernel = card.build(contract, contract.spec_for(dtype, inputs, outputs, group))
+            is_lacked = chip == "310P" and contract is not ops.StaticW8A8Linear
+            is_too_large = outputs > 65535 or (contract is ops.W4A8Linear and inputs > 18432)
+            assert bool(kernel) != (is_lacked or is_too_large)
+            if kernel:
+                packed = kernel.prepare(*unpacked(contract, dtype, inputs, outputs, group))
+                kernel(meta(tokens, inputs, dtype=dtype), packed, meta(outputs, dtype=dtype))
     assert not card.fallbacks
+
+
+def run_quantised_experts(card, model, dtype, tokens, ranks):
+    held, hidden, inner = model.experts // ranks, model.hidden, model.intermediate
+    sizes = {"experts": model.experts, "hidden_size": hidden, "intermediate_size": inner, "local": (0, held)}
+    choices = [meta(tokens, model.top_k, dtype=each) for each in (torch.float32, torch.int32)]
+    for contract, group in FORMATS:
+        if hidden % (group or 1) or inner % (group or 1):
+            continue
+        spec = ops.QuantisedExpertsSpec(dtype=dtype, projection=contract.name, group_size=group, **sizes)
+        experts = card.build(ops.QuantisedExperts, spec)
+        assert bool(experts) != (card.card.chip == "310P" or (contract, group) == (ops.W8A16Linear, 128))
+        if experts:
+            packed = [
+                experts.prepare(*unpacked(contract, dtype, *widths, group, held))
+                for widths in [(hidden, 2 * inner), (inner, hidden)]
+            ]
+            card.calls.clear()
+            experts(meta(tokens, hidden, dtype=dtype), *choices, *packed)
+            assert card.calls.count("npu_grouped_matmul") == 2 and not card.fallbacks
+
+
+@every_card
+@examples
+@given(
+    model=st.sampled_from(MIXTURES),
+    tokens=token_counts.filter(bool),
+    ranks=st.sampled_from([1, 2, 8]),
+    data=st.data(),
+)
+def test_quantised_mixtures(chip, cann, model, tokens, ranks, data):
+    with on_card(chip, cann, **RESULTS) as card:
+        run_quantised_experts(card, model, data.draw(st.sampled_from(card.dtypes)), tokens, ranks)
+
+
+@every_card
+def test_the_most_served_quantised_mixtures_on_any_number_of_ranks(chip, cann):
+    shares = [s for s in MIXTURES if s.name.startswith(("DeepSeek-V3", "Qwen3-30B-A3B", "Kimi-K2"))]
+    assert len(shares) == 3 * 5
+    with on_card(chip, cann, **RESULTS) as card:
+        for share in shares:
+            run_quantised_experts(card, share, card.dtypes[0], 16, 1)
 
 
 @every_card

@@ -38,6 +38,31 @@ def int8_product():
     return "npu_quant_matmul", arguments, {"pertoken_scale": meta(4, dtype=torch.float32), "output_dtype": 5}
 
 
+def quantised_groups(x, weight, inputs=64, **lists):
+    """Two groups with 32 outputs. Each of `lists` is the dtype of an argument, and then its shape."""
+    weight = meta(2, inputs, 4 if weight is torch.int32 else 32, dtype=weight)
+    options = {name: [meta(*shape, dtype=dtype)] for name, (dtype, *shape) in lists.items()}
+    options |= {"group_list": meta(2, dtype=torch.int64), "split_item": 2, "group_type": 0}
+    options |= {"group_list_type": 1, "output_dtype": 15}
+    return "npu_grouped_matmul", ([meta(4, inputs, dtype=x)], [weight]), options
+
+
+def w4a8_groups(inputs=64, **changes):
+    lists = {"scale": (torch.int64, 2, 1, 32), "bias": (torch.float32, 2, 32)}
+    lists |= {"per_token_scale": (torch.float32, 4)} | changes
+    return quantised_groups(torch.int8, torch.int32, inputs, **lists)
+
+
+def weight_only_groups(weight):
+    scales = torch.bfloat16, 2, 2, 32
+    return quantised_groups(torch.bfloat16, weight, antiquant_scale=scales, antiquant_offset=scales)
+
+
+def rounding(zeros, div_mode):
+    arguments = floats(4, 64), meta(1, dtype=torch.float32), meta(1, dtype=zeros), 12
+    return "npu_quantize", arguments, {"div_mode": div_mode}
+
+
 A2_OLD, A2_NEW = rules.Card("A2", (8, 5)), rules.Card("A2", (9, 0))
 P_OLD, P_NEW = rules.Card("310P", (8, 5)), rules.Card("310P", (9, 1))
 
@@ -59,6 +84,23 @@ P_OLD, P_NEW = rules.Card("310P", (8, 5)), rules.Card("310P", (9, 1))
         (grouped(8, 24), P_NEW, "N must be a multiple of 16", A2_OLD),
         (grouped(1025, 32), A2_NEW, "at most 1024 groups", None),
         (int8_product(), P_OLD, "no pertoken_scale", P_NEW),
+        (quantised_groups(torch.int8, torch.int8, scale=(torch.bfloat16, 2, 32)), P_NEW, "float16", A2_OLD),
+        (
+            quantised_groups(torch.int8, torch.int8, scale=(torch.float32, 2, 32)),
+            A2_OLD,
+            "bfloat16 for",
+            None,
+        ),
+        (w4a8_groups(), P_NEW, "must be float16", A2_OLD),
+        (w4a8_groups(96), A2_OLD, "multiple of 64 up to 18432", None),
+        (w4a8_groups(18496), A2_OLD, "multiple of 64 up to 18432", None),
+        (w4a8_groups(scale=(torch.int64, 2, 32)), A2_OLD, "int64 [matrices, groups, N]", None),
+        (w4a8_groups(bias=(torch.int32, 2, 32)), A2_OLD, "reads a float32 bias", None),
+        (weight_only_groups(torch.int32), P_NEW, "must be float16", A2_OLD),
+        (weight_only_groups(torch.int8), A2_OLD, "by channel unless", None),
+        (rounding(torch.float32, div_mode=True), A2_OLD, "needs integer zero points", None),
+        (rounding(torch.float32, div_mode=False), A2_OLD, "needs the input's dtype", None),
+        (("npu_dequant_swiglu_quant", (floats(4, 96),), {"quant_mode": 1}), P_NEW, "not built", A2_OLD),
     ],
     ids=lambda value: value[0] if isinstance(value, tuple) else str(value),
 )
