@@ -33,6 +33,8 @@ class OpLimits:
     experts_in_nz: bool = False
     #: The grouped product takes quantised weights.
     groups_quantised: bool = True
+    #: `npu_quant_grouped_matmul_dequant` takes weights in NZ, and so need not rearrange them at each call.
+    rounding_product_takes_nz: bool = False
     #: The int8 product reads its weights as [out, in], and not as [in, out].
     int8_weights_by_output: bool = False
     #: The softmax gating is the reduced one: float16, a multiple of 16 experts up to 256, and 1024 rows.
@@ -87,6 +89,9 @@ def op_limits(chip: Chip, cann: Release) -> OpLimits:
     limits = _310P if chip.name == "310P" else _A2_A3
     if cann >= (8, 5):
         limits = replace(limits, rotary_widths=(64, 128))
+    if cann >= (8, 5) and chip.name == "310P":
+        ops = limits.ops | {"npu_quant_grouped_matmul_dequant"}
+        limits = replace(limits, ops=ops, rounding_product_takes_nz=cann >= (9, 1))
     if cann >= (9, 0):
         limits = replace(limits, filters_by_any_k=True)
     if cann >= (9, 1):

@@ -7,6 +7,12 @@ from tests.vendors.stand_ins import beyond_verify, running
 FAULTS = {
     "a token-major cache": ("attention", '"head_major"', '"token_major"', "cache_write"),
     "cos before sin": ("dense", "x[None], sin, cos", "x[None], cos, sin", "rotary"),
+    "unsigned 4-bit experts": (
+        "moe",
+        "signed_pairs(weight)",
+        "signed_pairs(weight + 8)",
+        "quantised_experts",
+    ),
     "a length frozen in a graph": ("attention", "if batch.static", "if False", "decode_graph"),
 }
 

@@ -7,6 +7,8 @@ from tests.vendors.stand_ins import beyond_verify, running
 FAULTS = {
     "slots that are int32": ("attention", "batch.slots.long()", "batch.slots", "cache_write"),
     "a row-major int8 weight": ("quantised", "weight.t(),", "weight.t().contiguous(),", "w8a8_linear"),
+    "an ignored zero point": ("quantised", "[None] * zero", "[None] * 0", "static_w8a8_linear"),
+    "unpaired zeros": ("quantised_experts", "_pairs(others[0].mT).mT", "others[0]", "quantised_experts"),
     "swapped strides": ("moe", "bk=matrices.stride(2)", "bk=matrices.stride(1)", "experts"),
 }
 

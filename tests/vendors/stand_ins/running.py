@@ -16,6 +16,8 @@ ON_THE_REFERENCE = {
     "lora",
     "top_k_top_p",
     "draw",
+    "fp8_linear",
+    "fp4_linear",
 }
 PLANT = """
 import importlib, inspect, sys

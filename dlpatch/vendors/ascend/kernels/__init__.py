@@ -16,13 +16,13 @@ from dlpatch.vendors.ascend.kernels import (
     sampling,
 )
 from dlpatch.vendors.ascend.kernels.quantised import experts, linear
-from dlpatch.vendors.ascend.kernels.support import attention_bounds
+from dlpatch.vendors.ascend.kernels.support import attention_bounds, limits
 
 __all__ = ["card_kernels"]
 
 
 def card_kernels() -> list[type[Op[Any]]]:
-    """Lists the kernels, with the attention ops that this chip has."""
+    """Lists the kernels, with the ops that this chip has."""
     fused = "npu_fused_infer_attention_score" in attention_bounds().ops
     return [
         layers.NpuRmsNorm,
@@ -40,7 +40,7 @@ def card_kernels() -> list[type[Op[Any]]]:
         int8_attention.FusedInt8Attention if fused else int8_attention.WidenedInt8Attention,
         int8_attention.FusedInt8LatentAttention,
         layers.NpuLinear,
-        linear.NpuW8A8Linear,
+        linear.NpuW8A8Linear if "npu_dynamic_quant" in limits().ops else linear.Npu310PW8A8Linear,
         linear.NpuStaticW8A8Linear,
         linear.NpuW4A8Linear,
         linear.NpuW4A16Linear,

@@ -24,6 +24,7 @@ __all__ = [
     "NpuSoftmaxRouting",
     "Sorted",
     "gated",
+    "too_old_for_310p",
     "unsupported_experts",
 ]
 
@@ -36,7 +37,7 @@ _CUMULATIVE, COUNTS = 0, 1
 _UNQUANTISED, _DYNAMIC = -1, 1
 ONE_RESULT = 2
 BY_ROWS = 0
-#: The first release of each line of torch_npu that can sort tokens by expert on 310P. Later lines all can.
+#: The first release of each line of torch_npu that has 310P's ops for experts. Later lines all have them.
 _SORTS_ON_310P = {(2, 8): Version("2.8.0.post4"), (2, 9): Version("2.9.0.post2")}
 
 
@@ -142,23 +143,26 @@ def _grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     return products[0]
 
 
-def _too_old_for_310p() -> str | None:
+def too_old_for_310p() -> str | None:
+    if chip().name != "310P":
+        return None
     installed = torch_npu_version()
     needed = _SORTS_ON_310P.get((installed.major, installed.minor), installed)
-    return f"npu_moe_init_routing_v2 needs torch_npu {needed} on 310P" if installed < needed else None
+    return f"the ops for experts need torch_npu {needed} on 310P" if installed < needed else None
 
 
-def unsupported_experts(spec: ExpertsSpec, *rules: tuple[bool, str]) -> str | None:
-    """Returns why the experts cannot be run. `rules` are what else the grouped product takes."""
+def unsupported_experts(spec: ExpertsSpec) -> str | None:
     hidden, inner, alignment = spec.hidden_size, spec.intermediate_size, limits().expert_alignment
-    return unsupported(
-        spec,
-        "npu_grouped_matmul",
-        (len(spec.held) <= _MAX_GROUPS, f"at most {_MAX_GROUPS} experts on a device"),
-        (max(hidden, 2 * inner) <= _MAX_AXIS, f"widths up to {_MAX_AXIS}"),
-        (hidden % alignment == 2 * inner % alignment == 0, f"widths that are a multiple of {alignment}"),
-        *rules,
-    ) or (_too_old_for_310p() if chip().name == "310P" else None)
+    return (
+        unsupported(
+            spec,
+            "npu_grouped_matmul",
+            (len(spec.held) <= _MAX_GROUPS, f"at most {_MAX_GROUPS} experts on a device"),
+            (max(hidden, 2 * inner) <= _MAX_AXIS, f"widths up to {_MAX_AXIS}"),
+            (hidden % alignment == 2 * inner % alignment == 0, f"widths that are a multiple of {alignment}"),
+        )
+        or too_old_for_310p()
+    )
 
 
 class Sorted(NamedTuple):

@@ -4,31 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
+from typing import TypeVar, cast
 
 import torch
 import torch_npu
 from torch import Tensor
 
 from dlpatch.kernels.limits import Limits
+from dlpatch.kernels.op import Op
 from dlpatch.kernels.ops.rotary import MultimodalRotary, MultimodalRotarySpec, Rotary, RotarySpec
 from dlpatch.vendors.ascend.kernels.support import limits, unsupported
 
 __all__ = ["NpuMultimodalRotary", "NpuRotary"]
 
+SpecT = TypeVar("SpecT", bound=RotarySpec)
+
 _MAX_WIDTH = 864
 _MAX_HEADS = 255
-
-
-def _unsupported(spec: RotarySpec) -> str | None:
-    width, widths = spec.rotary_dim, limits().rotary_widths
-    if "npu_rotary_mul" in limits().ops:
-        return unsupported(spec, "npu_rotary_mul", (width <= _MAX_WIDTH, f"a rotary size up to {_MAX_WIDTH}"))
-    return unsupported(
-        spec,
-        "npu_apply_rotary_pos_emb",
-        (width in widths, f"a rotary size of {' or '.join(map(str, widths))}, not {width}"),
-        (sum(spec.heads or ()) <= _max_heads(spec), f"at most {_max_heads(spec)} heads of query and key"),
-    )
 
 
 def _max_heads(spec: RotarySpec) -> int:
@@ -88,36 +80,39 @@ class _Rotation:
         return x if leading.data_ptr() == x.data_ptr() else leading
 
 
-_TOO_MANY_HEADS = "npu_apply_rotary_pos_emb takes fewer heads"
+class _OnNpu(Op[SpecT]):
+    """The first base of both kernels. The second is the contract, whose reference it falls back to."""
+
+    _rotate: _Rotation
+
+    @classmethod
+    def unsupported(cls, spec: SpecT) -> str | None:
+        width, widths = spec.rotary_dim, limits().rotary_widths
+        if "npu_rotary_mul" in limits().ops:
+            return unsupported(
+                spec, "npu_rotary_mul", (width <= _MAX_WIDTH, f"a rotary size up to {_MAX_WIDTH}")
+            )
+        return unsupported(
+            spec,
+            "npu_apply_rotary_pos_emb",
+            (width in widths, f"a rotary size of {' or '.join(map(str, widths))}, not {width}"),
+            (sum(spec.heads or ()) <= _max_heads(spec), f"at most {_max_heads(spec)} heads of query and key"),
+        )
+
+    def __call__(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        if self._rotate.serves(query, key):
+            return self._rotate(query, key, cos, sin)
+        self.fall_back("npu_apply_rotary_pos_emb takes fewer heads")
+        return cast(Rotary, super()).__call__(query, key, cos, sin)
 
 
-class NpuRotary(Rotary):
+class NpuRotary(_OnNpu[RotarySpec], Rotary):
     def __init__(self, spec: RotarySpec, limits: Limits) -> None:
         super().__init__(spec, limits)
         self._rotate = _Rotation(spec)
 
-    @classmethod
-    def unsupported(cls, spec: RotarySpec) -> str | None:
-        return _unsupported(spec)
 
-    def __call__(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        if self._rotate.serves(query, key):
-            return self._rotate(query, key, cos, sin)
-        self.fall_back(_TOO_MANY_HEADS)
-        return super().__call__(query, key, cos, sin)
-
-
-class NpuMultimodalRotary(MultimodalRotary):
+class NpuMultimodalRotary(_OnNpu[MultimodalRotarySpec], MultimodalRotary):
     def __init__(self, spec: MultimodalRotarySpec, limits: Limits) -> None:
         super().__init__(spec, limits)
         self._rotate = _Rotation(spec, self.merge_axes)
-
-    @classmethod
-    def unsupported(cls, spec: RotarySpec) -> str | None:
-        return _unsupported(spec)
-
-    def __call__(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        if self._rotate.serves(query, key):
-            return self._rotate(query, key, cos, sin)
-        self.fall_back(_TOO_MANY_HEADS)
-        return super().__call__(query, key, cos, sin)

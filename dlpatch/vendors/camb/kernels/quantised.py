@@ -1,6 +1,8 @@
-"""W8A8 and W4A16 linear layers. Newer torch_mlu_ops has `scaled_matmul` in place of older ops."""
+"""Quantised linear layers. Newer torch_mlu_ops has `scaled_matmul` in place of older ops."""
 
 from __future__ import annotations
+
+from typing import TypeVar
 
 import torch
 import torch_mlu_ops as tmo
@@ -9,12 +11,13 @@ from torch import Tensor
 from dlpatch.kernels import contracts
 from dlpatch.kernels.contracts import Packed
 from dlpatch.vendors.camb.kernels.library import takes
-from dlpatch.vendors.shared.cuda_like import as_rows
+from dlpatch.vendors.shared.quantised import RowProduct, offsets_of, with_offsets
 
-__all__ = ["KERNELS"]
+__all__ = ["KERNELS", "signed_pairs"]
 
-_GROUP_SIZES = (64, 128, 256, 512)
-_MIDDLE = 8
+SpecT = TypeVar("SpecT", bound=contracts.LinearSpec)
+
+_GROUPS = (64, 128, 256, 512)
 
 
 def _unsupported(spec: contracts.LinearSpec, op: str) -> str | None:
@@ -23,14 +26,10 @@ def _unsupported(spec: contracts.LinearSpec, op: str) -> str | None:
     return f"{op} gives 16-bit results only" if spec.dtype == torch.float32 else None
 
 
-class W8A8Linear(contracts.W8A8Linear):
+class W8A8Linear(RowProduct[contracts.LinearSpec], contracts.W8A8Linear):
     @classmethod
     def unsupported(cls, spec: contracts.LinearSpec) -> str | None:
         return _unsupported(spec, "scaled_matmul")
-
-    def __call__(self, x: Tensor, packed: Packed, bias: Tensor | None = None) -> Tensor:
-        shape = *x.shape[:-1], self.spec.out_features
-        return self._multiply(as_rows(x), packed, bias).view(shape) if x.numel() else x.new_empty(shape)
 
     def _multiply(self, rows: Tensor, packed: Packed, bias: Tensor | None) -> Tensor:
         weight, scale = packed
@@ -59,28 +58,59 @@ class SmoothW8A8Linear(W8A8Linear):
         return result
 
 
-class W4A16Linear(contracts.W4A16Linear):
-    """Adds the zero points, which the library's 4-bit weights lack, by a small product of group sums."""
+def signed_pairs(weight: Tensor) -> Tensor:
+    """Packs values from 0 to 15 as signed ones that are 8 lower, the even input in a byte's low half."""
+    signed = (weight + 8) % 16
+    return (signed[..., 0::2] + signed[..., 1::2] * 16).view(torch.int8)
+
+
+class _WeightOnly(RowProduct[SpecT]):
+    """The product of 16-bit inputs. The first two packed tensors are the weight and its scales."""
 
     @classmethod
-    def unsupported(cls, spec: contracts.W4A16Spec) -> str | None:
-        if spec.group_size not in _GROUP_SIZES:
-            return f"scaled_matmul takes groups of {', '.join(map(str, _GROUP_SIZES))}"
+    def unsupported(cls, spec: SpecT) -> str | None:
+        if isinstance(spec, contracts.GroupedSpec) and spec.group_size not in (*_GROUPS, spec.in_features):
+            return f"scaled_matmul takes a scale by channel, or groups of {', '.join(map(str, _GROUPS))}"
         return _unsupported(spec, "scaled_matmul")
 
+    def _multiply(self, rows: Tensor, packed: Packed, bias: Tensor | None) -> Tensor:
+        weight, scales = packed[:2]
+        if self.rounds_inputs:
+            rows = self._inputs(rows.float(), *packed[1:]).to(rows.dtype)
+        # Scales by channel have no axis of groups, and are float32.
+        scales = scales.flatten().float() if scales.numel() == len(weight) else scales
+        product: Tensor = tmo.scaled_matmul(
+            rows, weight, None, scales, rows.dtype, bias, quant_bit_size=self.bits
+        )
+        return product
+
+
+class StaticW8A8Linear(_WeightOnly[contracts.LinearSpec], contracts.StaticW8A8Linear):
+    """Multiplies the rounded inputs in 16 bits, since the library's int8 inputs have no zero point."""
+
+
+class W4A8Linear(_WeightOnly[contracts.GroupedSpec], contracts.W4A8Linear):
+    """Multiplies the rounded inputs in 16 bits."""
+
+    def prepare(self, weight: Tensor, scales: Tensor) -> Packed:
+        return signed_pairs(weight), scales
+
+
+class _WithOffsets(_WeightOnly[SpecT]):
     def prepare(self, weight: Tensor, zeros: Tensor, scales: Tensor) -> Packed:
-        signed = (weight + _MIDDLE) % 16  # weight - 8, in two's complement
-        pairs = (signed[:, 0::2] + signed[:, 1::2] * 16).view(torch.int8)
-        return pairs, scales, (_MIDDLE - zeros.float()) * scales.float()
+        signed = signed_pairs(weight) if self.bits == 4 else (weight + 128).view(torch.int8)
+        return signed, scales, offsets_of(zeros, scales, self.bits)
 
-    def __call__(self, x: Tensor, packed: Packed, bias: Tensor | None = None) -> Tensor:
-        (pairs, scales, offsets), rows = packed, as_rows(x)
-        shape = *x.shape[:-1], len(pairs)
-        if not len(rows):
-            return x.new_empty(shape)
-        product: Tensor = tmo.scaled_matmul(rows, pairs, None, scales, x.dtype, bias, quant_bit_size=4)
-        group_sums = rows.unflatten(1, (-1, self.spec.group_size)).sum(-1, dtype=torch.float32)
-        return torch.addmm(product.float(), group_sums, offsets.t()).to(x.dtype).view(shape)
+    def _multiply(self, rows: Tensor, packed: Packed, bias: Tensor | None) -> Tensor:
+        return with_offsets(super()._multiply(rows, packed, bias), rows, packed[2])
 
 
-KERNELS = (W8A8Linear, SmoothW8A8Linear, W4A16Linear)
+class W4A16Linear(_WithOffsets[contracts.W4A16Spec], contracts.W4A16Linear):
+    pass
+
+
+class W8A16Linear(_WithOffsets[contracts.GroupedSpec], contracts.W8A16Linear):
+    pass
+
+
+KERNELS = (W8A8Linear, SmoothW8A8Linear, StaticW8A8Linear, W4A8Linear, W4A16Linear, W8A16Linear)

@@ -69,11 +69,13 @@ TESTS = {
 }
 #: The tests of the int8 product make their weights with it.
 IN_PASSING = {"npu_format_cast_"}
+#: op-plugin has no test of it.
+UNTESTED = {"npu_quant_grouped_matmul_dequant"}
 
 
 def test_every_op_that_the_kernels_call_is_here():
     called = {op for chip in chips.CHIPS for cann in chips.RELEASES for op in op_limits(chip, cann).ops}
-    assert called == TESTS.keys() | IN_PASSING
+    assert called == TESTS.keys() | IN_PASSING | UNTESTED
 
 
 @pytest.mark.parametrize("op", TESTS)

@@ -11,8 +11,7 @@ from torch import Tensor
 from dlpatch.kernels.contracts import Packed, QuantisedExperts, QuantisedExpertsSpec, StaticW8A8Linear
 from dlpatch.vendors.ascend.installation import chip
 from dlpatch.vendors.ascend.kernels.moe import Sorted, gated, unsupported_experts
-from dlpatch.vendors.ascend.kernels.quantised.grouped import PRODUCTS, GroupedProduct
-from dlpatch.vendors.ascend.kernels.support import limits
+from dlpatch.vendors.ascend.kernels.quantised.grouped import GroupedProduct, product_for
 
 __all__ = ["NpuQuantisedExperts"]
 
@@ -22,15 +21,17 @@ _DYNAMIC = 1
 class NpuQuantisedExperts(QuantisedExperts):
     @classmethod
     def unsupported(cls, spec: QuantisedExpertsSpec) -> str | None:
-        if spec.projection not in PRODUCTS or not limits().groups_quantised:
-            return f"npu_grouped_matmul takes no weights of {spec.projection} on {chip().name}"
-        rules = PRODUCTS[spec.projection](spec.dtype, spec.group_size).rules
+        product = product_for(spec.projection, spec.dtype, spec.group_size)
+        if product is None:
+            return f"no grouped product takes weights of {spec.projection} on {chip().name}"
         hidden, inner = spec.hidden_size, spec.intermediate_size
-        return unsupported_experts(spec, *rules(hidden, 2 * inner), *rules(inner, hidden))
+        return unsupported_experts(spec) or product.unsupported(spec, (hidden, 2 * inner), (inner, hidden))
 
     @cached_property
     def _product(self) -> GroupedProduct:
-        return PRODUCTS[self.spec.projection](self.spec.dtype, self.spec.group_size)
+        product = product_for(self.spec.projection, self.spec.dtype, self.spec.group_size)
+        assert product is not None
+        return product
 
     def prepare(self, *unpacked: Tensor) -> Packed:
         return self._product.prepare(*unpacked)
@@ -38,9 +39,8 @@ class NpuQuantisedExperts(QuantisedExperts):
     def __call__(self, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Packed, down: Packed) -> Tensor:
         if not len(x) or not self.spec.held:
             return torch.zeros_like(x)
-        contract = self._product.contract
-        is_static = contract is StaticW8A8Linear
-        is_dynamic = contract.rounds_inputs and not is_static
+        is_static = self._product.contract is StaticW8A8Linear
+        is_dynamic = self._product.takes_int8 and not is_static
         tokens = Sorted.by_expert(self.spec, x, weights, ids, rounded=is_dynamic)
         if is_static:
             return tokens.summed(self._in_fixed_steps(tokens, gate_up, down))

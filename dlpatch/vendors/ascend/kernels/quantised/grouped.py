@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from dlpatch.kernels import contracts as ops
-from dlpatch.kernels.op import Packed
-from dlpatch.vendors.ascend.kernels.moe import BY_ROWS, COUNTS, ONE_RESULT
+from dlpatch.kernels.op import Packed, Spec
+from dlpatch.vendors.ascend.kernels.moe import BY_ROWS, COUNTS, ONE_RESULT, too_old_for_310p
 from dlpatch.vendors.ascend.kernels.nz import in_nz
 from dlpatch.vendors.ascend.kernels.quantised import packing
+from dlpatch.vendors.ascend.kernels.support import limits, unsupported
 
-__all__ = ["PRODUCTS", "GroupedProduct", "W4A8Product"]
+__all__ = ["GroupedProduct", "product_for"]
 
 Rules = list[tuple[bool, str]]
 _W4A8_ALIGNMENT = 64
@@ -27,9 +28,17 @@ class GroupedProduct:
     """The product of one linear contract. A `group` of None is a scale by channel."""
 
     contract: ClassVar[type[ops.QuantisedLinear[Any]]]
+    op = "npu_grouped_matmul"
+    #: Whether it takes rows in int8, each with its step.
+    takes_int8 = False
 
     def __init__(self, dtype: torch.dtype, group: int | None) -> None:
         self._dtype, self._group = dtype, group
+
+    def unsupported(self, spec: Spec, *sizes: tuple[int, int]) -> str | None:
+        """Returns why matrices with these inputs and outputs cannot be multiplied."""
+        rules = [rule for size in sizes for rule in self.rules(*size)]
+        return unsupported(spec, self.op, *rules) or too_old_for_310p()
 
     def rules(self, inputs: int, outputs: int) -> Rules:
         """Says what the op takes in this format, and whether matrices of that size are so."""
@@ -40,7 +49,6 @@ class GroupedProduct:
         raise NotImplementedError
 
     def __call__(self, rows: Tensor, steps: Tensor | None, counts: Tensor, packed: Packed) -> Tensor:
-        """Multiplies. If the contract rounds its inputs, the rows are int8 and each has its step."""
         raise NotImplementedError
 
     def _int4_rules(self, outputs: int) -> Rules:
@@ -69,6 +77,7 @@ class GroupedProduct:
 
 class W8A8Product(GroupedProduct):
     contract: ClassVar[type[ops.QuantisedLinear[Any]]] = ops.W8A8Linear
+    takes_int8 = True
 
     def prepare(self, *unpacked: Tensor) -> Packed:
         weight, scale = unpacked
@@ -76,6 +85,30 @@ class W8A8Product(GroupedProduct):
 
     def __call__(self, rows: Tensor, steps: Tensor | None, counts: Tensor, packed: Packed) -> Tensor:
         return self._of_integers(rows, steps, counts, in_nz(packed[0]), *packed[1:3])
+
+
+class RoundingW8A8Product(GroupedProduct):
+    """310P's product, which rounds its float16 rows itself. The counts are cumulative."""
+
+    contract = ops.W8A8Linear
+    op = "npu_quant_grouped_matmul_dequant"
+
+    def rules(self, inputs: int, outputs: int) -> Rules:
+        return [(inputs % 16 == outputs % 16 == 0, "sizes that are a multiple of 16")]
+
+    def prepare(self, *unpacked: Tensor) -> Packed:
+        return tuple(part.contiguous() for part in unpacked)
+
+    def __call__(self, rows: Tensor, steps: Tensor | None, counts: Tensor, packed: Packed) -> Tensor:
+        weight, scale = packed
+        product: Tensor = torch_npu.npu_quant_grouped_matmul_dequant(
+            rows,
+            in_nz(weight) if limits().rounding_product_takes_nz else weight,
+            scale,
+            counts,
+            quant_mode="pertoken",
+        )
+        return product
 
 
 class StaticW8A8Product(W8A8Product):
@@ -91,6 +124,7 @@ class StaticW8A8Product(W8A8Product):
 
 class W4A8Product(GroupedProduct):
     contract = ops.W4A8Linear
+    takes_int8 = True
 
     def rules(self, inputs: int, outputs: int) -> Rules:
         fits = self._padded(inputs) <= _W4A8_MAX_INPUTS
@@ -151,8 +185,8 @@ class W8A16Product(_WeightOnlyProduct):
         return [(self._group in (None, inputs), "8-bit weights with a scale by channel only")]
 
 
-#: By the name of the contract.
-PRODUCTS = {
-    product.contract.name: product
-    for product in (W8A8Product, StaticW8A8Product, W4A8Product, W4A16Product, W8A16Product)
-}
+def product_for(contract: str, dtype: torch.dtype, group: int | None) -> GroupedProduct | None:
+    """Returns this chip's product for the linear contract of that name, if it has one."""
+    products = W8A8Product, StaticW8A8Product, W4A8Product, W4A16Product, W8A16Product
+    on_chip = products if limits().groups_quantised else (RoundingW8A8Product,)
+    return next((product(dtype, group) for product in on_chip if product.contract.name == contract), None)

@@ -10,20 +10,28 @@ import torch_npu
 from torch import Tensor
 
 from dlpatch.kernels import contracts as ops
-from dlpatch.kernels.contracts import GroupedSpec, LinearSpec, Packed, QuantisedLinear, W4A16Spec
+from dlpatch.kernels.contracts import GroupedSpec, LinearSpec, Packed, W4A16Spec
 from dlpatch.vendors.ascend.installation import chip
 from dlpatch.vendors.ascend.kernels.nz import in_nz
 from dlpatch.vendors.ascend.kernels.quantised import packing
-from dlpatch.vendors.ascend.kernels.quantised.grouped import W4A8Product
+from dlpatch.vendors.ascend.kernels.quantised.grouped import GroupedProduct, product_for
 from dlpatch.vendors.ascend.kernels.support import limits, unsupported
+from dlpatch.vendors.shared.quantised import RowProduct
 
-__all__ = ["NpuStaticW8A8Linear", "NpuW4A8Linear", "NpuW4A16Linear", "NpuW8A8Linear", "NpuW8A16Linear"]
+__all__ = [
+    "Npu310PW8A8Linear",
+    "NpuStaticW8A8Linear",
+    "NpuW4A8Linear",
+    "NpuW4A16Linear",
+    "NpuW8A8Linear",
+    "NpuW8A16Linear",
+]
 
 SpecT = TypeVar("SpecT", bound=LinearSpec)
 GroupedSpecT = TypeVar("GroupedSpecT", bound=GroupedSpec)
 
 _MAX_AXIS = 65535
-#: A W4A8 layer keeps each count of rows below this on the device, so that a decode step need not make one.
+#: A layer of one group keeps each count of rows below this, so that a decode step need not make one.
 _KEPT_COUNTS = 513
 
 
@@ -36,17 +44,8 @@ def _group(spec: GroupedSpec) -> int:
     return spec.group_size % spec.in_features
 
 
-class _OfRows(QuantisedLinear[SpecT]):
-    """The ops take a matrix that has rows."""
-
-    def __call__(self, x: Tensor, packed: Packed, bias: Tensor | None = None) -> Tensor:
-        shape = (*x.shape[:-1], self.spec.out_features)
-        if not x.numel():
-            return x.new_empty(shape)
-        return self._multiply(x.reshape(-1, x.shape[-1]), packed, bias).view(shape)
-
-    def _multiply(self, rows: Tensor, packed: Packed, bias: Tensor | None) -> Tensor:
-        raise NotImplementedError
+class _OfRows(RowProduct[SpecT]):
+    takes_strides = True
 
 
 def _int8_matrix(weight: Tensor) -> Tensor:
@@ -62,9 +61,7 @@ def _as_operand(matrix: Tensor) -> Tensor:
 class NpuW8A8Linear(_OfRows[LinearSpec], ops.W8A8Linear):
     @classmethod
     def unsupported(cls, spec: LinearSpec) -> str | None:
-        return unsupported(spec, "npu_dynamic_quant") or unsupported(
-            spec, "npu_quant_matmul", _size_rule(spec)
-        )
+        return unsupported(spec, "npu_quant_matmul", _size_rule(spec))
 
     def prepare(self, weight: Tensor, scale: Tensor) -> Packed:
         return _int8_matrix(weight), scale
@@ -106,30 +103,50 @@ class NpuStaticW8A8Linear(_OfRows[LinearSpec], ops.StaticW8A8Linear):
         return product if bias is None else product.add_(bias)
 
 
-class NpuW4A8Linear(_OfRows[GroupedSpec], ops.W4A8Linear):
-    """Runs the grouped product with one group, since no plain product takes these scales."""
+class _OneGroup(_OfRows[SpecT]):
+    """Runs a grouped product with one group, where no plain product serves."""
 
     @classmethod
-    def unsupported(cls, spec: GroupedSpec) -> str | None:
-        if not limits().groups_quantised:
-            return f"npu_grouped_matmul takes no 4-bit weights on {chip().name}"
-        rules = W4A8Product(spec.dtype, _group(spec) or None).rules(spec.in_features, spec.out_features)
-        return unsupported(spec, "npu_grouped_matmul", _size_rule(spec), *rules)
+    def _product_for(cls, spec: SpecT) -> GroupedProduct | None:
+        group = _group(spec) if isinstance(spec, GroupedSpec) else 0
+        return product_for(cls.name, spec.dtype, group or None)
+
+    @classmethod
+    def unsupported(cls, spec: SpecT) -> str | None:
+        if (product := cls._product_for(spec)) is None:
+            return f"no product takes these weights on {chip().name}"
+        sizes = spec.in_features, spec.out_features
+        return unsupported(spec, product.op, _size_rule(spec)) or product.unsupported(spec, sizes)
 
     @cached_property
-    def _product(self) -> W4A8Product:
-        return W4A8Product(self.spec.dtype, _group(self.spec) or None)
+    def _product(self) -> GroupedProduct:
+        product = self._product_for(self.spec)
+        assert product is not None
+        return product
 
-    def prepare(self, weight: Tensor, scales: Tensor) -> Packed:
+    def _as_group(self, weight: Tensor, scales: Tensor) -> Packed:
         counts = torch.arange(_KEPT_COUNTS, device=weight.device)
-        return *self._product.prepare(weight[None], scales[None]), counts
+        return *self._product.prepare(weight, scales), counts
 
     def _multiply(self, rows: Tensor, packed: Packed, bias: Tensor | None) -> Tensor:
         counts, size = packed[-1], len(rows)
         count = counts[size : size + 1] if size < len(counts) else counts.new_full((1,), size)
-        rounded, steps = torch_npu.npu_dynamic_quant(rows)
-        product = self._product(rounded, steps, count, packed[:-1])
+        rows, steps = torch_npu.npu_dynamic_quant(rows) if self._product.takes_int8 else (rows, None)
+        product = self._product(rows, steps, count, packed[:-1])
         return product if bias is None else product.add_(bias)
+
+
+class NpuW4A8Linear(_OneGroup[GroupedSpec], ops.W4A8Linear):
+    def prepare(self, weight: Tensor, scales: Tensor) -> Packed:
+        return self._as_group(weight[None], scales[None])
+
+
+class Npu310PW8A8Linear(_OneGroup[LinearSpec], ops.W8A8Linear):
+    """vllm-ascend notes wrong results from the ops of `NpuW8A8Linear` on 310P, and none from this one."""
+
+    def prepare(self, weight: Tensor, scale: Tensor) -> Packed:
+        # The cast in place needs memory that the weight has to itself.
+        return self._as_group(weight[None].clone(), scale[None])
 
 
 class _WeightOnly(_OfRows[GroupedSpecT]):

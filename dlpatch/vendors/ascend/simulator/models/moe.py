@@ -184,8 +184,22 @@ def _product(
     # The op multiplies each half of an input apart, as 4 signed bits, and sums the groups in float16.
     halves = torch.stack((rows >> 4, (rows & 15) - 8)).float().split(group, -1)
     groups = zip(halves, unpacked(matrix).split(group), decoded(scale), strict=True)
-    high, low = reduce(torch.add, ((part @ values.float() * each).half() for part, values, each in groups))
-    return 16 * high.float() + low + added
+    sums = reduce(torch.add, ((part @ values.float() * each).half() for part, values, each in groups)).float()
+    return 16 * sums[0] + sums[1] + added
+
+
+@model(("310P",))
+def npu_quant_grouped_matmul_dequant(
+    machine: Machine, x: Tensor, quantized_weight: Tensor, weight_scale: Tensor, group_list: Tensor
+) -> Results:
+    counts = group_list.diff(prepend=group_list.new_zeros(1)).tolist()
+    require(min(counts) >= 0 and sum(counts) == len(x), f"group_list must account for all {len(x)} rows")
+    rows, steps = rounded_by_row(x.float())
+    groups = zip(rows.to(torch.int8).split(counts), quantized_weight.mT, weight_scale, strict=True)
+    return [
+        torch.cat([_product(part, matrix, None, scale, None) for part, matrix, scale in groups])
+        * steps[:, None]
+    ]
 
 
 @model(EVERY_CHIP)

@@ -16,7 +16,7 @@ from dlpatch.vendors.ascend.simulator.rules.operands import (
     is_dense_or_transposed,
     ops_transformer,
 )
-from dlpatch.vendors.ascend.simulator.rules.rule import ONLY_310P, Call, OpRules, Source
+from dlpatch.vendors.ascend.simulator.rules.rule import A2_A3, ONLY_310P, Call, OpRules, Source
 
 
 def _outputs(weight: Tensor) -> int:
@@ -172,3 +172,37 @@ _require(
     lambda c: c.bias and c.bias[0].dtype is torch.float32 and c.per_token_scale and c.group_list_type == 1,
     ops_transformer("gmm/grouped_matmul/op_kernel/grouped_matmul_antiquant_a8w4_msd.h"),
 )
+
+_ROUNDING = "gmm/quant_grouped_matmul_dequant/op_host"
+ROUNDING = OpRules(
+    "npu_quant_grouped_matmul_dequant",
+    Source("ChunnX/ops-transformer", "334b050", f"{_ROUNDING}/op_api/aclnn_quant_grouped_matmul_dequant.cpp"),
+)
+ROUNDING.not_built_for(A2_A3)
+ROUNDING.not_built_for(ONLY_310P, before=(8, 5))
+ROUNDING.require(
+    "x must be float16, the weight int8, its scale float32 or int64, and group_list int64",
+    lambda c: (
+        (c.x.dtype, c.quantized_weight.dtype, c.group_list.dtype) == (torch.float16, torch.int8, torch.int64)
+        and c.weight_scale.dtype in (torch.float32, torch.int64)
+    ),
+)
+ROUNDING.require("there is no bias or x_offset", lambda c: c.bias is None and c.x_offset is None)
+ROUNDING.require(
+    "the weight must be a contiguous [groups, N, K], with N and K multiples of 16",
+    lambda c: (
+        c.quantized_weight.is_contiguous()
+        and c.quantized_weight.shape[1] % 16 == c.quantized_weight.shape[2] % 16 == 0
+    ),
+)
+ROUNDING.require(
+    "x must be [M, K], the scale [groups, N], and group_list [groups]",
+    lambda c: (
+        c.quantized_weight.shape == (*c.weight_scale.shape, *c.x.shape[1:])
+        and c.group_list.shape == c.weight_scale.shape[:1]
+    ),
+    source=Source(
+        "ChunnX/ops-transformer", "334b050", f"{_ROUNDING}/quant_grouped_matmul_dequant_tiling.cpp"
+    ),
+)
+ROUNDING.require("the weight must not be in NZ", lambda c: not is_nz(c.quantized_weight), before=(9, 1))

@@ -19,6 +19,9 @@ MIXTURES = [share for share in SHARES if share.experts]
 # torch_npu has no meta kernels for these, or none that takes the call.
 RESULTS = {
     "get_npu_format": lambda input: 2,
+    "npu_quant_grouped_matmul_dequant": lambda x, weight_scale, **others: x.new_empty(
+        len(x), weight_scale.shape[1]
+    ),
     "npu_top_k_top_p": lambda logits, **others: logits,
     "npu_format_cast_": lambda input, **others: input,
     "npu_apply_rotary_pos_emb": lambda query, key, **others: (query, key),
@@ -140,6 +143,8 @@ def test_quantised_products(chip, cann, model, tokens, data):
                 continue
             kernel = card.build(contract, contract.spec_for(dtype, inputs, outputs, group))
             is_lacked = chip == "310P" and contract is not ops.StaticW8A8Linear
+            if is_lacked and contract is ops.W8A8Linear:
+                is_lacked = cann == "8.3" or bool(inputs % 16 or outputs % 16)
             is_too_large = outputs > 65535 or (contract is ops.W4A8Linear and inputs > 18432)
             assert bool(kernel) != (is_lacked or is_too_large)
             if kernel:
@@ -157,7 +162,12 @@ def run_quantised_experts(card, model, dtype, tokens, ranks):
             continue
         spec = ops.QuantisedExpertsSpec(dtype=dtype, projection=contract.name, group_size=group, **sizes)
         experts = card.build(ops.QuantisedExperts, spec)
-        assert bool(experts) != (card.card.chip == "310P" or (contract, group) == (ops.W8A16Linear, 128))
+        if card.card.chip == "310P":
+            assert bool(experts) == (
+                contract is ops.W8A8Linear and card.card.cann >= (8, 5) and not inner % 16
+            )
+        else:
+            assert bool(experts) != ((contract, group) == (ops.W8A16Linear, 128))
         if experts:
             packed = [
                 experts.prepare(*unpacked(contract, dtype, *widths, group, held))
@@ -165,7 +175,7 @@ def run_quantised_experts(card, model, dtype, tokens, ranks):
             ]
             card.calls.clear()
             experts(meta(tokens, hidden, dtype=dtype), *choices, *packed)
-            assert card.calls.count("npu_grouped_matmul") == 2 and not card.fallbacks
+            assert sum("grouped_matmul" in call for call in card.calls) == 2 and not card.fallbacks
 
 
 @every_card

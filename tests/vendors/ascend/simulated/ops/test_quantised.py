@@ -16,7 +16,8 @@ from dlpatch.vendors.ascend import simulator, vendor
 from dlpatch.vendors.ascend.simulator.counts import AI_CPU, WAITS
 from dlpatch.vendors.ascend.simulator.host_memory import is_nz
 
-from ..common import CHIP, build, not_310p, with_graphs
+from ..common import CHIP, build, not_310p, only_310p, with_graphs
+from ..legality import as_card
 
 DTYPES = [getattr(torch, name) for name in vendor.limits().dtypes]
 
@@ -72,8 +73,9 @@ LAYERS = [
     (experts, "w8a16_linear", None, 5),
     (experts, "static_w8a8_linear", None, 14),
 ]
+ON_310P = [LAYERS[0], (linear, "w8a8_linear", None, 1), (experts, "w8a8_linear", None, 6)]
 every_layer = pytest.mark.parametrize(
-    ("layer", "name", "group", "count"), LAYERS[:1] if CHIP == "310P" else LAYERS
+    ("layer", "name", "group", "count"), ON_310P if CHIP == "310P" else LAYERS
 )
 
 
@@ -130,6 +132,18 @@ def test_int8_experts_are_cast_at_a_call_and_again_after_they_were_made_plain():
         assert_right(kernel(*arguments), call)
         assert all(is_nz(packed[0]) for packed in arguments[3:])
         restore_layouts()
+
+
+@only_310p
+@pytest.mark.parametrize("cann", ["8.5", "9.1"])
+@pytest.mark.parametrize("layer", [linear, experts])
+def test_310p_casts_dynamic_int8_weights_only_where_cann_takes_them_so(layer, cann, monkeypatch):
+    call = layer("w8a8_linear")
+    with as_card("310P", cann) as card:
+        monkeypatch.setattr(simulator._machines[0], "card", card)
+        kernel, arguments = ready(call)
+        assert_right(kernel(*arguments), call)
+    assert is_nz(arguments[-1][0]) == (cann == "9.1")
 
 
 @not_310p

@@ -14,7 +14,7 @@ from .moe import (
     moe_sigmoid_topk,
     moe_softmax_topk,
 )
-from .quantised import scaled_matmul, scaled_quantize
+from .quantised import scaled_matmul, scaled_quantize, smooth_quant_group_gemm
 
 if is_before("torch_mlu_ops", "1.12.1"):
     from .quantised import per_token_smooth_quantize, smooth_quant_matmul

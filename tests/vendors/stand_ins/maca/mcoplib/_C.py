@@ -88,24 +88,39 @@ def dynamic_scaled_int8_quant(result, x, scale, azp):
     result[:], scale[:, 0] = arithmetic.quantise_rows(x)
 
 
-def cutlass_scaled_mm(out, a, b, a_scales, b_scales, bias):
+@op("_C", "static_scaled_int8_quant(Tensor! result, Tensor input, Tensor scale, Tensor? azp) -> ()")
+def static_scaled_int8_quant(result, x, scale, azp):
+    expect(result, expect(x, [None, None], FLOATS), torch.int8)
+    expect(scale, [1], torch.float32)
+    expect(azp, [1], torch.int32)
+    result.copy_(((x.float() * (1 / scale)).round() + azp).clamp(-128, 127))
+
+
+def scaled_mm(out, a, b, a_scales, b_scales, bias, surplus=0):
     rows, inputs = expect(a, [None, None], torch.int8)
     outputs, _ = expect(b.t(), [None, inputs], torch.int8)  # b is column-major
     assert inputs % 16 == outputs % 16 == 0
     expect(out, [rows, outputs], HALF)
-    expect(a_scales, [rows, 1], torch.float32)
     expect(b_scales, [outputs], torch.float32)
     if bias is not None:
         expect(bias, [outputs], out.dtype)
-    out.copy_(a.float() @ b.float() * a_scales * b_scales + (0 if bias is None else bias))
+    out.copy_((a.float() @ b.float() - surplus) * a_scales * b_scales + (0 if bias is None else bias))
 
 
 if is_before("mcoplib", "0.4.13"):
-    op(
-        "_C",
-        "cutlass_scaled_mm(Tensor! out, Tensor a, Tensor b, Tensor a_scales, Tensor b_scales, "
-        "Tensor? bias) -> ()",
-    )(cutlass_scaled_mm)
+    OPERANDS = "Tensor! out, Tensor a, Tensor b, Tensor a_scales, Tensor b_scales"
+
+    @op("_C", f"cutlass_scaled_mm({OPERANDS}, Tensor? bias) -> ()")
+    def cutlass_scaled_mm(out, a, b, a_scales, b_scales, bias):
+        expect(a_scales, [len(a), 1], torch.float32)
+        scaled_mm(out, a, b, a_scales, b_scales, bias)
+
+    @op("_C", f"cutlass_scaled_mm_azp({OPERANDS}, Tensor azp_adj, Tensor? azp, Tensor? bias) -> ()")
+    def cutlass_scaled_mm_azp(out, a, b, a_scales, b_scales, azp_adj, azp, bias):
+        unused(azp=azp)
+        expect(a_scales, [1], torch.float32)
+        expect(azp_adj, [1, len(b_scales)], torch.int32)
+        scaled_mm(out, a, b, a_scales, b_scales, bias, azp_adj)
 
 
 def nibbles(words):
@@ -136,3 +151,23 @@ def awq_gemm(x, weight, scales, zeros, split_k_iters, sums, in_bfloat16):
     levels = nibbles(weight).flatten(1).t().unflatten(0, (groups, -1))
     zero_points = nibbles(zeros)[..., AWQ_NIBBLE_OF_COLUMN].flatten(1)
     return (x.float() @ ((levels - zero_points[:, None]) * scales[:, None].float()).flatten(0, 1)).to(x.dtype)
+
+
+@op(
+    "_C",
+    "gptq_gemm(Tensor a, Tensor b_q_weight, Tensor b_gptq_qzeros, Tensor b_gptq_scales, Tensor b_g_idx, "
+    "bool use_exllama, int bit, int group_size, Tensor perm_space, Tensor temp_space, bool dtype_bf16) "
+    "-> Tensor",
+)
+def gptq_gemm(x, weight, zeros, scales, order, use_exllama, bit, group_size, perm_space, sums, in_bfloat16):
+    """In these groups it reads no zero points, and takes them to be 128."""
+    assert bit == 8 and group_size in (64, 128) and not order.data_ptr(), "there is no model of the others"
+    rows, inputs = expect(x, [None, None], torch.bfloat16 if in_bfloat16 else torch.float16)
+    _, outputs = expect(weight, [inputs // 4, None], torch.int32)
+    groups, _ = expect(scales, [inputs // group_size, outputs], x.dtype)
+    expect(zeros, [groups, outputs // 4], torch.int32)
+    expect(sums, [rows, outputs] if in_bfloat16 else [None], torch.float32)
+    assert outputs % 16 == 0 and not sums.any()
+    levels = (weight[:, None] >> torch.arange(0, 32, 8)[:, None]) & 255
+    levels = levels.view(groups, group_size, outputs) - 128
+    return (x.float() @ (levels * scales[:, None].float()).flatten(0, 1)).to(x.dtype)
