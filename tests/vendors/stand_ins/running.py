@@ -18,6 +18,10 @@ ON_THE_REFERENCE = {
     "draw",
     "fp8_linear",
     "fp4_linear",
+    "int8_cache_write",
+    "int8_paged_attention",
+    "int8_latent_cache_write",
+    "int8_latent_attention",
 }
 PLANT = """
 import importlib, inspect, sys

@@ -46,7 +46,7 @@ def outcomes(name, tests, scratch, chip="A2"):
         timeout=900,
         code=None,
         TORCH_DEVICE_BACKEND_AUTOLOAD=None,
-        DLPATCH_SIMULATOR_OPTIONS=f"counts={scratch / 'counts'}",
+        DLPATCH_SIMULATOR_OPTIONS=f"memory=8,counts={scratch / 'counts'}",
     )
     cases = ElementTree.parse(report).iter("testcase")
     return {case.get("name"): next((part.get("message") for part in case), None) for case in cases}
