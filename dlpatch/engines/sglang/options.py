@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from dlpatch.engines.sglang import compat
+from dlpatch.engines.sglang import checkpoints, compat
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
-from dlpatch.engines.shared.features import QUANTISED, VISION
+from dlpatch.engines.shared.features import VISION
 from dlpatch.engines.shared.gguf import refuse_gguf
-from dlpatch.engines.shared.support import Works
 
 if TYPE_CHECKING:
     from sglang.srt.configs.model_config import ModelConfig
 
-__all__ = ["BACKEND", "check_model", "check_options", "check_quantisation", "set_defaults"]
+__all__ = ["BACKEND", "check_model", "check_options", "check_quantised", "set_defaults"]
 
 #: The name of the attention backend and of the op dispatch key.
 BACKEND = "dlpatch"
@@ -118,15 +117,16 @@ def check_model(config: ModelConfig) -> None:
     for feature, is_needed in _needs(config).items():
         if is_needed:
             SUPPORT.require(feature)
+    # Some load formats set it, to quantise a float checkpoint.
     if config.quantization:
-        check_quantisation(config.quantization)
+        SUPPORT.require("quantising_at_load")
 
 
-def check_quantisation(method: str) -> None:
-    """Raises `UnsupportedError` unless the support table says that the checkpoint format works."""
-    key = method.replace("-", "_")
-    if key in QUANTISED:
-        SUPPORT.require(key)
-    working = [name for name in QUANTISED if isinstance(SUPPORT.rows[name], Works)]
-    if key not in working:
-        SUPPORT.refuse(f"{method} quantisation", f"The formats that load are {', '.join(working)}.")
+def check_quantised(config: ModelConfig, load_format: str) -> None:
+    """Refuses what the settings of a quantised checkpoint alone show, before the weights are downloaded."""
+    from dlpatch.checkpoints.formats import READERS
+
+    if description := checkpoints.description_of(config):
+        READERS[description.format](description)
+        if load_format not in ("auto", "safetensors", "pt", "dummy"):
+            SUPPORT.refuse(f"a quantised checkpoint with `--load-format {load_format}`", "Leave it out.")

@@ -45,12 +45,6 @@ class KernelPlatform(SRTPlatform):
     def get_compile_backend(self, mode: str | None = None) -> str:
         return "eager"
 
-    def get_quantization_config(self, quantization: str) -> type:
-        from dlpatch.engines.sglang.layers.quantised import config_class
-
-        options.check_quantisation(quantization)
-        return config_class(quantization, self._context)
-
     def get_torch_distributed_backend_str(self) -> str:
         return self._context.vendor.collective_backend
 

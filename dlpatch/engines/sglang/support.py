@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from dlpatch.engines.shared.features import DENSE, FEATURES, LATENT, MIXTURES
+from dlpatch.engines.shared.features import DENSE, FEATURES, LATENT, MIXTURES, QUANTISED
 from dlpatch.engines.shared.models import MISSING_OPS
 from dlpatch.engines.shared.support import WORKS, Absent, Refused, Support, Works
 
@@ -71,13 +71,14 @@ SUPPORT = Support(
         ),
         "model_overrides": WORKS,
         # Model families
-        **dict.fromkeys([*DENSE, *MIXTURES, *LATENT, "compressed_tensors", "modelslim", "awq"], WORKS),
+        **dict.fromkeys([*DENSE, *MIXTURES, *LATENT, *QUANTISED], WORKS),
         "qwen2_vl": _NO_VISION,
         "qwen2_5_vl": _NO_VISION,
-        "smooth_quant": Absent("The format is lmdeploy's own."),
-        "gptq": Refused("dlpatch does not load it."),
-        "mxfp4": Refused("dlpatch does not load it."),
-        "fp8": Refused("There is no FP8 linear op.", "Use a 16-bit, W8A8 or AWQ checkpoint."),
+        "quantising_at_load": Refused(
+            "dlpatch has no op that quantises weights.",
+            "Leave out `--quantization`. The format of a quantised checkpoint is read from its files.",
+            title="Quantising a float checkpoint at load",
+        ),
         # What other models need. `options.check_model` reads each from the model's config.
         "multimodal": Refused(
             "The adapter does not put SGLang's encoders on the kernels.",
@@ -90,10 +91,8 @@ SUPPORT = Support(
         "alibi": Refused(_NO_OP, _OTHER_MODEL, title="ALiBi"),
         # SGLang's own features
         "weight_updates": Works(title="Updating unquantised weights"),
-        "quantised_weight_updates": Refused(
-            "The kernels keep such weights in a layout of their own.",
-            "Start the engine again with the new checkpoint.",
-            title="Updating quantised weights",
+        "quantised_weight_updates": Works(
+            "The new weights are quantised as the old ones are.", title="Updating quantised weights"
         ),
         "context_parallel": Refused(
             "The attention op needs a whole sequence on one rank.",

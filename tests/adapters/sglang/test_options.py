@@ -84,20 +84,7 @@ def test_values_within_the_limits_pass_and_mixed_chunks_need_a_kernel_that_mixes
 
 
 def test_changing_its_row_lifts_a_refusal(monkeypatch):
-    attempts = {
-        "pipeline_parallel": lambda: check(cpu_context(), pp_size=2),
-        "fp8": lambda: options.check_quantisation("fp8"),
-    }
-    for key, attempt in attempts.items():
-        with pytest.raises(UnsupportedError, match=SUPPORT.title(key)):
-            attempt()
-        monkeypatch.setitem(SUPPORT.rows, key, WORKS)
-        attempt()
-
-
-@pytest.mark.parametrize("method", ["gptq", "smooth_quant"])
-def test_an_unknown_format_is_refused_with_those_that_load(method):
-    with pytest.raises(
-        UnsupportedError, match=f"{method} quantisation .* compressed_tensors, modelslim, awq"
-    ):
-        options.check_quantisation(method)
+    with pytest.raises(UnsupportedError, match=SUPPORT.title("pipeline_parallel")):
+        check(cpu_context(), pp_size=2)
+    monkeypatch.setitem(SUPPORT.rows, "pipeline_parallel", WORKS)
+    check(cpu_context(), pp_size=2)

@@ -1,13 +1,16 @@
 """Model overrides, embeddings, and weights that change while the engine runs."""
 
 import sys
+from dataclasses import replace
 
 import pytest
 
 from tests.engines.harness.checks import compare, situations
 from tests.engines.harness.models import checkpoint, custom_checkpoint
 from tests.engines.harness.models.architectures import ARCHITECTURES
+from tests.engines.harness.models.quantised import QUANTISED
 from tests.engines.harness.text import random_prompt
+from tests.engines.sglang_tests.rig.damaged import without_scales
 
 pytestmark = pytest.mark.on_host
 
@@ -78,9 +81,19 @@ def test_updated_weights_are_used_by_captured_graphs(target):
 
 
 @pytest.mark.long
-def test_updating_quantised_weights_is_refused_and_the_engine_lives(target):
-    with target.offline(situations.small_options(target, "awq", "float16")) as engine:
-        succeeded, message = engine.run(update_weights, checkpoint("awq"))
-        assert not succeeded and "Updating quantised weights" in message
-        answers = situations.answer(engine, [random_prompt(9, "kept")], [8])
-    compare.assert_all_greedy(checkpoint("awq_dequantised"), answers, "float16")
+def test_quantised_weights_are_updated_and_a_failed_update_changes_nothing(target, tmp_path):
+    recipe = QUANTISED["awq_deepseek"]
+    config, weights = recipe.model()
+    mirrored = {name: value[::-1].copy() for name, value in weights.items()}
+    other = custom_checkpoint("mirrored_awq", *replace(recipe, model=lambda: (config, mirrored))("float16"))
+    prompts = [random_prompt(9, "new")]
+    with target.offline(situations.small_options(target, "awq_deepseek", "float16")) as engine:
+        situations.alone(engine)
+        succeeded, message = engine.run(update_weights, checkpoint("fp8_deepseek"))
+        assert not succeeded and "is not quantised as the loaded checkpoint is" in message
+        succeeded, message = engine.run(update_weights, without_scales(other, tmp_path))
+        assert not succeeded and "only some of the tensors" in message
+        answers = situations.answer(engine, prompts, [8])
+        compare.assert_all_greedy(checkpoint("awq_deepseek"), answers, "float16")
+        assert engine.run(update_weights, other)[0]
+        compare.assert_all_greedy(other, situations.answer(engine, prompts, [8]), "float16")

@@ -81,8 +81,8 @@ def test_the_adapters_own_backends_may_be_named(bench):
         ({"sampling_backend": "flashinfer"}, "--sampling-backend flashinfer"),
         ({"grammar_backend": "outlines"}, "--grammar-backend outlines"),
         ({"tp_size": 4096}, "--tp-size 4096"),
-        ({"quantization": "fp8"}, "SGLang: FP8"),
-        ({"quantization": "w8a8_int8"}, "The formats that load are compressed_tensors, modelslim, awq"),
+        ({"quantization": "fp8"}, "Quantising a float checkpoint at load"),
+        ({"quantization": "ascend"}, "Quantising a float checkpoint at load"),
     ],
     ids=str,
 )
@@ -94,7 +94,8 @@ def test_a_value_outside_the_choices_is_refused(bench, arguments, message):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("fp8", {}, "SGLang: FP8"),
+        ("llama", {"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method 'bitsandbytes'"),
+        ("llama", {"quantization_config": {"quant_method": "awq", "bits": 3}}, "config.json has .*3"),
         ("qwen2_vl", {}, "SGLang: Qwen2-VL"),
         ("qwen2_5_vl", {}, "SGLang: Qwen2.5-VL"),
         (
@@ -111,27 +112,40 @@ def test_a_model_is_refused_by_the_feature_that_it_needs(bench, tmp_path, family
         bench(resolve, str(model), {})
 
 
-def read_quantisation(scheduler, name, settings):
-    from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
-    from sglang.srt.layers.quantization import get_quantization_config
+def resolved_quantisation(scheduler, model, flag):
+    from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
+    from sglang.srt.server_args import ServerArgs
 
-    config = get_quantization_config(name).from_config(settings)
-    config.get_quant_method(FusedMoE.__new__(FusedMoE), "model.layers.0.mlp.experts")
+    args = ServerArgs(model_path=model, quantization=flag)
+    args.resolve_once()
+    return resolving_view(args).quantization, model_config_of(args).quantization
 
 
 @pytest.mark.parametrize(
-    ("name", "settings", "message"),
+    ("name", "flag"),
     [
-        ("awq", {"bits": 8}, "needs 8-bit AWQ linear"),
-        ("awq", {"bits": 4, "group_size": 128}, "needs quantised experts"),
-        ("modelslim", {"model.layers.0.mlp.up_proj.weight": "W4A8"}, "needs ModelSlim's W4A8 linear"),
-        ("compressed-tensors", {"kv_cache_scheme": {"num_bits": 8}}, "has a quantised KV cache"),
-        ("modelslim", {"kv_cache_type": "C8"}, "has a quantised KV cache"),
+        ("modelslim", "modelslim"),
+        ("modelslim_old", "ascend"),
+        ("compressed_tensors", "w8a8_int8"),
+        ("awq", "awq_marlin"),
+        ("fp8_deepseek", "fp8"),
+        ("fp8_deepseek", None),
     ],
 )
-def test_a_quantisation_is_refused_by_the_op_that_it_needs(bench, name, settings, message):
+def test_a_name_of_the_checkpoints_format_passes_and_sglang_does_not_see_it(bench, name, flag):
+    assert bench(resolved_quantisation, checkpoint(name), flag) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"quantization": "gptq"}, "is gptq, but config.json says that the checkpoint's format is awq"),
+        ({"load_format": "sharded_state"}, "a quantised checkpoint with `--load-format sharded_state`"),
+    ],
+)
+def test_an_option_that_does_not_fit_a_quantised_checkpoint_is_refused(bench, arguments, message):
     with pytest.raises(EngineError, match=message):
-        bench(read_quantisation, name, settings)
+        bench(resolve, checkpoint("awq"), arguments)
 
 
 def idle_seconds(scheduler):

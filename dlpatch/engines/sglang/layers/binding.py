@@ -28,7 +28,6 @@ from sglang.srt.layers.rotary_embedding.rope_variant import Phi3LongRoPEScaledRo
 
 from dlpatch.engines.sglang.layers import elementwise, known, linear, moe, rotary
 from dlpatch.engines.sglang.layers.attention import is_latent_attention
-from dlpatch.engines.sglang.layers.quantised import AwqMethod, W8A8Method
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.layers.binder import (
     Binding,
@@ -45,10 +44,6 @@ __all__ = ["BINDINGS"]
 
 def _with_method(*classes: type) -> Callable[[Any], bool]:
     return lambda module: type(getattr(module, "quant_method", None)) in classes
-
-
-def _bound_elsewhere(layer: Layer) -> None:
-    return None
 
 
 def _other_linear(layer: Layer) -> PlainTorch:
@@ -71,8 +66,6 @@ def _check_attention(layer: Layer) -> None:
 BINDINGS = (
     Binding(_with_method(UnquantizedLinearMethod), linear.bind_linear),
     Binding(_with_method(UnquantizedEmbeddingMethod), linear.bind_embedding),
-    # These methods chose their kernels before the weights were loaded.
-    Binding(_with_method(W8A8Method, AwqMethod), _bound_elsewhere),
     Binding(instance_of(LinearBase, torch.nn.Linear), _other_linear),
     Binding(
         exactly(RMSNorm, GemmaRMSNorm, Gemma3RMSNorm, Gemma4RMSNorm),

@@ -1,4 +1,4 @@
-"""Unquantised linear layers and output heads on the kernels.
+"""Linear layers and output heads on the kernels.
 
 Only the product is replaced. The layer's own code still acts on all its arguments.
 """
@@ -7,11 +7,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from sglang.srt.layers.quantization.base_config import LinearMethodBase
 from sglang.srt.layers.quantization.unquant import UnquantizedEmbeddingMethod, UnquantizedLinearMethod
 from torch import Tensor
 
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.binder import Layer
+from dlpatch.engines.shared.quantised.load import packing_of
+from dlpatch.engines.shared.quantised.packing import PackedLinear
 from dlpatch.kernels import contracts
 
 __all__ = ["bind_embedding", "bind_linear"]
@@ -40,8 +43,22 @@ class _KernelEmbeddingMethod(_KernelProduct, UnquantizedEmbeddingMethod):
         return super().apply(layer, x, getattr(layer, "bias", None) if bias is None else bias)
 
 
+class _PackedMethod(LinearMethodBase):
+    """It is no `UnquantizedLinearMethod`, since SGLang may multiply by the weight of such a layer itself."""
+
+    def __init__(self, packing: PackedLinear) -> None:
+        self._project = packing.project
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self._project(x, bias)
+
+
 def bind_linear(layer: Layer) -> None:
-    layer.module.quant_method = _KernelLinearMethod(layer.module.weight, layer.context)
+    module, packing = layer.module, packing_of(layer.module)
+    # A quantised layer chose its kernel while the model loaded, to pack the weights.
+    module.quant_method = (
+        _PackedMethod(packing) if packing else _KernelLinearMethod(module.weight, layer.context)
+    )
 
 
 def bind_embedding(layer: Layer) -> None:

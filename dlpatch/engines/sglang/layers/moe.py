@@ -26,6 +26,7 @@ from dlpatch.engines.shared.layers.experts import (
     soft_cap,
     weighting_inputs,
 )
+from dlpatch.engines.shared.quantised.load import QuantisedLoad, packing_of
 from dlpatch.kernels import contracts, fallbacks
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
     from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatchOutput
     from sglang.srt.layers.moe.topk import TopK, TopKConfig
 
-__all__ = ["bind_experts", "bind_router", "run_experts"]
+__all__ = ["bind_experts", "bind_router", "expect_experts", "run_experts"]
 
 #: These blocks give their experts the routed scaling factor, but apply it themselves unless they are on CUDA.
 _SCALING_BLOCKS = {"DeepseekV2MoE", "Glm4MoeSparseMoeBlock", "Glm4MoeLiteSparseMoeBlock", "MiniCPM5Moe"}
@@ -114,17 +115,30 @@ def _kernel_route(layer: Layer, config: TopKConfig, scale: float) -> _Route:
     return route
 
 
+def expect_experts(load: QuantisedLoad, name: str, module: FusedMoE) -> None:
+    """Readies experts for quantised weights."""
+    config, weights = module.moe_runner_config, (module.w13_weight, module.w2_weight)
+    one_by_one = bool(_variants(config, _biases(module)))
+    load.expect_experts(name, module, weights, _spec(config, module.w2_weight), one_by_one)
+
+
 def bind_experts(layer: Layer) -> PlainTorch | None:
     module: FusedMoE = layer.module
-    config = module.moe_runner_config
-    biases = [getattr(module, name, None) for name in ("w13_weight_bias", "w2_weight_bias")]
-    experts, outcome = _experts(layer.context, layer.name, config, module.w2_weight, *biases)
+    config, packing = module.moe_runner_config, packing_of(module)
+
+    def build() -> Any:
+        if packing:
+            return packing.kernel
+        return layer.context.build(contracts.Experts, _spec(config, module.w2_weight))
+
+    experts, outcome = _experts(build, layer.name, config, _biases(module))
     is_scaled_later = any(block.__name__ in _SCALING_BLOCKS for block in type(layer.parent).__mro__)
     scale = None if is_scaled_later else config.routed_scaling_factor
 
     def forward(layer: Any, dispatch_output: StandardDispatchOutput) -> Any:
         x, routing = dispatch_output.hidden_states, dispatch_output.topk_output
-        return StandardCombineInput(_run(experts, x, routing, scale, layer.w13_weight, layer.w2_weight))
+        weights = (packing.gate_up, packing.down) if packing else (layer.w13_weight, layer.w2_weight)
+        return StandardCombineInput(_run(experts, x, routing, scale, *weights))
 
     module.quant_method.forward = forward
     return outcome
@@ -140,7 +154,8 @@ def run_experts(
 ) -> Tensor:
     """Runs experts that a model holds as two tensors, and not as a layer. `config` is a `MoeRunnerConfig`."""
     if not hasattr(down, "dlpatch_experts"):
-        vars(down)["dlpatch_experts"], outcome = _experts(context, "fused_moe", config, down)
+        build = partial(context.build, contracts.Experts, _spec(config, down))
+        vars(down)["dlpatch_experts"], outcome = _experts(build, "fused_moe", config, ())
         if outcome:
             fallbacks.record_engine_code(outcome.op, outcome.reason)
     return _run(vars(down)["dlpatch_experts"], x, routing, config.routed_scaling_factor, up, down)
@@ -159,28 +174,38 @@ def _run(
     return total if scale in (None, 1) else total * scale
 
 
-def _experts(
-    context: Context, name: str, config: MoeRunnerConfig, down: Tensor, *biases: Tensor | None
-) -> tuple[ExpertsCall, PlainTorch | None]:
-    known.check_experts(config, name)
+def _biases(module: FusedMoE) -> tuple[Tensor | None, ...]:
+    return tuple(getattr(module, name, None) for name in ("w13_weight_bias", "w2_weight_bias"))
+
+
+def _spec(config: MoeRunnerConfig, down: Tensor) -> contracts.ExpertsSpec:
     count, hidden_size, intermediate_size = down.shape
+    return contracts.ExpertsSpec(
+        dtype=down.dtype,
+        experts=count,
+        hidden_size=hidden_size,
+        intermediate_size=intermediate_size,
+        # Any other activation is a variant, which takes only the sizes from here.
+        activation=_GATES.get(config.activation, "silu"),
+    )
+
+
+def _variants(config: MoeRunnerConfig, biases: tuple[Tensor | None, ...]) -> list[str]:
+    """Returns what these experts have that the ops do not take."""
     variants = [limit for limit in _LIMITS if getattr(config, limit) is not None]
     if any(bias is not None for bias in biases):
         variants.append("biases")
     if not config.is_gated or config.activation not in _GATES:
         variants.append(f"the {'gated' if config.is_gated else 'ungated'} activation {config.activation}")
-    experts: ExpertsCall
-    if variants:
-        experts = partial(_in_plain_torch, _activation(config, name), biases)
-    else:
-        spec = contracts.ExpertsSpec(
-            dtype=down.dtype,
-            experts=count,
-            hidden_size=hidden_size,
-            intermediate_size=intermediate_size,
-            activation=_GATES[config.activation],
-        )
-        experts = context.build(contracts.Experts, spec)
+    return variants
+
+
+def _experts(
+    build: Callable[[], ExpertsCall], name: str, config: MoeRunnerConfig, biases: tuple[Tensor | None, ...]
+) -> tuple[ExpertsCall, PlainTorch | None]:
+    known.check_experts(config, name)
+    variants = _variants(config, biases)
+    experts = partial(_in_plain_torch, _activation(config, name), biases) if variants else build()
     if config.apply_router_weight_on_input:
         experts = weighting_inputs(experts)
     reason = f"the experts have {', '.join(variants)}"

@@ -74,6 +74,10 @@ def refuse_options(original: Callable[..., None], server_args: Any) -> None:
 )
 def refuse_models(original: Callable[..., None], server_args: Any) -> None:
     from sglang.srt.arg_groups.model_override_base import model_config_of
+    from sglang.srt.arg_groups.overrides import declare_resolution
 
     original(server_args)
     options.check_model(model_config_of(server_args))
+    options.check_quantised(model_config_of(server_args), server_args.load_format)
+    # The flag has been checked against the files. From here on, SGLang would choose its own kernels by it.
+    declare_resolution(server_args, "dlpatch", quantization=None)

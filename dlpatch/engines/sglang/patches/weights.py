@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang.pack import pack
+from dlpatch.engines.shared import active
 
 if TYPE_CHECKING:
-    from sglang.srt.configs.load_config import LoadConfig
     from sglang.srt.configs.model_config import ModelConfig
-    from sglang.srt.layers.quantization.base_config import QuantizationConfig
     from sglang.srt.model_loader.loader import DefaultModelLoader
 
 _LOADER = "sglang.srt.model_loader.loader"
@@ -24,17 +23,23 @@ _LOADER = "sglang.srt.model_loader.loader"
 def check_weights(
     original: Callable[..., Any], self: DefaultModelLoader, *, model_config: ModelConfig, **kwargs: Any
 ) -> Any:
+    from dlpatch.engines.sglang.layers.quantised import begin_load
     from dlpatch.engines.shared.overrides import overridden
     from dlpatch.engines.shared.weights.check import WeightCheck
 
     # Only this call is the first load. Later ones update a running model, perhaps in part.
     load = self.load_weights_and_postprocess
 
+    def find_folder() -> Any:
+        return self._prepare_weights(model_config.model_path, model_config.revision, True)[0]
+
     def checked(model: Any, *args: Any) -> None:
-        with WeightCheck(
-            model, model_config.hf_config, generates=model_config.is_generation
-        ).in_load_weights():
+        quantised = begin_load(model, model_config, find_folder, active.context())
+        config, generates = model_config.hf_config, model_config.is_generation
+        with WeightCheck(model, config, generates=generates, quantised=quantised).in_load_weights():
             load(model, *args)
+        if quantised:
+            quantised.serve_updates(model)
 
     with overridden(self, "load_weights_and_postprocess", checked):
         return original(self, model_config=model_config, **kwargs)
@@ -55,22 +60,3 @@ def untie_own_head(
 
     heads.untie_own_head(model_config.hf_config, list_files)
     return original(self, model_config=model_config, **kwargs)
-
-
-@pack.wrap(
-    f"{_LOADER}:_initialize_model",
-    reason="ModelSlim's smoothing gives biases to norms and projections that SGLang builds without.",
-    remove_when="A quantisation config can add parameters to any layer.",
-)
-def smoothing_biases(
-    original: Callable[..., Any],
-    model_config: ModelConfig,
-    load_config: LoadConfig,
-    quant_config: QuantizationConfig | None = None,
-) -> Any:
-    from dlpatch.engines.shared.weights.biases import add_biases
-
-    model = original(model_config, load_config, quant_config)
-    if checkpoint := getattr(quant_config, "checkpoint", None):
-        add_biases(model, checkpoint)
-    return model

@@ -87,10 +87,13 @@ class QuantisedLoad:
 
         model.load_weights, model.dlpatch_quantised_load = update, self
 
+    def drop_waiting(self) -> list[str]:
+        """Forgets the layers of which an update has brought only a part, and returns their names."""
+        return [*self.checkpoint.drop_waiting(), *(it.name for it in self._layers if it.drop_waiting())]
+
     def end_update(self) -> None:
         """Raises `CheckpointError` if an update has brought only a part of a layer, and drops that part."""
-        names = [*self.checkpoint.drop_waiting(), *(it.name for it in self._layers if it.drop_waiting())]
-        if names:
+        if names := self.drop_waiting():
             raise CheckpointError(
                 f"The update has only some of the tensors of {', '.join(names[:6])}, which keep their old "
                 "weights. A quantised layer needs all of its tensors, and all parts that the engine fuses."

@@ -8,7 +8,7 @@ from tests.engines.guarantees.weights import checkpoints
 from tests.engines.sglang_tests.rig.patch_checks import fails_with
 
 
-def _load(scheduler, path, dtype="float32"):
+def load(scheduler, path, dtype="float32"):
     from sglang.srt.configs.device_config import DeviceConfig
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.model_loader import get_model
@@ -27,20 +27,11 @@ def check_weights(scheduler):
     # DeepSeek's loader works in threads.
     path = checkpoints.without("deepseek_v3", "model.layers.1.mlp.experts.9.down_proj.weight")
     with pytest.raises(UnsupportedError, match=r"parameters: \S+\.w2_weight\[9\]\. The answers"):
-        _load(scheduler, path)
+        load(scheduler, path)
 
 
 @fails_with(r"does not use .*: lm_head\.weight")
 def untie_own_head(scheduler):
     path = checkpoints.own_head()
     head = load_file(f"{path}/model.safetensors")["lm_head.weight"].float()
-    assert torch.equal(_load(scheduler, path).lm_head.weight[: len(head)], head)
-
-
-@fails_with(r"does not use .*input_layernorm\.bias")
-def smoothing_biases(scheduler):
-    path = checkpoints.smoothed()
-    bias = load_file(f"{path}/model.safetensors")["model.layers.1.input_layernorm.bias"]
-    norm = _load(scheduler, path, "float16").model.layers[1].input_layernorm
-    norm.forward = norm.forward_native
-    assert torch.equal(norm(torch.zeros_like(bias)[None])[0], bias)
+    assert torch.equal(load(scheduler, path).lm_head.weight[: len(head)], head)

@@ -1,0 +1,55 @@
+"""Finds the description of a quantised checkpoint, and keeps it where SGLang's own code does not look."""
+
+from __future__ import annotations
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+from dlpatch.checkpoints.description import Description, describe
+
+__all__ = ["describe_files", "describe_model", "description_of", "hiding_quantisation", "note_description"]
+
+_KEYS = ("quantization_config", "compression_config")
+_HIDDEN = "dlpatch_quantisation"
+
+
+def hiding_quantisation(config: Any) -> Any:
+    """Returns a copy of a transformers config that looks like a float model's."""
+    config, stated = copy.deepcopy(config), {}
+    for part in (config.get_text_config(), config):
+        for key in _KEYS:
+            if value := vars(part).get(key):
+                stated[key] = value if isinstance(value, dict) else value.to_dict()
+                delattr(part, key)
+    if stated:
+        vars(config)[_HIDDEN] = stated
+    return config
+
+
+def describe_model(model: str, revision: str | None, config: Any) -> Description | None:
+    """Returns None for a float checkpoint. `config` comes from `hiding_quantisation`."""
+    return describe_files(model, revision, vars(config).get(_HIDDEN, {}))
+
+
+def describe_files(model: str, revision: str | None, stated: dict[str, Any]) -> Description | None:
+    """Does the same with the content of `config.json`."""
+    from huggingface_hub import snapshot_download
+
+    folder = Path(model)
+    if not folder.exists():
+        folder = Path(snapshot_download(model, revision=revision, allow_patterns=["*quant*.json"]))
+    files = {file.name: file for file in folder.glob("*quant*.json")}
+    return describe(
+        stated, files, lambda name: json.loads(files[name].read_bytes()) if name in files else None
+    )
+
+
+def note_description(model_config: object, description: Description | None) -> None:
+    vars(model_config)[_HIDDEN] = description
+
+
+def description_of(model_config: object) -> Description | None:
+    """Returns what `note_description` was given for this `ModelConfig`."""
+    return vars(model_config).get(_HIDDEN)

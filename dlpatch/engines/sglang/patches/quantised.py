@@ -1,0 +1,124 @@
+"""Patches that leave quantised checkpoints to dlpatch's reader. To SGLang, each is a float model."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from dlpatch.engines.sglang import checkpoints
+from dlpatch.engines.sglang.pack import pack
+from dlpatch.engines.sglang.support import SUPPORT
+from dlpatch.env import logger
+
+if TYPE_CHECKING:
+    from sglang.srt.configs.load_config import LoadConfig
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
+
+_CONFIG = "sglang.srt.configs.model_config"
+_UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater:WeightUpdater"
+_READS_ITSELF = "It chooses among SGLang's own methods, and dlpatch reads the checkpoint itself."
+_WHEN_ASKED = "SGLang asks the platform for a checkpoint's format."
+
+
+@pack.wrap(
+    "sglang.srt.server_args:add_cli_args_from_dataclass",
+    reason="SGLang's command line rejects `--quantization ascend`.",
+    remove_when=_WHEN_ASKED,
+)
+def any_format_name(original: Callable[..., None], parser: ArgumentParser, *args: Any, **kwargs: Any) -> None:
+    original(parser, *args, **kwargs)
+    # `checkpoint_format` checks the value.
+    if option := parser._option_string_actions.get("--quantization"):
+        option.choices = None
+
+
+@pack.wrap(
+    f"{_CONFIG}:get_config",
+    reason="SGLang chooses backends, checks sizes and builds models by the config's `quantization_config`.",
+    remove_when=_WHEN_ASKED,
+)
+def hide_quantisation(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return checkpoints.hiding_quantisation(original(*args, **kwargs))
+
+
+@pack.replace(
+    f"{_CONFIG}:ModelConfig._verify_quantization",
+    independent=_READS_ITSELF,
+    reason="SGLang rejects `ascend`, does not see older ModelSlim files, and would quantise a float model.",
+    remove_when=_WHEN_ASKED,
+)
+def checkpoint_format(self: ModelConfig) -> None:
+    description = checkpoints.describe_model(self.model_path, self.revision, self.hf_config)
+    if description:
+        description.check_option(self.quantization)
+        self.quantization = None
+    elif self.quantization:
+        SUPPORT.require("quantising_at_load")
+    checkpoints.note_description(self, description)
+
+
+@pack.replace(
+    "sglang.srt.model_loader.loader:_get_quantization_config",
+    independent=_READS_ITSELF,
+    reason="Without a quantisation config, each layer would first take the memory of its float weights.",
+    remove_when=_WHEN_ASKED,
+)
+def quantised_checkpoints(model_config: ModelConfig, load_config: LoadConfig) -> Any:
+    if (description := checkpoints.description_of(model_config)) is None:
+        return None
+    from dlpatch.engines.sglang.layers.quantised import CheckpointConfig
+
+    if load_config.load_format == "dummy":
+        logger.warning("With `--load-format dummy`, the random weights are not quantised.")
+        return None
+    return CheckpointConfig(description)
+
+
+@pack.wrap(
+    f"{_UPDATER}.update_weights_from_disk",
+    reason="The new tensors are read by the first checkpoint's description, and a layer that lacks one of "
+    "them would silently keep its old weights.",
+    remove_when="SGLang reads the new checkpoint's config, and tells a layer that an update has ended.",
+)
+def update_whole_layers(
+    original: Callable[..., tuple[bool, str]], self: WeightUpdater, model_path: str, *args: Any, **kwargs: Any
+) -> tuple[bool, str]:
+    from transformers import PretrainedConfig
+
+    from dlpatch.engines.shared.overrides import overridden
+
+    model = self.get_model()
+    if (load := vars(model).get("dlpatch_quantised_load")) is None:
+        return original(self, model_path, *args, **kwargs)
+    stated = PretrainedConfig.get_config_dict(model_path)[0]
+    if checkpoints.describe_files(model_path, None, stated) != load.checkpoint.description:
+        return False, (
+            f"{model_path} is not quantised as the loaded checkpoint is, by its "
+            f"{load.checkpoint.description.file}. Start the engine again with the new checkpoint."
+        )
+    load_weights = model.load_weights
+
+    def load_whole(weights: Any) -> None:
+        # On an error, SGLang loads the old checkpoint again, and that must not meet halves of the new one.
+        load.drop_waiting()
+        load_weights(weights)
+        load.end_update()
+
+    with overridden(model, "load_weights", load_whole):
+        return original(self, model_path, *args, **kwargs)
+
+
+@pack.wrap(
+    f"{_UPDATER}.end_weight_update",
+    reason="A quantised layer waits for all of its tensors, so it would silently ignore a part of them.",
+    remove_when="SGLang tells a layer that an update has ended.",
+)
+def refuse_partial_layers(
+    original: Callable[..., Any], self: WeightUpdater, *args: Any, **kwargs: Any
+) -> Any:
+    result = original(self, *args, **kwargs)
+    if load := vars(self.get_model()).get("dlpatch_quantised_load"):
+        load.end_update()
+    return result
