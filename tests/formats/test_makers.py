@@ -20,7 +20,7 @@ from tests.engines.harness.models.storage_types import cast
 from tests.engines.harness.running.network import STAY_LOCAL, enter_loopback_namespace
 from tests.engines.harness.storage import cache_folder, content_key, stored
 from tests.engines.harness.text import random_prompt
-from tests.formats.reader import assert_reader_equals_oracle
+from tests.formats.test_reader import assert_read_as_by_the_oracle
 
 pytestmark = pytest.mark.long
 
@@ -126,4 +126,4 @@ def test_the_oracle_finds_the_unquantised_model_in_the_tools_checkpoint(case):
 
 
 def test_the_reader_finds_what_the_oracle_does_in_the_tools_checkpoint(case):
-    assert_reader_equals_oracle(case.theirs)
+    assert_read_as_by_the_oracle(case.theirs)

@@ -10,9 +10,15 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
+from tests.engines.harness.models.architectures import dense
 from tests.engines.harness.models.quantised import QUANTISED, ModelSlim, qwen3, qwen3_moe, slim
 from tests.engines.harness.text import decode
 from tests.formats.makers import CALIBRATION, cases, linear_layers
+
+
+def _biased_qwen3():
+    """Our smoothing also shifts the input of `o_proj`, which the tool's does not."""
+    return dense(qwen3()[0] | {"attention_bias": True}, qkv_bias=True, output_bias=True, head_norms=True)
 
 
 def _changed(name, dtype, **changes):
@@ -33,14 +39,14 @@ CASES = cases(
     "modelslim_old:bfloat16",
 ) | {
     "modelslim_moe:bfloat16": _changed("modelslim_moe", "bfloat16", smoothed=False),
-    "modelslim_w8a16": _changed("modelslim_w8a16", "float16", model=qwen3_moe),
     "modelslim_grouped_w4a8:bfloat16": _changed(
         "modelslim_old_w4a8", "bfloat16", format=ModelSlim("calibrator"), plan=_ONLY_EXPERTS
     ),
     "modelslim_old_w4a8:bfloat16": (replace(QUANTISED["modelslim_old_w4a8"], plan=_ONLY_EXPERTS), "bfloat16"),
-    # The biases that smoothing gives to norms are float32, with which a CPU runs only a float32 model.
-    "modelslim_smoothed:float32": _changed("modelslim_smoothed", "float32"),
-    "modelslim_mixed:float32": _changed("modelslim_mixed", "float32", model=qwen3),
+    # On a CPU, the tool's smoothing and its GPTQ run only a float32 model.
+    "modelslim_w8a16:float32": _changed("modelslim_w8a16", "float32", model=qwen3_moe),
+    "modelslim_smoothed:float32": _changed("modelslim_smoothed", "float32", model=_biased_qwen3),
+    "modelslim_mixed:float32": _changed("modelslim_mixed", "float32", model=_biased_qwen3),
 }
 
 _MODEL_TYPES = {"qwen2": "Qwen2.5-7B-Instruct", "qwen3": "Qwen3-32B", "qwen3_moe": "Qwen3-30B"}

@@ -60,7 +60,7 @@ def assert_runs_quantised(target, engine, name):
         if scheme and (target.is_host or scheme.kind == "int")
         if not layer.startswith(f"model.layers.{config['num_hidden_layers']}.")
     }
-    assert expected <= engine.observed.ops()
+    assert not expected - engine.observed.ops(), engine.observed.ops()
     fallbacks = engine.observed.fallbacks()
     if target.is_host:
         assert not expected & fallbacks.keys(), fallbacks
