@@ -128,6 +128,7 @@ def test_what_is_not_known_is_refused_by_name(changed, name, change, named):
     [
         ("modelslim", setting(**{f"{QUERY}.weight": "W8A8"}), "no tensor input_scale"),
         ("modelslim", setting(**{f"{QUERY}.weight": "FLOAT"}), "I8 values, but has no scheme"),
+        ("modelslim", setting(**{f"{QUERY}.weight": "W4A8_DYNAMIC"}), "no 4-bit integers"),
         ("modelslim", tensor("weight", torch.Tensor.half), "F16 values, not I8"),
         ("modelslim", tensor("weight_scale", lambda scale: scale[1:]), r"shape \[255, 1\]"),
         ("compressed_tensors", lacking("weight_scale"), "no scales"),

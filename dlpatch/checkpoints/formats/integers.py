@@ -57,6 +57,8 @@ class Integers:
     ) -> Weight:
         """Takes int8 values that stand for (value - zero) * scale. Scales are by tensor, row or group."""
         op, out, half = self.op, len(values), 2 ** (self.bits - 1)
+        if self.bits < 8 and not -half <= int(values.min()) <= int(values.max()) < half:
+            stored.reject(f"its weight holds values that are no {self.bits}-bit integers")
         scales = scales.float().reshape(len(scales) if scales.dim() else 1, -1).expand(out, -1)
         if op.rounds_inputs:
             if zeros is not None and zeros.any():
