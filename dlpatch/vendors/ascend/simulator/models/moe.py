@@ -184,8 +184,8 @@ def _product(
     # The op multiplies each half of an input apart, as 4 signed bits, and sums the groups in float16.
     halves = torch.stack((rows >> 4, (rows & 15) - 8)).float().split(group, -1)
     groups = zip(halves, unpacked(matrix).split(group), decoded(scale), strict=True)
-    sums = reduce(torch.add, ((part @ values.float() * each).half() for part, values, each in groups)).float()
-    return 16 * sums[0] + sums[1] + added
+    sums: Tensor = reduce(torch.add, ((part @ values.float() * each).half() for part, values, each in groups))
+    return 16 * sums[0].float() + sums[1] + added
 
 
 @model(("310P",))
