@@ -43,6 +43,14 @@ class Source:
     on_read: Callable[[int], None] = lambda count: None
 
 
+@dataclass(eq=False)
+class _Floats:
+    """A float matrix that a loader has joined to quantised ones."""
+
+    values: Tensor
+    is_widened = True
+
+
 @lru_cache(maxsize=2)
 def unpacked(source: Source) -> Weight:
     """A loader may take many parts of one tensor, such as one for each expert."""
@@ -55,7 +63,8 @@ Sink = Callable[[Tensor, "LazyWeight"], None]
 
 @dataclass(frozen=True)
 class _Origin:
-    sources: tuple[Source, ...]
+    #: Each is a `Source`. Beside one, there may be `_Floats`.
+    sources: tuple[Any, ...]
     #: For each value, its row, with the number of its source above `_SOURCE_SHIFT`, and its column.
     rows: Tensor
     columns: Tensor
@@ -83,24 +92,34 @@ class LazyWeight(Tensor):
         """Returns the same weight, whose copies into a meta tensor go to `sink`."""
         return _lazy(replace(self.origin, sink=sink), self.dtype)
 
-    def blocks(self) -> list[tuple[Source, Tensor, Tensor]] | None:
-        """Returns a matrix as runs of whole rows, each with its source, rows and columns, or else None."""
+    def blocks(self) -> list[tuple[Source | None, Tensor, Tensor]] | None:
+        """Returns a matrix as runs of whole rows, each with its source, rows and columns, or else None.
+
+        A run that is to stay in float has no source.
+        """
         sources, rows, columns = self.origin.sources, self.origin.rows, self.origin.columns
         is_grid = not rows.stride(1) or torch.equal(rows, rows[:, :1].expand_as(rows))
         is_grid &= not columns.stride(0) or torch.equal(columns, columns[:1].expand_as(columns))
-        if not is_grid or any(source.is_widened for source in sources):
+        if not is_grid:
             return None
+        packed = [None if source.is_widened else source for source in sources]
         if len(sources) == 1:
-            return [(sources[0], rows[:, 0], columns[0])]
+            return [(packed[0], rows[:, 0], columns[0])]
         numbers, counts = (rows[:, 0] >> _SOURCE_SHIFT).unique_consecutive(return_counts=True)
         runs = (rows[:, 0] % (1 << _SOURCE_SHIFT)).split(counts.tolist())
-        return [(sources[number], run, columns[0].clone()) for number, run in zip(numbers, runs, strict=True)]
+        return [(packed[number], run, columns[0].clone()) for number, run in zip(numbers, runs, strict=True)]
 
     def dequantised(self) -> Tensor:
         origin = self.origin
         values = torch.empty(origin.rows.shape, dtype=self.dtype, device="cpu")
         for number, source, is_its in self._by_source():
-            weight, rows = unpacked(source), origin.rows[is_its] - (number << _SOURCE_SHIFT)
+            rows = origin.rows[is_its] - (number << _SOURCE_SHIFT)
+            if len(origin.sources) > 1 and not rows.numel():
+                continue
+            if isinstance(source, _Floats):
+                values[is_its] = source.values.cpu()[rows, origin.columns[is_its]].to(self.dtype)
+                continue
+            weight = unpacked(source)
             if weight.bias is not None:
                 source.loaded.layer.stored.refuse(
                     "a bias in quant_bias, in a layer that the model keeps in float"
@@ -113,7 +132,7 @@ class LazyWeight(Tensor):
                 values[is_its] = matrix[rows - first if first else rows, origin.columns[is_its]]
         return values
 
-    def _by_source(self) -> Iterator[tuple[int, Source, Any]]:
+    def _by_source(self) -> Iterator[tuple[int, Source | _Floats, Any]]:
         sources, rows = self.origin.sources, self.origin.rows
         for number, source in enumerate(sources):
             yield number, source, rows >> _SOURCE_SHIFT == number if len(sources) > 1 else ...
@@ -145,7 +164,7 @@ class LazyWeight(Tensor):
                 first._refuse_change()
             if name in _MOVES and not dtypes:
                 return first._moved(Tensor.reshape if name == "view" else func, args[1:], kwargs)
-        if name in ("cat", "concat") and all(isinstance(part, cls) for part in first or [None]):
+        if name in ("cat", "concat") and all(map(_may_join, first or [None])):
             return _joined(func, args[0], args[1:], kwargs)
         if name == "copy_" and isinstance(source := args[1], cls) and source.origin.sink and args[0].is_meta:
             source.origin.sink(args[0], source)
@@ -177,7 +196,8 @@ class LazyWeight(Tensor):
 
     def _refuse_change(self) -> NoReturn:
         # The change would go into a dequantised copy, and be lost.
-        self.origin.sources[0].loaded.layer.stored.refuse("quantised values that this model changes at load")
+        source = next(it for it in self.origin.sources if isinstance(it, Source))
+        source.loaded.layer.stored.refuse("quantised values that this model changes at load")
 
 
 def _cloned(places: Tensor) -> Tensor:
@@ -193,13 +213,25 @@ def _lazy(origin: _Origin, dtype: torch.dtype) -> LazyWeight:
     return lazy
 
 
+def _may_join(part: Any) -> bool:
+    return isinstance(part, LazyWeight) or (isinstance(part, Tensor) and part.dim() == 2)
+
+
+def _origin_of(part: Tensor) -> _Origin:
+    if isinstance(part, LazyWeight):
+        return part.origin
+    rows, columns = torch.broadcast_tensors(_counting(len(part))[:, None], _counting(part.shape[1]))
+    return _Origin((_Floats(part),), rows, columns)
+
+
 def _joined(
-    cat: Callable[..., Tensor], parts: Sequence[LazyWeight], args: Sequence[Any], kwargs: Mapping[str, Any]
+    cat: Callable[..., Tensor], parts: Sequence[Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> LazyWeight:
-    sources: tuple[Source, ...] = ()
+    origins, lazy = list(map(_origin_of, parts)), next(it for it in parts if isinstance(it, LazyWeight))
+    sources: tuple[Any, ...] = ()
     rows = []
-    for part in parts:
-        rows.append(part.origin.rows + (len(sources) << _SOURCE_SHIFT))
-        sources += part.origin.sources
-    columns = cat([part.origin.columns for part in parts], *args, **kwargs)
-    return _lazy(_Origin(sources, cat(rows, *args, **kwargs), columns, parts[0].origin.sink), parts[0].dtype)
+    for origin in origins:
+        rows.append(origin.rows + (len(sources) << _SOURCE_SHIFT))
+        sources += origin.sources
+    columns = cat([origin.columns for origin in origins], *args, **kwargs)
+    return _lazy(_Origin(sources, cat(rows, *args, **kwargs), columns, lazy.origin.sink), lazy.dtype)

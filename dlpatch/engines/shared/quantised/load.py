@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -81,6 +81,9 @@ class QuantisedLoad:
         load_weights = model.load_weights
 
         def update(weights: Weights, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(weights, Sequence):
+                # A tensor may wait here for a later call, and its sender may by then reuse the buffer.
+                weights = [(name, tensor.to("cpu", copy=True)) for name, tensor in weights]
             result = load_weights(self.stream(weights), *args, **kwargs)
             self.finish()
             return result

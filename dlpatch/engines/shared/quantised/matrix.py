@@ -157,12 +157,17 @@ class Matrix:
             self._floats().as_strided(target.shape, target.stride(), offset).copy_(weight)
             return
         expert, first = divmod(offset // width, out)
-        with self._lock:
-            for source, rows, columns in blocks:
+        for (source, rows, columns), run in zip(
+            blocks, weight.split([len(it[1]) for it in blocks]), strict=True
+        ):
+            if source is None:
+                self._floats().view(-1, out, width)[expert, first : first + len(rows)].copy_(run)
+            else:
                 source.on_read(len(rows) * len(columns))
-                self._quantised_rows += 0 if first in self._pieces[expert] else len(rows)
-                self._pieces[expert][first] = _Piece(source, rows, columns)
-                first += len(rows)
+                with self._lock:
+                    self._quantised_rows += 0 if first in self._pieces[expert] else len(rows)
+                    self._pieces[expert][first] = _Piece(source, rows, columns)
+            first += len(rows)
 
 
 def _joined(parts: list[Part]) -> list[Part]:

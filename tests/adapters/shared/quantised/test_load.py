@@ -10,6 +10,7 @@ import torch
 from dlpatch.checkpoints.checkpoint import Checkpoint
 from dlpatch.engines.shared.quantised.load import QuantisedLoad, packing_of
 from dlpatch.engines.shared.quantised.matrix import hold_place
+from dlpatch.engines.shared.weights.reads import Reads
 from dlpatch.errors import CheckpointError, UnsupportedError
 from dlpatch.kernels.contracts import ExpertsSpec, QuantisedExperts
 from tests.engines.harness.models import checkpoint, custom_checkpoint, quantised
@@ -71,9 +72,14 @@ def test_a_fused_layer_takes_parts_that_differ(name, join):
     assert layer.weight.numel() == 0
 
 
-def test_a_float_part_beside_quantised_ones_keeps_only_its_own_rows():
-    rig, modules = Rig(checkpoint("modelslim_mixed")), [f"{ATTENTION}.{part}_proj" for part in "qkv"]
-    packing, x = packing_of(rig.linear(*(rig.tensors[f"{it}.weight"] for it in modules))), inputs(256)
+@pytest.mark.parametrize("order", ["qkv", "kqv"])
+@pytest.mark.parametrize("join", [list, lambda parts: [torch.cat(parts)]])
+def test_a_float_part_beside_quantised_ones_keeps_only_its_own_rows(order, join):
+    rig, modules = Rig(checkpoint("modelslim_mixed")), [f"{ATTENTION}.{part}_proj" for part in order]
+    reads = Reads()
+    parts = [reads.follow(it, rig.tensors[f"{it}.weight"]).clone() for it in modules]
+    packing, x = packing_of(rig.linear(*join(parts))), inputs(256)
+    assert reads.used == set(modules)
     assert_close(packing.project(x), torch.cat([rig.product(it, x) for it in modules], -1), 1e-3)
     floats = [part for part in packing.parameters() if part.dim() == 2 and part.shape[1] == 256]
     assert sum(part.numel() for part in floats if part.is_floating_point()) == 128 * 256
@@ -171,6 +177,8 @@ def test_an_update_keeps_the_packed_memory_and_a_part_of_a_layer_changes_nothing
     assert_close(packing_of(layer).project(x), rig.product(module, x))
     for role, value in doubled.items():
         layer.load_weights([(f"{module}.{role}", value)])
+        # The sender reuses its buffer.
+        value.zero_()
     rig.load.end_update()
     assert_close(packing_of(layer).project(x), 2 * rig.product(module, x))
     assert addresses == [part.data_ptr() for part in layer.parameters()]
