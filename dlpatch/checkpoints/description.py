@@ -16,8 +16,8 @@ __all__ = ["MODELSLIM_FILE", "Description", "describe", "describe_folder", "form
 MODELSLIM_FILE = "quant_model_description.json"
 #: Older releases of ModelSlim put the scheme in the name.
 _MODELSLIM_FILES = "quant_model_description*.json"
-#: Older GPTQ and AWQ quantisers wrote a file of their own, and left `config.json` as it was.
-_OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+#: Older GPTQ, AWQ and ModelOpt quantisers wrote a file of their own, and left `config.json` as it was.
+_OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 #: The other words that checkpoints and the engines' options have for each format.
 _SYNONYMS = {
     "modelslim": ("ascend", "msmodelslim"),

@@ -112,6 +112,13 @@ def test_a_model_is_refused_by_the_feature_that_it_needs(bench, tmp_path, family
         bench(resolve, str(model), {})
 
 
+def test_a_format_that_only_a_file_of_its_own_names_is_refused(bench, tmp_path):
+    model = shutil.copytree(checkpoint("llama"), tmp_path / "model")
+    (model / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    with pytest.raises(EngineError, match=r"hf_quant_config\.json has the quant_method 'modelopt'"):
+        bench(resolve, str(model), {})
+
+
 def resolved_quantisation(scheduler, model, flag):
     from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
     from sglang.srt.server_args import ServerArgs
