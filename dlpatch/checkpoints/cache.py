@@ -1,20 +1,214 @@
-"""What a checkpoint says about a quantised KV cache."""
+"""What a checkpoint says about a quantised KV cache.
+
+ModelSlim has two kinds of int8 cache, and each layer may have one or none. With `kv_cache_type`, every
+channel of the keys and the values has a scale and an offset. With `fa_quant_type`, every head has; the latent
+of MLA counts as one head of keys. Keys are rounded after their norm and their rotation.
+"""
 
 from __future__ import annotations
 
-from dlpatch.checkpoints.description import Description
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from dlpatch.checkpoints.description import Description, describe_folder
 from dlpatch.checkpoints.files import Files
+from dlpatch.env import logger
+from dlpatch.errors import CheckpointError, UnsupportedError
 
-__all__ = ["CACHE_KEYS", "CacheQuantisation"]
+__all__ = ["ATTENTION_SCHEME", "CACHE_KEYS", "CacheQuantisation", "LayerScales", "int8_layers"]
 
+_SCHEMES = {"kv_cache_type": ("C8",), "kv_quant_type": ("C8",), "fa_quant_type": ("FAQuant", "FAKQuant")}
 #: The keys of ModelSlim's description that speak of the cache.
-CACHE_KEYS = ("kv_cache_type", "kv_quant_type", "fa_quant_type")
+CACHE_KEYS = tuple(_SCHEMES)
+#: Matches a key that says how one layer's attention rounds its operands, such as `Q_FP8_DYNAMIC_KV_FP8`.
+ATTENTION_SCHEME = re.compile(r"(attn|attention)\.quant_type$")
+_OPERANDS = re.compile(r"(?:([QKVP]+)_)?((?:INT8|FP8|MXFP4)(?:_DYNAMIC)?)(?:_|$)")
+# Under a fused projection, older releases add the name of the part to the projection's own.
+_BY_CHANNEL = re.compile(r"\.([kv])_proj\.kv_cache_(scale|offset)$")
+_BY_HEAD = re.compile(r"\.fa_([qkv])\.(scale|offset)$")
+_FP8_SCALES = re.compile(
+    r"\.((q|k|v|kv|prob)_(scale|zero_point)|[qkv]_proj\.output_scale|prob_output_scale)$"
+)
+_UNQUANTISED = "The cache has the model's dtype."
+_LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
+#: Towers have no cache, and these drafters number their layers from 0 again.
+_OTHER_STACK = re.compile(r"(^|\.)(mtp|visual|vision_\w+|audio_\w+)\.")
+
+
+@dataclass(frozen=True)
+class LayerScales:
+    """The scales and offsets of one layer's cache, for one of the ranks that share out its heads."""
+
+    files: Files
+    #: The name of each tensor, by its role.
+    names: Mapping[str, str]
+    is_by_head: bool
+    rank: int = 0
+    ranks: int = 1
+
+    def on_rank(self, rank: int, ranks: int) -> LayerScales:
+        return replace(self, rank=rank, ranks=ranks)
+
+    def by_channel(self, heads: int, key_size: int, value_size: int) -> tuple[Tensor, Tensor]:
+        """Returns scales and offsets as `Int8CacheWrite.prepare` takes them, for this rank's key heads.
+
+        The smaller of key and value is padded, so that zeros are stored there.
+        """
+        size, sizes = max(key_size, value_size), {"k": key_size, "v": value_size}
+
+        def both(kind: str, fill: float) -> Tensor:
+            shares = (self._share(f"{part} {kind}", heads, width) for part, width in sizes.items())
+            return torch.stack([pad(x, (0, size - x.shape[1]), value=fill) for x in shares])
+
+        return both("scale", 1), both("offset", 0)
+
+    def of_latent(self) -> Tensor:
+        """Returns the one scale of MLA's latent. The latent is the value too, so `fa_v` has no effect."""
+        if not self.is_by_head:
+            self.refuse("latent attention, whose cache holds no keys or values")
+        if len(scale := self._read("k scale")) != 1:
+            self._reject("k scale", f"has {len(scale)} values, but a latent has one scale")
+        if self._read("k offset").any():
+            self.refuse("a latent with an offset")
+        return scale
+
+    def refuse(self, what: str) -> NoReturn:
+        raise UnsupportedError(
+            f"This checkpoint's {min(self.names.values())} asks for an int8 cache, which dlpatch lacks "
+            f"for {what}. Choose a checkpoint with a 16-bit cache."
+        )
+
+    def _share(self, role: str, heads: int, size: int) -> Tensor:
+        values = self._read(role)
+        if len(values) == 1:
+            return values.expand(heads, size)
+        width = 1 if self.is_by_head else size
+        total, rest = divmod(len(values), width)
+        # With fewer heads than ranks, neighbouring ranks have the same one.
+        if rest or not (total == heads * self.ranks or (heads == 1 and self.ranks % total == 0)):
+            self._reject(
+                role,
+                f"has {len(values)} values, which do not fit {heads} key heads of {size} channels on each "
+                f"of {self.ranks} ranks",
+            )
+        first = self.rank * total // self.ranks
+        return values.view(total, width)[first : first + heads].expand(heads, size)
+
+    def _read(self, role: str) -> Tensor:
+        if role not in self.names:
+            self._reject(min(self.names), f"has no {role} beside it")
+        with torch.device("cpu"):
+            values = self.files.read(self.names[role]).float().flatten()
+        if not len(values) or not values.isfinite().all():
+            self._reject(role, "is empty, or has values that are not finite")
+        if role.endswith("scale") and (values <= 0).any():
+            self._reject(role, "has scales that are not positive")
+        if role.endswith("offset") and (values != values.round()).any():
+            self._reject(role, "has offsets that are not whole numbers")
+        return values
+
+    def _reject(self, role: str, problem: str) -> NoReturn:
+        name = self.names[role]
+        raise CheckpointError(
+            f"In {self.files.headers[name].file}, {name} {problem}. Quantise the model again."
+        )
 
 
 class CacheQuantisation:
+    """Raises `CheckpointError` if the description and the tensors disagree about the cache."""
+
     def __init__(self, description: Description, files: Files) -> None:
+        self._description, self._files = description, files
         #: The tensors that belong to the cache. An engine's loader does not get them.
         self.tensors: set[str] = set()
-        for key in (*CACHE_KEYS, "kv_cache_scheme"):
-            if description.settings.get(key):
-                description.refuse(f"a quantised KV cache ({key})")
+        #: The layers of the language model whose cache is int8, by their number.
+        self.layers: dict[int, LayerScales] = {}
+        if description.format == "modelslim":
+            self._without_int8 = self._other_schemes()
+            self._add(_BY_CHANNEL, "kv_cache_type", "kv_quant_type")
+            self._add(_BY_HEAD, "fa_quant_type")
+            return
+        self.tensors.update(filter(_FP8_SCALES.search, files.headers))
+        if self.tensors or description.settings.get("kv_cache_scheme"):
+            _note(f"This checkpoint's scales for the KV cache have no effect. {_UNQUANTISED}")
+
+    def check_unchanged(self, name: str, tensor: Tensor) -> None:
+        """Raises `UnsupportedError` if an update of the weights brings other scales for an int8 cache."""
+        is_used = any(name in layer.names.values() for layer in self.layers.values())
+        if is_used and not torch.equal(tensor.cpu().float(), self._files.read(name).float()):
+            raise UnsupportedError(
+                f"The update changes {name}, but the scales of an int8 cache are fixed at the start. "
+                "Start the engine again with the new checkpoint."
+            )
+
+    def _other_schemes(self) -> tuple[str, ...]:
+        """Returns the prefixes of the attention layers that ask for something else than fixed int8."""
+        prefixes = []
+        for key, scheme in self._description.settings.items():
+            if not ATTENTION_SCHEME.search(key):
+                continue
+            if not isinstance(scheme, str) or _OPERANDS.sub("", scheme):
+                self._description.refuse(f"the scheme {scheme} for {key}")
+            kinds = {kind for operands, kind in _OPERANDS.findall(scheme) if set(operands or "K") & set("KV")}
+            if kinds != {"INT8"}:
+                _note(f"This checkpoint's scheme {scheme} for attention has no effect. {_UNQUANTISED}")
+                prefixes.append(key.removesuffix("quant_type"))
+        return tuple(prefixes)
+
+    def _add(self, pattern: re.Pattern[str], *keys: str) -> None:
+        settings, headers = self._description.settings, self._files.headers
+        for key in filter(settings.get, keys):
+            if settings[key] not in _SCHEMES[key]:
+                self._description.refuse(f"the {key} {settings[key]}")
+        found = {name: match for name in {*headers, *settings} if (match := pattern.search(name))}
+        if any(map(settings.get, keys)) != bool(found):
+            self._reject(f"{min(found)}, but no {keys[0]}" if found else f"a {keys[0]}, but no scales for it")
+        layers: dict[int, dict[str, str]] = defaultdict(dict)
+        for name, match in sorted(found.items()):
+            if name not in headers:
+                self._reject(f"{name}, which is in none of the files")
+            if settings.get(name, _SCHEMES[keys[0]][0]) not in _SCHEMES[keys[0]]:
+                self._description.refuse(f"the scheme {settings[name]} for {name}")
+            self.tensors.add(name)
+            if name.startswith(self._without_int8):
+                continue
+            if match[1] == "q":
+                _note(
+                    "This checkpoint's scales for queries (fa_q) have no effect. Only the cache uses its own."
+                )
+            elif not (layer := _LAYER.search(name)) or _OTHER_STACK.search(name):
+                _note("This checkpoint's cache scales outside the language model's layers have no effect.")
+            elif layers[int(layer[1])].setdefault(f"{match[1]} {match[2]}", name) != name:
+                self._description.refuse(f"more than one int8 cache in the layer of {name}")
+        for number, names in layers.items():
+            if number in self.layers:
+                self._description.refuse(f"both kinds of int8 cache in layer {number}")
+            self.layers[number] = LayerScales(self._files, names, is_by_head=pattern is _BY_HEAD)
+
+    def _reject(self, what: str) -> NoReturn:
+        raise CheckpointError(
+            f"The checkpoint in {self._files.folder} ({self._description.file}) has {what}. "
+            "Download it again, or quantise the model again."
+        )
+
+
+def int8_layers(folder: str | Path) -> dict[int, LayerScales]:
+    """Returns `CacheQuantisation.layers` of the checkpoint there. What is no local folder has none."""
+    description = describe_folder(Path(folder)) if Path(folder).is_dir() else None
+    if description is None or not any(map(description.settings.get, CACHE_KEYS)):
+        return {}
+    return CacheQuantisation(description, Files(Path(folder))).layers
+
+
+@cache
+def _note(message: str) -> None:
+    logger.info("%s", message)

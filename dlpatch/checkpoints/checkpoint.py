@@ -84,6 +84,8 @@ class Checkpoint:
         A quantised layer comes once its last tensor has, which may be in a later call.
         """
         for name, tensor in tensors:
+            if name in self.cache.tensors:
+                self.cache.check_unchanged(name, tensor)
             if name in self._dropped or name in self.read_apart:
                 continue
             if (layer := self._layer_of.get(name)) is None:

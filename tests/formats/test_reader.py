@@ -14,6 +14,7 @@ from dlpatch.errors import CheckpointError, UnsupportedError
 from dlpatch.kernels.contracts import StaticW8A8Linear
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.models.quantised import QUANTISED, arithmetic
+from tests.engines.harness.models.quantised.int8_cache import take_scales
 
 SHORT = (
     "modelslim_mixed",
@@ -37,6 +38,7 @@ def read(folder):
 
 def assert_read_as_by_the_oracle(folder):
     found, (layers, others) = read(folder), arithmetic.read(folder)
+    assert len(take_scales(others)) == len(Checkpoint.open(Path(folder)).cache.layers)
     for module, layer in layers.items():
         weight = found.pop(f"{module}.weight")
         torch.testing.assert_close(weight.dequantised().double(), layer.weight, rtol=1e-6, atol=0)

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dlpatch.checkpoints.cache import CACHE_KEYS
+from dlpatch.checkpoints.cache import ATTENTION_SCHEME, CACHE_KEYS
 from dlpatch.checkpoints.files import FLOATS
 from dlpatch.checkpoints.formats.floats import MX_GROUP, fp4_layer, fp8_layer
 from dlpatch.checkpoints.formats.integers import Inputs, Integers, fields, signed
@@ -45,7 +45,7 @@ class ModelSlim(Reader):
             if not isinstance(kind, str) or kind not in _SCHEMES:
                 description.refuse(f"the scheme {kind} for {module}")
         for name, kind in kinds.items():
-            if name.endswith(".quant_type"):
+            if name.endswith(".quant_type") and not ATTENTION_SCHEME.search(name):
                 description.refuse(f"the scheme {kind} for {name}")
 
     def listed(self) -> Iterable[str]:

@@ -24,6 +24,7 @@ __all__ = [
     "fit_config",
     "ray_resource",
     "refuse_features",
+    "without_int8_policy",
 ]
 
 DEFAULT_DEVICE = "cuda"
@@ -48,6 +49,18 @@ def ray_resource(context: Context) -> str:
     if vendor.ray_resource is None:
         SUPPORT.refuse(f"the Ray executor on {vendor.name}", "Use distributed_executor_backend='mp'.")
     return vendor.ray_resource
+
+
+def without_int8_policy(config: PytorchEngineConfig, model_path: str) -> PytorchEngineConfig:
+    """Drops `quant_policy=8` if the checkpoint has an int8 cache. lmdeploy's own has other scales."""
+    if config.quant_policy != 8:
+        return config
+    from dlpatch.checkpoints.cache import int8_layers
+
+    if int8_layers(model_path):
+        config = copy.copy(config)
+        config.quant_policy = type(config.quant_policy)(0)
+    return config
 
 
 def refuse_features(config: PytorchEngineConfig, speculative_config: object = None) -> None:

@@ -10,6 +10,7 @@ from lmdeploy.pytorch.backends.default import DefaultOpsBackend
 
 from dlpatch.engines.lmdeploy.layers import attention, elementwise, linear, moe, sampling
 from dlpatch.engines.lmdeploy.layers.binding import BINDINGS
+from dlpatch.engines.lmdeploy.layers.int8_cache import place_layers
 from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
 from dlpatch.engines.lmdeploy.runner.graphs import DecodeRunner
 from dlpatch.engines.lmdeploy.runner.lengths import counted
@@ -75,6 +76,7 @@ class Backend(DefaultOpsBackend):
         device: Any,
     ) -> DecodeRunner:
         # This is the first time that the backend sees the loaded model.
+        place_layers(model, model_config)
         bind_model(model, BINDINGS, active.context(), model_config.dtype)
         runner = DecodeRunner(model, model_config, cache_config, backend_config, device)
         runner.context = active.context()

@@ -74,7 +74,7 @@ SUPPORT = Support(
         ),
         "pooling": Works("lmdeploy has reward models only."),
         "quantised_cache": Refused(
-            "The attention kernels read only unquantised caches.",
+            "Only a checkpoint's own int8 cache works, and it needs no option.",
             settings=("quant_policy",),
             example={"quant_policy": 8},
         ),

@@ -28,6 +28,15 @@ _MEMORY_FRACTION = 0.8
 _HARMLESS_VALUES = {"attention_backend": BACKEND, "moe_a2a_backend": "none"}
 
 
+def _names_own_cache(args: Any) -> bool:
+    """Tells whether `--kv-cache-dtype` only repeats that the checkpoint has an int8 cache."""
+    if args.kv_cache_dtype != "int8":
+        return False
+    from dlpatch.checkpoints.cache import int8_layers
+
+    return bool(int8_layers(args.model_path))
+
+
 def set_defaults(args: Any, context: Context) -> None:
     """Sets the options that the kernels need, and fills in those that the user left open."""
     limits = context.limits
@@ -37,6 +46,9 @@ def set_defaults(args: Any, context: Context) -> None:
     # SGLang may turn "auto" into either 16-bit type.
     if args.dtype == "auto" and not {"bfloat16", "float16"} <= set(limits.dtypes):
         args.dtype = limits.dtypes[0]
+    # SGLang's own int8 cache has another layout.
+    if _names_own_cache(args):
+        args.kv_cache_dtype = "auto"
     args.sleep_on_idle = True
     args.disable_overlap_schedule = True
     args.disable_custom_all_reduce = True
@@ -54,6 +66,8 @@ def check_options(args: Any, context: Context, *, isolates_cached_prefill: bool)
     switched_off = type(args)(model_path=args.model_path)
 
     def is_on(name: str) -> bool:
+        if name == "kv_cache_dtype" and _names_own_cache(args):
+            return False
         value = compat.SETTINGS[name].read(args)
         return bool(value) and value not in (getattr(switched_off, name), _HARMLESS_VALUES.get(name))
 

@@ -35,7 +35,7 @@ SUPPORT = Support(
         ),
         "pooling": Works("Only decoders with causal attention. An encoder such as BERT is refused."),
         "quantised_cache": Refused(
-            "The cache and attention ops store keys and values only in the model's dtype.",
+            "Only a checkpoint's own int8 cache works, and it needs no option.",
             settings=("kv_cache_dtype",),
             example={"kv_cache_dtype": "fp8_e4m3"},
         ),

@@ -51,7 +51,7 @@ DEPLOYMENT = {
     "lora": "LoRA",
     "speculative_decoding": "Speculative decoding",
     "pooling": "Pooling models (embedding, scoring, classification)",
-    "quantised_cache": "Quantised KV cache",
+    "quantised_cache": "Quantising the KV cache by an option",
     "pipeline_parallel": "Pipeline parallelism",
     "data_parallel": "Data parallelism",
     "expert_parallel": "Expert parallelism",

@@ -48,7 +48,7 @@ _DEPLOYMENT: dict[str, Works | Refused] = {
     ),
     "pooling": Works(f"{_OWN_RUNNER} For decoders, and for encoders whose attention has no window."),
     "quantised_cache": Refused(
-        "dlpatch has no attention op that reads such a cache.",
+        "Only a checkpoint's own int8 cache works, and it needs no option.",
         "Leave `kv_cache_dtype` at auto.",
         settings=("cache_config.sliding_window_cache_dtype",),
         example={"kv_cache_dtype": "fp8"},

@@ -24,7 +24,7 @@ DEFAULT_SHARES = {
 }
 
 
-def hungry_model(context, window=None):
+def hungry_architecture(context, window=None):
     """Returns a tiny model with a real one's cache."""
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 28, "head_dim": 128}
     heads = {"num_attention_heads": 8, "num_key_value_heads": 8}
@@ -32,7 +32,11 @@ def hungry_model(context, window=None):
     config = architectures.base_config(
         *family, max_position_embeddings=context, sliding_window=window, **sizes, **heads
     )
-    return custom_checkpoint("hungry", *architectures.dense(config, head_norms=not window))
+    return architectures.dense(config, head_norms=not window)
+
+
+def hungry_model(context, window=None):
+    return custom_checkpoint("hungry", *hungry_architecture(context, window))
 
 
 def lowered_contexts(engine):

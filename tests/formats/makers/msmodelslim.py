@@ -14,6 +14,7 @@ from tests.engines.harness.models.architectures import dense
 from tests.engines.harness.models.quantised import QUANTISED, ModelSlim, qwen3, qwen3_moe, slim
 from tests.engines.harness.text import decode
 from tests.formats.makers import CALIBRATION, cases, linear_layers
+from tests.formats.makers import msmodelslim_cache as cache
 
 
 def _biased_qwen3():
@@ -47,6 +48,7 @@ CASES = cases(
     "modelslim_w8a16:float32": _changed("modelslim_w8a16", "float32", model=qwen3_moe),
     "modelslim_smoothed:float32": _changed("modelslim_smoothed", "float32", model=_biased_qwen3),
     "modelslim_mixed:float32": _changed("modelslim_mixed", "float32", model=_biased_qwen3),
+    **cache.CASES,
 }
 
 _MODEL_TYPES = {"qwen2": "Qwen2.5-7B-Instruct", "qwen3": "Qwen3-32B", "qwen3_moe": "Qwen3-30B"}
@@ -54,6 +56,9 @@ _INPUT_SCOPES = {"W8A8": "per_tensor", "W8A8_MIX": "pd_mix"}
 
 
 def quantise(recipe, source, output):
+    if getattr(recipe.format, "by_head", False):
+        cache.quantise_latents(recipe, source, output)
+        return
     (_command if recipe.format.writer == "command" else _calibrator)(recipe, source, output)
 
 
@@ -73,7 +78,11 @@ def _command(recipe, source, output):
         "".join(json.dumps({"inputs_pretokenized": decode(str(source), x)}) + "\n" for x in CALIBRATION)
     )
     spec = {
-        "process": [*[smoothing] * recipe.smoothed, {"type": "group", "configs": steps}],
+        "process": [
+            *[smoothing] * recipe.smoothed,
+            {"type": "group", "configs": steps},
+            *cache.steps(recipe),
+        ],
         "save": [{"type": "ascendv1_saver", "part_file_size": 4}],
         "dataset": str(texts),
     }

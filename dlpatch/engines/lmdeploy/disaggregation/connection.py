@@ -75,10 +75,13 @@ class TcpConnection:
     @cached_property
     def _cache(self) -> Blocks:
         layers = own_agent(self.engine.executor).cache_engine.gpu_cache
-        return Blocks(part for layer in layers for c in layer for part in getattr(c, "latent_parts", [c]))
+        return Blocks(part for layer in layers for c in layer for part in getattr(c, "kernel_views", [c]))
 
     def _layout(self) -> list[str]:
-        return [active.context().limits.cache_layout, *self._cache.layout()]
+        limits, dtypes = active.context().limits, [region.dtype for region in self._cache.regions]
+        # Only a latent has an int8 cache beside one of another dtype.
+        has_int8_latent = dtypes[::2] != dtypes[1::2]
+        return [limits.cache_layout, *[limits.int8_latent_layout] * has_int8_latent, *self._cache.layout()]
 
     def p2p_initialize(self, init_request: DistServeInitRequest) -> Any:
         if init_request.protocol.name != "TCP":

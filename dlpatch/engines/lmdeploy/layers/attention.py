@@ -9,11 +9,13 @@ from lmdeploy.pytorch.backends.attention import AttentionImpl
 from lmdeploy.pytorch.backends.flash_attention import FlashAttentionImpl
 from torch import Tensor
 
+from dlpatch.engines.lmdeploy.layers.int8_cache import Place
 from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.arguments import refuse_unknown
 from dlpatch.engines.shared.layers.attention import CachedAttention, CachedLatentAttention
+from dlpatch.engines.shared.layers.int8_cache import latent_attention_for, paged_attention_for, scales_of
 from dlpatch.kernels import contracts
 from dlpatch.kernels.batch import Batch
 
@@ -86,6 +88,8 @@ class PagedAttention(AttentionImpl):
     context: Context
     #: With it, a token attends only within its chunk of the sequence.
     chunk_size: int | None = None
+    #: With it, the layer's caches are not those that lmdeploy passes, but lie elsewhere in the same pool.
+    place: Place | None = None
     _layer: Any = None
 
     def forward(
@@ -115,17 +119,28 @@ class PagedAttention(AttentionImpl):
         shape |= {"dtype": query.dtype, "head_dim": query.shape[-1], "scale": self.scale}
         if self.chunk_size:
             _refuse_variants({"chunks and a soft cap": self.logit_softcapping})
-            return CachedAttention(
-                self.context, contracts.ChunkedAttentionSpec(chunk_size=self.chunk_size, **shape)
-            )
+            chunked = contracts.ChunkedAttentionSpec(chunk_size=self.chunk_size, **shape)
+            return paged_attention_for(self.context, chunked, scales_of(self))
         masks = {"sliding_window": self.sliding_window, "soft_cap": self.logit_softcapping}
-        return CachedAttention(self.context, contracts.AttentionSpec(**masks, **shape))
+        return paged_attention_for(self.context, contracts.AttentionSpec(**masks, **shape), scales_of(self))
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, key_cache: Any, value_cache: Tensor, batch: Batch
     ) -> Tensor:
-        output: Tensor = self._layer(query, key, value, key_cache, value_cache, batch)
+        caches = self._caches(key_cache) if self.place else (key_cache, value_cache)
+        output: Tensor = self._layer(query, key, value, *caches, batch)
         return output
+
+    def _caches(self, key_cache: Any) -> list[Tensor]:
+        if not hasattr(key_cache, "kernel_views"):
+            # The views stay on the tensor, where the transport of disaggregation finds them.
+            key_cache.kernel_views = (
+                self.place.views(key_cache, self._layer.rows)
+                if self.place
+                else self._layer.split_cache(key_cache, block_size=key_cache.shape[1])
+            )
+        caches: list[Tensor] = key_cache.kernel_views
+        return caches
 
 
 class LatentAttention(PagedAttention):
@@ -139,7 +154,7 @@ class LatentAttention(PagedAttention):
             rope_dim=self.head_size - self.v_head_size,
             scale=self.scale,
         )
-        return CachedLatentAttention(self.context, spec)
+        return latent_attention_for(self.context, spec, scales_of(self))
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, key_cache: Any, value_cache: Tensor, batch: Batch
@@ -155,13 +170,6 @@ class LatentAttention(PagedAttention):
             self._layer = self._build(query)
         output: Tensor = self._layer(query, query_rope, latent, rope, *self._caches(key_cache), batch)
         return output
-
-    def _caches(self, key_cache: Any) -> list[Tensor]:
-        if not hasattr(key_cache, "latent_parts"):
-            # The views stay on the tensor, where the transport of disaggregation finds them.
-            key_cache.latent_parts = self._layer.split_cache(key_cache, block_size=key_cache.shape[1])
-        caches: list[Tensor] = key_cache.latent_parts
-        return caches
 
 
 class VisionAttention(FlashAttentionImpl):

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from argparse import Action
 
     from lmdeploy.messages import PytorchEngineConfig
+    from lmdeploy.pytorch.config import ModelConfig
     from lmdeploy.pytorch.engine.executor.base import ExecutorBase
     from lmdeploy.serve.core.async_engine import AsyncEngine
 
@@ -75,6 +76,25 @@ def pass_context_to_executor(original: Callable[[Any], Any], engine_config: Pyto
     cache_config = original(engine_config)
     cache_config.dlpatch_engine_config = engine_config
     return cache_config
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.config:ModelConfig.from_pretrained",
+    reason="lmdeploy gives every layer a cache in the model's dtype, though a checkpoint may make some int8.",
+    remove_when="A backend can choose each layer's cache.",
+)
+def int8_cache(
+    original: Callable[..., ModelConfig],
+    cls: type,
+    pretrained_model_name_or_path: str,
+    *args: Any,
+    **kwargs: Any,
+) -> ModelConfig:
+    from dlpatch.engines.lmdeploy.layers.int8_cache import narrow_pool
+
+    config = original(cls, pretrained_model_name_or_path, *args, **kwargs)
+    narrow_pool(config, pretrained_model_name_or_path)
+    return config
 
 
 @pack.wrap(

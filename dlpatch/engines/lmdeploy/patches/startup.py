@@ -14,6 +14,7 @@ from dlpatch.engines.lmdeploy.options import (
     device_type_for,
     fit_config,
     refuse_features,
+    without_int8_policy,
 )
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.lmdeploy.support import SUPPORT
@@ -103,6 +104,7 @@ def fit_options(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
     call = inspect.signature(original).bind(*args, **kwargs)
     config = call.arguments.get("engine_config") or PytorchEngineConfig()
+    config = without_int8_policy(config, call.arguments["pretrained_model_name_or_path"])
     refuse_features(config, call.arguments.get("speculative_config"))
     call.arguments["engine_config"] = fit_config(active.context(), config)
     responses.node.is_prefill = config.role.name == "Prefill"

@@ -13,17 +13,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from dlpatch.engines.sglang import compat
+from dlpatch.engines.sglang.layers.int8_cache import own_caches, plan_int8_cache
 from dlpatch.engines.sglang.layers.rotary import length_scaling
 from dlpatch.engines.sglang.runner.batch import build_batch
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.arguments import refuse_unknown
-from dlpatch.engines.shared.layers.attention import (
-    PROMPT_LENGTHS,
-    CachedAttention,
-    CachedLatentAttention,
-    PrefixAttention,
-)
+from dlpatch.engines.shared.layers.attention import PROMPT_LENGTHS, CachedAttention, PrefixAttention
+from dlpatch.engines.shared.layers.int8_cache import latent_attention_for, paged_attention_for, scales_of
 from dlpatch.engines.shared.models import configured_window
 from dlpatch.kernels import contracts
 from dlpatch.kernels.batch import Batch
@@ -47,7 +44,7 @@ def _head_size(layer: RadixAttention) -> int:
 
 def fit_cache_to_layers(runner: ModelRunner) -> None:
     """Makes a token's place in the cache large enough for every layer. SGLang gives all layers the same."""
-    if runner.use_mla_backend:
+    if plan_int8_cache(runner, cached_layers(runner)) or runner.use_mla_backend:
         return
     config = runner.model_config
     widths = (layer.tp_k_head_num * _head_size(layer) for layer in _attention_layers(runner.model))
@@ -65,14 +62,15 @@ class _Paged:
         kv_heads, self._size = layer.tp_k_head_num, _head_size(layer)
         self._query_shape = (-1, layer.tp_q_head_num, layer.qk_head_dim)
         self._is_padded, self._value_size = layer.qk_head_dim != layer.v_head_dim, layer.v_head_dim
+        sizes = layer.qk_head_dim, layer.v_head_dim
+        self._attention = paged_attention_for(context, _spec(layer, runner), scales_of(layer), kind, sizes)
         # A layer that is narrower than the widest leaves the end of its pool unused.
-        self._keys, self._values = (
+        self._keys, self._values = own_caches(runner, self._attention.rows, context) or [
             pool.view(-1)[: len(pool) * kv_heads * self._size].view(
                 -1, runner.page_size, kv_heads, self._size
             )
             for pool in runner.token_to_kv_pool.get_kv_buffer(layer.layer_id)
-        )
-        self._attention = kind(context, _spec(layer, runner))
+        ]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, step: KernelAttentionBackend) -> Tensor:
         query = query.reshape(self._query_shape)
@@ -97,10 +95,11 @@ class _Latent:
             latent_dim=layer.v_head_dim,
             rope_dim=layer.qk_head_dim - layer.v_head_dim,
         )
-        self._attention = CachedLatentAttention(context, spec)
+        self._attention = latent_attention_for(context, spec, scales_of(layer))
         # SGLang never reads the pool itself, so the kernels may lay it out in their own way.
         pool = runner.token_to_kv_pool.get_key_buffer(layer.layer_id)
-        self._caches = self._attention.split_cache(pool, runner.page_size)
+        own = own_caches(runner, self._attention.rows, context)
+        self._caches = own or self._attention.split_cache(pool, runner.page_size)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, step: KernelAttentionBackend) -> Tensor:
         return self._attention.joined(query, key, self._caches, step.batch).flatten(1)
@@ -176,15 +175,21 @@ def _ask_for_parts(runner: ModelRunner) -> None:
         FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append(runner.prefill_attention_backend_str)
 
 
+def cached_layers(runner: ModelRunner) -> list[RadixAttention]:
+    """Returns the layers that get a cache. MLA's others serve a prefill that is not absorbed."""
+    if not runner.use_mla_backend:
+        return _attention_layers(runner.model)
+    holders = filter(is_latent_attention, runner.model.modules())
+    return [module.attn_mqa if hasattr(module, "attn_mqa") else module.attn for module in holders]
+
+
 def _latent_layers(runner: ModelRunner, context: Context) -> dict[Any, _Latent]:
     from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry
     from sglang.srt.models.deepseek_common.attention_forward_methods.forward_methods import AttnForwardMethod
 
     AttentionBackendRegistry.register(runner.prefill_attention_backend_str, lambda *_: AttnForwardMethod.MLA)
     _ask_for_parts(runner)
-    holders = filter(is_latent_attention, runner.model.modules())
-    layers = [module.attn_mqa if hasattr(module, "attn_mqa") else module.attn for module in holders]
-    if not layers:
+    if not (layers := cached_layers(runner)):
         SUPPORT.refuse_op("latent attention whose up-projections are not absorbed")
     return {layer: _Latent(layer, runner, context) for layer in layers}
 

@@ -90,7 +90,19 @@ def default_cache_size(
     if world.rank_in_group == 0:
         report_lowered_context(demand.context, plan.context, option)
     self.model_config.context_len = plan.context
-    return plan.blocks * demand.block_bytes
+    return plan.blocks * _assumed_block_bytes(self)
+
+
+@pack.wrap(
+    "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator._build_token_to_kv_pool",
+    reason="SGLang gives every layer a cache in the model's dtype, though a checkpoint may make some int8.",
+    remove_when="An attention backend can choose each layer's cache.",
+)
+def int8_cache(original: Callable[..., Any], self: KVCacheConfigurator, *args: Any, **kwargs: Any) -> Any:
+    from dlpatch.engines.sglang.layers.int8_cache import without_pool
+
+    with without_pool(self.model_config):
+        return original(self, *args, **kwargs)
 
 
 def _least_memory(group: Any) -> Memory:
@@ -109,20 +121,28 @@ def _least_memory(group: Any) -> Memory:
     )
 
 
-def _demand(configurator: KVCacheConfigurator) -> Demand:
+def _assumed_block_bytes(configurator: KVCacheConfigurator) -> int:
+    """Returns what SGLang divides the cache's bytes by. A block of an int8 cache takes less."""
     from sglang.srt.model_executor.pool_configurator import create_memory_pool_configurator
+    from sglang.srt.runtime_context import get_schedule
+
+    pool = cast("DefaultPoolConfigurator", create_memory_pool_configurator(configurator))
+    return int(get_schedule().page_size * pool._cell_size)
+
+
+def _demand(configurator: KVCacheConfigurator) -> Demand:
     from sglang.srt.runtime_context import get_parallel, get_schedule
 
+    from dlpatch.engines.sglang.layers.int8_cache import own_token_bytes
     from dlpatch.engines.sglang.runner.graphs import wants_graphs
 
     model, schedule = configurator.model_config, get_schedule()
-    pool = cast("DefaultPoolConfigurator", create_memory_pool_configurator(configurator))
     chunk = schedule.chunked_prefill_size or 0
     sequences = schedule.max_running_requests if model.is_generation and wants_graphs() else 0
     return Demand(
         context=model.context_len,
         block_size=schedule.page_size,
-        block_bytes=schedule.page_size * pool._cell_size,
+        block_bytes=schedule.page_size * own_token_bytes(model) or _assumed_block_bytes(configurator),
         reserved_blocks=_RESERVED_PAGES,
         step_tokens=chunk if chunk > 0 else max(schedule.max_prefill_tokens, model.context_len),
         step_sequences=schedule.max_running_requests,

@@ -2,36 +2,75 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
 from dlpatch.engines.shared.context import Context
 from dlpatch.kernels import contracts
 from dlpatch.kernels.batch import Batch
 
-__all__ = ["PROMPT_LENGTHS", "CachedAttention", "CachedLatentAttention", "PrefixAttention"]
+__all__ = [
+    "PROMPT_LENGTHS",
+    "CacheRow",
+    "CachedAttention",
+    "CachedLatentAttention",
+    "PrefixAttention",
+    "allocate",
+    "token_bytes",
+]
 
 #: The key under which a prefill's `Batch.memo` has the length of each prompt, or 0 for a sequence past it.
 PROMPT_LENGTHS = "prompt_lengths"
 
 
+class CacheRow(NamedTuple):
+    """What one token takes in one of a layer's two caches."""
+
+    heads: int
+    size: int
+    dtype: torch.dtype
+
+
+def token_bytes(rows: Iterable[CacheRow]) -> int:
+    return sum(row.heads * row.size * row.dtype.itemsize for row in rows)
+
+
+def allocate(rows: Iterable[CacheRow], blocks: int, block_size: int, context: Context) -> tuple[Tensor, ...]:
+    """Returns a paged cache for each row."""
+    # Kernels read only slots that were written, and torch.empty pages use no RAM until they are written.
+    make, device = torch.empty if context.device.is_host else torch.zeros, context.device.torch_device
+    return tuple(
+        make(blocks, block_size, row.heads, row.size, dtype=row.dtype, device=device) for row in rows
+    )
+
+
 class CachedAttention:
     """The cache write and the paged attention of one layer."""
+
+    rows: tuple[CacheRow, ...]
 
     def __init__(
         self, context: Context, spec: contracts.AttentionSpec | contracts.ChunkedAttentionSpec
     ) -> None:
         stored = contracts.CacheSpec(dtype=spec.dtype, kv_heads=spec.kv_heads, head_dim=spec.head_dim)
-        self.write = context.build(contracts.CacheWrite, stored)
+        self.rows = (CacheRow(spec.kv_heads, spec.head_dim, spec.dtype),) * 2
+        self._write = context.build(contracts.CacheWrite, stored)
         self._attend: contracts.PagedAttention | contracts.ChunkedAttention
         if isinstance(spec, contracts.ChunkedAttentionSpec):
             self._attend = context.build(contracts.ChunkedAttention, spec)
         else:
             self._attend = context.build(contracts.PagedAttention, spec)
 
+    def write(self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, batch: Batch) -> None:
+        self._write(key, value, key_cache, value_cache, batch)
+
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, batch: Batch
     ) -> Tensor:
-        self.write(key, value, key_cache, value_cache, batch)
+        self._write(key, value, key_cache, value_cache, batch)
         return self._attend(query, key, value, key_cache, value_cache, batch)
 
 
@@ -69,6 +108,7 @@ class CachedLatentAttention:
 
     def __init__(self, context: Context, spec: contracts.LatentAttentionSpec) -> None:
         self.sizes = [spec.latent_dim, spec.rope_dim]
+        self.rows = tuple(CacheRow(1, size, spec.dtype) for size in self.sizes)
         stored = contracts.LatentCacheSpec(
             dtype=spec.dtype, latent_dim=spec.latent_dim, rope_dim=spec.rope_dim
         )

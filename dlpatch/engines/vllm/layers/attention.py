@@ -19,6 +19,7 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder
 from dlpatch.engines.shared.layers.arguments import Constructor, refuse_unknown
 from dlpatch.engines.shared.layers.attention import CachedAttention, PrefixAttention
 from dlpatch.engines.shared.layers.binder import Layer
+from dlpatch.engines.shared.layers.int8_cache import paged_attention_for, scales_of
 from dlpatch.engines.shared.models import configured_window
 from dlpatch.engines.shared.weights.names import decoder_layer
 from dlpatch.engines.vllm.support import SUPPORT
@@ -171,7 +172,8 @@ def bind_attention(layer: Layer) -> None:
     @cache
     def attention(scale: float) -> CachedAttention:
         kind = PrefixAttention if type(module).__name__ == _PREFIX_ATTENTION else CachedAttention
-        return kind(layer.context, replace(spec, scale=scale))
+        sizes = key_size, value_size
+        return paged_attention_for(layer.context, replace(spec, scale=scale), scales_of(module), kind, sizes)
 
     def forward(query: Tensor, key: Tensor, value: Tensor, output_shape: Any = None, **others: Any) -> Tensor:
         refuse_unknown(layer.name, others)
@@ -185,7 +187,7 @@ def bind_attention(layer: Layer) -> None:
         return output.reshape(-1, output_shape[-1]) if output_shape else output.flatten(1)
 
     module.forward, module.dlpatch_write = forward, attention(impl.scale).write
-    module.dlpatch_cache_shapes = ((kv_heads, size), (kv_heads, size))
+    module.dlpatch_cache_rows = attention(impl.scale).rows
     # A backend that vLLM derives for chunks or for a prefix would rewrite the step. The ops do that.
     module.attn_backend = Backend
 

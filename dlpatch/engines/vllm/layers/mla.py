@@ -10,8 +10,8 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 
 from dlpatch.engines.shared.layers.arguments import Constructor, refuse_unknown
-from dlpatch.engines.shared.layers.attention import CachedLatentAttention
 from dlpatch.engines.shared.layers.binder import Layer
+from dlpatch.engines.shared.layers.int8_cache import latent_attention_for, scales_of
 from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.layers.attention import own_impl
 from dlpatch.engines.vllm.support import SUPPORT
@@ -42,7 +42,8 @@ def bind_latent_attention(layer: Layer) -> None:
         latent_dim=latent_dim,
         rope_dim=rope_dim,
     )
-    attend, adapt = CachedLatentAttention(layer.context, spec), compat.LATENT_LORA.read(module)
+    attend = latent_attention_for(layer.context, spec, scales_of(module))
+    adapt = compat.LATENT_LORA.read(module)
 
     def forward(
         query: Tensor, latent: Tensor, rope: Tensor, output_shape: Any = None, **others: Any
@@ -61,7 +62,7 @@ def bind_latent_attention(layer: Layer) -> None:
         return values.flatten(1)
 
     module.forward = forward
-    module.dlpatch_cache_shapes = ((1, latent_dim), (1, rope_dim))
+    module.dlpatch_cache_rows = attend.rows
 
 
 def _project_heads(x: Tensor, weights: Tensor) -> Tensor:

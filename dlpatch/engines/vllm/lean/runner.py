@@ -38,6 +38,7 @@ class Runner:
             f"{config.model_config.seed}/{config.parallel_config.data_parallel_index}"
         )
         self.model: Any = get_model(vllm_config=config)
+        caches.give_cache_scales(self.model, config)
         bind_model(self.model, BINDINGS, context, config.model_config.dtype)
         self._drafter = Drafter(config, self.model, context) if config.speculative_config else None
         self.drafts: DraftTokenIds | None = None

@@ -61,7 +61,7 @@ class Runner(GPUModelRunner):
         if not self.lora_config:
             self._bind(self.model)
         if (drafter := self.get_draft_model()) is not None:
-            self._bind(drafter)
+            self._bind(drafter, is_drafter=True)
         if self.sampler is not None:
             self._failed_rows = FailedRows(self.model_state, self.sampler)
 
@@ -149,7 +149,8 @@ class Runner(GPUModelRunner):
         super().postprocess_num_computed_tokens(input_batch)
         self._lengths.forget()
 
-    def _bind(self, model: torch.nn.Module) -> None:
+    def _bind(self, model: torch.nn.Module, is_drafter: bool = False) -> None:
+        caches.give_cache_scales(model, self.vllm_config, is_drafter)
         bind_model(model, BINDINGS, self._context, self.model_config.dtype)
 
     def _driven(self, model: torch.nn.Module, describe: Any, overlaps: bool = False) -> Forward:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
 import torch
 
 from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.layers.attention import CacheRow, token_bytes
 from dlpatch.engines.shared.resources.cache_size import Demand, Memory, Wishes, activation_width, plan_cache
 from dlpatch.engines.vllm import launch, options
 from dlpatch.engines.vllm.runner.caches import layers_with_cache
@@ -20,7 +20,10 @@ __all__ = ["cache_bytes"]
 
 
 def cache_bytes(config: VllmConfig, model: torch.nn.Module, context: Context) -> int:
-    """Returns the size of this rank's cache. The patch `fit_context` then lowers the context to it."""
+    """Returns the size of this rank's cache. The patch `fit_context` then lowers the context to it.
+
+    vLLM only divides it into blocks of the model's dtype, so an int8 cache is counted in that dtype too.
+    """
     if not layers_with_cache(config):
         return 0
     cache, device, demand = config.cache_config, context.device, _demand(config, context)
@@ -43,14 +46,18 @@ def cache_bytes(config: VllmConfig, model: torch.nn.Module, context: Context) ->
         size_option=option,
         blocks=blocks,
     )
-    return plan_cache(memory, demand, wishes).blocks * demand.block_bytes
+    widened = token_bytes(row._replace(dtype=config.model_config.dtype) for row in _rows(config))
+    return plan_cache(memory, demand, wishes).blocks * demand.block_size * widened
+
+
+def _rows(config: VllmConfig) -> list[CacheRow]:
+    return [row for layer in layers_with_cache(config).values() for row in layer.dlpatch_cache_rows]
 
 
 def _demand(config: VllmConfig, context: Context) -> Demand:
     model, scheduler = config.model_config, config.scheduler_config
     block_size = config.cache_config.block_size
     layers = layers_with_cache(config).values()
-    values = sum(math.prod(shape) for layer in layers for shape in layer.dlpatch_cache_shapes)
     windows = {getattr(layer, "sliding_window", None) for layer in layers}
     # Layers of several kinds share one block table, so none of them frees a block.
     window = windows.pop() if len(windows) == 1 else None
@@ -58,7 +65,7 @@ def _demand(config: VllmConfig, context: Context) -> Demand:
     return Demand(
         context=model.max_model_len,
         block_size=block_size,
-        block_bytes=block_size * values * model.dtype.itemsize,
+        block_bytes=block_size * token_bytes(_rows(config)),
         # vLLM wants a spare block for a window, even for one that is longer than the context.
         reserved_blocks=options.RESERVED_BLOCKS + bool(window),
         step_tokens=scheduler.max_num_batched_tokens,

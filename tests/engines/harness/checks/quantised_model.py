@@ -17,6 +17,7 @@ def load_quantised(folder, load_plain):
     from safetensors.torch import save_file
 
     from tests.engines.harness.models.quantised.arithmetic import read
+    from tests.engines.harness.models.quantised.int8_cache import round_caches, take_scales
 
     config = json.loads(Path(folder, "config.json").read_text())
     config.pop("quantization_config", None)
@@ -28,6 +29,7 @@ def load_quantised(folder, load_plain):
         return {n: named[n] for n, m in numbers.items() if not m or int(m[1]) < config["num_hidden_layers"]}
 
     layers, tensors = map(of_the_model, read(folder))
+    cache_scales = take_scales(tensors)
     plain = tensors | {f"{name}.weight": layer.weight for name, layer in layers.items()}
     plain |= {f"{name}.bias": layer.bias for name, layer in layers.items() if _has_bias(name, layer)}
     with tempfile.TemporaryDirectory() as twin:
@@ -40,6 +42,7 @@ def load_quantised(folder, load_plain):
         if (owner := name.removesuffix(".bias")) not in layers:
             modules[owner].register_forward_hook(partial(_add_bias, tensors[name]))
     _bind(modules, layers)
+    round_caches(modules, cache_scales)
     return model
 
 

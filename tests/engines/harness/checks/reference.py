@@ -52,7 +52,11 @@ def greedy(model, prompt, count) -> list[int]:
 
 @cache
 def _oracle_key():
-    sources = ["oracle.py", "quantised_model.py", "../models/quantised/arithmetic.py"]
+    sources = [
+        "oracle.py",
+        "quantised_model.py",
+        *(f"../models/quantised/{name}.py" for name in ("arithmetic", "int8_cache")),
+    ]
     return content_key(version("transformers"), *((Path(__file__).parent / s).read_bytes() for s in sources))
 
 
