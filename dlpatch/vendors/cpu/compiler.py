@@ -30,6 +30,7 @@ _FEATURES = {
     "avx512dq": "-mavx512dq",
     "avx512vl": "-mavx512vl",
     "avx512vnni": "-mavx512vnni",
+    "avx512vbmi": "-mavx512vbmi",
     "avx512bf16": "-mavx512bf16",
     "ASIMDDP": "-march=armv8.2-a+dotprod",
 }
@@ -42,7 +43,7 @@ ISAS = {
     "avx2": ("avx2", "fma"),
     "avx512": _AVX512,
     "avx512_vnni": (*_AVX512, "avx512vnni"),
-    "avx512_bf16": (*_AVX512, "avx512vnni", "avx512bf16"),
+    "avx512_bf16": (*_AVX512, "avx512vnni", "avx512vbmi", "avx512bf16"),
 }
 
 
