@@ -18,6 +18,8 @@ MODELSLIM_FILE = "quant_model_description.json"
 _MODELSLIM_FILES = "quant_model_description*.json"
 #: Older GPTQ, AWQ and ModelOpt quantisers wrote a file of their own, and left `config.json` as it was.
 _OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+#: A multimodal model may state the settings only in the config of its language model.
+_LANGUAGE_MODELS = ("text_config", "llm_config", "language_config")
 #: The other words that checkpoints and the engines' options have for each format.
 _SYNONYMS = {
     "modelslim": ("ascend", "msmodelslim"),
@@ -91,7 +93,7 @@ def describe(
     for name in dict.fromkeys([MODELSLIM_FILE, *(name for name in names if fnmatch(name, _MODELSLIM_FILES))]):
         if settings := settings_in(name):
             return Description("modelslim", settings, name)
-    for holder in (config, config.get("text_config") or {}):
+    for holder in (config, *(config.get(key) or {} for key in _LANGUAGE_MODELS)):
         if settings := holder.get("quantization_config") or holder.get("compression_config"):
             return _by_method(settings, "config.json", "modelslim" if "model_quant_type" in settings else "")
     for name, method in _OWN_FILES.items():

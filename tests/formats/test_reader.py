@@ -200,6 +200,12 @@ def test_modelslims_description_counts_before_what_is_left_in_the_config(changed
     assert describe_folder(folder).settings == description
 
 
+@pytest.mark.parametrize("key", ["text_config", "llm_config", "language_config"])
+def test_the_settings_may_be_in_the_config_of_the_language_model(tmp_path, key):
+    (tmp_path / "config.json").write_text(json.dumps({key: {"quantization_config": {"quant_method": "awq"}}}))
+    assert describe_folder(tmp_path).format == "awq"
+
+
 @pytest.mark.parametrize("option", ["ascend", " Ascend", "modelslim", None])
 def test_the_option_may_name_the_format(option):
     description = describe_folder(Path(checkpoint("modelslim")))
