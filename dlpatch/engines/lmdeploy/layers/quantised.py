@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from statistics import mode
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ def holding_places() -> Iterator[None]:
 
 def begin_load(model: Any, checkpoint: Checkpoint, context: Context) -> QuantisedLoad:
     """Readies a model that was built in `holding_places`."""
-    dtype = next(layer.weight.dtype for layer in model.modules() if isinstance(layer, BaseLinear))
+    dtype = mode(parameter.dtype for parameter in model.parameters())
     ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
     load = QuantisedLoad(checkpoint, context, dtype, ranks)
     if rename := getattr(model, "rename_weight", None):
@@ -83,7 +84,7 @@ def _expect_experts(load: QuantisedLoad, name: str, experts: FusedMoE) -> None:
 def _add_biases(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Leaves out the layers that a model may not call. Their bias then has no place, and is refused."""
     for leaf, module in lacking_bias(model, checkpoint):
-        if isinstance(module, RMSNorm) and leaf.endswith("layernorm"):
+        if isinstance(module, RMSNorm) and (leaf == "norm" or leaf.endswith("layernorm")):
             add_to_norm(module)
         elif isinstance(module, BaseLinear) and leaf != "kv_b_proj":
             module.bias = nn.Parameter(module.weight.new_zeros(module.out_features), requires_grad=False)

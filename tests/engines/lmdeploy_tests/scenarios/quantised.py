@@ -1,15 +1,18 @@
 """Quantised checkpoints, which lmdeploy loads into its float model."""
 
 import argparse
+import copy
 import re
+from dataclasses import replace
 
 import pytest
+import torch
 
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.errors import UnsupportedError
 from tests.engines.harness.checks import compare
-from tests.engines.harness.models import checkpoint
-from tests.engines.harness.models.quantised import QUANTISED
+from tests.engines.harness.models import architectures, checkpoint, custom_checkpoint
+from tests.engines.harness.models.quantised import INT4_ASYMMETRIC, QUANTISED
 from tests.engines.lmdeploy_tests.driver import engine_of
 from tests.engines.lmdeploy_tests.scenarios.engine import PROMPT, answer, started
 
@@ -20,10 +23,30 @@ def answers_and_stays_packed(name="awq", dtype="float16", **options):
     with started(folder, dtype=dtype, **options) as pipeline:
         completion = answer(pipeline, logprobs=3)
         model = engine_of(pipeline).executor.model_agent.patched_model.get_model()
+        assert model.get_input_embeddings().weight.dtype == getattr(torch, dtype)
         packed = {name for name, module in model.named_modules() if "quantised" in module._modules}
     compare.assert_greedy(folder, PROMPT, completion, QUANTISED[name].precision(dtype))
     assert packed, "the weights were widened"
     return packed
+
+
+def a_vision_model_loads_with_a_float_tower():
+    config, weights, files = architectures.qwen2_5_vl()
+    plan = {"visual.*": None, ".*": INT4_ASYMMETRIC}
+    recipe = replace(QUANTISED["awq"], model=lambda: (dict(config), copy.copy(weights)), plan=plan)
+    twin = custom_checkpoint("vision twin", *recipe.dequantised()[:2], files)
+    with started(custom_checkpoint("awq vision", *recipe()[:2], files), dtype="float16") as pipeline:
+        compare.assert_greedy(twin, PROMPT, answer(pipeline, logprobs=3), "float16")
+
+
+def mixtral_loads_under_newer_names():
+    config, weights, *files = QUANTISED["gptq_int8"]()
+    newer = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+    renamed = {
+        ".".join(newer.get(part, part) for part in name.split(".")): it for name, it in weights.items()
+    }
+    with started(custom_checkpoint("newer names", config, renamed, *files)) as pipeline:
+        compare.assert_greedy(checkpoint("gptq_int8"), PROMPT, answer(pipeline, logprobs=3), "float16")
 
 
 def old_file_names_load():
