@@ -1,5 +1,7 @@
 """The processes of one machine: ranks do not hang, and no process is left when another is killed."""
 
+import sys
+import time
 from dataclasses import replace
 
 import psutil
@@ -12,8 +14,10 @@ from tests.engines.guarantees.machine.starts import (
     cache_bytes,
     pretending,
 )
+from tests.engines.guarantees.weights import checkpoints
 from tests.engines.harness.checks import situations
 from tests.engines.harness.protocol import Sampling
+from tests.engines.harness.running.processes import Child
 from tests.engines.harness.text import random_prompt
 from tests.engines.lmdeploy_tests.driver import before
 from tests.engines.lmdeploy_tests.switching import each_without, switched_off
@@ -111,3 +115,17 @@ def test_the_engine_outlasts_control_c_while_a_request_is_open(target, without):
             assert without and "Timeout" in type(error).__name__
         else:
             assert ("length" in endings) == (without is None)
+
+
+@each_without("stop_with_failed_rank", and_with_all=True)
+def test_the_engine_ends_when_its_ranks_refuse_the_checkpoint(target, without):
+    model = checkpoints.without("qwen3", "lm_head.weight")
+    config = "lmdeploy.PytorchEngineConfig(tp=2, num_gpu_blocks=32)"
+    script = f"import dlpatch, lmdeploy; lmdeploy.pipeline({str(model)!r}, backend_config={config})"
+    child = Child([sys.executable, "-c", script], target.environment(**switched_off(without)))
+    try:
+        child.wait_for(lambda: time.sleep(0.2) or "has no values for" in child.output(), "the refusal")
+        assert bool(child.survivors(10 if without else 60)) == bool(without), child.output()
+        assert child.process.poll() == (None if without else 1)
+    finally:
+        child.close()

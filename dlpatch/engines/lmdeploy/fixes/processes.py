@@ -125,3 +125,19 @@ def stop_with_lost_rank(original: Callable[..., None], self: ExecutorProc, **kwa
             os._exit(1)
 
     _after_exit(process.sentinel, stop_if_lost)
+
+
+@pack.wrap(
+    f"{_EXECUTOR}:MPExecutor.__init__",
+    reason="When a rank raises, as it does for a checkpoint that it refuses, the executor asks all ranks to "
+    "stop, and waits forever for that one's reply.",
+    remove_when=_DEPRECATED,
+)
+def stop_with_failed_rank(original: Callable[..., None], self: MPExecutor, *args: Any, **kwargs: Any) -> None:
+    def stop(number: int, frame: object) -> None:
+        logger.error("A rank has failed with the error above, so the engine stops.")
+        os._exit(1)
+
+    original(self, *args, **kwargs)
+    # The rank sends it once it has logged its error.
+    signal.signal(signal.SIGUSR1, stop)
