@@ -48,7 +48,7 @@ class Checkpoint:
         self.files = Files(folder)
         self.cache = CacheQuantisation(description, self.files)
         #: The tensors that are read from `files` by those who need them, and that `gather` leaves out.
-        self.read_apart = set(self.cache.tensors)
+        self.read_apart = self.cache.tensors | reader.of_drafter(self.files)
         self._renamed = reader.renamed(self.files.headers)
         self._dropped = {name for name in self._renamed.values() if name in self.files.headers}
         #: By the name of the float tensor that each stands for.

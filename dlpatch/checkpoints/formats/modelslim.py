@@ -9,15 +9,18 @@ import torch
 from torch import Tensor
 
 from dlpatch.checkpoints.cache import ATTENTION_SCHEME, CACHE_KEYS
-from dlpatch.checkpoints.files import FLOATS
+from dlpatch.checkpoints.files import FLOATS, Files
 from dlpatch.checkpoints.formats.floats import MX_GROUP, fp4_layer, fp8_layer
 from dlpatch.checkpoints.formats.integers import Inputs, Integers, fields, signed
 from dlpatch.checkpoints.formats.reader import Reader
 from dlpatch.checkpoints.layer import Layer, Stored
 from dlpatch.checkpoints.weight import Weight
+from dlpatch.errors import CheckpointError
 
-__all__ = ["ModelSlim"]
+__all__ = ["LAST_NORM", "ModelSlim"]
 
+#: In a checkpoint rotated by Q, `Q.T @ diag(w) @ Q` for the weight w that the last norm had before.
+LAST_NORM = "rot.weight"
 _KEYS = ("version", "model_quant_type", "group_size", "metadata", "optional", "is_rot_used", *CACHE_KEYS)
 _STATIC_TENSORS = ("input_scale", "input_offset", "deq_scale", "quant_bias")
 _NUMBERS = (*FLOATS, "I8", "I32", "I64")
@@ -50,6 +53,17 @@ class ModelSlim(Reader):
 
     def listed(self) -> Iterable[str]:
         return self._schemes
+
+    def of_drafter(self, files: Files) -> set[str]:
+        if not self.settings.get("is_rot_used"):
+            return set()
+        header = files.headers.get(LAST_NORM)
+        if header is None or header.dtype not in FLOATS or header.shape != header.shape[:1] * 2:
+            raise CheckpointError(
+                f"{self.description.file} has is_rot_used, but the files in {files.folder} have no square "
+                f"matrix {LAST_NORM}. Make sure that the download is complete, with rot.safetensors."
+            )
+        return {LAST_NORM}
 
     def renamed(self, tensors: Collection[str]) -> dict[str, str]:
         return {name: ".".join(name.rsplit(".module.", 1)) for name in tensors if name.endswith(_SMOOTHED)}

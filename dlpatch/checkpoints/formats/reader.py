@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable
 
 from dlpatch.checkpoints.description import Description
+from dlpatch.checkpoints.files import Files
 from dlpatch.checkpoints.layer import Layer, Stored
 
 __all__ = ["Reader"]
@@ -38,6 +39,10 @@ class Reader:
     def listed(self) -> Iterable[str]:
         """Lists the modules that must be quantised, for a format that names each one."""
         return ()
+
+    def of_drafter(self, files: Files) -> set[str]:
+        """Returns the tensors that are in no layer, and that only a drafter reads."""
+        return set()
 
     def renamed(self, tensors: Collection[str]) -> dict[str, str]:
         """Returns the float model's names for tensors that have another here. They replace namesakes."""

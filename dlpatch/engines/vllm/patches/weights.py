@@ -38,11 +38,12 @@ def check_weights(
 
     from dlpatch.engines.shared.weights.check import WeightCheck
     from dlpatch.engines.vllm.layers.quantised import begin_load
+    from dlpatch.engines.vllm.worker.rotation import fit_drafter
 
-    def find_folder() -> Any:
-        if os.path.isdir(model_config.model) or not hasattr(self, "get_all_weights"):
-            return model_config.model
-        return self._prepare_weights(model_config.model, None, model_config.revision, True, None)[0]
+    def find_folder(config: ModelConfig = model_config) -> Any:
+        if os.path.isdir(config.model) or not hasattr(self, "get_all_weights"):
+            return config.model
+        return self._prepare_weights(config.model, None, config.revision, True, None)[0]
 
     quantised = begin_load(model, model_config, find_folder, active.context())
     check = WeightCheck(
@@ -53,7 +54,7 @@ def check_weights(
         rank_in_stage=get_tp_group().rank_in_group if get_pp_group().world_size > 1 else None,
         quantised=quantised,
     )
-    with check.in_load_weights():
+    with check.in_load_weights(), fit_drafter(model, model_config, quantised, find_folder):
         original(self, model, model_config)
     if quantised:
         quantised.serve_updates(model)

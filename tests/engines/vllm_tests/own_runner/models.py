@@ -17,7 +17,7 @@ _DRAFTER = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_hea
 _IDENTITY = np.eye(HIDDEN, dtype=np.float32)
 
 
-def _damped(context_weight):
+def damped(context_weight):
     config, weights = architectures.qwen3()
     for name in weights:
         if name.endswith(("o_proj.weight", "down_proj.weight")):
@@ -28,7 +28,7 @@ def _damped(context_weight):
 @cache
 def predictable(context_weight=0.08):
     """A model whose next token depends mostly, but not only, on the last one."""
-    return custom_checkpoint("predictable", *_damped(context_weight))
+    return custom_checkpoint("predictable", *damped(context_weight))
 
 
 def _layer(name, inputs=HIDDEN, **projections):
@@ -49,14 +49,14 @@ def _save(config, weights):
 
 def eagle():
     """It guesses from the last token's embedding."""
-    final_norm = np.diag(_damped(1)[1]["model.norm.weight"])
+    final_norm = np.diag(damped(1)[1]["model.norm.weight"])
     weights = _layer("layers.0") | {"fc.weight": np.hstack([final_norm, 0 * _IDENTITY])}
     return _save(base_config("LlamaForCausalLM", "llama", **_DRAFTER), weights)
 
 
 def eagle3():
     """Each token attends to itself in the cache, so its drafts are right only if slots and lengths are."""
-    target = _damped(1)[1]
+    target = damped(1)[1]
     of_embedding = np.hstack([_IDENTITY, 0 * _IDENTITY])
     sharp = 3 * of_embedding * (np.arange(2 * HIDDEN) > 0)
     weights = _layer("midlayer", 2 * HIDDEN, q=sharp, k=sharp, v=of_embedding, o=30 * _IDENTITY)
@@ -76,7 +76,7 @@ def dflash():
 
     So its first draft comes from the target's hidden states in the cache, and its second from the query.
     """
-    target = {name: value.astype(np.float32) for name, value in _damped(1)[1].items()}
+    target = {name: value.astype(np.float32) for name, value in damped(1)[1].items()}
     embeddings = target["model.embed_tokens.weight"]
     normed = embeddings / np.sqrt((embeddings**2).mean(1, keepdims=True))
     following = ((normed * target["model.norm.weight"]) @ target["lm_head.weight"].T).argmax(1)
