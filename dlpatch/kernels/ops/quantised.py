@@ -79,8 +79,11 @@ class QuantisedLinear(Op[SpecT]):
         return (product if bias is None else product + bias.float()).to(self.spec.dtype)
 
     def _inputs(self, x: Tensor, *scales: Tensor) -> Tensor:
-        if not self.rounds_inputs:
-            return x
+        return self.round_inputs(x, *scales[1:]) if self.rounds_inputs else x
+
+    @classmethod
+    def round_inputs(cls, x: Tensor, *steps: Tensor) -> Tensor:
+        """Returns what float32 inputs stand for in int8. `steps` are `prepare`'s arguments for the inputs."""
         step = x.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
         return (x / step).round() * step
 
@@ -179,8 +182,9 @@ class StaticW8A8Linear(QuantisedLinear[LinearSpec]):
         """Packs the tensors of `W8A8Linear`, and input_scale and the whole number input_zero, float32 [1]."""
         return weight, scale, input_scale, input_zero
 
-    def _inputs(self, x: Tensor, *scales: Tensor) -> Tensor:
-        _, step, zero = scales
+    @classmethod
+    def round_inputs(cls, x: Tensor, *steps: Tensor) -> Tensor:
+        step, zero = steps
         return (((x / step).round() + zero).clamp(-128, 127) - zero) * step
 
     @classmethod
