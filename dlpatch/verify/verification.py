@@ -10,6 +10,7 @@ import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,12 @@ def verify_model(question: Question) -> dict[str, Any]:
     # A cut model can be too large for a temporary folder in memory.
     with _scratch() as scratch:
         checkpoint, all_layers = obtain(
-            question.model, question.layers, Path(scratch, "model"), shared.revision, shared.trust_remote_code
+            question.model,
+            question.layers,
+            Path(scratch, "model"),
+            shared.revision,
+            shared.trust_remote_code,
+            partial(_count_weights, Path(scratch)),
         )
         quantisation = checkpoint.quantisation  # it reads the folder, which may be in `scratch`
         logs = Path(tempfile.mkdtemp(prefix="dlpatch-verify-"))
@@ -193,6 +199,21 @@ class _Sides:
             PROBE_VARIABLE: json.dumps(probe),
             **({env.COMPARE.name: str(self._logs)} if is_traced else {}),
         }
+
+
+def _count_weights(scratch: Path, checkpoint: Checkpoint) -> int:
+    """Also refuses a damaged checkpoint before an engine starts. The reader needs torch, and so a process."""
+    if checkpoint.description is None:
+        return checkpoint.count_weights()
+    count: int = children.call(
+        "dlpatch.verify.reference.weights:count_weights",
+        checkpoint.folder,
+        title="the checkpoint's reader",
+        log=scratch / "reader.log",
+        environment=_reference_environment(),
+        patched=False,
+    )
+    return count
 
 
 def _reference_environment() -> dict[str, str]:

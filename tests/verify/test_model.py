@@ -118,6 +118,26 @@ def test_a_models_own_code_is_fetched_with_its_imports_only_if_trusted(hub, mode
     assert [name for name in hub if name.endswith(".py")] == ["modeling_acme.py", "layers.py"]
 
 
+@pytest.mark.parametrize("stem", ["quant_model_weights", "quant_model_weight_w8a8_dynamic"])
+def test_modelslims_own_files_are_fetched_and_cut_and_a_copied_index_is_not(hub, model, tmp_path, stem):
+    description = "quant_model_description" + stem.removeprefix("quant_model_weight").strip("s") + ".json"
+    (model / "quant_model_description.json").rename(model / description)
+    (model / "model.safetensors.index.json").rename(model / f"{stem}.safetensors.index.json")
+    (model / "model.safetensors.index.json").write_text('{"weight_map": {"x": "float.safetensors"}}')
+    for source in (str(model), "acme/model"):
+        cut, _ = obtain(source, 2, tmp_path / f"scratch{len(source)}")
+        assert set(cut.file_of) == set(cut.read_json(description)) - {"model_quant_type"} == KEPT
+    assert [name for name in hub if name.endswith(".safetensors")] == ["a.safetensors", "b.safetensors"]
+
+
+@pytest.mark.parametrize(("layers", "has_cache"), [(2, False), (3, True)])
+def test_a_cut_has_an_int8_cache_only_if_one_of_its_layers_has(model, tmp_path, layers, has_cache):
+    kinds = {"fa_quant_type": "FAKQuant", "model.layers.2.self_attn.fa_k.scale": "FAQuant"}
+    (model / "quant_model_description.json").write_text(json.dumps(kinds | {"version": "1.0.0"}))
+    settings = obtain(str(model), layers, tmp_path / "scratch")[0].description.settings
+    assert settings == {"version": "1.0.0"} | (kinds if has_cache else {})
+
+
 def test_a_model_too_large_for_the_host_is_refused_before_its_download(hub, tmp_path, monkeypatch):
     monkeypatch.setattr(obtaining.host, "memory", lambda: (1 << 29, 1 << 29))
     with pytest.raises(ConfigurationError, match=r"1\.1 GiB .* 0\.5 GiB are free\. Try --layers 4\."):

@@ -6,20 +6,31 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dlpatch.verify.model.checkpoint import Checkpoint
-from dlpatch.verify.reference.dequantise import FORMATS, dequantise
-from dlpatch.verify.reference.variations import ScaledAttention, WideProducts, round_input_to_int8
+from dlpatch.checkpoints.checkpoint import Checkpoint
+from dlpatch.kernels.contracts import StaticW8A8Linear, W8A8Linear
+from dlpatch.verify.model.obtain import obtain
+from dlpatch.verify.reference.rounding import Inputs, Rounding
+from dlpatch.verify.reference.variations import ScaledAttention, WideProducts
+from dlpatch.verify.reference.weights import count_weights, dequantise
 from dlpatch.verify.sketches import watch_layers
 from tests.engines.harness.models import checkpoint
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_each_format_gives_the_weights_that_it_stands_for(name):
-    model = Checkpoint(Path(checkpoint(name)))
-    plain = dequantise(model, torch.float32)
+@pytest.mark.parametrize(("name", "rounds"), [("awq", False), ("compressed_tensors_moe", True)])
+def test_a_checkpoint_gives_the_weights_that_it_stands_for(name, rounds):
+    folder = Path(checkpoint(name))
+    plain = dequantise(Checkpoint.open(folder), torch.float32)
     twin = load_file(Path(checkpoint(f"{name}_dequantised"), "model.safetensors"))
     torch.testing.assert_close(plain.weights, twin, rtol=0, atol=0, check_dtype=False)
-    assert (model.quantisation, len(plain.int8_layers)) == (name, 0 if name == "awq" else 14)
+    assert bool(plain.inputs) == rounds and not any("kv_b_proj" in layer for layer in plain.inputs)
+    assert count_weights(folder) == sum(x.numel() * (1 + (".experts." in key)) for key, x in twin.items())
+
+
+@pytest.mark.parametrize("name", ["modelslim_old", "modelslim_deepseek", "gptq_desc_act"])
+def test_the_reader_takes_a_cut_checkpoint(name, tmp_path):
+    whole = Checkpoint.open(Path(checkpoint(name)))
+    cut = Checkpoint.open(obtain(checkpoint(name), 1, tmp_path)[0].folder)
+    assert set(cut.layers) == {layer for layer in whole.layers if ".layers.0." in layer}
 
 
 def test_only_attention_is_scaled_and_only_at_the_chosen_positions():
@@ -37,9 +48,14 @@ def test_products_are_summed_in_a_wider_type():
     assert [(result.item(), result.dtype) for result in results] == [(1.0, torch.float32)] * 2
 
 
-def test_each_token_is_rounded_to_int8_by_its_own_largest_value():
-    (rounded,) = round_input_to_int8(None, (torch.tensor([[127.0, 0.4, 1.6], [1.27, 0.4, 0.0]]),))
-    torch.testing.assert_close(rounded, torch.tensor([[127.0, 0.0, 2.0], [1.27, 0.4, 0.0]]))
+def test_fixed_steps_always_cut_the_inputs_and_rounding_can_be_switched_on():
+    rounding, layers = Rounding(), {"dynamic": torch.nn.Identity(), "static": torch.nn.Identity()}
+    dynamic, static = Inputs(W8A8Linear, ()), Inputs(StaticW8A8Linear, (0.5, 27.0))
+    assert rounding.add_to_layers(layers, {"dynamic": dynamic, "static": static, "gone": static}) == ["gone"]
+    x = torch.tensor([127.0, 0.375, 1.625])
+    assert [layer(x).tolist() for layer in layers.values()] == [x.tolist(), [50, 0.375, 1.625]]
+    rounding.is_on = True
+    assert [layer(x).tolist() for layer in layers.values()] == [[127, 0, 2], [50, 0.5, 1.5]]
 
 
 def test_a_layer_is_sketched_with_and_without_its_residual_and_experts_are_no_layers():

@@ -8,18 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from dlpatch.checkpoints.description import Description, describe_folder
 from dlpatch.errors import ConfigurationError
 
-__all__ = ["INDEX_FILES", "MODELSLIM_FILE", "SINGLE_FILES", "Checkpoint", "read_header", "text_config"]
+__all__ = ["INDEX_FILES", "SINGLE_FILES", "Checkpoint", "read_header", "text_config"]
 
 #: The usual names, in the order in which loaders prefer them.
-INDEX_FILES = (
-    "model.safetensors.index.json",
-    "quant_model_weights.safetensors.index.json",
-    "pytorch_model.bin.index.json",
-)
+INDEX_FILES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
-MODELSLIM_FILE = "quant_model_description.json"
 
 _TEXT_CONFIGS = ("text_config", "llm_config", "language_config")
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "num_layers", "n_layers")
@@ -55,19 +51,29 @@ class Checkpoint:
     def layers(self) -> int:
         return int(text_config(self.config)[self.layers_key])
 
+    @cached_property
+    def description(self) -> Description | None:
+        """None for a float checkpoint. Raises `UnsupportedError` for an unknown format."""
+        return describe_folder(self.folder)
+
     @property
     def quantisation(self) -> str | None:
-        if (self.folder / MODELSLIM_FILE).is_file():
-            return "modelslim"
-        settings = (text_config(self.config) | self.config).get("quantization_config") or {}
-        return str(settings.get("quant_method", "")).lower().replace("-", "_") or None
+        return self.description.format if self.description else None
 
     @cached_property
     def index_file(self) -> str | None:
         others = sorted(path.name for path in self.folder.glob("*.safetensors.index.json"))
-        found = next((name for name in (*INDEX_FILES, *others) if (self.folder / name).is_file()), None)
-        is_outranked = found == INDEX_FILES[-1] and any(self.folder.glob("*.safetensors"))
-        return None if is_outranked else found
+        # A quantiser may have copied the float model's index, beside its own index or its one file.
+        names = (*reversed(others), *INDEX_FILES) if self.description else (*INDEX_FILES, *others)
+        found = (name for name in names if (self.folder / name).is_file())
+        return next((name for name in found if not self._is_outranked(name)), None)
+
+    def _is_outranked(self, index: str) -> bool:
+        if not any(self.folder.glob("*.safetensors")):
+            return False
+        listed = set(self.read_json(index).get("weight_map", {}).values())
+        is_stale = self.description is not None and not any((self.folder / file).exists() for file in listed)
+        return is_stale or index == INDEX_FILES[-1]
 
     @cached_property
     def weight_files(self) -> list[str]:
@@ -90,14 +96,11 @@ class Checkpoint:
         return {name: file for file in self.weight_files for name in read_header(self.folder / file)[0]}
 
     def count_weights(self) -> int:
+        """Counts those of a float checkpoint."""
         if not self.is_safetensors:
             return sum((self.folder / file).stat().st_size for file in self.weight_files) // 2
-        # A word of AWQ holds eight weights.
-        return sum(
-            math.prod(entry["shape"]) * (8 if name.endswith(".qweight") else 1)
-            for file in self.weight_files
-            for name, entry in read_header(self.folder / file)[0].items()
-        )
+        headers = (read_header(self.folder / file)[0] for file in self.weight_files)
+        return sum(math.prod(entry["shape"]) for header in headers for entry in header.values())
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:

@@ -6,13 +6,14 @@ import copy
 import json
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from dlpatch.errors import ConfigurationError
-from dlpatch.verify.model.checkpoint import MODELSLIM_FILE, Checkpoint, read_header, text_config
+from dlpatch.verify.model.checkpoint import Checkpoint, read_header, text_config
 
-__all__ = ["cut", "kept_tensors"]
+__all__ = ["cut", "is_beside_decoder", "kept_tensors"]
 
 _LAYER = re.compile(r"((?:[^.\d][^.]*\.)*?)(?:layers?|h|blocks?)\.(\d+)\.")
 _OTHER_TOWER = re.compile(r"vis|vit|image|audio|speech|projector|merger|resampler")
@@ -21,6 +22,8 @@ _DRAFT = re.compile(r"(^|\.)mtp[._]")
 _DRAFT_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|gguf)(\.index\.json)?")
 _CHUNK_BYTES = 16 << 20
+# ModelSlim's keys for an int8 cache, and what the names of its scales contain.
+_CACHE_SCALES = {"kv_cache_type": ".kv_cache_", "kv_quant_type": ".kv_cache_", "fa_quant_type": ".fa_"}
 
 
 def kept_tensors(checkpoint: Checkpoint, layers: int) -> dict[str, str]:
@@ -52,15 +55,33 @@ def cut(checkpoint: Checkpoint, layers: int, folder: Path) -> Checkpoint:
     if checkpoint.index_file:
         size = sum((folder / file).stat().st_size for file in by_file)
         documents[checkpoint.index_file] = {"metadata": {"total_size": size}, "weight_map": kept}
-    if checkpoint.quantisation == "modelslim":
-        kinds = checkpoint.read_json(MODELSLIM_FILE)
-        documents[MODELSLIM_FILE] = {name: kind for name, kind in kinds.items() if _is_kept(name, layers)}
+    if (description := checkpoint.description) and description.format == "modelslim":
+        settings = _cut_description(description.settings, layers)
+        if description.file == "config.json":
+            documents["config.json"]["quantization_config"] = settings
+        else:
+            documents[description.file] = settings
     for name, document in documents.items():
         (folder / name).write_text(json.dumps(document))
     for path in checkpoint.folder.iterdir():
         if not _WEIGHTS.fullmatch(path.name) and not (folder / path.name).exists():
             (folder / path.name).symlink_to(path.absolute())
     return Checkpoint(folder)
+
+
+def is_beside_decoder(name: str) -> bool:
+    """Tells whether a tensor or a module is in a tower or a drafter, which number their own layers."""
+    found = _LAYER.match(name)
+    return bool(_DRAFT.search(name) or (found and _OTHER_TOWER.search(found[1])))
+
+
+def _cut_description(settings: Mapping[str, Any], layers: int) -> dict[str, Any]:
+    kept = {name: kind for name, kind in settings.items() if _is_kept(name, layers)}
+    # The first layers often keep a 16-bit cache.
+    for key, part in _CACHE_SCALES.items():
+        if any(part in name for name in settings) and not any(part in name for name in kept):
+            kept.pop(key, None)
+    return kept
 
 
 def _is_kept(name: str, layers: int) -> bool:

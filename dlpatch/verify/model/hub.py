@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from dlpatch.checkpoints.description import MODELSLIM_FILE
 from dlpatch.env import logger
 from dlpatch.errors import ConfigurationError
-from dlpatch.verify.model.checkpoint import INDEX_FILES, MODELSLIM_FILE, SINGLE_FILES, Checkpoint
+from dlpatch.verify.model.checkpoint import INDEX_FILES, SINGLE_FILES, Checkpoint
 
 __all__ = ["Repository"]
 
@@ -16,8 +17,12 @@ _OPTIONAL_FILES = (
     *("generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "tiktoken.model"),
     *("chat_template.jinja", "chat_template.json", "preprocessor_config.json", "processor_config.json"),
-    *("video_preprocessor_config.json", MODELSLIM_FILE),
+    *("video_preprocessor_config.json", "quantize_config.json", "quant_config.json"),
 )
+# Older releases of ModelSlim put one of these in the names of their files.
+_SCHEMES = ("w8a8", "w8a8_dynamic", "w8a8_mix", "w8a16", "w4a8_dynamic", "w4a16")
+_DESCRIPTIONS = (MODELSLIM_FILE, *(f"quant_model_description_{scheme}.json" for scheme in _SCHEMES))
+_MODELSLIM_STEMS = ("quant_model_weights", *(f"quant_model_weight_{scheme}" for scheme in _SCHEMES))
 _OWN_CLASS = re.compile(r'"(\w+)\.[A-Z]\w*"')
 _RELATIVE_IMPORT = re.compile(r"^\s*from \.(\w+) import", re.MULTILINE)
 
@@ -37,7 +42,8 @@ class Repository:
         if with_code:
             configs = [path for path in folder.glob("*config.json") if '"auto_map"' in path.read_text()]
             self._fetch_code({name for path in configs for name in _OWN_CLASS.findall(path.read_text())})
-        candidates = (*INDEX_FILES[:2], SINGLE_FILES[0], INDEX_FILES[2], SINGLE_FILES[1])
+        any(map(self._fetch_if_there, _DESCRIPTIONS))
+        candidates = _weight_files(Checkpoint(folder))
         if not any(map(self._fetch_if_there, candidates)):
             raise ConfigurationError(
                 f"{self._name} has no weights: none of {', '.join(candidates)} is there."
@@ -84,3 +90,14 @@ class Repository:
             f"There is no folder {self._name}, and its {name} cannot be fetched from the hub "
             f"({type(error).__name__}: {cause}). Check the name, HF_TOKEN and HF_ENDPOINT, or give a folder."
         )
+
+
+def _weight_files(checkpoint: Checkpoint) -> list[str]:
+    """Returns the names that the index or the one file of weights may have, the likeliest first."""
+    description, stems = checkpoint.description, []
+    if description and description.format == "modelslim":
+        stems = list(_MODELSLIM_STEMS)
+    elif description and (stem := description.settings.get("model_file_base_name")):
+        stems = [stem]
+    own = [f"{stem}.safetensors{ending}" for stem in stems for ending in (".index.json", "")]
+    return [*own, INDEX_FILES[0], SINGLE_FILES[0], INDEX_FILES[1], SINGLE_FILES[1]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from dlpatch.env import logger
@@ -20,7 +21,12 @@ _BYTES_PER_WEIGHT = 4.4
 
 
 def obtain(
-    model: str, layers: int | None, scratch: Path, revision: str | None = None, with_code: bool = False
+    model: str,
+    layers: int | None,
+    scratch: Path,
+    revision: str | None = None,
+    with_code: bool = False,
+    count_weights: Callable[[Checkpoint], int] = Checkpoint.count_weights,
 ) -> tuple[Checkpoint, int]:
     """Returns the checkpoint to run, and how many layers the whole model has. Raises `ConfigurationError`."""
     path, repository = Path(model).expanduser(), None
@@ -47,7 +53,7 @@ def obtain(
         logger.info("cutting the model to %d of its %d layers", layers, whole.layers)
         # Engines guess some settings from the model's name.
         chosen = cut(whole, layers, scratch / (path.resolve().name or "model"))
-    _check_memory(chosen.count_weights(), chosen.layers)
+    _check_memory(count_weights(chosen), chosen.layers)
     return chosen, whole.layers
 
 

@@ -3,31 +3,39 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from dlpatch.checkpoints.checkpoint import Checkpoint as Quantised
 from dlpatch.errors import UnsupportedError
 from dlpatch.verify.model.checkpoint import Checkpoint, text_config
+from dlpatch.verify.model.cut import is_beside_decoder
 from dlpatch.verify.reference.architecture import model_class
 from dlpatch.verify.reference.corrections import correct
-from dlpatch.verify.reference.dequantise import FORMATS, dequantise
+from dlpatch.verify.reference.rounding import Rounding
+from dlpatch.verify.reference.weights import Dequantised, dequantise
 
 __all__ = ["Loaded", "load"]
 
-_FROM_THE_STACK = re.compile(r"\w+\.\d+\..*")
+_FROM_THE_STACK = re.compile(r"\w+\.(\d+)\..*")
+_CACHE_TENSOR = re.compile(r"(\.\w+_proj\.\w+|\.fa_\w\.\w+)$")
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Loaded:
     model: Any
-    #: The modules that round their inputs to int8 in the engine.
-    int8_layers: list[Any]
     #: The checkpoint's tensors that transformers has no place for.
     unused: list[str]
+    rounding: Rounding = field(default_factory=Rounding)
+    #: The layers whose inputs are rounded only in the engine, because transformers has renamed them.
+    unrounded: list[str] = field(default_factory=list)
 
 
 def load(
@@ -36,10 +44,12 @@ def load(
     """Raises `UnsupportedError` if transformers would have to make up a weight."""
     settings = _merged(checkpoint.config, overrides)
     kind = model_class(settings, checkpoint.folder, trust_remote_code)
-    plain = dequantise(checkpoint, dtype) if checkpoint.quantisation in FORMATS else None
+    quantised = Quantised.open(checkpoint.folder)
+    plain = dequantise(quantised, dtype) if quantised else None
     if plain:
         for part in (settings, text_config(settings)):
             part.pop("quantization_config", None)
+            part.pop("compression_config", None)
     config = kind.config_class.from_dict(settings)
     # Only eager attention applies every soft cap, and only eager experts run in any dtype on any host.
     options = {"experts_implementation": "eager"} if hasattr(config, "_experts_implementation") else {}
@@ -58,18 +68,25 @@ def load(
             "so it is no reference for it. Check that the download is complete."
         )
     correct(model)
+    loaded = Loaded(model.eval(), sorted(report["unexpected_keys"]))
+    if quantised and plain:
+        _add_arithmetic(loaded, quantised, plain, text_config(settings)[checkpoint.layers_key])
+    return loaded
 
-    modules = {_short(name): module for name, module in model.named_modules()}
-    unused = sorted(report["unexpected_keys"])
-    if plain:
-        # Smoothing moves an offset into norms and projections that have no bias in the architecture.
-        weights = {_short(name): weight for name, weight in plain.weights.items()}
-        for name in [name for name in unused if name.endswith(".bias")]:
-            if (module := modules.get(_short(name).removesuffix(".bias"))) is not None:
-                module.register_forward_hook(partial(_add_bias, weights[_short(name)].to(dtype)))
-                unused.remove(name)
-    names = map(_short, plain.int8_layers if plain else ())
-    return Loaded(model.eval(), [modules[name] for name in names if name in modules], unused)
+
+def _add_arithmetic(loaded: Loaded, checkpoint: Quantised, plain: Dequantised, layers: int) -> None:
+    """Adds what the checkpoint's layers do besides their products."""
+    modules = _of_decoder(loaded.model.named_modules(), layers)
+    weights = _of_decoder(plain.weights.items(), layers)
+    # Smoothing moves an offset into norms and projections that have no bias in the architecture.
+    for short, name in _of_decoder(((name, name) for name in loaded.unused), layers).items():
+        if short.endswith(".bias") and (module := modules.get(short.removesuffix(".bias"))) is not None:
+            module.register_forward_hook(partial(_add_bias, weights[short]))
+            loaded.unused.remove(name)
+    loaded.unrounded.extend(loaded.rounding.add_to_layers(modules, _of_decoder(plain.inputs.items(), layers)))
+    caches = ((_CACHE_TENSOR.sub("", min(it.names.values())), it) for it in checkpoint.cache.layers.values())
+    for name, scales in _of_decoder(caches, layers).items():
+        loaded.rounding.add_to_cache(modules.get(name), scales)
 
 
 def _merged(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -80,10 +97,15 @@ def _merged(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]
     return merged
 
 
-def _short(name: str) -> str:
-    """Leaves out the prefix before the layers, which transformers changes for some models."""
-    return found[0] if (found := _FROM_THE_STACK.search(name)) else name
+def _of_decoder(named: Iterable[tuple[str, T]], layers: int) -> dict[str, T]:
+    """Leaves out towers and draft layers, and the prefix before the layers, which transformers may change."""
+    kept = {}
+    for name, value in named:
+        found = _FROM_THE_STACK.search(name)
+        if not is_beside_decoder(name) and not (found and int(found[1]) >= layers):
+            kept[found[0] if found else name] = value
+    return kept
 
 
 def _add_bias(bias: Tensor, module: Any, inputs: Any, output: Tensor) -> Tensor:
-    return output + bias
+    return output + bias.to(output.dtype)

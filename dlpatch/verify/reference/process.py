@@ -47,7 +47,7 @@ def hide_device_libraries() -> None:
 
 def run(job: ReferenceJob) -> Reference:
     hide_device_libraries()
-    from dlpatch.verify.reference.variations import WideProducts, round_input_to_int8
+    from dlpatch.verify.reference.variations import WideProducts
 
     answers = job.run.answers
     scorer = _Scorer(job, "float32")
@@ -62,14 +62,13 @@ def run(job: ReferenceJob) -> Reference:
         gc.collect()
         scorer = _Scorer(job, job.run.dtype)
     loaded = scorer.loaded
-    for layer in loaded.int8_layers:
-        layer.register_forward_pre_hook(round_input_to_int8)
+    loaded.rounding.is_on = True
     rounded = [scorer.score(answer, WideProducts()) for answer in answers]
 
     expected = map(Expected, exact, rounded, scaled)
     return Reference(
         expected={one.name: [next(expected) for _ in one.answers] for one in job.run.situations},
-        precision="int8" if loaded.int8_layers else job.run.dtype,
+        precision="int8" if loaded.rounding.is_used else job.run.dtype,
         has_experts=any("expert" in name for name, _ in loaded.model.named_parameters()),
         stack=scorer.stack,
         notes=_notes(loaded, rounded, job.run.dtype),
@@ -141,6 +140,11 @@ def _notes(loaded: Loaded, rounded: list[Scores], dtype: str) -> list[str]:
     if loaded.unused:
         notes.append(
             f"transformers does not use {len(loaded.unused)} of the tensors, such as {loaded.unused[0]}."
+        )
+    if loaded.unrounded:
+        notes.append(
+            f"transformers does not round the inputs of {len(loaded.unrounded)} int8 layers, such as "
+            f"{loaded.unrounded[0]}."
         )
     if any(np.isnan(scores.logprobs).any() for scores in rounded):
         notes.append(f"This model overflows {dtype} in transformers too. Run it in bfloat16 or float32.")

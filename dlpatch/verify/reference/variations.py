@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-__all__ = ["ScaledAttention", "WideProducts", "round_input_to_int8"]
+__all__ = ["ScaledAttention", "WideProducts"]
 
 _PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"}
 
@@ -53,10 +53,3 @@ class WideProducts(TorchFunctionMode):
         return function(*map(widen, args), **{key: widen(value) for key, value in kwargs.items()}).to(
             args[0].dtype
         )
-
-
-def round_input_to_int8(module: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """Is a hook that rounds each token of a layer's input as W8A8 does."""
-    x = inputs[0].float()
-    step = x.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
-    return ((x / step).round().mul(step).to(inputs[0].dtype), *inputs[1:])

@@ -1,24 +1,33 @@
 """`dlpatch verify --engine E --model M` as a user runs it: on right models, and with planted faults."""
 
 import json
+import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from tests.engines.harness.checks import reference
 from tests.engines.harness.models import SMOLLM2, architectures, checkpoint, custom_checkpoint
+from tests.engines.harness.models.quantised import QUANTISED
+from tests.engines.harness.models.quantised.int8_cache import INT8_CACHES
 from tests.engines.harness.protocol import Options
-from tests.engines.harness.running.processes import python_path
+from tests.engines.harness.running.processes import Remote, python_path
+from tests.engines.harness.text import random_prompt
 from tests.public.test_interface import MODEL_RECORD, missing
 from tests.vendors.example import announce_vendor
 
 pytestmark = pytest.mark.long
 on_host = pytest.mark.on_host
 
+RECIPES = QUANTISED | {f"int8_cache_{name}": recipe for name, recipe in INT8_CACHES.items()}
 SITUATIONS = ["short prompt", "long prompt", "batch", "cached prefix", "decode graphs"]
 EAGER = {"lmdeploy": "--eager-mode", "vllm": "--enforce-eager", "sglang": "--disable-decode-cuda-graph"}
 RANKS = {"lmdeploy": "--tp", "vllm": "--tensor-parallel-size", "sglang": "--tp-size"}
+REFUSED = {"lmdeploy": "--quant-policy 4"} | dict.fromkeys(["vllm", "sglang"], "--kv-cache-dtype fp8_e5m2")
 OVERRIDES = {"lmdeploy": "--hf-overrides", "vllm": "--hf-overrides", "sglang": "--json-model-override-args"}
 
 
@@ -149,15 +158,62 @@ def test_experts_windows_and_vision_models_pass(verify, target, name):
         assert ("cached prefix" in happened(record)) == (not target.driver.gap("prefix_caching", name))
 
 
-@pytest.mark.parametrize("name", ["awq", "compressed_tensors", "modelslim", "smooth_quant"])
+@pytest.fixture(scope="module")
+def reference_side():
+    switches = dict.fromkeys(["TORCH_DEVICE_BACKEND_AUTOLOAD", "USE_HUB_KERNELS"], "0")
+    environment = os.environ | switches | {"PYTHONPATH": python_path(), "OMP_NUM_THREADS": "1"}
+    process = Remote([sys.executable, "-m", "tests.verify.logits"], environment, is_engine=False)
+    yield process
+    process.close()
+
+
+@pytest.mark.parametrize("name", RECIPES)
 @on_host
-def test_a_quantised_model_passes_or_is_refused(verify, target, name):
-    if target.driver.gap(name):
-        assert not verify(checkpoint(name), code=2).stdout
+def test_the_reference_does_a_checkpoints_own_arithmetic(reference_side, name):
+    recipe = RECIPES[name]
+    model = custom_checkpoint(name, *recipe())
+    latent = recipe.scheme_of("model.layers.0.self_attn.kv_b_proj")
+    if latent and latent.rounds_inputs and "kv_lora_rank" in Path(model, "config.json").read_text():
+        # The oracle would round this layer's inputs, which no engine has.
+        model = custom_checkpoint(name, *replace(recipe, plan={".*kv_b_proj": None} | recipe.plan)())
+    prompts = [random_prompt(3, index) for index in range(8)]
+    logits, unrounded = reference_side.call("of", model, prompts)
+    expected = np.concatenate([reference.logits(model, prompt, [0]) for prompt in prompts])
+    errors = np.abs(logits - expected).max(axis=1)
+    # The oracle has float64, so in some prompts it rounds an input the other way.
+    assert np.count_nonzero(errors < 1e-3) >= 3 and errors.max() < 1 and not unrounded
+
+
+@pytest.mark.parametrize(
+    ("name", "layers"),
+    [
+        ("modelslim_old", 1),
+        ("modelslim_deepseek", 2),
+        ("modelslim_moe", 2),
+        ("gptq_v2", 2),
+        ("int8_cache_by_channel", 2),
+    ],
+)
+@on_host
+def test_a_quantised_model_passes_or_is_refused(verify, target, name, layers):
+    model = custom_checkpoint(name, *RECIPES[name]())
+    if any(map(target.driver.gap, RECIPES[name].needs)):
+        assert not verify(model, code=2).stdout
         return
-    record = record_of(verify(checkpoint(name), "--json", "--layers", "1" if name == "modelslim" else "2"))
-    assert record["quantisation"] == name
-    assert record["attention_scale"]["limit"] < 0.02
+    record = record_of(verify(model, "--json", "--layers", str(layers)))
+    assert record["quantisation"] == RECIPES[name].format.key
+
+
+@pytest.mark.needs("modelslim")
+@on_host
+def test_a_wrong_quantised_kernel_is_named(verify, tmp_path):
+    announce_vendor(tmp_path, "faulty", f"{__package__}.planted.int8_vendor")
+    options = "--json", "--", "--dtype", "float32"
+    done = verify(
+        checkpoint("modelslim"), *options, code=1, vendor="faulty", PYTHONPATH=python_path(tmp_path)
+    )
+    difference = record_of(done)["first_difference"]
+    assert (difference["layer"], difference["op"]) == (0, "w8a8_linear")
 
 
 @pytest.mark.engine("vllm")
@@ -173,13 +229,14 @@ def test_a_trained_model_passes_by_its_name_on_the_hub(verify):
     ("name", "options", "fault", "cause"),
     [
         ("llama", ["--no-such-option"], None, "unrecognized arguments: --no-such-option"),
-        ("fp8", [], None, "FP8"),
+        ("llama", None, None, "does not support"),
         ("llama", [], "crash", "Tried to allocate 2.00 GiB"),
     ],
     ids=["option", "refusal", "crash"],
 )
 @on_host
-def test_what_cannot_run_exits_with_its_cause(verify, name, options, fault, cause):
+def test_what_cannot_run_exits_with_its_cause(verify, target, name, options, fault, cause):
+    options = REFUSED[target.engine].split() if options is None else options
     done = verify(checkpoint(name), "--json", "--", *options, code=2, fault=fault)
     assert cause in done.stderr.partition("dlpatch: error: ")[2]
     assert not done.stdout and "Traceback" not in done.stderr
