@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from lmdeploy.pytorch.nn.linear.default import BaseLinear
 from lmdeploy.pytorch.nn.moe.default import FusedMoE, LinearWeights
-from lmdeploy.pytorch.nn.norm import RMSNorm
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
@@ -20,7 +19,7 @@ from dlpatch.engines.lmdeploy.layers.moe import experts_spec
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.quantised.load import QuantisedLoad, packing_of
 from dlpatch.engines.shared.quantised.matrix import fill_place, hold_place, holds_place
-from dlpatch.engines.shared.weights.biases import add_to_norm, lacking_bias
+from dlpatch.engines.shared.weights.biases import add_biases
 from dlpatch.engines.shared.weights.names import is_head
 
 __all__ = ["begin_load", "holding_places", "use_packings"]
@@ -48,7 +47,7 @@ def begin_load(model: Any, checkpoint: Checkpoint, context: Context) -> Quantise
     load = QuantisedLoad(checkpoint, context, dtype, ranks)
     if rename := getattr(model, "rename_weight", None):
         checkpoint.add_aliases(lambda module: [rename(f"{module}.bias").removesuffix(".bias")])
-    _add_biases(model, checkpoint)
+    add_biases(model, checkpoint, _add_to_linear)
     for name, module in model.named_modules():
         if isinstance(module, BaseLinear):
             _expect_linear(load, name, module)
@@ -81,11 +80,9 @@ def _expect_experts(load: QuantisedLoad, name: str, experts: FusedMoE) -> None:
         load.expect_experts(name, experts, (gate_up, down), spec, one_by_one=False)
 
 
-def _add_biases(model: nn.Module, checkpoint: Checkpoint) -> None:
-    """Leaves out the layers that a model may not call. Their bias then has no place, and is refused."""
-    for leaf, module in lacking_bias(model, checkpoint):
-        if isinstance(module, RMSNorm) and (leaf == "norm" or leaf.endswith("layernorm")):
-            add_to_norm(module)
-        elif isinstance(module, BaseLinear) and leaf != "kv_b_proj":
-            module.bias = nn.Parameter(module.weight.new_zeros(module.out_features), requires_grad=False)
-            module.setup_loaders()
+def _add_to_linear(module: nn.Module) -> bool:
+    if not isinstance(module, BaseLinear):
+        return False
+    module.bias = nn.Parameter(module.weight.new_zeros(module.out_features), requires_grad=False)
+    module.setup_loaders()
+    return True

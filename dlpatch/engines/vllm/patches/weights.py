@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.shared import active
+from dlpatch.engines.shared.overrides import overridden
 from dlpatch.engines.vllm.pack import OWN_RUNNER, pack
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ def untie_own_head(
 @pack.wrap(
     f"{_LOADERS}.reload.direct:direct_reload_enabled",
     versions=OWN_RUNNER,
-    reason="A direct reload writes into the checkpoint's parameters, of which only packed ones are kept.",
+    reason="A direct reload does not see the parameters of a quantised layer, so it would not miss any.",
     remove_when="A quantisation method can ask for the reload that goes layer by layer.",
 )
 def reload_packed_layers_one_by_one(original: Callable[[], bool]) -> bool:
@@ -104,19 +105,15 @@ def reload_packed_layers_one_by_one(original: Callable[[], bool]) -> bool:
     remove_when="A quantisation method can take over the reload of its layer in every release.",
 )
 def keep_packed_layers(original: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
-    from vllm.model_executor.model_loader.reload.layerwise import _place_kernel_tensors, get_layerwise_info
-
+    from dlpatch.engines.shared.quantised.load import packing_of
     from dlpatch.engines.shared.quantised.packing import Packing
 
-    original(model, *args, **kwargs)
-    for layer in model.modules():
-        if not (
-            hasattr(layer, "quantised") or isinstance(layer, Packing) or hasattr(layer, "has_added_bias")
-        ):
-            continue
-        if (info := get_layerwise_info(layer)).kernel_tensors is not None:
-            _place_kernel_tensors(layer, info)
-            info.reset()
+    def stays(layer: Any) -> bool:
+        return bool(packing_of(layer)) or isinstance(layer, Packing) or hasattr(layer, "has_added_bias")
+
+    others = [layer for layer in model.modules() if not stays(layer)]
+    with overridden(model, "modules", lambda: others):
+        original(model, *args, **kwargs)
 
 
 @pack.wrap(

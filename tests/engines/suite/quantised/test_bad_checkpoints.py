@@ -72,12 +72,6 @@ def test_an_unknown_tensor(target):
     assert_refused(target, "modelslim", model, f"{DESCRIPTION}|{SHARD}", LAYER, "novel_scale")
 
 
-@pytest.mark.needs("modelslim")
-def test_smoothing_biases_in_latent_attention_are_not_dropped(target):
-    model = custom_checkpoint("smoothed", *replace(QUANTISED["modelslim_deepseek"], smoothed=True)())
-    assert_refused(target, "modelslim", model, r"self_attn\.\w+\.bias")
-
-
 @pytest.mark.needs("awq")
 def test_an_unknown_key_in_a_config(target):
     assert_refused(target, "awq", with_settings("awq", novel_trick=True), "config.json", "novel_trick")

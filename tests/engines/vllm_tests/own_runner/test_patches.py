@@ -54,20 +54,20 @@ def test_a_start_or_a_request_fails_without(engine, patch):
 
 
 @pytest.mark.on_host
-@pytest.mark.parametrize(
-    ("patch", "mode"), [("reload_packed_layers_one_by_one", "direct"), ("keep_packed_layers", "layerwise")]
-)
-def test_packed_weights_are_not_reloaded_without(engine, patch, mode):
-    call = in_engine.start_and_reload, checkpoint("modelslim_smoothed"), mode
-    assert engine.run(error_of, *call) == ""
-    assert engine.run(without, patch, error_of, *call)
+def test_packed_weights_are_not_reloaded_without(engine):
+    call = in_engine.start_and_reload, checkpoint("modelslim_smoothed"), "layerwise"
+    assert engine.run(without, "keep_packed_layers", error_of, *call)
 
 
 @pytest.mark.on_host
-def test_a_part_of_a_quantised_layer_is_ignored_without(engine):
-    call = in_engine.start_and_reload, checkpoint("awq"), "layerwise", "model.layers.1.mlp.up_proj.scales"
-    assert "only some of the tensors of model.layers.1.mlp.up_proj" in engine.run(error_of, *call)
-    assert engine.run(without, "refuse_partial_layers", error_of, *call) == ""
+@pytest.mark.parametrize(
+    ("patch", "mode"), [("reload_packed_layers_one_by_one", "direct"), ("refuse_partial_layers", "layerwise")]
+)
+def test_a_part_of_a_quantised_layer_is_not_reported_without(engine, patch, mode):
+    call = in_engine.start_and_reload, checkpoint("awq"), mode, "model.layers.1.mlp.up_proj.scales"
+    error = "only some of the tensors of model.layers.1.mlp.up_proj"
+    assert error in engine.run(error_of, *call)
+    assert error not in engine.run(without, patch, error_of, *call)
 
 
 @since("0.36")

@@ -102,6 +102,12 @@ _MODELSLIM = {
             ".*": slim.W8A8_DYNAMIC,
         },
     ),
+    "modelslim_smoothed_deepseek": Recipe(
+        ModelSlim(),
+        deepseek_v3,
+        {".*kv_b_proj": None, ".*self_attn.*": slim.W8A8, ".*": slim.W8A8_DYNAMIC},
+        True,
+    ),
     "modelslim_old": Recipe(ModelSlim("old"), qwen2, {".*down_proj": None, ".*": slim.W8A8}, smoothed=True),
     "modelslim_old_w4a8": Recipe(
         ModelSlim("old"), qwen3_moe, {_EXPERTS: slim.W4A8_GROUPED, ".*": slim.W8A8_DYNAMIC}
