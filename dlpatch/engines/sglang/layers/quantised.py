@@ -16,13 +16,17 @@ from dlpatch.checkpoints.checkpoint import Checkpoint
 from dlpatch.checkpoints.description import Description
 from dlpatch.engines.sglang.checkpoints import description_of
 from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.overrides import overridden
 from dlpatch.engines.shared.quantised import places
 from dlpatch.engines.shared.quantised.load import QuantisedLoad
+from dlpatch.engines.shared.weights.biases import FUSED
 
 if TYPE_CHECKING:
     from sglang.srt.configs.model_config import ModelConfig
 
 __all__ = ["CheckpointConfig", "begin_load"]
+
+_FUSED_LATENT = "fused_qkv_a_proj_with_mqa"
 
 
 class CheckpointConfig(places.AnyDevice, QuantizationConfig):
@@ -53,4 +57,23 @@ def begin_load(
     load = QuantisedLoad(checkpoint, context, model_config.dtype, torch.distributed.get_world_size())
     mapper = getattr(model, "hf_to_sglang_mapper", None)
     places.expect_layers(load, model, [mapper] if mapper else [], LinearBase, expect_experts)
+    _show_fused_biases(model)
     return load
+
+
+def _show_fused_biases(model: Any) -> None:
+    """DeepSeek's loader drops a bias whose own name is no parameter, before it looks for a fused layer."""
+    parameters = [it for it in model.named_parameters() if it[0].endswith(f"{_FUSED_LATENT}.bias")]
+    aliases = [
+        (name.replace(_FUSED_LATENT, part), bias)
+        for name, bias in parameters
+        for part in FUSED[_FUSED_LATENT]
+    ]
+    load_weights, named_parameters = model.load_weights, model.named_parameters
+
+    def load(*args: Any, **kwargs: Any) -> Any:
+        with overridden(model, "named_parameters", lambda: [*named_parameters(), *aliases]):
+            return load_weights(*args, **kwargs)
+
+    if aliases:
+        model.load_weights = load

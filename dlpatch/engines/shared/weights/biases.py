@@ -16,10 +16,10 @@ from dlpatch.engines.shared.weights import names
 from dlpatch.errors import UnsupportedError
 from dlpatch.kernels import fallbacks
 
-__all__ = ["add_biases"]
+__all__ = ["FUSED", "add_biases"]
 
 #: The parts of each layer that some engine fuses.
-_FUSED = {
+FUSED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
     **dict.fromkeys(("fused_qkv_a_proj", "fused_qkv_a_proj_with_mqa"), ("q_a_proj", "kv_a_proj_with_mqa")),
@@ -35,7 +35,7 @@ def add_biases(
     """
     for name, module in model.named_modules():
         parent, dot, leaf = name.rpartition(".")
-        is_stored = any(checkpoint.has_bias(parent + dot + it) for it in (leaf, *_FUSED.get(leaf, ())))
+        is_stored = any(checkpoint.has_bias(parent + dot + it) for it in (leaf, *FUSED.get(leaf, ())))
         if not is_stored or getattr(module, "bias", None) is not None:
             continue
         if _add_to_norm(module) or (add_to_linear or _add_to_linear)(module):

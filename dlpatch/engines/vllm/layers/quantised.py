@@ -18,7 +18,7 @@ from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.quantised import places
 from dlpatch.engines.shared.quantised.load import QuantisedLoad
 from dlpatch.engines.shared.quantised.matrix import fill_place, holds_place
-from dlpatch.engines.vllm.checkpoints import description_of
+from dlpatch.engines.vllm.layers.description import description_of
 
 if TYPE_CHECKING:
     from vllm.config.model import ModelConfig

@@ -114,7 +114,7 @@ def latent_prefill(vllm_config: VllmConfig) -> type:
     remove_when="vLLM asks the platform for a checkpoint's format.",
 )
 def checkpoint_format(self: ModelConfig) -> None:
-    from dlpatch.engines.vllm.checkpoints import description_of
+    from dlpatch.engines.vllm.layers.description import description_of
     from dlpatch.engines.vllm.support import SUPPORT
 
     description = description_of(self)
@@ -133,7 +133,7 @@ def checkpoint_format(self: ModelConfig) -> None:
 )
 def quantised_checkpoints(model_config: ModelConfig, load_config: LoadConfig) -> Any:
     from dlpatch.checkpoints.formats import READERS
-    from dlpatch.engines.vllm.checkpoints import description_of
+    from dlpatch.engines.vllm.layers.description import description_of
     from dlpatch.engines.vllm.layers.quantised import CheckpointConfig
     from dlpatch.engines.vllm.support import SUPPORT
 
