@@ -60,8 +60,8 @@ class Description:
 
     def check_option(self, option: str | None, setting: str = "quantization") -> None:
         """Raises `UnsupportedError` if the user's value of the engine's `setting` names another format."""
-        # vLLM's moe_wna16 only chooses its kernels, and `ascend` is also typed for compressed-tensors.
-        accepted = {"moe_wna16": ("awq", "gptq"), "ascend": ("compressed_tensors",)}
+        # vLLM's moe_wna16 only chooses its kernels. People also type ModelSlim's word for compressed-tensors.
+        accepted = {"moe_wna16": ("awq", "gptq"), _SYNONYMS["modelslim"][0]: ("compressed_tensors",)}
         if option and self.format not in (format_named(option), *accepted.get(option.strip().lower(), ())):
             raise UnsupportedError(
                 f"`{setting}` is {option}, but {self.file} says that the checkpoint's format is "

@@ -16,6 +16,8 @@ from tests.support.processes import ROOT, run
 MAX_FILES = 15
 # The built-in vendors, and the documented modules. This folder pins the documented names too.
 LISTS_OF_VENDORS = {"dlpatch/vendors/registry.py", "tools/api_changes.py"}
+# vllm-ascend's value of `--quantization` for ModelSlim's format. Its line must say so.
+MODELSLIM_OPTION = re.compile(r"(?im)^(?=.*(quantization|modelslim)).*\bascend\b.*$")
 EXEMPT = ("tests/public/fixtures",)
 ADAPTERS = sorted(pack.parent.name for pack in ROOT.glob("dlpatch/engines/*/pack.py"))
 # An adapter also has `patches/sampling.py` if the engine's sampler needs patches.
@@ -82,7 +84,9 @@ def test_only_a_vendors_folder_names_it():
     for folder, files in folders("dlpatch", "_dlpatch_entry", "tests", "tools"):
         if set(folder.parts).isdisjoint(registry.BUILT_IN) and folder.parts[:2] != ("tests", "public"):
             for path in (folder / name for name in files if name.endswith(".py")):
-                if match := naming.search((ROOT / path).read_text(encoding="utf-8")):
+                if match := naming.search(
+                    MODELSLIM_OPTION.sub("", (ROOT / path).read_text(encoding="utf-8"))
+                ):
                     found[path.as_posix()] = match.group()
     assert found.keys() == LISTS_OF_VENDORS, found
 

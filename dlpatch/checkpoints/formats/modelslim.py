@@ -154,7 +154,7 @@ def _w4a8(stored: Stored) -> Layer:
     _take_scales(stored, out, width)
     if "weight_scale_second" in stored:
         _take_scales(stored, out, width, "_second")
-    # It corrects for how one Ascend op splits its inputs, and follows from the weights.
+    # It corrects for how one device's op splits its inputs, and follows from the weights.
     stored.ignore("scale_bias")
 
     def unpack(tensors: Mapping[str, Tensor]) -> Weight:

@@ -57,7 +57,7 @@ def assert_int8(target, engine, name):
 
 
 def cases(*names, short=None):
-    """Ascend reads an int8 latent in graphs only in bfloat16."""
+    """One vendor reads an int8 latent in graphs only in bfloat16."""
 
     def case(name, dtype):
         return pytest.param(

@@ -30,7 +30,7 @@ def _updater(scheduler):
     )
 
 
-@fails_with("invalid choice: 'ascend'")
+@fails_with("--quantization: invalid choice")
 def any_format_name(scheduler):
     from sglang.srt.server_args import ServerArgs
 
