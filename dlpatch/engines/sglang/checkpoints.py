@@ -16,16 +16,22 @@ _HIDDEN = "dlpatch_quantisation"
 
 
 def hiding_quantisation(config: Any) -> Any:
-    """Returns a copy of a transformers config that looks like a float model's."""
+    """Returns a transformers config, or a copy of it, that looks like a float model's."""
+    if not _stated(config):
+        return config
     config, stated = copy.deepcopy(config), {}
-    for part in (config.get_text_config(), config):
-        for key in _KEYS:
-            if value := vars(part).get(key):
-                stated[key] = value if isinstance(value, dict) else value.to_dict()
-                delattr(part, key)
-    if stated:
-        vars(config)[_HIDDEN] = stated
+    for fields, key in _stated(config):
+        value = fields.pop(key)
+        stated[key] = value if isinstance(value, dict) else value.to_dict()
+    vars(config)[_HIDDEN] = stated
     return config
+
+
+def _stated(config: Any) -> list[tuple[dict[str, Any], str]]:
+    # The text config of a model with remote code may still be a dict.
+    text = vars(config).get("text_config") or {}
+    parts = (text if isinstance(text, dict) else vars(text), vars(config))
+    return [(fields, key) for fields in parts for key in _KEYS if fields.get(key)]
 
 
 def describe_model(model: str, revision: str | None, config: Any) -> Description | None:
