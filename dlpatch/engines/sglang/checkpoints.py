@@ -5,11 +5,14 @@ from __future__ import annotations
 import copy
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from dlpatch.checkpoints.description import Description, describe
+from dlpatch.checkpoints.description import Description, describe, describe_folder
 
-__all__ = ["describe_files", "describe_model", "description_of", "hiding_quantisation", "note_description"]
+if TYPE_CHECKING:
+    from dlpatch.checkpoints.checkpoint import Checkpoint
+
+__all__ = ["describe_model", "description_of", "difference", "hiding_quantisation", "note_description"]
 
 _KEYS = ("quantization_config", "compression_config")
 _HIDDEN = "dlpatch_quantisation"
@@ -36,14 +39,9 @@ def _stated(config: Any) -> list[tuple[dict[str, Any], str]]:
 
 def describe_model(model: str, revision: str | None, config: Any) -> Description | None:
     """Returns None for a float checkpoint. `config` comes from `hiding_quantisation`."""
-    return describe_files(model, revision, vars(config).get(_HIDDEN, {}))
-
-
-def describe_files(model: str, revision: str | None, stated: dict[str, Any]) -> Description | None:
-    """Does the same with the content of `config.json`."""
     from huggingface_hub import snapshot_download
 
-    folder = Path(model)
+    folder, stated = Path(model), vars(config).get(_HIDDEN, {})
     if not folder.exists():
         folder = Path(snapshot_download(model, revision=revision, allow_patterns=["*quant*.json"]))
     files = {file.name: file for file in folder.glob("*quant*.json")}
@@ -59,3 +57,18 @@ def note_description(model_config: object, description: Description | None) -> N
 def description_of(model_config: object) -> Description | None:
     """Returns what `note_description` was given for this `ModelConfig`."""
     return vars(model_config).get(_HIDDEN)
+
+
+def difference(loaded: Checkpoint, folder: str) -> str | None:
+    """Tells why the checkpoint in a local folder cannot update the weights of the loaded one."""
+    from dlpatch.checkpoints.files import Files
+
+    if describe_folder(Path(folder)) != loaded.description:
+        return f"its settings are not those of the loaded {loaded.description.file}"
+    if loaded.cache.tensors:
+        return "the scales of the cache are read only at the start"
+    old, new = (
+        {(name, header.dtype, header.shape) for name, header in files.headers.items()}
+        for files in (loaded.files, Files(Path(folder)))
+    )
+    return f"the two differ in the presence, dtype or shape of {min(old ^ new)[0]}" if old != new else None

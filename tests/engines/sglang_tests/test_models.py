@@ -90,9 +90,9 @@ def test_quantised_weights_are_updated_and_a_failed_update_changes_nothing(targe
     with target.offline(situations.small_options(target, "awq_deepseek", "float16")) as engine:
         situations.alone(engine)
         succeeded, message = engine.run(update_weights, checkpoint("fp8_deepseek"))
-        assert not succeeded and "is not quantised as the loaded checkpoint is" in message
+        assert not succeeded and "its settings are not those" in message
         succeeded, message = engine.run(update_weights, without_scales(other, tmp_path))
-        assert not succeeded and "only some of the tensors" in message
+        assert not succeeded and "o_proj.scales. Nothing has changed" in message
         answers = situations.answer(engine, prompts, [8])
         compare.assert_all_greedy(checkpoint("awq_deepseek"), answers, "float16")
         assert engine.run(update_weights, other)[0]

@@ -80,34 +80,23 @@ def quantised_checkpoints(model_config: ModelConfig, load_config: LoadConfig) ->
     f"{_UPDATER}.update_weights_from_disk",
     reason="The new tensors are read by the first checkpoint's description, and a layer that lacks one of "
     "them would silently keep its old weights.",
-    remove_when="SGLang reads the new checkpoint's config, and tells a layer that an update has ended.",
+    remove_when="SGLang checks a new checkpoint against the loaded one before it writes any weight.",
 )
 def update_whole_layers(
     original: Callable[..., tuple[bool, str]], self: WeightUpdater, model_path: str, *args: Any, **kwargs: Any
 ) -> tuple[bool, str]:
-    from transformers import PretrainedConfig
+    from sglang.srt.model_loader.loader import DefaultModelLoader
 
-    from dlpatch.engines.shared.overrides import overridden
-
-    model = self.get_model()
-    if (load := vars(model).get("dlpatch_quantised_load")) is None:
-        return original(self, model_path, *args, **kwargs)
-    stated = PretrainedConfig.get_config_dict(model_path)[0]
-    if checkpoints.describe_files(model_path, None, stated) != load.checkpoint.description:
-        return False, (
-            f"{model_path} is not quantised as the loaded checkpoint is, by its "
-            f"{load.checkpoint.description.file}. Start the engine again with the new checkpoint."
-        )
-    load_weights = model.load_weights
-
-    def load_whole(weights: Any) -> None:
-        # On an error, SGLang loads the old checkpoint again, and that must not meet halves of the new one.
+    if load := vars(self.get_model()).get("dlpatch_quantised_load"):
+        loader = DefaultModelLoader(self.get_model_runner().load_config)
+        folder = loader._prepare_weights(model_path, self.model_config.revision, True)[0]
+        if difference := checkpoints.difference(load.checkpoint, folder):
+            return False, (
+                f"{model_path} cannot replace the quantised weights, since {difference}. "
+                "Nothing has changed. Start the engine again with the new checkpoint."
+            )
         load.drop_waiting()
-        load_weights(weights)
-        load.end_update()
-
-    with overridden(model, "load_weights", load_whole):
-        return original(self, model_path, *args, **kwargs)
+    return original(self, model_path, *args, **kwargs)
 
 
 @pack.wrap(

@@ -65,8 +65,8 @@ def update_whole_layers(scheduler):
     updater = _updater(scheduler)
     with TemporaryDirectory() as folder:
         for path, expected in (
-            (without_scales(checkpoint("awq"), folder), "only some of the tensors of model.layers.0"),
-            (checkpoint("gptq"), "is not quantised as the loaded checkpoint is"),
+            (without_scales(checkpoint("awq"), folder), "shape of model.layers.0.self_attn.o_proj.scales"),
+            (checkpoint("gptq"), "its settings are not those"),
         ):
             succeeded, message = updater.update_weights_from_disk(path, "auto")
             assert not succeeded and expected in message, message
