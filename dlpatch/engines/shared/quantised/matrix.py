@@ -158,7 +158,7 @@ class Matrix:
             return
         expert, first = divmod(offset // width, out)
         for (source, rows, columns), run in zip(
-            blocks, weight.split([len(it[1]) for it in blocks]), strict=True
+            blocks, weight.split_with_sizes([len(it[1]) for it in blocks]), strict=True
         ):
             if source is None:
                 self._floats().view(-1, out, width)[expert, first : first + len(rows)].copy_(run)
