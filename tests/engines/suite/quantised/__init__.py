@@ -68,6 +68,8 @@ def assert_runs_quantised(target, engine, name):
         target.assert_fused(engine, expected)
     # The reference for experts reads their ids on the host, which no graph can.
     waits = fallbacks.keys() & {"experts", "quantised_experts", "latent_attention"}
-    if target.has_kernels and target.limits["captures_graphs"] and not waits:
+    # Nor can the cpu's graph record a collective.
+    has_host_ranks = target.is_host and len(engine.observed.ranks()) > 1
+    if target.has_kernels and target.limits["captures_graphs"] and not waits and not has_host_ranks:
         assert "decode_graph" not in fallbacks
         assert engine.observed.read("graph_steps")
