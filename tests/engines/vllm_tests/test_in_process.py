@@ -295,7 +295,7 @@ def test_a_quantised_checkpoint_is_refused_before_its_weights_are_read(engine, c
     )
 
 
-def test_ascend_is_no_known_quantisation_without_the_patch(engine):
+def test_modelslims_word_is_no_known_quantisation_without_the_patch(engine):
     configure = in_engine.configure, checkpoint("modelslim"), {"quantization": "ascend"}
     assert "Unknown quantization method" in error_without(engine, "checkpoint_format", *configure)
     assert error_of(engine, *configure) == ""

@@ -1,4 +1,4 @@
-"""A pytest plugin that runs each launch on 64-bit Arm under qemu, on one thread. Graphs are not replayed there.
+"""A pytest plugin that runs each launch on 64-bit Arm under qemu, on one thread and without graphs.
 
 It needs `aarch64-linux-gnu-gcc` and `qemu-aarch64`. docs/internals/cpu-kernels.md has the command.
 """

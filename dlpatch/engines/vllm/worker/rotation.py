@@ -17,7 +17,7 @@ from dlpatch.checkpoints.checkpoint import Checkpoint
 from dlpatch.checkpoints.rotation import Rotation, has_own_draft_head, is_rotated, rotated_last_norm
 from dlpatch.engines.shared.overrides import overridden
 from dlpatch.engines.shared.quantised.load import QuantisedLoad
-from dlpatch.engines.vllm.checkpoints import description_of
+from dlpatch.engines.vllm.layers.description import description_of
 from dlpatch.errors import UnsupportedError
 from dlpatch.kernels import fallbacks
 
