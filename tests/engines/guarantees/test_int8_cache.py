@@ -15,6 +15,7 @@ from tests.engines.harness.protocol import Options, is_before
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.text import random_prompt
 from tests.engines.vllm_tests import in_engine
+from tests.engines.vllm_tests.own_runner.in_engine import method
 
 pytestmark = pytest.mark.needs("modelslim")
 
@@ -46,8 +47,12 @@ def assert_int8(target, engine, name):
     assert ops <= engine.observed.ops()
     assert any(op.endswith("cache_write") for op in engine.observed.ops() - ops) == ("one_layer" in name)
     if target.is_host or (target.simulate and target.limits["captures_graphs"]):
-        assert not engine.observed.fallbacks().keys() & {*ops, "decode_graph"}, engine.observed.fallbacks()
-        assert engine.observed.read("captures") if target.is_host else engine.observed.read("replays")
+        fallbacks = engine.observed.fallbacks()
+        assert not fallbacks.keys() & ops, fallbacks
+        # A host's graph cannot hold a collective.
+        if not (target.is_host and engine.options.ranks > 1):
+            assert "decode_graph" not in fallbacks, fallbacks
+            assert engine.observed.read("captures" if target.is_host else "replays")
     compare.assert_all_greedy(engine.model, answers, engine.dtype)
     if name != "latent_with_mtp":
         with pytest.raises(AssertionError):
@@ -102,7 +107,7 @@ def test_the_same_memory_holds_twice_the_tokens(target):
         recipe = replace(INT8_CACHES["by_channel"], format=cache, model=lambda: hungry_architecture(40960))
         environment |= pretending(GIB) | {"SUITE_LIST_TENSORS": "1"}
         with target.offline(
-            Options(custom_checkpoint("hungry", *recipe()), environment=environment)
+            Options(custom_checkpoint("hungry", *recipe()), chunk_tokens=256, environment=environment)
         ) as engine:
             situations.answer(engine, [random_prompt(12, "twice")], [2])
             ((_, context),) = lowered_contexts(engine)
@@ -177,7 +182,7 @@ def test_mtp_and_sleep(target, name, dtype):
     arguments = {"speculative_config": speculation, "disable_log_stats": False, "enable_sleep_mode": True}
     with started(target, name, dtype, engine_arguments=arguments) as engine:
         situations.cached_prefills_in_a_crowd(engine)
-        engine.run(in_engine.method, "sleep", 1)
-        engine.run(in_engine.method, "wake_up")
+        engine.run(method, "sleep", 1)
+        engine.run(method, "wake_up")
         assert_int8(target, engine, name)
         assert engine.run(in_engine.counters)["vllm:spec_decode_num_accepted_tokens"] > 10
