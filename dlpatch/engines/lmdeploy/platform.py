@@ -76,7 +76,7 @@ class Backend(DefaultOpsBackend):
         device: Any,
     ) -> DecodeRunner:
         # This is the first time that the backend sees the loaded model.
-        place_layers(model, model_config)
+        place_layers(model, model_config, attention.PagedAttention)
         bind_model(model, BINDINGS, active.context(), model_config.dtype)
         runner = DecodeRunner(model, model_config, cache_config, backend_config, device)
         runner.context = active.context()

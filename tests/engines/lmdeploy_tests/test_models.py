@@ -84,3 +84,22 @@ def test_heads_are_padded_in_the_weights_unless_switched_off(target, without):
     width = 2 * (80 if without else 128)
     with target.offline(options) as engine:
         assert engine.run(tower_shapes) == ((3 * width, 160), (160, width))
+
+
+@pytest.mark.on_host
+def test_deepseeks_projections_stay_packed_while_their_rope_rows_move(run_scenario):
+    packed = run_scenario("quantised.answers_and_stays_packed", "modelslim_deepseek")
+    attention = "model.layers.1.self_attn"
+    assert {f"{attention}.q_b_proj", f"{attention}.kv_a_proj_with_mqa"} <= packed
+
+
+@pytest.mark.long
+@pytest.mark.on_host
+def test_awq_runs_in_the_dtype_that_is_asked_for(run_scenario):
+    run_scenario("quantised.answers_and_stays_packed", "awq", "bfloat16")
+
+
+@pytest.mark.long
+@pytest.mark.on_host
+def test_a_vision_model_loads_with_a_float_tower(run_scenario):
+    run_scenario("quantised.a_vision_model_loads_with_a_float_tower")

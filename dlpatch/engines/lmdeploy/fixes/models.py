@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from lmdeploy.pytorch.models.gemma import GemmaForCausalLM, GemmaModel
     from lmdeploy.pytorch.models.glm4_moe import Glm4MoE
     from lmdeploy.pytorch.models.llama4 import Llama4TextModel
-    from lmdeploy.pytorch.models.mixtral import MixtralForCausalLM
     from lmdeploy.pytorch.models.qwen2_vl import VisionMlp
     from lmdeploy.pytorch.models.qwen3_vl_moe import Qwen3VLMoeForConditionalGeneration
 
@@ -156,18 +155,6 @@ def qwen3_vl_expert_layout(
 
     published = with_inputs_first(name, loaded_weight, self.config.text_config.hidden_size)
     original(self, name, published, *args, **kwargs)
-
-
-@pack.wrap(
-    f"{_MODELS}.mixtral:MixtralForCausalLM.load_weights",
-    feature=models_of("mixtral"),
-    reason="GPTQModel saves the experts of this model under the names that transformers 5 gives them.",
-    remove_when="lmdeploy reads both names.",
-)
-def mixtral_expert_names(original: Callable[..., None], self: MixtralForCausalLM, weights: Any) -> None:
-    from dlpatch.engines.shared.weights.layouts import with_mixtrals_names
-
-    original(self, with_mixtrals_names(weights))
 
 
 @pack.wrap(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -65,18 +65,16 @@ def narrow_pool(config: ModelConfig, folder: str) -> None:
     vars(config)["dlpatch_int8_cache"] = _Plan(scales, places)
 
 
-def place_layers(model: torch.nn.Module, config: ModelConfig) -> None:
+def place_layers(model: torch.nn.Module, config: ModelConfig, attention_class: type[Any]) -> None:
     """Gives each attention layer its place and its scales, if `narrow_pool` has changed the pool."""
     from lmdeploy.pytorch.distributed import get_tp_world_rank
-
-    from dlpatch.engines.lmdeploy.layers.attention import PagedAttention
 
     plan: _Plan | None = vars(config).get("dlpatch_int8_cache")
     if plan is None:
         return
-    layers: dict[int, PagedAttention] = {}
+    layers: dict[int, Any] = {}
     for name, module in model.named_modules():
-        if isinstance(attention := getattr(module, "impl", None), PagedAttention):
+        if isinstance(attention := getattr(module, "impl", None), attention_class):
             number = decoder_layer(name)
             if number is None or number in layers or number >= len(plan.places):
                 next(iter(plan.scales.values())).refuse(f"a model with the layer {name}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from dlpatch.engines.shared.quantised.lazy import LazyWeight, Source, unpacked
 from dlpatch.engines.shared.quantised.matrix import Matrix
 from dlpatch.engines.shared.quantised.packing import PackedExperts, PackedLinear, Packing
 from dlpatch.engines.shared.quantised.widening import widened_layers
+from dlpatch.engines.shared.weights.layouts import with_mixtrals_names
 from dlpatch.errors import CheckpointError
 from dlpatch.kernels.contracts import ExpertsSpec
 from dlpatch.kernels.layouts import restore_layouts
@@ -41,6 +43,8 @@ class QuantisedLoad:
         self._context, self._dtype = context, dtype
         self._widened = widened_layers(checkpoint, context, dtype, ranks)
         self._layers: list[_Expected] = []
+        config = json.loads((checkpoint.files.folder / "config.json").read_bytes())
+        self._is_mixtral = config.get("model_type") == "mixtral"
 
     def expect_linear(self, name: str, layer: torch.nn.Module, weight: Tensor) -> None:
         self._layers.append(_Expected(name, layer, [weight], lambda it: PackedLinear(self._context, it)))
@@ -62,6 +66,10 @@ class QuantisedLoad:
 
     def stream(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         """Turns the checkpoint's tensors into those of the float model, for the engine's loader."""
+        tensors = self._as_floats(weights)
+        return with_mixtrals_names(tensors) if self._is_mixtral else tensors
+
+    def _as_floats(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         for name, value in self.checkpoint.gather(weights):
             if isinstance(value, Loaded):
                 yield name, LazyWeight.of(Source(value, value.layer in self._widened), self._dtype)

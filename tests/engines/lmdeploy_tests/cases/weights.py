@@ -8,11 +8,9 @@ SCENARIOS = {
     "hold_places": ("quantised.answers_and_stays_packed", "AssertionError: the weights were widened"),
     "find_quantised_files": ("quantised.old_file_names_load", "Unknown weight type"),
     "offer_formats": ("quantised.the_command_line_takes_every_format", "AssertionError: a format cannot be"),
-    "mixtral_expert_names": ("quantised.mixtral_loads_under_newer_names", r"no place for .*\.mlp\."),
     "untie_own_head": ("weights.a_head_of_its_own_is_used", r"does not use .*: lm_head\.weight"),
     "keep_padding_embedding": (
         "weights.the_padding_token_has_its_embedding",
         r"(?s)in assert_best\n.*Assertion",
     ),
 }
-LONG = {"quantised.mixtral_loads_under_newer_names"}

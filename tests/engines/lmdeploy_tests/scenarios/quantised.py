@@ -39,16 +39,6 @@ def a_vision_model_loads_with_a_float_tower():
         compare.assert_greedy(twin, PROMPT, answer(pipeline, logprobs=3), "float16")
 
 
-def mixtral_loads_under_newer_names():
-    config, weights, *files = QUANTISED["gptq_int8"]()
-    newer = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
-    renamed = {
-        ".".join(newer.get(part, part) for part in name.split(".")): it for name, it in weights.items()
-    }
-    with started(custom_checkpoint("newer names", config, renamed, *files)) as pipeline:
-        compare.assert_greedy(checkpoint("gptq_int8"), PROMPT, answer(pipeline, logprobs=3), "float16")
-
-
 def old_file_names_load():
     answers_and_stays_packed("modelslim_old", quantization="ascend")
 

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.engines.guarantees.machine.starts import beyond_loopback
+from tests.engines.harness.models import checkpoint, custom_checkpoint
 from tests.engines.harness.models.quantised import QUANTISED
 from tests.engines.suite.quantised import assert_answers, assert_runs_quantised, on_checkpoints, options_for
 
@@ -71,3 +72,14 @@ def test_two_ranks_each_hold_half_of_the_experts(target, name, family):
         }
     count = max(share[-1] for share in shares) + 1
     assert shares == {tuple(range(count // 2)), tuple(range(count // 2, count))}
+
+
+@on_checkpoints("gptq_int8")
+def test_mixtral_loads_under_the_names_that_gptqmodel_saves(target, name, family):
+    config, weights, *files = QUANTISED[name]()
+    newer = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+    renamed = {".".join(newer.get(it, it) for it in key.split(".")): value for key, value in weights.items()}
+    model = custom_checkpoint("newer names", config, renamed, *files)
+    with target.offline(options_for(target, name, model)) as engine:
+        engine.model = checkpoint(name)
+        assert_answers(engine, name)
