@@ -9,6 +9,7 @@ from tests.engines.harness.checks import compare, situations
 from tests.engines.harness.models import architectures, custom_checkpoint
 from tests.engines.harness.protocol import Request, Sampling
 from tests.engines.harness.text import random_prompt
+from tests.engines.suite import quantised
 from tests.engines.vllm_tests import in_engine
 from tests.engines.vllm_tests.driver import metric
 from tests.engines.vllm_tests.starts import since, small
@@ -26,12 +27,14 @@ def checkpoints():
     return with_layer, custom_checkpoint("mtp_plain", config, plain)
 
 
+def arguments():
+    return {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}, "disable_log_stats": False}
+
+
 @pytest.fixture
 def engine(target):
     with_layer, plain = checkpoints()
-    speculation = {"method": "mtp", "num_speculative_tokens": 2}
-    arguments = {"speculative_config": speculation, "disable_log_stats": False}
-    options = replace(small(target, "deepseek_v3", engine_arguments=arguments), model=with_layer)
+    options = replace(small(target, "deepseek_v3", engine_arguments=arguments()), model=with_layer)
     running = target.shared(target.offline, options)
     running.model = plain
     return running
@@ -40,6 +43,10 @@ def engine(target):
 def test_drafts_are_accepted_and_rejected(engine, family):
     prompts = [random_prompt(length, "mtp") for length in (1, 20, 45, 200)]
     compare.assert_all_greedy(engine.model, situations.answer(engine, prompts, [40] * 4, 3), engine.dtype)
+    assert_some_drafts_were_accepted(engine)
+
+
+def assert_some_drafts_were_accepted(engine):
     counters = engine.run(in_engine.counters)
     drafted, accepted = (counters[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted"))
     assert 0.1 * drafted < accepted < 0.9 * drafted
@@ -75,3 +82,10 @@ def test_data_parallel_ranks_draft_in_step(target, family):
         answers += pool.map(lambda index: ask(server, int(index == 0), 5 + 7 * index, 30), range(4))
         compare.assert_all_greedy(plain, answers, server.dtype)
         assert all(metric(server.url, "vllm:spec_decode_num_accepted_tokens_total"))
+
+
+@pytest.mark.parametrize("name", ["modelslim_deepseek", "fp8_deepseek"])
+def test_a_quantised_layer_drafts_for_a_quantised_model(target, family, name):
+    with target.offline(quantised.options_for(target, name, engine_arguments=arguments())) as engine:
+        quantised.assert_answers(engine, name)
+        assert_some_drafts_were_accepted(engine)
