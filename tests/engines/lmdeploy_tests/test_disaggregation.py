@@ -3,13 +3,15 @@
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import openai
 import pytest
 
 from tests.engines.harness import text
 from tests.engines.harness.checks import compare, sampling
-from tests.engines.harness.models import checkpoint
+from tests.engines.harness.models import checkpoint, custom_checkpoint
+from tests.engines.harness.models.quantised.int8_cache import INT8_CACHES
 from tests.engines.harness.protocol import Options, Sampling
 from tests.engines.harness.running.observations import prefills
 from tests.engines.harness.running.processes import EngineError
@@ -162,6 +164,13 @@ def test_without_real_ids_chat_fails_and_completions_keep_their_cache(nodes):
 @pytest.mark.long
 def test_a_latent_cache_travels(target, tmp_path):
     with cluster(target, options(target, "deepseek_v3"), tmp_path) as nodes:
+        assert_disaggregated(nodes, "completions")
+
+
+@pytest.mark.long
+def test_an_int8_cache_travels_beside_a_16_bit_one(target, tmp_path):
+    model = custom_checkpoint("int8 cache", *INT8_CACHES["by_channel_in_one_layer"]())
+    with cluster(target, replace(options(target), model=model, dtype="float16"), tmp_path) as nodes:
         assert_disaggregated(nodes, "completions")
 
 

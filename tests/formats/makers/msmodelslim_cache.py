@@ -55,7 +55,7 @@ def quantise_latents(recipe, source, output):
     model = AutoModelForCausalLM.from_pretrained(source, dtype="auto").eval()
     for gate in (module for module in model.modules() if hasattr(module, "e_score_correction_bias")):
         # In the remote code it is a parameter, and the tool saves no buffer.
-        gate.e_score_correction_bias = torch.nn.Parameter(gate.e_score_correction_bias)
+        gate.e_score_correction_bias = torch.nn.Parameter(gate.e_score_correction_bias.float())
     settings = FA3QuantProcessorConfig(exclude=[f"model.layers.{n}.*" for n in recipe.format.without])
     processor, request = FA3QuantProcessor(model, settings, Adapter()), BatchProcessRequest("", model)
     output.mkdir()

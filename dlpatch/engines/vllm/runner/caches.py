@@ -15,6 +15,7 @@ from dlpatch.engines.shared.layers.int8_cache import give_scales
 from dlpatch.engines.shared.weights.names import decoder_layer
 from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.support import SUPPORT
+from dlpatch.env import logger
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -26,7 +27,10 @@ __all__ = ["allocate_caches", "check_groups", "give_cache_scales", "layers_with_
 def give_cache_scales(model: torch.nn.Module, config: VllmConfig, is_drafter: bool = False) -> None:
     """Call it before the layers are bound. A `kv_cache_dtype` that names the model's dtype is honoured."""
     load = vars(model).get("dlpatch_quantised_load")
-    if load is None or config.cache_config.cache_dtype != "auto":
+    if load is None or not load.checkpoint.cache.layers:
+        return
+    if config.cache_config.cache_dtype != "auto":
+        logger.info("`kv_cache_dtype` is set, so the checkpoint's scales for an int8 cache have no effect.")
         return
     # Some drafters number their layers from 0 again, and must not get the scales of the model's own.
     first = config.model_config.hf_text_config.num_hidden_layers if is_drafter else 0

@@ -52,6 +52,7 @@ def read(folder) -> tuple[dict[str, Linear], dict[str, torch.Tensor]]:
             layer = layers[module] = _FORMATS[settings["quant_method"]](module, tensors, settings)
             if layer.bias is None and "bias" in tensors:
                 layer.bias = tensors["bias"].double()
+            others |= {f"{module}.{last}": x for last, x in tensors.items() if last.startswith("kv_cache_")}
         # Old ModelSlim checkpoints hold each smoothed norm twice.
         elif not module.endswith("norm.module"):
             others |= {f"{module}.{last}": tensor for last, tensor in tensors.items()}

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.engines.harness.models import architectures
-from tests.engines.harness.models.quantised.modelslim import ModelSlim
+from tests.engines.harness.models.quantised.modelslim import W8A16, ModelSlim
 from tests.engines.harness.models.quantised.recipe import Recipe
 from tests.engines.harness.models.storage_types import cast
 
@@ -102,12 +102,12 @@ def _one_key_head():
     return architectures.dense(config, head_norms=True)
 
 
-# The weights are floats, so that all errors are the cache's.
+# No layer rounds its inputs, which would hide the cache's errors.
 _PLAN = {".*": None}
 INT8_CACHES = {
     "by_channel": Recipe(Int8Cache(), architectures.qwen3, _PLAN),
     "by_channel_in_one_layer": Recipe(Int8Cache(without=(0,)), architectures.qwen2, _PLAN),
-    "by_channel_in_a_window": Recipe(Int8Cache(), architectures.mistral, _PLAN),
+    "by_channel_in_a_window": Recipe(Int8Cache(), architectures.mistral, {".*": W8A16}),
     "by_channel_of_one_head": Recipe(Int8Cache(), _one_key_head, _PLAN),
     "by_head": Recipe(Int8Cache(by_head=True), architectures.qwen3, _PLAN),
     "latent": Recipe(Int8Cache(by_head=True), architectures.deepseek_v3, _PLAN),
