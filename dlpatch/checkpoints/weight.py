@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dlpatch.kernels.contracts import Packed, QuantisedLinear, StaticW8A8Linear, W8A8Linear
 
-__all__ = ["SplitGroupError", "Weight"]
+__all__ = ["SplitGroupError", "Weight", "as_slice"]
 
 #: Every kernel with groups takes groups of this size.
 _SMALLEST_GROUP = 32
@@ -67,7 +67,7 @@ class Weight:
 
     def rows(self, rows: Tensor) -> Weight:
         """Returns the weight of these outputs."""
-        index = _as_slice(rows) or rows
+        index = as_slice(rows) or rows
         by_row = {name: getattr(self, name) for name in ("values", "scales", "zeros", "bias")}
         return replace(self, **{name: part[index] for name, part in by_row.items() if part is not None})
 
@@ -76,7 +76,7 @@ class Weight:
 
         Raises `SplitGroupError` if that would split a group whose inputs are neighbours.
         """
-        run, size = _as_slice(columns), self.group_size
+        run, size = as_slice(columns), self.group_size
         share = replace(self, values=self.values[:, run or columns], bias=self.bias if 0 in columns else None)
         if self.group_of is not None:
             return replace(share, group_of=self.group_of[columns])
@@ -94,7 +94,7 @@ class Weight:
             return self
         order = self.group_of.argsort(stable=True)
         groups, counts = self.group_of.unique(return_counts=True)
-        values = self.values[:, order]
+        values = self.values.gather(1, order.expand(len(self.values), -1))
         if (counts != counts[0]).any():
             # A rank has only some inputs of each group. Columns of zero weights fill up its runs.
             runs = -(-counts // _SMALLEST_GROUP)
@@ -104,7 +104,7 @@ class Weight:
             zeros = self.zeros if self.zeros is not None else self._zero_values()
             padding = zeros[:, groups].repeat_interleave(_SMALLEST_GROUP, 1)
             order, values = order[source], torch.where(is_real, values[:, source], padding)
-        is_sorted = _as_slice(order) == slice(0, self.values.shape[1])
+        is_sorted = as_slice(order) == slice(0, self.values.shape[1])
         return replace(self._groups(groups), values=values, group_of=None, order=None if is_sorted else order)
 
     def joins(self, other: Weight) -> bool:
@@ -139,5 +139,6 @@ class Weight:
         return self.values.new_full(self.scales.shape, 8 if is_shifted else 0)
 
 
-def _as_slice(indices: Tensor) -> slice | None:
+def as_slice(indices: Tensor) -> slice | None:
+    """Returns the slice that takes the same without a copy, if there is one."""
     return slice(int(indices[0]), int(indices[-1]) + 1) if (indices.diff() == 1).all() else None

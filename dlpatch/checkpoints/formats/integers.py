@@ -21,7 +21,11 @@ Inputs = Literal["float", "dynamic", "static"]
 def fields(words: Tensor, bits: int) -> Tensor:
     """Splits each word into unsigned fields of 4 or 8 bits along the last axis, the lowest first."""
     values = words.contiguous().view(torch.uint8)
-    return values if bits == 8 else torch.stack((values & 15, values >> 4), -1).flatten(-2)
+    if bits == 8:
+        return values
+    # Spreading each byte over two is several times as fast as interleaving two tensors.
+    pairs = values.to(torch.int16)
+    return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
 
 
 def signed(values: Tensor, bits: int) -> Tensor:

@@ -84,6 +84,13 @@ class Gptq(Reader):
         return (fields(words, bits) + 1) & ((1 << bits) - 1)
 
 
+def _awq_outputs(words: Tensor) -> Tensor:
+    """Turns [n, out / 8] into [out, n]. The words are transposed, since they are fewer than the values."""
+    words = words.T.contiguous()
+    outputs = [(words >> 4 * field).to(torch.uint8) for field in _AWQ_FIELDS]
+    return torch.stack(outputs, 1).bitwise_and_(15).flatten(0, 1)
+
+
 class Awq(Reader):
     def check_settings(self) -> None:
         settings = self.settings
@@ -104,10 +111,7 @@ class Awq(Reader):
         size, op = _group_size(stored, stated, width, groups), Integers(4).op
 
         def unpack(tensors: Mapping[str, Tensor]) -> Weight:
-            values, zeros = (
-                fields(tensors[role], 4).unflatten(1, (-1, 8))[..., _AWQ_FIELDS].flatten(1).T
-                for role in ("qweight", "qzeros")
-            )
+            values, zeros = _awq_outputs(tensors["qweight"]), _awq_outputs(tensors["qzeros"])
             return Weight(op, values, tensors["scales"].T.float(), zeros, group_of=groups_of(width, size))
 
         return Layer(stored, op, (out, width), unpack)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dlpatch.checkpoints.checkpoint import Loaded
-from dlpatch.checkpoints.weight import Weight
+from dlpatch.checkpoints.weight import as_slice
+from dlpatch.engines.shared.quantised.sources import Floats, Source
 
-__all__ = ["LazyWeight", "Sink", "Source", "unpacked"]
+__all__ = ["LazyWeight", "Sink"]
 
 #: Calls that only choose and arrange values.
 _MOVES = frozenset(
@@ -32,38 +32,13 @@ _QUESTIONS = frozenset(
 _SOURCE_SHIFT = 32
 
 
-@dataclass(eq=False)
-class Source:
-    """One layer of the checkpoint."""
-
-    loaded: Loaded
-    #: The device has no kernel for it, so it becomes a float weight.
-    is_widened: bool = False
-    #: Gets the number of values that the loader takes, each time.
-    on_read: Callable[[int], None] = lambda count: None
-
-
-@dataclass(eq=False)
-class _Floats:
-    """A float matrix that a loader has joined to quantised ones."""
-
-    values: Tensor
-    is_widened = True
-
-
-@lru_cache(maxsize=2)
-def unpacked(source: Source) -> Weight:
-    """A loader may take many parts of one tensor, such as one for each expert."""
-    return source.loaded.unpack()
-
-
 #: Gets the destination of a copy, which is a view of a meta tensor, and the weight that is copied there.
 Sink = Callable[[Tensor, "LazyWeight"], None]
 
 
 @dataclass(frozen=True)
 class _Origin:
-    #: Each is a `Source`. Beside one, there may be `_Floats`.
+    #: Each is a `Source`. Beside one, there may be `Floats`.
     sources: tuple[Any, ...]
     #: For each value, its row, with the number of its source above `_SOURCE_SHIFT`, and its column.
     rows: Tensor
@@ -92,50 +67,44 @@ class LazyWeight(Tensor):
         """Returns the same weight, whose copies into a meta tensor go to `sink`."""
         return _lazy(replace(self.origin, sink=sink), self.dtype)
 
-    def blocks(self) -> list[tuple[Source | None, Tensor, Tensor]] | None:
-        """Returns a matrix as runs of whole rows, each with its source, rows and columns, or else None.
-
-        A run that is to stay in float has no source.
-        """
+    def blocks(self) -> list[tuple[Any, Tensor, Tensor]] | None:
+        """Returns a matrix as runs of whole rows, each with its source, rows and columns, or else None."""
         sources, rows, columns = self.origin.sources, self.origin.rows, self.origin.columns
         is_grid = not rows.stride(1) or torch.equal(rows, rows[:, :1].expand_as(rows))
         is_grid &= not columns.stride(0) or torch.equal(columns, columns[:1].expand_as(columns))
         if not is_grid:
             return None
-        packed = [None if source.is_widened else source for source in sources]
         if len(sources) == 1:
-            return [(packed[0], rows[:, 0], columns[0])]
+            return [(sources[0], rows[:, 0], columns[0])]
         numbers, counts = (rows[:, 0] >> _SOURCE_SHIFT).unique_consecutive(return_counts=True)
         runs = (rows[:, 0] % (1 << _SOURCE_SHIFT)).split(counts.tolist())
-        return [(packed[number], run, columns[0].clone()) for number, run in zip(numbers, runs, strict=True)]
+        return [(sources[number], run, columns[0].clone()) for number, run in zip(numbers, runs, strict=True)]
 
     def dequantised(self) -> Tensor:
-        origin = self.origin
-        values = torch.empty(origin.rows.shape, dtype=self.dtype, device="cpu")
-        for number, source, is_its in self._by_source():
-            rows = origin.rows[is_its] - (number << _SOURCE_SHIFT)
-            if len(origin.sources) > 1 and not rows.numel():
-                continue
-            if isinstance(source, _Floats):
-                values[is_its] = source.values.cpu()[rows, origin.columns[is_its]].to(self.dtype)
-                continue
-            weight = unpacked(source)
-            if weight.bias is not None:
-                source.loaded.layer.stored.refuse(
-                    "a bias in quant_bias, in a layer that the model keeps in float"
-                )
-            source.on_read(rows.numel())
-            if rows.numel():
-                # Only the rows in use, since a rank may take a few experts out of one tensor.
-                first, last = int(rows.min()), int(rows.max())
-                matrix = weight.rows(torch.arange(first, last + 1, device="cpu")).dequantised().to(self.dtype)
-                values[is_its] = matrix[rows - first if first else rows, origin.columns[is_its]]
-        return values
+        if not self.numel():
+            return torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        if self.dim() > 2:
+            return torch.stack([matrix.dequantised() for matrix in self._moved(Tensor.unbind, (), {})])
+        if self.dim() == 2 and not self.origin.rows.stride(0) and self.origin.rows.stride(1):
+            return self._moved(Tensor.t, (), {}).dequantised().T  # type: ignore[no-any-return]
+        if self.dim() < 2 or (blocks := self.blocks()) is None:
+            return self._value_by_value()
+        runs = []
+        for source, rows, columns in blocks:
+            source.on_read(len(rows) * len(columns))
+            runs.append(source.whole_rows(rows, self.dtype)[:, as_slice(columns) or columns])
+        return runs[0] if len(runs) == 1 else torch.cat(runs)
 
-    def _by_source(self) -> Iterator[tuple[int, Source | _Floats, Any]]:
-        sources, rows = self.origin.sources, self.origin.rows
-        for number, source in enumerate(sources):
-            yield number, source, rows >> _SOURCE_SHIFT == number if len(sources) > 1 else ...
+    def _value_by_value(self) -> Tensor:
+        rows, columns = self.origin.rows, self.origin.columns
+        values = torch.empty(rows.shape, dtype=self.dtype, device="cpu")
+        for number, source in enumerate(self.origin.sources):
+            is_its = rows >> _SOURCE_SHIFT == number
+            used, places = (rows[is_its] % (1 << _SOURCE_SHIFT)).unique(return_inverse=True)
+            if len(used):
+                source.on_read(len(places))
+                values[is_its] = source.whole_rows(used, self.dtype)[places, columns[is_its]]
+        return values
 
     @classmethod
     def __torch_function__(
@@ -221,7 +190,7 @@ def _origin_of(part: Tensor) -> _Origin:
     if isinstance(part, LazyWeight):
         return part.origin
     rows, columns = torch.broadcast_tensors(_counting(len(part))[:, None], _counting(part.shape[1]))
-    return _Origin((_Floats(part),), rows, columns)
+    return _Origin((Floats(part),), rows, columns)
 
 
 def _joined(

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from dlpatch.checkpoints.checkpoint import Checkpoint, Loaded
 from dlpatch.engines.shared.context import Context
-from dlpatch.engines.shared.quantised.lazy import LazyWeight, Source, unpacked
+from dlpatch.engines.shared.quantised.lazy import LazyWeight
 from dlpatch.engines.shared.quantised.matrix import Matrix
 from dlpatch.engines.shared.quantised.packing import PackedExperts, PackedLinear, Packing
+from dlpatch.engines.shared.quantised.sources import Source, unpacked
 from dlpatch.engines.shared.quantised.widening import widened_layers
 from dlpatch.engines.shared.weights.layouts import with_mixtrals_names
 from dlpatch.errors import CheckpointError

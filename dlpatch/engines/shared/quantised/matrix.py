@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from dlpatch.checkpoints.weight import SplitGroupError, Weight
-from dlpatch.engines.shared.quantised.lazy import LazyWeight, Source, unpacked
+from dlpatch.engines.shared.quantised.lazy import LazyWeight
+from dlpatch.engines.shared.quantised.sources import Source, unpacked
 from dlpatch.engines.shared.weights import marks
 from dlpatch.errors import UnsupportedError
 
@@ -160,7 +161,7 @@ class Matrix:
         for (source, rows, columns), run in zip(
             blocks, weight.split_with_sizes([len(it[1]) for it in blocks]), strict=True
         ):
-            if source is None:
+            if source.is_widened:
                 self._floats().view(-1, out, width)[expert, first : first + len(rows)].copy_(run)
             else:
                 source.on_read(len(rows) * len(columns))

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from dlpatch.checkpoints.checkpoint import Checkpoint, Loaded
-from dlpatch.engines.shared.quantised.lazy import LazyWeight, Source
+from dlpatch.engines.shared.quantised.lazy import LazyWeight
+from dlpatch.engines.shared.quantised.sources import Source
 from dlpatch.errors import UnsupportedError
 from tests.engines.harness.models import checkpoint
 
