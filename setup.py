@@ -1,6 +1,7 @@
 """Adds the cpu vendor's native library and dlpatch.pth to the build. Everything else is in pyproject.toml."""
 
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -38,6 +39,8 @@ class BuildWithPathFile(build_py):
     """Python reads a .pth file only at the top of site-packages, where package data cannot go."""
 
     def run(self) -> None:
+        # Sources left by an earlier build would change the fingerprint that the library must match.
+        shutil.rmtree(Path(self.build_lib, VENDOR, "native"), ignore_errors=True)
         super().run()
         top = self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib
         self.copy_file("_dlpatch_entry/site/dlpatch.pth", str(Path(top, "dlpatch.pth")))

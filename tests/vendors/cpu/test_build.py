@@ -2,6 +2,8 @@
 
 import ctypes.util
 import shutil
+import sys
+import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -17,6 +19,10 @@ ROOT = processes.ROOT
 
 def python(*arguments, cwd=ROOT, **variables):
     return processes.python(*arguments, cwd=cwd, timeout=3000, **variables).stdout
+
+
+def c_files(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*.[ch]")}
 
 
 def test_the_library_is_that_of_the_sources():
@@ -73,6 +79,10 @@ def test_without_a_compiler_the_install_succeeds_and_status_says_so(tmp_path):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
     for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
+    native = compiler.SOURCES.relative_to(ROOT)
+    earlier = source / f"build/lib.{sysconfig.get_platform()}-{sys.implementation.cache_tag}" / native
+    earlier.mkdir(parents=True)
+    (earlier / "removed.h").touch()
     python(
         "-c",
         "from setuptools.build_meta import build_wheel; build_wheel('dist')",
@@ -81,6 +91,7 @@ def test_without_a_compiler_the_install_succeeds_and_status_says_so(tmp_path):
     )
     zipfile.ZipFile(next(source.glob("dist/*.whl"))).extractall(site)
     status = " ".join(python("-m", "dlpatch", "status", cwd=site, DLPATCH_VENDOR="cpu").split())
+    assert c_files(site / native) == c_files(compiler.SOURCES)
     assert "reference" in status
     assert "install a C compiler" in status
 
