@@ -14,6 +14,7 @@ from tests.engines.harness.models.quantised.int8_cache import INT8_CACHES, Int8C
 from tests.engines.harness.protocol import Options, is_before
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.text import random_prompt
+from tests.engines.lmdeploy_tests.switching import TESTED
 from tests.engines.vllm_tests import in_engine
 from tests.engines.vllm_tests.own_runner.in_engine import method
 
@@ -117,6 +118,9 @@ def test_the_same_memory_holds_twice_the_tokens(target):
     context, held = context_and_bytes(Int8Cache())
     assert context / wide_context == pytest.approx(2, rel=0.03)
     assert held == pytest.approx(wide_bytes, rel=0.03) and held > context * TOKEN_BYTES / 2
+
+
+TESTED.add("int8_cache")
 
 
 @pytest.mark.long

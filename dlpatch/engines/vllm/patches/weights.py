@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.overrides import overridden
@@ -44,7 +44,8 @@ def check_weights(
     def find_folder(config: ModelConfig = model_config) -> Any:
         if os.path.isdir(config.model) or not hasattr(self, "get_all_weights"):
             return config.model
-        return self._prepare_weights(config.model, None, config.revision, True, None)[0]
+        loader = cast("DefaultModelLoader", self)
+        return loader._prepare_weights(config.model, None, config.revision, True, None)[0]
 
     quantised = begin_load(model, model_config, find_folder, active.context())
     check = WeightCheck(
