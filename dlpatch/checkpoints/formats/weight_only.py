@@ -48,7 +48,7 @@ class Gptq(Reader):
             self.description.refuse(f"{bits}-bit GPTQ weights")
 
     def layer(self, stored: Stored) -> Layer | None:
-        if "qweight" not in stored:
+        if "qweight" not in stored and "qzeros" not in stored:
             return None
         words, out = stored.take("qweight", ["I32"], (None, None))
         groups, _ = stored.take("scales", FLOATS, (None, out))
@@ -102,7 +102,7 @@ class Awq(Reader):
                 self.description.refuse(f"AWQ weights in the {layout} layout")
 
     def layer(self, stored: Stored) -> Layer | None:
-        if "qweight" not in stored:
+        if "qweight" not in stored and "qzeros" not in stored:
             return None
         width, words = stored.take("qweight", ["I32"], (None, None))
         groups, out = stored.take("scales", FLOATS, (None, 8 * words))

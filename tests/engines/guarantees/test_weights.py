@@ -30,7 +30,7 @@ FAULTS = {
     ),
     "no quantised values": (
         lambda: checkpoints.without("awq", f"{ATTENTION}.v_proj.qweight"),
-        rf"no values .*: {ATTENTION}\.qkv_proj\.qweight\[:, 48:64\]\.",
+        rf"{ATTENTION}\.v_proj in .* has no tensor qweight",
     ),
     "a norm's bias": (
         lambda: checkpoints.with_extra("model.layers.0.input_layernorm.bias", 256),
@@ -58,7 +58,7 @@ def assert_answers_as(target, options, twin, tolerance=None):
 def assert_refused(target, options, message):
     with pytest.raises(EngineError) as failure, target.offline(options):
         pass
-    assert re.search(f"UnsupportedError: .*{message}", str(failure.value)), failure.value
+    assert re.search(f"(Unsupported|Checkpoint)Error: .*{message}", str(failure.value)), failure.value
 
 
 @pytest.mark.parametrize("fault", FAULTS)
