@@ -30,13 +30,11 @@ def smollm2():
     return json.loads((folder / "config.json").read_text()), weights
 
 
-# Its width is 576, which 128 does not divide. The inputs of `down_proj` are not rounded: with their
-# outliers, the oracle in float16 is itself uncertain by 0.7%.
+# Its width is 576, which 128 does not divide. Where the inputs of `down_proj` are rounded, their
+# outliers make the oracle in float16 itself uncertain by 0.7% on 1,400 tokens.
 RECIPES = {
     "modelslim_static": Recipe(quantised.ModelSlim(), smollm2, {".*self_attn.*": slim.W8A8, ".*": None}),
-    "modelslim_dynamic": Recipe(
-        quantised.ModelSlim(), smollm2, {".*down_proj": slim.W8A16, ".*": slim.W8A8_DYNAMIC}
-    ),
+    "modelslim_dynamic": Recipe(quantised.ModelSlim(), smollm2, {".*": slim.W8A8_DYNAMIC}),
     "modelslim_w4a8": Recipe(
         quantised.ModelSlim(), smollm2, {".*(gate|up)_proj": slim.W4A8_GROUPED, ".*": slim.W8A16}
     ),
