@@ -36,6 +36,7 @@ NEEDED = {
         "lift_config_fields": Need("MiniCPM3ForCausalLM"),
         "llama4_attention": Need("Llama4ForConditionalGeneration", f"{UNFILLED}.*qk_norm"),
         "mask_by_layer_type": Need("Llama4ForConditionalGeneration"),
+        "qwen3_moe_dense_layers": Need("Qwen3MoeForCausalLM", "all_routed_experts", {"mlp_only_layers": [0]}),
         "qwen3_vl_expert_layout": _TRANSPOSED_EXPERTS,
         "refuse_models": Need("DeepseekV32ForCausalLM", "requires flash_mla"),
     },

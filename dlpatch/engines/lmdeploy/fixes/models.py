@@ -158,6 +158,18 @@ def qwen3_vl_expert_layout(
 
 
 @pack.wrap(
+    f"{_MODELS}.qwen3_moe:Qwen3MoeMLP.forward",
+    feature=models_of("qwen3_moe"),
+    reason="A dense layer among the mixtures is called as one of them, which ends the engine.",
+    remove_when="lmdeploy's dense layer takes `all_routed_experts`.",
+)
+def qwen3_moe_dense_layers(
+    original: Callable[..., Any], self: Any, x: Any, all_routed_experts: Any = None
+) -> Any:
+    return original(self, x)
+
+
+@pack.wrap(
     "lmdeploy.pytorch.config:ModelConfig.from_hf_config",
     reason="Some models look for fields at the top of their config, where transformers 5 does not put them.",
     remove_when=_AGREES,
