@@ -12,7 +12,6 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -86,6 +85,9 @@ def sources_fingerprint() -> str:
 
 def build(target: Path, extra_flags: Sequence[str] = ()) -> None:
     """Makes `target`, unless it is up to date. Processes that have the old one loaded are not disturbed."""
+    # Imported late: every process that loads the vendor reads this file, and few compile.
+    from concurrent.futures import ThreadPoolExecutor
+
     compiler = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *extra_flags]
     settings = repr((platform.machine(), compiler))
     fingerprint = sources_fingerprint() + hashlib.sha256(settings.encode()).hexdigest()
