@@ -111,6 +111,10 @@ def kernel_block_size(config: PytorchEngineConfig) -> int:
     return int(_KERNEL_BLOCK_SIZE.read(config, config.block_size))
 
 
+pack.uses("lmdeploy.pytorch.engine.executor.base:_CacheBlockSize.total", versions=">=0.13,<0.18")
+pack.uses("lmdeploy.pytorch.engine.executor.base:_WorkerCachePlanSizes.total", versions=">=0.18")
+
+
 def free_and_block_bytes(free: Any, block: Any) -> tuple[int, int]:
     """Returns the least free memory and the largest block of any rank, from what the executor measured."""
     if is_installed("lmdeploy", "<0.13"):
