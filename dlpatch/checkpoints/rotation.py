@@ -76,7 +76,7 @@ class Rotation:
             raise self._damaged(f"cannot be read ({error!r})") from None
         matrix = self._matrix
         is_square = matrix.shape == matrix.shape[:1] * 2 and matrix.numel() > 0
-        probe = torch.arange(matrix.shape[0] if is_square else 0, device="cpu").cos()
+        probe = torch.arange(matrix.shape[0] if is_square else 0, device="cpu").float().cos()
         if not is_square or not torch.allclose(probe @ matrix @ matrix.T, probe, 0, 0.05):
             raise self._damaged("is no orthogonal matrix")
 

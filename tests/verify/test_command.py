@@ -37,7 +37,7 @@ def test_a_damaged_checkpoint_gets_the_readers_message(tmp_path):
     description = shutil.copytree(checkpoint("modelslim"), tmp_path / "m") / "quant_model_description.json"
     description.chmod(0o644)
     description.write_text(description.read_text().replace("W8A8_DYNAMIC", "W8A8"))
-    options = {"code": 2, "cwd": tmp_path, "XDG_CACHE_HOME": tmp_path}
+    options = {"code": 2, "cwd": tmp_path, "XDG_CACHE_HOME": tmp_path / "cache"}
     done = dlpatch("verify", "--vendor", "cpu", "--engine", "vllm", "--model", "./m", **options)
     (line,) = done.stderr.splitlines()
     assert "layer model.layers.0." in line and "disagrees with quant_model_description.json" in line

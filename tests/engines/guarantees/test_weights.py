@@ -94,4 +94,4 @@ def test_a_tied_checkpoint_may_repeat_its_embedding(target):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_biases_of_a_smoothed_checkpoint_are_applied(target, ranks):
     options = options_for(target, checkpoints.smoothed(), "float16", ranks=ranks)
-    assert_answers_as(target, options, checkpoint("modelslim_dequantised"), "int8")
+    assert_answers_as(target, options, options.model, "int8")
