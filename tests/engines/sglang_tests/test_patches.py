@@ -18,6 +18,8 @@ pytestmark = pytest.mark.on_host
 IN_THE_FRONT_END = ("seed_each_sample", "adopt_context", "ranks_on_loopback")
 TESTED_ELSEWHERE = {
     *IN_THE_FRONT_END,
+    # See ../guarantees/test_int8_cache.py.
+    "int8_cache",
     *needed.NEEDED["sglang"],
     *test_scaled_rotary.NEEDED["sglang"],
     *(name for group in test_request_patches.NEEDED["sglang"] for name in group),

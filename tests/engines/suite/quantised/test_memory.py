@@ -16,15 +16,13 @@ pytestmark = pytest.mark.on_host
 
 @cache
 def wide_model():
-    """A dense layer of Qwen3-0.6B's sizes, and a layer with experts as wide as Qwen3-30B-A3B's."""
-    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "moe_intermediate_size": 768}
+    """One layer, with the attention of Qwen3-0.6B, and experts as wide as Qwen3-30B-A3B's."""
+    sizes = {"hidden_size": 1024, "num_hidden_layers": 1, "moe_intermediate_size": 768}
     heads = {"num_attention_heads": 16, "num_key_value_heads": 8}
-    config, weights = architectures.qwen3_moe()[0] | sizes | heads | {"mlp_only_layers": [0]}, Weights()
-    first, second = weights.decoder(config)
-    for layer in first, second:
-        weights.attention(f"{layer}.self_attn", config, head_norms=True)
-    weights.gated(f"{first}.mlp", 1024, 3072)
-    architectures.add_experts(weights, f"{second}.mlp", 8, 1024, 768)
+    config, weights = architectures.qwen3_moe()[0] | sizes | heads, Weights()
+    (layer,) = weights.decoder(config)
+    weights.attention(f"{layer}.self_attn", config, head_norms=True)
+    architectures.add_experts(weights, f"{layer}.mlp", 8, 1024, 768)
     return config, weights
 
 

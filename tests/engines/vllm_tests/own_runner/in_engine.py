@@ -108,9 +108,11 @@ def start_and_sample(llm, model, arguments, options):
 
 def start_and_reload(llm, model, mode, only=None):
     from safetensors.torch import load_file
+    from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 
     keywords = only and {"weights_iterator": [(only, load_file(Path(model, "model.safetensors"))[only])]}
-    with mock.patch.dict(os.environ, VLLM_RELOAD_MODE=mode):
+    # All engines of a process share their rotary layers, which a failed reload leaves without values.
+    with mock.patch.dict(os.environ, VLLM_RELOAD_MODE=mode), mock.patch.dict(_ROPE_DICT, clear=True):
         start_another(model, {"dtype": "float16"}).collective_rpc("reload_weights", kwargs=keywords)
 
 
