@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
 import vllm.platforms
 from vllm.platforms.interface import Platform, PlatformEnum
+from vllm.utils import platform_utils
 
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.cuda import CudaView
@@ -128,11 +130,20 @@ class DlpatchPlatform(Platform):
         check_request(params)
 
 
+def _forget_pinned_memory() -> None:
+    """vLLM keeps the first platform's answer, in a cache and in a constant that many modules import."""
+    platform_utils.is_pin_memory_available.cache_clear()
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm.") and "PIN_MEMORY" in vars(module):
+            vars(module)["PIN_MEMORY"] = platform_utils.is_pin_memory_available()
+
+
 def adopt_current_platform() -> None:
     """Turns the platform that vLLM chose before it was patched into ours, in place."""
     current = vllm.platforms.current_platform
     if current.is_unspecified():
         current.__class__ = DlpatchPlatform
+        _forget_pinned_memory()
     elif not isinstance(current, DlpatchPlatform):
         raise UnsupportedError(
             f"vLLM set itself up for {type(current).__name__} before dlpatch was imported, "

@@ -3,6 +3,7 @@
 Most others are tested in `test_in_process.py`. Pangu's and the vision patch have files of their own.
 """
 
+import re
 import textwrap
 
 import pytest
@@ -24,9 +25,10 @@ def run(target, script, folder=None, code=0, **environment):
 
 def test_vllm_logs_an_error_about_triton_without_quiet_optional_modules(target):
     script = "import dlpatch, vllm.model_executor.layers.fused_moe.config"
-    error = "Failed to import Triton kernels"
-    assert error not in run(target, script)
-    assert error in run(target, script, DLPATCH_DISABLE="vllm.quiet_optional_modules")
+    # The first shows only where Triton is not installed.
+    error = re.compile("Failed to import Triton kernels|is installed but failed to import")
+    assert not error.search(run(target, script))
+    assert error.search(run(target, script, DLPATCH_DISABLE="vllm.quiet_optional_modules"))
 
 
 def test_torchvision_does_not_import_without_its_schemas(target):

@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+# Importing vLLM's worker builds the stand-ins, which need the ops. If a pack patched those just then, the
+# other stand-ins would be built from a module that is half imported.
+import dlpatch.kernels.contracts  # noqa: F401
+
+# isort: split
+
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any

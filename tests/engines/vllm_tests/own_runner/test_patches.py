@@ -61,7 +61,11 @@ def test_packed_weights_are_not_reloaded_without(engine):
 
 @pytest.mark.on_host
 @pytest.mark.parametrize(
-    ("patch", "mode"), [("reload_packed_layers_one_by_one", "direct"), ("refuse_partial_layers", "layerwise")]
+    ("patch", "mode"),
+    [
+        pytest.param("reload_packed_layers_one_by_one", "direct", marks=since("0.36")),
+        ("refuse_partial_layers", "layerwise"),
+    ],
 )
 def test_a_part_of_a_quantised_layer_is_not_reported_without(engine, patch, mode):
     call = in_engine.start_and_reload, checkpoint("awq"), mode, "model.layers.1.mlp.up_proj.scales"
