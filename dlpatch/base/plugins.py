@@ -114,8 +114,8 @@ def import_pack(name: str) -> ModuleType:
         importlib.import_module(f"{module.__package__}.compat")
         for folder in ("patches", "fixes"):
             path = os.path.join(os.path.dirname(str(module.__file__)), folder)
-            for found in pkgutil.iter_modules([path]):
-                importlib.import_module(f"{module.__package__}.{folder}.{found.name}")
+            for found in pkgutil.walk_packages([path], f"{module.__package__}.{folder}."):
+                importlib.import_module(found.name)
     return module
 
 

@@ -19,7 +19,7 @@ __all__ = ["Batch", "Spare", "rows"]
 
 @dataclass(frozen=True)
 class Spare:
-    """The cache block that padding reads and writes. No sequence may own it."""
+    """The cache block that padding reads and writes. No sequence may own it, nor the state's slot 0."""
 
     block: int
     block_size: int
@@ -62,9 +62,27 @@ class Batch:
     static: bool = False
     #: For kernels, to derive something once a step instead of once a layer.
     memo: dict[Any, Any] = field(default_factory=dict)
+    #: The same rows and lengths, as the model's further cache groups address them. See `group`.
+    others: Sequence[Batch] = ()
+    #: [sequences], int32, on the device: the slot of a recurrent state from which each row starts. A row
+    #: without cached tokens starts from zeros, whatever its slot holds. Rows take effect in order, and one
+    #: may read the slot that the row just before it writes: so drafts each leave a state of their own.
+    state_reads: torch.Tensor | None = field(default=None, metadata=rows(lambda spare: 0))
+    #: The slot that gets the state after each row's last token. Only padding repeats one.
+    state_writes: torch.Tensor | None = field(default=None, metadata=rows(lambda spare: 0))
 
     def __len__(self) -> int:
         return len(self.query_lens)
+
+    def group(self, number: int) -> Batch:
+        """Returns the batch of a cache group. This one is that of group 0."""
+        return self.others[number - 1] if number else self
+
+    @cached_property
+    def positions(self) -> list[int]:
+        """Lists the position of each token in its sequence."""
+        lengths = zip(self.query_lens, self.kv_lens, strict=True)
+        return [position for new, total in lengths for position in range(total - new, total)]
 
     @cached_property
     def is_decode(self) -> bool:
@@ -102,12 +120,12 @@ class Batch:
 
     @classmethod
     def field_names(cls) -> list[str]:
-        """Lists the fields that describe the step. `static` and `memo` belong to one object instead."""
+        """Lists the fields that describe the step to an op. `static`, `memo` and `others` do not."""
         return list(_step_fields(cast(type, cls)))
 
     def replace(self, **changes: Any) -> Batch:
-        """Returns a batch with these fields changed. It shares the others, and is static only if asked."""
-        return replace(self, **{"static": False, "memo": {}, **changes})
+        """Returns a batch with these fields changed. It is static, or has further groups, only if asked."""
+        return replace(self, **{"static": False, "memo": {}, "others": (), **changes})
 
     def map_tensors(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
         """Returns a batch in which each tensor is replaced by what `function` gives for it."""
@@ -130,7 +148,7 @@ class Batch:
                 values[name] = torch.cat((value, value.new_full((extra, *value.shape[1:]), padding)))
             else:
                 values[name] = [*value, *[padding] * extra]
-        return self.replace(**values)
+        return self.replace(others=[other.padded(sequences, spare) for other in self.others], **values)
 
     def new_static(self, sequences: int, max_blocks: int, spare: Spare) -> Batch:
         """Returns a graph's decode batch with the fields of this one. It is all padding until `copy_from`."""
@@ -143,11 +161,24 @@ class Batch:
                 values[name] = [layout.padding(spare)] * sequences
         static = self.replace(static=True, **values)
         # These are made now, because a copy from the host cannot be captured.
-        _ = static.device_kv_lens, static.device_query_starts
+        lengths = {name: getattr(static, name) for name in ("device_kv_lens", "device_query_starts")}
+        static.others = [other.new_static(sequences, max_blocks, spare) for other in self.others]
+        for other in static.others:
+            vars(other).update(lengths)
         return static
 
     def copy_from(self, source: Batch, spare: Spare) -> None:
         """Fills this static batch with the decode step `source`, and pads the rest. No tensor moves."""
+        for group, given in zip((self, *self.others), (source, *source.others), strict=True):
+            group._copy_rows(given, spare)
+        self.device_kv_lens.copy_(self.stage(self.kv_lens), non_blocking=True)
+
+    def forget(self) -> None:
+        """Drops what kernels have derived from this batch, in every group."""
+        for group in (self, *self.others):
+            group.memo.clear()
+
+    def _copy_rows(self, source: Batch, spare: Spare) -> None:
         given = list(source._fields_with_rows())
         names, own_names = [name for name, *_ in given], [name for name, *_ in self._fields_with_rows()]
         if names != own_names:
@@ -167,7 +198,6 @@ class Batch:
             target[(slice(used), *columns)] = value[:, :blocks] if columns else value
             if extra:
                 target[(slice(used, None), *columns)].fill_(layout.padding(spare))
-        self.device_kv_lens.copy_(self.stage(self.kv_lens), non_blocking=True)
 
     def _fields_with_rows(self) -> Iterator[tuple[str, Any, _Rows]]:
         for name, layout in _step_fields(cast(type, type(self))).items():
@@ -185,4 +215,4 @@ class Batch:
 @cache
 def _step_fields(batch_class: type) -> dict[str, _Rows | None]:
     declared = {each.name: each.metadata.get("rows") for each in fields(batch_class)}
-    return {name: layout for name, layout in declared.items() if name not in ("static", "memo")}
+    return {name: layout for name, layout in declared.items() if name not in ("static", "memo", "others")}

@@ -21,7 +21,16 @@ from dlpatch.kernels.ops.attention import (
     VisionAttention,
     VisionAttentionSpec,
 )
+from dlpatch.kernels.ops.attention_variants import AlibiAttention, SinkAttention, SpanAttention
 from dlpatch.kernels.ops.cache import CacheSpec, CacheWrite, LatentCacheSpec, LatentCacheWrite
+from dlpatch.kernels.ops.experts.clamped import (
+    ClampedExperts,
+    ClampedExpertsSpec,
+    QuantisedClampedExperts,
+    QuantisedClampedExpertsSpec,
+)
+from dlpatch.kernels.ops.experts.plain import Experts, ExpertsSpec, MoeRouting, RoutingSpec
+from dlpatch.kernels.ops.experts.quantised import QuantisedExperts, QuantisedExpertsSpec
 from dlpatch.kernels.ops.int8_cache import (
     Int8CacheWrite,
     Int8LatentAttention,
@@ -30,7 +39,6 @@ from dlpatch.kernels.ops.int8_cache import (
 )
 from dlpatch.kernels.ops.linear import Linear, LinearSpec
 from dlpatch.kernels.ops.lora import Lora, LoraSpec
-from dlpatch.kernels.ops.moe import Experts, ExpertsSpec, MoeRouting, RoutingSpec
 from dlpatch.kernels.ops.norm import AddRmsNorm, NormSpec, RmsNorm
 from dlpatch.kernels.ops.quantised import (
     Fp4Linear,
@@ -44,27 +52,45 @@ from dlpatch.kernels.ops.quantised import (
     W8A8Linear,
     W8A16Linear,
 )
-from dlpatch.kernels.ops.quantised_experts import QuantisedExperts, QuantisedExpertsSpec
+from dlpatch.kernels.ops.recurrent.conv import CausalConv1d, ConvSpec
+from dlpatch.kernels.ops.recurrent.delta import GatedDelta, GatedDeltaSpec
+from dlpatch.kernels.ops.recurrent.gated_norm import GatedNormSpec, GatedRmsNorm
+from dlpatch.kernels.ops.recurrent.scan import ScanSpec, SelectiveScan
 from dlpatch.kernels.ops.rotary import MultimodalRotary, MultimodalRotarySpec, Rotary, RotarySpec
 from dlpatch.kernels.ops.sampling import Draw, SamplingSpec, TopKTopP
+from dlpatch.kernels.ops.sparse.attention import SparseLatentAttention, SparseLatentAttentionSpec
+from dlpatch.kernels.ops.sparse.indexer import IndexCacheSpec, IndexCacheWrite, IndexSpec, IndexTopK
 
 __all__ = [
     "CONTRACTS",
     "ActivationSpec",
     "AddRmsNorm",
+    "AlibiAttention",
     "AttentionSpec",
     "Batch",
     "CacheSpec",
     "CacheWrite",
+    "CausalConv1d",
     "ChunkedAttention",
     "ChunkedAttentionSpec",
+    "ClampedExperts",
+    "ClampedExpertsSpec",
+    "ConvSpec",
     "Draw",
     "Experts",
     "ExpertsSpec",
     "Fp4Linear",
     "Fp8Linear",
     "GatedActivation",
+    "GatedDelta",
+    "GatedDeltaSpec",
+    "GatedNormSpec",
+    "GatedRmsNorm",
     "GroupedSpec",
+    "IndexCacheSpec",
+    "IndexCacheWrite",
+    "IndexSpec",
+    "IndexTopK",
     "Int8CacheWrite",
     "Int8LatentAttention",
     "Int8LatentCacheWrite",
@@ -84,6 +110,8 @@ __all__ = [
     "Op",
     "Packed",
     "PagedAttention",
+    "QuantisedClampedExperts",
+    "QuantisedClampedExpertsSpec",
     "QuantisedExperts",
     "QuantisedExpertsSpec",
     "QuantisedLinear",
@@ -92,7 +120,13 @@ __all__ = [
     "RotarySpec",
     "RoutingSpec",
     "SamplingSpec",
+    "ScanSpec",
+    "SelectiveScan",
+    "SinkAttention",
+    "SpanAttention",
     "Spare",
+    "SparseLatentAttention",
+    "SparseLatentAttentionSpec",
     "StaticW8A8Linear",
     "TopKTopP",
     "VisionAttention",
@@ -107,7 +141,7 @@ __all__ = [
 
 def _find_contracts() -> dict[str, type[Op[Any]]]:
     contracts: dict[str, type[Op[Any]]] = {}
-    for file in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}."):
+    for file in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}."):
         for value in vars(importlib.import_module(file.name)).values():
             is_op = isinstance(value, type) and Op in value.__mro__
             if is_op and "name" in vars(value) and contracts.setdefault(value.name, value) is not value:

@@ -170,7 +170,7 @@ class DecodeGraphs:
 
     def _run(self, bucket: _Bucket) -> Tensor:
         # What an earlier run derived from the batch is out of date, and is not part of a graph.
-        bucket.batch.memo.clear()
+        bucket.batch.forget()
         return self._forward(bucket.batch, *bucket.inputs)
 
     def _warm_up(self, bucket: _Bucket) -> tuple[Tensor, str | None]:

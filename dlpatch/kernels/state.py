@@ -1,7 +1,10 @@
-"""The state that ops keep between steps. The only kind so far is the paged cache.
+"""The two kinds of state that ops keep between steps: a paged cache, and a recurrent state.
 
 A paged cache is contiguous and has the shape [blocks, block_size, heads, dim]. The order of the values inside
 a block is the vendor's (`Limits.cache_layout`), so an engine may copy whole blocks, and nothing smaller.
+
+A recurrent state is contiguous and has the shape [slots, ...]. A slot holds all that a layer knows of a
+sequence up to one token, so a copy of a slot is a snapshot.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ from torch import Tensor
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.limits import CacheLayout
 
-__all__ = ["PagedCache", "StateKind", "as_stored", "read", "write"]
+__all__ = ["PagedCache", "RecurrentState", "StateKind", "as_stored", "read", "read_slots", "write"]
 
 _NZ_TILE, _INT8_NZ_TILE = 16, 32
 
@@ -44,6 +47,18 @@ class PagedCache(StateKind):
         return blocks.to(device), compacted.to(device)
 
 
+class RecurrentState(StateKind):
+    """Slots, addressed by the batch's `state_reads` and `state_writes`."""
+
+    def compact(self, state: Tensor, batch: Batch) -> tuple[Tensor, Batch]:
+        assert batch.state_reads is not None and batch.state_writes is not None
+        slots, new_ids = (
+            torch.stack((batch.state_reads, batch.state_writes)).cpu().unique(return_inverse=True)
+        )
+        reads, writes = new_ids.int().to(state.device)
+        return slots.long().to(state.device), batch.replace(state_reads=reads, state_writes=writes)
+
+
 def as_stored(cache: Tensor, layout: CacheLayout) -> Tensor:
     """Returns a contiguous view with the axes of the layout. Rows that NZ cannot tile stay token-major."""
     blocks, block_size, heads, dim = cache.shape
@@ -64,6 +79,12 @@ def write(cache: Tensor, values: Tensor, slots: Tensor, layout: CacheLayout) -> 
     """Stores a row of `values` in each slot."""
     rows, slots, block_size = _by_token(cache, layout), slots.long(), cache.shape[1]
     rows[slots // block_size, slots % block_size] = values.reshape(slots.shape[0], *rows.shape[2:])
+
+
+def read_slots(cache: Tensor, slots: Tensor, layout: CacheLayout) -> Tensor:
+    """Returns the token in each slot, as [slots, heads, dim]."""
+    slots, block_size = slots.long(), cache.shape[1]
+    return _by_token(cache, layout)[slots // block_size, slots % block_size].reshape(-1, *cache.shape[2:])
 
 
 def read(cache: Tensor, block_table: Tensor, positions: Tensor, layout: CacheLayout) -> Tensor:

@@ -24,7 +24,29 @@ def real_specs(dtype):
     rotary = {"dtype": dtype, "head_dim": 128, "rotary_dim": 128}
     latent = {"dtype": dtype, "latent_dim": 512, "rope_dim": 64}
     norm = ops.NormSpec(dtype=dtype, size=7168, eps=1e-6)
+    conv = ops.ConvSpec(dtype=dtype, channels=12288, width=4)
+    delta = {"dtype": dtype, "key_heads": 16, "key_dim": 128, "value_dim": 128}
+    clamped = vars(experts(128, 2880, 2880)) | {"limit": 7.0, "alpha": 1.702, "beta": 1.0, "biased": True}
     table = {
+        ops.CausalConv1d: [conv],
+        ops.GatedDelta: [
+            ops.GatedDeltaSpec(**delta, value_heads=64, chain=4),
+            ops.GatedDeltaSpec(**delta, value_heads=16, decay_by_channel=True),
+        ],
+        ops.SelectiveScan: [ops.ScanSpec(dtype=dtype, heads=128, head_dim=64, groups=8, state_size=128)],
+        ops.GatedRmsNorm: [ops.GatedNormSpec(dtype=dtype, size=8192, eps=1e-5, groups=8, gate_first=True)],
+        ops.IndexCacheWrite: [ops.IndexCacheSpec(dtype=dtype, head_dim=128)],
+        ops.IndexTopK: [ops.IndexSpec(dtype=dtype, heads=64, head_dim=128, top_k=2048)],
+        ops.SparseLatentAttention: [
+            ops.SparseLatentAttentionSpec(**latent, heads=128, scale=0.135, top_k=2048)
+        ],
+        ops.SinkAttention: [attention(64, 8, 64, sliding_window=128)],
+        ops.AlibiAttention: [attention(32, 32, 128)],
+        ops.SpanAttention: [attention(16, 8, 256)],
+        ops.ClampedExperts: [ops.ClampedExpertsSpec(**clamped)],
+        ops.QuantisedClampedExperts: [
+            ops.QuantisedClampedExpertsSpec(**clamped, projection="fp4_linear", group_size=32)
+        ],
         ops.RmsNorm: [norm],
         ops.AddRmsNorm: [norm],
         ops.TopKTopP: [ops.SamplingSpec(dtype=dtype, vocabulary=262208)],

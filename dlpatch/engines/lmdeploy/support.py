@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dlpatch.engines.shared.features import QUANTISED
+from dlpatch.engines.shared.features import OTHER_ATTENTION, QUANTISED, RECURRENT, SPARSE
 from dlpatch.engines.shared.models import MISSING_OPS
 from dlpatch.engines.shared.support import WORKS, Absent, Refused, Support, Works
 
@@ -163,6 +163,7 @@ SUPPORT = Support(
         "qwen2_vl": WORKS,
         "qwen2_5_vl": WORKS,
         **MISSING_OPS,
+        **dict.fromkeys([*RECURRENT, *SPARSE, *OTHER_ATTENTION], WORKS),
         "other_encoders": Refused(
             "dlpatch has ops only for the vision towers of those two.",
             "Pass `language_model_only` (in older releases, `disable_vision_encoder`) to serve text alone.",

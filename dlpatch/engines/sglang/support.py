@@ -5,7 +5,16 @@
 
 from __future__ import annotations
 
-from dlpatch.engines.shared.features import DENSE, FEATURES, LATENT, MIXTURES, QUANTISED
+from dlpatch.engines.shared.features import (
+    DENSE,
+    FEATURES,
+    LATENT,
+    MIXTURES,
+    OTHER_ATTENTION,
+    QUANTISED,
+    RECURRENT,
+    SPARSE,
+)
 from dlpatch.engines.shared.models import MISSING_OPS
 from dlpatch.engines.shared.support import WORKS, Absent, Refused, Support, Works
 
@@ -88,6 +97,7 @@ SUPPORT = Support(
         "cross_attention": Refused(_NO_OP, _OTHER_MODEL, title="Cross attention"),
         "chunked_local_attention": Works(title="Chunked local attention"),
         **MISSING_OPS,
+        **dict.fromkeys([*RECURRENT, *SPARSE, *OTHER_ATTENTION], WORKS),
         "alibi": Refused(_NO_OP, _OTHER_MODEL, title="ALiBi"),
         # SGLang's own features
         "weight_updates": Works(title="Updating unquantised weights"),

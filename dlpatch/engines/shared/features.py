@@ -7,9 +7,12 @@ __all__ = [
     "FEATURES",
     "LATENT",
     "MIXTURES",
+    "OTHER_ATTENTION",
     "QUANTISED",
+    "RECURRENT",
     "RUNNING",
     "SAMPLING",
+    "SPARSE",
     "TITLES",
     "VISION",
 ]
@@ -64,6 +67,20 @@ DEPLOYMENT = {
 DENSE = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "mistral": "Mistral (sliding window)"}
 MIXTURES = {"qwen3_moe": "Qwen3-MoE", "mixtral": "Mixtral"}
 LATENT = {"deepseek_v2": "DeepSeek-V2", "deepseek_v3": "DeepSeek-V3"}
+RECURRENT = {
+    "qwen3_next": "Qwen3-Next (gated delta)",
+    "qwen3_5": "Qwen3.5 (gated delta)",
+    "kimi_linear": "Kimi-Linear (gated delta, latent attention)",
+    "nemotron_h": "Nemotron-H (Mamba2)",
+    "lfm2": "LFM2 (short convolutions)",
+}
+SPARSE = {"deepseek_v32": "DeepSeek-V3.2 (sparse attention)", "glm_moe_dsa": "GLM-5 (sparse attention)"}
+OTHER_ATTENTION = {
+    "gpt_oss": "gpt-oss (sinks)",
+    "gemma3": "Gemma 3 (windows in some layers)",
+    "gemma3n": "Gemma 3n (shared caches)",
+    "bloom": "BLOOM (ALiBi)",
+}
 VISION = {"qwen2_vl": "Qwen2-VL", "qwen2_5_vl": "Qwen2.5-VL"}
 QUANTISED = {
     "modelslim": "ModelSlim",
@@ -75,6 +92,6 @@ QUANTISED = {
     "smooth_quant": "lmdeploy's `smooth_quant`",
 }
 
-FAMILIES = DENSE | MIXTURES | LATENT | VISION | QUANTISED
+FAMILIES = DENSE | MIXTURES | LATENT | RECURRENT | SPARSE | OTHER_ATTENTION | VISION | QUANTISED
 
 TITLES = FEATURES | DEPLOYMENT | FAMILIES

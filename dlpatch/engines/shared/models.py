@@ -10,23 +10,26 @@ from typing import Any
 from dlpatch.engines.shared.support import Refused, Support
 
 __all__ = [
+    "LAYER_KINDS",
     "MISSING_OPS",
     "configured_window",
     "is_prefix_model",
+    "layer_kinds",
     "naming_missing_fields",
     "refuse_missing_ops",
     "undo_for",
 ]
 
 #: Rows of every engine's support table.
+LAYER_KINDS = {
+    "sparse_attention": "Sparse attention",
+    "recurrent_state": "Linear attention, convolutions and state-space layers",
+    "attention_sinks": "Attention sinks",
+    "shared_cache": "Layers that share a cache",
+}
 MISSING_OPS = {
     key: Refused("dlpatch has no op for it.", "Choose another model.", title=title)
-    for key, title in {
-        "sparse_attention": "Sparse attention",
-        "recurrent_state": "Linear attention, convolutions and state-space layers",
-        "attention_sinks": "Attention sinks",
-        "shared_cache": "Layers that share a cache",
-    }.items()
+    for key, title in LAYER_KINDS.items()
 }
 # By row: the fields of a config that ask for it, and the words in `layer_types`.
 _SIGNS = {
@@ -72,15 +75,21 @@ def refuse_missing_ops(support: Support, config: Any) -> None:
 
     The binder would refuse such a model too, but its code often needs CUDA before it has been built.
     """
+    for key in layer_kinds(config):
+        support.require(key)
+
+
+def layer_kinds(config: Any) -> Iterator[str]:
+    """Yields the keys of `LAYER_KINDS` that transformers' config of a model asks for."""
     text = config.get_text_config()
     if isinstance(text, dict):  # an engine's own config class may leave it so
         text = SimpleNamespace(**text)
     kinds = " ".join(map(str, getattr(text, "layer_types", None) or ()))
     for key, (fields, words) in _SIGNS.items():
         if any(getattr(text, field, None) for field in fields) or any(word in kinds for word in words):
-            support.require(key)
+            yield key
     if config.model_type == "gpt_oss":
-        support.require("attention_sinks")
+        yield "attention_sinks"
 
 
 def undo_for(models: dict[str, Any], architecture: str) -> Callable[[], None]:

@@ -16,7 +16,6 @@ from dlpatch.env import logger
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.config.model import ModelConfig
     from vllm.config.parallel import ParallelConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
@@ -33,7 +32,6 @@ __all__ = [
 FIT_TO_CACHE = -1
 #: vLLM's block pool keeps a null block.
 RESERVED_BLOCKS = 1
-_VISION_MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl")
 _FLOAT_DTYPES = ("float32", "float16", "bfloat16")
 
 
@@ -47,7 +45,6 @@ def check_config(config: VllmConfig, context: Context) -> None:
     combinations.check_weight_transfer(config)
     _check_drift(config)
     _check_limits(config, context)
-    _check_modalities(config.model_config)
     _check_speculation(config)
     _check_parallelism(config.parallel_config, config.model_config.is_moe, context)
 
@@ -130,15 +127,6 @@ def _check_limits(config: VllmConfig, context: Context) -> None:
     if cache.user_specified_block_size and limits.block_size(cache.block_size) != cache.block_size:
         sizes = ", ".join(map(str, limits.block_sizes))
         SUPPORT.refuse(f"the block size {cache.block_size}", f"{choose} {sizes}.")
-
-
-def _check_modalities(model: ModelConfig) -> None:
-    if (
-        model.is_multimodal_model
-        and model.hf_config.model_type not in _VISION_MODEL_TYPES
-        and not model.multimodal_config.language_model_only
-    ):
-        SUPPORT.require("other_encoders")
 
 
 def _check_speculation(config: VllmConfig) -> None:

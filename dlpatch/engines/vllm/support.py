@@ -7,19 +7,24 @@ A setting is a path from `VllmConfig`, from vLLM's variables (`envs.`) or from a
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from dlpatch.engines.shared.features import DENSE, FEATURES, LATENT, MIXTURES, QUANTISED, VISION
-from dlpatch.engines.shared.models import MISSING_OPS
+from dlpatch.engines.shared.features import (
+    DENSE,
+    FEATURES,
+    LATENT,
+    MIXTURES,
+    OTHER_ATTENTION,
+    QUANTISED,
+    RECURRENT,
+    SPARSE,
+    VISION,
+)
+from dlpatch.engines.shared.models import LAYER_KINDS
 from dlpatch.engines.shared.support import WORKS, Absent, Refused, Support, Works
 
 __all__ = ["MISSING_ATTENTION_OPS", "OTHER_UPDATES", "SUPPORT"]
 
 #: Each field of vLLM's AttentionSelectorConfig that asks for an op which dlpatch lacks.
 MISSING_ATTENTION_OPS = {
-    "use_sparse": "sparse attention",
-    "has_sink": "attention with sinks",
-    "use_mm_prefix": "attention that is bidirectional over images",
     "use_non_causal": "non-causal attention",
     "use_rswa": "reference sliding window attention",
 }
@@ -175,27 +180,21 @@ _INPUTS_AND_OUTPUTS: dict[str, Works | Refused] = {
 
 _MODELS: dict[str, Works | Absent | Refused] = {
     **dict.fromkeys([*DENSE, *MIXTURES, *LATENT, *VISION, *QUANTISED], WORKS),
+    **dict.fromkeys([*RECURRENT, *SPARSE, *OTHER_ATTENTION], Works(_OWN_RUNNER)),
     "quantising_at_load": Refused(
         "dlpatch has no op that quantises weights.",
         "Leave out `quantization`. The format of a quantised checkpoint is read from its files.",
         title="Quantising a float checkpoint at load",
     ),
     "pangu": Works("From 0.35 on.", title="PanguProMoE"),
-    "other_encoders": Refused(
-        "dlpatch has ops only for the vision towers of those two.",
-        "Pass `language_model_only` to serve text alone.",
-        title="Multimodal encoders other than Qwen2-VL's and Qwen2.5-VL's",
-    ),
+    "other_encoders": Works(_OWN_RUNNER, title="Multimodal encoders other than Qwen2-VL's and Qwen2.5-VL's"),
     "encoder_decoder": Refused(
         "dlpatch has no op for cross-attention.",
         _ANOTHER_MODEL,
         settings=("model_config.is_encoder_decoder",),
         title="Encoder-decoder models",
     ),
-    **MISSING_OPS,
-    "recurrent_state": replace(
-        MISSING_OPS["recurrent_state"], settings=("model_config.is_hybrid", "model_config.is_attention_free")
-    ),
+    **{key: Works(_OWN_RUNNER, title=title) for key, title in LAYER_KINDS.items()},
     "diffusion": _not_in_the_runner("Diffusion models", "model_config.is_diffusion", remedy=_ANOTHER_MODEL),
     "kv_sharing": _not_in_the_runner("Fast prefill with KV sharing", "cache_config.kv_sharing_fast_prefill"),
 }

@@ -19,6 +19,7 @@ from dlpatch.kernels.op import Cases, Op, Spec
 from dlpatch.kernels.ops.cache import latent_arguments, latent_steps
 
 __all__ = [
+    "QUERIES_PER_CHUNK",
     "AttentionSpec",
     "ChunkedAttention",
     "ChunkedAttentionSpec",
@@ -27,12 +28,16 @@ __all__ = [
     "PagedAttention",
     "VisionAttention",
     "VisionAttentionSpec",
+    "attend",
     "attend_causally",
     "level",
+    "paged_cases",
+    "paged_trial",
+    "reader",
 ]
 
 # The reference works in chunks, so that its memory grows with the context and not with its square.
-_QUERIES_PER_CHUNK = 256
+QUERIES_PER_CHUNK = 256
 _KEYS_PER_CHUNK = 32768
 
 
@@ -71,20 +76,32 @@ class VisionAttentionSpec(HeadsSpec):
     head_dim: int
 
 
-def _attend(
-    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float, cap: float | None = None
+def attend(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    cap: float | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attends with query [sequences, q, heads, dim] over keys and values [sequences, k, kv_heads, their dim].
 
-    mask is [sequences, q, k], and is true where a query may not see a key.
+    mask is [sequences, q, k], and is true where a query may not see a key. bias is [sequences, heads, q, k].
     """
     grouped = query.float().unflatten(2, (keys.shape[2], -1))
     scores = torch.einsum("sqhgd,skhd->shgqk", grouped, keys.float()) * scale
     if cap:
         scores = torch.tanh(scores / cap) * cap
+    if bias is not None:
+        scores = scores + bias.unflatten(1, scores.shape[1:3])
     if mask is not None:
         scores = scores.masked_fill(mask[:, None, None], -torch.inf)
-    mixed = torch.einsum("shgqk,skhd->sqhgd", scores.softmax(-1), values.float())
+    if sinks is not None:
+        extra = sinks.float().view(*scores.shape[1:3], 1, 1).expand(*scores.shape[:-1], 1)
+        scores = torch.cat((scores, extra), -1)
+    mixed = torch.einsum("shgqk,skhd->sqhgd", scores.softmax(-1)[..., : keys.shape[1]], values.float())
     return mixed.flatten(2, 3).flatten(0, 1).to(query.dtype)
 
 
@@ -95,8 +112,8 @@ def _chunks(batch: Batch) -> Iterator[tuple[slice, int, int]]:
     for new, run in groupby(batch.query_lens):
         stop, step = start + len(list(run)), most if new == 1 else 1
         for first in range(start, stop, step):
-            for begin in range(0, new, _QUERIES_PER_CHUNK):
-                yield slice(first, min(first + step, stop)), begin, min(begin + _QUERIES_PER_CHUNK, new)
+            for begin in range(0, new, QUERIES_PER_CHUNK):
+                yield slice(first, min(first + step, stop)), begin, min(begin + QUERIES_PER_CHUNK, new)
         start = stop
 
 
@@ -108,6 +125,8 @@ def attend_causally(
     window: int | None = None,
     cap: float | None = None,
     is_chunked: bool = False,
+    sinks: Tensor | None = None,
+    slopes: Tensor | None = None,
 ) -> Tensor:
     """Attends over what `read` takes from the cache. With `is_chunked`, the window does not slide."""
     refuse_capture("attention runs the reference, whose shapes follow the lengths")
@@ -132,11 +151,13 @@ def attend_causally(
             key_positions = key_positions.maximum(chunk_starts[:, :1])
         keys, values = read(batch.block_table[rows], key_positions.clamp_min(0))
         tokens = query[batch.query_starts[rows.start] : batch.query_starts[rows.stop]]
-        results.append(_attend(tokens.unflatten(0, (-1, new))[:, begin:end], keys, values, mask, scale, cap))
+        tokens = tokens.unflatten(0, (-1, new))[:, begin:end]
+        bias = None if slopes is None else -slopes[:, None, None] * distance[:, None]
+        results.append(attend(tokens, keys, values, mask, scale, cap, bias, sinks))
     return torch.cat(results)
 
 
-def _reader(
+def reader(
     key_cache: Tensor, value_cache: Tensor, limits: Limits
 ) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
     def read(table: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -158,7 +179,7 @@ def _paged_arguments(
     return {"query": query, "key": key, "value": value, **caches, "batch": batch}
 
 
-def _paged_cases(make: Inputs, specs: Sequence[AttentionSpec | ChunkedAttentionSpec]) -> Cases:
+def paged_cases(make: Inputs, specs: Sequence[AttentionSpec | ChunkedAttentionSpec]) -> Cases:
     for variant, spec in enumerate(specs):
         for batch, block_size, label in make.batches(variant):
             yield spec, _paged_arguments(make, spec, batch, block_size), label
@@ -170,7 +191,7 @@ def level(spec: HeadsSpec, *queries: Tensor) -> None:
         query.mul_(1.5 / (spec.scale * sum(each.shape[-1] for each in queries) ** 0.5))
 
 
-def _paged_trial(make: Inputs, spec: AttentionSpec | ChunkedAttentionSpec, window: int | None) -> Cases:
+def paged_trial(make: Inputs, spec: AttentionSpec | ChunkedAttentionSpec, window: int | None) -> Cases:
     for batch, block_size, label in make.trial_batches(window):
         arguments = _paged_arguments(make, spec, batch, block_size)
         level(spec, arguments["query"])
@@ -190,7 +211,7 @@ class PagedAttention(Op[AttentionSpec]):
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, batch: Batch
     ) -> Tensor:
-        spec, read = self.spec, _reader(key_cache, value_cache, self.limits)
+        spec, read = self.spec, reader(key_cache, value_cache, self.limits)
         if not batch:
             return torch.empty_like(query)
         return attend_causally(query, batch, read, spec.scale, spec.sliding_window, spec.soft_cap)
@@ -206,11 +227,11 @@ class PagedAttention(Op[AttentionSpec]):
             replace(narrow, sliding_window=24),
             replace(narrow, soft_cap=2.0),
         ]
-        return _paged_cases(make, specs)
+        return paged_cases(make, specs)
 
     @classmethod
     def trial(cls, make: Inputs, spec: AttentionSpec) -> Cases:
-        return _paged_trial(make, spec, spec.sliding_window)
+        return paged_trial(make, spec, spec.sliding_window)
 
 
 class ChunkedAttention(Op[ChunkedAttentionSpec]):
@@ -223,7 +244,7 @@ class ChunkedAttention(Op[ChunkedAttentionSpec]):
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, batch: Batch
     ) -> Tensor:
-        spec, read = self.spec, _reader(key_cache, value_cache, self.limits)
+        spec, read = self.spec, reader(key_cache, value_cache, self.limits)
         if not batch:
             return torch.empty_like(query)
         return attend_causally(query, batch, read, spec.scale, spec.chunk_size, is_chunked=True)
@@ -233,11 +254,11 @@ class ChunkedAttention(Op[ChunkedAttentionSpec]):
         spec = ChunkedAttentionSpec(
             dtype=make.dtype, heads=2, kv_heads=1, head_dim=128, scale=0.15, chunk_size=24
         )
-        return _paged_cases(make, [spec])
+        return paged_cases(make, [spec])
 
     @classmethod
     def trial(cls, make: Inputs, spec: ChunkedAttentionSpec) -> Cases:
-        return _paged_trial(make, spec, spec.chunk_size)
+        return paged_trial(make, spec, spec.chunk_size)
 
 
 class LatentAttention(Op[LatentAttentionSpec]):
@@ -288,9 +309,9 @@ class VisionAttention(Op[VisionAttentionSpec]):
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int]) -> Tensor:
         runs = zip(*(x.split_with_sizes(list(lengths)) for x in (query, key, value)), strict=True)
         results = [
-            _attend(chunk[None], keys[None], values[None], None, self.spec.scale)
+            attend(chunk[None], keys[None], values[None], None, self.spec.scale)
             for queries, keys, values in runs
-            for chunk in queries.split(_QUERIES_PER_CHUNK)
+            for chunk in queries.split(QUERIES_PER_CHUNK)
         ]
         return torch.cat(results) if results else torch.empty_like(query)
 

@@ -10,6 +10,7 @@ from importlib.metadata import version
 from dlpatch.engines.shared.features import VISION
 from dlpatch.kernels.fallbacks import GRAPH
 from tests.engines.harness.checks import compare
+from tests.engines.harness.checks.situations import TEXT_ONLY
 from tests.engines.harness.protocol import Options, Request, Sampling
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.storage import cache_folder
@@ -27,11 +28,6 @@ PROMPTS = [random_prompt(9, "survey"), random_prompt(150, "survey")]
 SAMPLING = Sampling(max_tokens=8, logprobs=5)
 SIZES = {"chunk_tokens": 128, "cache_tokens": 1024, "max_length": 256, "max_batch": 2}
 ANSWER_SECONDS = 90
-TEXT_ONLY = {
-    "lmdeploy": {"language_model_only": True},
-    "vllm": {"language_model_only": True},
-    "sglang": {"disable_multimodal": True},
-}
 # These pairs would look for a kind of tokenizer that the survey's checkpoints do not have.
 TOKENIZERS = {("vllm", "ErgoForCausalLM"): {"tokenizer_mode": "hf"}}
 IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}

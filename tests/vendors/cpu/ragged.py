@@ -8,7 +8,7 @@ from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.conformance.call import Call
 from dlpatch.kernels.inputs import Inputs
 from dlpatch.kernels.limits import Limits
-from dlpatch.kernels.ops.quantised_experts import PROJECTIONS
+from dlpatch.kernels.ops.experts.quantised import PROJECTIONS
 
 TOKENS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 17, 24, 25, 33, 48, 49, 97, 193, 289, 600)
 

@@ -8,7 +8,7 @@ from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.conformance.call import Call
 from dlpatch.kernels.inputs import Inputs
 from dlpatch.kernels.limits import Limits
-from dlpatch.kernels.ops.quantised_experts import PROJECTIONS
+from dlpatch.kernels.ops.experts.quantised import PROJECTIONS
 from dlpatch.vendors.cpu.graph import CpuGraph
 from tests.vendors.cpu import ragged
 from tests.vendors.cpu.native import NATIVE, native

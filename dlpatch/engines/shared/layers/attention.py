@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dlpatch.engines.shared.context import Context
-from dlpatch.kernels import contracts
+from dlpatch.kernels import contracts, state
 from dlpatch.kernels.batch import Batch
 
 __all__ = [
     "PROMPT_LENGTHS",
+    "AlibiAttention",
     "CacheRow",
     "CachedAttention",
     "CachedLatentAttention",
     "PrefixAttention",
+    "SinkAttention",
     "allocate",
     "token_bytes",
 ]
@@ -51,27 +53,61 @@ class CachedAttention:
     """The cache write and the paged attention of one layer."""
 
     rows: tuple[CacheRow, ...]
+    _contract: ClassVar[type[contracts.Op[Any]]] = contracts.PagedAttention
 
     def __init__(
         self, context: Context, spec: contracts.AttentionSpec | contracts.ChunkedAttentionSpec
     ) -> None:
         stored = contracts.CacheSpec(dtype=spec.dtype, kv_heads=spec.kv_heads, head_dim=spec.head_dim)
         self.rows = (CacheRow(spec.kv_heads, spec.head_dim, spec.dtype),) * 2
-        self._write = context.build(contracts.CacheWrite, stored)
-        self._attend: contracts.PagedAttention | contracts.ChunkedAttention
-        if isinstance(spec, contracts.ChunkedAttentionSpec):
-            self._attend = context.build(contracts.ChunkedAttention, spec)
-        else:
-            self._attend = context.build(contracts.PagedAttention, spec)
+        self._write, self._layout = context.build(contracts.CacheWrite, stored), context.limits.cache_layout
+        is_chunked = isinstance(spec, contracts.ChunkedAttentionSpec)
+        contract: Any = contracts.ChunkedAttention if is_chunked else self._contract
+        self._attend: Callable[..., Tensor] = context.build(contract, spec)
 
     def write(self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, batch: Batch) -> None:
         self._write(key, value, key_cache, value_cache, batch)
 
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, batch: Batch
+    ) -> Tensor:
+        """Attends without writing. key and value must be what the cache holds for this step."""
+        return self._attend(query, key, value, key_cache, value_cache, batch)
+
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, batch: Batch
     ) -> Tensor:
-        self._write(key, value, key_cache, value_cache, batch)
-        return self._attend(query, key, value, key_cache, value_cache, batch)
+        self.write(key, value, key_cache, value_cache, batch)
+        return self.attend(query, key, value, key_cache, value_cache, batch)
+
+    def shared(self, query: Tensor, key_cache: Tensor, value_cache: Tensor, batch: Batch) -> Tensor:
+        """Attends over the cache of another layer, which has written this step to it already."""
+        # A kernel may take this step's keys and values from its arguments, so they are read back.
+        key, value = (state.read_slots(x, batch.slots, self._layout) for x in (key_cache, value_cache))
+        return self.attend(query, key, value, key_cache, value_cache, batch)
+
+
+class _WithValuesByHead(CachedAttention):
+    def __init__(self, context: Context, spec: contracts.AttentionSpec, by_head: Tensor) -> None:
+        super().__init__(context, spec)
+        self._by_head = by_head
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, batch: Batch
+    ) -> Tensor:
+        return self._attend(query, key, value, key_cache, value_cache, self._by_head, batch)
+
+
+class SinkAttention(_WithValuesByHead):
+    """Attention with sinks. Give it the model's own parameter, so that it sees reloaded weights."""
+
+    _contract = contracts.SinkAttention
+
+
+class AlibiAttention(_WithValuesByHead):
+    """Attention with ALiBi, whose slopes are float32 and on the device."""
+
+    _contract = contracts.AlibiAttention
 
 
 class PrefixAttention(CachedAttention):

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dlpatch.kernels.ops.moe import sum_experts
+from dlpatch.kernels.ops.experts.clamped import clamped_swiglu
+from dlpatch.kernels.ops.experts.plain import sum_experts
 
 __all__ = [
     "PLAIN_ACTIVATIONS",
@@ -30,11 +31,6 @@ PLAIN_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 #: Takes x, the routing weights and ids, and the weights of the two projections, as `Experts` does.
 ExpertsCall = Callable[[Tensor, Tensor, Tensor, Any, Any], Tensor]
-
-
-def clamped_swiglu(gate: Tensor, up: Tensor, limit: float, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
-    gate = gate.clamp(max=limit)
-    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + beta)
 
 
 def soft_cap(x: Tensor, cap: float | None) -> Tensor:

@@ -52,10 +52,12 @@ class _Int8Attention(CachedAttention):
     def write(self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, batch: Batch) -> None:
         self._rounded_write(key, value, key_cache, value_cache, self._write_steps, batch)
 
-    def __call__(
+    def attend(
         self, query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, batch: Batch
     ) -> Tensor:
-        self.write(key, value, key_cache, value_cache, batch)
+        return self.shared(query, key_cache, value_cache, batch)
+
+    def shared(self, query: Tensor, key_cache: Tensor, value_cache: Tensor, batch: Batch) -> Tensor:
         return self._read(query, key_cache, value_cache, self._read_steps, batch)
 
 

@@ -22,6 +22,7 @@ from dlpatch.engines.shared.layers.binder import Layer
 from dlpatch.engines.shared.layers.int8_cache import paged_attention_for, scales_of
 from dlpatch.engines.shared.models import configured_window
 from dlpatch.engines.shared.weights.names import decoder_layer
+from dlpatch.engines.vllm.runner.step import batch_of
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.kernels.contracts import (
     AttentionSpec,
@@ -181,7 +182,7 @@ def bind_attention(layer: Layer) -> None:
         value = value.view(-1, kv_heads, value_size)
         if key_size != value_size:
             query, key, value = (functional.pad(x, (0, size - x.shape[-1])) for x in (query, key, value))
-        (key_cache, value_cache), batch = module.kv_cache, get_forward_context().attn_metadata
+        (key_cache, value_cache), batch = module.kv_cache, batch_of(module)
         output = attention(impl.scale)(query, key, value, key_cache, value_cache, batch)
         output = output[..., :value_size] if value_size < size else output
         return output.reshape(-1, output_shape[-1]) if output_shape else output.flatten(1)

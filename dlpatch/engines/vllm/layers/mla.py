@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 
 from dlpatch.engines.shared.layers.arguments import Constructor, refuse_unknown
@@ -14,6 +13,7 @@ from dlpatch.engines.shared.layers.binder import Layer
 from dlpatch.engines.shared.layers.int8_cache import latent_attention_for, scales_of
 from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.layers.attention import own_impl
+from dlpatch.engines.vllm.runner.step import batch_of
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.kernels.contracts import LatentAttentionSpec
 
@@ -49,7 +49,7 @@ def bind_latent_attention(layer: Layer) -> None:
         query: Tensor, latent: Tensor, rope: Tensor, output_shape: Any = None, **others: Any
     ) -> Tensor:
         refuse_unknown(layer.name, others)
-        batch = get_forward_context().attn_metadata
+        batch = batch_of(module)
         latent_cache, rope_cache = module.kv_cache
         query_latent, query_rope = _project_heads(query[..., :nope_dim], module.W_UK_T), query[..., nope_dim:]
         if adapt:

@@ -30,6 +30,10 @@ def check_config(config: VllmConfig) -> None:
         "profiler": config.profiler_config.profiler,
         "prompt_embeds": model.enable_prompt_embeds,
         "logits_processors": model.logits_processors,
+        "recurrent_state": model.is_hybrid or model.is_attention_free,
+        "other_encoders": model.is_multimodal_model
+        and model.hf_config.model_type not in ("qwen2_vl", "qwen2_5_vl")
+        and not model.multimodal_config.language_model_only,
         "other_speculation": speculation and (not draft or draft.architectures != ["DeepSeekMTPModel"]),
     }
     for key in filter(is_asked_for.get, is_asked_for):

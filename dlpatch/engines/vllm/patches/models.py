@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.shared.models import naming_missing_fields, refuse_missing_ops, undo_for
+from dlpatch.engines.shared.models import layer_kinds, naming_missing_fields, undo_for
+from dlpatch.engines.vllm.lean import limits as lean_limits
 from dlpatch.engines.vllm.pack import IMAGES, LATENT_ATTENTION, pack
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.env import logger
+from dlpatch.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from vllm.config.load import LoadConfig
@@ -26,12 +28,14 @@ _OWN_CLASSES = "Those classes are made of vLLM's common layers, and read transfo
 
 @pack.wrap(
     "vllm.transformers_utils.config:get_config",
-    reason="A model that needs a missing op often fails first in the import of a CUDA library.",
-    remove_when="dlpatch has these ops.",
+    versions="<0.34",
+    reason="A model that the lean runner cannot serve often fails first in the import of a CUDA library.",
+    remove_when="Releases before 0.34 leave the support window.",
 )
 def refuse_models(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     config = original(*args, **kwargs)
-    refuse_missing_ops(SUPPORT, config)
+    for key in layer_kinds(config):
+        raise UnsupportedError(lean_limits.refusal(key))
     return config
 
 

@@ -10,7 +10,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from dlpatch.kernels.ops.activation import gate
-from dlpatch.kernels.ops.moe import Experts, ExpertsSpec, MoeRouting, RoutingSpec
+from dlpatch.kernels.ops.experts.plain import Experts, ExpertsSpec, MoeRouting, RoutingSpec
 from dlpatch.vendors.ascend.installation import chip, torch_npu_version
 from dlpatch.vendors.ascend.kernels.nz import in_nz
 from dlpatch.vendors.ascend.kernels.support import limits, unsupported

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dlpatch.kernels import contracts
 from dlpatch.kernels.contracts import Packed
-from dlpatch.kernels.ops.quantised_experts import PROJECTIONS
+from dlpatch.kernels.ops.experts.quantised import PROJECTIONS
 from dlpatch.vendors.maca.kernels.moe import TILE, Launch, multiply, run_experts, unsupported_experts
 from dlpatch.vendors.maca.kernels.quantised import rounded_by_token
 

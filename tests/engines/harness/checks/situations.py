@@ -6,19 +6,26 @@ They hold for any block size up to 128, on an engine started with `small_options
 import time
 
 from tests.engines.harness.checks import compare
-from tests.engines.harness.models import checkpoint
+from tests.engines.harness.models import SURVEYED, checkpoint
 from tests.engines.harness.protocol import Options, Request, Sampling
 from tests.engines.harness.running.observations import prefills
 from tests.engines.harness.text import random_prompt
 
 CHUNK_TOKENS = 128
 CACHE_TOKENS = 768
+TEXT_ONLY = {
+    "lmdeploy": {"language_model_only": True},
+    "vllm": {"language_model_only": True},
+    "sglang": {"disable_multimodal": True},
+}
 
 
 def small_options(target, family, dtype, **changes) -> Options:
     cache = max(CACHE_TOKENS, target.driver.least_cache_blocks * target.smallest_block)
     sizes = {"chunk_tokens": CHUNK_TOKENS, "cache_tokens": cache, "max_length": 512, "max_batch": 16}
     caching = not target.driver.gap("prefix_caching", family)
+    if family in SURVEYED and "ForConditionalGeneration" in SURVEYED[family][0]:
+        changes = {"engine_arguments": dict(TEXT_ONLY[target.engine])} | changes
     return Options(checkpoint(family), dtype, **{"prefix_caching": caching, **sizes, **changes})
 
 

@@ -23,11 +23,30 @@ SMOLLM2_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+#: The families whose checkpoints the survey's builder makes: the architecture, and changes to its config.
+SURVEYED = {
+    "qwen3_next": ("Qwen3NextForCausalLM", {}),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", {}),
+    "kimi_linear": ("KimiLinearForCausalLM", {}),
+    "nemotron_h": ("NemotronHForCausalLM", {}),
+    "lfm2": ("Lfm2ForCausalLM", {}),
+    "deepseek_v32": ("DeepseekV32ForCausalLM", {}),
+    "glm_moe_dsa": ("GlmMoeDsaForCausalLM", {}),
+    "gpt_oss": ("GptOssForCausalLM", {}),
+    "gemma3": ("Gemma3ForCausalLM", {}),
+    "gemma3n": ("Gemma3nForCausalLM", {}),
+    "bloom": ("BloomForCausalLM", {}),
+}
 
 
 @cache
 def checkpoint(name: str) -> str:
-    """Returns the folder of "smollm2", of a name in `ARCHITECTURES`, or of one that `quantised` describes."""
+    """Returns the folder of "smollm2", or of a name in `SURVEYED`, `ARCHITECTURES` or `QUANTISED`."""
+    if name in SURVEYED:
+        from tests.engines.survey.models import tiny_checkpoint
+
+        architecture, changes = SURVEYED[name]
+        return tiny_checkpoint(architecture, **changes).folder
     if name == "smollm2":
         return download(SMOLLM2, SMOLLM2_FILES)
     from tests.engines.harness.models.architectures import ARCHITECTURES

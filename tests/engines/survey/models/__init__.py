@@ -65,7 +65,7 @@ def tiny_checkpoint(architecture, model_class=None, has_weights=True, **changes)
         path.write_text(_call("config", model_class))
 
     # In two steps, so that a change to the rules rebuilds only the checkpoints whose config it changes.
-    key = content_key(_sources("shrinking.py", "exceptions.py"), model_class)
+    key = content_key(_sources("shrinking.py", *sorted(HERE.glob("exceptions/*.py"))), model_class)
     config = json.loads(stored(FOLDER / "configs" / f"{key}.json", write_config).read_text())
     config |= {"architectures": [architecture], **changes}
     tower = config.get("vision_config") or {}

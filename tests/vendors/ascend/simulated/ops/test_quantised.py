@@ -10,8 +10,8 @@ from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.conformance.call import Call, difference
 from dlpatch.kernels.inputs import Inputs
 from dlpatch.kernels.layouts import restore_layouts
-from dlpatch.kernels.ops.moe import routed_tokens
-from dlpatch.kernels.ops.quantised_experts import PROJECTIONS
+from dlpatch.kernels.ops.experts.plain import routed_tokens
+from dlpatch.kernels.ops.experts.quantised import PROJECTIONS
 from dlpatch.vendors.ascend import simulator, vendor
 from dlpatch.vendors.ascend.simulator.counts import AI_CPU, WAITS
 from dlpatch.vendors.ascend.simulator.host_memory import is_nz
@@ -32,7 +32,7 @@ def experts(name, group=None, dtype=torch.float16, **changes):
     sizes = {"experts": 6, "hidden_size": 128, "intermediate_size": 64} | changes
     spec = ops.QuantisedExpertsSpec(dtype=dtype, projection=name, group_size=group, **sizes)
     make = Inputs(dtype, vendor.limits())
-    arguments = routed_tokens(make, spec, 5) | ops.QuantisedExperts._weights(make, spec)
+    arguments = routed_tokens(make, spec, 5) | ops.QuantisedExperts.example(make, spec)
     return Call(ops.QuantisedExperts, spec, arguments)
 
 

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from dlpatch.kernels.inputs import Inputs
+from dlpatch.kernels.limits import Limits
 from dlpatch.kernels.op import Cases, Op, Packed
 from dlpatch.kernels.ops import quantised
 from dlpatch.kernels.ops.activation import gate
-from dlpatch.kernels.ops.moe import ExpertsSpec, routed_tokens, sum_experts, trial_of_experts
+from dlpatch.kernels.ops.experts.plain import ExpertsSpec, routed_tokens, sum_experts, trial_of_experts
 from dlpatch.kernels.ops.quantised import QuantisedLinear
 
-__all__ = ["PROJECTIONS", "QuantisedExperts", "QuantisedExpertsSpec"]
+__all__ = ["PROJECTIONS", "QuantisedExperts", "QuantisedExpertsSpec", "projection_of"]
 
 #: The ops that an expert's projections can be, by their names, with the group sizes of their cases.
 _GROUPS: dict[type[QuantisedLinear[Any]], tuple[int | None, ...]] = {
@@ -40,6 +41,13 @@ class QuantisedExpertsSpec(ExpertsSpec):
     group_size: int | None = None
 
 
+def projection_of(spec: QuantisedExpertsSpec, limits: Limits) -> QuantisedLinear[Any]:
+    """Returns the reference of a projection. It takes its sizes from its arguments, so one serves both."""
+    contract = PROJECTIONS[spec.projection]
+    sizes = spec.hidden_size, 2 * spec.intermediate_size, spec.group_size
+    return contract(contract.spec_for(spec.dtype, *sizes), limits)
+
+
 class QuantisedExperts(Op[QuantisedExpertsSpec]):
     """`Experts`, with each of an expert's two products made as the op `spec.projection` makes it.
 
@@ -51,10 +59,7 @@ class QuantisedExperts(Op[QuantisedExpertsSpec]):
 
     @cached_property
     def _projection(self) -> QuantisedLinear[Any]:
-        # The reference takes its sizes from its arguments, so one serves both projections.
-        spec, contract = self.spec, PROJECTIONS[self.spec.projection]
-        sizes = spec.hidden_size, 2 * spec.intermediate_size, spec.group_size
-        return contract(contract.spec_for(spec.dtype, *sizes), self.limits)
+        return projection_of(self.spec, self.limits)
 
     def prepare(self, *unpacked: Tensor) -> Packed:
         """Packs one projection of any number of experts, from the linear op's arguments of `prepare`.
@@ -84,15 +89,15 @@ class QuantisedExperts(Op[QuantisedExpertsSpec]):
             first = replace(plain, group_size=groups[0])
             share = replace(plain, group_size=groups[-1], local=(2, 5), activation="gelu_tanh")
             for spec, tokens in (first, 16), (first, 1), (share, 67), (share, 0):
-                arguments = routed_tokens(make, spec, tokens) | cls._weights(make, spec)
+                arguments = routed_tokens(make, spec, tokens) | cls.example(make, spec)
                 yield spec, arguments, f"{contract.name}, {tokens} tokens"
 
     @classmethod
     def trial(cls, make: Inputs, spec: QuantisedExpertsSpec) -> Cases:
-        return trial_of_experts(make, spec, cls._weights, lcm(128, spec.group_size or 1))
+        return trial_of_experts(make, spec, cls.example, lcm(128, spec.group_size or 1))
 
     @classmethod
-    def _weights(cls, make: Inputs, spec: QuantisedExpertsSpec) -> dict[str, Any]:
+    def example(cls, make: Inputs, spec: QuantisedExpertsSpec) -> dict[str, Any]:
         def stacked(out: int, width: int) -> Packed:
             example = PROJECTIONS[spec.projection].example
             experts = [example(make, out, width, spec.group_size or width) for _ in spec.held]

@@ -164,14 +164,14 @@ class Experts(Op[ExpertsSpec]):
         plain = ExpertsSpec(dtype=make.dtype, experts=8, hidden_size=128, intermediate_size=96)
         odd = replace(plain, hidden_size=36, intermediate_size=21, activation="gelu_tanh")
         for spec, tokens in product([plain, replace(plain, local=(2, 5)), odd], (16, 1, 67, 0)):
-            yield spec, routed_tokens(make, spec, tokens) | cls._weights(make, spec), f"{tokens} tokens"
+            yield spec, routed_tokens(make, spec, tokens) | cls.example(make, spec), f"{tokens} tokens"
 
     @classmethod
     def trial(cls, make: Inputs, spec: ExpertsSpec) -> Cases:
-        return trial_of_experts(make, spec, cls._weights)
+        return trial_of_experts(make, spec, cls.example)
 
     @classmethod
-    def _weights(cls, make: Inputs, spec: ExpertsSpec) -> dict[str, Any]:
+    def example(cls, make: Inputs, spec: ExpertsSpec) -> dict[str, Any]:
         held, hidden, inner = len(spec.held), spec.hidden_size, spec.intermediate_size
         return {"gate_up": make.weights(held, 2 * inner, hidden), "down": make.weights(held, hidden, inner)}
 

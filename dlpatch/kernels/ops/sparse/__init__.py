@@ -1,0 +1,1 @@
+"""The ops of attention over a few chosen positions."""

@@ -1,0 +1,99 @@
+"""Latent attention over the positions that an indexer has chosen."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dlpatch.kernels import state
+from dlpatch.kernels.batch import Batch
+from dlpatch.kernels.inputs import Inputs
+from dlpatch.kernels.op import Cases, Op
+from dlpatch.kernels.ops.attention import LatentAttentionSpec, attend, level
+from dlpatch.kernels.ops.cache import latent_arguments
+from dlpatch.kernels.transfer import upload
+
+__all__ = ["SparseLatentAttention", "SparseLatentAttentionSpec"]
+
+# The most keys that the reference gathers at once.
+_KEYS_PER_CHUNK = 32768
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseLatentAttentionSpec(LatentAttentionSpec):
+    top_k: int
+
+
+class SparseLatentAttention(Op[SparseLatentAttentionSpec]):
+    """Computes `LatentAttention` over the positions in indices [tokens, top_k], as `IndexTopK` gives.
+
+    Its cost does not depend on the length of a sequence.
+    """
+
+    name = "sparse_latent_attention"
+    caches = ("latent_cache", "rope_cache")
+    state_kind = state.PagedCache()
+
+    def __call__(
+        self,
+        query_latent: Tensor,
+        query_rope: Tensor,
+        latent_cache: Tensor,
+        rope_cache: Tensor,
+        indices: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        output, layout = query_latent.new_empty(query_latent.shape), self.limits.cache_layout
+        if not batch.static:
+            indices = indices[:, : max(batch.kv_lens, default=0)]
+        owners = [row for row, new in enumerate(batch.query_lens) for _ in range(new)]
+        rows = None if batch.is_decode else upload(owners, indices.device)
+        step = max(1, _KEYS_PER_CHUNK // self.spec.top_k)
+        for first in range(0, len(output), step):
+            tokens = slice(first, first + step)
+            table = batch.block_table[tokens if rows is None else rows[tokens]]
+            # A filler reads the token's first position, because other slots may hold NaN.
+            chosen = indices[tokens].long()
+            positions = torch.where(chosen < 0, chosen[:, :1].clamp(min=0), chosen)
+            latent, rope = (
+                state.read(cache, table, positions, layout) for cache in (latent_cache, rope_cache)
+            )
+            query = torch.cat((query_latent[tokens], query_rope[tokens]), -1)[:, None]
+            output[tokens] = attend(
+                query, torch.cat((latent, rope), -1), latent, chosen[:, None] < 0, self.spec.scale
+            )
+        return output
+
+    @classmethod
+    def cases(cls, make: Inputs) -> Cases:
+        for variant, (latent, rope, top_k) in enumerate([(512, 64, 32), (32, 16, 5)]):
+            spec = SparseLatentAttentionSpec(
+                dtype=make.dtype, heads=2, latent_dim=latent, rope_dim=rope, scale=0.07, top_k=top_k
+            )
+            for batch, block_size, label in make.batches(variant):
+                yield spec, cls._arguments(make, spec, batch, block_size), label
+
+    @classmethod
+    def trial(cls, make: Inputs, spec: SparseLatentAttentionSpec) -> Cases:
+        for batch, block_size, label in make.trial_batches(spec.top_k):
+            arguments = cls._arguments(make, spec, batch, block_size)
+            level(spec, arguments["query_latent"], arguments["query_rope"])
+            yield spec, arguments, label
+
+    @staticmethod
+    def _arguments(
+        make: Inputs, spec: SparseLatentAttentionSpec, batch: Batch, block_size: int
+    ) -> dict[str, Any]:
+        dims = {"query_latent": spec.latent_dim, "query_rope": spec.rope_dim}
+        arguments = latent_arguments(make, batch, block_size, dims, (spec.heads,))
+        chosen = [make.shuffled(1, position + 1)[:, : spec.top_k] for position in batch.positions]
+        rows = [functional.pad(row, (0, spec.top_k - row.shape[1]), value=-1) for row in chosen]
+        indices = torch.cat([torch.empty(0, spec.top_k), *rows]).int()
+        return {name: x for name, x in arguments.items() if name != "batch"} | {
+            "indices": indices,
+            "batch": batch,
+        }
