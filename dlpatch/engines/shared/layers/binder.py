@@ -11,6 +11,7 @@ import torch
 
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.arguments import Constructor
+from dlpatch.engines.shared.layers.interleaved import keep_gates_separate
 from dlpatch.engines.shared.quantised.packing import Packing
 from dlpatch.kernels import fallbacks
 
@@ -116,6 +117,7 @@ def bind_model(
                 visit(inner, binding is not None and binding.covers_children)
 
     visit(Layer(model, "", None, dtype, context), False)
+    keep_gates_separate(model)
     for outcome in filter(None, outcomes.values()):
         fallbacks.record_engine_code(outcome.op, outcome.reason)
     return outcomes

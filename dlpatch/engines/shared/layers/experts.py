@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dlpatch.kernels.contracts import ClampedExperts, ClampedExpertsSpec, Experts, ExpertsSpec, Op
+from dlpatch.kernels.ops.activation import gate
 from dlpatch.kernels.ops.experts.clamped import clamped_swiglu
 from dlpatch.kernels.ops.experts.plain import sum_experts
 
@@ -17,9 +19,12 @@ __all__ = [
     "PLAIN_ACTIVATIONS",
     "ExpertsCall",
     "clamped_swiglu",
+    "float_op",
+    "one_at_a_time",
     "plain_experts",
     "soft_cap",
     "weighting_inputs",
+    "with_biases",
 ]
 
 PLAIN_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -35,6 +40,35 @@ ExpertsCall = Callable[[Tensor, Tensor, Tensor, Any, Any], Tensor]
 
 def soft_cap(x: Tensor, cap: float | None) -> Tensor:
     return x if cap is None else cap * torch.tanh(x / cap)
+
+
+def float_op(spec: ExpertsSpec) -> type[Op[Any]]:
+    """Returns the op for float experts of this spec."""
+    return ClampedExperts if isinstance(spec, ClampedExpertsSpec) else Experts
+
+
+def with_biases(experts: Callable[..., Tensor], gate_up_bias: Tensor, down_bias: Tensor) -> ExpertsCall:
+    """Gives a kernel of clamped experts its biases. Pass the model's parameters, so that reloads show."""
+
+    def call(x: Tensor, weights: Tensor, ids: Tensor, gate_up: Any, down: Any) -> Tensor:
+        return experts(x, weights, ids, gate_up, down, gate_up_bias.to(x.dtype), down_bias.to(x.dtype))
+
+    return call
+
+
+def one_at_a_time(spec: ExpertsSpec) -> Callable[..., Tensor]:
+    """Returns what the spec's op computes, for weights that only `plain_experts` takes."""
+
+    def activation(x: Tensor) -> Tensor:
+        if not isinstance(spec, ClampedExpertsSpec):
+            return gate(x, spec.activation)
+        gates, values = x.float().chunk(2, -1)
+        return clamped_swiglu(gates, values, spec.limit, spec.alpha, spec.beta).to(x.dtype)
+
+    def call(x: Tensor, weights: Tensor, ids: Tensor, gate_up: Any, down: Any, *biases: Tensor) -> Tensor:
+        return plain_experts(spec.held, activation, *biases)(x, weights, ids, gate_up, down)
+
+    return call
 
 
 def weighting_inputs(experts: ExpertsCall) -> ExpertsCall:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -90,12 +90,18 @@ def paged_attention_for(
     context: Context,
     spec: contracts.AttentionSpec | contracts.ChunkedAttentionSpec,
     scales: LayerScales | None,
-    kind: type[CachedAttention] = CachedAttention,
+    kind: Callable[..., CachedAttention] = CachedAttention,
     sizes: tuple[int, int] | None = None,
+    by_head: Tensor | None = None,
 ) -> CachedAttention:
-    """Returns a `kind`, or its like over an int8 cache. `sizes` are a key's and a value's before padding."""
+    """Returns a `kind`, or its like over an int8 cache. `sizes` are a key's and a value's before padding.
+
+    `by_head` has the sinks or the slopes, for a kind that takes them.
+    """
     if scales is None:
-        return kind(context, spec)
+        return kind(context, spec) if by_head is None else kind(context, spec, by_head)
+    if by_head is not None:
+        scales.refuse("attention with sinks or ALiBi")
     if not isinstance(spec, contracts.AttentionSpec):
         scales.refuse("attention in chunks")
     if kind is not CachedAttention:

@@ -15,7 +15,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from dlpatch.checkpoints.weight import as_slice
 from dlpatch.engines.shared.quantised.sources import Floats, Source
 
-__all__ = ["LazyWeight", "Sink"]
+__all__ = ["DIRECT_COPY", "LazyWeight", "Sink"]
+
+#: A parameter's attribute for a function that takes a weight which a loader copies straight into all of it.
+DIRECT_COPY = "dlpatch_direct_copy"
 
 #: Calls that only choose and arrange values.
 _MOVES = frozenset(
@@ -137,6 +140,9 @@ class LazyWeight(Tensor):
             return _joined(func, args[0], args[1:], kwargs)
         if name == "copy_" and isinstance(source := args[1], cls) and source.origin.sink and args[0].is_meta:
             source.origin.sink(args[0], source)
+            return first
+        if name == "copy_" and (copy := vars(args[0]).get(DIRECT_COPY)):
+            copy(args[1])
             return first
         args, kwargs = tree_map_only(cls, cls.dequantised, (args, kwargs))
         return func(*args, **kwargs)

@@ -57,10 +57,15 @@ class QuantisedLoad:
         weights: tuple[Tensor, Tensor],
         spec: ExpertsSpec,
         one_by_one: bool,
+        interleaved: bool = False,
     ) -> None:
-        """`weights` are gate_up and down, as `Experts` takes them. `PackedExperts` explains `one_by_one`."""
+        """`weights` are gate_up and down, as `Experts` takes them. `PackedExperts` explains `one_by_one`.
+
+        If the loader leaves gates and values `interleaved`, they are packed with the gates first.
+        """
 
         def pack(gate_up: Matrix, down: Matrix) -> Packing:
+            gate_up.is_interleaved = interleaved
             return PackedExperts(self._context, gate_up, down, spec, one_by_one)
 
         self._layers.append(_Expected(name, layer, weights, pack))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dlpatch.checkpoints.weight import SplitGroupError, Weight
-from dlpatch.engines.shared.quantised.lazy import LazyWeight
+from dlpatch.engines.shared.quantised.lazy import DIRECT_COPY, LazyWeight
 from dlpatch.engines.shared.quantised.sources import Source, unpacked
 from dlpatch.engines.shared.weights import marks
 from dlpatch.errors import UnsupportedError
@@ -66,6 +66,8 @@ class Matrix:
     def __init__(self, parameter: Any, on_piece: Callable[[], None]) -> None:
         self.parameter = parameter
         self.shape: torch.Size = parameter.shape
+        #: Whether `parts` gives the even rows, and then the odd ones.
+        self.is_interleaved = False
         self._loader = loader = parameter.weight_loader
         #: For each expert, by their first rows.
         self._pieces: list[dict[int, _Piece]] = [{} for _ in range(self.shape[:-2].numel())]
@@ -81,7 +83,11 @@ class Matrix:
             on_piece()
             return result
 
-        parameter.weight_loader = load
+        def copy(weight: LazyWeight) -> None:
+            self._note(self._on_meta().data, weight)
+            on_piece()
+
+        parameter.weight_loader, vars(parameter)[DIRECT_COPY] = load, copy
 
     @property
     def has_pieces(self) -> bool:
@@ -114,7 +120,7 @@ class Matrix:
             if piece is not None:
                 parts.append(piece.weight())
                 row = first + len(piece.rows)
-        return _joined(parts)
+        return _joined(_evens_first(parts) if self.is_interleaved else parts)
 
     def clear(self) -> None:
         """Drops all values, once they are packed. The parameter stays, with no values, for a later load."""
@@ -124,6 +130,7 @@ class Matrix:
     def release(self) -> None:
         """Leaves a parameter that has turned out to be float to its own loader."""
         self.parameter.weight_loader = self._loader
+        del vars(self.parameter)[DIRECT_COPY]
 
     def _by_expert(self) -> Tensor:
         floats: Tensor = self.parameter.data.view(-1, *self.shape[-2:])
@@ -169,6 +176,19 @@ class Matrix:
                     self._quantised_rows += 0 if first in self._pieces[expert] else len(rows)
                     self._pieces[expert][first] = _Piece(source, rows, columns)
             first += len(rows)
+
+
+def _evens_first(parts: list[Part]) -> list[Part]:
+    halves: tuple[list[Part], list[Part]] = [], []
+    first = 0
+    for part in parts:
+        count = len(part.values if isinstance(part, Weight) else part)
+        for start in range(min(2, count)):
+            rows = torch.arange(start, count, 2, device="cpu")
+            half = part.rows(rows) if isinstance(part, Weight) else part[start::2].contiguous()
+            halves[(first + start) % 2].append(half)
+        first += count
+    return [*halves[0], *halves[1]]
 
 
 def _joined(parts: list[Part]) -> list[Part]:

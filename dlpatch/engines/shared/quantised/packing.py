@@ -11,11 +11,10 @@ from torch import Tensor
 
 from dlpatch.checkpoints.weight import Weight
 from dlpatch.engines.shared.context import Context
-from dlpatch.engines.shared.layers.experts import ExpertsCall, plain_experts
+from dlpatch.engines.shared.layers.experts import ExpertsCall, one_at_a_time
 from dlpatch.engines.shared.quantised.matrix import Matrix, Part
-from dlpatch.kernels import fallbacks
-from dlpatch.kernels.contracts import ExpertsSpec, Linear, LinearSpec, QuantisedExperts, QuantisedExpertsSpec
-from dlpatch.kernels.ops.activation import gate
+from dlpatch.kernels import contracts, fallbacks
+from dlpatch.kernels.contracts import ClampedExpertsSpec, ExpertsSpec, Linear, LinearSpec
 
 __all__ = ["PackedExperts", "PackedLinear", "Packing"]
 
@@ -90,13 +89,13 @@ class PackedLinear(Packing):
 
 
 class PackedExperts(Packing):
-    """`kernel(x, weights, ids, gate_up, down)` computes the experts.
+    """`kernel(x, weights, ids, gate_up, down)` computes the experts. Clamped ones take their biases too.
 
     With `one_by_one`, or if the experts differ, `gate_up` and `down` hold a function for each expert, as
     `plain_experts` takes them. That also serves other activations, biases and adapters, but not graphs.
     """
 
-    kernel: ExpertsCall
+    kernel: Callable[..., Tensor]
     gate_up: Any
     down: Any
 
@@ -107,24 +106,25 @@ class PackedExperts(Packing):
         if not one_by_one and self._stack(gate_up, down, spec):
             return
         if not one_by_one:
-            fallbacks.record(QuantisedExperts.name, "the experts of one layer are not all quantised alike")
+            fallbacks.record(_op_for(spec)[0].name, "the experts of one layer are not all quantised alike")
         self.gate_up, self.down = (
             [self._projection(matrix.parts(expert)) for expert in range(len(spec.held))]
             for matrix in (gate_up, down)
         )
-        self.kernel = plain_experts(spec.held, lambda x: gate(x, spec.activation))
+        self.kernel = one_at_a_time(spec)
 
     def _stack(self, gate_up: Matrix, down: Matrix, spec: ExpertsSpec) -> bool:
         """Packs the experts for one op, one at a time to save memory. Returns False if they differ."""
         held, kernel, orders = len(spec.held), None, []
+        contract, spec_class = _op_for(spec)
         stacks: list[list[Tensor]] = [[], []]
         for expert in range(held):
             pair = _plain_pair(gate_up.parts(expert), down.parts(expert), spec)
             if pair is None:
                 return False
             size = pair[0].group_size or pair[1].group_size
-            own = QuantisedExpertsSpec(**vars(spec), projection=pair[0].op.name, group_size=size)
-            kernel = kernel or self._context.build(QuantisedExperts, own)
+            own = spec_class(**vars(spec), projection=pair[0].op.name, group_size=size)
+            kernel = kernel or self._context.build(contract, own)
             if own != kernel.spec:
                 return False
             orders.append(pair[0].order)
@@ -147,6 +147,13 @@ class PackedExperts(Packing):
         return True
 
 
+def _op_for(spec: ExpertsSpec) -> tuple[Any, Any]:
+    """Returns the op for such experts with quantised weights, and the class of its spec."""
+    if isinstance(spec, ClampedExpertsSpec):
+        return contracts.QuantisedClampedExperts, contracts.QuantisedClampedExpertsSpec
+    return contracts.QuantisedExperts, contracts.QuantisedExpertsSpec
+
+
 def _plain_pair(gate_up: list[Part], down: list[Part], spec: ExpertsSpec) -> tuple[Weight, Weight] | None:
     """Returns an expert's projections, if `QuantisedExperts` can take them."""
     first, second, *others = *gate_up, *down
@@ -164,19 +171,21 @@ def _plain_pair(gate_up: list[Part], down: list[Part], spec: ExpertsSpec) -> tup
         (each.group_size or width) != size for each, width in zip((first, second), widths, strict=True)
     ):
         return None
+    if second.order is not None and isinstance(spec, ClampedExpertsSpec) and spec.biased:
+        return None
     if second.order is not None:
         # The first projection gives its outputs in the order in which the second takes them.
         first = first.rows(torch.cat((second.order, second.order + spec.intermediate_size)))
     return first, replace(second, order=None)
 
 
-def _reordering(experts: ExpertsCall, orders: Tensor) -> ExpertsCall:
+def _reordering(experts: Callable[..., Tensor], orders: Tensor) -> ExpertsCall:
     """Gives each expert its inputs in an order of its own. `orders` is [experts, hidden]."""
 
-    def call(x: Tensor, weights: Tensor, ids: Tensor, gate_up: Any, down: Any) -> Tensor:
+    def call(x: Tensor, weights: Tensor, ids: Tensor, *parameters: Any) -> Tensor:
         order = orders.index_select(0, ids.flatten()).unflatten(0, tuple(ids.shape))
         rows = x[:, None].expand(order.shape).gather(-1, order).flatten(0, 1)
-        outputs = experts(rows, weights.reshape(-1, 1), ids.reshape(-1, 1), gate_up, down)
+        outputs = experts(rows, weights.reshape(-1, 1), ids.reshape(-1, 1), *parameters)
         return outputs.view(order.shape).sum(1)
 
     return call

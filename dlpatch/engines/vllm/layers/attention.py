@@ -17,11 +17,17 @@ from vllm.model_executor.layers.attention.encoder_only_attention import EncoderO
 from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder
 
 from dlpatch.engines.shared.layers.arguments import Constructor, refuse_unknown
-from dlpatch.engines.shared.layers.attention import CachedAttention, PrefixAttention
+from dlpatch.engines.shared.layers.attention import (
+    AlibiAttention,
+    CachedAttention,
+    PrefixAttention,
+    SinkAttention,
+)
 from dlpatch.engines.shared.layers.binder import Layer
 from dlpatch.engines.shared.layers.int8_cache import paged_attention_for, scales_of
 from dlpatch.engines.shared.models import configured_window
 from dlpatch.engines.shared.weights.names import decoder_layer
+from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.runner.step import batch_of
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.kernels.contracts import (
@@ -52,11 +58,11 @@ _SHARED = (
     "kv_sharing_target_layer_name"
 )
 CONSTRUCTORS = (
-    # The last three matter only with ALiBi or with bidirectional images, which are refused.
+    # The last two matter only with bidirectional images, which are refused.
     Constructor(
         Attention,
         f"{_SHARED} logits_soft_cap per_layer_sliding_window attn_type attn_backend head_size_v "
-        "use_alibi_sqrt use_mm_prefix mm_prefix_clamp_sliding_window",
+        "sinks use_mm_prefix mm_prefix_clamp_sliding_window",
     ),
     Constructor(ChunkedLocalAttention, f"{_SHARED} attention_chunk_size"),
 )
@@ -89,8 +95,9 @@ class Impl:
             "sinks": sinks,
         }
         for feature, value in features.items():
-            if value is not None:
-                SUPPORT.refuse_op(f"attention with {feature}")
+            if value is not None and (attn_type != "decoder" or not compat.has_own_runner()):
+                SUPPORT.refuse_op(f"{attn_type} attention with {feature} in this release of vLLM")
+        self.slopes, self.sinks, self.reads_cache_of = alibi_slopes, sinks, kv_sharing_target_layer_name
         if attn_type not in ("decoder", "encoder_only"):
             SUPPORT.refuse_op(f"{attn_type} attention")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
@@ -168,27 +175,38 @@ def bind_attention(layer: Layer) -> None:
     size = module.head_size = module.head_size_v = max(key_size, value_size)
     spec = _spec(layer, size)
     _keep_one_kind_of_cache(module)
+    kind, by_head = _variant(layer, spec)
+    layers = get_current_vllm_config().compilation_config.static_forward_context
+    owner = layers[impl.reads_cache_of] if impl.reads_cache_of else module
 
     # Before 0.30, the Transformers backend sets the scale in each call.
     @cache
     def attention(scale: float) -> CachedAttention:
-        kind = PrefixAttention if type(module).__name__ == _PREFIX_ATTENTION else CachedAttention
-        sizes = key_size, value_size
-        return paged_attention_for(layer.context, replace(spec, scale=scale), scales_of(module), kind, sizes)
+        scaled, sizes = replace(spec, scale=scale), (key_size, value_size)
+        return paged_attention_for(layer.context, scaled, scales_of(owner), kind, sizes, by_head)
+
+    def heads_of(x: Tensor, count: int, width: int) -> Tensor:
+        x = x.view(-1, count, width)
+        return functional.pad(x, (0, size - width)) if width < size else x
 
     def forward(query: Tensor, key: Tensor, value: Tensor, output_shape: Any = None, **others: Any) -> Tensor:
         refuse_unknown(layer.name, others)
-        query, key = query.view(-1, heads, key_size), key.view(-1, kv_heads, key_size)
-        value = value.view(-1, kv_heads, value_size)
-        if key_size != value_size:
-            query, key, value = (functional.pad(x, (0, size - x.shape[-1])) for x in (query, key, value))
-        (key_cache, value_cache), batch = module.kv_cache, batch_of(module)
-        output = attention(impl.scale)(query, key, value, key_cache, value_cache, batch)
+        query, (key_cache, value_cache), batch = (
+            heads_of(query, heads, key_size),
+            owner.kv_cache,
+            batch_of(owner),
+        )
+        if owner is module:
+            key, value = heads_of(key, kv_heads, key_size), heads_of(value, kv_heads, value_size)
+            output = attention(impl.scale)(query, key, value, key_cache, value_cache, batch)
+        else:
+            output = attention(impl.scale).shared(query, key_cache, value_cache, batch)
         output = output[..., :value_size] if value_size < size else output
         return output.reshape(-1, output_shape[-1]) if output_shape else output.flatten(1)
 
     module.forward, module.dlpatch_write = forward, attention(impl.scale).write
-    module.dlpatch_cache_rows = attention(impl.scale).rows
+    if owner is module:
+        module.dlpatch_cache_rows = attention(impl.scale).rows
     # A backend that vLLM derives for chunks or for a prefix would rewrite the step. The ops do that.
     module.attn_backend = Backend
 
@@ -232,6 +250,28 @@ def _spec(layer: Layer, head_dim: int) -> AttentionSpec | ChunkedAttentionSpec:
     if impl.sliding_window or impl.soft_cap:
         SUPPORT.refuse_op("chunked attention with a sliding window or a soft cap", layer.name)
     return ChunkedAttentionSpec(chunk_size=chunk_size, **shape)
+
+
+def _variant(layer: Layer, spec: object) -> tuple[type[CachedAttention], Tensor | None]:
+    """Returns the layer's kind of attention, and its sinks or slopes."""
+    impl, is_prefix = own_impl(layer), type(layer.module).__name__ == _PREFIX_ATTENTION
+    has_sinks, has_slopes = impl.sinks is not None, impl.slopes is not None
+    features = {
+        "sinks": has_sinks,
+        "ALiBi": has_slopes,
+        "chunks": isinstance(spec, ChunkedAttentionSpec) and (has_sinks or has_slopes),
+        "a prefix that sees itself": is_prefix,
+    }
+    if len(present := [name for name, is_present in features.items() if is_present]) > 1:
+        SUPPORT.refuse_op(f"attention with {' and '.join(present)}", layer.name)
+    if impl.sinks is not None:
+        return SinkAttention, impl.sinks
+    if impl.slopes is not None:
+        device = layer.context.device.torch_device
+        return AlibiAttention, torch.tensor(impl.slopes, dtype=torch.float32, device=device)
+    if is_prefix and impl.reads_cache_of:
+        SUPPORT.refuse_op("attention with a prefix that sees itself in another layer's cache", layer.name)
+    return PrefixAttention if is_prefix else CachedAttention, None
 
 
 def _keep_one_kind_of_cache(module: Attention) -> None:

@@ -12,10 +12,28 @@ from torch.nn import functional
 from dlpatch.engines.shared.layers.experts import PLAIN_ACTIVATIONS, clamped_swiglu, soft_cap
 from dlpatch.engines.vllm import compat
 
-__all__ = ["plain_activation"]
+__all__ = ["INTERLEAVED", "clamp_of", "plain_activation"]
 
+#: The activation whose gates and values alternate.
+INTERLEAVED = "swigluoai"
 # The values that vLLM's kernels have built in.
 _DEFAULT_LIMIT, _OAI_ALPHA = 7.0, 1.702
+
+
+def _setting(config: Any, field: str, default: Any = None) -> Any:
+    value = compat.ACTIVATION_SETTINGS[field].read(config)
+    return default if value is None else value
+
+
+def clamp_of(name: str, config: Any) -> dict[str, Any] | None:
+    """Returns the arguments of `clamped_swiglu`, or None for another activation."""
+    setting = partial(_setting, config)
+    limit = setting("swiglu_limit")
+    if name == INTERLEAVED:
+        return {"limit": _DEFAULT_LIMIT, "alpha": _OAI_ALPHA, "beta": 1.0}
+    if name == "swigluoai_uninterleave":
+        return {"limit": limit, "alpha": setting("swiglu_alpha", 1.0), "beta": setting("swiglu_beta", 0.0)}
+    return {"limit": limit} if name == "silu" and limit else None
 
 
 def plain_activation(name: str, config: Any) -> Callable[[Tensor], Tensor] | None:
@@ -23,29 +41,20 @@ def plain_activation(name: str, config: Any) -> Callable[[Tensor], Tensor] | Non
 
     `config` is vLLM's `FusedMoEConfig`, which has more of the settings in later releases.
     """
-
-    def setting(field: str, default: Any = None) -> Any:
-        value = compat.ACTIVATION_SETTINGS[field].read(config)
-        return default if value is None else value
-
-    limit = setting("swiglu_limit")
-    if name == "swigluoai":
-        return lambda x: clamped_swiglu(x[..., ::2], x[..., 1::2], _DEFAULT_LIMIT, _OAI_ALPHA, 1.0)
-    if name == "swigluoai_uninterleave":
-        alpha, beta = setting("swiglu_alpha", 1.0), setting("swiglu_beta", 0.0)
-        return _gated(partial(clamped_swiglu, limit=limit, alpha=alpha, beta=beta))
-    if name == "silu" and limit:
-        return _gated(partial(clamped_swiglu, limit=limit, alpha=1.0, beta=0.0))
+    setting = partial(_setting, config)
+    if clamp := clamp_of(name, config):
+        function = partial(clamped_swiglu, **clamp)
+        return (lambda x: function(x[..., ::2], x[..., 1::2])) if name == INTERLEAVED else _gated(function)
     if name == "swiglustep":
-        limit = limit or _DEFAULT_LIMIT
+        limit = setting("swiglu_limit") or _DEFAULT_LIMIT
         return _gated(lambda gate, up: functional.silu(gate).clamp(max=limit) * up.clamp(-limit, limit))
     if name == "situ":
         gate_cap, up_cap = setting("activation_situ_beta"), setting("activation_situ_linear_beta")
         return _gated(lambda gate, up: soft_cap(gate, gate_cap) * gate.sigmoid() * soft_cap(up, up_cap))
-    function = PLAIN_ACTIVATIONS.get(name.removesuffix("_no_mul"))
-    if function is None or name.endswith("_no_mul"):
-        return function
-    return _gated(lambda gate, up: function(gate) * up)
+    plain = PLAIN_ACTIVATIONS.get(name.removesuffix("_no_mul"))
+    if plain is None or name.endswith("_no_mul"):
+        return plain
+    return _gated(lambda gate, up: plain(gate) * up)
 
 
 def _gated(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

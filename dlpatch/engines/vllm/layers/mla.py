@@ -34,6 +34,8 @@ def bind_latent_attention(layer: Layer) -> None:
     module: MLAAttention = layer.module
     if own_impl(layer).sliding_window:
         SUPPORT.refuse_op("latent attention with a sliding window", layer.name)
+    if own_impl(layer).reads_cache_of:
+        SUPPORT.refuse_op("latent attention over another layer's cache", layer.name)
     latent_dim, rope_dim, nope_dim = module.kv_lora_rank, module.qk_rope_head_dim, module.qk_nope_head_dim
     spec = LatentAttentionSpec(
         dtype=layer.dtype,

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, cast, get_args
 from weakref import WeakSet
 
+import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
@@ -15,14 +16,21 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 
 from dlpatch.engines.shared.layers.arguments import Constructor, refuse_unknown
 from dlpatch.engines.shared.layers.binder import Layer, PlainTorch
-from dlpatch.engines.shared.layers.experts import ExpertsCall, plain_experts, weighting_inputs
+from dlpatch.engines.shared.layers.experts import (
+    ExpertsCall,
+    float_op,
+    plain_experts,
+    weighting_inputs,
+    with_biases,
+)
+from dlpatch.engines.shared.layers.interleaved import separate_gates
 from dlpatch.engines.shared.quantised.load import QuantisedLoad, packing_of
 from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.layers import routing
-from dlpatch.engines.vllm.layers.expert_activations import plain_activation
+from dlpatch.engines.vllm.layers.expert_activations import INTERLEAVED, clamp_of, plain_activation
 from dlpatch.engines.vllm.pack import EXPERTS
 from dlpatch.engines.vllm.support import SUPPORT
-from dlpatch.kernels.contracts import Experts, ExpertsSpec, QuantisedExperts
+from dlpatch.kernels.contracts import ClampedExpertsSpec, Experts, ExpertsSpec, QuantisedExperts
 from dlpatch.kernels.ops.activation import Activation
 
 if TYPE_CHECKING:
@@ -100,7 +108,8 @@ def expect_experts(load: QuantisedLoad, name: str, experts: Any) -> None:
     """Readies experts for quantised weights."""
     spec = experts.dlpatch_spec = _spec(experts, name)
     one_by_one = bool(_variant(experts) or compat.ADAPTS_EXPERTS.read(experts.moe_config))
-    load.expect_experts(name, experts, (experts.w13_weight, experts.w2_weight), spec, one_by_one)
+    interleaved = experts.activation.value == INTERLEAVED and not one_by_one
+    load.expect_experts(name, experts, (experts.w13_weight, experts.w2_weight), spec, one_by_one, interleaved)
 
 
 def is_moe(module: Any) -> bool:
@@ -140,7 +149,14 @@ def _bind_experts(experts: RoutedExperts, layer: Layer) -> PlainTorch | None:
     if variant := _variant(experts):
         method.kernel = _in_torch(experts, layer.name)
         return PlainTorch(Experts.name, f"the op has no experts with {variant}")
-    method.kernel = _weighted(packing.kernel if packing else layer.context.build(Experts, spec), experts)
+    kernel: Any = packing.kernel if packing else layer.context.build(float_op(spec), spec)
+    first_bias, second_bias = _biases(experts)
+    if experts.activation.value == INTERLEAVED:
+        separate_gates(experts.w13_weight, first_bias)
+    if first_bias is not None:
+        unbiased = torch.zeros_like(experts.w2_bias)
+        kernel = with_biases(kernel, first_bias, unbiased if second_bias is None else second_bias)
+    method.kernel = _weighted(kernel, experts)
     if packing and compat.ADAPTS_EXPERTS.read(experts.moe_config):
         return PlainTorch(QuantisedExperts.name, "with LoRA, quantised experts run one by one")
     return None
@@ -148,7 +164,7 @@ def _bind_experts(experts: RoutedExperts, layer: Layer) -> PlainTorch | None:
 
 def _spec(experts: RoutedExperts, layer_name: str) -> ExpertsSpec:
     _, hidden_size, intermediate_size = experts.w2_weight.shape
-    return ExpertsSpec(
+    spec = ExpertsSpec(
         dtype=experts.w2_weight.dtype,
         experts=experts.global_num_experts,
         hidden_size=hidden_size,
@@ -156,11 +172,20 @@ def _spec(experts: RoutedExperts, layer_name: str) -> ExpertsSpec:
         activation=experts.activation.value,
         local=_local_range(experts.expert_map, layer_name),
     )
+    if (clamp := clamp_of(experts.activation.value, experts.moe_config)) is None:
+        return spec
+    return ClampedExpertsSpec(
+        **vars(spec) | {"activation": "silu"}, **clamp, biased=experts.moe_config.has_bias
+    )
 
 
 def _variant(experts: RoutedExperts) -> str:
     """Names what these experts have beyond the op."""
     config, activation = experts.moe_config, experts.activation.value
+    if clamp_of(activation, config):
+        # An adapter's rows are in the checkpoint's order.
+        is_adapted = activation == INTERLEAVED and compat.ADAPTS_EXPERTS.read(config)
+        return "LoRA on interleaved gates" if is_adapted else ""
     beyond_the_op = {
         "biases": config.has_bias,
         "a clamped activation": config.swiglu_limit,
