@@ -30,8 +30,7 @@ from dlpatch.kernels.transfer import upload
 
 __all__ = ["LengthScaling", "bind_rotary", "length_scaling"]
 
-# A subclass fits the op if it only computes other angles. Text has the same position on every axis, so the
-# multimodal ones are ordinary too.
+# A subclass fits the op if it only computes other angles. The multimodal ones choose an axis for each pair.
 _ORDINARY = (RotaryEmbedding, DeepseekScalingRotaryEmbedding, MRotaryEmbedding, Ernie4_5_VLRotaryEmbedding)
 
 
@@ -69,7 +68,7 @@ def bind_rotary(layer: Layer) -> PlainTorch | None:
         rotary_dim=module.rotary_dim,
         interleaved=not getattr(module, "is_neox_style", True),
     )
-    kernel = Rotation(layer.context, contracts.Rotary, spec)
+    kernel, by_axes = Rotation(layer.context, contracts.Rotary, spec), _from_axes(module)
     # MiniCPM3 copies the result to where the key was. torch refuses that for one row that is already there.
     keeps_key = type(layer.parent).__name__ == "MiniCPM3AttentionMLA"
 
@@ -82,6 +81,8 @@ def bind_rotary(layer: Layer) -> PlainTorch | None:
             positions = positions + offsets
         if keeps_key:
             key = key.clone()
+        if by_axes and positions.dim() == 2:
+            return rotate(kernel, query, key, *by_axes(positions, get_attn_backend()))
         return rotate(kernel, query, key, *angles_of(positions.flatten(), get_attn_backend()))
 
     module.forward = forward
@@ -94,6 +95,27 @@ _Angles = Callable[[Tensor, Any], Sequence[Tensor]]
 
 def _from_table(module: Any) -> _Angles:
     return lambda positions, backend: step_angles(module, positions, backend.batch.memo)
+
+
+def _from_axes(module: Any) -> _Angles | None:
+    """Serves positions of the shape [axes, tokens], if the embedding takes them.
+
+    The axes are merged once a step, so each layer runs the ordinary op whatever the order of the sections.
+    """
+    if not (isinstance(module, MRotaryEmbedding) and module.mrope_section):
+        return None
+    axes = module.axis_map
+    if isinstance(module, Ernie4_5_VLRotaryEmbedding):
+        # Height and width alternate, and time comes last.
+        height, _, time = module.mrope_section
+        axes = torch.tensor([1, 2] * height + [0] * time, device=module.cos_sin_cache.device)
+    # The table has all cosines, and then all sines.
+    by_column = axes.repeat(2)
+
+    def look_up(module: MRotaryEmbedding, positions: Tensor, backend: Any) -> Sequence[Tensor]:
+        return module.cos_sin_cache.gather(0, positions.index_select(0, by_column).T.long()).chunk(2, -1)
+
+    return _once_a_step(module, look_up)
 
 
 def _once_a_step(module: Any, compute: Callable[[Any, Tensor, Any], Sequence[Tensor]]) -> _Angles:

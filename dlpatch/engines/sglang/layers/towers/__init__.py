@@ -1,0 +1,1 @@
+"""What a model with a vision or audio tower needs beyond its decoder."""
