@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property
 from itertools import accumulate
@@ -54,6 +55,7 @@ class Batch:
     #: Tokens of each sequence in the cache, this step's included.
     kv_lens: Sequence[int] = field(metadata=rows(lambda spare: 1))
     #: [sequences, blocks], int32, on the device. Entries that hold no visible token may be anything.
+    #: A group of recurrent states needs no columns.
     block_table: torch.Tensor = field(metadata=rows(lambda spare: spare.block, block_columns=True))
     #: [tokens], int32, on the device: block * block_size + offset. All in range; only padding repeats one.
     #: The adapter maps an engine's -1 to a slot of the spare block.
@@ -62,7 +64,7 @@ class Batch:
     static: bool = False
     #: For kernels, to derive something once a step instead of once a layer.
     memo: dict[Any, Any] = field(default_factory=dict)
-    #: The same rows and lengths, as the model's further cache groups address them. See `group`.
+    #: The same rows and lengths, as the model's further cache groups address them. See `add_group`.
     others: Sequence[Batch] = ()
     #: [sequences], int32, on the device: the slot of a recurrent state from which each row starts. A row
     #: without cached tokens starts from zeros, whatever its slot holds. Rows take effect in order, and one
@@ -77,6 +79,14 @@ class Batch:
     def group(self, number: int) -> Batch:
         """Returns the batch of a cache group. This one is that of group 0."""
         return self.others[number - 1] if number else self
+
+    def add_group(self, **changes: Any) -> Batch:
+        """Adds the batch of a further cache group, which differs in these fields, and returns it."""
+        other = copy(self)
+        vars(other).update(memo={}, others=(), state_reads=None, state_writes=None)
+        vars(other).update(changes)
+        self.others = (*self.others, other)
+        return other
 
     @cached_property
     def positions(self) -> list[int]:
@@ -155,7 +165,7 @@ class Batch:
         values: dict[str, Any] = {}
         for name, value, layout in self._fields_with_rows():
             if isinstance(value, torch.Tensor):
-                columns = (max_blocks,) if layout.block_columns else value.shape[1:]
+                columns = (max_blocks,) if layout.block_columns and value.shape[1] else value.shape[1:]
                 values[name] = value.new_full((sequences, *columns), layout.padding(spare))
             else:
                 values[name] = [layout.padding(spare)] * sequences

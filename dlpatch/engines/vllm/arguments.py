@@ -21,26 +21,25 @@ _NO_EFFECT = {
     kernel_config linear_backend lora_split_k_reduction mm_encoder_attn_backend mm_encoder_attn_dtype
     mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_every_wrap mm_encoder_fp8_scale_save_margin
     mm_encoder_fp8_scale_save_path moe_backend monokernel ray_workers_use_nsight sleep_mode_backend
+    enable_mamba_cache_stochastic_rounding gdn_prefill_backend kda_decode_backend kda_prefill_backend
+    mamba_backend mamba_cache_philox_rounds mamba_config mamba_prefill_backend mamba_ssu_algorithm
     sparse_indexer_topk_backend specialize_active_lora use_fp64_gumbel
     """,
-    "the cache is sized by dlpatch's rule, with one block table for all layers": """
-    disable_hybrid_kv_cache_manager mm_ipc_gpu_memory_gb skip_mm_profiling
+    "the cache is sized and laid out by dlpatch's rule": """
+    mamba_block_size mm_ipc_gpu_memory_gb skip_mm_profiling
     """,
     "it belongs to a feature or a kind of model that is refused": """
     cp_kv_cache_interleave_size cpu_offload_params dcp_comm_backend dcp_kv_cache_interleave_size
     dcp_q_replicate diffusion_config ec_events_config ec_manager_config elastic_ep_max_dp_size enable_hc_sp
-    enable_mamba_cache_stochastic_rounding enable_mamba_shared_prefix_checkpoint
-    engram_config eplb_config fault_tolerance_config
-    gdn_prefill_backend kda_decode_backend kda_prefill_backend kv_cache_dtype_skip_layers
-    kv_offloading_backend mamba_backend mamba_block_size mamba_cache_dtype mamba_cache_mode
-    mamba_cache_philox_rounds mamba_config mamba_prefill_backend mamba_ssm_cache_dtype mamba_ssu_algorithm
+    engram_config eplb_config fault_tolerance_config kv_cache_dtype_skip_layers kv_offloading_backend
     max_async_kv_loads_per_step max_num_inflight_kv_loads offload_backend
     offload_num_in_group offload_params offload_prefetch_step replayssm_buffer_len swa_bounded_replay
-    use_replayssm video_pruning_method
+    video_pruning_method
     """,
 }
 # Setting one of these stops the start, with its name. See `support.py`.
 _REFUSED = """
+    use_replayssm
     attention_backend aux_output_config checkpoint_prepare_on_startup cpu_offload_gb
     decode_context_parallel_size ec_transfer_config enable_batch_sharded_sampling enable_cumem_allocator
     enable_elastic_ep enable_eplb enable_extensible_kv_cache enable_fault_tolerance
@@ -81,6 +80,8 @@ _WORKING = """
     numa_bind_cpus numa_bind_nodes otlp_traces_endpoint override_generation_config
     per_request_spec_decode_metrics performance_mode pipeline_parallel_size pooler_config
     pp_microbatch_min_tokens prefill_hold_max_wait prefill_hold_ttft_weight prefill_schedule_interval
+    disable_hybrid_kv_cache_manager enable_mamba_shared_prefix_checkpoint mamba_cache_dtype mamba_cache_mode
+    mamba_ssm_cache_dtype
     prefix_cache_retention_interval prefix_caching_hash_algo prefix_match_unit profiler_config
     pt_load_map_location quantization quantization_config reasoning_config reasoning_parser
     reasoning_parser_plugin release_weight_page_cache renderer_num_workers revision runner

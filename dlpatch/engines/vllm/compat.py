@@ -9,7 +9,15 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.shared.releases import Member, is_installed
-from dlpatch.engines.vllm.pack import EXPERTS, IMAGES, LATENT_ATTENTION, OWN_RUNNER, PROMPT_EMBEDDINGS, pack
+from dlpatch.engines.vllm.pack import (
+    CACHE_GROUPS,
+    EXPERTS,
+    IMAGES,
+    LATENT_ATTENTION,
+    OWN_RUNNER,
+    PROMPT_EMBEDDINGS,
+    pack,
+)
 from dlpatch.engines.vllm.support import MISSING_ATTENTION_OPS, SUPPORT
 from dlpatch.packs.patch import Feature
 
@@ -39,6 +47,7 @@ __all__ = [
     "RESUMED_REQUESTS",
     "SETTINGS",
     "grammar_masks_by_row",
+    "has_cache_groups",
     "has_own_runner",
     "moe_runner_and_experts",
     "mtp_hidden_states",
@@ -135,6 +144,7 @@ _SETTING_RELEASES = {
     "aux_output_config": ">=0.31",
     "aux_output_config.enabled": ">=0.31",
     "cache_config.sliding_window_cache_dtype": ">=0.36",
+    "cache_config.use_replayssm": CACHE_GROUPS,
     "model_config.enable_return_routed_experts": "<0.31",
     "model_config.enable_trace_replay": ">=0.29",
     "model_config.is_diffusion": ">=0.24",
@@ -174,6 +184,11 @@ SETTINGS = {
 def has_own_runner() -> bool:
     """Tells whether dlpatch drives vLLM's own runner in this release, and not the frozen one in `lean`."""
     return is_installed("vllm", OWN_RUNNER)
+
+
+def has_cache_groups() -> bool:
+    """Tells whether the layers of a model can have block tables of their own in this release."""
+    return is_installed("vllm", CACHE_GROUPS)
 
 
 def setting(root: Any, path: str) -> Any:

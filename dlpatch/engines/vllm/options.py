@@ -13,6 +13,7 @@ from dlpatch.engines.vllm.lean import limits as lean_limits
 from dlpatch.engines.vllm.rope_lengths import length_rule
 from dlpatch.engines.vllm.support import MISSING_ATTENTION_OPS, SUPPORT
 from dlpatch.env import logger
+from dlpatch.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -42,6 +43,10 @@ def check_config(config: VllmConfig, context: Context) -> None:
         lean_limits.check_config(config)
     elif config.lora_config:
         combinations.check_lora(config)
+    if (
+        config.model_config.is_hybrid or config.model_config.is_attention_free
+    ) and not compat.has_cache_groups():
+        raise UnsupportedError(lean_limits.refusal("recurrent_state", "0.35"))
     combinations.check_weight_transfer(config)
     _check_drift(config)
     _check_limits(config, context)
@@ -105,6 +110,7 @@ def _check_drift(config: VllmConfig) -> None:
         pack.LORA: config.lora_config,
         pack.PIPELINES: config.parallel_config.pipeline_parallel_size > 1,
         pack.PROMPT_EMBEDDINGS: model.enable_prompt_embeds,
+        pack.RECURRENT_STATE: model.is_hybrid or model.is_attention_free,
         pack.SPECULATION: config.speculative_config,
         pack.STRICT_THINKING: model.tokenizer_mode == "ergo",
     }

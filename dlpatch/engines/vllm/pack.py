@@ -10,6 +10,7 @@ from dlpatch.packs.patch import Feature
 
 __all__ = [
     "BATCH_OVERLAP",
+    "CACHE_GROUPS",
     "DFLASH",
     "DRAFT_MODEL",
     "EAGLE",
@@ -22,6 +23,7 @@ __all__ = [
     "OWN_RUNNER",
     "PIPELINES",
     "PROMPT_EMBEDDINGS",
+    "RECURRENT_STATE",
     "SPECULATION",
     "STRICT_THINKING",
     "models_of",
@@ -32,6 +34,8 @@ pack = Pack("vllm", engine="vllm")
 
 #: The releases whose own runner dlpatch drives. The frozen runner in `lean` serves those before.
 OWN_RUNNER = ">=0.34"
+#: The releases in which a platform plans the cache groups. Before, all layers share one block table.
+CACHE_GROUPS = ">=0.35"
 
 
 def _feature(name: str, *modules: str) -> Feature:
@@ -46,6 +50,7 @@ LATENT_ATTENTION = _feature("latent attention", "layers.mla")
 LORA = _feature("LoRA", "worker.adapters", "layers.adapted_experts")
 PIPELINES = _feature("pipeline parallelism")
 PROMPT_EMBEDDINGS = _feature("prompt embeddings")
+RECURRENT_STATE = _feature("recurrent state")
 STRICT_THINKING = _feature("Ergo's strict thinking")
 SPECULATION = _feature("speculative decoding", "lean.drafter", "runner.drafts", "runner.lengths")
 DFLASH = _feature("DFlash", "layers.dflash", "stand_ins.dflash")

@@ -107,6 +107,16 @@ class DlpatchPlatform(Platform):
         """Keeps the block size that `options.fit_config` chose by the vendor's limits."""
 
     @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return compat.has_cache_groups()
+
+    @classmethod
+    def get_kv_cache_config_builder_cls(cls, vllm_config: VllmConfig) -> str:
+        if not compat.has_cache_groups():
+            return str(super().get_kv_cache_config_builder_cls(vllm_config))
+        return "dlpatch.engines.vllm.groups.specs.Builder"
+
+    @classmethod
     def get_attn_backend_cls(
         cls,
         selected_backend: AttentionBackendEnum,

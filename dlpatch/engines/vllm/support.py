@@ -33,6 +33,7 @@ OTHER_UPDATES = (
 )
 _NOT_IN_THE_RUNNER = "It needs kernels or libraries of CUDA's that have no stand-ins."
 _OWN_RUNNER = "From 0.34 on."
+_CACHE_GROUPS = "From 0.35 on."
 _ANOTHER_MODEL = "Choose another model."
 
 
@@ -180,7 +181,7 @@ _INPUTS_AND_OUTPUTS: dict[str, Works | Refused] = {
 
 _MODELS: dict[str, Works | Absent | Refused] = {
     **dict.fromkeys([*DENSE, *MIXTURES, *LATENT, *VISION, *QUANTISED], WORKS),
-    **dict.fromkeys([*RECURRENT, *SPARSE, *OTHER_ATTENTION], Works(_OWN_RUNNER)),
+    **dict.fromkeys([*RECURRENT, *SPARSE, *OTHER_ATTENTION], Works(_CACHE_GROUPS)),
     "quantising_at_load": Refused(
         "dlpatch has no op that quantises weights.",
         "Leave out `quantization`. The format of a quantised checkpoint is read from its files.",
@@ -194,7 +195,10 @@ _MODELS: dict[str, Works | Absent | Refused] = {
         settings=("model_config.is_encoder_decoder",),
         title="Encoder-decoder models",
     ),
-    **{key: Works(_OWN_RUNNER, title=title) for key, title in LAYER_KINDS.items()},
+    **{key: Works(_CACHE_GROUPS, title=title) for key, title in LAYER_KINDS.items()},
+    "replayed_states": _not_in_the_runner(
+        "Replaying recurrent states (ReplaySSM)", "cache_config.use_replayssm"
+    ),
     "diffusion": _not_in_the_runner("Diffusion models", "model_config.is_diffusion", remedy=_ANOTHER_MODEL),
     "kv_sharing": _not_in_the_runner("Fast prefill with KV sharing", "cache_config.kv_sharing_fast_prefill"),
 }

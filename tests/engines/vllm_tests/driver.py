@@ -4,6 +4,7 @@ import json
 import re
 import urllib.request
 from importlib.metadata import version
+from pathlib import Path
 
 from tests.engines.harness.protocol import Completion, Driver, is_before
 from tests.engines.harness.storage import cache_folder
@@ -73,7 +74,23 @@ def arguments(options, block_size):
     }
     if options.cache_tokens:
         given["num_gpu_blocks_override"] = options.cache_tokens // block_size + RESERVED_BLOCKS
+        given["num_gpu_blocks_override"] += blocks_of_further_groups(options.model, block_size)
     return {name: value for name, value in given.items() if value is not None}
+
+
+def blocks_of_further_groups(model, block_size):
+    """Returns room for the windows or the states of a sequence, which take blocks of their own."""
+    file = Path(model, "config.json")
+    config = json.loads(file.read_text()) if file.is_file() else {}
+    fields = {name: value for name, value in (config.get("text_config") or config).items() if value}
+    kinds = {
+        str(kind)
+        for name in fields
+        if re.search("layers?_(block_)?types?$", name) and "mlp" not in name
+        for kind in fields[name]
+    }
+    has_groups = len(kinds) > 1 or re.search("mamba|linear_|conv|hybrid|state_size", " ".join(fields))
+    return 6 * (3 + 160 // block_size) if has_groups and not is_before("vllm", "0.35") else 0
 
 
 def parameters(sampling):

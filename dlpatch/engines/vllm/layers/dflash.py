@@ -18,12 +18,11 @@ __all__ = ["store_context"]
 def store_context(
     model: DFlashQwen3Model, states: Tensor, positions: Tensor, slots: Tensor | list[Tensor]
 ) -> None:
-    # All layers share one cache group, and so the same slots.
-    slots = valid_slots(slots[0] if isinstance(slots, list) else slots)
-    # A write needs only the slots.
-    batch = Batch([len(slots)], [len(slots)], slots.new_zeros(1, 1), slots)
     states = model.hidden_norm(states)
-    for block in (layer.self_attn for layer in model.layers):
+    for index, block in enumerate(layer.self_attn for layer in model.layers):
+        own = valid_slots(slots[index] if isinstance(slots, list) else slots)
+        # A write needs only the slots.
+        batch = Batch([len(own)], [len(own)], own.new_zeros(1, 1), own)
         query, key, value = block.qkv_proj(states)[0].split([block.q_size, block.kv_size, block.kv_size], -1)
         heads = (-1, block.num_kv_heads, block.head_dim)
         _, key = block.rotary_emb(positions, query, block.k_norm(key.view(heads)).flatten(1))

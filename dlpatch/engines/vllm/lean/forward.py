@@ -39,7 +39,7 @@ class Forward:
         self._is_prefix_model = is_prefix_model(config.model_config.hf_text_config)
         self._length_rule = length_rule(config.model_config.hf_text_config)
         self._dp_size = config.parallel_config.data_parallel_size
-        self._graphs = decode_graphs(self._run_model, config, context)
+        self._graphs = decode_graphs(self._run_model, config, context, config.cache_config.block_size)
 
     def __call__(self, requests: list[ScheduledRequest]) -> Tensor:
         """Returns the hidden state of each token. It is valid until the next call."""

@@ -15,8 +15,11 @@ __all__ = ["check_config", "fit_config", "refusal"]
 _UPGRADE = "Upgrade to vLLM 0.34 or later."
 
 
-def refusal(key: str) -> str:
-    return f"dlpatch does not support this feature of vLLM before 0.34: {SUPPORT.title(key)}. {_UPGRADE}"
+def refusal(key: str, first: str = "0.34") -> str:
+    return (
+        f"dlpatch does not support this feature of vLLM before {first}: {SUPPORT.title(key)}. "
+        f"Upgrade to vLLM {first} or later."
+    )
 
 
 def check_config(config: VllmConfig) -> None:
@@ -30,7 +33,6 @@ def check_config(config: VllmConfig) -> None:
         "profiler": config.profiler_config.profiler,
         "prompt_embeds": model.enable_prompt_embeds,
         "logits_processors": model.logits_processors,
-        "recurrent_state": model.is_hybrid or model.is_attention_free,
         "other_encoders": model.is_multimodal_model
         and model.hf_config.model_type not in ("qwen2_vl", "qwen2_5_vl")
         and not model.multimodal_config.language_model_only,

@@ -28,14 +28,14 @@ _OWN_CLASSES = "Those classes are made of vLLM's common layers, and read transfo
 
 @pack.wrap(
     "vllm.transformers_utils.config:get_config",
-    versions="<0.34",
-    reason="A model that the lean runner cannot serve often fails first in the import of a CUDA library.",
-    remove_when="Releases before 0.34 leave the support window.",
+    versions="<0.35",
+    reason="A model that only later releases can serve often fails first in the import of a CUDA library.",
+    remove_when="Releases before 0.35 leave the support window.",
 )
 def refuse_models(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     config = original(*args, **kwargs)
     for key in layer_kinds(config):
-        raise UnsupportedError(lean_limits.refusal(key))
+        raise UnsupportedError(lean_limits.refusal(key, "0.35"))
     return config
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.shared import active
+from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.pack import DFLASH, OWN_RUNNER, pack
 
 if TYPE_CHECKING:
@@ -36,6 +37,10 @@ def separate_caches(
 ) -> dict[str, Tensor]:
     from dlpatch.engines.vllm.runner.caches import allocate_caches
 
+    if compat.has_cache_groups():
+        from dlpatch.engines.vllm.groups.pools import allocate_pools
+
+        return allocate_pools(vllm_config, kv_cache_config, active.context())
     return allocate_caches(vllm_config, kv_cache_config.num_blocks, active.context())
 
 

@@ -45,12 +45,15 @@ def give_cache_scales(model: torch.nn.Module, config: VllmConfig, is_drafter: bo
 
 
 def layers_with_cache(config: VllmConfig) -> dict[str, AttentionLayerBase]:
-    """Returns the attention layers by vLLM's names for them.
+    """Returns the layers that keep something between steps, by vLLM's names for them.
 
-    Binding gave each one `dlpatch_cache_rows`, which holds a `CacheRow` for each of its caches.
+    Binding gave each one `dlpatch_cache_rows`, with a `CacheRow` for each of its caches, or else
+    `dlpatch_states`, with a `StateRow` for each of its recurrent states.
     """
     layers = config.compilation_config.static_forward_context.items()
-    return {name: layer for name, layer in layers if hasattr(layer, "dlpatch_cache_rows")}
+    return {
+        name: layer for name, layer in layers if vars(layer).keys() & {"dlpatch_cache_rows", "dlpatch_states"}
+    }
 
 
 def check_groups(planned: KVCacheConfig, block_size: int) -> None:

@@ -39,23 +39,23 @@ class Forward:
     def __init__(
         self,
         forward: Callable[..., Any],
-        describe: Callable[[CommonAttentionMetadata], Batch],
+        describe: Callable[[Mapping[str, CommonAttentionMetadata]], Batch],
         config: VllmConfig,
         context: Context,
+        block_size: int,
         overlaps: bool = False,
     ) -> None:
         self._forward, self._describe, self._config = forward, describe, config
         self._dp_size = config.parallel_config.data_parallel_size
-        self._spare = Spare(SPARE_BLOCK, config.cache_config.block_size)
+        self._spare = Spare(SPARE_BLOCK, block_size)
         self._overlap = Overlap(context) if overlaps else None
-        self.graphs = decode_graphs(self._run_in_graph, config, context)
+        self.graphs = decode_graphs(self._run_in_graph, config, context, block_size)
         # A graph takes and gives plain tensors. These say what they stand for.
         self._inputs: Mapping[str, Any] = {}
         self._output = rows.Joined()
 
     def __call__(self, **inputs: Any) -> Any:
-        # All layers share one cache group, so any layer's metadata will do.
-        batch = self._describe(next(iter(get_forward_context().attn_metadata.values())))
+        batch = self._describe(get_forward_context().attn_metadata)
         if LENGTHS in batch.memo:
             inputs[LENGTHS] = batch.memo[LENGTHS]
         # Data-parallel drafters run as many rows as the busiest rank.

@@ -28,9 +28,10 @@ def max_graph_rows(config: VllmConfig) -> int:
     return int(min(rows, scheduler.max_num_batched_tokens))
 
 
-def decode_graphs(forward: Callable[..., Tensor], config: VllmConfig, context: Context) -> DecodeGraphs:
+def decode_graphs(
+    forward: Callable[..., Tensor], config: VllmConfig, context: Context, block_size: int
+) -> DecodeGraphs:
     """Puts `forward` behind graphs, for every decode step that vLLM's scheduler can make."""
-    block_size = config.cache_config.block_size
     return context.decode_graphs(
         forward,
         max_batch=max_graph_rows(config),

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from vllm.model_executor.layers.attention.attention import Attention
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from dlpatch.engines.shared.context import Context
@@ -13,6 +16,7 @@ from dlpatch.engines.shared.layers.attention import PROMPT_LENGTHS
 from dlpatch.engines.shared.layers.binder import bind_model
 from dlpatch.engines.shared.models import is_prefix_model
 from dlpatch.engines.vllm import compat
+from dlpatch.engines.vllm.layers.attention import Backend
 from dlpatch.engines.vllm.layers.binding import BINDINGS
 from dlpatch.engines.vllm.rope_lengths import LENGTHS, LengthRule, length_rule
 from dlpatch.engines.vllm.runner import caches
@@ -34,9 +38,18 @@ if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.worker.gpu.input_batch import InputBatch
 
+    from dlpatch.engines.vllm.groups.tables import GroupTables
     from dlpatch.engines.vllm.layers.adapted_experts import AdaptedExperts
 
 __all__ = ["Runner"]
+
+#: vLLM's description of a step, by the name of the layer.
+Metadata = Mapping[str, "CommonAttentionMetadata"]
+
+
+def _any(metadata: Metadata) -> CommonAttentionMetadata:
+    """Returns one layer's metadata, for the lengths, which all layers share."""
+    return next(iter(metadata.values()))
 
 
 class Runner(GPUModelRunner):
@@ -50,6 +63,9 @@ class Runner(GPUModelRunner):
         self._lengths = ExactLengths(self.req_states)
         self._length_rule = length_rule(self.model_config.hf_text_config)
         self._is_prefix_model = is_prefix_model(self.model_config.hf_text_config)
+        self._block_size = self.cache_config.block_size
+        #: None if all layers share one table of the kernels' blocks.
+        self._groups: GroupTables | None = None
         self._forwards: list[Forward] = []
         #: None in a step without requests.
         self._step: InputBatch | None = None
@@ -76,11 +92,26 @@ class Runner(GPUModelRunner):
             self._adapted_experts = adapt_experts(model)
         return model
 
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        from dlpatch.engines.vllm.groups.specs import layer_configs
+
+        return layer_configs(self.vllm_config)
+
+    def _init_kv_zero_meta(self) -> None:
+        from dlpatch.engines.vllm.groups.pools import Zeroer
+
+        self.kv_block_zeroer = Zeroer(self.kv_caches, self._context)
+
     def initialize_kv_cache(self, kv_cache_config: KVCacheConfig, *args: Any, **kwargs: Any) -> None:
-        caches.check_groups(kv_cache_config, self.cache_config.block_size)
+        groups = kv_cache_config.kv_cache_groups
+        if not compat.has_cache_groups():
+            caches.check_groups(kv_cache_config, self._block_size)
+        elif len(groups) > 1 or kv_cache_config.has_mamba_layers:
+            from dlpatch.engines.vllm.groups.tables import GroupTables
+
+            self._groups = GroupTables(groups, self._context.limits, self.cache_config.enable_prefix_caching)
+            self._block_size = self._groups.kernel_block
         super().initialize_kv_cache(kv_cache_config, *args, **kwargs)
-        if self.kv_cache_config.needs_kv_cache_zeroing:
-            SUPPORT.refuse("models whose cache must be cleared before use", "Choose another model.")
         self.model.forward = self._driven(self.model, self._describe, self.parallel_config.enable_dbo)
         if (drafter := self.get_draft_model()) is None:
             return
@@ -97,6 +128,12 @@ class Runner(GPUModelRunner):
         """Call it when a weight or a cache moves to other memory."""
         for forward in self._forwards:
             forward.graphs.clear()
+
+    def add_requests(self, scheduler_output: SchedulerOutput) -> None:
+        super().add_requests(scheduler_output)
+        if self._groups and (columns := self._groups.columns):
+            for request in scheduler_output.scheduled_new_reqs:
+                columns.begin(self.req_states.req_id_to_index[request.req_id], request.num_computed_tokens)
 
     def update_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().update_requests(scheduler_output)
@@ -152,18 +189,30 @@ class Runner(GPUModelRunner):
     def _bind(self, model: torch.nn.Module, is_drafter: bool = False) -> None:
         caches.give_cache_scales(model, self.vllm_config, is_drafter)
         bind_model(model, BINDINGS, self._context, self.model_config.dtype)
+        for name, layer in caches.layers_with_cache(self.vllm_config).items():
+            # Any other backend would describe the step for kernels of its own.
+            if not isinstance(layer, Attention | MLAAttention):
+                layer.get_attn_backend = lambda: Backend
+            if "dlpatch_states" in vars(layer) and is_drafter and layer in model.modules():
+                SUPPORT.refuse(f"a drafter with a recurrent state, in {name}", "Choose another drafter.")
+            if "dlpatch_states" in vars(layer) and self.parallel_config.enable_dbo:
+                SUPPORT.refuse("dual-batch overlap with recurrent states", "Leave out `enable_dbo`.")
 
     def _driven(self, model: torch.nn.Module, describe: Any, overlaps: bool = False) -> Forward:
-        self._forwards.append(Forward(model.forward, describe, self.vllm_config, self._context, overlaps))
+        self._forwards.append(
+            Forward(model.forward, describe, self.vllm_config, self._context, self._block_size, overlaps)
+        )
         return self._forwards[-1]
 
-    def _build_batch(self, metadata: CommonAttentionMetadata, kv_lens: list[int]) -> Batch:
+    def _build_batch(self, metadata: Metadata, kv_lens: list[int], is_target: bool = False) -> Batch:
         # A draft model also reads the token that follows the drafts.
-        max_verified = self.num_speculative_steps + 2 if self.speculative_config else 1
-        return build_batch(metadata, kv_lens, self.cache_config.block_size, max_verified)
+        max_verified = self.num_speculative_steps + (1 if is_target else 2) if self.speculative_config else 1
+        if self._groups:
+            return self._groups.batch(metadata, kv_lens, max_verified, self._step if is_target else None)
+        return build_batch(_any(metadata), kv_lens, self._block_size, max_verified)
 
-    def _describe(self, metadata: CommonAttentionMetadata) -> Batch:
-        batch = self._build_batch(metadata, metadata.seq_lens_cpu_upper_bound.tolist())
+    def _describe(self, metadata: Metadata) -> Batch:
+        batch = self._build_batch(metadata, _any(metadata).seq_lens_cpu_upper_bound.tolist(), is_target=True)
         if self._is_prefix_model and self._step and not batch.is_decode:
             prompts = self.req_states.prompt_len.np[self._step.idx_mapping_np]
             batch.memo[PROMPT_LENGTHS] = (prompts * (self._step.num_computed_tokens_np == 0)).tolist()
@@ -176,12 +225,12 @@ class Runner(GPUModelRunner):
             batch.memo[LENGTHS] = upload(lengths, self.device)
         return batch
 
-    def _describe_drafts(self, metadata: CommonAttentionMetadata) -> Batch:
+    def _describe_drafts(self, metadata: Metadata) -> Batch:
         is_dflash = self.speculative_config.method == "dflash"
-        return self._build_batch(metadata, self._drafts.kv_lens(metadata, is_dflash))
+        return self._build_batch(metadata, self._drafts.kv_lens(_any(metadata), is_dflash))
 
-    def _describe_modules(self, metadata: CommonAttentionMetadata) -> Batch:
-        return self._build_batch(metadata, self._drafts.kv_lens_of_modules(metadata))
+    def _describe_modules(self, metadata: Metadata) -> Batch:
+        return self._build_batch(metadata, self._drafts.kv_lens_of_modules(_any(metadata)))
 
     def _rope_lengths(self, rule: LengthRule) -> list[int]:
         lengths: list[int] = []

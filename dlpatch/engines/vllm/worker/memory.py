@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from fractions import Fraction
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,7 +11,7 @@ import torch
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.attention import CacheRow, token_bytes
 from dlpatch.engines.shared.resources.cache_size import Demand, Memory, Wishes, activation_width, plan_cache
-from dlpatch.engines.vllm import launch, options
+from dlpatch.engines.vllm import compat, launch, options
 from dlpatch.engines.vllm.runner.caches import layers_with_cache
 from dlpatch.engines.vllm.runner.graphs import max_graph_rows
 
@@ -20,13 +22,12 @@ __all__ = ["cache_bytes"]
 
 
 def cache_bytes(config: VllmConfig, model: torch.nn.Module, context: Context) -> int:
-    """Returns the size of this rank's cache. The patch `fit_context` then lowers the context to it.
-
-    vLLM only divides it into blocks of the model's dtype, so an int8 cache is counted in that dtype too.
-    """
+    """Returns the size of this rank's cache. The patch `fit_context` then lowers the context to it."""
     if not layers_with_cache(config):
         return 0
     cache, device, demand = config.cache_config, context.device, _demand(config, context)
+    if compat.has_cache_groups():
+        demand = _in_groups(demand, config)
     device.empty_cache()
     free, total = device.memory()
     option, blocks = "kv_cache_memory_bytes", None
@@ -46,12 +47,36 @@ def cache_bytes(config: VllmConfig, model: torch.nn.Module, context: Context) ->
         size_option=option,
         blocks=blocks,
     )
-    widened = token_bytes(row._replace(dtype=config.model_config.dtype) for row in _rows(config))
-    return plan_cache(memory, demand, wishes).blocks * demand.block_size * widened
+    blocks = plan_cache(memory, demand, wishes).blocks
+    if compat.has_cache_groups():
+        return blocks * demand.block_bytes
+    # These releases divide it into blocks of the model's dtype, so an int8 cache is counted in that too.
+    return (
+        blocks
+        * demand.block_size
+        * token_bytes(row._replace(dtype=config.model_config.dtype) for row in _rows(config))
+    )
 
 
 def _rows(config: VllmConfig) -> list[CacheRow]:
-    return [row for layer in layers_with_cache(config).values() for row in layer.dlpatch_cache_rows]
+    layers = layers_with_cache(config).values()
+    return [row for layer in layers for row in vars(layer).get("dlpatch_cache_rows", ())]
+
+
+def _in_groups(demand: Demand, config: VllmConfig) -> Demand:
+    """Counts the blocks of all groups as if they were of one. Those that do not grow count as reserved."""
+    from dlpatch.engines.vllm.groups.specs import Builder, bytes_of_a_block, keeps_all_tokens, layer_configs
+
+    groups = Builder().get_kv_cache_groups(config, layer_configs(config))
+    if len(groups) == 1 and _rows(config):
+        return demand
+    blocks_per_token = sum(Fraction(1, group.block_size) for group in groups if keeps_all_tokens(group))
+    tokens = max(1, int(1 / blocks_per_token)) if blocks_per_token else demand.context
+    needed = options.RESERVED_BLOCKS + sum(group.max_allocated_blocks_per_request(config) for group in groups)
+    reserved = needed - -(-demand.context // tokens)
+    return replace(
+        demand, block_size=tokens, block_bytes=bytes_of_a_block(groups), reserved_blocks=reserved, window=None
+    )
 
 
 def _demand(config: VllmConfig, context: Context) -> Demand:
@@ -59,7 +84,7 @@ def _demand(config: VllmConfig, context: Context) -> Demand:
     block_size = config.cache_config.block_size
     layers = layers_with_cache(config).values()
     windows = {getattr(layer, "sliding_window", None) for layer in layers}
-    # Layers of several kinds share one block table, so none of them frees a block.
+    # Where layers of several kinds share one block table, none of them frees a block.
     window = windows.pop() if len(windows) == 1 else None
     has_drafter = config.speculative_config is not None and "ngram" not in config.speculative_config.method
     return Demand(
