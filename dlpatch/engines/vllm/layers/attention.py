@@ -174,6 +174,7 @@ def bind_attention(layer: Layer) -> None:
     # The op has one size for keys and values. Zeros fill the smaller, and add nothing to a score or a sum.
     size = module.head_size = module.head_size_v = max(key_size, value_size)
     spec = _spec(layer, size)
+    module.dlpatch_window = spec.sliding_window if isinstance(spec, AttentionSpec) else None
     _keep_one_kind_of_cache(module)
     kind, by_head = _variant(layer, spec)
     layers = get_current_vllm_config().compilation_config.static_forward_context
@@ -277,7 +278,7 @@ def _variant(layer: Layer, spec: object) -> tuple[type[CachedAttention], Tensor 
 def _keep_one_kind_of_cache(module: Attention) -> None:
     """Makes the layer ask for a cache of all tokens if the model's windows differ. The op keeps its window.
 
-    All layers share one block table. vLLM arranges that by itself only if one layer has no window.
+    Before 0.35, all layers share one block table. vLLM arranges that only if one layer has no window.
     """
     layers = get_current_vllm_config().compilation_config.static_forward_context.values()
     impls = [other.impl for other in layers if isinstance(other, Attention)]
