@@ -83,14 +83,12 @@ def blocks_of_further_groups(model, block_size):
     file = Path(model, "config.json")
     config = json.loads(file.read_text()) if file.is_file() else {}
     fields = {name: value for name, value in (config.get("text_config") or config).items() if value}
-    kinds = {
-        str(kind)
-        for name in fields
-        if re.search("layers?_(block_)?types?$", name) and "mlp" not in name
-        for kind in fields[name]
-    }
-    has_groups = len(kinds) > 1 or re.search("mamba|linear_|conv|hybrid|state_size", " ".join(fields))
-    return 6 * (3 + 160 // block_size) if has_groups and not is_before("vllm", "0.35") else 0
+    kinds = set(map(str, fields.get("layer_types", ())))
+    has_states = re.search("mamba|linear_(att|conv|key)|conv_|state_size", " ".join([*fields, *kinds]))
+    has_windows = "sliding_attention" in kinds and len(kinds) > 1
+    return (
+        0 if is_before("vllm", "0.35") else 12 * bool(has_states) + 6 * (3 + 160 // block_size) * has_windows
+    )
 
 
 def parameters(sampling):
