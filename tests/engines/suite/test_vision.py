@@ -1,64 +1,127 @@
-"""Real images through the chat API."""
+"""Images and videos, with the encoder's cache and the prefix cache on."""
 
-import base64
-import io
-
-import numpy as np
 import pytest
 
 from dlpatch.engines.shared.features import VISION
-from tests.engines.harness import text
-from tests.engines.harness.checks import compare
+from dlpatch.kernels.fallbacks import GRAPH
+from tests.engines.harness.checks import compare, questions
+from tests.engines.harness.checks.questions import ask, prompt_of, tower_driver
+from tests.engines.harness.checks.situations import CHUNK_TOKENS
+from tests.engines.harness.media import Question, image, video, words
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.models.tokenizer import SPECIAL_IDS
-from tests.engines.harness.protocol import Options, Sampling
+from tests.engines.harness.protocol import Options
+from tests.engines.harness.starts import Start, on
+
+IMAGE_TOKEN = SPECIAL_IDS["<|image_pad|>"]
+WITHOUT_VIDEO = ("gemma3_vision", "mistral3")
+# The tokens of one image see each other, so no chunk may end among them.
+BIDIRECTIONAL = ("gemma3_vision", "gemma4_vision")
+STARTS = [Start(family) for family in VISION]
+SHORT = [Start("qwen3_vl")]
 
 
-def picture(height, width, seed):
-    """Returns an image. Its sides must be multiples of 28, so that no resizing affects the comparison."""
-    tiles = np.random.RandomState(seed).randint(0, 256, (height // 7, width // 7, 3), dtype=np.uint8)
-    return tiles.repeat(7, axis=0).repeat(7, axis=1)
+def options_for(target, family, dtype=None, **changes) -> Options:
+    driver = target.driver
+    sizes = {"chunk_tokens": CHUNK_TOKENS, "cache_tokens": 4096, "max_length": 512, "max_batch": 4}
+    caching = {"prefix_caching": not driver.gap("prefix_caching", family)}
+    arguments = {"engine_arguments": dict(tower_driver(driver.engine).ARGUMENTS)}
+    return Options(checkpoint(family), dtype or target.dtypes[0], **sizes | caching | arguments | changes)
 
 
-def as_content(image):
-    from PIL import Image
-
-    file = io.BytesIO()
-    Image.fromarray(image).save(file, "PNG")
-    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-    return {"type": "image_url", "image_url": {"url": url}}
+@pytest.fixture
+def engine(target, start):
+    return target.shared(target.offline, options_for(target, start.family, start.dtype))
 
 
-def assert_sees(server, images):
-    question = {"type": "text", "text": text.decode(server.model, text.random_prompt(9, len(images)))}
-    messages = [{"role": "user", "content": [*map(as_content, images), question]}]
-    (completion,) = server.endpoint("chat").complete([], Sampling(16, logprobs=3), messages=messages)
+@pytest.mark.newest
+@on([*STARTS, Start("qwen3_vl", "bfloat16")], short=SHORT)
+def test_one_image(target, engine, start):
+    steps = ask(engine, Question(image(engine.model, 3, 5, seed=1), words(engine.model, 9, "one")))
+    ops = {"vision_attention", *(["span_attention"] if start.family in BIDIRECTIONAL else [])}
+    assert ops <= engine.observed.ops()
+    if target.simulate:
+        target.assert_fused(engine, {"vision_attention"})
+    if target.capabilities["graphs"]:
+        assert GRAPH not in engine.observed.fallbacks() and engine.observed.read("graph_steps"), steps
 
-    sizes = iter(image.shape[0] * image.shape[1] // 28**2 for image in images)
-    prompt = []
-    for token in text.chat_prompt(server.model, messages):
-        prompt += [token] * (next(sizes) if token == SPECIAL_IDS["<|image_pad|>"] else 1)
-    assert len(completion.tokens) == 16
-    compare.assert_greedy(server.model, prompt, completion, server.dtype, images)
+
+@pytest.mark.newest
+@on(STARTS, short=SHORT)
+def test_several_images_beside_other_requests(engine):
+    model = engine.model
+    first, second, between = (
+        image(model, 4, 4, seed=2),
+        image(model, 5, 2, seed=3),
+        words(model, 5, "between"),
+    )
+    ask(
+        engine,
+        Question(first, between, second, words(model, 4, "several")),
+        Question(words(model, 20, "text alone")),
+        # The encoder's cache has these by now, for other positions.
+        Question(second, first, second, between),
+    )
 
 
-def assert_answers_about_images(target, family, **changes):
-    """Checks a server's answers about images. Engines' own tests call it to try padded vision heads."""
-    options = Options(checkpoint(family), target.dtypes[0], cache_tokens=2048, max_length=512, **changes)
-    with target.serve(options) as server:
-        assert_sees(server, [picture(84, 140, seed=1)])
-        # The same tokens with another picture: a cached prefix must not stand in for it.
-        assert_sees(server, [picture(84, 140, seed=2)])
-        assert_sees(server, [picture(56, 56, seed=3), picture(112, 84, seed=4)])
-        assert_sees(server, [])
-        assert "vision_attention" in server.observed.ops()
-        if target.simulate and not changes:
-            target.assert_fused(server, {"vision_attention"})
+@pytest.mark.newest
+@on([start for start in STARTS if start.family not in WITHOUT_VIDEO], short=SHORT)
+def test_video(engine):
+    ask(engine, Question(video(engine.model, 4, 4, 5, seed=4), words(engine.model, 6, "video")))
+
+
+@pytest.mark.newest
+@pytest.mark.needs("chunked_prefill")
+@on(STARTS, short=SHORT)
+def test_an_image_across_the_end_of_a_chunk(engine, start):
+    model = engine.model
+    question = Question(words(model, 100, "chunks"), image(model, 6, 8, seed=5), words(model, 30, "chunks"))
+    places = [place for place, token in enumerate(prompt_of(model, question)) if token == IMAGE_TOKEN]
+    assert places[0] < CHUNK_TOKENS < places[-1]
+    ((first_chunk,), *_) = ask(engine, question)
+    assert first_chunk.new <= CHUNK_TOKENS or start.family in BIDIRECTIONAL
+
+
+@pytest.mark.newest
+@pytest.mark.needs("prefix_caching")
+@on(STARTS, short=SHORT)
+def test_two_images_at_the_same_place_share_no_prefix(engine):
+    model = engine.model
+    before, after = words(model, 20, "same place"), words(model, 270, "same place")
+    one, other = (Question(before, image(model, 6, 8, seed), after) for seed in (6, 7))
+    prompt = prompt_of(model, one)
+    assert prompt == prompt_of(model, other)
+    gap = abs(questions.logprobs(model, one, [0]) - questions.logprobs(model, other, [0])).max()
+    assert gap > 10 * compare.margin("float32"), "the answer does not depend on the image"
+
+    # A recurrent state may be kept only once a second prompt has the prefix.
+    for _ in range(2):
+        ask(engine, one)
+    assert ask(engine, one)[0][0].cached > prompt.index(IMAGE_TOKEN), "the image was not taken from the cache"
+    assert ask(engine, other)[0][0].cached <= prompt.index(IMAGE_TOKEN)
 
 
 @pytest.mark.parametrize(
     "family",
-    [name if name == "qwen2_5_vl" else pytest.param(name, marks=pytest.mark.long) for name in VISION],
+    [
+        "qwen2_5_vl",
+        pytest.param("qwen2_vl", marks=pytest.mark.long),
+        pytest.param("qwen3_vl", marks=[pytest.mark.long, pytest.mark.newest]),
+    ],
 )
-def test_images(target, family):
+def test_images_through_the_chat_api(target, family):
     assert_answers_about_images(target, family)
+
+
+def assert_answers_about_images(target, family, **changes):
+    options = Options(checkpoint(family), target.dtypes[0], cache_tokens=2048, max_length=512, **changes)
+    with target.serve(options) as server:
+        model = server.model
+        # The second has the same tokens as the first: a cached prefix must not stand in for it.
+        for sizes in ([(3, 5, 1)], [(3, 5, 2)], [(2, 2, 3), (4, 3, 4)], []):
+            question = Question(*(image(model, *size) for size in sizes), words(model, 9, len(sizes)))
+            answers = server.endpoint("chat").complete([], questions.SAMPLING, messages=question.messages())
+            questions.assert_right(model, [question], answers, server.dtype)
+        assert "vision_attention" in server.observed.ops()
+        if target.simulate:
+            target.assert_fused(server, {"vision_attention"})

@@ -1,23 +1,21 @@
 """Runs one architecture in one engine, and says how that ended."""
 
 import json
-import traceback
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 
-from dlpatch.engines.shared.features import VISION
 from dlpatch.kernels.fallbacks import GRAPH
-from tests.engines.harness.checks import compare
+from tests.engines.harness import media
+from tests.engines.harness.checks import compare, questions
 from tests.engines.harness.checks.situations import TEXT_ONLY
 from tests.engines.harness.protocol import Options, Request, Sampling
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.storage import cache_folder
 from tests.engines.harness.text import random_prompt
-from tests.engines.suite.test_vision import assert_sees, picture
 from tests.engines.survey import outcomes, unloadable
-from tests.engines.survey.models import FOLDER, has_towers, tiny_checkpoint
+from tests.engines.survey.models import FOLDER, has_processor, has_towers, tiny_checkpoint
 from tests.engines.survey.outcomes import Outcome
 from tests.engines.survey.registries import shared_architectures
 
@@ -83,16 +81,21 @@ def run(target, architecture, environment=(), **changes) -> Outcome:
 
 
 def _run_checkpoint(target, architecture, checkpoint, environment):
-    config = checkpoint.config
-    takes_images = config["model_type"] in VISION and not target.driver.gap(config["model_type"])
-    is_text_only = has_towers(config) and not takes_images
-    options = Options(checkpoint.folder, "float32", environment=dict(environment), **SIZES)
-    arguments = TOKENIZERS.get((target.engine, architecture), {}) | (
-        TEXT_ONLY[target.engine] if is_text_only else {}
-    )
-    outcome = _text(target, architecture, checkpoint, replace(options, engine_arguments=arguments))
-    if outcome.kind == outcomes.RIGHT and takes_images:
-        outcome = _image(target, options) or outcome
+    def answer(arguments, question=None):
+        arguments = TOKENIZERS.get((target.engine, architecture), {}) | arguments
+        options = Options(
+            checkpoint.folder, "float32", environment=dict(environment), engine_arguments=arguments, **SIZES
+        )
+        return _answer(target, architecture, checkpoint, options, question)
+
+    is_text_only = has_towers(checkpoint.config)
+    if has_processor(checkpoint.config):
+        folder = checkpoint.folder
+        question = media.Question(media.image(folder, 3, 5, seed=1), media.words(folder, 9, "survey"))
+        outcome = answer(questions.tower_driver(target.engine).ARGUMENTS, question)
+        is_text_only = (outcome.kind, outcome.detail) == (outcomes.REFUSED, "vision tower")
+    if is_text_only or not has_towers(checkpoint.config):
+        outcome = answer(TEXT_ONLY[target.engine] if is_text_only else {})
     if outcome.kind == outcomes.RIGHT:
         outcome = replace(
             outcome, detail=", ".join(filter(None, ["text only" * is_text_only, outcome.detail]))
@@ -100,7 +103,7 @@ def _run_checkpoint(target, architecture, checkpoint, environment):
     return replace(outcome, output=f"The checkpoint is {checkpoint.folder}\n{outcome.output}")
 
 
-def _text(target, architecture, checkpoint, options):
+def _answer(target, architecture, checkpoint, options, question):
     with ExitStack() as stack:
         try:
             engine = stack.enter_context(
@@ -115,6 +118,9 @@ def _text(target, architecture, checkpoint, options):
         try:
             answers = engine.generate([Request(prompt, SAMPLING) for prompt in PROMPTS], ANSWER_SECONDS)
             assert all(answer.tokens for (answer,) in answers), "An answer has no tokens."
+            if question:
+                ask = questions.tower_driver(target.engine).ask
+                about_image = engine.run(ask, checkpoint.folder, [question], questions.SAMPLING)
         except (EngineError, AssertionError) as error:
             return _failure(outcomes.CRASHED, error)
         finally:
@@ -122,22 +128,21 @@ def _text(target, architecture, checkpoint, options):
             # An orderly stop takes longer than all the rest, and other tests cover it.
             engine.child.process.kill()
     outcome = judge(checkpoint, [answer for (answer,) in answers])
+    if outcome.kind == outcomes.RIGHT and question:
+        outcome = _judge_image(checkpoint, question, about_image)
     if outcome.kind == outcomes.RIGHT and GRAPH in fallbacks:
         outcome = replace(outcome, detail="no graphs")
     return replace(outcome, output=f"{outcome.output}\nFallbacks: {fallbacks}")
 
 
-def _image(target, options):
-    """Returns the failure, if there is one."""
+def _judge_image(checkpoint, question, completions):
     try:
-        with target.serve(options) as server:
-            try:
-                assert_sees(server, [picture(84, 140, seed=1)])
-            except AssertionError as error:
-                return Outcome(outcomes.WRONG, f"With an image, {error}".splitlines()[0], str(error))
-    except Exception:
-        return _failure(outcomes.CRASHED, traceback.format_exc())
-    return None
+        questions.assert_right(checkpoint.folder, [question], completions, "float32")
+    except EngineError as error:
+        return _failure(outcomes.NO_CHECKPOINT, error)
+    except AssertionError as error:
+        return Outcome(outcomes.WRONG, f"With an image, {error}".splitlines()[0], str(error))
+    return Outcome(outcomes.RIGHT)
 
 
 def _failure(kind, error):

@@ -2,7 +2,12 @@
 
 import numpy as np
 
-from tests.engines.harness.models.tokenizer import CHAT_TEMPLATE, SPECIAL_IDS, VOCABULARY_SIZE
+from tests.engines.harness.models.tokenizer import (
+    CHAT_TEMPLATE,
+    SPECIAL_IDS,
+    VOCABULARY_SIZE,
+    tokenizer_files,
+)
 from tests.engines.harness.models.weights import Weights, to_16_bits
 
 HIDDEN = 256
@@ -220,7 +225,13 @@ def vision(family, model_type, tower, norm_bias):
         "image_mean": [0.5, 0.5, 0.5],
         "image_std": [0.25, 0.25, 0.25],
     }
-    files = {"preprocessor_config.json": preprocessor, "chat_template.json": {"chat_template": CHAT_TEMPLATE}}
+    pad = "{{ '<|video_pad|>' if 'video' in content['type'] else '<|image_pad|>' }}"
+    template = {"chat_template": CHAT_TEMPLATE.replace("<|image_pad|>", pad)}
+    files = {
+        "preprocessor_config.json": preprocessor,
+        "chat_template.json": template,
+        "tokenizer_config.json": tokenizer_files()["tokenizer_config.json"] | template,
+    }
     return config, weights, files
 
 

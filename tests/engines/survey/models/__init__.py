@@ -19,6 +19,7 @@ from tests.engines.harness.running.processes import ROOT, Remote
 from tests.engines.harness.storage import cache_folder, content_key, stored
 from tests.engines.survey.models.builder import CORRECTIONS
 from tests.engines.survey.models.exceptions import RENAMED
+from tests.engines.survey.models.processors import PROCESSORS
 
 HERE = Path(__file__).parent
 FOLDER = cache_folder() / "survey"
@@ -67,6 +68,8 @@ def tiny_checkpoint(architecture, model_class=None, has_weights=True, **changes)
     # In two steps, so that a change to the rules rebuilds only the checkpoints whose config it changes.
     key = content_key(_sources("shrinking.py", *sorted(HERE.glob("exceptions/*.py"))), model_class)
     config = json.loads(stored(FOLDER / "configs" / f"{key}.json", write_config).read_text())
+    if processor := PROCESSORS.get(config["model_type"]):
+        config = processor.changed_config(config)
     config |= {"architectures": [architecture], **changes}
     tower = config.get("vision_config") or {}
     renamed = RENAMED.get(config["model_type"], {}) | RENAMED.get(tower.get("model_type"), {})
@@ -90,12 +93,19 @@ def has_towers(config) -> bool:
     return "text_config" in config or "thinker_config" in config
 
 
+def has_processor(config) -> bool:
+    """Says whether the checkpoint's processor works, so that its tower can be tested."""
+    return has_towers(config) and config["model_type"] in (*PROCESSORS, *ARCHITECTURES)
+
+
 def _documents(config):
     """Returns the JSON files of a checkpoint, by name."""
     generation = {"bos_token_id": SPECIAL_IDS["<|endoftext|>"], "eos_token_id": SPECIAL_IDS["<|im_end|>"]}
     files = {"config.json": config | {"dtype": "bfloat16"}, "generation_config.json": generation}
     files |= tokenizer_files()
-    if has_towers(config) and config["model_type"] in ARCHITECTURES:
+    if config["model_type"] in PROCESSORS:
+        files |= PROCESSORS[config["model_type"]].files()
+    elif has_towers(config) and config["model_type"] in ARCHITECTURES:
         files |= ARCHITECTURES[config["model_type"]]()[2]
     elif has_towers(config):
         # An engine may load the processor even to serve text. This gives it the defaults of its class.

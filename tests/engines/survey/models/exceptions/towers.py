@@ -1,0 +1,34 @@
+"""What the towers need beyond the rules of `shrinking`. The sizes fit the settings in `processors`."""
+
+
+def _interleaved(theta, sections, **parameters):
+    axes = {"mrope_section": sections, "mrope_interleaved": True}
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": theta, **axes, **parameters}}
+
+
+_QWEN3_5_AXES = _interleaved(1e7, [11, 11, 10], partial_rotary_factor=0.25)
+
+PUBLISHED = {
+    "gemma4": {"vision_soft_tokens_per_image": 70},
+    "gemma4_text": {"use_bidirectional_attention": "vision"},
+    "gemma4_vision": {"standardize": True, "default_output_length": 70},
+    "qwen3_5_moe_text": _QWEN3_5_AXES,
+    "qwen3_5_text": _QWEN3_5_AXES,
+    "qwen3_vl_moe_text": _interleaved(5e6, [24, 20, 20]),
+    "qwen3_vl_text": _interleaved(5e6, [24, 20, 20]),
+}
+
+# Two levels of a deep stack, and a layer that attends to what the second has added.
+_DEEP_STACK, _THREE_LAYERS = {"deepstack_visual_indexes": [0, 1]}, {"num_hidden_layers": 3}
+
+TINY = {
+    "gemma3": {"mm_tokens_per_image": 49},
+    "internvl": {"image_seq_length": 16},
+    "internvl_vision": {"image_size": [112, 112]},
+    "kimi_k25": {"projection_hidden_size": 144},
+    "pixtral": {"image_size": 280},
+    "qwen3_vl_moe_text": _THREE_LAYERS,
+    "qwen3_vl_moe_vision": _DEEP_STACK,
+    "qwen3_vl_text": _THREE_LAYERS,
+    "qwen3_vl_vision": _DEEP_STACK,
+}
