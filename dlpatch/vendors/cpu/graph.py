@@ -96,6 +96,9 @@ class _Recorder(TorchDispatchMode):
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        # A profiler's range computes nothing.
+        if op.namespace == "profiler":
+            return op(*args, **kwargs)
         if not self.refusal:
             with self:
                 result = op.decompose(*args, **kwargs)
