@@ -51,7 +51,7 @@ for _name in ("attn_mqa", "w_kc", "w_vc"):
 # `ServerArgs` is put together at run time, from these classes. They list the fields that the adapter uses.
 _ARGUMENT_GROUPS = {
     "device:Device": "device sleep_on_idle use_ray",
-    "disagg:Disagg": "disaggregation_mode enable_pdmux encoder_only",
+    "disagg:Disagg": "disaggregation_mode enable_pdmux encoder_only language_only",
     "exec_:ExecComm": "disable_custom_all_reduce",
     "exec_:ExecDeterministic": "enable_deterministic_inference rl_on_policy_target",
     "exec_:ExecDllm": "dllm_algorithm",
@@ -67,6 +67,7 @@ _ARGUMENT_GROUPS = {
     "lora:Lora": "enable_lora lora_paths",
     "memory:Memory": "enable_flexkv enable_hierarchical_cache enable_hisparse enable_lmcache "
     "enable_page_major_kv_layout enable_unified_cache_external_linker enable_unified_memory",
+    "mm:Mm": "enable_mm_global_cache mm_attention_backend mm_feature_transport",
     "model:Model": "context_length dtype json_model_override_args kv_cache_dtype model_path",
     "parallel:Parallel": "attn_cp_size attn_dp_size dcp_size dp_size dwdp_size enable_dp_attention "
     "enable_layernorm_sp enable_prefill_cp ep_size moe_dp_size nnodes pp_size tp_size",

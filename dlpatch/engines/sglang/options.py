@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from dlpatch.engines.sglang import checkpoints, compat
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
-from dlpatch.engines.shared.features import VISION
 from dlpatch.engines.shared.gguf import refuse_gguf
 
 if TYPE_CHECKING:
@@ -25,7 +24,12 @@ _MAX_REQUESTS = 256
 _MEMORY_FRACTION = 0.8
 
 #: Values of refused settings that are not SGLang's default, but do not switch the feature on either.
-_HARMLESS_VALUES = {"attention_backend": BACKEND, "moe_a2a_backend": "none"}
+_HARMLESS_VALUES = {
+    "attention_backend": BACKEND,
+    "mm_attention_backend": "sdpa",
+    "mm_feature_transport": "cpu",
+    "moe_a2a_backend": "none",
+}
 
 
 def _names_own_cache(args: Any) -> bool:
@@ -41,6 +45,9 @@ def set_defaults(args: Any, context: Context) -> None:
     """Sets the options that the kernels need, and fills in those that the user left open."""
     limits = context.limits
     args.attention_backend = BACKEND
+    # `layers/towers` binds the class that this names.
+    args.mm_attention_backend = "sdpa"
+    args.mm_feature_transport = "cpu"
     args.sampling_backend = "pytorch"
     args.page_size = args.page_size or limits.block_size(_PAGE_SIZE)
     # SGLang may turn "auto" into either 16-bit type.
@@ -125,9 +132,6 @@ def check_model(config: ModelConfig) -> None:
     """Raises `UnsupportedError` for a model that needs a refused feature. `config` is a `ModelConfig`."""
     # SGLang has by now turned a repository that holds one GGUF file into that file.
     refuse_gguf(SUPPORT, config.model_path)
-    if config.is_multimodal:
-        family = config.hf_config.model_type
-        SUPPORT.require(family if family in VISION else "multimodal")
     for feature, is_needed in _needs(config).items():
         if is_needed:
             SUPPORT.require(feature)

@@ -14,6 +14,7 @@ from dlpatch.engines.shared.features import (
     QUANTISED,
     RECURRENT,
     SPARSE,
+    VISION,
 )
 from dlpatch.engines.shared.models import MISSING_OPS
 from dlpatch.engines.shared.support import WORKS, Absent, Refused, Support, Works
@@ -23,7 +24,6 @@ __all__ = ["SUPPORT"]
 _NO_OP = "dlpatch has no op for it."
 _OTHER_MODEL = "Choose another model."
 _TEXT_ALONE = "Pass `--language-model-only` to serve text alone."
-_NO_VISION = Refused("The adapter does not put SGLang's vision towers on the kernels.", _TEXT_ALONE)
 
 SUPPORT = Support(
     "SGLang",
@@ -70,7 +70,7 @@ SUPPORT = Support(
         ),
         "disaggregation": Refused(
             "The adapter has no transport that moves the cache from one instance to another.",
-            settings=("disaggregation_mode", "encoder_only", "enable_pdmux"),
+            settings=("disaggregation_mode", "encoder_only", "language_only", "enable_pdmux"),
             example={"disaggregation_mode": "prefill"},
         ),
         "ray": Refused(
@@ -80,19 +80,18 @@ SUPPORT = Support(
         ),
         "model_overrides": WORKS,
         # Model families
-        **dict.fromkeys([*DENSE, *MIXTURES, *LATENT, *QUANTISED], WORKS),
-        "qwen2_vl": _NO_VISION,
-        "qwen2_5_vl": _NO_VISION,
+        **dict.fromkeys([*DENSE, *MIXTURES, *LATENT, *VISION, *QUANTISED], WORKS),
         "quantising_at_load": Refused(
             "dlpatch has no op that quantises weights.",
             "Leave out `--quantization`. The format of a quantised checkpoint is read from its files.",
             title="Quantising a float checkpoint at load",
         ),
         # What other models need. `options.check_model` reads each from the model's config.
-        "multimodal": Refused(
-            "The adapter does not put SGLang's encoders on the kernels.",
+        "multimodal": Works(title="Other models with a vision or audio encoder"),
+        "transformers_towers": Refused(
+            "It drops the masks by which the tokens of an image see each other.",
             _TEXT_ALONE,
-            title="Other models with a vision or audio encoder",
+            title="Vision and audio encoders in the Transformers backend",
         ),
         "cross_attention": Refused(_NO_OP, _OTHER_MODEL, title="Cross attention"),
         "chunked_local_attention": Works(title="Chunked local attention"),
@@ -129,6 +128,12 @@ SUPPORT = Support(
                 "enable_unified_cache_external_linker",
             ),
             title="Cache offloading",
+        ),
+        "media_transports": Refused(
+            "They need CUDA's shared memory, or Mooncake.",
+            settings=("mm_feature_transport", "enable_mm_global_cache"),
+            example={"mm_feature_transport": "cuda_ipc"},
+            title="Other transports and stores for images",
         ),
         "weight_offloading": Refused(
             "The decode graphs need every weight to stay at one address on the device.",
@@ -183,6 +188,7 @@ SUPPORT = Support(
                 "attention_backend",
                 "prefill_attention_backend",
                 "decode_attention_backend",
+                "mm_attention_backend",
                 "moe_runner_backend",
                 "enforce_shared_experts_fusion",
             ),

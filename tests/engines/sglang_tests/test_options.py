@@ -96,8 +96,6 @@ def test_a_value_outside_the_choices_is_refused(bench, arguments, message):
     [
         ("llama", {"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method 'bitsandbytes'"),
         ("llama", {"quantization_config": {"quant_method": "awq", "bits": 3}}, "config.json has .*3"),
-        ("qwen2_vl", {}, "SGLang: Qwen2-VL"),
-        ("qwen2_5_vl", {}, "SGLang: Qwen2.5-VL"),
         (
             "deepseek_v3",
             {"index_topk": 64, "index_head_dim": 128, "index_n_heads": 4},

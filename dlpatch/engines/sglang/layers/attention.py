@@ -213,8 +213,9 @@ class KernelAttentionBackend(AttentionBackend):
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
         self.batch = build_batch(forward_batch, self.req_to_token_pool.req_to_token, self.page_size)
         self.batch.memo[PROMPT_LENGTHS] = self.prompt_lens
-        # Text has the same position on every axis.
-        forward_batch.mrope_positions = forward_batch.positions
+        # Text alone has the same position on every axis.
+        if forward_batch.mrope_positions is None:
+            forward_batch.mrope_positions = forward_batch.positions
 
     def forward(
         self,

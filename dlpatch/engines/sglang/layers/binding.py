@@ -28,6 +28,7 @@ from sglang.srt.layers.rotary_embedding.rope_variant import Phi3LongRoPEScaledRo
 
 from dlpatch.engines.sglang.layers import elementwise, known, linear, moe, rotary
 from dlpatch.engines.sglang.layers.attention import is_latent_attention
+from dlpatch.engines.sglang.layers.towers.attention import TOWER_BINDINGS
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.layers.binder import (
     Binding,
@@ -89,5 +90,6 @@ BINDINGS = (
     # The attention backend binds or refuses these later, when the cache exists.
     Binding(instance_of(RadixAttention), _check_attention, constructors=[known.ATTENTION]),
     Binding(is_latent_attention, _latent_up_projections),
+    *TOWER_BINDINGS,
     needs_no_kernel(LogitsProcessor, Pooler),
 )

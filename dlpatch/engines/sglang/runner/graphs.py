@@ -43,6 +43,7 @@ def run_idle_step(runner: ModelRunner) -> None:
         seq_lens_sum=1,
         seq_lens_cpu=lengths,
         positions=positions,
+        mrope_positions=positions.expand(3, 1) if runner.model_config.model_is_mrope else None,
         spec_algorithm=runner.spec_algorithm,
         capture_hidden_mode=CaptureHiddenMode.NULL,
     )
@@ -74,13 +75,16 @@ class DecodeGraphRunner:
         self._step = forward_batch
         runner = self._runner
         batch = build_batch(forward_batch, runner.req_to_token_pool.req_to_token, runner.page_size)
-        logits = self._graphs(batch, forward_batch.input_ids, forward_batch.positions)
+        axes = [forward_batch.mrope_positions.T] if runner.model_config.model_is_mrope else []
+        logits = self._graphs(batch, forward_batch.input_ids, forward_batch.positions, *axes)
         return LogitsProcessorOutput(next_token_logits=logits)
 
-    def _forward(self, batch: Batch, input_ids: Tensor, positions: Tensor) -> Tensor:
+    def _forward(
+        self, batch: Batch, input_ids: Tensor, positions: Tensor, axes: Tensor | None = None
+    ) -> Tensor:
         step = copy.copy(self._step)
         step.batch_size, step.input_ids, step.positions = len(batch), input_ids, positions
-        step.mrope_positions = positions
+        step.mrope_positions, step.mm_inputs = positions if axes is None else axes.T, None
         # A replay would keep their old values. None makes a model that reads them fail instead.
         step.seq_lens = step.seq_lens_cpu = step.req_pool_indices = step.out_cache_loc = None
         cast("KernelAttentionBackend", self._runner.attn_backend).batch = batch

@@ -126,8 +126,8 @@ offer_early_platform = offer_platform
 
 @fails_with("DID NOT RAISE")
 def refuse_models(scheduler):
-    with pytest.raises(Exception, match="SGLang: Qwen2-VL"):
-        _resolved(checkpoint("qwen2_vl"))
+    with pytest.raises(Exception, match="SGLang: Quantising a float checkpoint at load"):
+        _resolved(scheduler.model_config.model_path, quantization="fp8")
 
 
 @fails_with("DID NOT RAISE")
