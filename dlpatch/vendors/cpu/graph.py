@@ -136,7 +136,7 @@ class _Recorder(TorchDispatchMode):
         self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any, outputs: list[Tensor]
     ) -> None:
         move = MOVES.get(op.name())
-        launches = move(result, *args, **kwargs) if move and result.numel() else None
+        launches = move(result, *args, **kwargs) if move and _tensors(result)[0].numel() else None
         if launches is None:
             self.steps.append(
                 _TorchCall(op, *tree_map_only(Tensor, self.pool.alias, (args, kwargs, outputs)))

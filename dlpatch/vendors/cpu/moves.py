@@ -1,6 +1,6 @@
 """Native launches for the small torch ops that engines run between kernels.
 
-Each takes the op's result tensor and its arguments, and returns None for a case that it does not cover.
+Each takes the op's result and its arguments, and returns None for a case that it does not cover.
 """
 
 from __future__ import annotations
@@ -53,6 +53,10 @@ def _concatenate(output: Tensor, parts: Sequence[Tensor], dim: int = 0) -> Launc
     return launches
 
 
+def _stack(output: Tensor, parts: Sequence[Tensor], dim: int = 0) -> Launches | None:
+    return _concatenate(output, [part.unsqueeze(dim) for part in parts], dim)
+
+
 def _gather(output: Tensor, table: Tensor, index: Tensor, wraps: bool = False) -> Launches | None:
     if table.dim() != 2 or table.dtype not in DTYPES or index.dtype not in (torch.int32, torch.int64):
         return None
@@ -100,7 +104,7 @@ def _index(output: Tensor, table: Tensor, indices: Sequence[Tensor]) -> Launches
     return _gather(output, table, indices[0], wraps=True) if len(indices) == 1 else None
 
 
-def _arithmetic(multiply: bool, output: Tensor, left: Any, right: Any, alpha: float = 1) -> Launches | None:
+def _arithmetic(operation: str, output: Tensor, left: Any, right: Any, alpha: float = 1) -> Launches | None:
     if alpha != 1 or output.dtype not in FLOATS or output.dim() > MAX_RANK or not _dense_rows(output):
         return None
     operands = {"output": _full_rank(output)}
@@ -109,7 +113,55 @@ def _arithmetic(multiply: bool, output: Tensor, left: Any, right: Any, alpha: fl
         if operand.dtype not in FLOATS or not _dense_rows(operand):
             return None
         operands[name] = _full_rank(operand.expand(output.shape))
-    return [(Kernel("arithmetic", multiply=multiply), operands)]
+    return [(Kernel("arithmetic", operation=operation), operands)]
+
+
+def _negate(output: Tensor, x: Tensor) -> Launches | None:
+    return _arithmetic("multiply", output, x, -1)
+
+
+def _power(output: Tensor, x: Tensor, exponent: float) -> Launches | None:
+    return _arithmetic("multiply", output, x, x) if exponent == 2 else None
+
+
+def _float_rows(**operands: Tensor) -> dict[str, Tensor] | None:
+    """Returns the operands with four axes each, if all are floats in dense rows."""
+    if all(x.dtype in FLOATS and x.dim() <= MAX_RANK and _dense_rows(x) for x in operands.values()):
+        return {name: _full_rank(x) for name, x in operands.items()}
+    return None
+
+
+def _elementwise(function: str, output: Tensor, x: Tensor) -> Launches | None:
+    operands = _float_rows(x=x, output=output)
+    return [(Kernel("elementwise", function=function), operands)] if operands else None
+
+
+def _gelu(output: Tensor, x: Tensor, approximate: str = "none") -> Launches | None:
+    return _elementwise("gelu" if approximate == "none" else "gelu_tanh", output, x)
+
+
+def _softplus(output: Tensor, x: Tensor, beta: float = 1, threshold: float = 20) -> Launches | None:
+    return _elementwise("softplus", output, x) if (beta, threshold) == (1, 20) else None
+
+
+def _layer_norm(
+    results: Sequence[Tensor],
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> Launches | None:
+    operands = _float_rows(x=x, output=results[0], mean=results[1], inverse=results[2])
+    affine = {name: each for name, each in (("weight", weight), ("bias", bias)) if each is not None}
+    if not operands or len(shape) != 1 or not all(map(_dense_rows, affine.values())):
+        return None
+    return [(Kernel("layer_norm", eps=eps), operands | affine)]
+
+
+_OPERATIONS = {"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide"}
+_FUNCTIONS = ("sigmoid", "silu", "tanh", "relu", "exp")
+_CONSTANTS = ("zeros", "zeros_like", "new_zeros", "zero_", "ones", "ones_like", "new_ones", "fill_.Scalar")
 
 
 MOVES: dict[str, Callable[..., Launches | None]] = {
@@ -118,14 +170,22 @@ MOVES: dict[str, Callable[..., Launches | None]] = {
     "aten::lift_fresh": _copy,
     "aten::copy_": _copy_into,
     "aten::cat": _concatenate,
+    "aten::stack": _stack,
     "aten::embedding": _embedding,
     "aten::index_select": _index_select,
     "aten::gather": _gather_columns,
-    "aten::ones_like": _constant,
     "aten::sum.dim_IntList": _sum,
     "aten::index.Tensor": _index,
-    "aten::add.Tensor": partial(_arithmetic, False),
-    "aten::add_.Tensor": partial(_arithmetic, False),
-    "aten::mul.Tensor": partial(_arithmetic, True),
-    "aten::mul_.Tensor": partial(_arithmetic, True),
+    "aten::neg": _negate,
+    "aten::pow.Tensor_Scalar": _power,
+    "aten::gelu": _gelu,
+    "aten::softplus": _softplus,
+    "aten::native_layer_norm": _layer_norm,
+    **{f"aten::{name}": _constant for name in _CONSTANTS},
+    **{f"aten::{name}{suffix}": partial(_elementwise, name) for name in _FUNCTIONS for suffix in ("", "_")},
+    **{
+        f"aten::{name}{suffix}.Tensor": partial(_arithmetic, operation)
+        for name, operation in _OPERATIONS.items()
+        for suffix in ("", "_")
+    },
 }

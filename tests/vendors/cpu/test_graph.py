@@ -69,7 +69,23 @@ def reordered_experts(x, ids):
     return (rows * torch.ones_like(rows).mul_(2)).sum(1)
 
 
+def gates(x, ids):
+    gated = x * x[:, :1].sigmoid() - functional.silu(x).div_(2) / (functional.softplus(x) + 1)
+    return torch.stack((gated, -x.exp(), x.relu().square(), x.clone().tanh_(), functional.gelu(x)), 1)
+
+
+def layer_norms(x, ids):
+    plain = functional.layer_norm(x.view(3, 2, 10)[..., :7], (7,))
+    _, mean, inverse = torch.native_layer_norm(x, (20,), None, None, 0.1)
+    return torch.cat(
+        (functional.layer_norm(x, (20,), TABLE[0], TABLE[1]), plain.flatten(1), mean, inverse), 1
+    )
+
+
 NATIVE_STEPS = {
+    "gates": gates,
+    "layer norms": layer_norms,
+    "filled": lambda x, ids: torch.zeros_like(x).add_(x) + x.new_empty(20).fill_(3).mul_(x[0]),
     "reordered inputs": lambda x, ids: x.index_select(-1, ORDERS[0]) + x.half().index_select(1, INT_ORDER),
     "reordered experts": reordered_experts,
     "embedding": lambda x, ids: linear(functional.embedding(ids, TABLE), TABLE) + x,
@@ -89,6 +105,9 @@ MIXED_STEPS = {
     "transposed": lambda x, ids: torch.add(x.T.contiguous(), x.T, alpha=2) + x.T,
     "other axes": lambda x, ids: (
         x.gather(0, ORDERS[:3] % 3) + x.view(3, 4, 5).sum(2).index_select(1, ORDERS[0] % 4)
+    ),
+    "other settings": lambda x, ids: (
+        functional.layer_norm(functional.softplus(x, 2) ** 3, (3, 20)) + ids[:, None] / 2
     ),
     "out": into_out,
     "reshape in place": reshape_in_place,

@@ -9,7 +9,7 @@ from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.conformance.call import cases
 from dlpatch.kernels.inputs import Inputs
 from dlpatch.kernels.limits import Limits
-from tests.vendors.cpu import ragged
+from tests.vendors.cpu import ragged, ragged_layers
 from tests.vendors.cpu.native import NATIVE, native
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -22,7 +22,7 @@ def test_the_cases_of_verify(name, dtype, assert_match):
 
 
 @DTYPES
-@pytest.mark.parametrize("group_of_ops", ragged.GROUPS)
+@pytest.mark.parametrize("group_of_ops", [*ragged.GROUPS, *ragged_layers.GROUPS])
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 6))])
 def test_ragged_shapes(group_of_ops, dtype, seed, assert_match):
     assert_match(ragged.calls(group_of_ops, dtype, seed))

@@ -5,13 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from dlpatch.kernels.op import Op
-from dlpatch.vendors.cpu.kernels import attention, dense, moe, quantised, sampling
+from dlpatch.vendors.cpu.kernels import attention, dense, moe, quantised, recurrent, sampling, sparse
 
 __all__ = ["KERNELS"]
 
 KERNELS: tuple[type[Op[Any]], ...] = (
     *dense.KERNELS,
     *attention.KERNELS,
+    *sparse.KERNELS,
+    *recurrent.KERNELS,
     *moe.KERNELS,
     *quantised.KERNELS,
     *sampling.KERNELS,

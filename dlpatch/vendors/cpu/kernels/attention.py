@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from dlpatch.kernels import contracts
+from dlpatch.kernels.graph import refuse_capture
 from dlpatch.vendors.cpu.kernels.shapes import as_head_rows
 from dlpatch.vendors.cpu.launch import Kernel
 
-__all__ = ["KERNELS"]
+__all__ = ["KERNELS", "pages"]
 
 _CACHE_WRITE = Kernel("cache_write")
 _INT8_CACHE_WRITE = Kernel("int8_cache_write")
@@ -39,16 +40,18 @@ class LatentCacheWrite(contracts.LatentCacheWrite):
         )
 
 
+def pages(batch: contracts.Batch) -> dict[str, Tensor]:
+    """Returns the operands by which a kernel finds each token's sequence in a cache."""
+    return {
+        "query_starts": batch.device_query_starts,
+        "block_table": batch.block_table,
+        "kv_lens": batch.device_kv_lens,
+    }
+
+
 def _attend(kernel: Kernel, query: Tensor, batch: contracts.Batch, **operands: Tensor) -> Tensor:
     output = query.new_empty(query.shape)
-    kernel.run(
-        query=query,
-        output=output,
-        query_starts=batch.device_query_starts,
-        block_table=batch.block_table,
-        kv_lens=batch.device_kv_lens,
-        **operands,
-    )
+    kernel.run(query=query, output=output, **pages(batch), **operands)
     return output
 
 
@@ -71,6 +74,82 @@ class PagedAttention(contracts.PagedAttention):
         batch: contracts.Batch,
     ) -> Tensor:
         return _attend(self._kernel, query, batch, key_cache=key_cache, value_cache=value_cache)
+
+
+class ChunkedAttention(contracts.ChunkedAttention):
+    @cached_property
+    def _kernel(self) -> Kernel:
+        return Kernel(
+            "paged_attention", chunked=True, sliding_window=self.spec.chunk_size, scale=self.spec.scale
+        )
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        batch: contracts.Batch,
+    ) -> Tensor:
+        return _attend(self._kernel, query, batch, key_cache=key_cache, value_cache=value_cache)
+
+
+class SinkAttention(contracts.SinkAttention):
+    @cached_property
+    def _kernel(self) -> Kernel:
+        return _paged_kernel("paged_attention", self.spec)
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        sinks: Tensor,
+        batch: contracts.Batch,
+    ) -> Tensor:
+        return _attend(self._kernel, query, batch, key_cache=key_cache, value_cache=value_cache, sinks=sinks)
+
+
+class AlibiAttention(contracts.AlibiAttention):
+    @cached_property
+    def _kernel(self) -> Kernel:
+        return _paged_kernel("paged_attention", self.spec)
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        slopes: Tensor,
+        batch: contracts.Batch,
+    ) -> Tensor:
+        return _attend(
+            self._kernel, query, batch, key_cache=key_cache, value_cache=value_cache, slopes=slopes
+        )
+
+
+class SpanAttention(contracts.SpanAttention):
+    @cached_property
+    def _kernel(self) -> Kernel:
+        return _paged_kernel("paged_attention", self.spec)
+
+    def __call__(
+        self,
+        query: Tensor,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        firsts: Sequence[int],
+        stops: Sequence[int],
+        batch: contracts.Batch,
+    ) -> Tensor:
+        refuse_capture("attention over spans takes them from the host")
+        spans = {"firsts": batch.stage(firsts), "stops": batch.stage(stops)}
+        return _attend(self._kernel, query, batch, key_cache=key_cache, value_cache=value_cache, **spans)
 
 
 class LatentAttention(contracts.LatentAttention):
@@ -167,6 +246,10 @@ KERNELS = (
     CacheWrite,
     LatentCacheWrite,
     PagedAttention,
+    ChunkedAttention,
+    SinkAttention,
+    AlibiAttention,
+    SpanAttention,
     LatentAttention,
     VisionAttention,
     Int8CacheWrite,

@@ -44,8 +44,10 @@ class MoeRouting(contracts.MoeRouting):
 
 
 @cache
-def _activation(name: str) -> Kernel:
-    return Kernel("gated_activation", activation=name)
+def _activation(spec: contracts.ExpertsSpec) -> Kernel:
+    if isinstance(spec, contracts.ClampedExpertsSpec):
+        return Kernel("clamped_swiglu", limit=spec.limit, alpha=spec.alpha, beta=spec.beta)
+    return Kernel("gated_activation", activation=spec.activation)
 
 
 def run_experts(
@@ -56,6 +58,7 @@ def run_experts(
     ids: Tensor,
     gate_up: dict[str, Tensor],
     down: dict[str, Tensor],
+    biases: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> Tensor:
     """Runs the two projections, which each have a kernel and the operands that hold their weights."""
     held, counts = len(spec.held), (gate_up["weight"].shape[0], down["weight"].shape[0])
@@ -65,10 +68,10 @@ def run_experts(
             f"{counts[0]} and down has {counts[1]}."
         )
     inner = x.new_empty((ids.numel(), 2 * spec.intermediate_size))
-    kernels[0].run(x=x, output=inner, ids=ids, **gate_up)
-    inner = gate(_activation(spec.activation), inner)
+    kernels[0].run(x=x, output=inner, ids=ids, bias=biases[0], **gate_up)
+    inner = gate(_activation(spec), inner)
     parts, output = x.new_empty((*ids.shape, spec.hidden_size)), x.new_empty(x.shape)
-    kernels[1].run(x=inner, output=as_rows(parts), ids=ids, **down)
+    kernels[1].run(x=inner, output=as_rows(parts), ids=ids, bias=biases[1], **down)
     _MIX_EXPERTS.run(parts=parts, output=output, weights=weights)
     return output
 
@@ -82,4 +85,23 @@ class Experts(contracts.Experts):
         return run_experts(self.spec, self._kernels, x, weights, ids, {"weight": gate_up}, {"weight": down})
 
 
-KERNELS = (MoeRouting, Experts)
+class ClampedExperts(contracts.ClampedExperts):
+    @cached_property
+    def _kernels(self) -> list[Kernel]:
+        return [Kernel("expert_linear", first_held=self.spec.held.start)] * 2
+
+    def __call__(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        ids: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+    ) -> Tensor:
+        stacks = {"weight": gate_up}, {"weight": down}
+        return run_experts(self.spec, self._kernels, x, weights, ids, *stacks, (gate_up_bias, down_bias))
+
+
+KERNELS = (MoeRouting, Experts, ClampedExperts)

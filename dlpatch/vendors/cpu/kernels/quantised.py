@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dlpatch.errors import KernelError
 from dlpatch.kernels import contracts
-from dlpatch.kernels.op import Packed
+from dlpatch.kernels.op import Op, Packed
 from dlpatch.vendors.cpu.kernels import packing
 from dlpatch.vendors.cpu.kernels.moe import run_experts
 from dlpatch.vendors.cpu.kernels.shapes import as_rows
@@ -78,6 +78,7 @@ class _PackedLinear(contracts.QuantisedLinear[Any]):
 
     def __call__(self, x: Tensor, packed: Packed, bias: Tensor | None = None) -> Tensor:
         output = x.new_empty((*x.shape[:-1], self.spec.out_features))
+        bias = None if bias is None else bias.unsqueeze(0)
         self._kernel.run(x=as_rows(x), output=as_rows(output), bias=bias, **self.named(packed))
         return output
 
@@ -156,7 +157,7 @@ def _projection_specs(spec: contracts.QuantisedExpertsSpec) -> list[contracts.Li
     return [_LINEAR[spec.projection].spec_for(spec.dtype, *size, spec.group_size) for size in sizes]
 
 
-class QuantisedExperts(contracts.QuantisedExperts):
+class _PackedExperts(Op[Any]):
     @classmethod
     def unsupported(cls, spec: contracts.QuantisedExpertsSpec) -> str | None:
         return next(filter(None, map(_LINEAR[spec.projection].unsupported, _projection_specs(spec))), None)
@@ -174,9 +175,26 @@ class QuantisedExperts(contracts.QuantisedExperts):
         is_down = unpacked[0].shape[-2:] == (down.spec.out_features, down.spec.in_features)
         return (down if is_down else gate_up).prepare(*unpacked)
 
-    def __call__(self, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Packed, down: Packed) -> Tensor:
-        named = self._projections[0].named
-        return run_experts(self.spec, self._kernels, x, weights, ids, named(gate_up), named(down))
+    def __call__(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        ids: Tensor,
+        gate_up: Packed,
+        down: Packed,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+    ) -> Tensor:
+        named, biases = self._projections[0].named, (gate_up_bias, down_bias)
+        return run_experts(self.spec, self._kernels, x, weights, ids, named(gate_up), named(down), biases)
 
 
-KERNELS = (*_LINEAR.values(), QuantisedExperts)
+class QuantisedExperts(_PackedExperts, contracts.QuantisedExperts):
+    pass
+
+
+class QuantisedClampedExperts(_PackedExperts, contracts.QuantisedClampedExperts):
+    pass
+
+
+KERNELS = (*_LINEAR.values(), QuantisedExperts, QuantisedClampedExperts)
