@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dlpatch.engines.shared.features import OTHER_ATTENTION, QUANTISED, RECURRENT, SPARSE
+from dlpatch.engines.shared.features import OTHER_ATTENTION, QUANTISED, RECURRENT, SPARSE, VISION
 from dlpatch.engines.shared.models import MISSING_OPS
 from dlpatch.engines.shared.support import WORKS, Absent, Refused, Support, Works
 
@@ -160,8 +160,7 @@ SUPPORT = Support(
         "mixtral": WORKS,
         "deepseek_v2": WORKS,
         "deepseek_v3": WORKS,
-        "qwen2_vl": WORKS,
-        "qwen2_5_vl": WORKS,
+        **dict.fromkeys(VISION, WORKS),
         **MISSING_OPS,
         **dict.fromkeys([*RECURRENT, *SPARSE, *OTHER_ATTENTION], WORKS),
         "other_encoders": Refused(

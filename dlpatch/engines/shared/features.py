@@ -81,7 +81,18 @@ OTHER_ATTENTION = {
     "gemma3n": "Gemma 3n (shared caches)",
     "bloom": "BLOOM (ALiBi)",
 }
-VISION = {"qwen2_vl": "Qwen2-VL", "qwen2_5_vl": "Qwen2.5-VL"}
+VISION = {
+    "qwen2_vl": "Qwen2-VL",
+    "qwen2_5_vl": "Qwen2.5-VL",
+    "qwen3_vl": "Qwen3-VL",
+    "qwen3_5_vision": "Qwen3.5 with images",
+    "kimi_k25": "Kimi-K2.5",
+    "internvl": "InternVL",
+    "gemma3_vision": "Gemma 3 with images",
+    "gemma4_vision": "Gemma 4 with images",
+    "mistral3": "Mistral 3",
+    "glm4v": "GLM-4V",
+}
 QUANTISED = {
     "modelslim": "ModelSlim",
     "compressed_tensors": "compressed-tensors",

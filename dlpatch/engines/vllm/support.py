@@ -180,8 +180,9 @@ _INPUTS_AND_OUTPUTS: dict[str, Works | Refused] = {
 }
 
 _MODELS: dict[str, Works | Absent | Refused] = {
-    **dict.fromkeys([*DENSE, *MIXTURES, *LATENT, *VISION, *QUANTISED], WORKS),
-    **dict.fromkeys([*RECURRENT, *SPARSE, *OTHER_ATTENTION], Works(_CACHE_GROUPS)),
+    **dict.fromkeys(VISION, Works(_OWN_RUNNER)),
+    **dict.fromkeys([*DENSE, *MIXTURES, *LATENT, "qwen2_vl", "qwen2_5_vl", *QUANTISED], WORKS),
+    **dict.fromkeys([*RECURRENT, *SPARSE, *OTHER_ATTENTION, "qwen3_5_vision"], Works(_CACHE_GROUPS)),
     "quantising_at_load": Refused(
         "dlpatch has no op that quantises weights.",
         "Leave out `quantization`. The format of a quantised checkpoint is read from its files.",

@@ -136,17 +136,14 @@ def start_another(model, arguments):
     return _engines[-1]
 
 
-def answer_with(llm, model, arguments, prompt, images=()):
+def answer_with(llm, model, arguments, prompt):
     """Starts another engine in this process. Returns its prompt, its greedy answer and its fallbacks."""
-    from PIL import Image
     from vllm import SamplingParams
 
     from dlpatch.kernels import fallbacks
     from tests.engines.vllm_tests.driver import completion
 
     request = {"prompt_token_ids": prompt}
-    if images:
-        request["multi_modal_data"] = {"image": [Image.fromarray(image) for image in images]}
     with fallbacks.diverted() as reasons:
         engine = start_another(model, arguments)
         params = SamplingParams(temperature=0, max_tokens=6, logprobs=3)

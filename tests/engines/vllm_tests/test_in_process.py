@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from packaging.specifiers import SpecifierSet
 
-from dlpatch.engines.shared.features import DENSE, LATENT, MIXTURES, VISION
+from dlpatch.engines.shared.features import DENSE, LATENT, MIXTURES
 from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.arguments import CLASSED
 from dlpatch.engines.vllm.support import SUPPORT
@@ -17,10 +17,8 @@ from tests.engines.harness.checks.scheduling import Capacity
 from tests.engines.harness.models import checkpoint, custom_checkpoint
 from tests.engines.harness.models.architectures import ARCHITECTURES
 from tests.engines.harness.models.quantised import QUANTISED
-from tests.engines.harness.models.tokenizer import SPECIAL_IDS
 from tests.engines.harness.protocol import Options, Request, Sampling, is_before
 from tests.engines.harness.text import random_prompt
-from tests.engines.suite.test_vision import picture
 from tests.engines.vllm_tests import in_engine, scheduler_rig
 from tests.engines.vllm_tests.starts import IN_PROCESS, since
 
@@ -319,8 +317,8 @@ def test_torch_demands_an_accelerator_without(engine, patch, function):
 # The remaining tests start further engines in the same process, which costs about a second each.
 
 
-def answer_with(engine, family, dtype="float32", prompt=PROMPT, images=()):
-    return engine.run(in_engine.answer_with, checkpoint(family), {"dtype": dtype}, prompt, images)
+def answer_with(engine, family, dtype="float32", prompt=PROMPT):
+    return engine.run(in_engine.answer_with, checkpoint(family), {"dtype": dtype}, prompt)
 
 
 @pytest.mark.parametrize(
@@ -334,24 +332,6 @@ def test_every_layer_of_a_text_model_is_on_a_kernel(engine, model):
     prompt, answer, fallbacks = answer_with(engine, model)
     compare.assert_greedy(checkpoint(model), prompt, answer, "float32")
     assert fallbacks == []
-
-
-@pytest.mark.long
-@pytest.mark.parametrize(
-    ("model", "without_op"),
-    [
-        ("qwen2_vl", {"Conv3dLayer", "LayerNorm", "QuickGELU", "GELU"}),
-        ("qwen2_5_vl", {"Conv3dLayer", "GELU"}),
-    ],
-    ids=list(VISION),
-)
-def test_a_vision_tower_names_its_layers_that_have_no_op(engine, model, without_op):
-    image = [SPECIAL_IDS[f"<|{name}|>"] for name in ("vision_start", "image_pad", "vision_end")]
-    images = [picture(84, 140, seed=1)]
-    prompt, answer, fallbacks = answer_with(engine, model, prompt=image + PROMPT, images=images)
-    compare.assert_greedy(checkpoint(model), prompt, answer, "float32", images)
-    # Newer releases also normalise the pixels in a layer.
-    assert {reason.partition(" has no op")[0] for reason in fallbacks} - {"FusedMMInputNorm"} == without_op
 
 
 def test_every_layer_of_the_transformers_backend_is_on_a_kernel(engine):

@@ -36,6 +36,14 @@ SURVEYED = {
     "gemma3": ("Gemma3ForCausalLM", {}),
     "gemma3n": ("Gemma3nForCausalLM", {}),
     "bloom": ("BloomForCausalLM", {}),
+    "qwen3_vl": ("Qwen3VLForConditionalGeneration", {}),
+    "qwen3_5_vision": ("Qwen3_5ForConditionalGeneration", {}),
+    "kimi_k25": ("KimiK25ForConditionalGeneration", {"model_class": "Kimi_K25ForConditionalGeneration"}),
+    "internvl": ("InternVLForConditionalGeneration", {}),
+    "gemma3_vision": ("Gemma3ForConditionalGeneration", {}),
+    "gemma4_vision": ("Gemma4ForConditionalGeneration", {}),
+    "mistral3": ("Mistral3ForConditionalGeneration", {}),
+    "glm4v": ("Glm4vForConditionalGeneration", {}),
 }
 
 
