@@ -8,13 +8,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from dlpatch.engines.lmdeploy.pack import models_of, pack
+from dlpatch.engines.lmdeploy.pack import DISAGGREGATION, models_of, pack
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared.releases import Member, is_installed
 from dlpatch.packs.patch import Feature
 
 if TYPE_CHECKING:
     from lmdeploy.messages import PytorchEngineConfig
+    from lmdeploy.pytorch.config import ModelConfig
     from lmdeploy.pytorch.messages import SchedulerSequence
     from lmdeploy.pytorch.models.deepseek_v2 import MoEGate
 
@@ -31,8 +32,10 @@ __all__ = [
     "announce_request",
     "awaits_handshake",
     "builder_arguments",
+    "forget_cuda_libraries",
     "forget_pending_cancel",
     "free_and_block_bytes",
+    "indexer_caches",
     "kernel_block_size",
     "moe_gate_computes_logits",
     "moe_gate_routes",
@@ -79,6 +82,9 @@ _FIRST_SCORED_TOKEN = _member(f"{_GENERATION}.logprob_start_len", ">=0.18")
 _GATE_PRODUCT = _member(f"{_GATE}.router_gemm", ">=0.17", models_of("deepseek_v2"))
 _GATE_ROUTER = _member(f"{_GATE}.noaux_tc_router", ">=0.12.1", models_of("deepseek_v2"))
 _KERNEL_BLOCK_SIZE = _member(f"{_CONFIG}.kernel_block_size", ">=0.13")
+_NAMED_CACHES = _member(
+    "pytorch.engine.cache_engine.engine:CacheEngine.block_caches", ">=0.18", DISAGGREGATION
+)
 # Only a patch for these releases needs it.
 _PENDING_CANCELS = _member("pytorch.engine.mp_engine.base:MPEngine.pending_cancel_sessions", "==0.13.*")
 _RELEASE_BLOCKS = _renamed(
@@ -133,9 +139,20 @@ def announce_request(arguments: Mapping[str, Any]) -> None:
         notify()
 
 
+def forget_cuda_libraries(config: ModelConfig) -> None:
+    """Drops a model's check for the libraries that lmdeploy's own backend would run it with."""
+    config.check_env_func = type(config).check_env_func
+
+
 def forget_pending_cancel(engine: object, session_id: int) -> None:
     """Removes a session from those whose cancellation waits for their start."""
     _PENDING_CANCELS.read(engine, set()).discard(session_id)
+
+
+def indexer_caches(cache_engine: object) -> list[Any]:
+    """Returns each indexer's cache of keys. The engine keeps them apart from its layers' caches."""
+    named = _NAMED_CACHES.read(cache_engine, {})
+    return [cache for name in named if name not in ("k_cache", "v_cache") for cache in named[name]]
 
 
 def moe_gate_computes_logits() -> bool:

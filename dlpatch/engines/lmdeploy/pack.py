@@ -5,7 +5,7 @@ from functools import cache
 from dlpatch.packs.pack import Pack
 from dlpatch.packs.patch import Feature
 
-__all__ = ["DISAGGREGATION", "MP_EXECUTOR", "models_of", "pack"]
+__all__ = ["DISAGGREGATION", "MP_EXECUTOR", "RECURRENT_STATE", "SPARSE_ATTENTION", "models_of", "pack"]
 
 pack = Pack("lmdeploy", engine="lmdeploy")
 
@@ -37,6 +37,12 @@ pack.feature(
         f"{_ROTARY}:LongRoPEScalingRotaryEmbeddingImpl",
     ],
     code=_own("fixes.rotary"),
+)
+RECURRENT_STATE = pack.feature(
+    "recurrent state", entries=["lmdeploy.pytorch.nn.gated_delta"], code=_own("layers.families.gated_delta")
+)
+SPARSE_ATTENTION = pack.feature(
+    "sparse attention", entries=["lmdeploy.pytorch.nn.nsa"], code=_own("layers.families.sparse")
 )
 
 

@@ -10,6 +10,7 @@ from lmdeploy.pytorch.backends.default import DefaultOpsBackend
 
 from dlpatch.engines.lmdeploy.layers import attention, elementwise, linear, moe, sampling
 from dlpatch.engines.lmdeploy.layers.binding import BINDINGS
+from dlpatch.engines.lmdeploy.layers.families import gated_delta, sparse
 from dlpatch.engines.lmdeploy.layers.int8_cache import place_layers
 from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
 from dlpatch.engines.lmdeploy.runner.graphs import DecodeRunner
@@ -36,6 +37,10 @@ _IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
     "SoftmaxTopK": moe.SoftmaxTopK,
     "RouterNoauxTC": moe.BiasedRouter,
     "FusedMoE": moe.Experts,
+    "CausalConv1d": gated_delta.CausalConv1d,
+    "GatedDeltaRule": gated_delta.DeltaRule,
+    "GatedDeltaMeta": gated_delta.StepOfStates,
+    "NSAIndexFP8": sparse.IndexTopK,
     "MultinomialSampling": sampling.SeededSampling,
 }
 # lmdeploy's default backend has these in plain torch, which is right on any device.

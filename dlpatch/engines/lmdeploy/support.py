@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dlpatch.engines.shared.features import OTHER_ATTENTION, QUANTISED, RECURRENT, SPARSE, VISION
-from dlpatch.engines.shared.models import MISSING_OPS
+from dlpatch.engines.shared.features import QUANTISED, VISION
+from dlpatch.engines.shared.models import LAYER_KINDS
 from dlpatch.engines.shared.support import WORKS, Absent, Refused, Support, Works
 
 __all__ = ["SUPPORT"]
@@ -11,6 +11,7 @@ __all__ = ["SUPPORT"]
 _NOT_IN_CONFIG = Absent("`GenerationConfig` has no such field.")
 _NOT_IN_SERVER = Absent("The OpenAI endpoints have no such field.")
 _NOT_IN_ENDPOINT = Absent("The endpoint has no such field.")
+_NO_MODEL = Absent("lmdeploy has no such model.")
 _IGNORED = "The completions endpoint would accept the field and then ignore it."
 _SEVERAL_RANKS = "Use `tp` for more devices, or start several servers."
 
@@ -103,6 +104,11 @@ SUPPORT = Support(
             example={"role": "Prefill", "tp": 2},
             title="Disaggregation with several ranks in a node",
         ),
+        "disaggregation_with_states": Refused(
+            "lmdeploy moves only the blocks of the cache between nodes.",
+            "Leave out `role`.",
+            title="Disaggregation of a model with recurrent state",
+        ),
         "rdma_migration": Refused(
             "lmdeploy's transports need RDMA or NVLink, and the raw addresses of CUDA memory.",
             "Leave out `migration_backend`, and start the proxy with `--migration-protocol TCP`.",
@@ -161,8 +167,17 @@ SUPPORT = Support(
         "deepseek_v2": WORKS,
         "deepseek_v3": WORKS,
         **dict.fromkeys(VISION, WORKS),
-        **MISSING_OPS,
-        **dict.fromkeys([*RECURRENT, *SPARSE, *OTHER_ATTENTION], WORKS),
+        "recurrent_state": Works("From lmdeploy 0.18 on.", title=LAYER_KINDS["recurrent_state"]),
+        "sparse_attention": Works("From lmdeploy 0.18 on.", title=LAYER_KINDS["sparse_attention"]),
+        "attention_sinks": Works(title=LAYER_KINDS["attention_sinks"]),
+        "shared_cache": Absent(_NO_MODEL.why, title=LAYER_KINDS["shared_cache"]),
+        "qwen3_next": WORKS,
+        "qwen3_5": WORKS,
+        "deepseek_v32": WORKS,
+        "glm_moe_dsa": WORKS,
+        "gpt_oss": Works("The layers with a window hold the whole context too."),
+        "gemma3": Works("The layers with a window hold the whole context too."),
+        **dict.fromkeys(["kimi_linear", "nemotron_h", "lfm2", "gemma3n", "bloom", "gemma4_vision", "mistral3"], _NO_MODEL),
         "other_encoders": Refused(
             "dlpatch has ops only for the vision towers of those two.",
             "Pass `language_model_only` (in older releases, `disable_vision_encoder`) to serve text alone.",

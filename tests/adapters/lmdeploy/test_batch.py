@@ -8,12 +8,13 @@ from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
 from dlpatch.engines.lmdeploy.runner.lengths import CountedLengths
 
 
-def step_of(query_lens, kv_lens, block_table):
+def step_of(query_lens, kv_lens, block_table, state_offsets=None):
     return SimpleNamespace(
         input_ids=torch.zeros(1, sum(query_lens)),
         q_seqlens=torch.tensor(query_lens),
         kv_seqlens=torch.tensor(kv_lens),
         q_start_loc=None,
+        state_offsets=state_offsets,
         block_offsets=torch.tensor(block_table),
         kv_caches=[[torch.zeros(10, 4, 1, 8)]],
         is_decoding=set(query_lens) == {1},
@@ -29,6 +30,12 @@ def batch_of(query_lens, kv_lens, block_table):
 
 def test_a_decode_writes_each_sequences_last_slot():
     assert batch_of([1, 1, 1], [4, 5, 1], [[7, 0], [2, 9], [3, 0]]).slots.tolist() == [31, 36, 12]
+
+
+def test_a_sequence_keeps_its_state_slot_and_the_warm_up_gets_that_of_padding():
+    batch = StepMetadata.from_step(step_of([1, 1], [4, 1], [[7], [0]], torch.tensor([3, -1]))).batch
+    assert batch.state_reads.tolist() == batch.state_writes.tolist() == [3, 0]
+    assert batch.state_reads.dtype == torch.int32
 
 
 def test_counted_lengths_are_used_and_a_wrong_one_is_marked():

@@ -19,6 +19,10 @@ NEWER_FEATURES = {
     "chat:n": ("0.17", "The server would ignore the field, so dlpatch refuses it."),
     "kv_connector": ("0.17", "`PytorchEngineConfig` has no such field."),
     "offline:prompt_logprobs": ("0.18", "`GenerationConfig` has no such field."),
+    **dict.fromkeys(["qwen3_next", "qwen3_5"], ("0.18", "A backend cannot lay out the states.")),
+    **dict.fromkeys(
+        ["deepseek_v32", "glm_moe_dsa"], ("0.18", "A backend cannot choose the indexer's cache.")
+    ),
 }
 
 

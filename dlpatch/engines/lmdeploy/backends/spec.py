@@ -9,7 +9,9 @@ from lmdeploy.pytorch.backends.default.cache import DefaultCacheBackend
 from lmdeploy.pytorch.engine.cache_engine.layout import ContiguousBlockCacheLayout
 
 from dlpatch.engines.lmdeploy import compat
+from dlpatch.engines.lmdeploy.layers.families.gated_delta import StatesByLayer
 from dlpatch.engines.lmdeploy.platform import Backend, implementation
+from dlpatch.engines.shared import active
 
 if TYPE_CHECKING:
     from lmdeploy.pytorch.backends.base import BuildSpec
@@ -18,11 +20,15 @@ __all__ = ["SpecBackend"]
 
 
 class ContiguousCaches(DefaultCacheBackend):
-    """Gives keys and values separate tensors, because the kernels need each to be contiguous."""
+    """Gives keys, values and states separate tensors, because the kernels need each to be contiguous."""
 
     @classmethod
     def build_block_layout(cls, tensor_specs: Iterable[Any], num_layers: int) -> Any:
         return ContiguousBlockCacheLayout(tuple(tensor_specs), num_layers=num_layers)
+
+    @classmethod
+    def build_state_layout(cls, tensor_specs: Iterable[Any]) -> Any:
+        return StatesByLayer(tuple(tensor_specs), active.context().device.is_host)
 
 
 class SpecBackend(Backend):

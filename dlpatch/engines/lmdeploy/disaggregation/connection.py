@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from lmdeploy.pytorch.disagg.conn import protocol
 
+from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.disaggregation.transport import Blocks, CacheServer, Peer, TransferError, pull
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
@@ -74,13 +75,14 @@ class TcpConnection:
 
     @cached_property
     def _cache(self) -> Blocks:
-        layers = own_agent(self.engine.executor).cache_engine.gpu_cache
-        return Blocks(part for layer in layers for c in layer for part in getattr(c, "kernel_views", [c]))
+        engine = own_agent(self.engine.executor).cache_engine
+        caches = [*(cache for layer in engine.gpu_cache for cache in layer), *compat.indexer_caches(engine)]
+        return Blocks(part for cache in caches for part in getattr(cache, "kernel_views", [cache]))
 
     def _layout(self) -> list[str]:
         limits, dtypes = active.context().limits, [region.dtype for region in self._cache.regions]
         # Only a latent has an int8 cache beside one of another dtype.
-        has_int8_latent = dtypes[::2] != dtypes[1::2]
+        has_int8_latent = any(a != b for a, b in zip(dtypes[::2], dtypes[1::2], strict=False))
         return [limits.cache_layout, *[limits.int8_latent_layout] * has_int8_latent, *self._cache.layout()]
 
     def p2p_initialize(self, init_request: DistServeInitRequest) -> Any:

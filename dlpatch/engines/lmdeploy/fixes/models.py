@@ -131,7 +131,7 @@ def gemma3_rotary(original: _Init, self: GemmaModel, config: Any, *args: Any, **
     remove_when=_AGREES,
 )
 def llama4_attention(original: _Init, self: Llama4TextModel, config: Any, *args: Any, **kwargs: Any) -> None:
-    from dlpatch.engines.lmdeploy.layers.llama4 import complete_attention
+    from dlpatch.engines.lmdeploy.layers.families.llama4 import complete_attention
 
     original(self, config, *args, **kwargs)
     complete_attention(active.context(), self, config)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import torch
 from lmdeploy.pytorch.backends.attention import AttentionImpl
 from lmdeploy.pytorch.backends.flash_attention import FlashAttentionImpl
+from lmdeploy.pytorch.distributed import get_tp_world_rank
 from torch import Tensor
 
 from dlpatch.engines.lmdeploy.layers.int8_cache import Place
@@ -14,12 +17,16 @@ from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.arguments import refuse_unknown
-from dlpatch.engines.shared.layers.attention import CachedAttention, CachedLatentAttention
+from dlpatch.engines.shared.layers.attention import (
+    AlibiAttention,
+    SinkAttention,
+)
 from dlpatch.engines.shared.layers.int8_cache import latent_attention_for, paged_attention_for, scales_of
+from dlpatch.engines.shared.layers.sparse import CachedSparseAttention
 from dlpatch.kernels import contracts
 from dlpatch.kernels.batch import Batch
 
-__all__ = ["LatentAttention", "VisionAttention", "paged_attention"]
+__all__ = ["LatentAttention", "SparseAttention", "VisionAttention", "paged_attention"]
 
 
 # Each of these is honoured or refused, or only chooses among lmdeploy's own kernels.
@@ -61,24 +68,40 @@ def paged_attention(
     v_head_size: int | None = None,
     **options: Any,
 ) -> PagedAttention:
-    """Builds ordinary or latent attention, and refuses the variants that no op has."""
+    """Builds ordinary, latent or sparse attention, and refuses the variants that no op has."""
     refuse_unknown("Attention", options, _KNOWN)
     window, cap = _window(options.get("sliding_window")), _soft_cap(options)
     is_latent = v_head_size not in (None, head_size)
+    alibi, has_sinks, top_k = (options.get(name) for name in ("alibi", "learnable_sink", "mla_index_topk"))
     _refuse_variants(
         {
-            "ALiBi": options.get("alibi"),
-            "sinks": options.get("learnable_sink"),
-            "a sparse index": options.get("mla_index_topk"),
+            "both ALiBi and sinks": alibi and has_sinks,
+            "a latent cache and ALiBi or sinks": is_latent and (alibi or has_sinks),
+            "a sparse index and no latent cache": top_k and not is_latent,
             "a block-sparse mask": options.get("block_sparse_size", 1) != 1,
             "no causal mask": not options.get("causal", True),
             "key and value heads of different sizes": is_latent and (num_kv_heads != 1 or window or cap),
         }
     )
-    kind = LatentAttention if is_latent else PagedAttention
-    layer = kind(num_heads, head_size, scale, num_kv_heads, v_head_size, None, window, cap)
+    kind = SparseAttention if top_k else LatentAttention if is_latent else PagedAttention
+    layer = kind(num_heads, head_size, scale, num_kv_heads, v_head_size, alibi, window, cap)
     layer.context = context
     return layer
+
+
+def _alibi_slopes(own_heads: int) -> Tensor:
+    """Returns this rank's slopes. The heads beyond a power of two get slopes between those of the others."""
+    ranks, rank = get_tp_world_rank("attn")
+    power = 1 << ((own_heads * ranks).bit_length() - 1)
+    steps = torch.cat((torch.arange(power) + 1.0, torch.arange(power) + 0.5))
+    return torch.exp2(-8 / power * steps).narrow(0, rank * own_heads, own_heads)
+
+
+def _split(joined: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+    """Views a cache of whole keys as two: all latents, then all rope keys."""
+    blocks, block_size = joined.shape[:2]
+    parts = joined.view(-1).split_with_sizes([blocks * block_size * size for size in sizes])
+    return [part.view(blocks, block_size, 1, -1) for part in parts]
 
 
 class PagedAttention(AttentionImpl):
@@ -107,22 +130,26 @@ class PagedAttention(AttentionImpl):
         inplace: bool = False,
     ) -> Tensor:
         if self._layer is None:
-            _refuse_variants({"sinks": learnable_sink is not None, "a sparse index": nsa_indices is not None})
-            self._layer = self._build(query)
+            _refuse_variants({"a sparse index that the model passes itself": nsa_indices is not None})
+            self._layer = self._build(query, learnable_sink)
         if query.dim() == 3:
             return self._attend(query, key, value, k_cache, v_cache, attn_metadata.batch)
         return self._attend(query[0], key[0], value[0], k_cache, v_cache, attn_metadata.batch)[None]
 
-    def _build(self, query: Tensor) -> CachedAttention | CachedLatentAttention:
+    def _build(self, query: Tensor, sinks: Tensor | None = None) -> object:
         # MiniCPM3 states another size of head than it has. lmdeploy's kernels go by the tensors too.
         shape: dict[str, Any] = {"heads": self.num_heads, "kv_heads": self.num_kv_heads}
         shape |= {"dtype": query.dtype, "head_dim": query.shape[-1], "scale": self.scale}
         if self.chunk_size:
-            _refuse_variants({"chunks and a soft cap": self.logit_softcapping})
+            is_plain = not (self.logit_softcapping or self.alibi) and sinks is None
+            _refuse_variants({"chunks and a soft cap, ALiBi or sinks": not is_plain})
             chunked = contracts.ChunkedAttentionSpec(chunk_size=self.chunk_size, **shape)
             return paged_attention_for(self.context, chunked, scales_of(self))
         masks = {"sliding_window": self.sliding_window, "soft_cap": self.logit_softcapping}
-        return paged_attention_for(self.context, contracts.AttentionSpec(**masks, **shape), scales_of(self))
+        spec = contracts.AttentionSpec(**masks, **shape)
+        kind = AlibiAttention if self.alibi else CachedAttention if sinks is None else SinkAttention
+        by_head = _alibi_slopes(self.num_heads).to(query.device) if self.alibi else sinks
+        return paged_attention_for(self.context, spec, scales_of(self), kind, by_head=by_head)
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, key_cache: Any, value_cache: Tensor, batch: Batch
@@ -137,7 +164,7 @@ class PagedAttention(AttentionImpl):
             key_cache.kernel_views = (
                 self.place.views(key_cache, self._layer.rows)
                 if self.place
-                else self._layer.split_cache(key_cache, block_size=key_cache.shape[1])
+                else _split(key_cache, [row.size for row in self._layer.rows])
             )
         caches: list[Tensor] = key_cache.kernel_views
         return caches
@@ -146,15 +173,17 @@ class PagedAttention(AttentionImpl):
 class LatentAttention(PagedAttention):
     """Runs MLA. lmdeploy joins the latent and the rope key into one head, and the value is its first part."""
 
-    def _build(self, query: Tensor) -> CachedLatentAttention:
-        spec = contracts.LatentAttentionSpec(
+    def _spec(self, query: Tensor) -> contracts.LatentAttentionSpec:
+        return contracts.LatentAttentionSpec(
             dtype=query.dtype,
             heads=self.num_heads,
             latent_dim=self.v_head_size,
             rope_dim=self.head_size - self.v_head_size,
             scale=self.scale,
         )
-        return latent_attention_for(self.context, spec, scales_of(self))
+
+    def _build(self, query: Tensor, sinks: Tensor | None = None) -> object:
+        return latent_attention_for(self.context, self._spec(query), scales_of(self))
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, key_cache: Any, value_cache: Tensor, batch: Batch
@@ -169,6 +198,20 @@ class LatentAttention(PagedAttention):
         if self._layer is None:
             self._layer = self._build(query)
         output: Tensor = self._layer(query, query_rope, latent, rope, *self._caches(key_cache), batch)
+        return output
+
+
+class SparseAttention(LatentAttention):
+    """Runs MLA over the positions that an indexer has chosen."""
+
+    def attend_to(self, chosen: Tensor, parts: Sequence[Tensor], key_cache: Any, batch: Batch) -> Tensor:
+        """`parts` are the latent and rope parts of the query, and then those of the key."""
+        if self._layer is None:
+            if scales := scales_of(self):
+                scales.refuse("sparse attention")
+            spec = contracts.SparseLatentAttentionSpec(**vars(self._spec(parts[0])), top_k=chosen.shape[1])
+            self._layer = CachedSparseAttention(self.context, spec)
+        output: Tensor = self._layer(*parts, *self._caches(key_cache), chosen, batch)
         return output
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from dlpatch.engines.lmdeploy import compat
-from dlpatch.engines.lmdeploy.layers import deepseek
+from dlpatch.engines.lmdeploy.layers.families import deepseek, gated_delta, routers, sparse
 from dlpatch.engines.shared.layers.binder import Binding, Layer, PlainTorch, instance_of
 from dlpatch.kernels import contracts, fallbacks
 
@@ -28,6 +28,11 @@ def _named(*names: str) -> Callable[[Any], bool]:
     """Matches the instances of these classes, whose names are relative to `lmdeploy.pytorch`."""
     wanted = {f"lmdeploy.pytorch.{name}" for name in names}
     return lambda module: not wanted.isdisjoint(_class_names(module))
+
+
+def _exactly(*names: str) -> Callable[[Any], bool]:
+    """Matches no subclass, because that may compute something else."""
+    return lambda module: _class_names(module)[0].removeprefix("lmdeploy.pytorch.") in names
 
 
 def _has_our_implementation(module: object) -> bool:
@@ -52,20 +57,24 @@ def _moe_gate(layer: Layer) -> PlainTorch | None:
     return None
 
 
-def _is_deepseek_attention(module: object) -> bool:
-    """Matches no subclass, because those compute something else."""
-    return _class_names(module)[0] == "lmdeploy.pytorch.models.deepseek_v2.DeepseekV2Attention"
-
-
 _needs_no_kernel = _named(
     "nn.embedding.ParallelEmbedding",
     "nn.moe.base.MoEAllReduce",
+    "models.glm_moe_dsa.DSATopKIndicesBuffer",
     # These make the angles for the rotary op, once a step.
     "backends.rotary_embedding.RotaryEmbeddingImpl",
     "nn.rotary_embedding.FopeRotaryEmbedding",
     "nn.rotary_embedding.MRotaryEmbedding",
     "models.qwen2_vl.VisionRotaryEmbedding",
     "models.qwen2_5_vl.Qwen2_5_VisionRotaryEmbedding",
+)
+
+# These have their implementation under another name than `impl`, or in a helper that is no module.
+_is_on_the_kernels = _named("nn.gated_delta.CausalConv1d", "nn.nsa.IndexerTopKFP8")
+# These hold a few parameters for the ops of their children.
+_feeds_the_kernels = _named("models.qwen3_5.Qwen3_5GatedDeltaNet", "models.gpt_oss.GptOssAttention")
+_is_sparse_attention = _exactly(
+    "models.deepseek_v32.DeepseekV32Attention", "models.glm_moe_dsa.GlmMoeDsaAttention"
 )
 
 BINDINGS = (
@@ -75,5 +84,13 @@ BINDINGS = (
     Binding(lambda module: hasattr(module, "impl"), _default_implementation),
     Binding(instance_of(torch.nn.Linear), _torch_linear),
     Binding(_named("models.deepseek_v2.MoEGate"), _moe_gate),
-    Binding(_is_deepseek_attention, deepseek.bind_attention),
+    Binding(_is_on_the_kernels, lambda layer: None),
+    Binding(_feeds_the_kernels, lambda layer: None),
+    Binding(instance_of(gated_delta.GatedNorm), lambda layer: None),
+    Binding(_exactly("models.deepseek_v2.DeepseekV2Attention"), deepseek.bind_attention),
+    Binding(_named("models.deepseek_v32.DeepseekV32Model"), sparse.narrow_norms),
+    Binding(_is_sparse_attention, sparse.bind_attention),
+    Binding(_exactly("models.qwen3_next.Qwen3NextGatedDeltaNet"), gated_delta.bind_qwen3_next),
+    Binding(_exactly("models.qwen3_5_moe.Qwen3_5MoeTopKRouter"), routers.bind_qwen3_5),
+    Binding(_exactly("models.gpt_oss.GptOssTopKRouter"), routers.bind_gpt_oss),
 )

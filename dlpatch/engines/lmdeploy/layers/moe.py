@@ -13,10 +13,11 @@ from torch import Tensor
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.arguments import refuse_unknown
+from dlpatch.engines.shared.layers.experts import float_op
 from dlpatch.engines.shared.quantised.packing import PackedExperts
 from dlpatch.kernels import contracts
 
-__all__ = ["BiasedRouter", "Experts", "Router", "SoftmaxTopK", "experts_spec"]
+__all__ = ["BiasedRouter", "Experts", "Router", "SoftmaxTopK"]
 
 # The weights tell the first two. The others matter only with expert parallelism, which is refused.
 _KNOWN = (
@@ -81,14 +82,11 @@ class BiasedRouter(Router):
         )
 
 
-def experts_spec(dtype: torch.dtype, down_shape: torch.Size) -> contracts.ExpertsSpec:
-    experts, hidden, inner = down_shape
-    return contracts.ExpertsSpec(dtype=dtype, experts=experts, hidden_size=hidden, intermediate_size=inner)
-
-
 class Experts(FusedMoEImpl):
     #: Takes the place of the weights, if the checkpoint quantises the experts.
     packing: PackedExperts | None = None
+    #: The further fields of `ClampedExpertsSpec`, for experts whose activation is that op's.
+    clamping: dict[str, Any] | None = None
 
     def __init__(
         self, context: Context, top_k: int, num_experts: int, renormalize: bool = False, **options: Any
@@ -96,8 +94,14 @@ class Experts(FusedMoEImpl):
         refuse_unknown("FusedMoE", options, _KNOWN)
         self._renormalize = renormalize
         self._kernel = cache(
-            lambda dtype, shape: context.build(contracts.Experts, experts_spec(dtype, shape))
+            lambda dtype, shape: context.build(float_op(spec := self.spec(dtype, shape)), spec)
         )
+
+    def spec(self, dtype: torch.dtype, down_shape: torch.Size) -> contracts.ExpertsSpec:
+        experts, hidden, inner = down_shape
+        kind = contracts.ClampedExpertsSpec if self.clamping else contracts.ExpertsSpec
+        sizes = {"experts": experts, "hidden_size": hidden, "intermediate_size": inner}
+        return kind(dtype=dtype, **sizes | (self.clamping or {}))
 
     def forward(
         self,
@@ -111,12 +115,14 @@ class Experts(FusedMoEImpl):
         expert_list: list[int] | None = None,
         act_func: Callable[..., Tensor] | None = None,
     ) -> Tensor:
-        if gate_up_bias is not None or down_bias is not None or act_func is not None:
+        biases = (gate_up_bias, down_bias) if self.clamping else ()
+        if not biases and (gate_up_bias is not None or down_bias is not None or act_func is not None):
             SUPPORT.refuse_op("experts with biases or an activation of their own")
         weights = topk_weights.float()
         if self._renormalize:
             weights = weights / weights.sum(-1, keepdim=True)
         if packing := self.packing:
-            return packing.kernel(hidden_states, weights, topk_ids.int(), packing.gate_up, packing.down)
+            kernel: Callable[..., Tensor] = packing.kernel
+            return kernel(hidden_states, weights, topk_ids.int(), packing.gate_up, packing.down, *biases)
         kernel = self._kernel(hidden_states.dtype, down_weights.shape)
-        return kernel(hidden_states, weights, topk_ids.int(), gate_up_weights, down_weights)
+        return kernel(hidden_states, weights, topk_ids.int(), gate_up_weights, down_weights, *biases)

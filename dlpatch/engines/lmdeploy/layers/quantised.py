@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from dlpatch.checkpoints.checkpoint import Checkpoint
-from dlpatch.engines.lmdeploy.layers.moe import experts_spec
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.quantised.load import QuantisedLoad, packing_of
 from dlpatch.engines.shared.quantised.matrix import fill_place, hold_place, holds_place
@@ -76,7 +75,7 @@ def _expect_linear(load: QuantisedLoad, name: str, linear: BaseLinear) -> None:
 def _expect_experts(load: QuantisedLoad, name: str, experts: FusedMoE) -> None:
     gate_up, down = experts.gate_up.weight, experts.down.weight
     if holds_place(down):
-        spec = experts_spec(down.dtype, down.shape)
+        spec = experts.impl.spec(down.dtype, down.shape)
         load.expect_experts(name, experts, (gate_up, down), spec, one_by_one=False)
 
 

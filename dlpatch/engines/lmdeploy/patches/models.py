@@ -62,7 +62,7 @@ def pad_vision_heads(original: Callable[[Any], None], self: BaseModelAgent) -> N
         pad_towers(context, self.patched_model, context.limits.vision_head_size or _DEFAULT_VISION_HEAD_SIZE)
 
 
-# `layers/deepseek.py` stands in for this code, or takes it apart.
+# `layers/families/deepseek.py` stands in for this code, or takes it apart.
 for _method in ("forward", "_qkv_proj", "_q_proj", "_kv_proj"):
     pack.watch(
         f"lmdeploy.pytorch.models.deepseek_v2:DeepseekV2Attention.{_method}",

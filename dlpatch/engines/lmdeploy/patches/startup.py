@@ -21,7 +21,9 @@ from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.features import VISION
 from dlpatch.engines.shared.gguf import refuse_gguf
-from dlpatch.engines.shared.models import refuse_missing_ops
+from dlpatch.engines.shared.models import LAYER_KINDS, layer_kinds
+from dlpatch.engines.shared.releases import is_installed
+from dlpatch.engines.shared.resources.defaults import as_default
 from dlpatch.engines.shared.torchvision_schemas import declare_torchvision_schemas
 
 if TYPE_CHECKING:
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
 _OPEN_DEVICE_LIST = "lmdeploy lets a package register a device type."
 _FLOAT32 = "lmdeploy accepts dtype='float32'."
 _BATCH_SIZE_OF_UNKNOWN_DEVICE = 128
+# The first release that lets a backend lay out the states, and the indexer's cache.
+_KINDS_SINCE = {"recurrent_state": "0.18", "sparse_attention": "0.18"}
 
 declare_torchvision_schemas(pack)
 
@@ -59,12 +63,19 @@ def refuse_gguf_model(original: Callable[..., Any], model_path: str, *args: Any,
 
 @pack.wrap(
     "lmdeploy.archs:get_model_arch",
-    reason="A model that needs a missing op fails first in a check for a CUDA library, or in its tokenizer.",
-    remove_when="dlpatch has these ops.",
+    reason="A model that cannot run fails first in a check for a CUDA library, or in its tokenizer.",
+    remove_when="dlpatch runs these models.",
 )
 def refuse_models(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     architecture, config = original(*args, **kwargs)
-    refuse_missing_ops(SUPPORT, config)
+    if config.model_type == "deepseek_v4":
+        SUPPORT.refuse_op("lmdeploy's V4Attention, V4Compressor and V4Indexer (compressed sparse attention)")
+    for kind in layer_kinds(config):
+        if kind in _KINDS_SINCE and not is_installed("lmdeploy", f">={_KINDS_SINCE[kind]}"):
+            SUPPORT.refuse(
+                f"{LAYER_KINDS[kind].lower()} in this release",
+                f"Install lmdeploy {_KINDS_SINCE[kind]} or later.",
+            )
     return architecture, config
 
 
@@ -145,11 +156,11 @@ def offer_formats(original: Callable[..., Action], *args: Any, **kwargs: Any) ->
     reason="It asks CUDA for the GPU's name, and asserts that it knows the device type.",
     remove_when=_OPEN_DEVICE_LIST,
 )
-def default_batch_size(original: Callable[[str], int], device_type: str) -> int:
+def default_batch_size(original: Callable[[str], int], device_type: str) -> float:
     try:
-        return original(device_type_for(active.context(), device_type))
+        return as_default(original(device_type_for(active.context(), device_type)))
     except AssertionError:
-        return _BATCH_SIZE_OF_UNKNOWN_DEVICE
+        return as_default(_BATCH_SIZE_OF_UNKNOWN_DEVICE)
 
 
 @pack.replace(

@@ -48,6 +48,9 @@ class StepMetadata:
             blocks = block_table[rows, positions // block_size]
         slots = (blocks * block_size + positions % block_size).to(torch.int32)
         batch = Batch(query_lens=query_lens, kv_lens=kv_lens, block_table=block_table, slots=slots)
+        if step.state_offsets is not None:
+            # The warm-up has -1, and the engine gives no sequence slot 0.
+            batch.state_reads = batch.state_writes = step.state_offsets.clamp(min=0).to(torch.int32)
         if counted and known:
             counted.miscounted = batch.device_kv_lens != step.kv_seqlens
         return cls(batch, step.is_decoding, step.q_start_loc, step.q_seqlens, step.kv_seqlens)

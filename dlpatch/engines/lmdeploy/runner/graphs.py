@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from lmdeploy.pytorch.backends.graph_runner import GraphRunner
+from lmdeploy.pytorch.model_inputs import get_step_ctx_manager
 from torch import Tensor
 
 from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
@@ -17,9 +18,14 @@ __all__ = ["DecodeRunner"]
 
 # The model's inputs that have a column for each token.
 _PER_TOKEN = ("input_ids", "position_ids", "mrope_position_ids")
-_GRAPH_INPUTS = {*_PER_TOKEN, "past_key_values", "attn_metadata"}
+# The layers take their state slots from the batch.
+_GRAPH_INPUTS = {*_PER_TOKEN, "past_key_values", "attn_metadata", "state_ids"}
 # The engine reserves it for padding.
 _SPARE_BLOCK = 0
+
+
+def _given(values: dict[str, Any]) -> set[str]:
+    return {name for name, value in values.items() if value is not None and value is not False}
 
 
 class DecodeRunner(GraphRunner):
@@ -34,7 +40,7 @@ class DecodeRunner(GraphRunner):
     def __call__(self, **kwargs: Any) -> Any:
         metadata = kwargs["attn_metadata"]
         if self._uses_graphs and metadata.is_decoding:
-            given = {name for name, value in kwargs.items() if value is not None}
+            given = _given(kwargs)
             if given <= _GRAPH_INPUTS:
                 return self._decode(kwargs)
             fallbacks.record(fallbacks.GRAPH, f"the model takes {', '.join(sorted(given - _GRAPH_INPUTS))}")
@@ -55,18 +61,19 @@ class DecodeRunner(GraphRunner):
     def _can_use_graphs(self, output: object) -> bool:
         if self.backend_config.eager_mode or not self.context.capabilities.graphs:
             return False
-        if not isinstance(output, Tensor):
-            fallbacks.record(fallbacks.GRAPH, "the model returns more than its hidden states")
-        return isinstance(output, Tensor)
+        if isinstance(output, Tensor) or (isinstance(output, dict) and _given(output) == {"hidden_states"}):
+            return True
+        fallbacks.record(fallbacks.GRAPH, "the model returns more than its hidden states")
+        return False
 
     def _decode(self, inputs: dict[str, Any]) -> Tensor:
         if self._graphs is None:
-            blocks, block_size = inputs["past_key_values"][0][0].shape[:2]
+            blocks, block_size = get_step_ctx_manager().current_context().kv_caches[0][0].shape[:2]
             # The patch `size_cache` notes it. Without that, only the cache limits a sequence.
             longest = vars(self.cache_config).get("dlpatch_context", blocks * block_size)
             self._graphs = self.context.decode_graphs(
                 self._forward,
-                max_batch=self.cache_config.max_batches,
+                max_batch=int(self.cache_config.max_batches),
                 max_blocks=min(blocks, -(-longest // block_size)),
                 block_size=block_size,
                 spare_block=_SPARE_BLOCK,
@@ -81,5 +88,6 @@ class DecodeRunner(GraphRunner):
     def _forward(self, batch: Batch, *rows: Tensor) -> Tensor:
         columns = {name: value.T for name, value in zip(self._per_token(), rows, strict=True)}
         inputs = self._inputs | columns | {"attn_metadata": StepMetadata(batch, is_decoding=True)}
-        hidden_states: Tensor = self.model(**inputs)
+        output = self.model(**inputs)
+        hidden_states: Tensor = output if isinstance(output, Tensor) else output["hidden_states"]
         return hidden_states[0]

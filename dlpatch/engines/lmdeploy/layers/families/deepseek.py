@@ -14,7 +14,15 @@ if TYPE_CHECKING:
     from dlpatch.engines.lmdeploy.layers.attention import LatentAttention
     from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
 
-__all__ = ["bind_attention"]
+__all__ = ["bind_attention", "project_values"]
+
+
+def project_values(module: DeepseekV2Attention, attended: Tensor) -> Tensor:
+    """Takes each head from the latent space to its values, and all heads to the layer's output."""
+    values = attended.new_empty(*attended.shape[:2], module.v_head_dim)
+    module.vc(attended, values)
+    output: Tensor = module.o_proj(values.flatten(1)[None])
+    return output
 
 
 def bind_attention(layer: Layer) -> None:
@@ -34,9 +42,6 @@ def bind_attention(layer: Layer) -> None:
         attended = attention.attend_parts(
             query_latent, query_rope, latent[:, 0], rope[:, 0], past_key_value[0], attn_metadata.batch
         )
-        values = attended.new_empty(*attended.shape[:2], module.v_head_dim)
-        module.vc(attended, values)
-        output: Tensor = module.o_proj(values.flatten(1)[None])
-        return output
+        return project_values(module, attended)
 
     layer.module.forward = forward

@@ -1,0 +1,1 @@
+"""The layers that only some model families have."""
