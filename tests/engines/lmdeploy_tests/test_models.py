@@ -1,17 +1,12 @@
-"""The binder's account of each family, model overrides, and the padding of vision heads."""
+"""The binder's account of each family, and model overrides."""
 
 import pytest
 
-from dlpatch.engines.shared.features import VISION
 from tests.engines.harness.checks import reference, situations
 from tests.engines.harness.models import architectures, checkpoint, custom_checkpoint
 from tests.engines.harness.protocol import Options
 from tests.engines.harness.text import random_prompt
-from tests.engines.lmdeploy_tests.driver import before, engine_of
-from tests.engines.lmdeploy_tests.switching import each_without, switched_off
-from tests.engines.suite.test_vision import assert_answers_about_images
-
-PADDING = "lmdeploy.pad_vision_heads"
+from tests.engines.lmdeploy_tests.driver import before
 
 
 @pytest.mark.on_host
@@ -60,30 +55,6 @@ def test_a_pack_adds_or_replaces_a_model_in_every_worker(target, architecture, r
         assert completion.tokens == least_likely.tolist()
         states, registered, left = engine.run(registry_before_and_after_revert)
         assert states[f"acme.{architecture}"] == "applied" and architecture in registered and not left
-
-
-def tower_shapes(engine):
-    model = engine_of(engine).executor.model_agent.patched_model.get_model()
-    attention = model.visual.blocks[0].attn
-    return tuple(attention.qkv.weight.shape), tuple(attention.proj.weight.shape)
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("family", VISION)
-def test_padded_and_unpadded_heads_give_the_same_tokens(target, family):
-    """The shared suite runs the vendor's own choice, and this the other."""
-    switch = "DLPATCH_DISABLE" if target.limits["vision_head_size"] else "DLPATCH_ENABLE"
-    assert_answers_about_images(target, family, environment={switch: PADDING})
-
-
-@pytest.mark.long
-@each_without("pad_vision_heads", and_with_all=True)
-def test_heads_are_padded_in_the_weights_unless_switched_off(target, without):
-    environment = switched_off(without) or {"DLPATCH_ENABLE": PADDING}
-    options = Options(checkpoint("qwen2_vl"), cache_tokens=2048, max_length=512, environment=environment)
-    width = 2 * (80 if without else 128)
-    with target.offline(options) as engine:
-        assert engine.run(tower_shapes) == ((3 * width, 160), (160, width))
 
 
 @pytest.mark.on_host

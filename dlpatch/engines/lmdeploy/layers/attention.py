@@ -19,6 +19,7 @@ from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.arguments import refuse_unknown
 from dlpatch.engines.shared.layers.attention import (
     AlibiAttention,
+    CachedAttention,
     SinkAttention,
 )
 from dlpatch.engines.shared.layers.int8_cache import latent_attention_for, paged_attention_for, scales_of
@@ -262,6 +263,5 @@ class VisionAttention(FlashAttentionImpl):
     ) -> Tensor:
         _refuse_variants({"keys of other tokens and no cache": key.shape != query.shape})
         queries, keys, values = (x.flatten(0, -3) for x in (query, key, value))
-        # The size comes from the tensors, because the heads may have been padded after the layer was built.
         output: Tensor = self._kernel(query.dtype, query.shape[-1])(queries, keys, values, q_seqlens.tolist())
         return output.view(query.shape)

@@ -3,18 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dlpatch.engines.lmdeploy.pack import models_of, pack
-from dlpatch.engines.shared import active
 from dlpatch.engines.shared.models import undo_for
-
-if TYPE_CHECKING:
-    from lmdeploy.pytorch.engine.model_agent.agent import BaseModelAgent
-
-_BUILD_MODEL = "lmdeploy.pytorch.engine.model_agent:BaseModelAgent.build_model"
-# For a vendor without that limit, when a user switches the padding on.
-_DEFAULT_VISION_HEAD_SIZE = 128
 
 
 @pack.model_registry("lmdeploy.pytorch.models.module_map:CUSTOM_MODULE_MAP")
@@ -45,21 +37,6 @@ def float32_images(original: Callable[[Any, Any], Any], hf_config: Any, backend_
 
     is_float32 = getattr(backend_config, "dtype", None) == "float32"
     return torch.float32 if is_float32 else original(hf_config, backend_config)
-
-
-@pack.wrap(
-    _BUILD_MODEL,
-    enabled=lambda: active.context().limits.vision_head_size is not None,
-    reason="The vendor's vision attention takes one head size. This pads the heads to it, in the weights.",
-    remove_when="The kernels take heads of 80.",
-)
-def pad_vision_heads(original: Callable[[Any], None], self: BaseModelAgent) -> None:
-    from dlpatch.engines.lmdeploy.layers.vision import pad_towers
-
-    original(self)
-    context = active.context()
-    with self.all_context():
-        pad_towers(context, self.patched_model, context.limits.vision_head_size or _DEFAULT_VISION_HEAD_SIZE)
 
 
 # `layers/families/deepseek.py` stands in for this code, or takes it apart.
