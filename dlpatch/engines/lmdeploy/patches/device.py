@@ -98,8 +98,8 @@ def inputs_to_device(val: Any, non_blocking: bool = False) -> Any:
         if isinstance(val, Tensor):
             return val.to(context.device.torch_device)
         moved = val.to_device(context.device.torch_device)
-    # Patches read settings from it that the host needs.
-    moved.dlpatch_on_host = val
+    # Patches read settings from it that the host needs. Some of these objects are frozen.
+    vars(moved)["dlpatch_on_host"] = val
     return moved
 
 
