@@ -177,7 +177,9 @@ SUPPORT = Support(
         "glm_moe_dsa": WORKS,
         "gpt_oss": Works("The layers with a window hold the whole context too."),
         "gemma3": Works("The layers with a window hold the whole context too."),
-        **dict.fromkeys(["kimi_linear", "nemotron_h", "lfm2", "gemma3n", "bloom", "gemma4_vision", "mistral3"], _NO_MODEL),
+        **dict.fromkeys(
+            ["kimi_linear", "nemotron_h", "lfm2", "gemma3n", "bloom", "gemma4_vision", "mistral3"], _NO_MODEL
+        ),
         "other_encoders": Refused(
             "dlpatch has ops only for the vision towers of those two.",
             "Pass `language_model_only` (in older releases, `disable_vision_encoder`) to serve text alone.",

@@ -99,17 +99,6 @@ def batch_for_states(
     self.batch = attn_metadata.batch
 
 
-@pack.build(
-    "lmdeploy.pytorch.nn.gated_delta:CausalConv1dFunc.__call__",
-    versions=_SINCE,
-    feature=RECURRENT_STATE,
-    reason="It marks itself for torch's profiler, with an op that a graph cannot record.",
-    remove_when="lmdeploy drops the mark.",
-)
-def unmarked_convolution(original: Any) -> Any:
-    return original.__wrapped__
-
-
 @pack.wrap(
     f"{_STATES}:ReadyState.evict",
     versions=_SINCE,
