@@ -25,6 +25,8 @@ class AttentionLimits:
     packs_any_size: bool = False
     #: That also holds with a sliding window.
     packs_any_size_in_window: bool = False
+    #: A packed call with sinks can be captured.
+    packs_sinks: bool = False
 
 
 _FUSED = "npu_fused_infer_attention_score"
@@ -45,5 +47,6 @@ def attention_limits(chip: Chip, cann: Release) -> AttentionLimits:
         block_sizes=chip.limits.block_sizes,
         packs_freely=True,
         packs_any_size=True,
+        packs_sinks=True,
         packs_any_size_in_window=cann >= (9, 0),
     )

@@ -33,7 +33,6 @@ A2 = Chip(
         dtypes=("bfloat16", "float16"),
         # Prefill takes multiples of 128 up to 512; decode takes those too.
         block_sizes=(128, 256, 384, 512),
-        vision_head_size=128,
         captures_graphs=True,
         max_graph_context=262144,
         int8_latent_layout="nz",

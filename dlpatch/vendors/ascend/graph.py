@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, ClassVar
 
 import torch_npu
+from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.graph import CannotCapture
 from dlpatch.vendors.shared.stream_graph import StreamGraph
 
-__all__ = ["NpuGraph"]
+__all__ = ["NpuGraph", "lengths_become"]
+
+_Change = Callable[[Sequence[int]], list[int]]
 
 #: What the two versions of the fused attention op call the keys' lengths.
 _LENGTHS = ("actual_seq_lengths_kv", "actual_seq_kvlen")
@@ -30,6 +36,18 @@ _KNOWN_FAILURES = {
     "stream resources are insufficient": _NO_STREAMS,
 }
 
+_capturing: ContextVar[NpuGraph | None] = ContextVar("capturing", default=None)
+
+
+@contextmanager
+def lengths_become(change: _Change) -> Iterator[None]:
+    """Tells a capture that the attention calls in the block take `change(batch.kv_lens)` as lengths."""
+    graph = _capturing.get()
+    first = len(graph.calls) if graph else 0
+    yield
+    if graph:
+        graph.changes |= dict.fromkeys(range(first, len(graph.calls)), change)
+
 
 class NpuGraph(StreamGraph):
     """A torch_npu graph. Attention takes its lengths from the host, so each replay updates those calls."""
@@ -46,25 +64,40 @@ class NpuGraph(StreamGraph):
         except RuntimeError as error:
             raise CannotCapture(self._explain(error)) from error
         self._finished = torch_npu.npu.Event()
+        #: For the calls that do not take the batch's own lengths, by their place in `calls`.
+        self.changes: dict[int, _Change] = {}
+
+    @property
+    def calls(self) -> Sequence[Any]:
+        """Lists the recorded calls that take lengths from the host. Those of the sparse ops do not."""
+        records: Sequence[Any] = self._graph.graph_dispatch_mode.graph_dispatch_records
+        return records
+
+    def capture(self, step: Callable[[], Tensor], batch: Batch) -> Tensor:
+        token = _capturing.set(self)
+        try:
+            return super().capture(step, batch)
+        finally:
+            _capturing.reset(token)
 
     def replay(self, batch: Batch) -> None:
-        calls, lengths = self._graph.graph_dispatch_mode, list(batch.kv_lens)
+        stream, lengths = self._graph.graph_dispatch_mode.update_stream, list(batch.kv_lens)
         # An update changes the graph in place, on a stream of its own, so it must follow the last replay.
-        calls.update_stream.wait_event(self._finished)
+        stream.wait_event(self._finished)
         # Each attention call waits for its own update, so the device works while the host makes them.
         super().replay(batch)
         self._finished.record()
         try:
-            # torch_npu 2.8 and 2.9 pass on any name, even one that the op lacks.
-            names = (
-                next((name for name in _LENGTHS if name in call.kwargs), _LENGTHS[0])
-                for call in calls.graph_dispatch_records
-            )
-            self._graph.update(cpu_update_input=[{name: lengths} for name in names])
+            updates = []
+            for index, call in enumerate(self.calls):
+                # torch_npu 2.8 and 2.9 pass on any name, even one that the op lacks.
+                name = next((name for name in _LENGTHS if name in call.kwargs), _LENGTHS[0])
+                updates.append({name: self.changes[index](lengths) if index in self.changes else lengths})
+            self._graph.update(cpu_update_input=updates)
         except BaseException:
             # Otherwise the device would wait for ever, and the process could not even exit.
-            for call in calls.graph_dispatch_records:
-                call.event.record(calls.update_stream)
+            for call in self.calls:
+                call.event.record(stream)
             raise
 
     def _explain(self, error: BaseException) -> str:

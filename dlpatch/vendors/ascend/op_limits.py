@@ -1,4 +1,4 @@
-"""The fused ops that the kernels may call on each card, but for attention's, and their limits."""
+"""The fused ops that the kernels may call on each card, but for dense attention's, and their limits."""
 
 from __future__ import annotations
 
@@ -39,6 +39,10 @@ class OpLimits:
     int8_weights_by_output: bool = False
     #: The softmax gating is the reduced one: float16, a multiple of 16 experts up to 256, and 1024 rows.
     small_gating: bool = False
+    #: `npu_recurrent_gated_delta_rule` takes a decay for each channel of a key.
+    decays_by_channel: bool = False
+    #: The grouped product of 16-bit weights adds a bias.
+    groups_with_bias: bool = True
 
 
 _EVERYWHERE = frozenset(
@@ -69,6 +73,12 @@ _A2_A3 = OpLimits(
     rotary_widths=(128,),
     max_rotary_values=152 * 128,
 )
+_SINCE_8_5 = {
+    "npu_clipped_swiglu",
+    "npu_lightning_indexer",
+    "npu_recurrent_gated_delta_rule",
+    "npu_sparse_flash_attention",
+}
 _310P = OpLimits(
     _EVERYWHERE,
     rotary_widths=(128,),
@@ -81,6 +91,7 @@ _310P = OpLimits(
     groups_quantised=False,
     int8_weights_by_output=True,
     small_gating=True,
+    groups_with_bias=False,
 )
 
 
@@ -92,8 +103,12 @@ def op_limits(chip: Chip, cann: Release) -> OpLimits:
     if cann >= (8, 5) and chip.name == "310P":
         ops = limits.ops | {"npu_quant_grouped_matmul_dequant"}
         limits = replace(limits, ops=ops, rounding_product_takes_nz=cann >= (9, 1))
+    if cann >= (8, 5) and chip.name != "310P":
+        limits = replace(limits, ops=limits.ops | _SINCE_8_5)
+    if cann >= (9, 1) and chip.name != "310P":
+        limits = replace(limits, ops=limits.ops | {"npu_chunk_gated_delta_rule"})
     if cann >= (9, 0):
-        limits = replace(limits, filters_by_any_k=True)
+        limits = replace(limits, filters_by_any_k=True, decays_by_channel=True)
     if cann >= (9, 1):
         limits = replace(limits, ops=limits.ops | {"npu_moe_gating_top_k_softmax"})
     return limits

@@ -16,7 +16,9 @@ from dlpatch.vendors.ascend.kernels import (
     sampling,
 )
 from dlpatch.vendors.ascend.kernels.quantised import experts, linear
+from dlpatch.vendors.ascend.kernels.recurrent import conv, delta, gated_norm, scan
 from dlpatch.vendors.ascend.kernels.support import attention_bounds, limits
+from dlpatch.vendors.ascend.kernels.variants import chunked, masked, sinks, sparse
 
 __all__ = ["card_kernels"]
 
@@ -35,6 +37,18 @@ def card_kernels() -> list[type[Op[Any]]]:
         attention.FusedPagedAttention if fused else attention_310p.SplitPagedAttention,
         attention.FusedVisionAttention if fused else attention_310p.PromptVisionAttention,
         attention.FusedLatentAttention,
+        sinks.FusedSinkAttention,
+        masked.FusedAlibiAttention,
+        masked.FusedSpanAttention,
+        chunked.FusedChunkedAttention,
+        cache.NpuIndexCacheWrite,
+        sparse.FusedIndexTopK,
+        sparse.PlainIndexTopK,
+        sparse.FusedSparseAttention,
+        conv.NpuCausalConv1d,
+        delta.NpuGatedDelta,
+        scan.NpuSelectiveScan,
+        gated_norm.NpuGatedRmsNorm,
         cache.NpuInt8CacheWrite,
         cache.NpuInt8LatentCacheWrite,
         int8_attention.FusedInt8Attention if fused else int8_attention.WidenedInt8Attention,
@@ -48,7 +62,9 @@ def card_kernels() -> list[type[Op[Any]]]:
         moe.NpuSoftmaxRouting,
         moe.NpuMoeRouting,
         moe.NpuExperts,
+        moe.NpuClampedExperts,
         experts.NpuQuantisedExperts,
+        experts.NpuQuantisedClampedExperts,
         sampling.NpuTopKTopP,
         sampling.NpuDraw,
     ]

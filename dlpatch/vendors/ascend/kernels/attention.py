@@ -27,10 +27,13 @@ from dlpatch.kernels.transfer import upload
 from dlpatch.vendors.ascend.chips import is_known
 from dlpatch.vendors.ascend.installation import cann
 from dlpatch.vendors.ascend.kernels.attention_steps import (
+    aligned,
     beyond_limits,
     equal_runs,
     head_rules,
     joined,
+    latent_rules,
+    padded_heads,
     size_rule,
     visible_blocks,
     window_of,
@@ -71,12 +74,41 @@ def fused_attention(
     ropes: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
     scales: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
     hidden: Tensor | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """Calls the op. `scales` are those of int8 keys and values, and `hidden` is a decode's own mask."""
-    result: Tensor = torch_npu.npu_fused_infer_attention_score(
-        query.contiguous(),
-        key.contiguous(),
-        value.contiguous(),
+    """Calls the op. `scales` are those of int8 keys and values, and `hidden` is the call's own mask."""
+    query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+    mask, after = hidden if mode == _FULL else _causal_mask(query.device), 0 if mode == _BAND else _UNBOUNDED
+    # Cumulative too without a block table, but one for each sequence with it.
+    lengths = query_ends if kv_lens is None else list(kv_lens)
+    table, block_size = (None, 0) if table is None else (table.contiguous(), key.shape[1])
+    result: Tensor
+    if sinks is not None and _takes_sinks(query, layout):
+        result, _ = torch_npu.npu_fused_infer_attention_score_v2(
+            query,
+            key,
+            value,
+            learnable_sink=sinks.to(query.dtype),
+            input_layout=layout,
+            num_query_heads=heads[0],
+            num_key_value_heads=heads[1],
+            softmax_scale=scale,
+            sparse_mode=mode,
+            atten_mask=mask,
+            pre_tokens=before,
+            next_tokens=after,
+            actual_seq_qlen=query_ends,
+            actual_seq_kvlen=lengths,
+            block_table=table,
+            block_size=block_size,
+        )
+        return result
+    result, log_sums = torch_npu.npu_fused_infer_attention_score(
+        query,
+        key,
+        value,
+        pse_shift=bias,
         query_rope=ropes[0],
         key_rope=ropes[1],
         key_antiquant_scale=scales[0],
@@ -86,16 +118,26 @@ def fused_attention(
         num_key_value_heads=heads[1],
         scale=scale,
         sparse_mode=mode,
-        atten_mask=hidden if mode == _FULL else _causal_mask(query.device),
+        atten_mask=mask,
         pre_tokens=before,
-        next_tokens=0 if mode == _BAND else _UNBOUNDED,
+        next_tokens=after,
         actual_seq_lengths=query_ends,
-        # Cumulative too without a block table, but one for each sequence with it.
-        actual_seq_lengths_kv=query_ends if kv_lens is None else list(kv_lens),
-        block_table=None if table is None else table.contiguous(),
-        block_size=0 if table is None else key.shape[1],
-    )[0]
-    return result
+        actual_seq_lengths_kv=lengths,
+        block_table=table,
+        block_size=block_size,
+        softmax_lse_flag=sinks is not None,
+    )
+    if sinks is None:
+        return result
+    # A sink only takes its share of the softmax from the keys.
+    shares = ((log_sums if layout == "TND" else log_sums.transpose(1, 2)) - sinks[:, None]).sigmoid()
+    return (result.view(*shares.shape[:-1], -1) * shares).to(result.dtype).view(result.shape)
+
+
+def _takes_sinks(query: Tensor, layout: str) -> bool:
+    """Says whether the op itself takes the sinks. They must be bfloat16, which is too coarse for float16."""
+    fits = layout == "TND" and query.dtype is torch.bfloat16 and query.shape[-1] in _USUAL_SIZES
+    return fits and attention_bounds().packs_sinks
 
 
 def _packs_usual_size(dtype: torch.dtype, size: int, sequences: int) -> bool:
@@ -114,23 +156,39 @@ class FusedPagedAttention(PagedAttention):
     ) -> Tensor:
         if not batch:
             return torch.empty_like(query)
-        spec, window = self.spec, window_of(self.spec, batch, key_cache.shape[1])
-        packs = self._packs(batch, key_cache, window)
-        reason = beyond_limits(batch, key_cache)
-        # An unpacked decode gives its window in an argument that later releases silently ignore.
-        honours_window = is_known(cann().version) and not attention_bounds().packs_any_size_in_window
-        if window and not packs and 1 in batch.query_lens and not honours_window:
-            reason = "decode beyond the sliding window, with this block size and version of CANN"
-        if reason:
+        if reason := self.unfit_step(batch, key_cache):
             self.fall_back(reason)
             return super().__call__(query, key, value, key_cache, value_cache, batch)
+        return self.attend(query, key, value, key_cache, value_cache, batch)
+
+    def unfit_step(self, batch: Batch, paged: Tensor) -> str | None:
+        """Returns why the op cannot run this step."""
+        window = window_of(self.spec, batch, paged.shape[1])
+        # An unpacked decode gives its window in an argument that later releases silently ignore.
+        honours_window = is_known(cann().version) and not attention_bounds().packs_any_size_in_window
+        if window and not honours_window and 1 in batch.query_lens and not self._packs(batch, paged, window):
+            return "decode beyond the sliding window, with this block size and version of CANN"
+        return beyond_limits(batch, paged)
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        batch: Batch,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        spec, window = self.spec, window_of(self.spec, batch, key_cache.shape[1])
         caches = key_cache.flatten(2), value_cache.flatten(2)
-        if not packs:
-            return self._unpacked(query, caches, batch, window)
+        if not self._packs(batch, key_cache, window):
+            return self._unpacked(query, caches, batch, window, sinks)
         # Other sizes are packed only with grouped heads, so a head that is alone gets a twin.
         twins = spec.head_dim not in _USUAL_SIZES and spec.heads == spec.kv_heads
         if twins:
             query = query[:, :, None].expand(-1, -1, 2, -1).flatten(1, 2)
+            sinks = None if sinks is None else sinks[:, None].expand(-1, 2).flatten()
         result = fused_attention(
             query,
             *((key, value) if batch.is_fresh else caches),
@@ -142,6 +200,7 @@ class FusedPagedAttention(PagedAttention):
             query_ends=batch.query_starts[1:],
             kv_lens=None if batch.is_fresh else batch.kv_lens,
             table=None if batch.is_fresh else batch.block_table,
+            sinks=sinks,
         )
         return result[:, ::2].contiguous() if twins else result
 
@@ -158,10 +217,15 @@ class FusedPagedAttention(PagedAttention):
         return batch.is_fresh or sum(-(-length // block_size) for length in batch.kv_lens) <= blocks
 
     def _unpacked(
-        self, query: Tensor, caches: tuple[Tensor, Tensor], batch: Batch, window: int | None
+        self,
+        query: Tensor,
+        caches: tuple[Tensor, Tensor],
+        batch: Batch,
+        window: int | None,
+        sinks: Tensor | None,
     ) -> Tensor:
         spec, block_size = self.spec, caches[0].shape[1]
-        attend = partial(fused_attention, heads=(spec.heads, spec.kv_heads), scale=spec.scale)
+        attend = partial(fused_attention, heads=(spec.heads, spec.kv_heads), scale=spec.scale, sinks=sinks)
         results = []
         for sequences, tokens in equal_runs(batch.query_lens, attention_bounds().max_sequences):
             new, table, totals = (
@@ -214,16 +278,7 @@ class FusedLatentAttention(LatentAttention):
 
     @classmethod
     def unsupported(cls, spec: LatentAttentionSpec) -> str | None:
-        sizes = spec.latent_dim, spec.rope_dim
-        return unsupported(
-            spec,
-            _OP,
-            (sizes == (512, 64), f"latent and rope sizes (512, 64), not {sizes}"),
-            (
-                spec.heads in (1, 2, 4, 8, 16, 32, 64, 128),
-                f"a power of two up to 128 heads, not {spec.heads}",
-            ),
-        )
+        return unsupported(spec, _OP, *latent_rules(spec))
 
     def __call__(
         self, query_latent: Tensor, query_rope: Tensor, latent_cache: Tensor, rope_cache: Tensor, batch: Batch
@@ -260,17 +315,22 @@ class FusedLatentAttention(LatentAttention):
 class FusedVisionAttention(VisionAttention):
     @classmethod
     def unsupported(cls, spec: VisionAttentionSpec) -> str | None:
-        return unsupported(spec, _OP, size_rule(spec.heads, spec.head_dim))
+        return unsupported(spec, _OP, size_rule(spec.heads, aligned(spec.head_dim)))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int]) -> Tensor:
         if not len(query):
             return torch.empty_like(query)
         spec = self.spec
         attend = partial(fused_attention, heads=(spec.heads, spec.heads), scale=spec.scale)
-        if _packs_usual_size(spec.dtype, spec.head_dim, len(lengths)):
-            return attend(query, key, value, layout="TND", query_ends=list(accumulate(lengths)))
-        results = []
-        for runs, tokens in equal_runs(lengths, attention_bounds().max_sequences):
-            rows = (x[tokens].unflatten(0, (-1, lengths[runs.start])) for x in (query, key, value))
-            results.append(attend(*rows, layout="BSND").flatten(0, 1))
-        return joined(results)
+        usual = next((size for size in _USUAL_SIZES if size >= spec.head_dim), 0)
+        runs = list(equal_runs(lengths, attention_bounds().max_sequences))
+        # Wider heads cost more, which pays only if it saves calls.
+        if _packs_usual_size(spec.dtype, usual, len(lengths)) and (len(runs) > 1 or usual == spec.head_dim):
+            padded = padded_heads(usual, query, key, value)
+            results = [attend(*padded, layout="TND", query_ends=list(accumulate(lengths)))]
+        else:
+            padded, results = padded_heads(aligned(spec.head_dim), query, key, value), []
+            for images, tokens in runs:
+                rows = (x[tokens].unflatten(0, (-1, lengths[images.start])) for x in padded)
+                results.append(attend(*rows, layout="BSND").flatten(0, 1))
+        return joined(results)[..., : spec.head_dim].contiguous()

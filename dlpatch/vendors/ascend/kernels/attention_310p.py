@@ -13,10 +13,12 @@ from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.ops.attention import AttentionSpec, PagedAttention, VisionAttention, VisionAttentionSpec
 from dlpatch.kernels.transfer import upload
 from dlpatch.vendors.ascend.kernels.attention_steps import (
+    aligned,
     beyond_limits,
     equal_runs,
     head_rules,
     joined,
+    padded_heads,
     size_rule,
     visible_blocks,
     window_of,
@@ -190,7 +192,7 @@ class SplitPagedAttention(PagedAttention):
 class PromptVisionAttention(VisionAttention):
     @classmethod
     def unsupported(cls, spec: VisionAttentionSpec) -> str | None:
-        return unsupported(spec, "npu_prompt_flash_attention", size_rule(spec.heads, spec.head_dim))
+        return unsupported(spec, "npu_prompt_flash_attention", size_rule(spec.heads, aligned(spec.head_dim)))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int]) -> Tensor:
         if not len(query):
@@ -198,8 +200,9 @@ class PromptVisionAttention(VisionAttention):
         if max(lengths) > attention_bounds().max_context:
             self.fall_back(f"an image of more than {attention_bounds().max_context} tokens")
             return super().__call__(query, key, value, lengths)
-        results = []
+        size, results = self.spec.head_dim, []
+        padded = padded_heads(aligned(size), query, key, value)
         for runs, tokens in equal_runs(lengths, _MAX_PROMPTS):
-            q, k, v = (x[tokens].unflatten(0, (-1, lengths[runs.start])) for x in (query, key, value))
+            q, k, v = (x[tokens].unflatten(0, (-1, lengths[runs.start])) for x in padded)
             results.append(_attend(q, k, v, self.spec.scale).flatten(0, 1))
-        return joined(results)
+        return joined(results)[..., :size].contiguous()

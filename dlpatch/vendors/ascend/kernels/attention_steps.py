@@ -7,17 +7,34 @@ from itertools import groupby
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from dlpatch.kernels.batch import Batch
-from dlpatch.kernels.ops.attention import AttentionSpec
+from dlpatch.kernels.ops.attention import AttentionSpec, LatentAttentionSpec
 from dlpatch.vendors.ascend.kernels.support import attention_bounds, first_violation
 
-__all__ = ["beyond_limits", "equal_runs", "head_rules", "joined", "size_rule", "visible_blocks", "window_of"]
+__all__ = [
+    "aligned",
+    "beyond_limits",
+    "equal_runs",
+    "head_rules",
+    "joined",
+    "latent_rules",
+    "padded_heads",
+    "size_rule",
+    "visible_blocks",
+    "window_of",
+]
 
 _MAX_HEADS = 256
 _MAX_HEAD_SIZE = 256
 #: The most values that a token has in one cache.
 _MAX_ROW = 65535
+
+
+def aligned(size: int) -> int:
+    """Returns the next head size that the ops take."""
+    return size + -size % 16
 
 
 def size_rule(heads: int, size: int) -> tuple[bool, str]:
@@ -34,6 +51,19 @@ def head_rules(spec: AttentionSpec, group: int) -> list[tuple[bool, str]]:
         (spec.kv_heads * spec.head_dim <= _MAX_ROW, f"at most {_MAX_ROW} cached values a token"),
         (not spec.soft_cap, "no soft cap"),
     ]
+
+
+def latent_rules(spec: LatentAttentionSpec) -> list[tuple[bool, str]]:
+    sizes = spec.latent_dim, spec.rope_dim
+    return [
+        (sizes == (512, 64), f"latent and rope sizes (512, 64), not {sizes}"),
+        (spec.heads in (1, 2, 4, 8, 16, 32, 64, 128), f"a power of two up to 128 heads, not {spec.heads}"),
+    ]
+
+
+def padded_heads(size: int, *tensors: Tensor) -> list[Tensor]:
+    """Widens each head with zeros, which change no score."""
+    return [x if x.shape[-1] == size else pad(x, (0, size - x.shape[-1])) for x in tensors]
 
 
 def _longest(batch: Batch, block_size: int) -> int:

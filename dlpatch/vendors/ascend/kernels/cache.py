@@ -14,11 +14,18 @@ from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.op import Packed
 from dlpatch.kernels.ops.cache import CacheSpec, CacheWrite, LatentCacheSpec, LatentCacheWrite
 from dlpatch.kernels.ops.int8_cache import Int8CacheWrite, Int8LatentCacheWrite
+from dlpatch.kernels.ops.sparse.indexer import IndexCacheSpec, IndexCacheWrite
 from dlpatch.kernels.state import as_stored
 from dlpatch.vendors.ascend.installation import chip
 from dlpatch.vendors.ascend.kernels.support import unsupported
 
-__all__ = ["NpuCacheWrite", "NpuInt8CacheWrite", "NpuInt8LatentCacheWrite", "NpuLatentCacheWrite"]
+__all__ = [
+    "NpuCacheWrite",
+    "NpuIndexCacheWrite",
+    "NpuInt8CacheWrite",
+    "NpuInt8LatentCacheWrite",
+    "NpuLatentCacheWrite",
+]
 
 
 def _write(cache: Tensor, values: Tensor, batch: Batch) -> None:
@@ -49,6 +56,15 @@ class NpuLatentCacheWrite(LatentCacheWrite):
     ) -> None:
         _write(latent_cache, latent, batch)
         _write(rope_cache, rope, batch)
+
+
+class NpuIndexCacheWrite(IndexCacheWrite):
+    @classmethod
+    def unsupported(cls, spec: IndexCacheSpec) -> str | None:
+        return unsupported(spec, "npu_scatter_nd_update_")
+
+    def __call__(self, key: Tensor, key_cache: Tensor, batch: Batch) -> None:
+        _write(key_cache, key, batch)
 
 
 def _to_int8(rows: Tensor, scale: Tensor, offset: Tensor | None = None) -> Tensor:

@@ -10,6 +10,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from dlpatch.kernels.ops.activation import gate
+from dlpatch.kernels.ops.experts.clamped import ClampedExperts, ClampedExpertsSpec, clamped_swiglu
 from dlpatch.kernels.ops.experts.plain import Experts, ExpertsSpec, MoeRouting, RoutingSpec
 from dlpatch.vendors.ascend.installation import chip, torch_npu_version
 from dlpatch.vendors.ascend.kernels.nz import in_nz
@@ -19,6 +20,7 @@ __all__ = [
     "BY_ROWS",
     "COUNTS",
     "ONE_RESULT",
+    "NpuClampedExperts",
     "NpuExperts",
     "NpuMoeRouting",
     "NpuSoftmaxRouting",
@@ -26,6 +28,7 @@ __all__ = [
     "gated",
     "too_old_for_310p",
     "unsupported_experts",
+    "with_bias",
 ]
 
 _MAX_ROUTED = 2048
@@ -131,10 +134,13 @@ class NpuMoeRouting(MoeRouting):
         return weights if spec.scale == 1 else weights * spec.scale, ids
 
 
-def _grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+def _grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor, bias: Tensor | None = None) -> Tensor:
+    if bias is not None and rows.dtype is torch.bfloat16:
+        bias = bias.float()
     products: list[Tensor] = torch_npu.npu_grouped_matmul(
         [rows],
         [(in_nz(weight) if limits().experts_in_nz else weight).transpose(1, 2)],
+        bias=None if bias is None else [bias],
         group_list=counts,
         split_item=ONE_RESULT,
         group_type=BY_ROWS,
@@ -199,13 +205,35 @@ class Sorted(NamedTuple):
         )
         return cls(rows, steps if rounded else None, counts.long(), places, weights, ids)
 
+    def experts(self) -> Tensor:
+        """Returns each row's expert."""
+        # Integers would be sorted on the AI CPU.
+        return self.ids.flatten().float().sort().values.int()
+
     def summed(self, outputs: Tensor) -> Tensor:
         """Returns the weighted sum of each token's rows."""
         total: Tensor = torch_npu.npu_moe_token_unpermute(outputs, self.places, self.weights.contiguous())
         return total
 
 
+def _clamped(spec: ClampedExpertsSpec, both: Tensor) -> Tensor:
+    if unsupported(spec, "npu_clipped_swiglu"):
+        gates, values = both.float().chunk(2, -1)
+        return clamped_swiglu(gates, values, spec.limit, spec.alpha, spec.beta).to(both.dtype)
+    inner: Tensor = torch_npu.npu_clipped_swiglu(
+        both, dim=-1, alpha=spec.alpha, limit=spec.limit, bias=spec.beta, interleaved=False
+    )
+    return inner
+
+
+def with_bias(rows: Tensor, biases: Tensor | None, experts: Tensor | None) -> Tensor:
+    """Adds to each row the bias of its expert, in place."""
+    return rows if biases is None or experts is None else rows.add_(biases.index_select(0, experts))
+
+
 def gated(spec: ExpertsSpec, both: Tensor) -> Tensor:
+    if isinstance(spec, ClampedExpertsSpec):
+        return _clamped(spec, both)
     if spec.activation != "silu" or spec.intermediate_size % limits().gate_alignment:
         return gate(both, spec.activation)
     inner: Tensor = torch_npu.npu_swiglu(both, -1)
@@ -223,3 +251,32 @@ class NpuExperts(Experts):
         tokens = Sorted.by_expert(self.spec, x, weights, ids)
         inner = gated(self.spec, _grouped_linear(tokens.rows, gate_up, tokens.counts))
         return tokens.summed(_grouped_linear(inner, down, tokens.counts))
+
+
+class NpuClampedExperts(ClampedExperts):
+    @classmethod
+    def unsupported(cls, spec: ClampedExpertsSpec) -> str | None:
+        return unsupported_experts(spec)
+
+    def __call__(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        ids: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+    ) -> Tensor:
+        if not len(x) or not self.spec.held:
+            return torch.zeros_like(x)
+        tokens = Sorted.by_expert(self.spec, x, weights, ids)
+        experts = None if down_bias is None or limits().groups_with_bias else tokens.experts()
+
+        def product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            if experts is None:
+                return _grouped_linear(rows, weight, tokens.counts, bias)
+            return with_bias(_grouped_linear(rows, weight, tokens.counts), bias, experts)
+
+        inner = gated(self.spec, product(tokens.rows, gate_up, gate_up_bias))
+        return tokens.summed(product(inner, down, down_bias))

@@ -77,5 +77,8 @@ def on_card(chip, cann, **results):
     """
     with as_card(chip, cann) as card:
         judge = Judge(card, results)
-        with mock.patch.object(fallbacks, "record", lambda op, why: judge.fallbacks.append(why)), judge:
+        with (
+            mock.patch.object(fallbacks, "record", lambda op, why, *_, **__: judge.fallbacks.append(why)),
+            judge,
+        ):
             yield judge

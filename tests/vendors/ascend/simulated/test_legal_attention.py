@@ -116,7 +116,7 @@ def test_every_model_decodes_in_one_call_beyond_its_window(chip, cann):
 @examples
 @given(
     heads=st.sampled_from([2, 16, 25]),
-    size=st.sampled_from([64, 72, 80, 128]),
+    size=st.sampled_from([64, 72, 80, 104, 128]),
     runs=st.lists(
         st.tuples(st.sampled_from([1, 16, 64, 1025, 16384]), st.sampled_from([1, 200])), max_size=3
     ),
@@ -128,6 +128,5 @@ def test_a_vision_tower(chip, cann, heads, size, runs, data):
         dtype = data.draw(st.sampled_from(card.dtypes))
         spec = ops.VisionAttentionSpec(dtype=dtype, heads=heads, head_dim=size, scale=0.1)
         kernel, x = card.build(ops.VisionAttention, spec), meta(sum(lengths), heads, size, dtype=dtype)
-        assert (kernel is None) == (size == 72)
-        assert kernel is None or kernel(x, x, x, lengths).shape == x.shape
+        assert kernel(x, x, x, lengths).shape == x.shape
     assert not card.fallbacks

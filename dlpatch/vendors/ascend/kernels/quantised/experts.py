@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 import torch_npu
 from torch import Tensor
 
-from dlpatch.kernels.contracts import Packed, QuantisedExperts, QuantisedExpertsSpec, StaticW8A8Linear
+from dlpatch.kernels import contracts as ops
+from dlpatch.kernels.contracts import Op, Packed, QuantisedClampedExpertsSpec, QuantisedExpertsSpec
 from dlpatch.vendors.ascend.installation import chip
-from dlpatch.vendors.ascend.kernels.moe import Sorted, gated, unsupported_experts
+from dlpatch.vendors.ascend.kernels.moe import Sorted, gated, unsupported_experts, with_bias
 from dlpatch.vendors.ascend.kernels.quantised.grouped import GroupedProduct, product_for
 
-__all__ = ["NpuQuantisedExperts"]
+__all__ = ["NpuQuantisedClampedExperts", "NpuQuantisedExperts"]
+
+SpecT = TypeVar("SpecT", bound=QuantisedExpertsSpec)
 
 _DYNAMIC = 1
 
 
-class NpuQuantisedExperts(QuantisedExperts):
+class _OnNpu(Op[SpecT]):
+    """The first base of both kernels. The second is the contract."""
+
     @classmethod
-    def unsupported(cls, spec: QuantisedExpertsSpec) -> str | None:
+    def unsupported(cls, spec: SpecT) -> str | None:
         product = product_for(spec.projection, spec.dtype, spec.group_size)
         if product is None:
             return f"no grouped product takes weights of {spec.projection} on {chip().name}"
@@ -36,33 +42,46 @@ class NpuQuantisedExperts(QuantisedExperts):
     def prepare(self, *unpacked: Tensor) -> Packed:
         return self._product.prepare(*unpacked)
 
-    def __call__(self, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Packed, down: Packed) -> Tensor:
+    def __call__(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        ids: Tensor,
+        gate_up: Packed,
+        down: Packed,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+    ) -> Tensor:
         if not len(x) or not self.spec.held:
             return torch.zeros_like(x)
-        is_static = self._product.contract is StaticW8A8Linear
+        is_static = self._product.contract is ops.StaticW8A8Linear
         is_dynamic = self._product.takes_int8 and not is_static
         tokens = Sorted.by_expert(self.spec, x, weights, ids, rounded=is_dynamic)
-        if is_static:
-            return tokens.summed(self._in_fixed_steps(tokens, gate_up, down))
-        both = self._product(tokens.rows, tokens.steps, tokens.counts, gate_up)
+        experts = tokens.experts() if is_static or down_bias is not None else None
+
+        def product(rows: Tensor, steps: Tensor | None, packed: Packed, bias: Tensor | None) -> Tensor:
+            if is_static and experts is not None:
+                steps, zeros = (values.index_select(0, experts) for values in packed[-2:])
+                rows = torch_npu.npu_quantize(rows, steps, zeros, torch.qint8, axis=0, div_mode=True)
+            return with_bias(self._product(rows, steps, tokens.counts, packed), bias, experts)
+
+        both = product(tokens.rows, tokens.steps, gate_up, gate_up_bias)
         inner, steps = self._gated_and_rounded(both) if is_dynamic else (gated(self.spec, both), None)
-        return tokens.summed(self._product(inner, steps, tokens.counts, down))
+        return tokens.summed(product(inner, steps, down, down_bias))
 
     def _gated_and_rounded(self, both: Tensor) -> tuple[Tensor, Tensor]:
+        is_plain = self.spec.activation == "silu" and not isinstance(self.spec, ops.ClampedExpertsSpec)
         rounded: tuple[Tensor, Tensor] = (
             torch_npu.npu_dequant_swiglu_quant(both, activate_left=True, quant_mode=_DYNAMIC)
-            if self.spec.activation == "silu"
+            if is_plain
             else torch_npu.npu_dynamic_quant(gated(self.spec, both))
         )
         return rounded
 
-    def _in_fixed_steps(self, tokens: Sorted, gate_up: Packed, down: Packed) -> Tensor:
-        # Integers would be sorted on the AI CPU.
-        experts = tokens.ids.flatten().float().sort().values.int()
 
-        def product(rows: Tensor, packed: Packed) -> Tensor:
-            steps, zeros = (values.index_select(0, experts) for values in packed[-2:])
-            rounded = torch_npu.npu_quantize(rows, steps, zeros, torch.qint8, axis=0, div_mode=True)
-            return self._product(rounded, steps, tokens.counts, packed)
+class NpuQuantisedExperts(_OnNpu[QuantisedExpertsSpec], ops.QuantisedExperts):
+    pass
 
-        return product(gated(self.spec, product(tokens.rows, gate_up)), down)
+
+class NpuQuantisedClampedExperts(_OnNpu[QuantisedClampedExpertsSpec], ops.QuantisedClampedExperts):
+    pass

@@ -21,23 +21,37 @@ from dlpatch.vendors.ascend.simulator.models.model import (
 )
 
 _MASK_SIZE = 2048
+_UNBOUNDED = 2147483647
 _ROWS_PER_CHUNK = 512
 #: With an int8 query, the softmax's weights are rounded to int8 as well, with a scale for this many keys.
 _KEYS_PER_TILE = 512
 
 
 def _softmax_attention(
-    query: Tensor, keys: Tensor, values: Tensor, scale: float, mask: Tensor | None
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    mask: Tensor | None,
+    bias: Tensor | None = None,
+    log_sums: list[Tensor] | None = None,
 ) -> Tensor:
-    """Attends within one sequence of [tokens, heads, size]. mask is [queries, keys], true where hidden."""
+    """Attends within one sequence of [tokens, heads, size]. mask is [queries, keys], true where hidden.
+
+    bias is [heads, queries, keys]. `log_sums` gains the logarithm of each softmax's sum, [queries, heads].
+    """
     group = query.shape[1] // keys.shape[1]
     keys, values = keys.float().permute(1, 2, 0), values.float().transpose(0, 1)
     chunks = []
     for start in range(0, len(query), _ROWS_PER_CHUNK):
         rows = query[start : start + _ROWS_PER_CHUNK].float().transpose(0, 1)
         scores = (rows.reshape(len(keys), -1, rows.shape[-1]) @ keys * scale).unflatten(1, (group, -1))
+        if bias is not None:
+            scores += bias[:, start : start + _ROWS_PER_CHUNK].unflatten(0, (-1, group))
         if mask is not None:
             scores.masked_fill_(mask[start : start + _ROWS_PER_CHUNK], -torch.inf)
+        if log_sums is not None:
+            log_sums.append(scores.logsumexp(-1).flatten(0, 1).T)
         chunks.append((scores.softmax(-1).flatten(1, 2) @ values).view(*rows.shape[:2], -1).transpose(0, 1))
     return torch.cat(chunks) if chunks else query.new_empty(0, query.shape[1], values.shape[-1])
 
@@ -110,14 +124,15 @@ def npu_fused_infer_attention_score(
     key: Tensor,
     value: Tensor,
     *,
+    pse_shift: Tensor | None = None,
     atten_mask: Tensor | None,
     actual_seq_lengths: list[int] | None,
     actual_seq_lengths_kv: list[int] | None,
     block_table: Tensor | None,
     query_rope: Tensor | None,
     key_rope: Tensor | None,
-    key_antiquant_scale: Tensor | None,
-    value_antiquant_scale: Tensor | None,
+    key_antiquant_scale: Tensor | None = None,
+    value_antiquant_scale: Tensor | None = None,
     num_heads: int,
     scale: float,
     pre_tokens: int,
@@ -126,6 +141,7 @@ def npu_fused_infer_attention_score(
     num_key_value_heads: int,
     sparse_mode: int,
     block_size: int,
+    softmax_lse_flag: bool,
 ) -> Results:
     require_contiguous(
         query=query, key=key, value=value, query_rope=query_rope, key_rope=key_rope, atten_mask=atten_mask
@@ -133,7 +149,8 @@ def npu_fused_infer_attention_score(
     require(sparse_mode in (0, 2, 3, 4), f"there is no model of sparse_mode {sparse_mode}")
     own_mask = None if sparse_mode else atten_mask
     if own_mask is not None:
-        require(key.dtype is torch.int8, "there is a model of a mask with sparse_mode 0 for int8 only")
+        is_whole = own_mask.dim() > 2 and min(pre_tokens, next_tokens) == _UNBOUNDED
+        require(is_whole, "with sparse_mode 0, there is a model of a mask for each sequence and no band only")
     elif atten_mask is not None:
         _require_causal_mask(atten_mask)
     queries = _sequences(query, input_layout, num_heads, actual_seq_lengths)
@@ -162,18 +179,27 @@ def npu_fused_infer_attention_score(
     def mask(index: int, new: int, total: int) -> Tensor | None:
         if own_mask is None:
             return _sparse_mask(sparse_mode, new, total, pre_tokens, next_tokens)
-        return own_mask[index].view(1, -1)[:, :total] != 0
+        return own_mask[index].view(new, -1)[:, :total] != 0
+
+    def bias(index: int, new: int, total: int) -> Tensor | None:
+        return None if pse_shift is None else pse_shift[index % len(pse_shift), :, :new, :total].float()
 
     keys, values = cached(key, key_antiquant_scale), cached(value, value_antiquant_scale)
     if query_rope is not None and key_rope is not None:
         ropes = _sequences(query_rope, input_layout, num_heads, actual_seq_lengths)
         queries = [torch.cat(pair, -1) for pair in zip(queries, ropes, strict=True)]
         keys = [torch.cat(pair, -1) for pair in zip(keys, cached(key_rope), strict=True)]
+    log_sums: list[Tensor] | None = [] if softmax_lse_flag else None
     results = [
-        _softmax_attention(q, k, v, scale, mask(index, len(q), len(k)))
+        _softmax_attention(q, k, v, scale, mask(index, len(q), len(k)), bias(index, len(q), len(k)), log_sums)
         for index, (q, k, v) in enumerate(zip(queries, keys, values, strict=True))
     ]
-    return [_as_layout(results, input_layout)]
+    if log_sums is None:
+        return [_as_layout(results, input_layout)]
+    by_sequence = torch.cat(log_sums)[..., None].split([len(q) for q in queries])
+    return _as_layout(results, input_layout), _as_layout(
+        list(by_sequence), "TND" if input_layout == "TND" else "BNSD"
+    )
 
 
 @model(A2_A3, overloads=("", "out"))
@@ -196,8 +222,40 @@ def npu_fused_infer_attention_score_v2(
     input_layout: str,
     block_size: int,
     query_quant_mode: int,
+    atten_mask: Tensor | None,
+    actual_seq_qlen: list[int] | None,
+    learnable_sink: Tensor | None,
+    pre_tokens: int,
+    next_tokens: int,
+    sparse_mode: int,
 ) -> Results:
-    """Latent decode in integers, which is all that the rules let through."""
+    """Attention with sinks, or latent decode in integers."""
+    if query.dtype is not torch.int8:
+        require(
+            learnable_sink is not None and dequant_scale_key is None,
+            "there is a model of 16 bits with sinks only",
+        )
+        assert learnable_sink is not None
+        result, log_sums = npu_fused_infer_attention_score.compute(
+            *(machine, query, key, value),
+            atten_mask=atten_mask,
+            actual_seq_lengths=actual_seq_qlen,
+            actual_seq_lengths_kv=actual_seq_kvlen,
+            block_table=block_table,
+            query_rope=query_rope,
+            key_rope=key_rope,
+            num_heads=num_query_heads,
+            scale=softmax_scale,
+            pre_tokens=pre_tokens,
+            next_tokens=next_tokens,
+            input_layout=input_layout,
+            num_key_value_heads=num_key_value_heads,
+            sparse_mode=sparse_mode,
+            block_size=block_size,
+            softmax_lse_flag=True,
+        )
+        assert result is not None and log_sums is not None
+        return [result * (log_sums - log_sums.logaddexp(learnable_sink.float()[:, None])).exp()]
     require_contiguous(query=query, key=key, value=value, query_rope=query_rope, key_rope=key_rope)
     results = []
     for index, (row, total) in enumerate(zip(block_table, actual_seq_kvlen, strict=True)):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dlpatch.vendors.ascend.simulator.machine import Machine
 from dlpatch.vendors.ascend.simulator.models.model import (
+    A2_A3,
     EVERY_CHIP,
     FLOATS,
     Results,
@@ -39,6 +40,27 @@ def npu_add_rms_norm(machine: Machine, x1: Tensor, x2: Tensor, gamma: Tensor, ep
 def npu_swiglu(machine: Machine, input: Tensor, dim: int) -> Results:
     first, second = input.float().chunk(2, dim)
     return [first * first.sigmoid() * second]
+
+
+@model(A2_A3)
+def npu_clipped_swiglu(
+    machine: Machine,
+    x: Tensor,
+    *,
+    group_index: Tensor | None,
+    alpha: float,
+    limit: float,
+    bias: float,
+    interleaved: bool,
+) -> Results:
+    wide = x.float()
+    gates, values = (wide[..., 0::2], wide[..., 1::2]) if interleaved else wide.chunk(2, -1)
+    gates = gates.clamp_max(limit)
+    result = gates / (1 + (-alpha * gates).exp()) * (values.clamp(-limit, limit) + bias)
+    if group_index is not None:
+        # The rows after the last group are not computed.
+        result.flatten(0, -2)[int(group_index.sum()) :] = torch.nan
+    return [result]
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:

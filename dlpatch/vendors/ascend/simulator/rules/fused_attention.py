@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
 
 from dlpatch.vendors.ascend.simulator.rules.attention_call import (
     Attention,
@@ -12,7 +16,7 @@ from dlpatch.vendors.ascend.simulator.rules.attention_call import (
     require_shapes,
 )
 from dlpatch.vendors.ascend.simulator.rules.flash_attention import require_decode, require_prompt
-from dlpatch.vendors.ascend.simulator.rules.rule import ONLY_310P, OpRules
+from dlpatch.vendors.ascend.simulator.rules.rule import ONLY_310P, Call, OpRules, Rule
 
 __all__ = ["FUSED"]
 
@@ -26,6 +30,7 @@ def _is_split_fuse(a: Attention) -> bool:
     return (
         a.layout == "TND"
         and not a.roped
+        and a.learnable_sink is None
         and not a.inner_precise
         and a.group > 1
         and a.mode in modes
@@ -66,6 +71,14 @@ def _scales_fit(a: Attention) -> bool:
     return bool(keys.dtype == values.dtype == a.query.dtype and keys.shape == values.shape in shapes)
 
 
+def _bias_fits(a: Attention) -> bool:
+    bias = a.pse_shift
+    if a.layout == "TND" or a.roped or (bias.dtype, bias.dim()) != (a.query.dtype, 4):
+        return False
+    sequences, heads, queries, keys = bias.shape
+    return bool(sequences in (1, a.batch) and heads == a.heads and queries >= a.queries and keys >= a.keys)
+
+
 def _has_latent_heads(a: Attention) -> bool:
     return a.kv_heads == 1 and a.heads in (1, 2, 4, 8, 16, 32, 64, 128)
 
@@ -77,6 +90,20 @@ require_shapes(_every, takes_int8=True)
 _every.require("query_rope and key_rope come together", lambda a: a.roped == (a.key_rope is not None))
 _every.require(
     "the ropes must be 64 wide, and otherwise like query and key", lambda a: not a.roped or _ropes_fit(a)
+)
+
+_every.require(
+    "pse_shift must be like the query, outside TND, and [sequences, heads, queries, the table's tokens]",
+    lambda a: a.pse_shift is None or _bias_fits(a),
+    source=in_8_3("incre_flash_attention", "incre_flash_attention_tiling_check.cpp"),
+)
+_sinks = Path(FUSED, in_8_3(_OP, f"{_OP}_tiling.cpp"), lambda a: a.learnable_sink is not None)
+_sinks.require(
+    "sinks need TND, and values of 64 or 128", lambda a: a.layout == "TND" and a.sizes[2] in (64, 128)
+)
+_sinks.require(
+    "there must be a sink for each head, in bfloat16",
+    lambda a: (a.learnable_sink.dtype, a.learnable_sink.shape) == (torch.bfloat16, (a.heads,)),
 )
 
 _SCALES = in_8_3("incre_flash_attention", "incre_flash_attention_tiling.cpp")
@@ -142,3 +169,22 @@ _split_fuse.require("this sparse_mode needs an atten_mask", lambda a: a.masked o
 _split_fuse.require("sparse_mode 0 takes no atten_mask", lambda a: a.mode or not a.masked)
 _split_fuse.require("atten_mask must be 2048 x 2048", lambda a: not a.masked or a.has_tiled_mask)
 _split_fuse.require("the band must not be empty", lambda a: a.mode != 4 or a.pre_tokens + a.next_tokens >= 0)
+
+#: The second version reaches the same tiling, and has other names for these arguments.
+_RENAMED = {
+    "num_query_heads": "num_heads",
+    "actual_seq_qlen": "actual_seq_lengths",
+    "actual_seq_kvlen": "actual_seq_lengths_kv",
+}
+
+
+def _as_first_version(rule: Rule, call: Call) -> object:
+    if call.query.dtype is torch.int8:
+        return True
+    vars(call).update({old: getattr(call, new) for new, old in _RENAMED.items()})
+    return rule.holds(call)
+
+
+SECOND_VERSION = OpRules(
+    f"npu_{_OP}_v2", _TILING, [replace(rule, holds=partial(_as_first_version, rule)) for rule in FUSED.rules]
+)

@@ -131,6 +131,13 @@ GROUPED.require(
         or [(each.dtype, each.numel()) for each in c.per_token_scale] == [(torch.float32, len(c.x[0]))]
     ),
 )
+_require(
+    "floats, A16W8 and A16W4",
+    "the bias must be float32 beside bfloat16, and else have x's dtype",
+    lambda c: has_one_dtype(
+        [torch.float32 if c.x[0].dtype is torch.bfloat16 else c.x[0].dtype], *c.bias or ()
+    ),
+)
 _require("floats, A16W8 and A16W4", "there are no scales", lambda c: not (c.scale or c.per_token_scale))
 _require(
     "floats, A8W8 and A8W4",

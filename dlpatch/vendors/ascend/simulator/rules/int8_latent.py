@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
+
 import torch
 
 from dlpatch.vendors.ascend.simulator.rules.attention_call import in_8_3
-from dlpatch.vendors.ascend.simulator.rules.rule import ONLY_310P, Call, OpRules
+from dlpatch.vendors.ascend.simulator.rules.rule import ONLY_310P, Call, OpRules, Rule
 
 __all__ = ["INT8_LATENT"]
 
 _OP = "fused_infer_attention_score"
 _TILING = in_8_3("incre_flash_attention", "incre_flash_attention_tiling.cpp")
 _CHECK = in_8_3("incre_flash_attention", "incre_flash_attention_tiling_check.cpp")
+
+
+def _if_int8(rule: Rule, c: Call) -> object:
+    return c.query.dtype is not torch.int8 or rule.holds(c)
 
 
 def _scales_fit(c: Call) -> bool:
@@ -29,7 +36,7 @@ def _lengths_fit(c: Call) -> bool:
 INT8_LATENT = OpRules(f"npu_{_OP}_v2", _CHECK)
 INT8_LATENT.not_built_for(ONLY_310P, source=in_8_3(_OP, f"{_OP}_def.cpp"))
 INT8_LATENT.require(
-    "there are rules only for int8 throughout, in BSND with one query a sequence",
+    "there are rules for an int8 query only with an int8 cache, in BSND with one query a sequence",
     lambda c: (
         c.query.dtype == c.key.dtype == c.value.dtype == torch.int8
         and (c.input_layout, c.query.dim(), c.query.shape[1]) == ("BSND", 4, 1)
@@ -82,3 +89,4 @@ INT8_LATENT.require(
 )
 INT8_LATENT.require("block_table must be int32, and hold each sequence's keys", _lengths_fit)
 INT8_LATENT.require("at most 65536 sequences", lambda c: len(c.query) <= 65536)
+INT8_LATENT.rules = [replace(rule, holds=partial(_if_int8, rule)) for rule in INT8_LATENT.rules]

@@ -58,6 +58,14 @@ SWIGLU.require(
     chips=ONLY_310P,
 )
 
+_CLIPPED = "activation/clipped_swiglu/op_host/clipped_swiglu"
+CLIPPED_SWIGLU = OpRules("npu_clipped_swiglu", ops_nn(f"{_CLIPPED}_tiling.cpp"))
+CLIPPED_SWIGLU.not_built_for(ONLY_310P, source=ops_nn(f"{_CLIPPED}_def.cpp"))
+CLIPPED_SWIGLU.not_built_for(A2_A3, before=(8, 5), source=ops_nn(f"{_CLIPPED}_def.cpp"))
+require_floats(CLIPPED_SWIGLU, "x")
+CLIPPED_SWIGLU.require("the size of dim must be even", lambda c: c.x.shape[c.dim] % 2 == 0)
+CLIPPED_SWIGLU.require("group_index must be int64", lambda c: has_one_dtype([torch.int64], c.group_index))
+
 
 def _heads_fit(c: Call) -> bool:
     """Says whether one token fits a core. Steps of few tokens need less, but every model has longer ones."""

@@ -1,0 +1,1 @@
+"""Attention other than plain causal attention."""
