@@ -15,6 +15,7 @@ from torch.nn import functional
 from dlpatch.engines.sglang import compat
 from dlpatch.engines.sglang.layers.int8_cache import own_caches, plan_int8_cache
 from dlpatch.engines.sglang.layers.rotary import length_scaling
+from dlpatch.engines.sglang.layers.towers.images import ImageSpans
 from dlpatch.engines.sglang.runner.batch import build_batch
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
@@ -57,13 +58,19 @@ class _Paged:
     """The ordinary attention of one layer, with its part of the cache."""
 
     def __init__(
-        self, layer: RadixAttention, runner: ModelRunner, context: Context, kind: type[CachedAttention]
+        self,
+        layer: RadixAttention,
+        runner: ModelRunner,
+        context: Context,
+        kind: type[CachedAttention],
+        images: ImageSpans,
     ) -> None:
         kv_heads, self._size = layer.tp_k_head_num, _head_size(layer)
         self._query_shape = (-1, layer.tp_q_head_num, layer.qk_head_dim)
         self._is_padded, self._value_size = layer.qk_head_dim != layer.v_head_dim, layer.v_head_dim
         sizes = layer.qk_head_dim, layer.v_head_dim
         self._attention = paged_attention_for(context, _spec(layer, runner), scales_of(layer), kind, sizes)
+        self._overlay = images.overlay(_spec(layer, runner), has_int8_cache=scales_of(layer) is not None)
         # A layer that is narrower than the widest leaves the end of its pool unused.
         self._keys, self._values = own_caches(runner, self._attention.rows, context) or [
             pool.view(-1)[: len(pool) * kv_heads * self._size].view(
@@ -79,6 +86,8 @@ class _Paged:
                 functional.pad(x, (0, self._size - x.shape[-1])) for x in (query, key, value)
             )
         output = self._attention(query, key, value, self._keys, self._values, step.batch)
+        if self._overlay:
+            output = self._overlay(output, query, self._keys, self._values, step.batch)
         return (output[..., : self._value_size] if self._is_padded else output).flatten(1)
 
 
@@ -144,7 +153,7 @@ def _window(layer: RadixAttention, config: BailingHybridConfig) -> int | None:
     return configured_window(config, layer.layer_id, configured if slides else None)
 
 
-def _paged_layers(runner: ModelRunner, context: Context) -> dict[Any, _Paged]:
+def _paged_layers(runner: ModelRunner, context: Context, images: ImageSpans) -> dict[Any, _Paged]:
     layers = _attention_layers(runner.model)
     if not layers:
         SUPPORT.refuse_op("attention other than SGLang's RadixAttention")
@@ -158,7 +167,7 @@ def _paged_layers(runner: ModelRunner, context: Context) -> dict[Any, _Paged]:
             SUPPORT.refuse_op("paged attention that is not causal")
     # SGLang switches chunks and the prefix cache off for such a model.
     kind = PrefixAttention if is_prefix_model else CachedAttention
-    return {layer: _Paged(layer, runner, context, kind) for layer in layers}
+    return {layer: _Paged(layer, runner, context, kind, images) for layer in layers}
 
 
 def is_latent_attention(module: Any) -> bool:
@@ -204,7 +213,12 @@ class KernelAttentionBackend(AttentionBackend):
         self.runner_ids = compat.RUNNER_IDS.read(runner)
         self.page_size: int = runner.page_size
         self.length_scaling = length_scaling(runner.model)
-        self._layers = (_latent_layers if runner.use_mla_backend else _paged_layers)(runner, context)
+        self._images = ImageSpans(runner.model_config, context)
+        self._layers = (
+            _latent_layers(runner, context)
+            if runner.use_mla_backend
+            else _paged_layers(runner, context, self._images)
+        )
         self.batch: Batch
         #: For each request of a prefill, the length of its prompt, and that with the answer so far.
         self.prompt_lens: Sequence[int] = ()
@@ -213,6 +227,7 @@ class KernelAttentionBackend(AttentionBackend):
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
         self.batch = build_batch(forward_batch, self.req_to_token_pool.req_to_token, self.page_size)
         self.batch.memo[PROMPT_LENGTHS] = self.prompt_lens
+        self._images.begin_step(forward_batch, self.batch)
         # Text alone has the same position on every axis.
         if forward_batch.mrope_positions is None:
             forward_batch.mrope_positions = forward_batch.positions
