@@ -58,7 +58,11 @@ from dlpatch.kernels.ops.recurrent.gated_norm import GatedNormSpec, GatedRmsNorm
 from dlpatch.kernels.ops.recurrent.scan import ScanSpec, SelectiveScan
 from dlpatch.kernels.ops.rotary import MultimodalRotary, MultimodalRotarySpec, Rotary, RotarySpec
 from dlpatch.kernels.ops.sampling import Draw, SamplingSpec, TopKTopP
-from dlpatch.kernels.ops.sparse.attention import SparseLatentAttention, SparseLatentAttentionSpec
+from dlpatch.kernels.ops.sparse.attention import (
+    SparseLatentAttention,
+    SparseLatentAttentionSpec,
+    SparseSinkAttention,
+)
 from dlpatch.kernels.ops.sparse.indexer import IndexCacheSpec, IndexCacheWrite, IndexSpec, IndexTopK
 
 __all__ = [
@@ -127,6 +131,7 @@ __all__ = [
     "Spare",
     "SparseLatentAttention",
     "SparseLatentAttentionSpec",
+    "SparseSinkAttention",
     "StaticW8A8Linear",
     "TopKTopP",
     "VisionAttention",

@@ -37,6 +37,9 @@ def real_specs(dtype):
         ops.GatedRmsNorm: [ops.GatedNormSpec(dtype=dtype, size=8192, eps=1e-5, groups=8, gate_first=True)],
         ops.IndexCacheWrite: [ops.IndexCacheSpec(dtype=dtype, head_dim=128)],
         ops.IndexTopK: [ops.IndexSpec(dtype=dtype, heads=64, head_dim=128, top_k=2048)],
+        ops.SparseSinkAttention: [
+            ops.SparseLatentAttentionSpec(**latent, heads=64, scale=0.0625, top_k=2048)
+        ],
         ops.SparseLatentAttention: [
             ops.SparseLatentAttentionSpec(**latent, heads=128, scale=0.135, top_k=2048)
         ],

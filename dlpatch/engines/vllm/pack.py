@@ -24,6 +24,7 @@ __all__ = [
     "PIPELINES",
     "PROMPT_EMBEDDINGS",
     "RECURRENT_STATE",
+    "SPARSE_ATTENTION",
     "SPECULATION",
     "STRICT_THINKING",
     "models_of",
@@ -51,6 +52,7 @@ LORA = _feature("LoRA", "worker.adapters", "layers.adapted_experts")
 PIPELINES = _feature("pipeline parallelism")
 PROMPT_EMBEDDINGS = _feature("prompt embeddings")
 RECURRENT_STATE = _feature("recurrent state")
+SPARSE_ATTENTION = _feature("sparse attention", "layers.sparse.attention", "layers.sparse.indexer")
 STRICT_THINKING = _feature("Ergo's strict thinking")
 SPECULATION = _feature("speculative decoding", "lean.drafter", "runner.drafts", "runner.lengths")
 DFLASH = _feature("DFlash", "layers.dflash", "stand_ins.dflash")

@@ -115,9 +115,19 @@ def span_attention(spec, query, key_cache, value_cache, firsts, stops, batch):
 
 
 def sparse_latent_attention(spec, query_latent, query_rope, latent_cache, rope_cache, indices, batch):
+    return sparse_sink_attention(
+        spec, query_latent, query_rope, latent_cache, rope_cache, indices, None, batch
+    )
+
+
+def sparse_sink_attention(spec, query_latent, query_rope, latent_cache, rope_cache, indices, sinks, batch):
     query, keys = torch.cat((query_latent, query_rope), -1), torch.cat((latent_cache, rope_cache), -1)
     seen = [[position for position in row if position >= 0] for row in indices.tolist()]
-    return [causal(query, keys, latent_cache, batch, spec.scale, seen=seen), latent_cache, rope_cache]
+    return [
+        causal(query, keys, latent_cache, batch, spec.scale, seen=seen, sinks=sinks),
+        latent_cache,
+        rope_cache,
+    ]
 
 
 def index_cache_write(spec, key, key_cache, batch):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import Tensor
 
 from dlpatch.engines.shared.context import Context
@@ -32,13 +35,17 @@ class CachedIndexer:
 class CachedSparseAttention:
     """The cache write and the attention of one sparse MLA layer, whose up-projections are absorbed."""
 
-    def __init__(self, context: Context, spec: contracts.SparseLatentAttentionSpec) -> None:
+    def __init__(
+        self, context: Context, spec: contracts.SparseLatentAttentionSpec, sinks: Tensor | None = None
+    ) -> None:
         stored = contracts.LatentCacheSpec(
             dtype=spec.dtype, latent_dim=spec.latent_dim, rope_dim=spec.rope_dim
         )
         self.rows = tuple(CacheRow(1, size, spec.dtype) for size in (spec.latent_dim, spec.rope_dim))
         self._write = context.build(contracts.LatentCacheWrite, stored)
-        self._attend = context.build(contracts.SparseLatentAttention, spec)
+        contract: Any = contracts.SparseLatentAttention if sinks is None else contracts.SparseSinkAttention
+        self._attend: Callable[..., Tensor] = context.build(contract, spec)
+        self._sinks = () if sinks is None else (sinks,)
 
     def __call__(
         self,
@@ -52,4 +59,4 @@ class CachedSparseAttention:
         batch: Batch,
     ) -> Tensor:
         self._write(latent, rope, latent_cache, rope_cache, batch)
-        return self._attend(query_latent, query_rope, latent_cache, rope_cache, indices, batch)
+        return self._attend(query_latent, query_rope, latent_cache, rope_cache, indices, *self._sinks, batch)

@@ -19,7 +19,17 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.models.utils import StageMissingLayer
 
 from dlpatch.engines.shared.layers.binder import Binding, Layer, exactly, instance_of, needs_no_kernel
-from dlpatch.engines.vllm.layers import attention, elementwise, linear, mla, moe, recurrent, rotary, vision
+from dlpatch.engines.vllm.layers import (
+    attention,
+    elementwise,
+    linear,
+    mla,
+    moe,
+    recurrent,
+    rotary,
+    sparse,
+    vision,
+)
 from dlpatch.engines.vllm.layers.transformers_backend.model import bind_backend_model, is_backend_model
 from dlpatch.engines.vllm.layers.transformers_backend.rotary import bind_angles, computes_angles
 from dlpatch.engines.vllm.support import SUPPORT
@@ -48,6 +58,7 @@ BINDINGS = (
         covers_children=True,
         constructors=attention.CONSTRUCTORS,
     ),
+    *sparse.BINDINGS,
     Binding(
         exactly(MLAAttention), mla.bind_latent_attention, covers_children=True, constructors=mla.CONSTRUCTORS
     ),

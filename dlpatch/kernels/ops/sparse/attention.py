@@ -17,7 +17,7 @@ from dlpatch.kernels.ops.attention import LatentAttentionSpec, attend, level
 from dlpatch.kernels.ops.cache import latent_arguments
 from dlpatch.kernels.transfer import upload
 
-__all__ = ["SparseLatentAttention", "SparseLatentAttentionSpec"]
+__all__ = ["SparseLatentAttention", "SparseLatentAttentionSpec", "SparseSinkAttention"]
 
 # The most keys that the reference gathers at once.
 _KEYS_PER_CHUNK = 32768
@@ -26,6 +26,36 @@ _KEYS_PER_CHUNK = 32768
 @dataclass(frozen=True, kw_only=True)
 class SparseLatentAttentionSpec(LatentAttentionSpec):
     top_k: int
+
+
+def _attend(
+    op: Op[SparseLatentAttentionSpec],
+    query_latent: Tensor,
+    query_rope: Tensor,
+    latent_cache: Tensor,
+    rope_cache: Tensor,
+    indices: Tensor,
+    sinks: Tensor | None,
+    batch: Batch,
+) -> Tensor:
+    output, layout = query_latent.new_empty(query_latent.shape), op.limits.cache_layout
+    if not batch.static:
+        indices = indices[:, : max(batch.kv_lens, default=0)]
+    owners = [row for row, new in enumerate(batch.query_lens) for _ in range(new)]
+    rows = None if batch.is_decode else upload(owners, indices.device)
+    step = max(1, _KEYS_PER_CHUNK // op.spec.top_k)
+    for first in range(0, len(output), step):
+        tokens = slice(first, first + step)
+        table = batch.block_table[tokens if rows is None else rows[tokens]]
+        # A filler reads the token's first position, because other slots may hold NaN.
+        chosen = indices[tokens].long()
+        positions = torch.where(chosen < 0, chosen[:, :1].clamp(min=0), chosen)
+        latent, rope = (state.read(cache, table, positions, layout) for cache in (latent_cache, rope_cache))
+        query = torch.cat((query_latent[tokens], query_rope[tokens]), -1)[:, None]
+        output[tokens] = attend(
+            query, torch.cat((latent, rope), -1), latent, chosen[:, None] < 0, op.spec.scale, sinks=sinks
+        )
+    return output
 
 
 class SparseLatentAttention(Op[SparseLatentAttentionSpec]):
@@ -47,26 +77,7 @@ class SparseLatentAttention(Op[SparseLatentAttentionSpec]):
         indices: Tensor,
         batch: Batch,
     ) -> Tensor:
-        output, layout = query_latent.new_empty(query_latent.shape), self.limits.cache_layout
-        if not batch.static:
-            indices = indices[:, : max(batch.kv_lens, default=0)]
-        owners = [row for row, new in enumerate(batch.query_lens) for _ in range(new)]
-        rows = None if batch.is_decode else upload(owners, indices.device)
-        step = max(1, _KEYS_PER_CHUNK // self.spec.top_k)
-        for first in range(0, len(output), step):
-            tokens = slice(first, first + step)
-            table = batch.block_table[tokens if rows is None else rows[tokens]]
-            # A filler reads the token's first position, because other slots may hold NaN.
-            chosen = indices[tokens].long()
-            positions = torch.where(chosen < 0, chosen[:, :1].clamp(min=0), chosen)
-            latent, rope = (
-                state.read(cache, table, positions, layout) for cache in (latent_cache, rope_cache)
-            )
-            query = torch.cat((query_latent[tokens], query_rope[tokens]), -1)[:, None]
-            output[tokens] = attend(
-                query, torch.cat((latent, rope), -1), latent, chosen[:, None] < 0, self.spec.scale
-            )
-        return output
+        return _attend(self, query_latent, query_rope, latent_cache, rope_cache, indices, None, batch)
 
     @classmethod
     def cases(cls, make: Inputs) -> Cases:
@@ -97,3 +108,38 @@ class SparseLatentAttention(Op[SparseLatentAttentionSpec]):
             "indices": indices,
             "batch": batch,
         }
+
+
+class SparseSinkAttention(Op[SparseLatentAttentionSpec]):
+    """Computes `SparseLatentAttention` with sinks [heads], as `SinkAttention` has them."""
+
+    name = "sparse_sink_attention"
+    caches = ("latent_cache", "rope_cache")
+    state_kind = state.PagedCache()
+
+    def __call__(
+        self,
+        query_latent: Tensor,
+        query_rope: Tensor,
+        latent_cache: Tensor,
+        rope_cache: Tensor,
+        indices: Tensor,
+        sinks: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        return _attend(self, query_latent, query_rope, latent_cache, rope_cache, indices, sinks, batch)
+
+    @classmethod
+    def cases(cls, make: Inputs) -> Cases:
+        return cls._with_sinks(make, SparseLatentAttention.cases(make))
+
+    @classmethod
+    def trial(cls, make: Inputs, spec: SparseLatentAttentionSpec) -> Cases:
+        return cls._with_sinks(make, SparseLatentAttention.trial(make, spec))
+
+    @staticmethod
+    def _with_sinks(make: Inputs, calls: Cases) -> Cases:
+        for spec, arguments, label in calls:
+            sinks = make.normal(arguments["query_latent"].shape[1], scale=2, dtype=torch.float32) + 2
+            batch = arguments.pop("batch")
+            yield spec, arguments | {"sinks": sinks, "batch": batch}, label
