@@ -8,13 +8,14 @@ from __future__ import annotations
 from typing import Any
 
 from dlpatch.engines.sglang.pack import models_of, pack
-from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.releases import Member
 
 __all__ = [
+    "RECURRENT_RELEASES",
     "RUNNER_IDS",
     "SETTINGS",
     "SHARED_EXPERT_SLOTS",
+    "WINDOW_SLOTS",
     "NamedCachePools",
     "has_top_k",
     "may_have_penalties",
@@ -32,6 +33,10 @@ def _member(target: str, versions: str | None = None) -> Member:
 #: The object that an attention backend must share with its model runner.
 RUNNER_IDS = _member("model_executor.model_runner:ModelRunner.runner_ids", ">=1")
 SHARED_EXPERT_SLOTS = _member("layers.moe.topk:TopKConfig.num_shared_topk_slots", ">=0.5.23")
+
+#: Older releases let no out-of-tree platform take snapshots of states, or have a pool for windows.
+RECURRENT_RELEASES = ">=1"
+WINDOW_SLOTS = _member("mem_cache.swa_memory_pool:SWAKVPool.full_to_swa_index_mapping", ">=1")
 
 _HAS_TRITON = _member("platforms.interface:PlatformCapabilities.supports_triton", ">=0.5.22")
 _PENALTIES = _member("sampling.sampling_batch_info:SamplingBatchInfo.penalties", ">=1")
@@ -60,6 +65,8 @@ _ARGUMENT_GROUPS = {
     "exec_:ExecGraph": "enable_torch_compile",
     "exec_:ExecKernel": "attention_backend decode_attention_backend grammar_backend "
     "prefill_attention_backend sampling_backend",
+    "exec_:ExecMamba": "enable_int8_mamba_checkpoint enable_linear_replayssm linear_attn_backend "
+    "linear_attn_decode_backend linear_attn_prefill_backend mamba_backend mamba_radix_cache_strategy",
     "exec_:ExecMoe": "disable_shared_experts_fusion elastic_ep_backend enable_eplb enable_paged_experts "
     "enforce_shared_experts_fusion moe_a2a_backend moe_runner_backend",
     "exec_:ExecOffload": "cpu_offload_gb offload_group_size",
@@ -72,7 +79,8 @@ _ARGUMENT_GROUPS = {
     "parallel:Parallel": "attn_cp_size attn_dp_size dcp_size dp_size dwdp_size enable_dp_attention "
     "enable_layernorm_sp enable_prefill_cp ep_size moe_dp_size nnodes pp_size tp_size",
     "schedule:Schedule": "disable_hybrid_swa_memory disable_overlap_schedule enable_mixed_chunk "
-    "max_running_requests max_total_tokens mem_fraction_static page_size",
+    "max_mamba_cache_size max_running_requests max_total_tokens mem_fraction_static page_size "
+    "swa_full_tokens_ratio",
     "spec:Spec": "speculative_algorithm",
 }
 _SETTING_RELEASES = {
@@ -137,8 +145,6 @@ class NamedCachePools:
         class LatentPool(MLATokenToKVPool):
             # SGLang passes this keyword to a platform's pool, though its own pool does not take it.
             def __init__(self, *args: Any, index_head_dim: int | None = None, **kwargs: Any) -> None:
-                if index_head_dim is not None:
-                    SUPPORT.require("sparse_attention")
                 super().__init__(*args, **kwargs)
 
         return LatentPool

@@ -8,11 +8,22 @@ from dlpatch.engines.sglang import checkpoints, compat
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.gguf import refuse_gguf
+from dlpatch.engines.shared.models import layer_kinds
+from dlpatch.engines.shared.releases import is_installed
 
 if TYPE_CHECKING:
     from sglang.srt.configs.model_config import ModelConfig
 
-__all__ = ["BACKEND", "check_model", "check_options", "check_quantised", "set_defaults"]
+__all__ = [
+    "BACKEND",
+    "check_layers",
+    "check_model",
+    "check_options",
+    "check_quantised",
+    "has_recurrent_state",
+    "set_defaults",
+    "sparse_top_k",
+]
 
 #: The name of the attention backend and of the op dispatch key.
 BACKEND = "dlpatch"
@@ -29,6 +40,19 @@ _HARMLESS_VALUES = {
     "mm_attention_backend": "sdpa",
     "mm_feature_transport": "cpu",
     "moe_a2a_backend": "none",
+}
+
+#: The ops that dlpatch lacks: by the start of an architecture's name, and by a field that a config sets.
+_LACKING_BY_ARCHITECTURE = {
+    "DeepseekV4": "sparse attention over compressed keys",
+    "Inkling": "attention with a learned bias by distance, beside its convolutions",
+    "MiniMaxM3Sparse": "sparse attention that chooses whole blocks",
+    "Qwen4Exp": "sparse attention with ordinary heads, chosen by pooled keys",
+}
+_LACKING_BY_FIELD = {
+    "learnable_sink": "sparse attention with sinks",
+    "index_kpool_compress": "sparse attention that is chosen by pooled keys",
+    "indexer_ssmax_scaling": "sparse attention whose scores grow with the position",
 }
 
 
@@ -60,8 +84,8 @@ def set_defaults(args: Any, context: Context) -> None:
     args.disable_overlap_schedule = True
     args.disable_custom_all_reduce = True
     args.disable_shared_experts_fusion = True
-    # Every layer keeps all its tokens, so one block table serves them all.
-    args.disable_hybrid_swa_memory = True
+    if not compat.WINDOW_SLOTS.exists:
+        args.disable_hybrid_swa_memory = True
     args.mem_fraction_static = args.mem_fraction_static or _MEMORY_FRACTION
     args.max_running_requests = args.max_running_requests or _MAX_REQUESTS
 
@@ -109,10 +133,37 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _has_recurrent_state(config: ModelConfig) -> Any:
+def has_recurrent_state(config: ModelConfig) -> bool:
     from sglang.srt.configs.hybrid_arch import mambaish_config
 
-    return mambaish_config(config)
+    return mambaish_config(config) is not None
+
+
+def sparse_top_k(config: ModelConfig) -> int:
+    """Returns how many positions a token attends to under DeepSeek's sparse attention, or else 0."""
+    from sglang.srt.configs.model_config import get_dsa_index_topk, is_deepseek_dsa
+
+    return int(get_dsa_index_topk(config.hf_config)) if is_deepseek_dsa(config.hf_config) else 0
+
+
+def check_layers(config: Any) -> None:
+    """Refuses a model by the op that it lacks. `config` is transformers', which SGLang has not read yet."""
+    from sglang.srt.configs.model_config import is_deepseek_dsa
+
+    architecture, text = (config.architectures or [""])[0], config.get_text_config()
+    for prefix, op in _LACKING_BY_ARCHITECTURE.items():
+        if architecture.startswith(prefix):
+            SUPPORT.refuse_op(op)
+    if "sparse_attention" not in layer_kinds(config):
+        return
+    fields = text if isinstance(text, dict) else vars(text)
+    for name, op in _LACKING_BY_FIELD.items():
+        if fields.get(name):
+            SUPPORT.refuse_op(op)
+    if (fields.get("index_kpool") or 1) > 1:
+        SUPPORT.refuse_op(_LACKING_BY_FIELD["index_kpool_compress"])
+    if not is_deepseek_dsa(config):
+        SUPPORT.refuse_op("sparse attention other than that of DeepSeek-V3.2")
 
 
 def _needs(config: ModelConfig) -> dict[str, object]:
@@ -120,11 +171,8 @@ def _needs(config: ModelConfig) -> dict[str, object]:
     return {
         "cross_attention": config.is_encoder_decoder,
         "chunked_local_attention": config.attention_chunk_size,
-        "attention_sinks": config.has_attention_sinks,
-        # Only some models have these two attributes.
-        "sparse_attention": getattr(config.hf_text_config, "index_topk", None),
+        # Only some models have this attribute.
         "alibi": getattr(config, "use_alibi", False),
-        "recurrent_state": _has_recurrent_state(config),
     }
 
 
@@ -135,6 +183,8 @@ def check_model(config: ModelConfig) -> None:
     for feature, is_needed in _needs(config).items():
         if is_needed:
             SUPPORT.require(feature)
+    if has_recurrent_state(config) and not is_installed("sglang", compat.RECURRENT_RELEASES):
+        SUPPORT.refuse("recurrent layers before release 1.0", "Upgrade SGLang.")
     # Some load formats set it, to quantise a float checkpoint.
     if config.quantization:
         SUPPORT.require("quantising_at_load")

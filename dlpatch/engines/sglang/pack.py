@@ -5,7 +5,7 @@ from functools import cache
 from dlpatch.packs.pack import Pack
 from dlpatch.packs.patch import Feature
 
-__all__ = ["models_calling", "models_of", "pack"]
+__all__ = ["RECURRENT_LAYERS", "models_calling", "models_of", "pack"]
 
 pack = Pack("sglang", engine="sglang")
 
@@ -15,6 +15,16 @@ pack.feature(
     "mixtures of experts",
     entries=[f"{_LAYERS}.moe.topk:TopK", f"{_LAYERS}.moe.fused_moe_triton.layer:FusedMoE"],
     code=[f"{__package__}.layers.moe"],
+)
+RECURRENT_LAYERS = pack.feature(
+    "recurrent layers",
+    entries=["sglang.srt.mem_cache.memory_pool:MambaPool"],
+    code=[f"{__package__}.layers.recurrent"],
+)
+pack.feature(
+    "sparse attention",
+    entries=[f"{_LAYERS}.attention.dsa.dsa_indexer:Indexer"],
+    code=[f"{__package__}.layers.sparse"],
 )
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.platforms.device_mixin import PlatformEnum
@@ -11,6 +10,9 @@ from sglang.srt.platforms.interface import SRTPlatform
 
 from dlpatch.engines.sglang import compat, options
 from dlpatch.engines.shared import active
+
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.model_runner import ModelRunner
 
 __all__ = ["KernelPlatform", "PlatformWithNamedPools"]
 
@@ -32,9 +34,20 @@ class KernelPlatform(SRTPlatform):
     def init_backend(self) -> None:
         from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
-        from dlpatch.engines.sglang.layers.attention import KernelAttentionBackend
+        register_attention_backend(options.BACKEND)(self._attention_backend)
 
-        register_attention_backend(options.BACKEND)(partial(KernelAttentionBackend, context=self._context))
+    def _attention_backend(self, runner: ModelRunner) -> Any:
+        from dlpatch.engines.sglang.layers.attention import KernelAttentionBackend
+        from dlpatch.engines.sglang.layers.caches import caches_of
+
+        if not caches_of(runner.model_config).states:
+            return KernelAttentionBackend(runner, self._context)
+        from dlpatch.engines.sglang.layers.recurrent.backend import RecurrentBackend
+
+        return RecurrentBackend(runner, self._context)
+
+    def support_mamba_cache_extra_buffer(self) -> bool:
+        return True
 
     def get_default_attention_backend(self) -> str:
         return options.BACKEND

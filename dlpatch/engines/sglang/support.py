@@ -16,7 +16,7 @@ from dlpatch.engines.shared.features import (
     SPARSE,
     VISION,
 )
-from dlpatch.engines.shared.models import MISSING_OPS
+from dlpatch.engines.shared.models import LAYER_KINDS
 from dlpatch.engines.shared.support import WORKS, Absent, Refused, Support, Works
 
 __all__ = ["SUPPORT"]
@@ -95,9 +95,15 @@ SUPPORT = Support(
         ),
         "cross_attention": Refused(_NO_OP, _OTHER_MODEL, title="Cross attention"),
         "chunked_local_attention": Works(title="Chunked local attention"),
-        **MISSING_OPS,
+        **{key: Works(title=title) for key, title in LAYER_KINDS.items()},
+        "recurrent_state": Works("From SGLang 1.0 on.", title=LAYER_KINDS["recurrent_state"]),
         **dict.fromkeys([*RECURRENT, *SPARSE, *OTHER_ATTENTION], WORKS),
-        "alibi": Refused(_NO_OP, _OTHER_MODEL, title="ALiBi"),
+        "bloom": Absent("SGLang has no such model."),
+        "alibi": Refused(
+            "SGLang's attention layer takes no slopes, so its models with ALiBi leave the bias out.",
+            _OTHER_MODEL,
+            title="ALiBi",
+        ),
         # SGLang's own features
         "weight_updates": Works(title="Updating unquantised weights"),
         "quantised_weight_updates": Works(
@@ -117,6 +123,11 @@ SUPPORT = Support(
             "The attention backend reads only SGLang's default layout.",
             settings=("enable_unified_memory", "enable_page_major_kv_layout"),
             title="Other cache layouts",
+        ),
+        "state_formats": Refused(
+            "The recurrent ops keep a whole state in each slot, in float32 or the model's dtype.",
+            settings=("enable_int8_mamba_checkpoint", "enable_linear_replayssm"),
+            title="Other formats of recurrent state",
         ),
         "cache_offloading": Refused(
             "SGLang would copy pages in its own layout, and the kernels may store another.",
@@ -188,6 +199,10 @@ SUPPORT = Support(
                 "attention_backend",
                 "prefill_attention_backend",
                 "decode_attention_backend",
+                "linear_attn_backend",
+                "linear_attn_prefill_backend",
+                "linear_attn_decode_backend",
+                "mamba_backend",
                 "mm_attention_backend",
                 "moe_runner_backend",
                 "enforce_shared_experts_fusion",

@@ -1,4 +1,4 @@
-"""SGLang's attention backend on the kernels. It views the engine's pools as paged caches."""
+"""SGLang's attention backend on the kernels."""
 
 from __future__ import annotations
 
@@ -12,26 +12,43 @@ from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 from torch.nn import functional
 
-from dlpatch.engines.sglang import compat
-from dlpatch.engines.sglang.layers.int8_cache import own_caches, plan_int8_cache
+from dlpatch.engines.sglang import compat, options
+from dlpatch.engines.sglang.layers import known
+from dlpatch.engines.sglang.layers.caches import FULL, WINDOW, caches_of
 from dlpatch.engines.sglang.layers.rotary import length_scaling
 from dlpatch.engines.sglang.layers.towers.images import ImageSpans
-from dlpatch.engines.sglang.runner.batch import build_batch
+from dlpatch.engines.sglang.runner.batch import add_window_group, build_batch
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.arguments import refuse_unknown
-from dlpatch.engines.shared.layers.attention import PROMPT_LENGTHS, CachedAttention, PrefixAttention
-from dlpatch.engines.shared.layers.int8_cache import latent_attention_for, paged_attention_for, scales_of
+from dlpatch.engines.shared.layers.attention import (
+    PROMPT_LENGTHS,
+    CachedAttention,
+    PrefixAttention,
+    SinkAttention,
+)
+from dlpatch.engines.shared.layers.binder import Layer
+from dlpatch.engines.shared.layers.int8_cache import (
+    give_scales,
+    latent_attention_for,
+    paged_attention_for,
+    scales_of,
+)
+from dlpatch.engines.shared.layers.sparse import CachedSparseAttention
 from dlpatch.engines.shared.models import configured_window
 from dlpatch.kernels import contracts
 from dlpatch.kernels.batch import Batch
 
 if TYPE_CHECKING:
     from sglang.srt.configs.bailing_hybrid import BailingHybridConfig
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch
     from sglang.srt.model_executor.model_runner import ModelRunner
 
-__all__ = ["KernelAttentionBackend", "fit_cache_to_layers", "is_latent_attention"]
+__all__ = ["KernelAttentionBackend", "bind_attention", "check_attention", "is_latent_attention"]
+
+#: The names under which the module around a layer holds its sinks.
+_SINKS = ("sinks", "attention_sink_bias")
 
 
 def _attention_layers(model: Any) -> list[RadixAttention]:
@@ -43,19 +60,15 @@ def _head_size(layer: RadixAttention) -> int:
     return int(max(layer.qk_head_dim, layer.v_head_dim))
 
 
-def fit_cache_to_layers(runner: ModelRunner) -> None:
-    """Makes a token's place in the cache large enough for every layer. SGLang gives all layers the same."""
-    if plan_int8_cache(runner, cached_layers(runner)) or runner.use_mla_backend:
-        return
-    config = runner.model_config
-    widths = (layer.tp_k_head_num * _head_size(layer) for layer in _attention_layers(runner.model))
-    heads = config.get_num_kv_heads(get_parallel().attn_tp_size)
-    if widest := max(widths, default=0):
-        config.head_dim = config.v_head_dim = -(-widest // heads)
+def check_attention(layer: Layer) -> None:
+    """Checks a layer and notes its sinks, which the model passes only in a step."""
+    known.check_attention(layer.module, layer.name)
+    own = dict(layer.parent.named_parameters(recurse=False))
+    vars(layer.module)["dlpatch_sinks"] = next((own[name] for name in _SINKS if name in own), None)
 
 
 class _Paged:
-    """The ordinary attention of one layer, with its part of the cache."""
+    """The ordinary attention of one layer. With an `owner`, it reads that layer's cache and has none."""
 
     def __init__(
         self,
@@ -64,35 +77,44 @@ class _Paged:
         context: Context,
         kind: type[CachedAttention],
         images: ImageSpans,
+        owner: _Paged | None,
     ) -> None:
-        kv_heads, self._size = layer.tp_k_head_num, _head_size(layer)
-        self._query_shape = (-1, layer.tp_q_head_num, layer.qk_head_dim)
+        self._size, self._query_shape = _head_size(layer), (-1, layer.tp_q_head_num, layer.qk_head_dim)
         self._is_padded, self._value_size = layer.qk_head_dim != layer.v_head_dim, layer.v_head_dim
-        sizes = layer.qk_head_dim, layer.v_head_dim
-        self._attention = paged_attention_for(context, _spec(layer, runner), scales_of(layer), kind, sizes)
-        self._overlay = images.overlay(_spec(layer, runner), has_int8_cache=scales_of(layer) is not None)
-        # A layer that is narrower than the widest leaves the end of its pool unused.
-        self._keys, self._values = own_caches(runner, self._attention.rows, context) or [
-            pool.view(-1)[: len(pool) * kv_heads * self._size].view(
-                -1, runner.page_size, kv_heads, self._size
-            )
-            for pool in runner.token_to_kv_pool.get_kv_buffer(layer.layer_id)
-        ]
+        self.sinks, self.writes = vars(layer).get("dlpatch_sinks"), owner is None
+        if self.sinks is not None and kind is not CachedAttention:
+            SUPPORT.refuse_op("attention with sinks that is not causal")
+        spec, sizes = _spec(layer, runner), (layer.qk_head_dim, layer.v_head_dim)
+        kind = kind if self.sinks is None else SinkAttention
+        self._attention = paged_attention_for(context, spec, scales_of(layer), kind, sizes, self.sinks)
+        self._overlay = images.overlay(spec, has_int8_cache=scales_of(layer) is not None)
+        group = WINDOW if _fits_window(spec, runner) else FULL
+        if owner is None:
+            self._cache = caches_of(runner.model_config).new_cache(self._attention.rows, group)
+        elif owner._cache.group > group or owner._cache.rows != self._attention.rows:
+            SUPPORT.refuse_op("attention over the cache of another layer, with other heads or more tokens")
+        else:
+            self._cache = owner._cache
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, step: KernelAttentionBackend) -> Tensor:
-        query = query.reshape(self._query_shape)
-        if self._is_padded:
-            query, key, value = (
-                functional.pad(x, (0, self._size - x.shape[-1])) for x in (query, key, value)
-            )
-        output = self._attention(query, key, value, self._keys, self._values, step.batch)
+        (keys, values), batch = self._cache.tensors, step.batch.group(self._cache.group)
+        query = self._padded(query.reshape(self._query_shape))
+        if self.writes:
+            output = self._attention(query, self._padded(key), self._padded(value), keys, values, batch)
+        else:
+            output = self._attention.shared(query, keys, values, batch)
         if self._overlay:
-            output = self._overlay(output, query, self._keys, self._values, step.batch)
+            output = self._overlay(output, query, keys, values, batch)
         return (output[..., : self._value_size] if self._is_padded else output).flatten(1)
+
+    def _padded(self, x: Tensor) -> Tensor:
+        return functional.pad(x, (0, self._size - x.shape[-1])) if self._is_padded else x
 
 
 class _Latent:
-    """The MLA of one layer, with its part of the cache. The up-projections are absorbed in prefill too."""
+    """The MLA of one layer. The up-projections are absorbed in prefill too."""
+
+    sinks, writes = None, True
 
     def __init__(self, layer: RadixAttention, runner: ModelRunner, context: Context) -> None:
         if layer.sliding_window_size > 0 or layer.logit_cap or layer.attn_type.name != "DECODER":
@@ -104,21 +126,44 @@ class _Latent:
             latent_dim=layer.v_head_dim,
             rope_dim=layer.qk_head_dim - layer.v_head_dim,
         )
-        self._attention = latent_attention_for(context, spec, scales_of(layer))
-        # SGLang never reads the pool itself, so the kernels may lay it out in their own way.
-        pool = runner.token_to_kv_pool.get_key_buffer(layer.layer_id)
-        own = own_caches(runner, self._attention.rows, context)
-        self._caches = own or self._attention.split_cache(pool, runner.page_size)
+        self._top_k = options.sparse_top_k(runner.model_config)
+        self._attention: Any
+        if self._top_k:
+            if scales := scales_of(layer):
+                scales.refuse("sparse attention")
+            sparse = contracts.SparseLatentAttentionSpec(**vars(spec), top_k=self._top_k)
+            self._attention = CachedSparseAttention(context, sparse)
+        else:
+            self._attention = latent_attention_for(context, spec, scales_of(layer))
+        self._sizes = [spec.latent_dim, spec.rope_dim]
+        self._cache = caches_of(runner.model_config).new_cache(self._attention.rows)
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, step: KernelAttentionBackend) -> Tensor:
-        return self._attention.joined(query, key, self._caches, step.batch).flatten(1)
+    def split(self, x: Tensor) -> Sequence[Tensor]:
+        """Returns the latent part and the rope part of heads that hold both."""
+        return x.split_with_sizes(self._sizes, -1)
 
-    def attend_parts(
-        self, query: Tensor, query_rope: Tensor, latent: Tensor, rope: Tensor, batch: Batch
+    def __call__(
+        self,
+        query: Tensor,
+        query_rope: Tensor,
+        latent: Tensor,
+        rope: Tensor,
+        indices: Tensor | None,
+        batch: Batch,
     ) -> Tensor:
-        # The query comes from a batched product, with its heads as the outermost axis in memory.
-        parts = query.contiguous(), query_rope, latent[:, 0], rope[:, 0]
-        return self._attention(*parts, self._caches[0], self._caches[1], batch).flatten(1)
+        if (indices is None) == bool(self._top_k):
+            SUPPORT.refuse_op("sparse attention in only some of its latent layers")
+        chosen = () if indices is None else (indices,)
+        parts = query, query_rope, latent[:, 0], rope[:, 0]
+        output: Tensor = self._attention(*parts, *self._cache.tensors, *chosen, batch)
+        return output.flatten(1)
+
+
+def _fits_window(spec: contracts.AttentionSpec | contracts.ChunkedAttentionSpec, runner: ModelRunner) -> bool:
+    """Says whether a layer reads only pages that SGLang keeps for its window, which leaves the query out."""
+    config = runner.model_config
+    reach = spec.sliding_window if isinstance(spec, contracts.AttentionSpec) else spec.chunk_size
+    return bool(config.is_hybrid_swa and reach and reach <= (runner.sliding_window_size or 0) + 1)
 
 
 def _spec(
@@ -134,8 +179,8 @@ def _spec(
     window, cap = _window(layer, runner.model_config.hf_text_config), layer.logit_cap or None
     if not (chunk_size := layer.use_irope and runner.model_config.attention_chunk_size):
         return contracts.AttentionSpec(**sizes, sliding_window=window, soft_cap=cap)
-    if window or cap:
-        SUPPORT.refuse_op("chunked attention with a window or a soft cap")
+    if window or cap or vars(layer).get("dlpatch_sinks") is not None:
+        SUPPORT.refuse_op("chunked attention with a window, a soft cap or sinks")
     return contracts.ChunkedAttentionSpec(**sizes, chunk_size=chunk_size)
 
 
@@ -153,12 +198,9 @@ def _window(layer: RadixAttention, config: BailingHybridConfig) -> int | None:
     return configured_window(config, layer.layer_id, configured if slides else None)
 
 
-def _paged_layers(runner: ModelRunner, context: Context, images: ImageSpans) -> dict[Any, _Paged]:
-    layers = _attention_layers(runner.model)
-    if not layers:
-        SUPPORT.refuse_op("attention other than SGLang's RadixAttention")
-    if len({layer.layer_id for layer in layers}) < len(layers):
-        SUPPORT.refuse_op("attention over the cache of another layer")
+def _paged_layers(
+    layers: list[RadixAttention], runner: ModelRunner, context: Context, images: ImageSpans
+) -> dict[Any, _Paged]:
     # This field says whether the layers that SGLang marks as bidirectional are.
     is_prefix_model = getattr(runner.model_config.hf_text_config, "prefix_lm", None)
     kinds = ("DECODER",) if is_prefix_model is None else ("DECODER", "DECODER_BIDIRECTIONAL")
@@ -167,7 +209,13 @@ def _paged_layers(runner: ModelRunner, context: Context, images: ImageSpans) -> 
             SUPPORT.refuse_op("paged attention that is not causal")
     # SGLang switches chunks and the prefix cache off for such a model.
     kind = PrefixAttention if is_prefix_model else CachedAttention
-    return {layer: _Paged(layer, runner, context, kind, images) for layer in layers}
+    bound: dict[Any, _Paged] = {}
+    # A layer that shares a cache has the id of the earlier layer that owns it.
+    owners: dict[int, _Paged] = {}
+    for layer in layers:
+        bound[layer] = _Paged(layer, runner, context, kind, images, owners.get(layer.layer_id))
+        owners.setdefault(layer.layer_id, bound[layer])
+    return bound
 
 
 def is_latent_attention(module: Any) -> bool:
@@ -181,10 +229,10 @@ def _ask_for_parts(runner: ModelRunner) -> None:
 
     # SGLang applies this scaling only to a joined query.
     if getattr(runner.model_config.hf_text_config, "llama_4_scaling", None) is None:
-        FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append(runner.prefill_attention_backend_str)
+        FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append(options.BACKEND)
 
 
-def cached_layers(runner: ModelRunner) -> list[RadixAttention]:
+def _cached_layers(runner: ModelRunner) -> list[RadixAttention]:
     """Returns the layers that get a cache. MLA's others serve a prefill that is not absorbed."""
     if not runner.use_mla_backend:
         return _attention_layers(runner.model)
@@ -192,15 +240,32 @@ def cached_layers(runner: ModelRunner) -> list[RadixAttention]:
     return [module.attn_mqa if hasattr(module, "attn_mqa") else module.attn for module in holders]
 
 
-def _latent_layers(runner: ModelRunner, context: Context) -> dict[Any, _Latent]:
+def _latent_layers(layers: list[RadixAttention], runner: ModelRunner, context: Context) -> dict[Any, _Latent]:
     from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry
     from sglang.srt.models.deepseek_common.attention_forward_methods.forward_methods import AttnForwardMethod
 
-    AttentionBackendRegistry.register(runner.prefill_attention_backend_str, lambda *_: AttnForwardMethod.MLA)
+    AttentionBackendRegistry.register(options.BACKEND, lambda *_: AttnForwardMethod.MLA)
     _ask_for_parts(runner)
-    if not (layers := cached_layers(runner)):
+    if not layers:
         SUPPORT.refuse_op("latent attention whose up-projections are not absorbed")
     return {layer: _Latent(layer, runner, context) for layer in layers}
+
+
+def bind_attention(runner: ModelRunner, context: Context) -> None:
+    """Puts the attention layers of a bound model on their ops, so that their caches can be sized."""
+    layers = _cached_layers(runner)
+    if load := vars(runner.model).get("dlpatch_quantised_load"):
+        ranks, numbered = get_parallel(), [(layer.layer_id, layer) for layer in layers]
+        give_scales(load.checkpoint.cache.layers, numbered, ranks.attn_tp_rank, ranks.attn_tp_size)
+    images, is_latent = ImageSpans(runner.model_config, context), runner.use_mla_backend
+    bound = (
+        _latent_layers(layers, runner, context)
+        if is_latent
+        else _paged_layers(layers, runner, context, images)
+    )
+    if not bound and not caches_of(runner.model_config).states:
+        SUPPORT.refuse_op("attention other than SGLang's RadixAttention")
+    vars(runner.model)["dlpatch_attention"] = bound, images
 
 
 class KernelAttentionBackend(AttentionBackend):
@@ -213,20 +278,34 @@ class KernelAttentionBackend(AttentionBackend):
         self.runner_ids = compat.RUNNER_IDS.read(runner)
         self.page_size: int = runner.page_size
         self.length_scaling = length_scaling(runner.model)
-        self._images = ImageSpans(runner.model_config, context)
-        self._layers = (
-            _latent_layers(runner, context)
-            if runner.use_mla_backend
-            else _paged_layers(runner, context, self._images)
-        )
+        self._layers: dict[Any, _Paged | _Latent]
+        self._images: ImageSpans
+        self._layers, self._images = vars(runner.model)["dlpatch_attention"]
+        caches = caches_of(runner.model_config)
+        caches.allocate(runner, context)
+        self._has_windows = bool(caches.token_bytes(WINDOW))
         self.batch: Batch
         #: For each request of a prefill, the length of its prompt, and that with the answer so far.
         self.prompt_lens: Sequence[int] = ()
         self.total_lens: Sequence[int] = ()
 
+    def note_requests(self, batch: ScheduleBatch) -> None:
+        """Takes from the scheduler's batch what the next step's `ForwardBatch` does not say."""
+        requests = batch.reqs if batch.forward_mode.is_extend() else ()
+        self.prompt_lens = [len(request.origin_input_ids) for request in requests]
+        self.total_lens = [len(request.origin_input_ids) + len(request.output_ids) for request in requests]
+
+    def batch_of(self, forward_batch: ForwardBatch) -> Batch:
+        """Returns the batch of a step, with all its cache groups."""
+        batch = build_batch(forward_batch, self.req_to_token_pool.req_to_token, self.page_size)
+        if self._has_windows:
+            add_window_group(batch, compat.WINDOW_SLOTS.read(self.token_to_kv_pool), self.page_size)
+        return batch
+
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
-        self.batch = build_batch(forward_batch, self.req_to_token_pool.req_to_token, self.page_size)
-        self.batch.memo[PROMPT_LENGTHS] = self.prompt_lens
+        self.batch = self.batch_of(forward_batch)
+        for group in (self.batch, *self.batch.others):
+            group.memo[PROMPT_LENGTHS] = self.prompt_lens
         self._images.begin_step(forward_batch, self.batch)
         # Text alone has the same position on every axis.
         if forward_batch.mrope_positions is None:
@@ -242,15 +321,24 @@ class KernelAttentionBackend(AttentionBackend):
         save_kv_cache: bool = True,
         q_rope: Tensor | None = None,
         k_rope: Tensor | None = None,
+        sinks: Tensor | None = None,
+        topk_indices: Tensor | None = None,
         **unknown: Any,
     ) -> Tensor:
-        if not save_kv_cache:
-            SUPPORT.refuse_op("attention over the cache of another layer")
         if unknown:
             refuse_unknown(f"{layer.layer_id} (RadixAttention)", unknown)
         attention = self._layers[layer]
-        if q_rope is None and k_rope is None:
+        if save_kv_cache != attention.writes:
+            SUPPORT.refuse_op("attention whose cache is written by another layer's code")
+        if sinks is not attention.sinks:
+            SUPPORT.refuse_op("attention with sinks that are not a parameter of its layer")
+        if isinstance(attention, _Paged):
+            if q_rope is not None or k_rope is not None or topk_indices is not None:
+                SUPPORT.refuse_op("a separate rope part or sparse attention, other than in latent attention")
             return attention(q, k, v, self)
-        if q_rope is None or k_rope is None or not isinstance(attention, _Latent):
-            SUPPORT.refuse_op("a separate rope part, other than for both query and key of latent attention")
-        return attention.attend_parts(q, q_rope, k, k_rope, self.batch)
+        if q_rope is None or k_rope is None:
+            (q, q_rope), (k, k_rope) = attention.split(q), attention.split(k)
+        else:
+            # The query comes from a batched product, with its heads as the outermost axis in memory.
+            q = q.contiguous()
+        return attention(q, q_rope, k, k_rope, topk_indices, self.batch)

@@ -7,7 +7,7 @@ because it goes by class, and each layer's sizes choose its kernel.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.layers.activation import GeluAndMul, SiluAndMul
@@ -26,8 +26,9 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding
 from sglang.srt.layers.rotary_embedding.rope_variant import Phi3LongRoPEScaledRotaryEmbedding
 
+from dlpatch.engines.sglang import options
 from dlpatch.engines.sglang.layers import elementwise, known, linear, moe, rotary
-from dlpatch.engines.sglang.layers.attention import is_latent_attention
+from dlpatch.engines.sglang.layers.attention import check_attention, is_latent_attention
 from dlpatch.engines.sglang.layers.towers.attention import TOWER_BINDINGS
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.layers.binder import (
@@ -40,7 +41,10 @@ from dlpatch.engines.shared.layers.binder import (
 )
 from dlpatch.kernels import contracts, fallbacks
 
-__all__ = ["BINDINGS"]
+if TYPE_CHECKING:
+    from sglang.srt.configs.model_config import ModelConfig
+
+__all__ = ["BINDINGS", "bindings_for"]
 
 
 def _with_method(*classes: type) -> Callable[[Any], bool]:
@@ -58,10 +62,6 @@ def _latent_up_projections(layer: Layer) -> PlainTorch:
 
 def _other_experts(layer: Layer) -> None:
     SUPPORT.refuse_op(f"experts that run {type(layer.module.quant_method).__name__}", layer.name)
-
-
-def _check_attention(layer: Layer) -> None:
-    known.check_attention(layer.module, layer.name)
 
 
 BINDINGS = (
@@ -87,9 +87,23 @@ BINDINGS = (
         constructors=[known.EXPERTS],
     ),
     Binding(instance_of(FusedMoE), _other_experts),
-    # The attention backend binds or refuses these later, when the cache exists.
-    Binding(instance_of(RadixAttention), _check_attention, constructors=[known.ATTENTION]),
+    # `bind_attention` binds or refuses these together, because they may share a cache.
+    Binding(instance_of(RadixAttention), check_attention, constructors=[known.ATTENTION]),
     Binding(is_latent_attention, _latent_up_projections),
     *TOWER_BINDINGS,
     needs_no_kernel(LogitsProcessor, Pooler),
 )
+
+
+def bindings_for(config: ModelConfig) -> list[Binding]:
+    """Returns the table with the rows that only some models need, whose code no other model imports."""
+    rows = list(BINDINGS)
+    if options.has_recurrent_state(config):
+        from dlpatch.engines.sglang.layers.recurrent.binding import recurrent_bindings
+
+        rows[:0] = recurrent_bindings(config)
+    if options.sparse_top_k(config):
+        from dlpatch.engines.sglang.layers.sparse import sparse_bindings
+
+        rows[:0] = sparse_bindings(config)
+    return rows

@@ -21,11 +21,13 @@ from dlpatch.engines.shared.layers.binder import Layer, PlainTorch
 from dlpatch.engines.shared.layers.experts import (
     PLAIN_ACTIVATIONS,
     ExpertsCall,
-    clamped_swiglu,
+    float_op,
     plain_experts,
     soft_cap,
     weighting_inputs,
+    with_biases,
 )
+from dlpatch.engines.shared.layers.interleaved import separate_gates
 from dlpatch.engines.shared.quantised.load import QuantisedLoad, packing_of
 from dlpatch.kernels import contracts, fallbacks
 
@@ -118,20 +120,24 @@ def _kernel_route(layer: Layer, config: TopKConfig, scale: float) -> _Route:
 def expect_experts(load: QuantisedLoad, name: str, module: FusedMoE) -> None:
     """Readies experts for quantised weights."""
     config, weights = module.moe_runner_config, (module.w13_weight, module.w2_weight)
-    one_by_one = bool(_variants(config, _biases(module)))
-    load.expect_experts(name, module, weights, _spec(config, module.w2_weight), one_by_one)
+    biases = _biases(module)
+    spec, one_by_one = _spec(config, module.w2_weight, biases), bool(_variants(config, biases))
+    load.expect_experts(name, module, weights, spec, one_by_one, _is_interleaved(config) and not one_by_one)
 
 
 def bind_experts(layer: Layer) -> PlainTorch | None:
     module: FusedMoE = layer.module
-    config, packing = module.moe_runner_config, packing_of(module)
+    config, packing, biases = module.moe_runner_config, packing_of(module), _biases(module)
 
     def build() -> Any:
-        if packing:
-            return packing.kernel
-        return layer.context.build(contracts.Experts, _spec(config, module.w2_weight))
+        spec = _spec(config, module.w2_weight, biases)
+        kernel = packing.kernel if packing else layer.context.build(float_op(spec), spec)
+        if _is_interleaved(config):
+            separate_gates(module.w13_weight, biases[0])
+        up_bias, down_bias = biases
+        return kernel if up_bias is None or down_bias is None else with_biases(kernel, up_bias, down_bias)
 
-    experts, outcome = _experts(build, layer.name, config, _biases(module))
+    experts, outcome = _experts(build, layer.name, config, biases)
     is_scaled_later = any(block.__name__ in _SCALING_BLOCKS for block in type(layer.parent).__mro__)
     scale = None if is_scaled_later else config.routed_scaling_factor
 
@@ -154,7 +160,10 @@ def run_experts(
 ) -> Tensor:
     """Runs experts that a model holds as two tensors, and not as a layer. `config` is a `MoeRunnerConfig`."""
     if not hasattr(down, "dlpatch_experts"):
-        build = partial(context.build, contracts.Experts, _spec(config, down))
+        if _is_interleaved(config):
+            SUPPORT.refuse_op("experts outside a layer whose gates and values alternate")
+        spec = _spec(config, down, ())
+        build = partial(context.build, float_op(spec), spec)
         vars(down)["dlpatch_experts"], outcome = _experts(build, "fused_moe", config, ())
         if outcome:
             fallbacks.record_engine_code(outcome.op, outcome.reason)
@@ -178,9 +187,24 @@ def _biases(module: FusedMoE) -> tuple[Tensor | None, ...]:
     return tuple(getattr(module, name, None) for name in ("w13_weight_bias", "w2_weight_bias"))
 
 
-def _spec(config: MoeRunnerConfig, down: Tensor) -> contracts.ExpertsSpec:
+def _is_interleaved(config: MoeRunnerConfig) -> bool:
+    return bool(config.gemm1_alpha is not None and config.activation == "silu" and config.gate_up_interleaved)
+
+
+def _clamping(config: MoeRunnerConfig) -> dict[str, float]:
+    """Returns the fields of a `ClampedExpertsSpec`, or none if that op does not have their activation."""
+    given = {each for each in _LIMITS if getattr(config, each) is not None}
+    if not config.is_gated or config.activation != "silu":
+        return {}
+    if given - {"gemm1_beta"} == {"gemm1_alpha", "gemm1_clamp_limit"}:
+        beta = 1.0 if config.gemm1_beta is None else config.gemm1_beta
+        return {"limit": config.gemm1_clamp_limit, "alpha": config.gemm1_alpha, "beta": beta}
+    return {"limit": config.swiglu_limit} if given == {"swiglu_limit"} else {}
+
+
+def _spec(config: MoeRunnerConfig, down: Tensor, biases: tuple[Tensor | None, ...]) -> contracts.ExpertsSpec:
     count, hidden_size, intermediate_size = down.shape
-    return contracts.ExpertsSpec(
+    spec = contracts.ExpertsSpec(
         dtype=down.dtype,
         experts=count,
         hidden_size=hidden_size,
@@ -188,10 +212,16 @@ def _spec(config: MoeRunnerConfig, down: Tensor) -> contracts.ExpertsSpec:
         # Any other activation is a variant, which takes only the sizes from here.
         activation=_GATES.get(config.activation, "silu"),
     )
+    if not (clamping := _clamping(config)):
+        return spec
+    biased = any(bias is not None for bias in biases)
+    return contracts.ClampedExpertsSpec(**vars(spec) | clamping, biased=biased)
 
 
 def _variants(config: MoeRunnerConfig, biases: tuple[Tensor | None, ...]) -> list[str]:
     """Returns what these experts have that the ops do not take."""
+    if _clamping(config):
+        return []
     variants = [limit for limit in _LIMITS if getattr(config, limit) is not None]
     if any(bias is not None for bias in biases):
         variants.append("biases")
@@ -234,8 +264,6 @@ def _activation(config: MoeRunnerConfig, name: str) -> Callable[[Tensor], Tensor
     simple = PLAIN_ACTIVATIONS.get(_GATES.get(kind, ""))
 
     def gated(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        if alpha is not None and kind == "silu" and config.gate_up_interleaved:
-            return lambda x: combine(x[..., 0::2], x[..., 1::2])
         return lambda x: combine(*x.chunk(2, -1))
 
     if not config.is_gated:
@@ -247,11 +275,6 @@ def _activation(config: MoeRunnerConfig, name: str) -> Callable[[Tensor], Tensor
         return gated(lambda gate, up: simple(gate) * up)
     elif kind == "situ" and given <= {"gemm1_alpha", "gemm1_clamp_limit"}:
         return gated(lambda gate, up: soft_cap(gate, alpha or 4.0) * gate.sigmoid() * soft_cap(up, limit))
-    elif kind == "silu" and given - {"gemm1_beta"} == {"gemm1_alpha", "gemm1_clamp_limit"}:
-        beta = 1.0 if config.gemm1_beta is None else config.gemm1_beta
-        return gated(partial(clamped_swiglu, limit=limit, alpha=alpha, beta=beta))
     elif kind == "silu" and given == {"gemm1_clamp_limit"}:
         return gated(lambda gate, up: functional.silu(gate).clamp(max=limit) * up.clamp(-limit, limit))
-    elif kind == "silu" and given == {"swiglu_limit"}:
-        return gated(partial(clamped_swiglu, limit=config.swiglu_limit))
     SUPPORT.refuse_op(" and ".join([f"experts with the activation {kind}", *sorted(given)]), name)

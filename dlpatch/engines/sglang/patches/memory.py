@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang.pack import pack
 from dlpatch.engines.shared import active
+from dlpatch.engines.shared.overrides import overridden
 from dlpatch.engines.shared.resources.cache_size import (
     Demand,
     Memory,
@@ -15,17 +17,20 @@ from dlpatch.engines.shared.resources.cache_size import (
     plan_cache,
     report_lowered_context,
 )
+from dlpatch.env import logger
 from dlpatch.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
-    from sglang.srt.model_executor.pool_configurator import DefaultPoolConfigurator
 
 # The scheduler rounds a prompt up to whole pages, and keeps one more page free.
 _RESERVED_PAGES = 2
 # The request table holds 32-bit slots.
 _SLOT_BYTES = 4
+# What SGLang's prefix cache keeps of a token, which is all that it takes in a model without attention.
+_LEAST_TOKEN_BYTES = 16
+_CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator"
 _TELLS_CONTEXT = "SGLang lowers the context to what the cache holds."
 
 
@@ -53,7 +58,7 @@ def _minimum_across(group: Any, value: int) -> int:
 
 
 @pack.wrap(
-    "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes",
+    f"{_CONFIGURATOR}._profile_available_bytes",
     reason="SGLang gives the cache a fixed share of the memory. That is too much where other programs share "
     "it, and nothing beside large weights. It also accepts prompts that the cache does not hold.",
     remove_when="A platform can size the cache.",
@@ -64,20 +69,32 @@ def default_cache_size(
     from sglang.srt.distributed.parallel_state import get_world_group
     from sglang.srt.runtime_context import get_server_args
 
+    from dlpatch.engines.sglang.layers.caches import caches_of
+    from dlpatch.engines.sglang.runner import pools
+
     # These are the options as the user gave them.
     given: Any = get_server_args()
-    world, demand = get_world_group(), _demand(self)
-    option, blocks = "--max-total-tokens", None
-    if given.max_total_tokens:
-        blocks = given.max_total_tokens // demand.block_size
+    world, demand, caches = get_world_group(), _demand(self), caches_of(self.model_config)
+    memory, allowed = _least_memory(world.cpu_group), None
     if given.mem_fraction_static:
-        allowed = original(self, *args, **kwargs) // demand.block_bytes
+        # SGLang would take its own share for the states.
+        with overridden(type(self), "_handle_max_mamba_cache", lambda _, gigabytes: gigabytes):
+            allowed = original(self, *args, **kwargs)
+    option = "--max-total-tokens"
+    blocks = given.max_total_tokens // demand.block_size if given.max_total_tokens else None
+    beside = pools.Pools()
+    if caches.states or self.is_hybrid_swa:
+        promised = blocks or (demand.blocks_for_context() if given.context_length else 0)
+        beside = pools.plan_pools(self, memory, demand, promised * demand.block_bytes, allowed)
+        memory = replace(memory, free=memory.free - beside.bytes)
+    if allowed is not None:
+        most = (allowed - beside.bytes) // demand.block_bytes
         if blocks is None:
-            option, blocks = "--mem-fraction-static", allowed
-        elif blocks > allowed:
+            option, blocks = "--mem-fraction-static", most
+        elif blocks > most:
             raise UnsupportedError(
                 f"`--max-total-tokens` asks for {given.max_total_tokens} tokens, but `--mem-fraction-static` "
-                f"leaves room for {allowed * demand.block_size}. Leave out one of them."
+                f"leaves room for {most * demand.block_size}. Leave out one of them."
             )
     wishes = Wishes(
         context_option="--context-length",
@@ -86,23 +103,48 @@ def default_cache_size(
         size_option=option,
         blocks=blocks,
     )
-    plan = plan_cache(_least_memory(world.cpu_group), demand, wishes)
+    plan = plan_cache(memory, demand, wishes)
+    self.model_config.context_len = plan.context
+    tokens = plan.blocks * demand.block_size
+    caches.sizes = tokens, beside.window_tokens(tokens)
     if world.rank_in_group == 0:
         report_lowered_context(demand.context, plan.context, option)
-    self.model_config.context_len = plan.context
-    return plan.blocks * _assumed_block_bytes(self)
+        logger.info("The cache holds %d tokens. %s", tokens, beside.describe(tokens))
+    return plan.blocks * demand.block_bytes
+
+
+@pack.replace(
+    f"{_CONFIGURATOR}.config_from_budget",
+    independent="The sizes come from `default_cache_size`.",
+    reason="SGLang divides the cache's bytes by what a token would take in its own pool.",
+    remove_when="A platform can size the cache.",
+)
+def planned_tokens(self: KVCacheConfigurator, budget_bytes: int, *, cap_tokens: int | None = None) -> Any:
+    from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig
+
+    from dlpatch.engines.sglang.layers.caches import caches_of
+
+    tokens, in_windows = caches_of(self.model_config).sizes
+    tokens = min(tokens, cap_tokens or tokens)
+    if not self.is_hybrid_swa:
+        return MemoryPoolConfig(tokens)
+    return MemoryPoolConfig(tokens, full_max_total_num_tokens=tokens, swa_max_total_num_tokens=in_windows)
 
 
 @pack.wrap(
-    "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator._build_token_to_kv_pool",
-    reason="SGLang gives every layer a cache in the model's dtype, though a checkpoint may make some int8.",
+    f"{_CONFIGURATOR}._build_token_to_kv_pool",
+    reason="SGLang gives every layer the same cache, though layers differ in dtype and width, or share one.",
     remove_when="An attention backend can choose each layer's cache.",
 )
-def int8_cache(original: Callable[..., Any], self: KVCacheConfigurator, *args: Any, **kwargs: Any) -> Any:
-    from dlpatch.engines.sglang.layers.int8_cache import without_pool
+def own_caches(original: Callable[..., Any], self: KVCacheConfigurator, *args: Any, **kwargs: Any) -> Any:
+    from sglang.srt.mem_cache import kv_cache_configurator
 
-    with without_pool(self.model_config):
-        return original(self, *args, **kwargs)
+    from dlpatch.engines.sglang.layers.caches import without_pool
+
+    # The pool for sparse attention holds FP8 keys, in pages of one size.
+    dense = overridden(kv_cache_configurator, "is_deepseek_dsa", lambda config: False)
+    with without_pool(self.model_config), dense:
+        return original(self, *args, **kwargs | {"is_dsa_model": False})
 
 
 def _least_memory(group: Any) -> Memory:
@@ -121,19 +163,10 @@ def _least_memory(group: Any) -> Memory:
     )
 
 
-def _assumed_block_bytes(configurator: KVCacheConfigurator) -> int:
-    """Returns what SGLang divides the cache's bytes by. A block of an int8 cache takes less."""
-    from sglang.srt.model_executor.pool_configurator import create_memory_pool_configurator
-    from sglang.srt.runtime_context import get_schedule
-
-    pool = cast("DefaultPoolConfigurator", create_memory_pool_configurator(configurator))
-    return int(get_schedule().page_size * pool._cell_size)
-
-
 def _demand(configurator: KVCacheConfigurator) -> Demand:
     from sglang.srt.runtime_context import get_parallel, get_schedule
 
-    from dlpatch.engines.sglang.layers.int8_cache import own_token_bytes
+    from dlpatch.engines.sglang.layers.caches import FULL, caches_of
     from dlpatch.engines.sglang.runner.graphs import wants_graphs
 
     model, schedule = configurator.model_config, get_schedule()
@@ -142,7 +175,7 @@ def _demand(configurator: KVCacheConfigurator) -> Demand:
     return Demand(
         context=model.context_len,
         block_size=schedule.page_size,
-        block_bytes=schedule.page_size * own_token_bytes(model) or _assumed_block_bytes(configurator),
+        block_bytes=schedule.page_size * max(caches_of(model).token_bytes(FULL), _LEAST_TOKEN_BYTES),
         reserved_blocks=_RESERVED_PAGES,
         step_tokens=chunk if chunk > 0 else max(schedule.max_prefill_tokens, model.context_len),
         step_sequences=schedule.max_running_requests,

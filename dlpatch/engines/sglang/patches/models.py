@@ -12,7 +12,8 @@ from dlpatch.engines.sglang.pack import models_calling, pack
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.conditions import WITHOUT_TRITON
-from dlpatch.engines.shared.models import naming_missing_fields, refuse_missing_ops, undo_for
+from dlpatch.engines.shared.models import naming_missing_fields, undo_for
+from dlpatch.engines.shared.overrides import overridden
 
 if TYPE_CHECKING:
     from sglang.srt.managers.schedule_batch import ScheduleBatch
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 _SOFT_CAP = "sglang.srt.layers.logits_processor:fused_softcap"
 _MODEL_HOOK = "sglang.srt.arg_groups.model_hook"
+_CHOOSE_THEIR_BACKEND = ("Exaone4", "ExaoneMo", "Gemma4", "GptOss", "Llama4")
 _ACCEPTS_BACKEND = "SGLang accepts the attention backend of an out-of-tree platform for every model."
 
 
@@ -35,7 +37,7 @@ _ACCEPTS_BACKEND = "SGLang accepts the attention backend of an out-of-tree platf
 )
 def refuse_by_config(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     config = original(*args, **kwargs)
-    refuse_missing_ops(SUPPORT, config)
+    options.check_layers(config)
     return config
 
 
@@ -45,16 +47,17 @@ def refuse_by_config(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
     remove_when="SGLang hands the loaded model to the platform.",
 )
 def bind_kernels(original: Callable[..., None], self: ModelRunner) -> None:
-    from dlpatch.engines.sglang.layers.attention import fit_cache_to_layers
-    from dlpatch.engines.sglang.layers.binding import BINDINGS
+    from dlpatch.engines.sglang.layers.attention import bind_attention
+    from dlpatch.engines.sglang.layers.binding import bindings_for
     from dlpatch.engines.sglang.runner.batch import residuals_among
     from dlpatch.engines.shared.layers.binder import bind_model, recording_arguments
 
-    with recording_arguments(BINDINGS), naming_missing_fields(SUPPORT):
+    bindings = bindings_for(self.model_config)
+    with recording_arguments(bindings), naming_missing_fields(SUPPORT):
         original(self)
     vars(self.model)["dlpatch_residuals"] = residuals_among
-    bind_model(self.model, BINDINGS, active.context(), self.dtype)
-    fit_cache_to_layers(self)
+    bind_model(self.model, bindings, active.context(), self.dtype)
+    bind_attention(self, active.context())
 
 
 @pack.wrap(
@@ -70,10 +73,7 @@ def note_request_lengths(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    requests = batch.reqs if batch.forward_mode.is_extend() else ()
-    backend = cast("KernelAttentionBackend", model_runner.attn_backend)
-    backend.prompt_lens = [len(request.origin_input_ids) for request in requests]
-    backend.total_lens = [len(request.origin_input_ids) + len(request.output_ids) for request in requests]
+    cast("KernelAttentionBackend", model_runner.attn_backend).note_requests(batch)
     return original(cls, batch, model_runner, *args, **kwargs)
 
 
@@ -84,13 +84,31 @@ def note_request_lengths(
 )
 def pass_backend_checks(original: Callable[[Any], None], server_args: Any) -> None:
     from sglang.srt.arg_groups.model_override_base import model_config_of
+    from sglang.srt.arg_groups.overrides import declare_resolution
 
-    architecture = (model_config_of(server_args).hf_config.architectures or [""])[0]
-    if not architecture.startswith(("Exaone4", "ExaoneMo", "Gemma4", "Llama4")):
+    config = model_config_of(server_args)
+    if not (config.hf_config.architectures or [""])[0].startswith(_CHOOSE_THEIR_BACKEND):
         return original(server_args)
     _declare_backend(server_args, "triton")
     original(server_args)
+    # For gpt-oss in MXFP4, SGLang also insists on the dtype of its kernels.
+    declare_resolution(server_args, "dlpatch", dtype=str(config.dtype).removeprefix("torch."))
     return _declare_backend(server_args, options.BACKEND)
+
+
+@pack.wrap(
+    f"{_MODEL_HOOK}:handle_model_specific_adjustments",
+    reason="For sparse attention, SGLang asks CUDA which kernels to take, and sets their page size.",
+    remove_when=_ACCEPTS_BACKEND,
+)
+def sparse_on_any_device(original: Callable[[Any], None], server_args: Any) -> None:
+    from sglang.srt.arg_groups.model_override_base import model_config_of
+    from sglang.srt.configs import model_config
+
+    if not options.sparse_top_k(model_config_of(server_args)):
+        return original(server_args)
+    with overridden(model_config, "is_deepseek_dsa", lambda config: False):
+        return original(server_args)
 
 
 @pack.wrap(

@@ -11,7 +11,6 @@ from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cu
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardBatch, ForwardMode
 from torch import Tensor
 
-from dlpatch.engines.sglang.runner.batch import build_batch
 from dlpatch.engines.shared.context import Context
 from dlpatch.kernels.batch import Batch
 
@@ -74,7 +73,7 @@ class DecodeGraphRunner:
     def execute(self, forward_batch: ForwardBatch, pp_proxy_tensors: Any = None) -> Any:
         self._step = forward_batch
         runner = self._runner
-        batch = build_batch(forward_batch, runner.req_to_token_pool.req_to_token, runner.page_size)
+        batch = cast("KernelAttentionBackend", runner.attn_backend).batch_of(forward_batch)
         axes = [forward_batch.mrope_positions.T] if runner.model_config.model_is_mrope else []
         logits = self._graphs(batch, forward_batch.input_ids, forward_batch.positions, *axes)
         return LogitsProcessorOutput(next_token_logits=logits)

@@ -1,0 +1,1 @@
+"""SGLang's layers with a recurrent state, on the kernels."""

@@ -1,0 +1,95 @@
+"""The mixers of Mamba2 and of the first Mamba."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+from torch.nn import functional
+
+from dlpatch.engines.sglang.layers.caches import ModelCaches
+from dlpatch.engines.sglang.layers.recurrent.backend import state_batch
+from dlpatch.engines.sglang.layers.recurrent.convolutions import require_silu
+from dlpatch.engines.shared.layers.binder import Layer
+from dlpatch.engines.shared.layers.recurrent import Convolution, ScanMixer, StateRow
+from dlpatch.kernels import contracts
+
+if TYPE_CHECKING:
+    from sglang.srt.layers.attention.mamba.mamba import MambaMixer2
+    from sglang.srt.layers.attention.mamba.mamba1 import MambaMixer1
+
+__all__ = ["bind_mamba1", "bind_mamba2"]
+
+
+def _projected(module: MambaMixer1 | MambaMixer2, x: Tensor, factors: Tensor | None) -> Tensor:
+    result: Tensor = module.in_proj(x)[0]
+    return result if factors is None else (result * factors).to(x.dtype)
+
+
+def bind_mamba2(caches: ModelCaches, float32_state: bool, layer: Layer) -> None:
+    module: MambaMixer2 = layer.module
+    require_silu(module.activation, layer.name)
+    spec = contracts.ScanSpec(
+        dtype=layer.dtype,
+        heads=module.num_heads // module.tp_size,
+        head_dim=module.head_dim,
+        groups=module.n_groups // module.tp_size,
+        state_size=module.ssm_state_size,
+        float32_state=float32_state,
+    )
+    channels, _, width = module.conv1d.weight.shape
+    mixer, sizes = ScanMixer(layer.context, spec, width), [spec.heads * spec.head_dim, channels, spec.heads]
+    state = caches.new_state(mixer.rows)
+
+    def forward(x: Tensor, factors: Tensor | None) -> Tensor:
+        gate, mixed, dt = _projected(module, x, factors).split_with_sizes(sizes, -1)
+        scanned = mixer(
+            mixed,
+            dt,
+            conv_weight=module.conv1d.weight,
+            conv_bias=module.conv1d.bias,
+            a=module.A,
+            d=module.D,
+            dt_bias=module.dt_bias,
+            states=state.tensors,
+            batch=state_batch(),
+        )
+        output: Tensor = module.out_proj(module.norm(scanned.flatten(1), gate))[0]
+        return output
+
+    layer.module.forward = forward
+
+
+def bind_mamba1(caches: ModelCaches, float32_state: bool, layer: Layer) -> None:
+    module: MambaMixer1 = layer.module
+    require_silu(module.activation, layer.name)
+    channels, _, width = module.conv1d.weight.shape
+    spec = contracts.ScanSpec(
+        dtype=layer.dtype,
+        heads=channels,
+        head_dim=1,
+        groups=1,
+        state_size=module.ssm_state_size,
+        float32_state=float32_state,
+        decay_by_channel=True,
+    )
+    convolve = Convolution(
+        layer.context, contracts.ConvSpec(dtype=layer.dtype, channels=channels, width=width)
+    )
+    scan = layer.context.build(contracts.SelectiveScan, spec)
+    state = caches.new_state((*convolve.rows, StateRow(spec.state_shape, spec.state_dtype)))
+    # The projection of dt has added its bias.
+    no_bias = module.D.new_zeros(channels)
+
+    def forward(x: Tensor, factors: Tensor | None) -> Tensor:
+        (window, memory), batch = state.tensors, state_batch()
+        x, gate = _projected(module, x, factors).chunk(2, -1)
+        x = convolve(x, module.conv1d.weight, module.conv1d.bias, window, batch)
+        dt, b, c = module._ssm_params(x)
+        y = scan(
+            x[..., None], dt, b[:, None], c[:, None], -module.A_log.exp(), module.D, no_bias, memory, batch
+        )
+        output: Tensor = module.out_proj(y[..., 0] * functional.silu(gate))[0]
+        return output
+
+    layer.module.forward = forward

@@ -1,0 +1,1 @@
+"""Patches for the kinds of layer that only some models have."""
