@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from dlpatch.engines.sglang.pack import pack
+from dlpatch.engines.sglang.pack import models_of, pack
 
 if TYPE_CHECKING:
     from sglang.srt.configs.dbrx import DbrxFFNConfig
@@ -30,10 +30,10 @@ def complete_config(
 ) -> Any:
     text = model_config.hf_config.get_text_config()
     fields = _FIELDS[text.model_type](text) if text.model_type in _FIELDS else {}
-    if theta := (getattr(text, "rope_parameters", None) or {}).get("rope_theta"):
-        fields["rope_theta"] = theta
+    # SGLang's own config classes put their default beside the value that transformers writes.
+    theta = (getattr(text, "rope_parameters", None) or {}).get("rope_theta")
     for config in (model_config.hf_config, text):
-        vars(config).update(fields | vars(config))
+        vars(config).update(fields | vars(config) | ({"rope_theta": theta} if theta else {}))
     return original(model_config, *args, **kwargs)
 
 
@@ -44,4 +44,25 @@ def complete_config(
 )
 def dbrx_config(original: Callable[..., None], self: DbrxFFNConfig, *args: Any, **kwargs: Any) -> None:
     kwargs.pop("hidden_size", None)
+    original(self, *args, **kwargs)
+
+
+@pack.wrap(
+    "sglang.srt.configs.kimi_linear:KimiLinearConfig.__init__",
+    feature=models_of("kimi_linear"),
+    reason="It reads the kinds of the layers in the publisher's form, and transformers writes another.",
+    remove_when="SGLang reads Kimi-Linear's config with transformers' class.",
+)
+def kimi_linear_config(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    if "linear_attn_config" not in kwargs and "linear_head_dim" in kwargs:
+        numbered = list(enumerate(kwargs["layer_types"], 1))
+        kwargs["linear_attn_config"] = {
+            "kda_layers": [number for number, kind in numbered if kind == "linear_attention"],
+            "full_attn_layers": [number for number, kind in numbered if kind != "linear_attention"],
+            "head_dim": kwargs["linear_head_dim"],
+            "num_heads": kwargs["linear_num_heads"],
+            "short_conv_kernel_size": kwargs["linear_conv_kernel_dim"],
+        }
+        dense = kwargs["mlp_layer_types"].count("dense")
+        kwargs = {"mla_use_nope": True, "first_k_dense_replace": dense} | kwargs
     original(self, *args, **kwargs)

@@ -50,6 +50,15 @@ def no_arm_backend() -> bool:
 
 
 @pack.wrap(
+    "sglang.srt.layers.rotary_embedding.factory:get_rope_wrapper",
+    reason="On a CPU, it builds only the rotary embedding that SGLang's AMX kernel has.",
+    remove_when=_CPU_PATHS_ASK_PLATFORM,
+)
+def any_rotary(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs | {"device": None})
+
+
+@pack.wrap(
     "sglang.srt.distributed.bootstrap:init_parallel_runtime",
     reason="The vendor gives each rank its device, or its share of the host's cores and memory.",
     remove_when="SGLang tells the platform each worker's rank and the number of ranks on the machine.",

@@ -42,7 +42,7 @@ def build_batch(forward_batch: ForwardBatch, req_to_token: Tensor, page_size: in
 def add_window_group(batch: Batch, window_slots: Tensor, page_size: int) -> None:
     """Gives the batch a second cache group. `window_slots` has that group's slot for each of the first's."""
     pages = window_slots[batch.block_table * page_size] // page_size
-    batch.others = [batch.replace(block_table=pages.int(), slots=window_slots[batch.slots].int())]
+    batch.add_group(block_table=pages.int(), slots=window_slots[batch.slots].int())
 
 
 def split_at_snapshots(batch: Batch, counts: Mapping[int, int], snapshot_slots: Tensor) -> Batch:

@@ -195,6 +195,25 @@ def nothing_to_precompile(self: Any, attn_backend: Any) -> list[Any]:
     return []
 
 
+@pack.wrap(
+    "sglang.srt.models.nemotron_h:NemotronHMoE._forward_core_normal",
+    versions=compat.RECURRENT_RELEASES,
+    feature=models_of("nemotron_h"),
+    reason="Its router asks for a product with a wider result, which torch has only on CUDA.",
+    remove_when="torch has `mm` with `out_dtype` on every device.",
+)
+def wide_router_product(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    mm = torch.mm
+
+    def wide_mm(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None, **more: Any) -> Tensor:
+        return mm(a.to(out_dtype), b.to(out_dtype)) if out_dtype else mm(a, b, **more)
+
+    with overridden(torch, "mm", wide_mm):
+        return original(*args, **kwargs)
+
+
 _ZAYA: dict[str, Any] = {
     "versions": compat.RECURRENT_RELEASES,
     "feature": models_of("zaya"),
