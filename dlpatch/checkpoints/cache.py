@@ -28,9 +28,11 @@ __all__ = ["ATTENTION_SCHEME", "CACHE_KEYS", "CacheQuantisation", "LayerScales",
 
 _SCHEMES = {"kv_cache_type": ("C8",), "kv_quant_type": ("C8",), "fa_quant_type": ("FAQuant", "FAKQuant")}
 #: The keys of ModelSlim's description that speak of the cache.
-CACHE_KEYS = tuple(_SCHEMES)
+CACHE_KEYS = (*_SCHEMES, "indexer_quant_type")
 #: Matches a key that says how one layer's attention rounds its operands, such as `Q_FP8_DYNAMIC_KV_FP8`.
-ATTENTION_SCHEME = re.compile(r"(attn|attention)\.quant_type$")
+ATTENTION_SCHEME = re.compile(r"(attn|attention|indexer)\.quant_type$")
+#: One rotation of an indexer's queries and keys before they are rounded. It changes no score.
+_INDEX_ROTATION = re.compile(r"\.indexer\.[qk]_rot$")
 _OPERANDS = re.compile(r"(?:([QKVP]+)_)?((?:INT8|FP8|MXFP4)(?:_DYNAMIC)?)(?:_|$)")
 # Under a fused projection, older releases add the name of the part to the projection's own.
 _BY_CHANNEL = re.compile(r"\.([kv])_proj\.kv_cache_(scale|offset)$")
@@ -132,6 +134,12 @@ class CacheQuantisation:
         self.tensors: set[str] = set()
         #: The layers of the language model whose cache is int8, by their number.
         self.layers: dict[int, LayerScales] = {}
+        if description.format == "modelslim" and any(".indexer." in name for name in files.headers):
+            patterns = _BY_CHANNEL, _BY_HEAD, _INDEX_ROTATION
+            self.tensors.update(name for name in files.headers if any(it.search(name) for it in patterns))
+            if self.tensors or any(map(description.settings.get, CACHE_KEYS)):
+                _note(f"With sparse attention, settings for a quantised cache have no effect. {_UNQUANTISED}")
+            return
         if description.format == "modelslim":
             self._without_int8 = self._other_schemes()
             self._add(_BY_CHANNEL, "kv_cache_type", "kv_quant_type")

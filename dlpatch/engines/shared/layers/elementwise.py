@@ -26,6 +26,8 @@ class Norm:
     def __call__(
         self, x: Tensor, weight: Tensor, residual: Tensor | None = None
     ) -> Tensor | tuple[Tensor, Tensor]:
+        # Gemma 3n normalises slices of a transposed tensor.
+        x = x if x.stride(-1) == 1 else x.contiguous()
         return self._norm(x, weight) if residual is None else self._add_norm(x, residual, weight)
 
 

@@ -53,6 +53,9 @@ def needed(unused: Iterable[str], used: Collection[str], config: Any, *, has_oth
         # transformers saves weights even for the experts that only pass their input on.
         real = config.n_routed_experts
         left = [name for name in left if not ((expert := _EXPERT.search(name)) and int(expert[0]) >= real)]
+    if left and (indexers := {_indexer(name) for name in used} - {None}):
+        # A checkpoint may keep the indexer of a layer that uses the choice of an earlier one.
+        left = [name for name in left if _indexer(name) in {None, *indexers}]
     if left and has_other_ranks:
         # Each rank may hold only some of the experts.
         kinds = {_EXPERT.sub("N", name) for name in used}
@@ -75,6 +78,11 @@ def needed(unused: Iterable[str], used: Collection[str], config: Any, *, has_oth
 def _is_zero(tensor: Tensor) -> bool:
     # torch has no `any` for FP8.
     return not tensor.float().any()
+
+
+def _indexer(name: str) -> str | None:
+    attention, found, _ = name.partition(".indexer.")
+    return attention if found else None
 
 
 def _part(name: str) -> str:

@@ -71,7 +71,8 @@ CONSTRUCTORS = (
 class Impl:
     """Keeps what vLLM tells an attention implementation, for `bind_attention`."""
 
-    supports_quant_query_input = is_sparse = False
+    supports_quant_query_input = False
+    supports_dense_mha_prefill = True
     dcp_world_size = 1
 
     def __init__(
@@ -95,8 +96,9 @@ class Impl:
             "sinks": sinks,
         }
         for feature, value in features.items():
-            if value is not None and (attn_type != "decoder" or not compat.has_own_runner()):
+            if value is not None and (attn_type != "decoder" or not compat.has_cache_groups()):
                 SUPPORT.refuse_op(f"{attn_type} attention with {feature} in this release of vLLM")
+        self.is_sparse = "topk_indices_buffer" in checked_by_the_binder
         self.slopes, self.sinks, self.reads_cache_of = alibi_slopes, sinks, kv_sharing_target_layer_name
         if attn_type not in ("decoder", "encoder_only"):
             SUPPORT.refuse_op(f"{attn_type} attention")
@@ -105,6 +107,9 @@ class Impl:
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         """Does nothing, because the implementation has no weights."""
+
+    def record_logical_topk_ready(self) -> None:
+        """Does nothing, because an indexer and its attention run on one stream."""
 
 
 class Builder(AttentionMetadataBuilder):
@@ -131,6 +136,14 @@ class Backend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> Any:
         return Builder
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_head_size_v(cls, *sizes: int) -> bool:
+        return True
 
 
 class LatentBackend(Backend):
@@ -175,7 +188,8 @@ def bind_attention(layer: Layer) -> None:
     size = module.head_size = module.head_size_v = max(key_size, value_size)
     spec = _spec(layer, size)
     module.dlpatch_window = spec.sliding_window if isinstance(spec, AttentionSpec) else None
-    _keep_one_kind_of_cache(module)
+    if not compat.has_cache_groups():
+        _keep_one_kind_of_cache(module)
     kind, by_head = _variant(layer, spec)
     layers = get_current_vllm_config().compilation_config.static_forward_context
     owner = layers[impl.reads_cache_of] if impl.reads_cache_of else module

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 
 from dlpatch.engines.shared.layers.arguments import Constructor, refuse_unknown
+from dlpatch.engines.shared.layers.attention import CacheRow
 from dlpatch.engines.shared.layers.binder import Layer
 from dlpatch.engines.shared.layers.int8_cache import latent_attention_for, scales_of
 from dlpatch.engines.vllm import compat
@@ -17,34 +19,47 @@ from dlpatch.engines.vllm.runner.step import batch_of
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.kernels.contracts import LatentAttentionSpec
 
-__all__ = ["CONSTRUCTORS", "bind_latent_attention"]
+__all__ = ["CONSTRUCTORS", "bind_latent_attention", "bind_with", "spec_of"]
 
 CONSTRUCTORS = (
     Constructor(
         MLAAttention,
         "num_heads scale qk_nope_head_dim qk_rope_head_dim v_head_dim q_lora_rank kv_lora_rank kv_b_proj "
         "cache_config quant_config prefix attn_backend sliding_window kv_sharing_target_layer_name "
-        # Without `use_sparse`, which is refused, the others have no effect.
-        "use_sparse topk_indices_buffer index_group_builder shardq_eligible",
+        "use_sparse indexer sinks "
+        # These serve vLLM's own kernels, or a shared cache, which is refused.
+        "topk_indices_buffer index_group_builder shardq_eligible prefill_backend_cls writes_shared_kv_cache",
     ),
 )
 
 
 def bind_latent_attention(layer: Layer) -> None:
+    impl = own_impl(layer)
+    if impl.sliding_window or impl.is_sparse:
+        SUPPORT.refuse_op("latent attention with a window or an indexer in this release of vLLM", layer.name)
+    if impl.sinks is not None:
+        SUPPORT.refuse_op("latent attention over all positions with sinks", layer.name)
+    attend = latent_attention_for(layer.context, spec_of(layer), scales_of(layer.module))
+    bind_with(layer, attend, attend.rows)
+
+
+def spec_of(layer: Layer) -> LatentAttentionSpec:
     module: MLAAttention = layer.module
-    if own_impl(layer).sliding_window:
-        SUPPORT.refuse_op("latent attention with a sliding window", layer.name)
-    if own_impl(layer).reads_cache_of:
-        SUPPORT.refuse_op("latent attention over another layer's cache", layer.name)
-    latent_dim, rope_dim, nope_dim = module.kv_lora_rank, module.qk_rope_head_dim, module.qk_nope_head_dim
-    spec = LatentAttentionSpec(
+    return LatentAttentionSpec(
         dtype=layer.dtype,
         heads=module.num_heads,
         scale=module.scale,
-        latent_dim=latent_dim,
-        rope_dim=rope_dim,
+        latent_dim=module.kv_lora_rank,
+        rope_dim=module.qk_rope_head_dim,
     )
-    attend = latent_attention_for(layer.context, spec, scales_of(module))
+
+
+def bind_with(layer: Layer, attend: Callable[..., Tensor], rows: tuple[CacheRow, ...]) -> None:
+    """Absorbs the layer's up-projections around `attend`, which is called as `CachedLatentAttention` is."""
+    module: MLAAttention = layer.module
+    if own_impl(layer).reads_cache_of:
+        SUPPORT.refuse_op("latent attention over another layer's cache", layer.name)
+    rope_dim, nope_dim = module.qk_rope_head_dim, module.qk_nope_head_dim
     adapt = compat.LATENT_LORA.read(module)
 
     def forward(
@@ -64,7 +79,7 @@ def bind_latent_attention(layer: Layer) -> None:
         return values.flatten(1)
 
     module.forward = forward
-    module.dlpatch_cache_rows = attend.rows
+    module.dlpatch_cache_rows = rows
 
 
 def _project_heads(x: Tensor, weights: Tensor) -> Tensor:

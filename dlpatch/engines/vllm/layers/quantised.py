@@ -40,7 +40,12 @@ class CheckpointConfig(places.AnyDevice, QuantizationConfig):
             from dlpatch.engines.vllm.layers.moe import float_method
 
             return places.for_experts(float_method(layer))
-        return places.for_linear(UnquantizedLinearMethod(), prefix) if isinstance(layer, LinearBase) else None
+        if not isinstance(layer, LinearBase):
+            return None
+        method = UnquantizedLinearMethod()
+        # vLLM joins these two into one float matrix, so they are dequantised.
+        is_joined = prefix.endswith((".indexer.wk", ".indexer.weights_proj"))
+        return method if is_joined else places.for_linear(method, prefix)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:
         self.mappers.append(hf_to_vllm_mapper)

@@ -29,6 +29,7 @@ LIKE_EXAONE = [
 ]
 NAMES = {
     "DeepseekV3ForCausalLM": LIKE_DEEPSEEK,
+    "GlmMoeDsaForCausalLM": LIKE_DEEPSEEK,
     "Glm4MoeForCausalLM": LIKE_DEEPSEEK,
     "Glm4MoeLiteForCausalLM": LIKE_DEEPSEEK,
     "GlmOcrForConditionalGeneration": LIKE_DEEPSEEK,

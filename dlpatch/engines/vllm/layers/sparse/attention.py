@@ -1,0 +1,81 @@
+"""Latent attention over the positions that an indexer has chosen, or over those of a window."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention
+
+from dlpatch.engines.shared.layers.binder import Binding, Layer
+from dlpatch.engines.shared.layers.int8_cache import scales_of
+from dlpatch.engines.shared.layers.sparse import CachedSparseAttention
+from dlpatch.engines.vllm.layers import mla
+from dlpatch.engines.vllm.layers.attention import own_impl
+from dlpatch.engines.vllm.layers.sparse.indexer import latest_indices
+from dlpatch.engines.vllm.pack import SPARSE_ATTENTION
+from dlpatch.engines.vllm.support import SUPPORT
+from dlpatch.kernels.batch import Batch
+from dlpatch.kernels.contracts import SparseLatentAttentionSpec
+from dlpatch.kernels.transfer import upload
+
+__all__ = ["BINDINGS"]
+
+# It only pads the rows of vLLM's own cache.
+_PADDED = "Dots3NotePaddedMLAAttention"
+
+
+def _is_partial(module: Any) -> bool:
+    is_latent = type(module) is MLAAttention or type(module).__name__ == _PADDED
+    return is_latent and bool(module.use_sparse or module.sliding_window)
+
+
+def _bind(layer: Layer) -> None:
+    SPARSE_ATTENTION.require()
+    module: MLAAttention = layer.module
+    impl = own_impl(layer)
+    if scales := scales_of(module):
+        scales.refuse("latent attention with an indexer or a window")
+    if module.use_sparse and impl.sliding_window:
+        SUPPORT.refuse_op("sparse attention with a sliding window", layer.name)
+    choose: Callable[[Batch], Tensor]
+    if window := impl.sliding_window:
+        top_k, choose = window, lambda batch: _window_positions(batch, window)
+    else:
+        top_k, choose = _top_k(layer), lambda batch: latest_indices()
+    spec = SparseLatentAttentionSpec(**vars(mla.spec_of(layer)), top_k=top_k)
+    attention = CachedSparseAttention(layer.context, spec, impl.sinks)
+
+    def attend(*arguments: Any) -> Tensor:
+        *tensors, batch = arguments
+        return attention(*tensors, choose(batch), batch)  # type: ignore[call-arg]
+
+    mla.bind_with(layer, attend, attention.rows)
+
+
+def _top_k(layer: Layer) -> int:
+    """Returns that of the indexer which chooses for the layer."""
+    layers = get_current_vllm_config().compilation_config.static_forward_context.values()
+    earlier = [*takewhile(lambda other: other is not layer.module, layers), layer.module]
+    indexers = [it.indexer for it in earlier if isinstance(it, MLAAttention) and it.indexer is not None]
+    if not indexers:
+        SUPPORT.refuse(
+            f"a pipeline stage that begins with {layer.name}, whose sparse indexer is in another,",
+            "Set VLLM_PP_LAYER_PARTITION so that each stage begins with a layer that has its own.",
+        )
+    return int(indexers[-1].topk_tokens)
+
+
+def _window_positions(batch: Batch, window: int) -> Tensor:
+    device = batch.slots.device
+    own = batch.device_kv_lens - 1 if batch.is_decode else upload(batch.positions, device, torch.int32)
+    first = (own[:, None] - (window - 1)).clamp(min=0)
+    positions = first + torch.arange(window, dtype=torch.int32, device=device)
+    return positions.masked_fill(positions > own[:, None], -1)
+
+
+BINDINGS = (Binding(_is_partial, _bind, covers_children=True, constructors=mla.CONSTRUCTORS),)
