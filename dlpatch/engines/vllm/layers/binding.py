@@ -27,6 +27,7 @@ from dlpatch.engines.vllm.layers import (
     moe,
     recurrent,
     rotary,
+    sparse,
     vision,
 )
 from dlpatch.engines.vllm.layers.transformers_backend.model import bind_backend_model, is_backend_model
@@ -57,6 +58,7 @@ BINDINGS = (
         covers_children=True,
         constructors=attention.CONSTRUCTORS,
     ),
+    *sparse.BINDINGS,
     Binding(
         exactly(MLAAttention), mla.bind_latent_attention, covers_children=True, constructors=mla.CONSTRUCTORS
     ),

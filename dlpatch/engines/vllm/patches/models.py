@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 # The head size for a vendor without such a limit, if the user switches the padding on.
 _DEFAULT_VISION_HEAD_SIZE = 128
 # vLLM's own classes for these launch Triton kernels, or read only a config for the publisher's own code.
-_BETTER_IN_TRANSFORMERS = ("beam", "cosmos3_edge", "kimi_k25", "molmo2", "muse_spark")
+_BETTER_IN_TRANSFORMERS = ("beam", "cosmos3_edge", "flint", "kimi_k25", "molmo2", "muse_spark")
 _OWN_CLASSES = "Those classes are made of vLLM's common layers, and read transformers' configs."
 
 
@@ -67,7 +67,9 @@ def transformers_configs(original: dict[str, Any]) -> dict[str, Any]:
     from transformers import CONFIG_MAPPING
 
     dropped = [
-        name for name in original if name.startswith(("beam", "muse_spark")) and name in CONFIG_MAPPING
+        name
+        for name in original
+        if name.startswith(("beam", "flint", "muse_spark")) and name in CONFIG_MAPPING
     ]
     return type(original)({name: value for name, value in original.items() if name not in dropped})
 
