@@ -26,7 +26,7 @@ _SYNONYMS = {
     "compressed_tensors": ("w8a8_int8", "w8a8_fp8"),
     "gptq": ("gptq_marlin", "auto_gptq"),
     "awq": ("awq_marlin", "auto_awq"),
-    "fp8": ("fbgemm_fp8", "mxfp8"),
+    "fp8": ("deepseek_v4_fp8", "fbgemm_fp8", "mxfp8"),
     "mxfp4": ("gpt_oss_mxfp4",),
     "smooth_quant": (),
 }

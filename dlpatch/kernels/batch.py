@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from copy import copy
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property
 from itertools import accumulate
@@ -82,11 +81,35 @@ class Batch:
 
     def add_group(self, **changes: Any) -> Batch:
         """Adds the batch of a further cache group, which differs in these fields, and returns it."""
-        other = copy(self)
-        vars(other).update(memo={}, others=(), state_reads=None, state_writes=None)
-        vars(other).update(changes)
-        self.others = (*self.others, other)
+        self.others = (*self.others, self.derived(**{"state_reads": None, "state_writes": None, **changes}))
+        return self.others[-1]
+
+    def derived(self, **changes: Any) -> Batch:
+        """Returns another view of this step. Unlike `replace`, it stays static, so a graph may make it."""
+        other, known = object.__new__(type(self)), vars(self)
+        kept = [*self.field_names(), "static"]
+        if "query_lens" not in changes:
+            kept += ["device_query_starts", *(() if "kv_lens" in changes else ["device_kv_lens"])]
+        vars(other).update(
+            {name: known[name] for name in kept if name in known}, memo={}, others=(), **changes
+        )
         return other
+
+    @property
+    def device_rows(self) -> torch.Tensor:
+        """Holds each token's row, as int64 on the device. A graph may not ask for it."""
+        if "rows" not in self.memo:
+            rows = [row for row, new in enumerate(self.query_lens) for _ in range(new)]
+            self.memo["rows"] = upload(rows, self.slots.device)
+        return cast(torch.Tensor, self.memo["rows"])
+
+    @property
+    def device_positions(self) -> torch.Tensor:
+        """Holds `positions` as int64 on the device. It is current at each replay of a graph."""
+        if "positions" not in self.memo:
+            own = self.device_kv_lens.long() - 1 if self.static else upload(self.positions, self.slots.device)
+            self.memo["positions"] = own
+        return cast(torch.Tensor, self.memo["positions"])
 
     @cached_property
     def positions(self) -> list[int]:

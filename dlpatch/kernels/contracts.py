@@ -31,6 +31,7 @@ from dlpatch.kernels.ops.experts.clamped import (
 )
 from dlpatch.kernels.ops.experts.plain import Experts, ExpertsSpec, MoeRouting, RoutingSpec
 from dlpatch.kernels.ops.experts.quantised import QuantisedExperts, QuantisedExpertsSpec
+from dlpatch.kernels.ops.hyper import HyperMix, HyperMixSpec
 from dlpatch.kernels.ops.int8_cache import (
     Int8CacheWrite,
     Int8LatentAttention,
@@ -63,6 +64,7 @@ from dlpatch.kernels.ops.sparse.attention import (
     SparseLatentAttentionSpec,
     SparseSinkAttention,
 )
+from dlpatch.kernels.ops.sparse.compressed import PartialAttention, PartialAttentionSpec, PoolSpec, PoolTokens
 from dlpatch.kernels.ops.sparse.indexer import IndexCacheSpec, IndexCacheWrite, IndexSpec, IndexTopK
 
 __all__ = [
@@ -91,6 +93,8 @@ __all__ = [
     "GatedNormSpec",
     "GatedRmsNorm",
     "GroupedSpec",
+    "HyperMix",
+    "HyperMixSpec",
     "IndexCacheSpec",
     "IndexCacheWrite",
     "IndexSpec",
@@ -114,6 +118,10 @@ __all__ = [
     "Op",
     "Packed",
     "PagedAttention",
+    "PartialAttention",
+    "PartialAttentionSpec",
+    "PoolSpec",
+    "PoolTokens",
     "QuantisedClampedExperts",
     "QuantisedClampedExpertsSpec",
     "QuantisedExperts",

@@ -28,6 +28,14 @@ def real_specs(dtype):
     delta = {"dtype": dtype, "key_heads": 16, "key_dim": 128, "value_dim": 128}
     clamped = vars(experts(128, 2880, 2880)) | {"limit": 7.0, "alpha": 1.702, "beta": 1.0, "biased": True}
     table = {
+        ops.HyperMix: [
+            ops.HyperMixSpec(dtype=dtype, streams=4, size=7168, norm_eps=1e-6, eps=1e-6, rounds=20)
+        ],
+        ops.PoolTokens: [
+            ops.PoolSpec(dtype=dtype, size=512, ratio=4, overlaps=True),
+            ops.PoolSpec(dtype=dtype, size=512, ratio=128),
+        ],
+        ops.PartialAttention: [ops.PartialAttentionSpec(dtype=dtype, heads=64, head_dim=512, scale=0.044)],
         ops.CausalConv1d: [conv],
         ops.GatedDelta: [
             ops.GatedDeltaSpec(**delta, value_heads=64, chain=4),

@@ -80,7 +80,7 @@ class Fp8(Reader):
     def check_settings(self) -> None:
         of_inputs = ("activation_scheme", "activation_scale_ub")
         known = ("fmt", "scale_fmt", "weight_block_size", "weight_per_tensor", "act_per_tensor", "dequantize")
-        self.description.check_keys((*known, *of_inputs, *_SKIP_LISTS, "kv_cache_scheme"))
+        self.description.check_keys((*known, *of_inputs, *_SKIP_LISTS, "kv_cache_scheme", "expert_dtype"))
         if (kind := self.settings.get("fmt") or "e4m3") != "e4m3":
             self.description.refuse(f"the fmt {kind}")
 
@@ -91,6 +91,9 @@ class Fp8(Reader):
         stored.ignore(
             "input_scale", "input_scale_ub", "activation_scale", "output_scale", "k_scale", "v_scale"
         )
+        if "weight" in stored and stored.headers["weight"].dtype in ("I8", "U8"):
+            # DeepSeek-V4's experts.
+            return fp4_layer(stored, "weight", scale)
         default = (1, MX_GROUP) if stored.headers[scale].dtype in _EXPONENTS else None
         return fp8_layer(stored, scale, self.settings.get("weight_block_size") or default)
 

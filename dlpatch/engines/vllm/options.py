@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from vllm import envs
@@ -17,6 +18,7 @@ from dlpatch.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.config.cache import CacheConfig
     from vllm.config.parallel import ParallelConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
@@ -58,6 +60,8 @@ def fit_config(config: VllmConfig, context: Context) -> None:
     """Changes the options that depend on the vendor's kernels or on dlpatch's model runner."""
     cache = config.cache_config
     cache.block_size = context.limits.block_size(cache.block_size)
+    if rates := getattr(config.model_config.hf_text_config, "compress_rates", None):
+        _fit_blocks_to_runs(cache, math.lcm(*rates.values()), context)
     rule = length_rule(config.model_config.hf_text_config)
     if not compat.has_own_runner():
         lean_limits.fit_config(config)
@@ -72,6 +76,16 @@ def fit_config(config: VllmConfig, context: Context) -> None:
         scheduler.long_prefill_token_threshold = 0
         scheduler.max_num_batched_tokens = max(scheduler.max_num_batched_tokens, length)
     launch.notes(config)
+
+
+def _fit_blocks_to_runs(cache: CacheConfig, run: int, context: Context) -> None:
+    """Makes a block hold whole runs of the tokens that a compressed cache pools."""
+    size = math.lcm(cache.block_size, run)
+    if size != context.limits.block_size(size):
+        SUPPORT.refuse_op(f"cache blocks of {size} tokens on the vendor {context.vendor.name}")
+    if size != cache.block_size and cache.user_specified_block_size:
+        logger.warning("`block_size` is raised to %d, because this model pools runs of %d tokens.", size, run)
+    cache.block_size = size
 
 
 def chose_context(config: VllmConfig) -> bool:

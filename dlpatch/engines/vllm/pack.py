@@ -11,6 +11,7 @@ from dlpatch.packs.patch import Feature
 __all__ = [
     "BATCH_OVERLAP",
     "CACHE_GROUPS",
+    "DEEPSEEK_V4",
     "DFLASH",
     "DRAFT_MODEL",
     "EAGLE",
@@ -45,6 +46,11 @@ def _feature(name: str, *modules: str) -> Feature:
 
 
 BATCH_OVERLAP = _feature("dual-batch overlap", "runner.overlap")
+DEEPSEEK_V4 = pack.feature(
+    "DeepSeek-V4",
+    entries=["vllm.models.deepseek_v4.cpu.model"],
+    code=[f"{__package__}.models.deepseek_v4.{module}" for module in ("attention", "model", "parts")],
+)
 EXPERTS = _feature("mixtures of experts", "layers.moe", "layers.routing", "layers.expert_activations")
 IMAGES = _feature("images", "lean.images", "layers.vision")
 LATENT_ATTENTION = _feature("latent attention", "layers.mla")

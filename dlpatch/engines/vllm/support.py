@@ -188,6 +188,7 @@ _MODELS: dict[str, Works | Absent | Refused] = {
         "Leave out `quantization`. The format of a quantised checkpoint is read from its files.",
         title="Quantising a float checkpoint at load",
     ),
+    "deepseek_v4": Works("From 0.36 on. Text alone, and not V4.1.", title="DeepSeek-V4"),
     "pangu": Works("From 0.35 on.", title="PanguProMoE"),
     "other_encoders": Works(_OWN_RUNNER, title="Multimodal encoders other than Qwen2-VL's and Qwen2.5-VL's"),
     "encoder_decoder": Refused(

@@ -63,10 +63,9 @@ def test_graphs_cover_each_draft_within_the_vendors_limits(limits, eager, larges
     config = SimpleNamespace(
         num_speculative_tokens=2,
         scheduler_config=SimpleNamespace(max_num_seqs=4, max_num_batched_tokens=64),
-        cache_config=SimpleNamespace(block_size=BLOCK_SIZE),
         model_config=SimpleNamespace(enforce_eager=eager, max_model_len=6, runner_type="generate"),
     )
-    graphs = decode_graphs(None, config, Context(vendor, limits))
+    graphs = decode_graphs(None, config, Context(vendor, limits), BLOCK_SIZE)
     last_token = request([1], [1, 2], num_cached_tokens=5)
     batches = [build_step([last_token] * rows, BLOCK_SIZE, CPU).batch for rows in range(1, 15)]
     assert [len(batch) for batch in batches if graphs.size_for(batch)] == list(range(1, largest + 1))

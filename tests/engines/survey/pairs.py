@@ -27,7 +27,10 @@ SAMPLING = Sampling(max_tokens=8, logprobs=5)
 SIZES = {"chunk_tokens": 128, "cache_tokens": 1024, "max_length": 256, "max_batch": 2}
 ANSWER_SECONDS = 90
 # These pairs would look for a kind of tokenizer that the survey's checkpoints do not have.
-TOKENIZERS = {("vllm", "ErgoForCausalLM"): {"tokenizer_mode": "hf"}}
+TOKENIZERS = {
+    ("vllm", "DeepseekV4ForCausalLM"): {"tokenizer_mode": "hf"},
+    ("vllm", "ErgoForCausalLM"): {"tokenizer_mode": "hf"},
+}
 IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 

@@ -82,10 +82,12 @@ def _layer_config(layer: Any, config: VllmConfig) -> KVCacheLayerConfig:
         state_content_bytes=token_bytes(rows),
         token_bytes=tuple(token_bytes([row]) for row in rows),
     )
+    # The op's window decides which blocks may be freed. Some of vLLM's models give the layer another.
+    layer.sliding_window = window = vars(layer).get("dlpatch_window")
+    if not isinstance(layer, Attention) and window:
+        return SlidingWindowManager.layer_config(spec, sliding_window=window)
     if not isinstance(layer, Attention):
         return FullAttentionManager.layer_config(spec)
-    # The op's window decides which blocks may be freed. Some of vLLM's models give the layer another.
-    layer.sliding_window = vars(layer).get("dlpatch_window")
     return replace(layer.get_kv_cache_config(config), spec=spec)
 
 

@@ -36,6 +36,8 @@ from dlpatch.engines.vllm.support import SUPPORT
 
 __all__ = ["BINDINGS"]
 
+_OWN_LAYERS = "dlpatch.engines.vllm.models.deepseek_v4."
+
 
 def _refuse(layer: Layer) -> NoReturn:
     SUPPORT.refuse_op(type(layer.module).__name__, layer.name)
@@ -44,6 +46,8 @@ def _refuse(layer: Layer) -> NoReturn:
 BINDINGS = (
     # It stands for a tower that was left out. It is first, because it shows that tower's attributes.
     needs_no_kernel(StageMissingLayer),
+    # dlpatch's own layers have built their ops.
+    Binding(lambda module: type(module).__module__.startswith(_OWN_LAYERS), lambda layer: None),
     Binding(is_backend_model, bind_backend_model),
     Binding(computes_angles, bind_angles),
     Binding(

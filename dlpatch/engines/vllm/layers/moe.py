@@ -49,7 +49,7 @@ CONSTRUCTORS = (
         "is_fused_checkpoint_transposed "
         # The router gets these too.
         "renormalize use_grouped_topk num_expert_group topk_group custom_routing_function scoring_func "
-        "routed_scaling_factor e_score_correction_bias "
+        "routed_scaling_factor e_score_correction_bias hash_indices_table "
         # In 0.23, this class takes the arguments of all parts.
         "num_experts top_k hidden_size intermediate_size tp_size ep_size dp_size pcp_size prefix activation "
         "is_act_and_mul has_bias is_sequence_parallel n_shared_experts router_logits_dtype gate "
@@ -62,7 +62,7 @@ CONSTRUCTORS = (
         "intermediate_size_per_partition intermediate_size_per_partition_unpadded num_local_experts "
         "num_logical_experts moe_parallel_config routing_method router_logits_dtype skip_final_all_reduce "
         f"has_bias activation is_act_and_mul activation_situ_beta activation_situ_linear_beta {_SWIGLU} "
-        "is_lora_enabled "
+        "is_lora_enabled has_hash_routing "
         # These choose or size vLLM's own kernels.
         "moe_backend max_num_tokens max_capture_size elastic_ep_max_dp_size require_decomposed_backend "
         "shared_expert_prefix",

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
+from torch.nn import functional
 from vllm.model_executor.layers.fused_moe.router.custom_routing_router import CustomRoutingRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
@@ -26,10 +28,29 @@ _SHARED = "top_k global_num_experts scoring_func renormalize eplb_state indices_
 _BIASED = f"{_SHARED} e_score_correction_bias routed_scaling_factor"
 CONSTRUCTORS = (
     Constructor(FusedTopKRouter, _SHARED),
-    Constructor(FusedTopKBiasRouter, _BIASED),
+    Constructor(FusedTopKBiasRouter, f"{_BIASED} hash_indices_table"),
     Constructor(GroupedTopKRouter, f"{_BIASED} num_expert_group topk_group"),
     Constructor(ZeroExpertRouter, f"{_BIASED} num_logical_experts zero_expert_type"),
 )
+
+
+def _route_by_root_of_softplus(
+    router: FusedTopKBiasRouter,
+    hidden_states: Tensor,
+    router_logits: Tensor,
+    indices_type: Any,
+    input_ids: Any = None,
+) -> tuple[Tensor, Tensor]:
+    """Routes as DeepSeek-V4 does, whose first layers look each token's experts up in a table."""
+    scores, bias = functional.softplus(router_logits.float()).sqrt(), router.e_score_correction_bias
+    if router._hash_indices_table is None:
+        ids = (scores if bias is None else scores + bias).topk(router.top_k).indices
+    else:
+        ids = router._hash_indices_table[input_ids].long()
+    weights = scores.gather(1, ids)
+    if router.renormalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return weights * router.routed_scaling_factor, ids.int()
 
 
 def bind_router(router: BaseRouter, layer: Layer) -> PlainTorch | None:
@@ -37,6 +58,11 @@ def bind_router(router: BaseRouter, layer: Layer) -> PlainTorch | None:
         return PlainTorch(fallbacks.LAYER, "the model's router has a formula of its own")
     if type(router) not in [constructor.layer_class for constructor in CONSTRUCTORS]:
         SUPPORT.refuse_op(f"routing by {type(router).__name__}", layer.name)
+    if type(router) is FusedTopKBiasRouter and router.scoring_func == "sqrtsoftplus":
+        router._compute_routing = partial(_route_by_root_of_softplus, router)
+        return PlainTorch(MoeRouting.name, "the op has no sqrtsoftplus scores")
+    if type(router) is FusedTopKBiasRouter and router._hash_indices_table is not None:
+        SUPPORT.refuse_op(f"routing by a table with {router.scoring_func} scores", layer.name)
     if router.scoring_func not in ("softmax", "sigmoid"):
         SUPPORT.refuse_op(f"routing with {router.scoring_func} scores", layer.name)
     has_identities = type(router) is ZeroExpertRouter
@@ -61,7 +87,7 @@ def bind_router(router: BaseRouter, layer: Layer) -> PlainTorch | None:
     )
     route = layer.context.build(MoeRouting, spec)
 
-    # Only a hash table would read `input_ids`, and that is an unknown argument of the constructor.
+    # Only a table of experts by token would read `input_ids`.
     def compute_routing(
         hidden_states: Tensor, router_logits: Tensor, indices_type: Any, input_ids: Any = None, **others: Any
     ) -> tuple[Tensor, Tensor]:

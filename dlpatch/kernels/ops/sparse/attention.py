@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +13,18 @@ from torch.nn import functional
 from dlpatch.kernels import state
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.inputs import Inputs
+from dlpatch.kernels.limits import CacheLayout
 from dlpatch.kernels.op import Cases, Op
 from dlpatch.kernels.ops.attention import LatentAttentionSpec, attend, level
 from dlpatch.kernels.ops.cache import latent_arguments
-from dlpatch.kernels.transfer import upload
 
-__all__ = ["SparseLatentAttention", "SparseLatentAttentionSpec", "SparseSinkAttention"]
+__all__ = [
+    "SparseLatentAttention",
+    "SparseLatentAttentionSpec",
+    "SparseSinkAttention",
+    "example_indices",
+    "read_chosen",
+]
 
 # The most keys that the reference gathers at once.
 _KEYS_PER_CHUNK = 32768
@@ -26,6 +33,27 @@ _KEYS_PER_CHUNK = 32768
 @dataclass(frozen=True, kw_only=True)
 class SparseLatentAttentionSpec(LatentAttentionSpec):
     top_k: int
+
+
+def read_chosen(
+    caches: Sequence[Tensor], indices: Tensor, batch: Batch, layout: CacheLayout
+) -> Iterator[tuple[slice, list[Tensor]]]:
+    """Yields a few tokens at a time, with what each cache holds at their indices."""
+    step = max(1, _KEYS_PER_CHUNK // indices.shape[1])
+    for first in range(0, len(indices), step):
+        tokens = slice(first, first + step)
+        table = batch.block_table[tokens if batch.is_decode else batch.device_rows[tokens]]
+        # A filler reads the token's first position, because other slots may hold NaN.
+        chosen = indices[tokens].long()
+        positions = torch.where(chosen < 0, chosen[:, :1].clamp(min=0), chosen)
+        yield tokens, [state.read(cache, table, positions, layout) for cache in caches]
+
+
+def example_indices(make: Inputs, batch: Batch, width: int) -> Tensor:
+    """Returns some of each token's own and earlier positions, as `IndexTopK` does."""
+    chosen = [make.shuffled(1, position + 1)[:, :width] for position in batch.positions]
+    rows = [functional.pad(row, (0, width - row.shape[1]), value=-1) for row in chosen]
+    return torch.cat([torch.empty(0, width), *rows]).int()
 
 
 def _attend(
@@ -38,23 +66,13 @@ def _attend(
     sinks: Tensor | None,
     batch: Batch,
 ) -> Tensor:
-    output, layout = query_latent.new_empty(query_latent.shape), op.limits.cache_layout
+    output, caches = query_latent.new_empty(query_latent.shape), (latent_cache, rope_cache)
     if not batch.static:
-        indices = indices[:, : max(batch.kv_lens, default=0)]
-    owners = [row for row, new in enumerate(batch.query_lens) for _ in range(new)]
-    rows = None if batch.is_decode else upload(owners, indices.device)
-    step = max(1, _KEYS_PER_CHUNK // op.spec.top_k)
-    for first in range(0, len(output), step):
-        tokens = slice(first, first + step)
-        table = batch.block_table[tokens if rows is None else rows[tokens]]
-        # A filler reads the token's first position, because other slots may hold NaN.
-        chosen = indices[tokens].long()
-        positions = torch.where(chosen < 0, chosen[:, :1].clamp(min=0), chosen)
-        latent, rope = (state.read(cache, table, positions, layout) for cache in (latent_cache, rope_cache))
+        indices = indices[:, : max(batch.kv_lens, default=1)]
+    for tokens, (latent, rope) in read_chosen(caches, indices, batch, op.limits.cache_layout):
         query = torch.cat((query_latent[tokens], query_rope[tokens]), -1)[:, None]
-        output[tokens] = attend(
-            query, torch.cat((latent, rope), -1), latent, chosen[:, None] < 0, op.spec.scale, sinks=sinks
-        )
+        keys, mask = torch.cat((latent, rope), -1), indices[tokens, None] < 0
+        output[tokens] = attend(query, keys, latent, mask, op.spec.scale, sinks=sinks)
     return output
 
 
@@ -101,9 +119,7 @@ class SparseLatentAttention(Op[SparseLatentAttentionSpec]):
     ) -> dict[str, Any]:
         dims = {"query_latent": spec.latent_dim, "query_rope": spec.rope_dim}
         arguments = latent_arguments(make, batch, block_size, dims, (spec.heads,))
-        chosen = [make.shuffled(1, position + 1)[:, : spec.top_k] for position in batch.positions]
-        rows = [functional.pad(row, (0, spec.top_k - row.shape[1]), value=-1) for row in chosen]
-        indices = torch.cat([torch.empty(0, spec.top_k), *rows]).int()
+        indices = example_indices(make, batch, spec.top_k)
         return {name: x for name, x in arguments.items() if name != "batch"} | {
             "indices": indices,
             "batch": batch,

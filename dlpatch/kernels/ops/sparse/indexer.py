@@ -70,7 +70,8 @@ class IndexTopK(Op[IndexSpec]):
 
     A token with fewer positions has all of them first, and then -1. query is [tokens, heads, head_dim], and
     weights is [tokens, heads], in float32 or the spec's dtype. A position's score is the sum over heads of
-    weight * relu(query @ key). This step's keys are already in the cache.
+    weight * relu(query @ key). This step's keys are already in the cache. In a graph, only
+    `device_kv_lens` follows the lengths.
     """
 
     name = "index_top_k"

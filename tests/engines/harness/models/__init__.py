@@ -32,6 +32,7 @@ SURVEYED = {
     "lfm2": ("Lfm2ForCausalLM", {}),
     "deepseek_v32": ("DeepseekV32ForCausalLM", {}),
     "glm_moe_dsa": ("GlmMoeDsaForCausalLM", {}),
+    "deepseek_v4": ("DeepseekV4ForCausalLM", {}),
     "gpt_oss": ("GptOssForCausalLM", {}),
     "gemma3": ("Gemma3ForCausalLM", {}),
     "gemma3n": ("Gemma3nForCausalLM", {}),

@@ -55,6 +55,8 @@ def _randomise(model):
         # The other buffers are constants, which an engine may compute for itself.
         if value.is_floating_point() and re.search(r"(_bias|_scalar)$", name):
             _add_noise(value)
+        if name.endswith("tid2eid"):  # each token's experts
+            value.copy_(torch.rand(len(value), 8).argsort(-1)[:, : value.shape[1]])
     if head := model.get_output_embeddings():
         head.weight.normal_(0, LOGIT_DEVIATION / head.weight.shape[-1] ** 0.5)
         # The model answers in words: no answer ends early, or holds the placeholder of an image.

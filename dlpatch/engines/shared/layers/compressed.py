@@ -1,0 +1,127 @@
+"""The parts of DeepSeek-V4's attention, over a window of tokens and over entries that pool several."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.layers.attention import CacheRow
+from dlpatch.kernels import contracts
+from dlpatch.kernels.batch import Batch
+from dlpatch.kernels.transfer import upload
+
+__all__ = ["Compressor", "all_entries", "best_entries", "entry_batch", "join_parts", "once", "window_indices"]
+
+T = TypeVar("T")
+
+
+def once(batch: Batch, key: tuple[object, ...], derive: Callable[[], T]) -> T:
+    """Derives something once a step, for all layers."""
+    if key not in batch.memo:
+        batch.memo[key] = derive()
+    result: T = batch.memo[key]
+    return result
+
+
+def entry_batch(batch: Batch, ratio: int) -> Batch:
+    """Returns the batch that addresses entries. A token that ends no run writes to the spare slot."""
+
+    def derive() -> Batch:
+        slots = (batch.slots // ratio).masked_fill(batch.slots % ratio != ratio - 1, 0)
+        return batch.derived(kv_lens=[-(-length // ratio) for length in batch.kv_lens], slots=slots)
+
+    return once(batch, (entry_batch, ratio), derive)
+
+
+class Compressor:
+    """Keeps the last tokens' projections in one cache, pools them, and writes the entries to another."""
+
+    def __init__(self, context: Context, spec: contracts.PoolSpec) -> None:
+        self._spec = spec
+        self.recent_row = CacheRow(1, 2 * spec.width, spec.dtype)
+        #: A token's share of an entry. A block of tokens must hold whole runs.
+        self.entry_row = CacheRow(1, spec.size // spec.ratio, spec.dtype)
+        self._write_recent, self._write_entries = (
+            context.build(
+                contracts.IndexCacheWrite, contracts.IndexCacheSpec(dtype=spec.dtype, head_dim=size)
+            )
+            for size in (2 * spec.width, spec.size)
+        )
+        self._pool = context.build(contracts.PoolTokens, spec)
+
+    def pool(self, projected: Tensor, bias: Tensor, recent: Tensor, batch: Batch) -> Tensor:
+        self._write_recent(projected, recent, batch)
+        return self._pool(recent, bias, batch)
+
+    def store(self, entries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        """Returns the cache with the shape that has a row for each entry."""
+        cache = cache.view(len(cache), -1, 1, self._spec.size)
+        self._write_entries(entries, cache, entry_batch(batch, self._spec.ratio))
+        return cache
+
+
+def window_indices(batch: Batch, window: int) -> Tensor:
+    def derive() -> Tensor:
+        back = torch.arange(window, device=batch.slots.device)
+        return (batch.device_positions[:, None] - back).clamp(min=-1).int()
+
+    return once(batch, (window_indices, window), derive)
+
+
+def all_entries(batch: Batch, ratio: int, entries_of_a_block: int) -> Tensor:
+    """Returns the indices of every run that has ended, for each token."""
+
+    def derive() -> Tensor:
+        most = (
+            batch.block_table.shape[1] * entries_of_a_block if batch.static else max(batch.kv_lens) // ratio
+        )
+        indices = torch.arange(max(most, 1), dtype=torch.int32, device=batch.slots.device)
+        return torch.where(indices < ((batch.device_positions + 1) // ratio)[:, None], indices, -1)
+
+    return once(batch, (all_entries, ratio), derive)
+
+
+def best_entries(
+    choose: contracts.IndexTopK, query: Tensor, weights: Tensor, cache: Tensor, batch: Batch, ratio: int
+) -> Tensor:
+    """Returns the indices of each token's best runs among those that have ended."""
+    if batch.is_decode:
+        counts = once(batch, (best_entries, ratio), lambda: batch.device_kv_lens // ratio)
+        lengths = [max(1, length // ratio) for length in batch.kv_lens]
+        entries = batch.derived(kv_lens=lengths, device_kv_lens=counts.clamp(min=1))
+        return choose(query, weights, cache, entries).masked_fill((counts == 0)[:, None], -1)
+    tokens, strands = once(batch, (_strands, ratio), lambda: _strands(batch, ratio))
+    indices = torch.full((len(query), choose.spec.top_k), -1, dtype=torch.int32, device=query.device)
+    if strands:
+        indices[tokens] = choose(query[tokens], weights[tokens], cache, strands)
+    return indices
+
+
+def _strands(batch: Batch, ratio: int) -> tuple[Tensor, Batch]:
+    """Makes a causal sequence of the tokens that lie `ratio` apart, since each sees one more entry."""
+    tokens: list[int] = []
+    rows, query_lens, kv_lens = [], [], []
+    for row, (new, total) in enumerate(zip(batch.query_lens, batch.kv_lens, strict=True)):
+        first = max(total - new, ratio - 1)
+        for start in range(first, min(first + ratio, total)):
+            positions = range(start, total, ratio)
+            tokens += [batch.query_starts[row + 1] - total + position for position in positions]
+            rows.append(row)
+            query_lens.append(len(positions))
+            kv_lens.append((positions[-1] + 1) // ratio)
+    device = batch.slots.device
+    table = batch.block_table[upload(rows, device)]
+    return upload(tokens, device), batch.derived(
+        query_lens=query_lens, kv_lens=kv_lens, block_table=table, slots=batch.slots[: len(tokens)]
+    )
+
+
+def join_parts(parts: Sequence[tuple[Tensor, Tensor]], sinks: Tensor) -> Tensor:
+    """Joins results of `PartialAttention` and the sinks into one softmax."""
+    shares = torch.stack([*(logs for _, logs in parts), sinks.expand_as(parts[0][1])], -1).softmax(-1)
+    weighted = [output * shares[..., index, None] for index, (output, _) in enumerate(parts)]
+    return sum(weighted[1:], weighted[0]).to(parts[0][0].dtype)
