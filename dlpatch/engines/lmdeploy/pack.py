@@ -5,7 +5,15 @@ from functools import cache
 from dlpatch.packs.pack import Pack
 from dlpatch.packs.patch import Feature
 
-__all__ = ["DISAGGREGATION", "MP_EXECUTOR", "RECURRENT_STATE", "SPARSE_ATTENTION", "models_of", "pack"]
+__all__ = [
+    "DISAGGREGATION",
+    "MP_EXECUTOR",
+    "RECURRENT_STATE",
+    "SPARSE_ATTENTION",
+    "TOWERS",
+    "models_of",
+    "pack",
+]
 
 pack = Pack("lmdeploy", engine="lmdeploy")
 
@@ -40,6 +48,9 @@ pack.feature(
 )
 RECURRENT_STATE = pack.feature(
     "recurrent state", entries=["lmdeploy.pytorch.nn.gated_delta"], code=_own("layers.families.gated_delta")
+)
+TOWERS = pack.feature(
+    "images, videos and sounds", entries=["lmdeploy.vl.engine:ImageEncoder"], code=_own("serving.media")
 )
 SPARSE_ATTENTION = pack.feature(
     "sparse attention", entries=["lmdeploy.pytorch.nn.nsa"], code=_own("layers.families.sparse")

@@ -10,7 +10,7 @@ from lmdeploy.pytorch.backends.default import DefaultOpsBackend
 
 from dlpatch.engines.lmdeploy.layers import attention, elementwise, linear, moe, sampling
 from dlpatch.engines.lmdeploy.layers.binding import BINDINGS
-from dlpatch.engines.lmdeploy.layers.families import gated_delta, sparse
+from dlpatch.engines.lmdeploy.layers.families import gated_delta, sparse, towers
 from dlpatch.engines.lmdeploy.layers.int8_cache import place_layers
 from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
 from dlpatch.engines.lmdeploy.runner.graphs import DecodeRunner
@@ -83,6 +83,7 @@ class Backend(DefaultOpsBackend):
         # This is the first time that the backend sees the loaded model.
         place_layers(model, model_config, attention.PagedAttention)
         bind_model(model, BINDINGS, active.context(), model_config.dtype)
+        towers.bind_towers(model, active.context())
         runner = DecodeRunner(model, model_config, cache_config, backend_config, device)
         runner.context = active.context()
         return runner

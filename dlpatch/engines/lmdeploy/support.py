@@ -180,11 +180,14 @@ SUPPORT = Support(
         **dict.fromkeys(
             ["kimi_linear", "nemotron_h", "lfm2", "gemma3n", "bloom", "gemma4_vision", "mistral3"], _NO_MODEL
         ),
-        "other_encoders": Refused(
-            "dlpatch has ops only for the vision towers of those two.",
-            "Pass `language_model_only` (in older releases, `disable_vision_encoder`) to serve text alone.",
-            title="Multimodal encoders other than Qwen2-VL's and Qwen2.5-VL's",
+        "other_encoders": Works(
+            "From lmdeploy 0.17 on.", title="Multimodal encoders other than Qwen2-VL's and Qwen2.5-VL's"
         ),
+        "video": Works("Install OpenCV to read video files.", title="Video input"),
+        **{
+            f"{family}:video": Absent("lmdeploy takes only images for this model.", title="Video input")
+            for family in ("qwen2_vl", "qwen2_5_vl")
+        },
         **dict.fromkeys(QUANTISED, WORKS),
         "quantising_at_load": Refused(
             "dlpatch has no op that quantises weights.",

@@ -14,6 +14,7 @@ def step_of(query_lens, kv_lens, block_table, state_offsets=None):
         q_seqlens=torch.tensor(query_lens),
         kv_seqlens=torch.tensor(kv_lens),
         q_start_loc=None,
+        input_multimodals=None,
         state_offsets=state_offsets,
         block_offsets=torch.tensor(block_table),
         kv_caches=[[torch.zeros(10, 4, 1, 8)]],

@@ -18,8 +18,13 @@ NEWER_FEATURES = {
     "server:frequency_penalty": ("0.16", "The server would ignore the field, so dlpatch refuses it."),
     "chat:n": ("0.17", "The server would ignore the field, so dlpatch refuses it."),
     "kv_connector": ("0.17", "`PytorchEngineConfig` has no such field."),
+    **dict.fromkeys(
+        ["qwen3_vl", "kimi_k25", "internvl", "gemma3_vision", "glm4v"], ("0.17", "dlpatch refuses the tower.")
+    ),
     "offline:prompt_logprobs": ("0.18", "`GenerationConfig` has no such field."),
-    **dict.fromkeys(["qwen3_next", "qwen3_5"], ("0.18", "A backend cannot lay out the states.")),
+    **dict.fromkeys(
+        ["qwen3_next", "qwen3_5", "qwen3_5_vision"], ("0.18", "A backend cannot lay out the states.")
+    ),
     **dict.fromkeys(
         ["deepseek_v32", "glm_moe_dsa"], ("0.18", "A backend cannot choose the indexer's cache.")
     ),
@@ -95,11 +100,12 @@ def engine_of(pipeline):
     return async_engine_of(pipeline).engine
 
 
-async def outputs(engine, prompt, config):
-    """`Pipeline` takes no token ids, so this is the call that it makes for a prompt."""
+async def outputs(engine, prompt, config, messages=None):
+    """`Pipeline` takes no token ids, so this is the call that it makes for a prompt, or for messages."""
     sessions = getattr(engine, "session_mgr", None)
     session = sessions.get() if sessions else next(engine._session_id)
-    arguments = {"messages": None, "session_id": session, "input_ids": list(prompt), "gen_config": config}
+    token_ids = None if messages else list(prompt)
+    arguments = {"messages": messages, "session_id": session, "input_ids": token_ids, "gen_config": config}
     if hasattr(engine, "preprocess"):
         stream = engine.generate(await engine.preprocess(**arguments))
     else:
@@ -119,6 +125,10 @@ async def complete(engine, request):
         scoring = replace(config, max_new_tokens=0, logprobs=1, logprob_start_len=0)
         rows = (await outputs(engine, request.prompt, scoring))[-1].logprobs
         prompt_logprobs = [row[token] for row, token in zip(rows, request.prompt[1:], strict=True)]
+    return completion_of(parts, sampling, prompt_logprobs)
+
+
+def completion_of(parts, sampling, prompt_logprobs=None):
     return Completion(
         tokens=[int(token) for part in parts for token in part.token_ids or ()],
         text="".join(part.response for part in parts),

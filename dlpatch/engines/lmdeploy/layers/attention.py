@@ -23,6 +23,7 @@ from dlpatch.engines.shared.layers.attention import (
     SinkAttention,
 )
 from dlpatch.engines.shared.layers.int8_cache import latent_attention_for, paged_attention_for, scales_of
+from dlpatch.engines.shared.layers.spans import ImageAttention, image_runs
 from dlpatch.engines.shared.layers.sparse import CachedSparseAttention
 from dlpatch.kernels import contracts
 from dlpatch.kernels.batch import Batch
@@ -114,7 +115,10 @@ class PagedAttention(AttentionImpl):
     chunk_size: int | None = None
     #: With it, the layer's caches are not those that lmdeploy passes, but lie elsewhere in the same pool.
     place: Place | None = None
+    #: With it, a token of an image also sees the later tokens of that image.
+    sees_whole_images = False
     _layer: Any = None
+    _within_images: ImageAttention | None = None
 
     def forward(
         self,
@@ -133,6 +137,11 @@ class PagedAttention(AttentionImpl):
         if self._layer is None:
             _refuse_variants({"a sparse index that the model passes itself": nsa_indices is not None})
             self._layer = self._build(query, learnable_sink)
+        if self._within_images and attn_metadata.images:
+            batch = attn_metadata.batch
+            runs = image_runs(batch.query_lens, batch.kv_lens, attn_metadata.images)
+            output = self._attend(query, key, value, k_cache, v_cache, batch)
+            return self._within_images(output, query, k_cache, v_cache, batch, runs)
         if query.dim() == 3:
             return self._attend(query, key, value, k_cache, v_cache, attn_metadata.batch)
         return self._attend(query[0], key[0], value[0], k_cache, v_cache, attn_metadata.batch)[None]
@@ -148,6 +157,9 @@ class PagedAttention(AttentionImpl):
             return paged_attention_for(self.context, chunked, scales_of(self))
         masks = {"sliding_window": self.sliding_window, "soft_cap": self.logit_softcapping}
         spec = contracts.AttentionSpec(**masks, **shape)
+        if self.sees_whole_images:
+            _refuse_variants({"an int8 cache, within images": self.place})
+            self._within_images = ImageAttention(self.context, spec)
         kind = AlibiAttention if self.alibi else CachedAttention if sinks is None else SinkAttention
         by_head = _alibi_slopes(self.num_heads).to(query.device) if self.alibi else sinks
         return paged_attention_for(self.context, spec, scales_of(self), kind, by_head=by_head)

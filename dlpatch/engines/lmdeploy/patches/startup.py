@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
-from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.disaggregation import responses
 from dlpatch.engines.lmdeploy.options import (
     DEFAULT_DEVICE,
@@ -19,7 +18,6 @@ from dlpatch.engines.lmdeploy.options import (
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
-from dlpatch.engines.shared.features import VISION
 from dlpatch.engines.shared.gguf import refuse_gguf
 from dlpatch.engines.shared.models import LAYER_KINDS, layer_kinds
 from dlpatch.engines.shared.releases import is_installed
@@ -77,20 +75,6 @@ def refuse_models(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
                 f"Install lmdeploy {_KINDS_SINCE[kind]} or later.",
             )
     return architecture, config
-
-
-@pack.wrap(
-    "lmdeploy.vl.engine:load_vl_model",
-    reason="Other vision towers would run on code that nothing has compared with transformers'.",
-    remove_when="dlpatch binds any vision tower.",
-)
-def refuse_other_encoders(original: Callable[..., Any], model_path: str, *args: Any, **kwargs: Any) -> Any:
-    from transformers import PretrainedConfig
-
-    config, _ = PretrainedConfig.get_config_dict(model_path)
-    if config.get("model_type") not in VISION and not compat.serves_text_alone(kwargs.get("backend_config")):
-        SUPPORT.require("other_encoders")
-    return original(model_path, *args, **kwargs)
 
 
 @pack.wrap(

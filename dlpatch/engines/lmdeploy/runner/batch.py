@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dlpatch.engines.lmdeploy.runner.lengths import CountedLengths
+from dlpatch.engines.lmdeploy.runner.media import media_ranges
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.transfer import upload
 
@@ -28,6 +30,8 @@ class StepMetadata:
     q_seqlens: Tensor | None = None
     kv_seqlens: Tensor | None = None
     quant_policy: int = 0
+    #: For each sequence, the start and the stop of each image in this step. Only dlpatch's layers read it.
+    images: Sequence[Sequence[tuple[int, int]]] = ()
 
     @classmethod
     def from_step(cls, step: StepContext, counted: CountedLengths | None = None) -> StepMetadata:
@@ -53,7 +57,8 @@ class StepMetadata:
             batch.state_reads = batch.state_writes = step.state_offsets.clamp(min=0).to(torch.int32)
         if counted and known:
             counted.miscounted = batch.device_kv_lens != step.kv_seqlens
-        return cls(batch, step.is_decoding, step.q_start_loc, step.q_seqlens, step.kv_seqlens)
+        lengths = step.q_start_loc, step.q_seqlens, step.kv_seqlens
+        return cls(batch, step.is_decoding, *lengths, images=media_ranges(step))
 
 
 def _rows_and_positions(query_lens: list[int], kv_lens: list[int]) -> tuple[Tensor, Tensor]:

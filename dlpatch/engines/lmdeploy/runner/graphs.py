@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lmdeploy.pytorch.backends.graph_runner import GraphRunner
 from lmdeploy.pytorch.model_inputs import get_step_ctx_manager
 from torch import Tensor
 
 from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
+from dlpatch.engines.lmdeploy.runner.media import without_stray_placeholders
 from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.overrides import overridden
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.decode_graphs import DecodeGraphs
+
+if TYPE_CHECKING:
+    from lmdeploy.pytorch.model_inputs import StepContext
 
 __all__ = ["DecodeRunner"]
 
@@ -48,6 +53,16 @@ class DecodeRunner(GraphRunner):
         if self._uses_graphs is None:
             self._uses_graphs = self._can_use_graphs(output)
         return output
+
+    def prepare_inputs_for_generation(
+        self, past_key_values: Any, inputs_embeds: Tensor | None = None, context: StepContext = None
+    ) -> Any:
+        if not context.input_multimodals or context.input_embeddings is not None:
+            return super().prepare_inputs_for_generation(past_key_values, inputs_embeds, context)
+        # The models find the places of images by their token, which another request may have in its text.
+        with overridden(context, "input_ids", hidden := without_stray_placeholders(context)):
+            inputs = super().prepare_inputs_for_generation(past_key_values, inputs_embeds, context)
+        return {name: context.input_ids if value is hidden else value for name, value in inputs.items()}
 
     def reset(self) -> None:
         super().reset()
