@@ -12,6 +12,7 @@ _NOT_IN_CONFIG = Absent("`GenerationConfig` has no such field.")
 _NOT_IN_SERVER = Absent("The OpenAI endpoints have no such field.")
 _NOT_IN_ENDPOINT = Absent("The endpoint has no such field.")
 _NO_MODEL = Absent("lmdeploy has no such model.")
+_NO_PREFIXES = Absent("lmdeploy switches it off for this model, unless it serves text alone.")
 _IGNORED = "The completions endpoint would accept the field and then ignore it."
 _SEVERAL_RANKS = "Use `tp` for more devices, or start several servers."
 
@@ -183,6 +184,8 @@ SUPPORT = Support(
         "other_encoders": Works(
             "From lmdeploy 0.17 on.", title="Multimodal encoders other than Qwen2-VL's and Qwen2.5-VL's"
         ),
+        "qwen2_vl:prefix_caching": _NO_PREFIXES,
+        "qwen2_5_vl:prefix_caching": _NO_PREFIXES,
         "video": Works("Install OpenCV to read video files.", title="Video input"),
         **{
             f"{family}:video": Absent("lmdeploy takes only images for this model.", title="Video input")
