@@ -70,7 +70,9 @@ def recurrent_bindings(config: ModelConfig) -> list[Binding]:
     return [
         Binding(_holds_convolution, lambda layer: None),
         row(partial(delta.bind_delta, caches, is_wide), _DELTA),
-        row(partial(mamba.bind_mamba2, caches, is_wide), _MAMBA2),
+        row(
+            partial(mamba.bind_mamba2, caches, is_wide, mamba.time_step_limit(config.hf_text_config)), _MAMBA2
+        ),
         row(partial(mamba.bind_mamba1, caches, is_wide), _MAMBA1),
         row(partial(convolutions.bind_short_convolution, caches), *_SHORT),
         Binding(exactly(CCA), partial(convolutions.bind_zaya, caches)),

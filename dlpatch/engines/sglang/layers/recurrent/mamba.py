@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import math
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.nn import functional
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from sglang.srt.layers.attention.mamba.mamba import MambaMixer2
     from sglang.srt.layers.attention.mamba.mamba1 import MambaMixer1
 
-__all__ = ["bind_mamba1", "bind_mamba2"]
+__all__ = ["bind_mamba1", "bind_mamba2", "time_step_limit"]
 
 
 def _projected(module: MambaMixer1 | MambaMixer2, x: Tensor, factors: Tensor | None) -> Tensor:
@@ -26,7 +27,15 @@ def _projected(module: MambaMixer1 | MambaMixer2, x: Tensor, factors: Tensor | N
     return result if factors is None else (result * factors).to(x.dtype)
 
 
-def bind_mamba2(caches: ModelCaches, float32_state: bool, layer: Layer) -> None:
+def time_step_limit(config: Any) -> tuple[float, float] | None:
+    """Returns the bounds that a config puts on Mamba2's time step. SGLang's own mixer ignores them."""
+    low, high = vars(config).get("time_step_limit") or (0, math.inf)
+    return (low, high) if low > 0 or high < math.inf else None
+
+
+def bind_mamba2(
+    caches: ModelCaches, float32_state: bool, dt_limit: tuple[float, float] | None, layer: Layer
+) -> None:
     module: MambaMixer2 = layer.module
     require_silu(module.activation, layer.name)
     spec = contracts.ScanSpec(
@@ -36,6 +45,7 @@ def bind_mamba2(caches: ModelCaches, float32_state: bool, layer: Layer) -> None:
         groups=module.n_groups // module.tp_size,
         state_size=module.ssm_state_size,
         float32_state=float32_state,
+        dt_limit=dt_limit,
     )
     channels, _, width = module.conv1d.weight.shape
     mixer, sizes = ScanMixer(layer.context, spec, width), [spec.heads * spec.head_dim, channels, spec.heads]

@@ -60,6 +60,21 @@ def recurrent_backend(original: Callable[..., Any], runner: ModelRunner, full_at
 
 
 @pack.wrap(
+    "sglang.srt.model_executor.model_runner_components.attention_backend_setup:build_attention_backends",
+    reason="A model without attention gets SGLang's backend for Mamba, whatever the platform's is.",
+    remove_when=_BRINGS_BACKEND,
+    **_SCOPE,
+)
+def backend_without_attention(original: Callable[..., Any], *, model_runner: ModelRunner) -> Any:
+    from sglang.srt.configs.model_config import AttentionArch
+
+    if model_runner.model_config.attention_arch != AttentionArch.SSM:
+        return original(model_runner=model_runner)
+    with overridden(model_runner.model_config, "attention_arch", AttentionArch.MHA):
+        return original(model_runner=model_runner)
+
+
+@pack.wrap(
     "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator._build_hybrid_req_pool",
     reason="SGLang lays the states out for its own kernels, and keeps convolutions' windows in bfloat16.",
     remove_when=_BRINGS_BACKEND,
