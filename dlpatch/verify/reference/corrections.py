@@ -18,6 +18,10 @@ def correct(model: Any) -> None:
         # transformers scales the logits of this language model only when it has no vision tower.
         scale = model.config.text_config.logit_scale
         model.lm_head.register_forward_hook(lambda head, inputs, logits: logits * scale)
+    elif model.config.model_type == "nemotron_h":
+        # Some releases take the least time step of the initialisation for a bound.
+        for mixer in (module for module in model.modules() if "time_step_limit" in vars(module)):
+            mixer.time_step_limit = tuple(model.config.time_step_limit)
     elif model.config.model_type == "phimoe":
         # transformers chooses LongRoPE's factors by the length, and then computes the short ones again.
         rotary = model.model.rotary_emb
