@@ -9,10 +9,10 @@ __all__ = ["BINDINGS"]
 
 
 def _bindings() -> tuple[Binding, ...]:
-    from dlpatch.engines.vllm.layers.recurrent import convolution, delta, norms, scan
+    from dlpatch.engines.vllm.layers.recurrent import convolution, delta, kimi, norms, own, scan
 
-    return (*delta.BINDINGS, *scan.BINDINGS, *convolution.BINDINGS, *norms.BINDINGS)
+    return tuple(row for part in (delta, kimi, scan, convolution, norms, own) for row in part.BINDINGS)
 
 
-# The lean runner keeps no states, and its releases have other layers.
-BINDINGS = _bindings() if compat.has_own_runner() else ()
+# Older releases keep no states here, and have other layers.
+BINDINGS = _bindings() if compat.has_cache_groups() else ()

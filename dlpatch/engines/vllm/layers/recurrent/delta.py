@@ -29,21 +29,11 @@ _CONSTRUCTOR = Constructor(
 )
 
 
-def delta_rule(layer: Layer, beta_scale: float) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+def delta_rule(layer: Layer, spec: GatedDeltaSpec) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     """Gives a layer its states. The result takes query, key and value side by side, then dt and beta."""
-    module: QwenGatedDeltaNetAttention = layer.module
+    module, conv = layer.module, layer.module.conv1d
     require_silu(layer, module.activation)
-    spec = GatedDeltaSpec(
-        dtype=layer.dtype,
-        chain=chain(),
-        key_heads=module.num_k_heads // module.tp_size,
-        value_heads=module.num_v_heads // module.tp_size,
-        key_dim=module.head_k_dim,
-        value_dim=module.head_v_dim,
-        float32_state=has_float32_state(layer),
-        beta_scale=beta_scale,
-    )
-    mixer, conv = DeltaMixer(layer.context, spec, module.conv_kernel_size), module.conv1d
+    mixer = DeltaMixer(layer.context, spec, conv.weight.shape[-1])
     module.dlpatch_states = mixer.rows
 
     def run(mixed: Tensor, dt: Tensor, beta: Tensor) -> Tensor:
@@ -72,7 +62,17 @@ def _is_qwen_delta(module: Any) -> bool:
 
 def _bind_qwen_delta(layer: Layer) -> None:
     module: QwenGatedDeltaNetAttention = layer.module
-    run = delta_rule(layer, vars(module).get("beta_scale", 1.0))
+    spec = GatedDeltaSpec(
+        dtype=layer.dtype,
+        chain=chain(),
+        key_heads=module.num_k_heads // module.tp_size,
+        value_heads=module.num_v_heads // module.tp_size,
+        key_dim=module.head_k_dim,
+        value_dim=module.head_v_dim,
+        float32_state=has_float32_state(layer),
+        beta_scale=vars(module).get("beta_scale", 1.0),
+    )
+    run = delta_rule(layer, spec)
     widths = [module.conv_dim // module.tp_size, module.value_dim // module.tp_size]
 
     def forward(hidden_states: Tensor, **others: Any) -> Tensor:

@@ -1,0 +1,1 @@
+"""Patches for the models that have recurrent layers."""

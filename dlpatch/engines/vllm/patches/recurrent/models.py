@@ -1,0 +1,36 @@
+"""Gives vLLM other definitions of the hybrid models whose own need a GPU."""
+
+from __future__ import annotations
+
+from dlpatch.engines.vllm.pack import CACHE_GROUPS, pack
+
+_OWN = "dlpatch.engines.vllm.models.hybrids"
+_DEFINITIONS = {
+    "zaya:ZayaForCausalLM": ["ZayaForCausalLM"],
+    "inkling:InklingForCausalLM": ["InklingForCausalLM", "InklingForConditionalGeneration"],
+    "inkling2:Inkling2ForCausalLM": ["Inkling2ForConditionalGeneration"],
+    "glm5_next:Glm5NextForCausalLM": ["Glm5NextForCausalLM", "Glm5NextForConditionalGeneration"],
+    "qwen4:Qwen4ForCausalLM": [
+        "Qwen4ExpForCausalLM",
+        "Qwen4ExpForConditionalGeneration",
+        "Qwen4MoeForConditionalGeneration",
+    ],
+}
+
+for _definition, _architectures in _DEFINITIONS.items():
+    for _architecture in _architectures:
+        pack.model(
+            _architecture,
+            f"{_OWN}.{_definition}",
+            versions=CACHE_GROUPS,
+            reason="vLLM's definition of this model is made of CUDA and Triton kernels throughout.",
+            remove_when="vLLM has a definition of it that is made of its common layers.",
+        )
+
+pack.model(
+    "KimiLinearForCausalLM",
+    "vllm.models.kimi_k3.xpu.linear:KimiLinearForCausalLM",
+    versions=CACHE_GROUPS,
+    reason="vLLM gives other platforms its definition for NVIDIA, whose latent attention is its own kernels.",
+    remove_when="vLLM gives them the definition that is made of its common layers.",
+)
