@@ -26,6 +26,14 @@ GRAPH_SOURCES = SOURCE / "graph.py", SOURCE.parent / "shared/stream_graph.py"
 # What `**self._options` stands for.
 NPU_GRAPH_OPTION = "auto_dispatch_capture"
 Parameter = inspect.Parameter
+#: The oldest release lacks these, so the kernels ask the installed one for them.
+ADDED_LATER = {
+    "npu_chunk_gated_delta_rule",
+    "npu_clipped_swiglu",
+    "npu_lightning_indexer",
+    "npu_recurrent_gated_delta_rule",
+    "npu_sparse_flash_attention",
+}
 
 
 def calls_in(path, prefix):
@@ -80,6 +88,10 @@ def test_the_calls_are_the_ops_that_the_chips_list():
 @pytest.mark.parametrize("call", CALLS, ids=lambda call: call.func.attr)
 def test_a_call_fits_both_releases_and_relies_on_no_default_that_changed(call):
     assert not any(isinstance(argument, ast.Starred) for argument in call.args)
+    if call.func.attr in ADDED_LATER:
+        assert call.func.attr not in members(RELEASES[0])[0]
+        assert bound(call, signature(RELEASES[-1], call.func.attr))
+        return
     old, new = (bound(call, signature(release, call.func.attr)) for release in RELEASES)
     assert old == new
     assert not left_to_changing_defaults(call)

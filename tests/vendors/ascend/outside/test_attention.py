@@ -1,7 +1,7 @@
 """op-plugin's tests check the numbers of the models of attention and of the cache's scatter.
 
 Its other tests of the fused op assert nothing, have constant inputs, or quantise. It has none of the second
-version with an int8 query, which is the only call of that version.
+version with an int8 query, and its test of sinks has constant inputs.
 """
 
 import pytest

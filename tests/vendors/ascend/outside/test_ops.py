@@ -21,6 +21,16 @@ TESTS = {
     "npu_rms_norm": ("test_npu_rms_norm.py", named("test_rms_norm", "", "_mix_dtype")),
     "npu_add_rms_norm": ("test_npu_add_rms_norm.py", named("test_add_rms_norm_", "fp16", "fp32")),
     "npu_swiglu": ("test_npu_swi_glu.py", ["test_swiglu"]),
+    "npu_clipped_swiglu": ("test_npu_clipped_swiglu.py", ["test_swiglu"]),
+    "npu_lightning_indexer": (
+        "test_npu_lightning_indexer.py",
+        [f"test_{layout}_lightning_indexer_eager" for layout in ("bsnd", "tnd")],
+    ),
+    "npu_sparse_flash_attention": ("test_npu_sparse_flash_attention.py", ["test_sfa_eager"]),
+    "npu_recurrent_gated_delta_rule": (
+        "test_npu_recurrent_gated_delta_rule.py",
+        ["test_recurrent_gated_delta_rule_1"],
+    ),
     "npu_apply_rotary_pos_emb": (
         "test_npu_apply_rotary_pos_emb.py",
         named("test_npu_apply_rotary_pos_emb", "", "_TND"),
@@ -70,8 +80,8 @@ TESTS = {
 }
 #: The tests of the int8 product make their weights with it.
 IN_PASSING = {"npu_format_cast_"}
-#: op-plugin has no test of it.
-UNTESTED = {"npu_quant_grouped_matmul_dequant"}
+#: This branch of op-plugin has no test of them.
+UNTESTED = {"npu_chunk_gated_delta_rule", "npu_quant_grouped_matmul_dequant"}
 
 
 def test_every_op_that_the_kernels_call_is_here():

@@ -4,15 +4,12 @@ import pytest
 import torch
 
 from dlpatch.kernels import contracts as ops
-from dlpatch.kernels import fallbacks
 from dlpatch.kernels.decode_graphs import DecodeGraphs
 from dlpatch.kernels.inputs import Inputs
 from dlpatch.vendors.ascend import installation, simulator, vendor
-from dlpatch.vendors.ascend.simulator import settings
 from dlpatch.vendors.ascend.simulator.rules import Card
 
 from .common import CHIP, not_310p, only_310p, with_graphs
-from .legality import as_card
 
 STEPS = {
     "prompts": [(0, 13), (0, 150), (0, 150)],
@@ -21,21 +18,6 @@ STEPS = {
     "prompt among decodes": [(300, 1), (0, 140), (7, 1)],
 }
 HEADS = [(4, 2, 64), (2, 2, 96), (2, 1, 256), (2, 2, 128)]
-
-
-@pytest.fixture(params=["8.5"] if CHIP == "310P" else settings.CANN_VERSIONS)
-def cann(request, monkeypatch):
-    """Puts the kernels and the simulator under each release in turn. torch_npu has read its own already."""
-    with as_card(CHIP, request.param) as card:
-        monkeypatch.setattr(simulator._machines[0], "card", card)
-        yield request.param
-
-
-@pytest.fixture
-def reasons(monkeypatch):
-    found = []
-    monkeypatch.setattr(fallbacks, "record", lambda op, reason: found.append(reason))
-    return found
 
 
 def kernel_for(contract, spec):
@@ -108,6 +90,17 @@ def test_latent_prefill_of_more_than_16_queries(cann, reasons):
     check(
         ops.LatentAttention, spec, (*queries, *(make.cache(batch, 128, 1, size) for size in (512, 64)), batch)
     )
+    assert not reasons
+
+
+@pytest.mark.parametrize("size", [72, 104])
+@pytest.mark.parametrize("lengths", [[30, 30], [9, 40, 21]], ids=str)
+def test_vision_heads_are_padded_inside_the_kernel(cann, size, lengths, reasons):
+    dtype = getattr(torch, vendor.limits().dtypes[0])
+    spec = ops.VisionAttentionSpec(dtype=dtype, heads=2, head_dim=size, scale=size**-0.5)
+    inputs = Inputs(dtype, vendor.limits()).fused(sum(lengths), (2, 2, 2), size)
+    found = kernel_for(ops.VisionAttention, spec)(*(x.npu() for x in inputs), lengths)
+    assert_close(found, ops.VisionAttention(spec, vendor.limits())(*inputs, lengths))
     assert not reasons
 
 

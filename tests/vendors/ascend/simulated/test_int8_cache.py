@@ -12,7 +12,7 @@ from dlpatch.vendors.ascend import simulator, vendor
 from .common import CHIP, not_310p, with_graphs
 from .legality import every_card, meta, on_card
 from .real_models import SHARES
-from .test_attention import STEPS, attention_spec, cann, kernel_for, reasons  # noqa: F401
+from .test_attention import STEPS, attention_spec, kernel_for
 from .test_legal_attention import FUSED, RESULTS, paged_step
 
 DTYPE = getattr(torch, vendor.limits().dtypes[0])
@@ -42,7 +42,7 @@ def mixed_batches(monkeypatch):
     monkeypatch.setattr(simulator._machines[0], "refuses_mixed_batch", False)
 
 
-def test_drafts_and_prompts_beyond_a_window(cann, reasons):  # noqa: F811
+def test_drafts_and_prompts_beyond_a_window(cann, reasons):
     for lengths in (STEPS["prompt among decodes"], DRAFTS):
         check(call_for(attention_spec(DTYPE, (4, 2, 64), 100), lengths))
     assert not reasons
@@ -57,7 +57,7 @@ def test_long_histories_are_copied_a_few_at_a_time(monkeypatch):
 
 @not_310p
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_latent_attention(dtype, reasons):  # noqa: F811
+def test_latent_attention(dtype, reasons):
     for lengths in ([(0, 16), (9, 1), (120, 35)], [(1500, 1)], DRAFTS):
         check(call_for(latent_spec(dtype), lengths))
     assert not reasons
@@ -76,7 +76,7 @@ def test_a_latent_query_of_zeros_still_attends_by_its_rope():
     [attention_spec(torch.float16, (4, 2, 128), 100), latent_spec(torch.bfloat16)],
     ids=["plain", "latent"],
 )
-def test_a_graph_writes_and_follows_the_lengths(spec, reasons, device):  # noqa: F811
+def test_a_graph_writes_and_follows_the_lengths(spec, reasons, device):
     call = call_for(spec, [(299, 1), (140, 1)])
     is_latent, placed = call.contract is ops.Int8LatentAttention, call.to("npu")
     contract = ops.Int8LatentCacheWrite if is_latent else ops.Int8CacheWrite
@@ -116,7 +116,7 @@ def test_both_writes_have_a_kernel_that_is_exact():
 
 @every_card
 @pytest.mark.parametrize("lengths", [[(9000, 1)] * 64, [(40000, 3)] * 64, [(0, 2500), (60000, 300)]], ids=len)
-def test_real_models_are_legal(chip, cann, lengths):  # noqa: F811
+def test_real_models_are_legal(chip, cann, lengths):
     results = RESULTS | {
         f"{FUSED}_v2": lambda query, **_: (torch.empty_like(query, dtype=torch.bfloat16), query.new_empty(0)),
         "npu_dynamic_quant": lambda input, **_: (input.to(torch.int8), input[..., 0].float()),

@@ -44,7 +44,7 @@ def test_torch_npu_itself_still_checks_the_call():
         ({"block_size": 24}, r"block_size must be 16 \* n"),
         ({"atten_mask": None}, "needs an atten_mask"),
         ({"actual_seq_lengths_kv": [200]}, "block_table is too narrow"),
-        ({"softmax_lse_flag": True}, "softmax_lse_flag, which it has no model of"),
+        ({"antiquant_mode": 1}, "antiquant_mode, which it has no model of"),
     ],
 )
 def test_attention_outside_the_rules(change, message):

@@ -35,6 +35,6 @@ class NpuGatedRmsNorm(GatedRmsNorm):
         rows = (x * activate(gate.float()) if spec.gate_first else x).unflatten(-1, (spec.groups, -1))
         # The op has one weight for all the groups.
         gamma = weight.to(rows.dtype) if spec.groups == 1 else _ones(rows.shape[-1], rows.dtype, x.device)
-        normed: Tensor = torch_npu.npu_rms_norm(rows, gamma, spec.eps)[0].flatten(-2)
-        normed = normed if spec.groups == 1 else normed * weight
+        normed: Tensor = torch_npu.npu_rms_norm(rows, gamma, spec.eps)[0]
+        normed = normed.flatten(-2) if spec.groups == 1 else normed.flatten(-2) * weight
         return (normed if spec.gate_first else normed * activate(gate)).to(x.dtype)

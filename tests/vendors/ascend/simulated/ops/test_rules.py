@@ -63,6 +63,48 @@ def rounding(zeros, div_mode):
     return "npu_quantize", arguments, {"div_mode": div_mode}
 
 
+def delta(op="recurrent", state=torch.bfloat16, slots=4, heads=2, **options):
+    x, lengths = floats(4, heads, 128, dtype=torch.bfloat16), meta(4, dtype=torch.int32)
+    states = meta(slots, heads, 128, 128, dtype=state)
+    options |= {"beta": x[..., 0], "scale": 1.0, "actual_seq_lengths": lengths}
+    if op == "chunk":
+        return "npu_chunk_gated_delta_rule", (x, x, x), options | {"initial_state": states}
+    return "npu_recurrent_gated_delta_rule", (x, x, x, states), options | {"ssm_state_indices": lengths}
+
+
+def sparse(op, arguments, **options):
+    lengths = meta(4, dtype=torch.int32)
+    keys = "key" if op == "npu_lightning_indexer" else "kv"
+    options |= {"actual_seq_lengths_query": lengths, f"actual_seq_lengths_{keys}": lengths}
+    options |= {"layout_query": "TND", f"layout_{keys}": "PA_BSND", "block_table": lengths[:, None]}
+    return op, arguments, options
+
+
+def indexer(size=128, weights=torch.float16, **options):
+    arguments = floats(4, 64, size), floats(9, 128, 1, size), floats(4, 64, dtype=weights)
+    return sparse("npu_lightning_indexer", arguments, **options)
+
+
+def sparse_attention(heads=16, mode=2):
+    cache, indices = floats(9, 128, 1, 512), meta(4, 1, 2048, dtype=torch.int32)
+    ropes = {"query_rope": floats(4, heads, 64), "key_rope": floats(9, 128, 1, 64)}
+    arguments = floats(4, heads, 512), cache, cache, indices, 0.1
+    return sparse("npu_sparse_flash_attention", arguments, attention_mode=mode, **ropes)
+
+
+def sinks(size=64, dtype=torch.bfloat16):
+    x, lengths = floats(4, 2, size, dtype=torch.bfloat16), {"actual_seq_qlen": [4], "actual_seq_kvlen": [4]}
+    options = {"input_layout": "TND", "num_query_heads": 2, "learnable_sink": floats(2, dtype=dtype)}
+    return "npu_fused_infer_attention_score_v2", (x, x, x), options | lengths
+
+
+def shifted(keys):
+    x = floats(1, 4, 2, 64)
+    options = {"input_layout": "BSND", "num_heads": 2, "pse_shift": floats(1, 2, 4, keys)}
+    return "npu_fused_infer_attention_score", (x, x, x), options
+
+
+A2_FIRST, A2_LAST = rules.Card("A2", (8, 3)), rules.Card("A2", (9, 1))
 A2_OLD, A2_NEW = rules.Card("A2", (8, 5)), rules.Card("A2", (9, 0))
 P_OLD, P_NEW = rules.Card("310P", (8, 5)), rules.Card("310P", (9, 1))
 
@@ -101,6 +143,24 @@ P_OLD, P_NEW = rules.Card("310P", (8, 5)), rules.Card("310P", (9, 1))
         (rounding(torch.float32, div_mode=True), A2_OLD, "needs integer zero points", None),
         (rounding(torch.float32, div_mode=False), A2_OLD, "needs the input's dtype", None),
         (("npu_dequant_swiglu_quant", (floats(4, 96),), {"quant_mode": 1}), P_NEW, "not built", A2_OLD),
+        (("npu_clipped_swiglu", (floats(4, 96),), {}), A2_FIRST, "not built", A2_OLD),
+        (delta(), A2_FIRST, "not built", A2_OLD),
+        (delta(state=torch.float32), A2_LAST, "must be bfloat16", None),
+        (delta(gk=meta(4, 2, 128, dtype=torch.float32)), A2_OLD, "there is no gk", A2_NEW),
+        (delta(slots=3), A2_NEW, "as many slots", A2_OLD),
+        (delta("chunk"), A2_NEW, "not built", A2_LAST),
+        (delta("chunk", heads=128), A2_LAST, "at most 64 heads", None),
+        (indexer(), P_NEW, "not built", A2_OLD),
+        (indexer(size=64), A2_OLD, "must be 128", None),
+        (indexer(weights=torch.float32), A2_OLD, "one dtype", None),
+        (indexer(sparse_count=2049), A2_OLD, "1 to 2048", None),
+        (sparse_attention(), A2_FIRST, "not built", A2_OLD),
+        (sparse_attention(mode=0), A2_OLD, "attention_mode must be 2", None),
+        (sparse_attention(heads=96), A2_OLD, "64 heads, or 128", None),
+        (sinks(), P_NEW, "not built", A2_OLD),
+        (sinks(size=256), A2_OLD, "values of 64 or 128", None),
+        (sinks(dtype=torch.float32), A2_OLD, "in bfloat16", None),
+        (shifted(keys=3), A2_OLD, "pse_shift must be", None),
     ],
     ids=lambda value: value[0] if isinstance(value, tuple) else str(value),
 )
