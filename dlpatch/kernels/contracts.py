@@ -57,6 +57,7 @@ from dlpatch.kernels.ops.recurrent.conv import CausalConv1d, ConvSpec
 from dlpatch.kernels.ops.recurrent.delta import GatedDelta, GatedDeltaSpec
 from dlpatch.kernels.ops.recurrent.gated_norm import GatedNormSpec, GatedRmsNorm
 from dlpatch.kernels.ops.recurrent.scan import ScanSpec, SelectiveScan
+from dlpatch.kernels.ops.relative import RelativeAttention, RelativeAttentionSpec
 from dlpatch.kernels.ops.rotary import MultimodalRotary, MultimodalRotarySpec, Rotary, RotarySpec
 from dlpatch.kernels.ops.sampling import Draw, SamplingSpec, TopKTopP
 from dlpatch.kernels.ops.sparse.attention import (
@@ -66,6 +67,12 @@ from dlpatch.kernels.ops.sparse.attention import (
 )
 from dlpatch.kernels.ops.sparse.compressed import PartialAttention, PartialAttentionSpec, PoolSpec, PoolTokens
 from dlpatch.kernels.ops.sparse.indexer import IndexCacheSpec, IndexCacheWrite, IndexSpec, IndexTopK
+from dlpatch.kernels.ops.sparse.pooled import (
+    PooledIndexSpec,
+    PooledTopK,
+    SparseAttention,
+    SparseAttentionSpec,
+)
 
 __all__ = [
     "CONTRACTS",
@@ -122,11 +129,15 @@ __all__ = [
     "PartialAttentionSpec",
     "PoolSpec",
     "PoolTokens",
+    "PooledIndexSpec",
+    "PooledTopK",
     "QuantisedClampedExperts",
     "QuantisedClampedExpertsSpec",
     "QuantisedExperts",
     "QuantisedExpertsSpec",
     "QuantisedLinear",
+    "RelativeAttention",
+    "RelativeAttentionSpec",
     "RmsNorm",
     "Rotary",
     "RotarySpec",
@@ -137,6 +148,8 @@ __all__ = [
     "SinkAttention",
     "SpanAttention",
     "Spare",
+    "SparseAttention",
+    "SparseAttentionSpec",
     "SparseLatentAttention",
     "SparseLatentAttentionSpec",
     "SparseSinkAttention",

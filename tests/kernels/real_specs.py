@@ -74,6 +74,15 @@ def real_specs(dtype):
         ops.Int8LatentCacheWrite: [ops.LatentCacheSpec(**latent)],
         ops.Int8PagedAttention: [attention(64, 8, 128), attention(8, 2, 256, scale=1.0, sliding_window=512)],
         ops.Int8LatentAttention: [ops.LatentAttentionSpec(**latent, heads=128, scale=0.135)],
+        ops.RelativeAttention: [
+            ops.RelativeAttentionSpec(
+                dtype=dtype, heads=64, kv_heads=8, head_dim=128, scale=1 / 128, rank=16, extent=1024
+            )
+        ],
+        ops.PooledTopK: [ops.PooledIndexSpec(dtype=dtype, heads=32, head_dim=128, top_k=2048, pool=16)],
+        ops.SparseAttention: [
+            ops.SparseAttentionSpec(dtype=dtype, heads=16, kv_heads=2, head_dim=256, scale=1 / 16, top_k=2051)
+        ],
         ops.VisionAttention: [ops.VisionAttentionSpec(dtype=dtype, heads=16, head_dim=128, scale=0.11)],
         ops.MoeRouting: [
             routing(256, 8, **grouped, scale=2.5),

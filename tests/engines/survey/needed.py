@@ -58,6 +58,7 @@ NEEDED = {
         "mimo_backend": Need("MiMoV2FlashForCausalLM", "^(crashed|wrongly refused)"),
         "mimo_settings": Need("MiMoV2FlashForCausalLM"),
         "ministral3_query_scale": Need("Ministral3ForCausalLM"),
+        "olmo_hybrid_norms": Need("OlmoHybridForCausalLM", f"{MISFIT}.*attention_layer_norm"),
         "prefer_transformers": Need("Molmo2ForConditionalGeneration", "vit_config"),
         "qwen3_omni_without_audio": Need("Qwen3OmniMoeThinkerForConditionalGeneration", "meta tensors"),
         "qwen3_vl_expert_layout": _TRANSPOSED_EXPERTS,

@@ -27,10 +27,9 @@ SAMPLING = Sampling(max_tokens=8, logprobs=5)
 SIZES = {"chunk_tokens": 128, "cache_tokens": 1024, "max_length": 256, "max_batch": 2}
 ANSWER_SECONDS = 90
 # These pairs would look for a kind of tokenizer that the survey's checkpoints do not have.
-TOKENIZERS = {
-    ("vllm", "DeepseekV4ForCausalLM"): {"tokenizer_mode": "hf"},
-    ("vllm", "ErgoForCausalLM"): {"tokenizer_mode": "hf"},
-}
+_OWN_TOKENIZERS = ["DeepseekV4ForCausalLM", "ErgoForCausalLM", "InklingForCausalLM"]
+_OWN_TOKENIZERS += [f"{name}ForConditionalGeneration" for name in ("Inkling", "Inkling2", "Qwen4Moe")]
+TOKENIZERS = {("vllm", name): {"tokenizer_mode": "hf"} for name in _OWN_TOKENIZERS}
 IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 
