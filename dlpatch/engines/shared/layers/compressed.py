@@ -114,8 +114,8 @@ def _strands(batch: Batch, ratio: int) -> tuple[Tensor, Batch]:
             query_lens.append(len(positions))
             kv_lens.append((positions[-1] + 1) // ratio)
     device = batch.slots.device
-    table = batch.block_table[upload(rows, device)]
-    return upload(tokens, device), batch.derived(
+    table = batch.block_table[upload(rows, device, torch.int64)]
+    return upload(tokens, device, torch.int64), batch.derived(
         query_lens=query_lens, kv_lens=kv_lens, block_table=table, slots=batch.slots[: len(tokens)]
     )
 

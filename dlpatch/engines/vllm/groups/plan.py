@@ -65,11 +65,9 @@ def plan_groups(kinds: Sequence[Kind], block_size: int, context: int) -> list[Sh
             (kind, names, s.block_size) for kind, s in zip(kinds, shares, strict=True) for names in s.groups
         ]
         blocks = sum(kind.blocks(context, size) for kind, _, size in groups)
-        return (
-            blocks
-            * block_bytes(kind.rows(names, size) for kind, names, size in groups)
-            * _COST_OF_A_GROUP ** len(groups)
-        )
+        memory = blocks * block_bytes(kind.rows(names, size) for kind, names, size in groups)
+        # A prefix is found only by whole blocks, so long ones cost work.
+        return memory * _COST_OF_A_GROUP ** len(groups) * (1 + max(s.block_size for s in shares) / context)
 
     return min(_candidates(kinds, block_size), key=cost)
 
@@ -77,7 +75,8 @@ def plan_groups(kinds: Sequence[Kind], block_size: int, context: int) -> list[Sh
 def _candidates(kinds: Sequence[Kind], block_size: int) -> Iterator[list[Share]]:
     widest = [max(kind.rows(kind.layers, block_size)) for kind in kinds]
     most = max(1, _MOST_GROUPS - len(kinds) + 1) if len(kinds) > 1 else 1
-    for row in sorted({0, *widest}):
+    # Where equal rows need too long a block, a part of that wastes less than the smallest.
+    for row in sorted({0, *(size >> halvings for size in widest for halvings in range(4))}):
         sizes = [block_size * max(1, row // own) for own in widest]
         # A state is kept where the smallest block of tokens ends.
         least = min(

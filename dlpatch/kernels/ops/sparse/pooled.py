@@ -8,22 +8,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from dlpatch.kernels import state
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.graph import refuse_capture
 from dlpatch.kernels.inputs import Inputs
 from dlpatch.kernels.op import Cases, Op
-from dlpatch.kernels.ops.attention import HeadsSpec, attend, level, reader
+from dlpatch.kernels.ops.attention import HeadsSpec, attend, level
+from dlpatch.kernels.ops.sparse.attention import example_indices, read_chosen
 from dlpatch.kernels.ops.sparse.indexer import IndexSpec
-from dlpatch.kernels.transfer import upload
 
 __all__ = ["PooledIndexSpec", "PooledTopK", "SparseAttention", "SparseAttentionSpec"]
 
-# The most that a reference holds at once: products of a query's head and a key, and gathered keys.
+# The most products of a query's head and a key that the reference holds at once.
 _SCORES_PER_CHUNK = 1 << 24
-_KEYS_PER_CHUNK = 32768
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,19 +126,13 @@ class SparseAttention(Op[SparseAttentionSpec]):
     def __call__(
         self, query: Tensor, key_cache: Tensor, value_cache: Tensor, indices: Tensor, batch: Batch
     ) -> Tensor:
-        output, read = query.new_empty(query.shape), reader(key_cache, value_cache, self.limits)
+        output, caches = query.new_empty(query.shape), (key_cache, value_cache)
         if not batch.static:
-            indices = indices[:, : max(batch.kv_lens, default=0)]
-        owners = [row for row, new in enumerate(batch.query_lens) for _ in range(new)]
-        rows = None if batch.is_decode else upload(owners, indices.device)
-        step = max(1, _KEYS_PER_CHUNK // self.spec.top_k)
-        for first in range(0, len(output), step):
-            tokens = slice(first, first + step)
-            # A filler reads the token's first position, because other slots may hold NaN.
-            chosen = indices[tokens].long()
-            positions = torch.where(chosen < 0, chosen[:, :1].clamp(min=0), chosen)
-            keys, values = read(batch.block_table[tokens if rows is None else rows[tokens]], positions)
-            output[tokens] = attend(query[tokens, None], keys, values, chosen[:, None] < 0, self.spec.scale)
+            indices = indices[:, : max(batch.kv_lens, default=1)]
+        for tokens, (keys, values) in read_chosen(caches, indices, batch, self.limits.cache_layout):
+            output[tokens] = attend(
+                query[tokens, None], keys, values, indices[tokens, None] < 0, self.spec.scale
+            )
         return output
 
     @classmethod
@@ -158,13 +150,11 @@ class SparseAttention(Op[SparseAttentionSpec]):
         for batch, block_size, label in steps:
             query = make.normal(len(batch.slots), spec.heads, spec.head_dim)
             level(spec, query)
-            chosen = [make.shuffled(1, position + 1)[:, : spec.top_k] for position in batch.positions]
-            rows = [functional.pad(row, (0, spec.top_k - row.shape[1]), value=-1) for row in chosen]
             arguments = {
                 "query": query,
                 "key_cache": make.cache(batch, block_size, spec.kv_heads, spec.head_dim),
                 "value_cache": make.cache(batch, block_size, spec.kv_heads, spec.head_dim),
-                "indices": torch.cat([torch.empty(0, spec.top_k), *rows]).int(),
+                "indices": example_indices(make, batch, spec.top_k),
                 "batch": batch,
             }
             yield spec, arguments, label

@@ -3,6 +3,7 @@
 PUBLISHED = {"deepseek_v4": {"topk_method": "noaux_tc"}}
 TINY = {
     "deepseek_v4": {
+        "hidden_size": 256,
         "num_hidden_layers": 3,
         "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
         "mlp_layer_types": ["hash_moe", "moe", "moe"],
