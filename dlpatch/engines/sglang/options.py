@@ -50,7 +50,6 @@ _LACKING_BY_ARCHITECTURE = {
     "Qwen4Exp": "sparse attention with ordinary heads, chosen by pooled keys",
 }
 _LACKING_BY_FIELD = {
-    "learnable_sink": "sparse attention with sinks",
     "index_kpool_compress": "sparse attention that is chosen by pooled keys",
     "indexer_ssmax_scaling": "sparse attention whose scores grow with the position",
 }

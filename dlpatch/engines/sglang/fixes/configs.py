@@ -97,7 +97,7 @@ def dbrx_config(original: Callable[..., None], self: DbrxFFNConfig, *args: Any, 
     remove_when="SGLang reads Kimi-Linear's config with transformers' class.",
 )
 def kimi_linear_config(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
-    if "linear_attn_config" not in kwargs and "linear_head_dim" in kwargs:
+    if not kwargs.get("linear_attn_config") and "linear_head_dim" in kwargs:
         numbered = list(enumerate(kwargs["layer_types"], 1))
         kwargs["linear_attn_config"] = {
             "kda_layers": [number for number, kind in numbered if kind == "linear_attention"],

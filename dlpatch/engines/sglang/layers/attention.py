@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 __all__ = ["KernelAttentionBackend", "bind_attention", "check_attention", "is_latent_attention"]
 
 #: The names under which the module around a layer holds its sinks.
-_SINKS = ("sinks", "attention_sink_bias")
+_SINKS = ("sinks", "attention_sink_bias", "learnable_sink_param")
 
 
 def _attention_layers(model: Any) -> list[RadixAttention]:
@@ -114,7 +114,7 @@ class _Paged:
 class _Latent:
     """The MLA of one layer. The up-projections are absorbed in prefill too."""
 
-    sinks, writes = None, True
+    writes = True
 
     def __init__(self, layer: RadixAttention, runner: ModelRunner, context: Context) -> None:
         if layer.sliding_window_size > 0 or layer.logit_cap or layer.attn_type.name != "DECODER":
@@ -126,13 +126,15 @@ class _Latent:
             latent_dim=layer.v_head_dim,
             rope_dim=layer.qk_head_dim - layer.v_head_dim,
         )
-        self._top_k = options.sparse_top_k(runner.model_config)
+        self._top_k, self.sinks = options.sparse_top_k(runner.model_config), vars(layer).get("dlpatch_sinks")
         self._attention: Any
         if self._top_k:
             if scales := scales_of(layer):
                 scales.refuse("sparse attention")
             sparse = contracts.SparseLatentAttentionSpec(**vars(spec), top_k=self._top_k)
-            self._attention = CachedSparseAttention(context, sparse)
+            self._attention = CachedSparseAttention(context, sparse, self.sinks)
+        elif self.sinks is not None:
+            SUPPORT.refuse_op("latent attention with sinks over all tokens")
         else:
             self._attention = latent_attention_for(context, spec, scales_of(layer))
         self._sizes = [spec.latent_dim, spec.rope_dim]
@@ -176,7 +178,7 @@ def _spec(
         "kv_heads": layer.tp_k_head_num,
         "head_dim": _head_size(layer),
     }
-    window, cap = _window(layer, runner.model_config.hf_text_config), layer.logit_cap or None
+    window, cap = _window(layer, runner), layer.logit_cap or None
     if not (chunk_size := layer.use_irope and runner.model_config.attention_chunk_size):
         return contracts.AttentionSpec(**sizes, sliding_window=window, soft_cap=cap)
     if window or cap or vars(layer).get("dlpatch_sinks") is not None:
@@ -184,8 +186,9 @@ def _spec(
     return contracts.ChunkedAttentionSpec(**sizes, chunk_size=chunk_size)
 
 
-def _window(layer: RadixAttention, config: BailingHybridConfig) -> int | None:
+def _window(layer: RadixAttention, runner: ModelRunner) -> int | None:
     """Returns how many tokens a query sees, itself included. The config counts, as in transformers."""
+    config: BailingHybridConfig = runner.model_config.hf_text_config
     configured = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None) or ()
     if (size := layer.sliding_window_size) > 0:
@@ -195,6 +198,7 @@ def _window(layer: RadixAttention, config: BailingHybridConfig) -> int | None:
     has_window = "sliding_window" in inspect.signature(type(config)).parameters
     # SGLang's Mistral, Mixtral and Qwen classes drop the window, which changes the tokens of long prompts.
     slides = has_window and not kinds and getattr(config, "use_sliding_window", True)
+    slides = slides and not any(other.sliding_window_size > 0 for other in _attention_layers(runner.model))
     return configured_window(config, layer.layer_id, configured if slides else None)
 
 
@@ -322,6 +326,7 @@ class KernelAttentionBackend(AttentionBackend):
         q_rope: Tensor | None = None,
         k_rope: Tensor | None = None,
         sinks: Tensor | None = None,
+        attn_sink: Tensor | None = None,
         topk_indices: Tensor | None = None,
         **unknown: Any,
     ) -> Tensor:
@@ -330,7 +335,7 @@ class KernelAttentionBackend(AttentionBackend):
         attention = self._layers[layer]
         if save_kv_cache != attention.writes:
             SUPPORT.refuse_op("attention whose cache is written by another layer's code")
-        if sinks is not attention.sinks:
+        if (attn_sink if sinks is None else sinks) is not attention.sinks:
             SUPPORT.refuse_op("attention with sinks that are not a parameter of its layer")
         if isinstance(attention, _Paged):
             if q_rope is not None or k_rope is not None or topk_indices is not None:

@@ -30,6 +30,7 @@ _RESERVED_PAGES = 2
 _SLOT_BYTES = 4
 # What SGLang's prefix cache keeps of a token, which is all that it takes in a model without attention.
 _LEAST_TOKEN_BYTES = 16
+_MOST_NUMBERED_TOKENS = 1 << 23
 _CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator"
 _TELLS_CONTEXT = "SGLang lowers the context to what the cache holds."
 
@@ -69,7 +70,7 @@ def default_cache_size(
     from sglang.srt.distributed.parallel_state import get_world_group
     from sglang.srt.runtime_context import get_server_args
 
-    from dlpatch.engines.sglang.layers.caches import caches_of
+    from dlpatch.engines.sglang.layers.caches import FULL, caches_of
     from dlpatch.engines.sglang.runner import pools
 
     # These are the options as the user gave them.
@@ -87,7 +88,11 @@ def default_cache_size(
         promised = blocks or (demand.blocks_for_context() if given.context_length else 0)
         beside = pools.plan_pools(self, memory, demand, promised * demand.block_bytes, allowed)
         memory = replace(memory, free=memory.free - beside.bytes)
-    if allowed is not None:
+    if not caches.token_bytes(FULL):
+        # The pages of such a cache are only numbers, and all the free memory would make too many.
+        numbered = min(demand.context * demand.step_sequences, _MOST_NUMBERED_TOKENS) * _LEAST_TOKEN_BYTES
+        memory = replace(memory, default_cache=numbered + demand.reserved_blocks * demand.block_bytes)
+    elif allowed is not None:
         most = (allowed - beside.bytes) // demand.block_bytes
         if blocks is None:
             option, blocks = "--mem-fraction-static", most

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from sglang.srt.runtime_context import get_context, get_schedule, get_server_args
 
-from dlpatch.engines.sglang.layers.caches import WINDOW, caches_of
+from dlpatch.engines.sglang.layers.caches import FULL, WINDOW, caches_of
 from dlpatch.engines.shared.resources.cache_size import Demand, Memory, Wishes, plan_cache
 from dlpatch.errors import UnsupportedError
 
@@ -107,7 +107,10 @@ def _window_limits(
         wanted = int(ratio * budget / (demand.block_bytes / page + ratio * token_bytes))
         wanted = min(wanted, int(ratio * (_given().max_total_tokens or wanted / ratio)))
     else:
-        wanted = min(needed_by(demand.step_sequences), int(budget * _WINDOW_SHARE) // token_bytes)
+        share = _WINDOW_SHARE if caches_of(configurator.model_config).token_bytes(FULL) else 1
+        # Without other layers, the rest of the memory serves the prefix cache.
+        wanted = int(budget * share) // token_bytes
+        wanted = min(wanted, needed_by(demand.step_sequences)) if share < 1 else wanted
     least = -(-needed_by(1) // page) * page
     return least, max(least, min(wanted, spare // token_bytes) // page * page)
 
