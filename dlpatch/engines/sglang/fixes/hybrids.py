@@ -30,8 +30,8 @@ def kimi_linear_dense_names(
 @pack.wrap(
     "sglang.srt.models.mimo_v2:MiMoV2ForCausalLM.__init__",
     feature=models_of("mimo_v2"),
-    reason="It ignores `routed_scaling_factor`. It also folds the scale of the values into a weight after each "
-    "load, which misses a quantised weight and repeats itself in a partial update.",
+    reason="It ignores `routed_scaling_factor`. It also folds the scale of the values into a weight after "
+    "each load, which misses a quantised weight and repeats itself in a partial update.",
     remove_when=_AGREES,
 )
 def mimo_v2_scales(original: Callable[..., None], self: MiMoV2ForCausalLM, *args: Any, **kwargs: Any) -> None:
