@@ -54,3 +54,11 @@ pack.model(
     reason="On other devices than GPUs, vLLM has a class in its place that only raises an error.",
     remove_when="vLLM uses this class on any device.",
 )
+
+pack.model(
+    "Dots3NoteForCausalLM",
+    "dlpatch.engines.vllm.models.dots3:Dots3NoteForCausalLM",
+    versions=CACHE_GROUPS,
+    reason="vLLM's class does not import without CUDA's attention kernels. This one takes text alone.",
+    remove_when="vLLM's class is made of its common layers.",
+)

@@ -21,17 +21,12 @@ from dlpatch.engines.vllm.pack import SPARSE_ATTENTION
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.contracts import SparseLatentAttentionSpec
-from dlpatch.kernels.transfer import upload
 
 __all__ = ["BINDINGS"]
 
-# It only pads the rows of vLLM's own cache.
-_PADDED = "Dots3NotePaddedMLAAttention"
-
 
 def _is_partial(module: Any) -> bool:
-    is_latent = type(module) is MLAAttention or type(module).__name__ == _PADDED
-    return is_latent and bool(module.use_sparse or module.sliding_window)
+    return type(module) is MLAAttention and bool(module.use_sparse or module.sliding_window)
 
 
 def _bind(layer: Layer) -> None:
@@ -55,6 +50,7 @@ def _bind(layer: Layer) -> None:
         return attention(*tensors, choose(batch), batch)  # type: ignore[call-arg]
 
     mla.bind_with(layer, attend, attention.rows)
+    module.dlpatch_window = window
 
 
 def _top_k(layer: Layer) -> int:
@@ -71,11 +67,10 @@ def _top_k(layer: Layer) -> int:
 
 
 def _window_positions(batch: Batch, window: int) -> Tensor:
-    device = batch.slots.device
-    own = batch.device_kv_lens - 1 if batch.is_decode else upload(batch.positions, device, torch.int32)
-    first = (own[:, None] - (window - 1)).clamp(min=0)
-    positions = first + torch.arange(window, dtype=torch.int32, device=device)
-    return positions.masked_fill(positions > own[:, None], -1)
+    own = batch.device_positions.int()[:, None]
+    first = (own - (window - 1)).clamp(min=0)
+    positions = first + torch.arange(window, dtype=torch.int32, device=own.device)
+    return positions.masked_fill(positions > own, -1)
 
 
 BINDINGS = (Binding(_is_partial, _bind, covers_children=True, constructors=mla.CONSTRUCTORS),)
