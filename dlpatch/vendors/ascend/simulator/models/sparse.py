@@ -17,6 +17,8 @@ from dlpatch.vendors.ascend.simulator.models.model import (
     require_indices,
 )
 
+_QUERIES_AT_ONCE = 16
+
 
 def _queries(
     query: Tensor, layout: str, query_lens: Tensor, kv_lens: Tensor, mode: int
@@ -64,9 +66,11 @@ def npu_lightning_indexer(
     lengths = actual_seq_lengths_query, actual_seq_lengths_key
     for sequence, own, total, seen in _queries(query, layout_query, *lengths, sparse_mode):
         keys = _read(key, block_table, sequence, torch.arange(total))
-        for token, count in zip(own, seen, strict=True):
-            scores = shares[token].float() @ (rows[token].float() @ keys[:count].T).relu()
-            chosen[token, :count] = scores.argsort(descending=True, stable=True)[:sparse_count]
+        for first in range(0, len(own), _QUERIES_AT_ONCE):
+            part = own[first : first + _QUERIES_AT_ONCE]
+            by_head = (rows[part].float().transpose(0, 1) @ keys.T).relu() * shares[part].float().T[..., None]
+            for token, count, scores in zip(part, seen[first:], by_head.sum(0), strict=False):
+                chosen[token, :count] = scores[:count].argsort(descending=True, stable=True)[:sparse_count]
     return [chosen.view(*query.shape[:-2], 1, sparse_count)]
 
 
