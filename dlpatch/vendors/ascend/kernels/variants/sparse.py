@@ -15,10 +15,11 @@ from dlpatch.kernels.contracts import (
     SparseLatentAttention,
     SparseLatentAttentionSpec,
 )
+from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.ascend.kernels.attention_steps import joined, latent_rules
 from dlpatch.vendors.ascend.kernels.support import unsupported
 
-__all__ = ["FusedIndexTopK", "FusedSparseAttention", "PlainIndexTopK"]
+__all__ = ["FusedSparseAttention", "NpuIndexTopK"]
 
 _CAUSAL = 3
 _ABSORBED = 2
@@ -28,10 +29,12 @@ _MAX_PLAIN_GRAPH_CONTEXT = 32768
 _KEYS_AT_ONCE = 1 << 18
 
 
-class FusedIndexTopK(IndexTopK):
-    @classmethod
-    def unsupported(cls, spec: IndexSpec) -> str | None:
-        return unsupported(
+class NpuIndexTopK(IndexTopK):
+    """Where the op does not serve, decodes are still scored together, in a way that a graph can record."""
+
+    def __init__(self, spec: IndexSpec, limits: Limits) -> None:
+        super().__init__(spec, limits)
+        self._unfit = unsupported(
             spec,
             "npu_lightning_indexer",
             (spec.head_dim == 128, f"a head size of 128, not {spec.head_dim}"),
@@ -42,6 +45,11 @@ class FusedIndexTopK(IndexTopK):
     def __call__(self, query: Tensor, weights: Tensor, key_cache: Tensor, batch: Batch) -> Tensor:
         if not batch:
             return query.new_empty(0, self.spec.top_k, dtype=torch.int32)
+        # A cache of pooled keys has fewer in a block than the device's own block sizes.
+        if self._unfit or key_cache.shape[1] % 16:
+            reason = self._unfit or "npu_lightning_indexer takes blocks of 16 * n keys"
+            fallbacks.record(self.name, reason, summary=f"{self.name} uses torch's ops")
+            return self._in_torch(query, weights, key_cache, batch)
         positions: Tensor = torch_npu.npu_lightning_indexer(
             query.contiguous(),
             key_cache,
@@ -56,16 +64,10 @@ class FusedIndexTopK(IndexTopK):
         )[0]
         return positions[:, 0]
 
-
-class PlainIndexTopK(IndexTopK):
-    """Where the op does not serve, decodes are still scored together, in a way that a graph can record."""
-
-    def __call__(self, query: Tensor, weights: Tensor, key_cache: Tensor, batch: Batch) -> Tensor:
-        reason = FusedIndexTopK.unsupported(self.spec) or "it was not chosen"
-        fallbacks.record(self.name, reason, summary=f"{self.name} uses torch's ops")
+    def _in_torch(self, query: Tensor, weights: Tensor, key_cache: Tensor, batch: Batch) -> Tensor:
         blocks, block_size = key_cache.shape[:2]
         room = batch.block_table.shape[1] * block_size
-        if not batch or not batch.is_decode or (batch.static and room > _MAX_PLAIN_GRAPH_CONTEXT):
+        if not batch.is_decode or (batch.static and room > _MAX_PLAIN_GRAPH_CONTEXT):
             return super().__call__(query, weights, key_cache, batch)
         if not batch.static:
             room = -(-max(batch.kv_lens) // block_size) * block_size

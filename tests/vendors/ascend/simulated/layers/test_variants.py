@@ -158,6 +158,12 @@ def test_an_indexer_without_the_op_keeps_a_long_table_out_of_graphs(reasons):
         assert bool(refusals) == is_refused
 
 
+def test_an_indexer_over_blocks_of_few_pooled_keys(reasons):
+    make = Inputs(DTYPE, vendor.limits())
+    [(spec, arguments, _)] = ops.IndexTopK._calls(make, INDEXER, [(make.batch(LONGEST, 8), 8, "")], DTYPE)
+    assert not check(Call(ops.IndexTopK, spec, arguments))["npu_lightning_indexer"] and reasons
+
+
 def test_clamped_experts(cann):
     counted = check(next(cases(ops.ClampedExperts, DTYPE, vendor.limits())))
     assert (counted["npu_grouped_matmul"], counted[AI_CPU]) == (2, 0)
