@@ -87,6 +87,11 @@ SUPPORT = Support(
             title="Quantising a float checkpoint at load",
         ),
         # What other models need. `options.check_model` reads each from the model's config.
+        "internvl": Works(
+            "Only the publisher's checkpoints. SGLang has no class for those that end in `-HF`."
+        ),
+        "video": Works("Install decord2 or torchcodec to read video files.", title="Video input"),
+        "kimi_k25:video": Absent("SGLang takes only images for this model.", title="Video input"),
         "multimodal": Works(title="Other models with a vision or audio encoder"),
         "transformers_towers": Refused(
             "It drops the masks by which the tokens of an image see each other.",
