@@ -69,15 +69,15 @@ def plan_groups(kinds: Sequence[Kind], block_size: int, context: int) -> list[Sh
         # A prefix is found only by whole blocks, so long ones cost work.
         return memory * _COST_OF_A_GROUP ** len(groups) * (1 + max(s.block_size for s in shares) / context)
 
-    return min(_candidates(kinds, block_size), key=cost)
+    return min(_candidates(kinds, block_size, context // 2), key=cost)
 
 
-def _candidates(kinds: Sequence[Kind], block_size: int) -> Iterator[list[Share]]:
+def _candidates(kinds: Sequence[Kind], block_size: int, longest: int) -> Iterator[list[Share]]:
     widest = [max(kind.rows(kind.layers, block_size)) for kind in kinds]
     most = max(1, _MOST_GROUPS - len(kinds) + 1) if len(kinds) > 1 else 1
     # Where equal rows need too long a block, a part of that wastes less than the smallest.
     for row in sorted({0, *(size >> halvings for size in widest for halvings in range(4))}):
-        sizes = [block_size * max(1, row // own) for own in widest]
+        sizes = [block_size * max(1, min(row // own, longest // block_size)) for own in widest]
         # A state is kept where the smallest block of tokens ends.
         least = min(
             (size for size, kind in zip(sizes, kinds, strict=True) if not kind.slots), default=block_size

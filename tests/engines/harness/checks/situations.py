@@ -67,6 +67,15 @@ def prefix_caching(engine):
     assert sum(part.new for part in prefills(steps)) < len(shared), f"the prefix was computed again: {steps}"
 
 
+def long_prefix(engine):
+    """A state is kept only at some lengths, and perhaps only once a second prompt has the prefix."""
+    shared = random_prompt(290, "prefix")
+    for turn in ("first", "second"):
+        generate(engine, [shared + random_prompt(9, turn)], [4])
+    steps = generate(engine, [shared + random_prompt(length, "later") for length in (20, 3)], [8, 8])
+    assert sum(part.new for part in prefills(steps)) < 2 * len(shared) - 100, steps
+
+
 def chunked_prefill(engine):
     steps = generate(engine, [random_prompt(300, "chunked")], [8])
     chunks = prefills(steps)

@@ -57,12 +57,7 @@ def test_chunked_prefill(engine):
 @pytest.mark.needs("prefix_caching")
 @on(STARTS, short=SHORT)
 def test_prefix_caching(engine):
-    # A recurrent state is kept only at some lengths, and perhaps only once a second prompt has the prefix.
-    shared = random_prompt(290, "prefix")
-    for turn in ("first", "second"):
-        situations.generate(engine, [shared + random_prompt(9, turn)], [4])
-    steps = situations.generate(engine, [shared + random_prompt(n, "later") for n in (20, 3)], [8, 8])
-    assert sum(part.new for part in situations.prefills(steps)) < 2 * len(shared) - 100, steps
+    situations.long_prefix(engine)
 
 
 @pytest.mark.needs("prefix_caching")

@@ -53,7 +53,7 @@ def test_decode_ends_runs_in_graphs(target, engine):
     assert (GRAPH not in engine.observed.fallbacks()) == target.capabilities["graphs"]
 
 
-@pytest.mark.parametrize("situation", ["batched", "prefix_caching", "cached_prefills_in_a_crowd"])
+@pytest.mark.parametrize("situation", ["batched", "long_prefix", "cached_prefills_in_a_crowd"])
 def test_situations(engine, situation):
     getattr(situations, situation)(engine)
 

@@ -45,7 +45,7 @@ def test_a_hybrid_model_does_not_start_without(target, patch):
 
 @pytest.mark.parametrize(("family", "caches"), [("qwen3_next", False), ("qwen3_next", True), ("lfm2", True)])
 def test_accepted_and_rejected_drafts_leave_the_right_state(target, family, caches):
-    engine = started(target, family, caches, **DRAFTS)
+    engine = started(target, family, caches, num_gpu_blocks_override=400, **DRAFTS)
     # Each prompt holds every token, so that there is always a draft. The answers cross the ends of blocks.
     prompts = [random_prompt(length, "drafts") for length in (100, 120, 245, 250)]
     answers = situations.answer(engine, prompts, [150, 150, 40, 40], 3)
