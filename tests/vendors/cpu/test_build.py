@@ -150,7 +150,10 @@ def test_every_path_is_clean_under_address_sanitizer(tmp_path):
     compiler.build(tmp_path / "_kernels.so", ["-O1", "-g1", "-fsanitize=address"])
     python(
         *("-m", "pytest", "-q", "-x", "--capture=sys", "-m", "not long"),
-        *(HERE / f"test_{name}.py" for name in ("kernels", "quantised", "boundary", "graph")),
+        *(
+            HERE / f"test_{name}.py"
+            for name in ("kernels", "quantised", "recurrent", "attention", "boundary", "graph")
+        ),
         DLPATCH_TEST_CPU_LIBRARY=str(tmp_path / "_kernels.so"),
         LD_PRELOAD=" ".join(runtimes),
         ASAN_OPTIONS="detect_leaks=0",
