@@ -17,16 +17,20 @@ IMAGE_TOKEN = SPECIAL_IDS["<|image_pad|>"]
 WITHOUT_VIDEO = ("gemma3_vision", "mistral3")
 # The tokens of one image see each other, so no chunk may end among them.
 BIDIRECTIONAL = ("gemma3_vision", "gemma4_vision")
+# A step must hold a whole video of Gemma 4, whose frames take 70 tokens or more.
+CHUNKS = {"gemma4_vision": 320}
 STARTS = [Start(family) for family in VISION]
 SHORT = [Start("qwen3_vl")]
 
 
 def options_for(target, family, dtype=None, **changes) -> Options:
     driver = target.driver
-    sizes = {"chunk_tokens": CHUNK_TOKENS, "cache_tokens": 4096, "max_length": 512, "max_batch": 4}
+    chunk = CHUNKS.get(family, CHUNK_TOKENS)
+    sizes = {"chunk_tokens": chunk, "cache_tokens": 4096, "max_length": 512, "max_batch": 4}
     caching = {"prefix_caching": not driver.gap("prefix_caching", family)}
     arguments = {"engine_arguments": dict(tower_driver(driver.engine).ARGUMENTS)}
-    return Options(checkpoint(family), dtype or target.dtypes[0], **sizes | caching | arguments | changes)
+    model = questions.in_layout_of(driver.engine, checkpoint(family))
+    return Options(model, dtype or target.dtypes[0], **sizes | caching | arguments | changes)
 
 
 @pytest.fixture
@@ -65,6 +69,7 @@ def test_several_images_beside_other_requests(engine):
 
 
 @pytest.mark.newest
+@pytest.mark.needs("video")
 @on([start for start in STARTS if start.family not in WITHOUT_VIDEO], short=SHORT)
 def test_video(engine):
     ask(engine, Question(video(engine.model, 4, 4, 5, seed=4), words(engine.model, 6, "video")))
@@ -74,12 +79,13 @@ def test_video(engine):
 @pytest.mark.needs("chunked_prefill")
 @on(STARTS, short=SHORT)
 def test_an_image_across_the_end_of_a_chunk(engine, start):
-    model = engine.model
-    question = Question(words(model, 100, "chunks"), image(model, 6, 8, seed=5), words(model, 30, "chunks"))
+    model, chunk = engine.model, engine.options.chunk_tokens
+    before, after = words(model, chunk - 28, "chunks"), words(model, 30, "chunks")
+    question = Question(before, image(model, 6, 8, seed=5), after)
     places = [place for place, token in enumerate(prompt_of(model, question)) if token == IMAGE_TOKEN]
-    assert places[0] < CHUNK_TOKENS < places[-1]
+    assert places[0] < chunk < places[-1]
     ((first_chunk,), *_) = ask(engine, question)
-    assert first_chunk.new <= CHUNK_TOKENS or start.family in BIDIRECTIONAL
+    assert first_chunk.new <= chunk or start.family in BIDIRECTIONAL
 
 
 @pytest.mark.newest

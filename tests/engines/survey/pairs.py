@@ -30,6 +30,9 @@ ANSWER_SECONDS = 90
 _OWN_TOKENIZERS = ["DeepseekV4ForCausalLM", "ErgoForCausalLM", "InklingForCausalLM"]
 _OWN_TOKENIZERS += [f"{name}ForConditionalGeneration" for name in ("Inkling", "Inkling2", "Qwen4Moe")]
 TOKENIZERS = {("vllm", name): {"tokenizer_mode": "hf"} for name in _OWN_TOKENIZERS}
+# A video of these would not fit into one step.
+_NO_VIDEO = {"limit_mm_per_prompt": {"video": 0}}
+WITH_TOWER = {("vllm", f"{name}ForConditionalGeneration"): _NO_VIDEO for name in ("Gemma4", "Gemma4Unified")}
 IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 
@@ -92,9 +95,11 @@ def _run_checkpoint(target, architecture, checkpoint, environment):
 
     is_text_only = has_towers(checkpoint.config)
     if has_processor(checkpoint.config):
-        folder = checkpoint.folder
+        folder = questions.in_layout_of(target.engine, checkpoint.folder)
+        checkpoint = replace(checkpoint, folder=folder)
         question = media.Question(media.image(folder, 3, 5, seed=1), media.words(folder, 9, "survey"))
-        outcome = answer(questions.tower_driver(target.engine).ARGUMENTS, question)
+        arguments = questions.tower_driver(target.engine).ARGUMENTS
+        outcome = answer(arguments | WITH_TOWER.get((target.engine, architecture), {}), question)
         is_text_only = (outcome.kind, outcome.detail) == (outcomes.REFUSED, "vision tower")
     if is_text_only or not has_towers(checkpoint.config):
         outcome = answer(TEXT_ONLY[target.engine] if is_text_only else {})

@@ -21,6 +21,7 @@ from vllm.model_executor.layers.rotary_embedding.phi3_long_rope_scaled_rope impo
 )
 
 from dlpatch.engines.shared.layers.arguments import Constructor, refuse_unknown
+from dlpatch.engines.shared.layers.axes import InterleavedAxes
 from dlpatch.engines.shared.layers.binder import Layer, PlainTorch
 from dlpatch.engines.shared.layers.elementwise import Rotation, rotate, step_angles
 from dlpatch.engines.vllm.rope_lengths import LENGTHS
@@ -78,7 +79,9 @@ def bind_rotary(layer: Layer) -> PlainTorch | None:
         kernel = Rotation(layer.context, MultimodalRotary, multimodal)
     else:
         kernel = Rotation(layer.context, Rotary, spec)
-        angles = _once_a_step(module, _interleaved_angles(module)) if positions_ndim == 2 else angles
+        if positions_ndim == 2:
+            axes = InterleavedAxes(module.mrope_section, module.cos_sin_cache.device)
+            angles = _once_a_step(module, lambda positions: axes.angles(module.cos_sin_cache, positions))
     own_forward = partial(type(module).forward, module) if is_longrope else module.forward_native
 
     def forward(
@@ -134,17 +137,5 @@ def _dynamic_angles(module: DynamicNTKScalingRotaryEmbedding) -> Callable[[Tenso
         lengths, trained = sequence_lengths(positions), module.max_trained_positions
         angles = positions[:, None] * dynamic_frequencies(plain, lengths, trained, module.scaling_factor)
         return angles.cos(), angles.sin()
-
-    return compute
-
-
-def _interleaved_angles(module: MRotaryEmbedding) -> Callable[[Tensor], tuple[Tensor, ...]]:
-    # The axes take turns until height and width have had their share, and time has the rest.
-    shares, table = module.mrope_section, module.cos_sin_cache
-    axes = [pair % 3 if pair // 3 < shares[pair % 3] else 0 for pair in range(sum(shares))]
-    axis_of_column = torch.tensor(axes * 2, device=table.device)
-
-    def compute(positions: Tensor) -> tuple[Tensor, ...]:
-        return tuple(table.gather(0, positions.T.index_select(1, axis_of_column)).chunk(2, -1))
 
     return compute

@@ -31,6 +31,9 @@ class Oracle:
             inputs[name] = pad(
                 inputs[name], (0, given.shape[1]), value=model.config.model_type == "paligemma"
             )
+        # Some releases of Gemma 4's processor drop what its model demands.
+        if model.config.model_type == "gemma4" and (videos := question.all("video")):
+            inputs.setdefault("num_frames_per_video", torch.tensor([len(video) for video in videos]))
         with torch.inference_mode():
             return model(**inputs, use_cache=False).logits[0, prompt.shape[1] - 1 :].float().numpy()
 
@@ -54,7 +57,7 @@ def _inputs(folder, question):
 def _processor(folder):
     from transformers import AutoProcessor
 
-    return AutoProcessor.from_pretrained(folder)
+    return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
 
 
 @lru_cache(maxsize=1)

@@ -1,6 +1,7 @@
 """Asks an engine about images, videos and sounds, and compares its answers with transformers'."""
 
 import atexit
+import json
 import os
 import sys
 from functools import cache
@@ -24,6 +25,12 @@ SAMPLING = Sampling(max_tokens=8, logprobs=3)
 def tower_driver(engine: str):
     """Returns the engine's module that `harness.media` describes."""
     return import_module(f"tests.engines.{engine}_tests.towers.driver")
+
+
+def in_layout_of(engine: str, folder: str) -> str:
+    """Returns the checkpoint as that engine reads its tower."""
+    model_type = json.loads(Path(folder, "config.json").read_text())["model_type"]
+    return vars(tower_driver(engine)).get("LAYOUTS", {}).get(model_type, str)(folder)
 
 
 def ask(engine, *questions):

@@ -10,6 +10,9 @@ _IDS = [
     *(SPECIAL_IDS[f"<|{name}|>"] for name in ("vision_start", "vision_end", "image_pad", "video_pad")),
     *range(SPECIAL_IDS["<|endoftext|>"] - 1, 480, -1),
 ]
+# Published files state these, and some engines read them there.
+_PIXELS = {"do_rescale": True, "do_normalize": True, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+_UNIT_PIXELS = {"image_mean": [0.0] * 3, "image_std": [1.0] * 3}
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,10 @@ class Processor:
     def files(self) -> dict:
         """Returns the JSON files of the tokenizer and the processor, by name."""
         files, named = self._tokenizer_files(), {"processor_class": self.name}
-        parts = {part: {f"{part}_type": kind, **settings} for part, (kind, settings) in self.parts.items()}
+        parts = {
+            part: {f"{part}_type": kind, **({} if part == "feature_extractor" else _PIXELS), **settings}
+            for part, (kind, settings) in self.parts.items()
+        }
         files["processor_config.json"] = named | self.settings | parts
         files["preprocessor_config.json"] = (
             named | parts.get("feature_extractor", {}) | parts.get("image_processor", {})
@@ -91,14 +97,13 @@ def _square(side):
 
 _QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 _QWEN_PLACES = {kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")}
-_HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 _QWEN3_VL = Processor(
     "Qwen3VLProcessor",
     _QWEN_TOKENS,
     _QWEN_PLACES,
     {
-        "image_processor": ("Qwen2VLImageProcessor", _areas(16) | _HALVES),
-        "video_processor": ("Qwen3VLVideoProcessor", _areas(16, frames=4) | _HALVES),
+        "image_processor": ("Qwen2VLImageProcessor", _areas(16)),
+        "video_processor": ("Qwen3VLVideoProcessor", _areas(16, frames=4)),
     },
 )
 _GLM4V = Processor(
@@ -180,8 +185,11 @@ PROCESSORS = {
         list(_GEMMA4_ATTRIBUTES.values()),
         {"image": "<|image|>", "video": "<|video|>"},
         {
-            "image_processor": ("Gemma4ImageProcessor", {"max_soft_tokens": 70}),
-            "video_processor": ("Gemma4VideoProcessor", {"num_frames": 4}),
+            "image_processor": (
+                "Gemma4ImageProcessor",
+                {"max_soft_tokens": 70, "do_normalize": False} | _UNIT_PIXELS,
+            ),
+            "video_processor": ("Gemma4VideoProcessor", {"num_frames": 4} | _UNIT_PIXELS),
             "feature_extractor": ("Gemma4AudioFeatureExtractor", {}),
         },
         settings={"image_seq_length": 70},

@@ -18,6 +18,11 @@ PUBLISHED = {
     "qwen3_vl_text": _interleaved(5e6, [24, 20, 20]),
 }
 
+_UNSCALED = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}, "max_position_embeddings": 512}
+
+#: Changes to the decoder's config, by the type of the model that holds it. Qwen2 alone has a short YaRN.
+DECODERS = {"internvl": _UNSCALED}
+
 # Two levels of a deep stack, and a layer that attends to what the second has added.
 _DEEP_STACK, _THREE_LAYERS = {"deepstack_visual_indexes": [0, 1]}, {"num_hidden_layers": 3}
 
@@ -31,4 +36,11 @@ TINY = {
     "qwen3_vl_moe_vision": _DEEP_STACK,
     "qwen3_vl_text": _THREE_LAYERS,
     "qwen3_vl_vision": _DEEP_STACK,
+}
+
+RENAMED = {
+    "kimi_k25": {
+        r"^vision_tower\.encoder\.patch_embed\.": "vision_tower.patch_embed.",
+        r"^model\.mm_projector\.": "mm_projector.",
+    }
 }
