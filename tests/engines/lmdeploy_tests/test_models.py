@@ -5,6 +5,7 @@ import pytest
 from tests.engines.harness.checks import reference, situations
 from tests.engines.harness.models import architectures, checkpoint, custom_checkpoint
 from tests.engines.harness.protocol import Options
+from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.text import random_prompt
 from tests.engines.lmdeploy_tests.driver import before
 
@@ -74,3 +75,38 @@ def test_awq_runs_in_the_dtype_that_is_asked_for(run_scenario):
 @pytest.mark.on_host
 def test_a_vision_model_loads_with_a_float_tower(run_scenario):
     run_scenario("quantised.a_vision_model_loads_with_a_float_tower")
+
+
+@pytest.mark.on_host
+def test_alibi_has_the_published_slopes(run_scenario):
+    run_scenario("families.attention.alibi_has_the_published_slopes")
+
+
+@pytest.mark.long
+@pytest.mark.newest
+@pytest.mark.on_host
+@pytest.mark.parametrize(
+    "scenario", ["a_cancelled_request_leaves_its_slot_clean", "disaggregation_is_refused"]
+)
+def test_recurrent_states(run_scenario, scenario):
+    run_scenario(f"families.states.{scenario}")
+
+
+@pytest.mark.long
+@pytest.mark.newest
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5", "glm_moe_dsa", "gpt_oss"])
+def test_two_ranks_share_out_states_indexers_and_sinks(target, family):
+    with target.offline(situations.small_options(target, family, target.dtypes[0], ranks=2)) as engine:
+        situations.batched(engine)
+        situations.chunked_prefill(engine)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not before("0.18"), reason="This release runs them.")
+@pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v32"])
+def test_an_older_release_refuses_states_and_indexers(target, family):
+    config, weights = architectures.qwen2()
+    fields = {"layer_types": ["linear_attention"] * 2} if family == "qwen3_next" else {"index_topk": 16}
+    options = Options(custom_checkpoint(family, config | fields, weights), cache_tokens=512)
+    with pytest.raises(EngineError, match=r"Install lmdeploy 0\.18 or later"), target.offline(options):
+        pass

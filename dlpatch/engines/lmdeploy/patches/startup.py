@@ -67,7 +67,11 @@ def refuse_gguf_model(original: Callable[..., Any], model_path: str, *args: Any,
 def refuse_models(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     architecture, config = original(*args, **kwargs)
     if config.model_type == "deepseek_v4":
-        SUPPORT.refuse_op("lmdeploy's V4Attention, V4Compressor and V4Indexer (compressed sparse attention)")
+        SUPPORT.refuse(
+            "DeepSeek-V4's compressed sparse attention",
+            "The adapter lacks lmdeploy's ops V4Compressor, V4Indexer and V4Attention, and their caches. Use vLLM "
+            "for this model.",
+        )
     for kind in layer_kinds(config):
         if kind in _KINDS_SINCE and not is_installed("lmdeploy", f">={_KINDS_SINCE[kind]}"):
             SUPPORT.refuse(

@@ -1,7 +1,6 @@
-"""patches/weights.py, the choices of `--model-format`, and the refusal of other vision towers."""
+"""patches/weights.py, and the choices of `--model-format`."""
 
 SCENARIOS = {
-    "refuse_other_encoders": ("models.another_vision_tower_is_refused", "AssertionError: it was not refused"),
     "check_weights": ("weights.a_missing_head_is_refused", "DID NOT RAISE"),
     "checkpoint_format": ("quantised.the_option_only_names_the_format", "DID NOT RAISE"),
     "build_float_model": ("quantised.answers_and_stays_packed", "needs lmdeploy's LinearW4A16"),

@@ -46,7 +46,7 @@ def another_vision_tower_is_refused():
         ImageEncoder(custom_checkpoint("llava", config | llava, weights), "pytorch")
     except Exception as error:
         message = str(error)
-    assert "Multimodal encoders other than" in message, "it was not refused"
+    assert "encoders other than" in message, "it was not refused"
 
 
 def a_reward_model_gives_its_score():

@@ -1,0 +1,1 @@
+"""The model families that need more than attention over a paged cache."""
