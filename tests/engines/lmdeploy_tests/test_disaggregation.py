@@ -168,6 +168,13 @@ def test_a_latent_cache_travels(target, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.newest
+def test_an_indexers_cache_travels(target, tmp_path):
+    with cluster(target, options(target, "glm_moe_dsa"), tmp_path) as nodes:
+        assert_disaggregated(nodes, "completions")
+
+
+@pytest.mark.long
 def test_an_int8_cache_travels_beside_a_16_bit_one(target, tmp_path):
     model = custom_checkpoint("int8 cache", *INT8_CACHES["by_channel_in_one_layer"]())
     with cluster(target, replace(options(target), model=model, dtype="float16"), tmp_path) as nodes:

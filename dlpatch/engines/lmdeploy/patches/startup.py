@@ -69,8 +69,8 @@ def refuse_models(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     if config.model_type == "deepseek_v4":
         SUPPORT.refuse(
             "DeepSeek-V4's compressed sparse attention",
-            "The adapter lacks lmdeploy's ops V4Compressor, V4Indexer and V4Attention, and their caches. Use vLLM "
-            "for this model.",
+            "The adapter lacks lmdeploy's ops V4Compressor, V4Indexer and V4Attention, and their caches. "
+            "Use vLLM for this model.",
         )
     for kind in layer_kinds(config):
         if kind in _KINDS_SINCE and not is_installed("lmdeploy", f">={_KINDS_SINCE[kind]}"):

@@ -91,7 +91,7 @@ def the_states_fit_the_memory():
         compare.assert_all_greedy(model, list(zip(prompts, answers, strict=True)), "float32")
     with (
         mock.patch.object(type(device), "memory", return_value=(50 * slot, 100 * slot)),
-        pytest.raises(UnsupportedError, match="states for a batch of 64 .* Lower `max_batch_size`"),
+        pytest.raises(UnsupportedError, match=r"states for a batch of 64 .* Lower `max_batch_size`"),
         started(model, max_batch=64),
     ):
         pass
