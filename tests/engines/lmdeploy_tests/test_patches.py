@@ -150,6 +150,10 @@ SCENARIOS = {
     ),
     "keep_returned_logits": ("models.a_reward_model_gives_its_score", asserts("the score is 1.25 times")),
     "copy_last_logits": ("models.a_reward_model_gives_its_score", asserts("the score is 1.25 times")),
+    "forget_cancelled_chunks": (
+        "engine.a_prompt_is_cancelled_between_chunks",
+        "in index_select_model_inputs",
+    ),
     "keep_window_blocks": (
         "scheduling.blocks_reserved_ahead_leave_the_window_whole",
         asserts("a block inside the window"),

@@ -99,3 +99,22 @@ def score_prompts_apart(original: Callable[[Any], Any], self: _PrefillAdmissionA
         if kind == self.prefill_scheduler._dlpatch_batch_kind
         else _PrefillAdmissionResult.skip()
     )
+
+
+@pack.wrap(
+    f"{_INPUTS_MAKER}.update_running_seqs",
+    versions=">=0.14",
+    reason="A prompt that is cancelled between two chunks joins the scheduler's decode batch but not the "
+    "worker's. The next request then ends the engine's loop.",
+    remove_when="Only a prompt's last chunk adds it to the batch.",
+)
+def forget_cancelled_chunks(
+    original: Callable[..., None],
+    self: InputsMakerAsync,
+    running: list[SchedulerSequence],
+    inputs: ModelInputs | None,
+) -> None:
+    before = len(self.running_seqs)
+    original(self, running, inputs)
+    if inputs is not None and inputs.is_chunk and not inputs.is_last_chunk:
+        del self.running_seqs[before:]

@@ -18,12 +18,13 @@ if TYPE_CHECKING:
 
 __all__ = ["use_own_processor"]
 
+_KINDS = ("image", "video")
 _Span = tuple[int, int]
-#: Takes the processor, its output, the kind of each item and the runs of their tokens. Describes each run.
-_Cut = Callable[[Any, Mapping[str, Any], list[str], list[_Span]], Iterator[dict[str, Any]]]
+#: Takes the processor, its output, the items and the runs of their tokens. Describes each run.
+_Cut = Callable[[Any, Mapping[str, Any], list[Any], list[_Span]], Iterator[dict[str, Any]]]
 
 
-def _tiles(processor: Any, made: Mapping[str, Any], kinds: list[str], runs: list[_Span]) -> Iterator[Any]:
+def _tiles(processor: Any, made: Mapping[str, Any], items: list[Any], runs: list[_Span]) -> Iterator[Any]:
     """Each tile of an image, or frame of a video, becomes the same number of tokens."""
     counts = [(stop - start) // processor.image_seq_length for start, stop in runs]
     for (start, _), pixels in zip(runs, made["pixel_values"].split(counts), strict=True):
@@ -38,21 +39,28 @@ def _grids(made: Mapping[str, Any], kind: str) -> Iterator[tuple[Tensor, Tensor]
         yield from zip(pixels.split(grids.prod(1).tolist()), grids, strict=True)
 
 
-def _frames(processor: Any, made: Mapping[str, Any], kinds: list[str], runs: list[_Span]) -> Iterator[Any]:
+def _frames(processor: Any, made: Mapping[str, Any], items: list[Any], runs: list[_Span]) -> Iterator[Any]:
     """GLM-4V takes each frame of a video as an image."""
-    sources = {kind: _grids(made, kind) for kind in kinds}
+    sources = {kind: _grids(made, kind) for kind in _KINDS}
     frames = [
         {"pixel_values": frame.clone(), "image_grid_thw": torch.tensor([1, *grid[1:]])}
-        for pixels, grid in (next(sources[kind]) for kind in kinds)
+        for pixels, grid in (next(sources[kind]) for kind, *_ in items)
         for frame in pixels.chunk(int(grid[0]))
     ]
     return (frame | {"offset": run} for frame, run in zip(frames, runs, strict=True))
 
 
-def _clips(processor: Any, made: Mapping[str, Any], kinds: list[str], runs: list[_Span]) -> Iterator[Any]:
+def _clips(processor: Any, made: Mapping[str, Any], items: list[Any], runs: list[_Span]) -> Iterator[Any]:
     """Kimi cuts a video into clips of a few frames."""
-    sources, counts = {kind: _grids(made, kind) for kind in kinds}, iter(made.get("num_chunks_per_video", ()))
-    clips = [next(sources[kind]) for kind in kinds for _ in range(1 if kind == "image" else next(counts))]
+    sources, size = (
+        {kind: _grids(made, kind) for kind in _KINDS},
+        processor.video_processor.temporal_patch_size,
+    )
+    clips = [
+        next(sources[kind])
+        for kind, data, _ in items
+        for _ in range(0, len(data) if kind == "video" else 1, size)
+    ]
     for (pixels, grid), run in zip(clips, runs, strict=True):
         yield {"pixel_values": pixels.clone(), "grid_thws": grid[None], "offset": run}
 
@@ -83,10 +91,22 @@ def _with_images_in_place(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"content": placed}
 
 
+def _expanded(prompt: list[int], token: int, counts: list[int]) -> tuple[Tensor, list[_Span]]:
+    """Repeats each image's token in a prompt that the client has composed."""
+    if prompt.count(token) != len(counts):
+        raise ValueError(f"The prompt must have the token {token} once for each of its {len(counts)} images.")
+    token_ids, runs, left = [], [], iter(counts)
+    for given in prompt:
+        start = len(token_ids)
+        token_ids += [given] * (next(left) if given == token else 1)
+        runs += [(start, len(token_ids))] * (given == token)
+    return torch.tensor(token_ids), runs
+
+
 class _OwnProcessor:
     def __init__(self, model: VisionModel, cut: _Cut) -> None:
         self._model, self._cut, self._processor = model, cut, model.processor
-        self._engines_prompt, self._engines_preprocess = model.get_input_prompt, model.preprocess
+        self._engines_prompt = model.get_input_prompt
 
     def get_input_prompt(self, messages: list[dict[str, Any]], **options: Any) -> Any:
         if not self._model.has_input_ids(messages):
@@ -97,13 +117,11 @@ class _OwnProcessor:
         self, messages: list[Any], input_prompt: str | list[int], mm_processor_kwargs: Any = None
     ) -> dict[str, Any]:
         model, processor = self._model, self._processor
-        if not isinstance(input_prompt, str):
-            return self._from_token_ids(messages, input_prompt, mm_processor_kwargs)
         items = [(Modality(kind).value, *rest) for kind, *rest in model.collect_multimodal_items(messages)]
-        has_start = input_prompt.startswith(processor.tokenizer.bos_token or ())
+        text = input_prompt if isinstance(input_prompt, str) else self._placeholders(items)
         made = processor(
-            text=[input_prompt],
-            add_special_tokens=not has_start,
+            text=[text],
+            add_special_tokens=not text.startswith(processor.tokenizer.bos_token or ()),
             return_tensors="pt",
             **self._arguments(items, mm_processor_kwargs or {}),
         )
@@ -112,11 +130,19 @@ class _OwnProcessor:
         if "pixel_values_videos" in made:
             token_ids[token_ids == processor.video_token_id] = token
         runs = get_mm_items_offset(token_ids, token)
-        parts = list(self._cut(processor, made, [kind for kind, *_ in items], runs))
+        if not isinstance(input_prompt, str):
+            token_ids, runs = _expanded(input_prompt, token, [stop - start for start, stop in runs])
+        parts = list(self._cut(processor, made, items, runs))
         for part, (start, stop) in zip(parts, runs, strict=True):
             part["pixel_values"] = part["pixel_values"].to(model.mm_feature_dtype)
             part |= {"modality": Modality.IMAGE, "image_token_id": token, "image_tokens": stop - start}
-        return {"prompt": input_prompt, "input_ids": token_ids.tolist(), "multimodal": parts}
+        return {"input_ids": token_ids.tolist(), "multimodal": parts}
+
+    def _placeholders(self, items: list[Any]) -> str:
+        """Returns a text from which the processor tells how many tokens each image takes."""
+        if any(kind != "image" for kind, *_ in items):
+            raise ValueError("A prompt of token ids can have images, but no other media.")
+        return " ".join([self._processor.image_token] * len(items))
 
     def _arguments(self, items: list[Any], wishes: Mapping[str, Any]) -> dict[str, Any]:
         arguments: dict[str, Any] = {}
@@ -132,14 +158,6 @@ class _OwnProcessor:
                 options["do_sample_frames"] = False
                 options.setdefault("video_metadata", []).append(details["video_metadata"])
         return arguments
-
-    def _from_token_ids(self, messages: list[Any], token_ids: list[int], wishes: Any) -> Any:
-        """The client has composed this prompt, so lmdeploy only has to repeat each image's token."""
-        if self._cut is _tiles:
-            return self._model.to_pytorch_with_input_ids(self._engines_preprocess(messages))
-        if self._cut is _clips:
-            raise ValueError("With transformers' processor for Kimi, a prompt with images must be text.")
-        return self._engines_preprocess(messages, token_ids, wishes)
 
 
 def use_own_processor(model: VisionModel) -> None:

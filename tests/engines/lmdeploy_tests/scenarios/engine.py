@@ -59,6 +59,32 @@ def answer_parts(pipeline, tokens, **config_fields):
     return on_loop(pipeline, outputs(async_engine_of(pipeline), PROMPT, config))
 
 
+def cancel_after(pipeline, tokens, prompt):
+    """Sends a request, and cancels it once so many of its tokens are in the cache."""
+    sessions = engine_of(pipeline).scheduler.sessions
+
+    def has_got_there():
+        return any(
+            seq.num_history_ids >= tokens for own in sessions.values() for seq in own.sequences.values()
+        )
+
+    async def send_and_cancel():
+        task = asyncio.ensure_future(complete(async_engine_of(pipeline), Request(prompt, Sampling(100))))
+        while not has_got_there():
+            await asyncio.sleep(0)
+        assert task.cancel()
+        while sessions:
+            await asyncio.sleep(0.01)
+
+    on_loop(pipeline, send_and_cancel())
+
+
+def a_prompt_is_cancelled_between_chunks():
+    with started(checkpoint("qwen2"), chunk_tokens=16) as pipeline:
+        cancel_after(pipeline, 32, random_prompt(140, "cancelled"))
+        compare.assert_greedy(checkpoint("qwen2"), PROMPT, answer(pipeline, logprobs=3), "float32")
+
+
 def dead_node():
     return f"http://127.0.0.1:{free_port()}"
 

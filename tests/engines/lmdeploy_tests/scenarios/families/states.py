@@ -13,7 +13,7 @@ from tests.engines.harness.models import checkpoint
 from tests.engines.harness.protocol import Request, Sampling
 from tests.engines.harness.text import random_prompt
 from tests.engines.lmdeploy_tests.driver import async_engine_of, complete, engine_of
-from tests.engines.lmdeploy_tests.scenarios.engine import PROMPT, answer, on_loop, started
+from tests.engines.lmdeploy_tests.scenarios.engine import PROMPT, answer, cancel_after, on_loop, started
 
 
 def assert_right(pipeline, prompt=PROMPT, tokens=8):
@@ -48,25 +48,10 @@ def a_preempted_sequence_takes_no_token_twice():
 
 def a_cancelled_request_leaves_its_slot_clean():
     with started(checkpoint("qwen3_next"), max_batch=1, chunk_tokens=16) as pipeline:
-        slots = engine_of(pipeline).scheduler.state_manager
-
-        async def cancel_after(progress, prompt):
-            task = asyncio.ensure_future(complete(async_engine_of(pipeline), Request(prompt, Sampling(100))))
-            sessions = engine_of(pipeline).scheduler.sessions
-            while not any(
-                seq.num_history_ids >= progress
-                for each in sessions.values()
-                for seq in each.sequences.values()
-            ):
-                await asyncio.sleep(0)
-            assert slots.get_num_runtime_states() == 1 and task.cancel()
-            await asyncio.wait([task])
-            while slots.get_num_runtime_states():
-                await asyncio.sleep(0.01)
-
         # The first is cancelled between two chunks, and the second while it decodes.
         for progress, length in ((32, 140), (30, 20)):
-            on_loop(pipeline, cancel_after(progress, random_prompt(length, "cancelled")))
+            cancel_after(pipeline, progress, random_prompt(length, "cancelled"))
+            assert engine_of(pipeline).scheduler.state_manager.get_num_runtime_states() == 0
             assert_right(pipeline, PROMPT[:1])
             assert_right(pipeline)
 
