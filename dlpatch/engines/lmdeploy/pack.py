@@ -46,15 +46,11 @@ pack.feature(
     ],
     code=_own("fixes.rotary"),
 )
-RECURRENT_STATE = pack.feature(
-    "recurrent state", entries=["lmdeploy.pytorch.nn.gated_delta"], code=_own("layers.families.gated_delta")
-)
+RECURRENT_STATE = pack.feature("recurrent state", code=_own("layers.families.gated_delta"))
 TOWERS = pack.feature(
     "images, videos and sounds", entries=["lmdeploy.vl.engine:ImageEncoder"], code=_own("serving.media")
 )
-SPARSE_ATTENTION = pack.feature(
-    "sparse attention", entries=["lmdeploy.pytorch.nn.nsa"], code=_own("layers.families.sparse")
-)
+SPARSE_ATTENTION = pack.feature("sparse attention", code=_own("layers.families.sparse"))
 
 
 @cache

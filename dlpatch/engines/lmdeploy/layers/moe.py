@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lmdeploy.pytorch.backends.moe import FusedMoEImpl
@@ -93,14 +93,14 @@ class Experts(FusedMoEImpl):
     ) -> None:
         refuse_unknown("FusedMoE", options, _KNOWN)
         self._renormalize = renormalize
-        self._kernel = cache(
-            lambda dtype, shape: context.build(float_op(spec := self.spec(dtype, shape)), spec)
+        self._kernel: Callable[..., Callable[..., Tensor]] = cache(
+            lambda dtype, shape: cast(Any, context.build(float_op(spec := self.spec(dtype, shape)), spec))
         )
 
     def spec(self, dtype: torch.dtype, down_shape: torch.Size) -> contracts.ExpertsSpec:
         experts, hidden, inner = down_shape
         kind = contracts.ClampedExpertsSpec if self.clamping else contracts.ExpertsSpec
-        sizes = {"experts": experts, "hidden_size": hidden, "intermediate_size": inner}
+        sizes: dict[str, Any] = {"experts": experts, "hidden_size": hidden, "intermediate_size": inner}
         return kind(dtype=dtype, **sizes | (self.clamping or {}))
 
     def forward(
@@ -121,8 +121,9 @@ class Experts(FusedMoEImpl):
         weights = topk_weights.float()
         if self._renormalize:
             weights = weights / weights.sum(-1, keepdim=True)
+        kernel: Callable[..., Tensor]
         if packing := self.packing:
-            kernel: Callable[..., Tensor] = packing.kernel
+            kernel = packing.kernel
             return kernel(hidden_states, weights, topk_ids.int(), packing.gate_up, packing.down, *biases)
         kernel = self._kernel(hidden_states.dtype, down_weights.shape)
         return kernel(hidden_states, weights, topk_ids.int(), gate_up_weights, down_weights, *biases)

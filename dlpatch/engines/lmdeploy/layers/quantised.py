@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import mode
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lmdeploy.pytorch.nn.linear.default import BaseLinear
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from dlpatch.checkpoints.checkpoint import Checkpoint
+from dlpatch.engines.lmdeploy.layers.moe import Experts
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.quantised.load import QuantisedLoad, packing_of
 from dlpatch.engines.shared.quantised.matrix import fill_place, hold_place, holds_place
@@ -75,7 +76,7 @@ def _expect_linear(load: QuantisedLoad, name: str, linear: BaseLinear) -> None:
 def _expect_experts(load: QuantisedLoad, name: str, experts: FusedMoE) -> None:
     gate_up, down = experts.gate_up.weight, experts.down.weight
     if holds_place(down):
-        spec = experts.impl.spec(down.dtype, down.shape)
+        spec = cast(Experts, experts.impl).spec(down.dtype, down.shape)
         load.expect_experts(name, experts, (gate_up, down), spec, one_by_one=False)
 
 

@@ -15,7 +15,7 @@ from dlpatch.engines.lmdeploy.options import (
     refuse_features,
     without_int8_policy,
 )
-from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.engines.lmdeploy.pack import RECURRENT_STATE, SPARSE_ATTENTION, pack
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.gguf import refuse_gguf
@@ -33,8 +33,8 @@ if TYPE_CHECKING:
 _OPEN_DEVICE_LIST = "lmdeploy lets a package register a device type."
 _FLOAT32 = "lmdeploy accepts dtype='float32'."
 _BATCH_SIZE_OF_UNKNOWN_DEVICE = 128
-# The first release that lets a backend lay out the states, and the indexer's cache.
-_KINDS_SINCE = {"recurrent_state": "0.18", "sparse_attention": "0.18"}
+# Only from 0.18 on does a backend lay out the states and the indexer's cache.
+_NEWER_KINDS = {"recurrent_state": RECURRENT_STATE, "sparse_attention": SPARSE_ATTENTION}
 
 declare_torchvision_schemas(pack)
 
@@ -72,12 +72,12 @@ def refuse_models(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
             "The adapter lacks lmdeploy's ops V4Compressor, V4Indexer and V4Attention, and their caches. "
             "Use vLLM for this model.",
         )
-    for kind in layer_kinds(config):
-        if kind in _KINDS_SINCE and not is_installed("lmdeploy", f">={_KINDS_SINCE[kind]}"):
+    for kind in _NEWER_KINDS.keys() & layer_kinds(config):
+        if is_installed("lmdeploy", "<0.18"):
             SUPPORT.refuse(
-                f"{LAYER_KINDS[kind].lower()} in this release",
-                f"Install lmdeploy {_KINDS_SINCE[kind]} or later.",
+                f"{LAYER_KINDS[kind].lower()} before release 0.18", "Install lmdeploy 0.18 or later."
             )
+        _NEWER_KINDS[kind].require()
     return architecture, config
 
 

@@ -32,7 +32,8 @@ def without_stray_placeholders(step: StepContext) -> Tensor:
     tokens = {
         value for item in items for name, value in (item.meta or {}).items() if name.endswith("token_id")
     }
-    batch, token_ids = step.attn_metadata.batch, step.input_ids
+    batch = step.attn_metadata.batch
+    token_ids: Tensor = step.input_ids
     is_text = torch.ones(token_ids.shape, dtype=torch.bool, device="cpu")
     for row, ranges in enumerate(media_ranges(step)):
         for start, stop in ranges:

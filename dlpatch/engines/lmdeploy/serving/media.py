@@ -95,7 +95,9 @@ def _expanded(prompt: list[int], token: int, counts: list[int]) -> tuple[Tensor,
     """Repeats each image's token in a prompt that the client has composed."""
     if prompt.count(token) != len(counts):
         raise ValueError(f"The prompt must have the token {token} once for each of its {len(counts)} images.")
-    token_ids, runs, left = [], [], iter(counts)
+    token_ids: list[int] = []
+    runs: list[_Span] = []
+    left = iter(counts)
     for given in prompt:
         start = len(token_ids)
         token_ids += [given] * (next(left) if given == token else 1)
@@ -105,7 +107,7 @@ def _expanded(prompt: list[int], token: int, counts: list[int]) -> tuple[Tensor,
 
 class _OwnProcessor:
     def __init__(self, model: VisionModel, cut: _Cut) -> None:
-        self._model, self._cut, self._processor = model, cut, model.processor
+        self._model, self._cut, self._processor = model, cut, vars(model)["processor"]
         self._engines_prompt = model.get_input_prompt
 
     def get_input_prompt(self, messages: list[dict[str, Any]], **options: Any) -> Any:

@@ -58,9 +58,9 @@ class _AttentionOnItsOp(TorchFunctionMode):
         spec = contracts.VisionAttentionSpec(
             dtype=query.dtype, heads=heads, head_dim=size, scale=scale or size**-0.5
         )
-        by_token = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
-        output: Tensor = self._kernel(spec)(*by_token, [tokens] * images)
-        return output.unflatten(0, (images, tokens)).transpose(1, 2)
+        query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+        output = self._kernel(spec)(query, key, value, [tokens] * images)
+        return output.reshape(images, tokens, heads, size).transpose(1, 2)
 
 
 def bind_towers(module: nn.Module, context: Context) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.pack import SPARSE_ATTENTION, pack
@@ -12,6 +12,8 @@ from dlpatch.engines.shared.overrides import overridden
 if TYPE_CHECKING:
     from lmdeploy.pytorch.config import ModelConfig
     from lmdeploy.pytorch.models.deepseek_v32 import Indexer
+
+    from dlpatch.engines.lmdeploy.layers.families.sparse import IndexTopK
 
 _SINCE = ">=0.18"
 _MODELS = "lmdeploy.pytorch.models"
@@ -58,7 +60,7 @@ def indexer_in_models_dtype(original: Callable[..., None], self: Indexer, *args:
 
     with overridden(envs, "disable_dsa_indexer_fusion", True):
         original(self, *args, **kwargs)
-    self.indexer_topk.index_impl.dtype = self.wk.weight.dtype
+    cast("IndexTopK", self.indexer_topk.index_impl).dtype = self.wk.weight.dtype
 
 
 @pack.wrap(
