@@ -21,8 +21,6 @@ class Limits:
     #: The order inside a block: [token, head, dim], [head, token, dim], or [head * dim / 16, token, 16].
     #: For int8, the last has 32 in place of 16.
     cache_layout: CacheLayout = "token_major"
-    #: Smaller vision heads are padded to this size, in the weights.
-    vision_head_size: int | None = None
     #: A prefill that reads the cache may not share a batch.
     cached_prefill_runs_alone: bool = False
     #: `Device.new_graph` works, for decode batches of up to `max_graph_batch` sequences.

@@ -26,7 +26,7 @@ MODEL_RECORD = """
 """
 REPORT = "patches vendor vendor_detail engines versions fallbacks warnings errors"
 LIMITS = """
-    dtypes block_sizes cache_layout cached_prefill_runs_alone vision_head_size captures_graphs max_graph_batch
+    dtypes block_sizes cache_layout cached_prefill_runs_alone captures_graphs max_graph_batch
     equal_tokens_across_ranks max_graph_context
 """
 # By op: its class, and the parameters of a call.
@@ -230,7 +230,6 @@ def test_pack_names_and_patch_ids(python, tmp_path, vendor, packs):
     assert not missing(packs, (name.partition(".")[0] for name in ids))
     documented = """
         lmdeploy.isolate_cached_prefill vllm.isolate_cached_prefill sglang.isolate_cached_prefill
-        lmdeploy.pad_vision_heads vllm.pad_vision_heads
     """
     assert not missing(documented + "camb_sglang.no_mlu_backend" * (vendor == "camb"), ids)
 

@@ -126,7 +126,7 @@ print(*(patch.id for pack in built_in_packs() for patch in pack.patches))
     packs = "|".join({patch_id.partition(".")[0] for patch_id in ids})
     code = {span.content for page in CURRENT_PAGES for span in spans(page, "code_inline")}
     named = {text for text in code if re.fullmatch(rf"({packs})\.(?!lock$)\w+", text)}
-    assert "vllm.pad_vision_heads" in named
+    assert "vllm.isolate_cached_prefill" in named
     assert named - ids == set()
 
 

@@ -39,6 +39,7 @@ __all__ = [
     "LAST_STEP_REQUESTS",
     "LAYER_CACHE_SPEC",
     "MASKED_TOKENS",
+    "NORMALISES_ON_DEVICE",
     "OUTPUT_INDEX",
     "PACKED_LOGPROBS",
     "PROMPT_EMBEDS_OFFSET",
@@ -66,6 +67,8 @@ BLOCK_COPIES = _member("v1.core.sched.output:SchedulerOutput.kv_cache_block_copi
 ENCODER_INPUT_UPDATES = _member(
     "v1.core.sched.output:SchedulerOutput.encoder_input_updates", ">=0.33", IMAGES
 )
+#: Whether the model normalises an image's pixels, and not the processor.
+NORMALISES_ON_DEVICE = _member("config.multimodal:MultiModalConfig.mm_device_do_normalize", ">=0.34", IMAGES)
 #: Preempted requests that come back. Later releases send them as new requests.
 RESUMED_REQUESTS = _member("v1.core.sched.output:CachedRequestData.resumed_req_ids", "<0.34")
 #: Each request's index in a step's output. Later releases derive it themselves.

@@ -11,6 +11,7 @@ from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.models import is_prefix_model
 from dlpatch.engines.vllm import combinations, compat, launch, pack
 from dlpatch.engines.vllm.lean import limits as lean_limits
+from dlpatch.engines.vllm.multimodal import options as multimodal
 from dlpatch.engines.vllm.rope_lengths import length_rule
 from dlpatch.engines.vllm.support import MISSING_ATTENTION_OPS, SUPPORT
 from dlpatch.env import logger
@@ -50,6 +51,7 @@ def check_config(config: VllmConfig, context: Context) -> None:
     ) and not compat.has_cache_groups():
         raise UnsupportedError(lean_limits.refusal("recurrent_state", "0.35"))
     combinations.check_weight_transfer(config)
+    multimodal.check_config(config)
     _check_drift(config)
     _check_limits(config, context)
     _check_speculation(config)
@@ -70,7 +72,10 @@ def fit_config(config: VllmConfig, context: Context) -> None:
             "Async scheduling is off, since LongRoPE must stop a request at the very token that outgrows it."
         )
         config.scheduler_config.async_scheduling = False
-    if is_prefix_model(config.model_config.hf_text_config):
+    multimodal.fit_config(config)
+    if is_prefix_model(config.model_config.hf_text_config) or multimodal.sees_whole_prompt(
+        config.model_config
+    ):
         scheduler, length = config.scheduler_config, config.model_config.max_model_len
         scheduler.enable_chunked_prefill = cache.enable_prefix_caching = False
         scheduler.long_prefill_token_threshold = 0

@@ -52,7 +52,9 @@ DEEPSEEK_V4 = pack.feature(
     code=[f"{__package__}.models.deepseek_v4.{module}" for module in ("attention", "model", "parts")],
 )
 EXPERTS = _feature("mixtures of experts", "layers.moe", "layers.routing", "layers.expert_activations")
-IMAGES = _feature("images", "lean.images", "layers.vision")
+IMAGES = _feature(
+    "images", "lean.images", "layers.towers.attention", "layers.towers.rotation", "multimodal.images"
+)
 LATENT_ATTENTION = _feature("latent attention", "layers.mla")
 LORA = _feature("LoRA", "worker.adapters", "layers.adapted_experts")
 PIPELINES = _feature("pipeline parallelism")

@@ -28,6 +28,7 @@ from dlpatch.engines.shared.layers.int8_cache import paged_attention_for, scales
 from dlpatch.engines.shared.models import configured_window
 from dlpatch.engines.shared.weights.names import decoder_layer
 from dlpatch.engines.vllm import compat
+from dlpatch.engines.vllm.multimodal.images import within_images
 from dlpatch.engines.vllm.runner.step import batch_of
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.kernels.contracts import (
@@ -193,6 +194,7 @@ def bind_attention(layer: Layer) -> None:
     kind, by_head = _variant(layer, spec)
     layers = get_current_vllm_config().compilation_config.static_forward_context
     owner = layers[impl.reads_cache_of] if impl.reads_cache_of else module
+    see_images = within_images(layer, spec, is_plain=kind is CachedAttention and not scales_of(owner))
 
     # Before 0.30, the Transformers backend sets the scale in each call.
     @cache
@@ -216,6 +218,8 @@ def bind_attention(layer: Layer) -> None:
             output = attention(impl.scale)(query, key, value, key_cache, value_cache, batch)
         else:
             output = attention(impl.scale).shared(query, key_cache, value_cache, batch)
+        if see_images:
+            output = see_images(output, query, key_cache, value_cache, batch)
         output = output[..., :value_size] if value_size < size else output
         return output.reshape(-1, output_shape[-1]) if output_shape else output.flatten(1)
 

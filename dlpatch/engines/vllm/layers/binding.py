@@ -28,7 +28,7 @@ from dlpatch.engines.vllm.layers import (
     recurrent,
     rotary,
     sparse,
-    vision,
+    towers,
 )
 from dlpatch.engines.vllm.layers.transformers_backend.model import bind_backend_model, is_backend_model
 from dlpatch.engines.vllm.layers.transformers_backend.rotary import bind_angles, computes_angles
@@ -49,6 +49,7 @@ BINDINGS = (
     # dlpatch's own layers have built their ops.
     Binding(lambda module: type(module).__module__.startswith(_OWN_LAYERS), lambda layer: None),
     Binding(is_backend_model, bind_backend_model),
+    *towers.BINDINGS,
     Binding(computes_angles, bind_angles),
     Binding(
         attention.is_encoder_attention,
@@ -70,12 +71,6 @@ BINDINGS = (
     Binding(instance_of(AttentionLayerBase), _refuse),
     Binding(moe.is_moe, moe.bind_moe, constructors=moe.CONSTRUCTORS),
     Binding(moe.is_bound_with_its_moe, lambda layer: None, covers_children=True),
-    Binding(
-        vision.is_vision_attention,
-        vision.bind_vision_attention,
-        covers_children=True,
-        constructors=vision.CONSTRUCTORS,
-    ),
     Binding(instance_of(LinearBase, VocabParallelEmbedding), linear.bind_linear),
     Binding(instance_of(torch.nn.Linear), linear.report_torch_linear),
     Binding(instance_of(LogitsProcessor), linear.check_logits_processor),

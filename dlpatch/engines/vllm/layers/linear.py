@@ -38,6 +38,8 @@ def bind_linear(layer: Layer) -> PlainTorch | None:
 
     def apply(layer: Any, x: Tensor, bias: Tensor | None = None, **others: Any) -> Tensor:
         refuse_unknown(name, others)
+        # Towers transpose the output of their convolutions, and kernels take a dense last axis.
+        x = x if x.stride(-1) == 1 else x.contiguous()
         return kernel(x, layer.weight, head_bias if bias is None else bias)
 
     # Layers may share one method object.

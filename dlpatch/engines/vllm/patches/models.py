@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from dlpatch.engines.shared import active
 from dlpatch.engines.shared.models import layer_kinds, naming_missing_fields, undo_for
 from dlpatch.engines.vllm.lean import limits as lean_limits
-from dlpatch.engines.vllm.pack import IMAGES, LATENT_ATTENTION, pack
+from dlpatch.engines.vllm.multimodal.options import has_publishers_processor
+from dlpatch.engines.vllm.pack import LATENT_ATTENTION, pack
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.env import logger
 from dlpatch.errors import UnsupportedError
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     from vllm.config.vllm import VllmConfig
     from vllm.model_executor.models.registry import _ModelRegistry
 
-# The head size for a vendor without such a limit, if the user switches the padding on.
-_DEFAULT_VISION_HEAD_SIZE = 128
 # vLLM's own classes for these launch Triton kernels, or read only a config for the publisher's own code.
 _BETTER_IN_TRANSFORMERS = ("beam", "cosmos3_edge", "flint", "kimi_k25", "molmo2", "muse_spark")
 _OWN_CLASSES = "Those classes are made of vLLM's common layers, and read transformers' configs."
@@ -53,6 +51,7 @@ def prefer_transformers(
         model_config.model_impl == "auto"
         and is_of_transformers
         and config.model_type in _BETTER_IN_TRANSFORMERS
+        and not has_publishers_processor(model_config)
     ):
         model_config.model_impl = "transformers"
     return original(self, architectures, model_config)
@@ -153,20 +152,6 @@ def quantised_checkpoints(model_config: ModelConfig, load_config: LoadConfig) ->
     if load_config.load_format in ("sharded_state", "runai_streamer_sharded", "tensorizer"):
         SUPPORT.refuse(f"a quantised checkpoint with load_format={load_config.load_format}", "Leave it out.")
     return CheckpointConfig(description)
-
-
-@pack.wrap(
-    "vllm.model_executor.model_loader.utils:process_weights_after_loading",
-    enabled=lambda: active.context().limits.vision_head_size is not None,
-    feature=IMAGES,
-    reason="The vendor's vision attention takes one head size. Disable this to keep the checkpoint's shapes.",
-    remove_when="The kernels take any head size.",
-)
-def pad_vision_heads(original: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
-    from dlpatch.engines.vllm.layers import vision
-
-    vision.pad_vision_heads(model, active.context().limits.vision_head_size or _DEFAULT_VISION_HEAD_SIZE)
-    original(model, *args, **kwargs)
 
 
 @pack.model_registry("vllm.model_executor.models.registry:ModelRegistry")

@@ -91,8 +91,8 @@ class Forward:
         )
 
     def _run_data_parallel(self, batch: Batch, inputs: dict[str, Any]) -> Any:
-        num_tokens = len(batch.slots)
-        counts, any_prefill = data_parallel.exchange_token_counts(num_tokens, not batch.is_decode)
+        num_tokens, is_eager = len(batch.slots), not batch.is_decode or EAGER in batch.memo
+        counts, any_prefill = data_parallel.exchange_token_counts(num_tokens, is_eager)
         padded = None if any_prefill else batch.padded(max(counts), self._spare)
         if padded is not None and (size := self.graphs.size_for(padded)):
             logger.debug("ranks have %s tokens, padded to %d for a graph", counts, size)

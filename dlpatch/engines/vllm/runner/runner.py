@@ -18,6 +18,8 @@ from dlpatch.engines.shared.models import is_prefix_model
 from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.layers.attention import Backend
 from dlpatch.engines.vllm.layers.binding import BINDINGS
+from dlpatch.engines.vllm.multimodal.images import RUNS, ImageRuns
+from dlpatch.engines.vllm.multimodal.options import takes_media
 from dlpatch.engines.vllm.rope_lengths import LENGTHS, LengthRule, length_rule
 from dlpatch.engines.vllm.runner import caches
 from dlpatch.engines.vllm.runner.adapted_rows import AdaptedHead
@@ -78,6 +80,7 @@ class Runner(GPUModelRunner):
             self._bind(self.model)
         if (drafter := self.get_draft_model()) is not None:
             self._bind(drafter, is_drafter=True)
+        self._image_runs = ImageRuns(self.model, self.model_state, self.model_config)
         if self.sampler is not None:
             self._failed_rows = FailedRows(self.model_state, self.sampler)
 
@@ -216,6 +219,13 @@ class Runner(GPUModelRunner):
         if self._is_prefix_model and self._step and not batch.is_decode:
             prompts = self.req_states.prompt_len.np[self._step.idx_mapping_np]
             batch.memo[PROMPT_LENGTHS] = (prompts * (self._step.num_computed_tokens_np == 0)).tolist()
+        if self._step and self._step.is_prefilling_np.any() and takes_media(self.model_config):
+            prompts = self.req_states.prompt_len.np[self._step.idx_mapping_np]
+            if runs := self._image_runs(_any(metadata), prompts.tolist()):
+                batch.memo[RUNS] = runs
+            # A prompt's piece may be one token, after which a graph would not clear a deep stack's buffers.
+            if batch.is_decode:
+                batch.memo[EAGER] = True
         for experts in self._adapted_experts:
             experts.begin_step(has_requests=self._step is not None)
             if experts.slots:

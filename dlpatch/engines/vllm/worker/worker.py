@@ -129,8 +129,6 @@ class Worker(gpu_worker.Worker):
 
     def _begin_update(self) -> None:
         self._sleeper.require_awake(WEIGHTS)
-        if self._context.limits.vision_head_size and self.model_config.supports_multimodal_inputs:
-            SUPPORT.refuse("reloading a vision tower whose heads are padded", "Start the engine again.")
         self.model_runner.clear_graphs()
 
     def save_sharded_state(self, *args: Any, **kwargs: Any) -> None:
