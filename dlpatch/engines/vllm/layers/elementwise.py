@@ -47,8 +47,12 @@ def bind_norm(layer: Layer) -> PlainTorch | None:
         norm = Norm(layer.context, NormSpec(dtype=dtype, size=size, eps=module.variance_epsilon))
         if not has_weight:
             return norm, torch.ones(size, dtype=dtype, device=layer.context.device.torch_device)
-        # Gemma's checkpoints hold the weight's distance from one.
-        return norm, module.weight.data + 1 if is_gemma else module.weight
+        return norm, module.weight
+
+    # Gemma's checkpoints hold the weight's distance from one.
+    @cache
+    def whole_weight() -> Any:
+        return module.weight.data + 1
 
     def forward(x: Tensor, residual: Tensor | None = None, **others: Any) -> Any:
         refuse_unknown(layer.name, others)
@@ -56,10 +60,11 @@ def bind_norm(layer: Layer) -> PlainTorch | None:
             fallbacks.record_engine_code(RmsNorm.name, f"{name} got inputs that are not {dtype}")
             return module.forward_native(x, residual)
         norm, weight = norm_and_weight(x.shape[-1])
-        return norm(x, weight, residual)
+        return norm(x, whole_weight() if is_gemma else weight, residual)
 
     if has_weight:
         norm_and_weight(module.weight.shape[-1])
+    module.dlpatch_forget_weights = whole_weight.cache_clear
     # `forward` stays, because a subclass may do more there.
     module._forward_method = forward
     return None

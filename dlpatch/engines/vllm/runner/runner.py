@@ -131,6 +131,11 @@ class Runner(GPUModelRunner):
         """Call it when a weight or a cache moves to other memory."""
         for forward in self._forwards:
             forward.graphs.clear()
+        # Some layers keep what they have derived from their weights.
+        for model in filter(None, (self.model, self.get_draft_model())):
+            for module in model.modules():
+                if forget := vars(module).get("dlpatch_forget_weights"):
+                    forget()
 
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().add_requests(scheduler_output)

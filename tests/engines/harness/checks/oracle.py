@@ -79,7 +79,7 @@ def load_plain(folder, dtype, attention_scale):
     yarn = getattr(model.config, "rope_scaling", None)
     has_yarn = model.config.model_type == "deepseek_v2" and yarn and "factor" in yarn
     for name, module in model.named_modules():
-        if name.endswith("self_attn"):
+        if name.endswith("self_attn") and hasattr(module, "scaling"):
             if has_yarn and math.isclose(module.scaling, module.qk_head_dim**-0.5):
                 # Unlike the model's own code and later releases, this one leaves YaRN out of the scale.
                 module.scaling *= (0.1 * yarn.get("mscale_all_dim", 0) * math.log(yarn["factor"]) + 1) ** 2
