@@ -21,6 +21,7 @@ _DRAFTERS = {
     "MTPSpeculator": pack.EAGLE,
     "MultiModuleMTPSpeculator": pack.MTP_MODULES,
     "EagleSpeculator": pack.EAGLE,
+    "Gemma4Speculator": pack.EAGLE,
     "StandaloneARSpeculator": pack.DRAFT_MODEL,
     "DFlashSpeculator": pack.DFLASH,
 }
@@ -46,6 +47,8 @@ def check_speculation(config: VllmConfig) -> None:
         )
     if _DRAFTERS[drafter] is pack.MTP_MODULES and is_installed("vllm", "<0.35"):
         SUPPORT.refuse("MTP with several modules before vLLM 0.35", "Set `num_speculative_tokens` to 1.")
+    if drafter == "Gemma4Speculator" and not compat.has_cache_groups():
+        SUPPORT.refuse("Gemma 4's assistant before vLLM 0.35", _LEAVE_OUT)
     _DRAFTERS[drafter].require()
     if drafter == "DFlashSpeculator" and speculation.draft_model_config.hf_config.model_type == "laguna":
         SUPPORT.require("other_drafters", f"This is Laguna's DFlash. {_LEAVE_OUT}")

@@ -46,11 +46,11 @@ _DEPLOYMENT: dict[str, Works | Refused] = {
     "speculative_decoding": Works("Before 0.34, only with DeepSeek's MTP and without data parallelism."),
     "other_speculation": Works(
         f"{_OWN_RUNNER} Not with LongRoPE or a prefix language model.",
-        title="Drafts from n-grams, MTP, EAGLE, EAGLE-3, a draft model or DFlash",
+        title="Drafts from n-grams, MTP, EAGLE, EAGLE-3, a draft model, DFlash or Gemma 4's assistant",
     ),
     "other_drafters": Refused(
-        "Their Triton kernels have no stand-ins, or they read the cache of the model's own layers.",
-        title="Other drafters, such as suffix decoding, DSpark and Gemma 4's assistant",
+        "Their Triton kernels have no stand-ins.",
+        title="Other drafters, such as suffix decoding and DSpark",
     ),
     "pooling": Works(f"{_OWN_RUNNER} For decoders, and for encoders whose attention has no window."),
     "quantised_cache": Refused(

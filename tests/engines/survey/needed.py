@@ -41,6 +41,10 @@ NEEDED = {
         "refuse_models": Need("DeepseekV32ForCausalLM", "requires flash_mla"),
     },
     "vllm": {
+        "Dots3NoteForCausalLM": Need("Dots3NoteForCausalLM", "CUDA flash attention"),
+        "HYV4VLForConditionalGeneration": Need(
+            "HYV4VLForConditionalGeneration", "^(crashed|wrongly refused)"
+        ),
         "allow_ungated_experts": Need("ErgoForCausalLM", "is_act_and_mul=False"),
         "apertus_activation": Need("ApertusForCausalLM"),
         "bloom_activation": Need("BloomForCausalLM"),

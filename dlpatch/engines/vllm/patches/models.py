@@ -68,7 +68,7 @@ def transformers_configs(original: dict[str, Any]) -> dict[str, Any]:
     dropped = [
         name
         for name in original
-        if name.startswith(("beam", "flint", "muse_spark")) and name in CONFIG_MAPPING
+        if name.startswith(("beam", "dots3_note", "flint", "muse_spark")) and name in CONFIG_MAPPING
     ]
     return type(original)({name: value for name, value in original.items() if name not in dropped})
 

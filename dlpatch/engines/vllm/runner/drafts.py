@@ -21,11 +21,13 @@ class DraftPasses:
         self._is_first = True
         self._of_modules: list[int] | None = None
 
-    def kv_lens(self, metadata: CommonAttentionMetadata, is_dflash: bool) -> list[int]:
+    def kv_lens(self, metadata: CommonAttentionMetadata, is_dflash: bool, advances: bool = True) -> list[int]:
         kv_lens = metadata.seq_lens_cpu_upper_bound.numpy()
         # A drafter's first pass reads all that the target has read. Only DFlash's does not.
         if self._step and (is_dflash or not self._is_first):
             kv_lens = kv_lens[: self._step.num_reqs] - self._lengths.rejected(self._step)
+            # Gemma 4's assistant adds nothing to the cache, but vLLM counts a token for it.
+            kv_lens = kv_lens if advances else (kv_lens - 1).clip(min=1)
         self._is_first = False
         return list(kv_lens.tolist())
 

@@ -242,7 +242,12 @@ class Runner(GPUModelRunner):
 
     def _describe_drafts(self, metadata: Metadata) -> Batch:
         is_dflash = self.speculative_config.method == "dflash"
-        return self._build_batch(metadata, self._drafts.kv_lens(_any(metadata), is_dflash))
+        advances = is_dflash or self.speculator.advance_draft_positions
+        if not advances:
+            # Its layers read the caches of the model's own, by whose names the groups go.
+            layers = self.compilation_config.static_forward_context
+            metadata = {layers[name].kv_sharing_target_layer_name: own for name, own in metadata.items()}
+        return self._build_batch(metadata, self._drafts.kv_lens(_any(metadata), is_dflash, advances))
 
     def _describe_modules(self, metadata: Metadata) -> Batch:
         return self._build_batch(metadata, self._drafts.kv_lens_of_modules(_any(metadata)))
