@@ -7,16 +7,14 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
-from dlpatch.engines.shared.support import Refused, Support
+from dlpatch.engines.shared.support import Support
 
 __all__ = [
     "LAYER_KINDS",
-    "MISSING_OPS",
     "configured_window",
     "is_prefix_model",
     "layer_kinds",
     "naming_missing_fields",
-    "refuse_missing_ops",
     "undo_for",
 ]
 
@@ -26,10 +24,6 @@ LAYER_KINDS = {
     "recurrent_state": "Linear attention, convolutions and state-space layers",
     "attention_sinks": "Attention sinks",
     "shared_cache": "Layers that share a cache",
-}
-MISSING_OPS = {
-    key: Refused("dlpatch has no op for it.", "Choose another model.", title=title)
-    for key, title in LAYER_KINDS.items()
 }
 # By row: the fields of a config that ask for it, and the words in `layer_types`.
 _SIGNS = {
@@ -68,15 +62,6 @@ def configured_window(text_config: Any, layer: int | None, otherwise: int | None
 def is_prefix_model(text_config: Any) -> bool:
     """Tells whether the tokens of a prompt also attend to those after them."""
     return bool(getattr(text_config, "prefix_lm", False))
-
-
-def refuse_missing_ops(support: Support, config: Any) -> None:
-    """Raises `UnsupportedError` if transformers' config of a model asks for an op that dlpatch lacks.
-
-    The binder would refuse such a model too, but its code often needs CUDA before it has been built.
-    """
-    for key in layer_kinds(config):
-        support.require(key)
 
 
 def layer_kinds(config: Any) -> Iterator[str]:

@@ -87,7 +87,7 @@ def blocks_of_further_groups(model, block_size):
     has_states = re.search("mamba|linear_(att|conv|key)|conv_|state_size", " ".join([*fields, *kinds]))
     has_windows = ("sliding_attention" in kinds and len(kinds) > 1) or "compress_rates" in fields
     return (
-        0 if is_before("vllm", "0.35") else 12 * bool(has_states) + 6 * (3 + 160 // block_size) * has_windows
+        0 if is_before("vllm", "0.35") else 12 * bool(has_states) + 7 * (3 + 160 // block_size) * has_windows
     )
 
 
