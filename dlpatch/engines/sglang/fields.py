@@ -110,7 +110,12 @@ def request_refusal(request: GenerateReqInput | EmbeddingReqInput, reads_media: 
                 return f"{message} Leave `{field}` out of the request."
     for field in () if reads_media else _MEDIA:
         if is_set(_REQUEST_FIELDS[field].read(request)):
-            return f"This model reads only text, and would ignore `{field}`. Leave it out."
+            return (
+                f"This model reads only text, and would ignore `{field}`. Leave it out. "
+                "SGLang loads the towers of some models only with `--enable-multimodal`."
+            )
+    if is_set(_REQUEST_FIELDS["mm_hashes"].read(request)):
+        return "The server knows an image by its content, and by no other hash. Leave out `mm_hashes`."
     params = request.sampling_params
     only_scores = any(
         (one or {}).get("max_new_tokens") == 0 for one in (params if isinstance(params, list) else [params])

@@ -4,6 +4,7 @@ import json
 import urllib.request
 
 from tests.engines.harness.protocol import Completion, Driver, is_before
+from tests.engines.sglang_tests.towers.publishers import as_published
 
 _SPELLING = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
 
@@ -22,6 +23,8 @@ def server_arguments(options):
         # SGLang reserves room for whole answers, and would never preempt.
         "schedule_conservativeness": 0.01 if options.cache_tokens else None,
     }
+    if options.engine_arguments.get("enable_multimodal"):
+        arguments |= as_published(options.model)
     return {name: value for name, value in arguments.items() if value is not None}
 
 

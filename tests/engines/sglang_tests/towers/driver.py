@@ -5,8 +5,11 @@ import io
 
 from tests.engines.harness import media
 from tests.engines.sglang_tests.driver import _completion, _sampling_params
+from tests.engines.sglang_tests.towers.publishers import model_type, with_imagenet_pixels
 
-ARGUMENTS = {}
+# SGLang leaves out the towers of some models, such as Gemma 3, unless it is asked for them.
+ARGUMENTS = {"enable_multimodal": True}
+LAYOUTS = {"internvl": with_imagenet_pixels}
 
 
 def ask(engine, model, questions, sampling):
@@ -30,7 +33,9 @@ def _raw(engine, model, question):
 
     images = [Image.fromarray(image) for image in question.all("image")]
     sounds = [_as_file(sound) for sound in question.all("audio")]
-    return {"prompt": question.prompt(model), "image_data": images or None, "audio_data": sounds or None}
+    # The publisher of InternVL has another placeholder than transformers.
+    prompt = question.prompt(model).replace("<IMG_CONTEXT>", "<image>")
+    return {"prompt": prompt, "image_data": images or None, "audio_data": sounds or None}
 
 
 def _as_file(sound):
@@ -43,12 +48,16 @@ def _as_file(sound):
 
 def _processed(engine, model, question):
     """SGLang picks and resizes the frames of a file in its own way, so it gets what the processor makes."""
+    from transformers import AutoProcessor
+
     videos = question.all("video")
-    made = engine.tokenizer_manager.processor(
+    made = AutoProcessor.from_pretrained(model)(
         text=[question.prompt(model)],
         videos=videos,
         video_metadata=[media.video_metadata(video) for video in videos],
         do_sample_frames=False,
         return_tensors="pt",
     )
-    return {"input_ids": made["input_ids"][0].tolist(), "video_data": [dict(made, format="processor_output")]}
+    # InternVL's frames are images.
+    field = "image_data" if model_type(model) == "internvl" else "video_data"
+    return {"input_ids": made["input_ids"][0].tolist(), field: [dict(made, format="processor_output")]}

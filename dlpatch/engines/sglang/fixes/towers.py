@@ -1,0 +1,129 @@
+"""Patches for the faults of SGLang's towers and processors, which give other tokens than transformers."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from dlpatch.engines.sglang.pack import models_of, pack
+from dlpatch.engines.sglang.support import SUPPORT
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.req import Req
+    from sglang.srt.managers.schedule_batch import MultimodalDataItem, MultimodalInputs
+    from sglang.srt.models.pixtral import PixtralHFMLP
+    from sglang.srt.multimodal.processors.internvl import InternVLProcessor
+    from torch import Tensor
+
+_AGREES = "SGLang's model agrees with transformers'."
+_GELUS = {"gelu": "none", "gelu_pytorch_tanh": "tanh", "gelu_new": "tanh"}
+
+
+@pack.wrap(
+    "sglang.srt.models.pixtral:PixtralHFMLP.__init__",
+    feature=models_of("pixtral"),
+    reason="It takes SiLU, whatever `hidden_act` says.",
+    remove_when=_AGREES,
+)
+def pixtral_activation(
+    original: Callable[..., None], self: PixtralHFMLP, config: Any, *args: Any, **kwargs: Any
+) -> None:
+    from sglang.srt.layers.activation import GeluAndMul
+
+    original(self, config, *args, **kwargs)
+    if config.hidden_act in _GELUS:
+        self.act_fn = GeluAndMul(_GELUS[config.hidden_act])
+    elif config.hidden_act not in ("silu", "swish"):
+        SUPPORT.refuse_op(f"the gated activation {config.hidden_act}", "its vision tower")
+
+
+@pack.wrap(
+    "sglang.srt.multimodal.processors.internvl:InternVLProcessor.__init__",
+    feature=models_of("internvl"),
+    reason="It cuts even a small image into the most tiles of its shape, and shrinks one without smoothing.",
+    remove_when="SGLang cuts an image as the publisher's code and transformers do.",
+)
+def internvl_tiles(
+    original: Callable[..., None], self: InternVLProcessor, hf_config: Any, *args: Any, **kwargs: Any
+) -> None:
+    import numpy
+
+    original(self, hf_config, *args, **kwargs)
+    side = getattr(hf_config, "force_image_size", None) or numpy.ravel(hf_config.vision_config.image_size)[0]
+    self.IMAGE_MAX_NUM = getattr(hf_config, "max_dynamic_patch", self.IMAGE_MAX_NUM)
+    vars(self)["dynamic_preprocess"] = partial(_tiles, int(side), self.IMAGENET_MEAN, self.IMAGENET_STD)
+
+
+def _tiles(
+    side: int,
+    mean: list[float],
+    deviation: list[float],
+    normalised: Tensor,
+    *,
+    image_size: int,
+    max_num: int,
+    use_thumbnail: bool,
+) -> Tensor:
+    """SGLang passes the same `image_size` for every model, so the config's `side` takes its place."""
+    from transformers import GotOcr2ImageProcessor
+
+    scale, shift = (normalised.new_tensor(values)[:, None, None] for values in (deviation, mean))
+    pixels = ((normalised * scale + shift) * 255).cpu().round().byte()
+    cut = GotOcr2ImageProcessor(size={"height": side, "width": side}, image_mean=mean, image_std=deviation)
+    tiles: Tensor = cut(
+        [pixels],
+        crop_to_patches=True,
+        max_patches=max_num,
+        input_data_format="channels_first",
+        return_tensors="pt",
+    )["pixel_values"]
+    return tiles if use_thumbnail or len(tiles) == 1 else tiles[:-1]
+
+
+class _WithAttributes(dict[str, Any]):
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+@pack.wrap(
+    "sglang.srt.multimodal.processors.base_processor:BaseMultimodalProcessor.process_and_combine_mm_data",
+    reason="GLM-4V and ERNIE miss the grids of a `processor_output`, and give it the positions of text.",
+    remove_when="These processors read the grids from a dict too.",
+)
+def grids_of_processed_media(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    items, tokens, processed = original(*args, **kwargs)
+    return items, tokens, _WithAttributes(processed) if type(processed) is dict else processed
+
+
+@pack.wrap(
+    "sglang.srt.managers.scheduler:Req.extend_image_inputs",
+    versions="<1",
+    reason="The prefix cache knows an image by 30 bits of a hash, and neither cache knows its shape.",
+    remove_when="Releases before 1.0 leave the support window.",
+)
+def tell_images_apart(
+    original: Callable[..., None], self: Req, image_inputs: MultimodalInputs, *args: Any, **kwargs: Any
+) -> None:
+    for item in image_inputs.mm_items:
+        # It is the key of the embedding cache. The prompt has its pad values already.
+        item.hash = _hash_with_layout(item)
+        # Only requests with the same key share a prefix.
+        self.extra_key = f"{self.extra_key or ''}|media {item.hash:x}"
+    original(self, image_inputs, *args, **kwargs)
+
+
+def _hash_with_layout(item: MultimodalDataItem) -> int:
+    import numpy
+    import torch
+
+    layout = {
+        name: value.tolist()
+        for name, value in sorted(item.model_specific_data.items())
+        if isinstance(value, torch.Tensor | numpy.ndarray) and ("grid" in name or "size" in name)
+    }
+    described = item.hash, item.modality.name, getattr(item.feature, "shape", None), layout
+    return int.from_bytes(hashlib.sha256(repr(described).encode()).digest()[:8], "big")
