@@ -9,6 +9,7 @@ import pytest
 from tests.engines.guarantees import test_request_patches, test_scaled_rotary
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.sglang_tests.rig.patch_list import selected_patches
+from tests.engines.sglang_tests.towers import test_towers
 from tests.engines.survey import needed
 from tests.support.processes import python
 
@@ -21,6 +22,7 @@ TESTED_ELSEWHERE = {
     # See ../guarantees/test_int8_cache.py.
     "int8_cache",
     *needed.NEEDED["sglang"],
+    *test_towers.NEEDED,
     *test_scaled_rotary.NEEDED["sglang"],
     *(name for group in test_request_patches.NEEDED["sglang"] for name in group),
 }

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang.pack import models_of, pack
 from dlpatch.engines.sglang.support import SUPPORT
+from dlpatch.engines.shared.overrides import overridden
 
 if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
     from sglang.srt.managers.schedule_batch import MultimodalDataItem, MultimodalInputs
+    from sglang.srt.models.kimi_vl import KimiVLMultiModalProjector
     from sglang.srt.models.pixtral import PixtralHFMLP
+    from sglang.srt.models.qwen2_audio import Qwen2AudioForConditionalGeneration
+    from sglang.srt.models.siglip import SiglipMLP
     from sglang.srt.multimodal.processors.internvl import InternVLProcessor
     from torch import Tensor
 
@@ -37,6 +41,74 @@ def pixtral_activation(
         self.act_fn = GeluAndMul(_GELUS[config.hidden_act])
     elif config.hidden_act not in ("silu", "swish"):
         SUPPORT.refuse_op(f"the gated activation {config.hidden_act}", "its vision tower")
+
+
+@pack.wrap(
+    "sglang.srt.models.siglip:SiglipMLP.__init__",
+    feature=models_of("siglip"),
+    reason="It takes QuickGELU, whatever `hidden_act` says.",
+    remove_when=_AGREES,
+)
+def siglip_activation(
+    original: Callable[..., None], self: SiglipMLP, config: Any, *args: Any, **kwargs: Any
+) -> None:
+    from transformers.activations import ACT2FN
+
+    original(self, config, *args, **kwargs)
+    self.act = ACT2FN[config.hidden_act]
+
+
+@pack.wrap(
+    "sglang.srt.models.kimi_vl:KimiVLMultiModalProjector.__init__",
+    feature=models_of("kimi_vl"),
+    reason="It takes QuickGELU in place of the exact GELU.",
+    remove_when=_AGREES,
+)
+def kimi_vl_activation(
+    original: Callable[..., None], self: KimiVLMultiModalProjector, *args: Any, **kwargs: Any
+) -> None:
+    import torch
+
+    original(self, *args, **kwargs)
+    self.act = torch.nn.GELU()
+
+
+@pack.wrap(
+    "sglang.srt.models.qwen2_audio:Qwen2AudioForConditionalGeneration.get_audio_feature",
+    feature=models_of("qwen2_audio"),
+    reason="The tower attends to the padding of a sound, and a second sound in a prompt ends the server.",
+    remove_when=_AGREES,
+)
+def qwen2_audio_padding(
+    original: Callable[..., Tensor], self: Qwen2AudioForConditionalGeneration, items: list[MultimodalDataItem]
+) -> Tensor:
+    import torch
+
+    tower, lengths = self.audio_tower, []
+    for item in items:
+        frames, tokens = tower._get_feat_extract_output_lengths(item.feature_attention_mask.sum(-1))
+        item.set("audio_feature_lens", tokens)
+        lengths.append(frames)
+    is_padding = torch.arange(tower.config.max_source_positions) >= torch.cat(lengths).cpu()[:, None]
+    mask = torch.where(is_padding, -torch.inf, 0).to(tower.device, tower.dtype)[:, None, None]
+    with overridden(tower, "forward", partial(tower.forward, attention_mask=mask)):
+        return original(self, items)
+
+
+@pack.wrap(
+    "sglang.srt.multimodal.processors.internvl:InternVLProcessor._process_special_format",
+    feature=models_of("internvl"),
+    reason="Each image of a `processor_output` gets the places of all of them, which ends the server.",
+    remove_when="Each image keeps its own place.",
+)
+async def internvl_places(original: Callable[..., Awaitable[Any]], *args: Any, **kwargs: Any) -> Any:
+    output = await original(*args, **kwargs)
+    for modality in {item.modality for item in output.mm_items}:
+        items = [item for item in output.mm_items if item.modality == modality]
+        if all(len(item.offsets) == len(items) for item in items):
+            for index, item in enumerate(items):
+                item.offsets = [item.offsets[index]]
+    return output
 
 
 @pack.wrap(

@@ -38,20 +38,24 @@ def model_type(model) -> str | None:
 def as_published(model) -> dict:
     """Returns the arguments with which SGLang loads this checkpoint with its tower."""
     convert = {"internvl": _internvl, "kimi_k25": _kimi}.get(model_type(model))
-    return {"model_path": _copy(model, convert), "trust_remote_code": convert is _kimi} if convert else {}
+    return (
+        {"model_path": changed_copy(model, convert), "trust_remote_code": convert is _kimi} if convert else {}
+    )
 
 
 def with_imagenet_pixels(model) -> str:
     """Returns an InternVL that normalises pixels as the published ones do. SGLang knows no other way."""
-    return _copy(model, _imagenet_pixels)
+    return changed_copy(model, _imagenet_pixels)
 
 
-def _copy(model, convert):
+def changed_copy(model, convert, *inputs) -> str:
+    """Returns a copy of the checkpoint that `convert(folder)` has changed, with the help of `inputs`."""
+
     def write(draft):
         shutil.copytree(model, draft)
         convert(draft)
 
-    key = content_key(model, convert.__name__, Path(__file__).read_bytes(), _KIMI_CODE.read_bytes())
+    key = content_key(model, convert.__name__, *inputs, Path(__file__).read_bytes(), _KIMI_CODE.read_bytes())
     return str(stored(cache_folder() / "models" / f"tiny-{key}", write))
 
 
