@@ -109,3 +109,24 @@ def test_a_saved_field_opens_where_it_is_known_and_is_refused_elsewhere(tmp_path
         saved.load(path, "token_major")
     monkeypatch.setattr(saved, "Batch", WithAdapters)
     assert saved.load(path, "token_major").arguments["batch"].adapter_ids.tolist() == [7, 8]
+
+
+def test_further_groups_are_padded_and_copied_with_the_first():
+    def grouped(lengths, first_slot):
+        count, slots = len(lengths), torch.arange(first_slot, first_slot + len(lengths), dtype=torch.int32)
+        batch = Batch([1] * count, lengths, slots[:, None], slots)
+        batch.add_group(block_table=slots[:, None] + 10, slots=slots + 10)
+        batch.add_group(
+            block_table=slots.new_empty(count, 0), state_reads=slots + 20, state_writes=slots + 30
+        )
+        return batch
+
+    spare = Spare(block=0, block_size=16)
+    static = grouped([3], 1).new_static(3, 4, spare)
+    static.copy_from(grouped([5, 6, 7], 1), spare)
+    static.copy_from(grouped([8, 9], 5), spare)
+    for batch in (static, grouped([8, 9], 5).padded(3, spare)):
+        assert batch.group(1).block_table[:, 0].tolist() == [15, 16, 0]
+        assert batch.group(2).state_reads.tolist() == [25, 26, 0]
+        assert batch.group(2).state_writes.tolist() == [35, 36, 0]
+        assert batch.group(2).device_kv_lens.tolist() == list(batch.group(2).kv_lens) == [8, 9, 1]
