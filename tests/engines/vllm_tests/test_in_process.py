@@ -358,6 +358,6 @@ def test_the_start_fails_without(engine, patch, model, error):
 @pytest.mark.long
 def test_a_model_is_refused_naming_its_op(engine):
     config, weights = ARCHITECTURES["qwen3"]()
-    config |= {"architectures": ["BloomForCausalLM"], "model_type": "bloom", "n_head": 4, "n_layer": 2}
+    config |= {"architectures": ["Step1ForCausalLM"], "num_attention_groups": 2}
     error = error_of(engine, in_engine.answer_with, custom_checkpoint("alibi", config, weights), {}, PROMPT)
-    assert "needs attention with ALiBi" in error
+    assert "needs attention with ALiBi by the square root" in error

@@ -63,7 +63,7 @@ CONSTRUCTORS = (
     Constructor(
         Attention,
         f"{_SHARED} logits_soft_cap per_layer_sliding_window attn_type attn_backend head_size_v "
-        "sinks use_mm_prefix mm_prefix_clamp_sliding_window",
+        "sinks use_alibi_sqrt use_mm_prefix mm_prefix_clamp_sliding_window",
     ),
     Constructor(ChunkedLocalAttention, f"{_SHARED} attention_chunk_size"),
 )
@@ -89,8 +89,11 @@ class Impl:
         attn_type: str,
         kv_sharing_target_layer_name: str | None,
         sinks: Tensor | None = None,
+        use_alibi_sqrt: bool = False,
         **checked_by_the_binder: Any,
     ) -> None:
+        if use_alibi_sqrt:
+            SUPPORT.refuse_op("attention with ALiBi by the square root of the distance")
         features = {
             "ALiBi": alibi_slopes,
             "another layer's cache": kv_sharing_target_layer_name,
@@ -139,11 +142,16 @@ class Backend(AttentionBackend):
         return Builder
 
     @classmethod
+    def supports_alibi_sqrt(cls) -> bool:
+        """Lets the setting reach `Impl`, which refuses it by name."""
+        return True
+
+    @classmethod
     def supports_sink(cls) -> bool:
         return True
 
     @classmethod
-    def supports_head_size_v(cls, *sizes: int) -> bool:
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
         return True
 
 
