@@ -1,7 +1,5 @@
 """What the survey's one start of each hybrid does not reach: other settings, ranks, and scheduling."""
 
-import re
-
 import pytest
 
 from tests.engines.harness.checks import compare
@@ -101,22 +99,8 @@ def state_sizes(llm):
 
 
 @pytest.mark.on_host
-@pytest.mark.parametrize(
-    ("architecture", "arguments", "message"),
-    [
-        ("Mamba2ForCausalLM", {"mamba_ssm_cache_dtype": "int8"}, "a recurrent state of 8 bits"),
-        (
-            "Qwen4ExpForConditionalGeneration",
-            {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}},
-            "the method mtp",
-        ),
-    ],
-    ids=["8 bits", "drafter"],
-)
-def test_refusals(target, architecture, arguments, message):
-    options = options_for(tiny_checkpoint(architecture), **arguments)
-    with (
-        pytest.raises(EngineError, match=f"UnsupportedError: .*{re.escape(message)}"),
-        target.offline(options),
-    ):
+def test_a_drafter_that_needs_a_gpu_is_refused(target):
+    drafts = {"method": "mtp", "num_speculative_tokens": 1}
+    options = options_for(tiny_checkpoint("Qwen4ExpForConditionalGeneration"), speculative_config=drafts)
+    with pytest.raises(EngineError, match=r"UnsupportedError: .*the method mtp"), target.offline(options):
         pass

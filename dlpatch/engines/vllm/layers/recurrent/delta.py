@@ -70,7 +70,7 @@ def _bind_qwen_delta(layer: Layer) -> None:
         key_dim=module.head_k_dim,
         value_dim=module.head_v_dim,
         float32_state=has_float32_state(layer),
-        beta_scale=vars(module).get("beta_scale", 1.0),
+        beta_scale=module.beta_scale,
     )
     run = delta_rule(layer, spec)
     widths = [module.conv_dim // module.tp_size, module.value_dim // module.tp_size]

@@ -30,7 +30,7 @@ for _definition, _architectures in _DEFINITIONS.items():
 pack.model(
     "KimiLinearForCausalLM",
     "vllm.models.kimi_k3.xpu.linear:KimiLinearForCausalLM",
-    versions=CACHE_GROUPS,
+    versions=">=0.36",
     reason="vLLM gives other platforms its definition for NVIDIA, whose latent attention is its own kernels.",
     remove_when="vLLM gives them the definition that is made of its common layers.",
 )
