@@ -53,7 +53,7 @@ def poison(arguments):
     """Makes every slot and block that no sequence owns unusable."""
     batch = arguments["batch"]
     for name, cache in arguments.items():
-        if name.endswith("_cache"):
+        if name.endswith("cache"):
             cache[cache == 100] = torch.nan
             block_size = cache.shape[1]
     for row, length in zip(batch.block_table, batch.kv_lens, strict=True):
@@ -84,13 +84,32 @@ def sparse(make, pick):
         yield sparse_attention(make, spec, lengths, block_size)
 
 
+def pooled(make, pick):
+    for heads, dim, pool in (1, 7, 2), (5, 72, 3), (17, 32, 16), (64, 64, 128):
+        block_size, sizes = pick((1, 3, 16, 128)), {"dtype": make.dtype, "heads": heads, "head_dim": dim}
+        steps = [
+            (make.batch([(0, pool + 2), (2 * pool - 2, 3), (2200, 2), (383, 1)], block_size), block_size, "")
+        ]
+        spec = ops.PooledIndexSpec(**sizes, top_k=pool * pick((1, 5)), pool=pool)
+        [(_, arguments, _)] = ops.PooledTopK._calls(make, spec, steps)
+        yield ops.PooledTopK, spec, poison(arguments)
+        spec = ops.PartialAttentionSpec(**sizes, scale=0.1)
+        arguments = ops.PartialAttention._arguments(make, spec, *steps[0][:2], pick((1, 33, 130)))
+        yield ops.PartialAttention, spec, poison(arguments)
+        for overlaps in (False, True):
+            spec = ops.PoolSpec(dtype=make.dtype, size=dim, ratio=pool, overlaps=overlaps)
+            yield ops.PoolTokens, spec, poison(ops.PoolTokens._arguments(make, spec, *steps[0][:2]))
+
+
 def attention_variants(make, pick):
     for group, dim in (1, 512), (3, 256), (5, 7), (8, 64), (50, 32):
         sizes = {"dtype": make.dtype, "heads": 2 * group, "kv_heads": 2, "head_dim": dim, "scale": dim**-0.5}
         spec = ops.AttentionSpec(**sizes, soft_cap=pick((None, 50.0)))
         windowed = replace(spec, sliding_window=pick((None, 1, 33, 100)))
         chunked = ops.ChunkedAttentionSpec(**sizes, chunk_size=pick((1, 5, 67, 133)))
+        relative = ops.RelativeAttentionSpec(**sizes, rank=pick((1, 16)), extent=pick((1, 33, 100, 512)))
         for contract, calls in [
+            (ops.RelativeAttention, ops.RelativeAttention.trial(make, relative)),
             (ops.PagedAttention, paged_trial(make, spec, None)),
             (ops.SinkAttention, ops.SinkAttention.trial(make, windowed)),
             (ops.AlibiAttention, ops.AlibiAttention.trial(make, windowed)),
@@ -112,4 +131,4 @@ def clamped_experts(make, pick):
         yield ops.ClampedExperts, spec, arguments | ops.ClampedExperts.example(make, spec)
 
 
-GROUPS = (recurrent, sparse, attention_variants, clamped_experts)
+GROUPS = (recurrent, sparse, pooled, attention_variants, clamped_experts)

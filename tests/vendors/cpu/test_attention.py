@@ -55,9 +55,9 @@ def test_fillers_may_stand_anywhere(make, assert_match):
 @pytest.mark.parametrize(
     ("indices", "message"),
     [
-        ([41, 0], "position 40 cannot see position 41"),
-        ([0, 2**31 - 1], "cannot see position 2147483647"),
-        ([0, -2], "cannot see position -2"),
+        ([41, 0], "index 41 is outside the positions 0 to 40"),
+        ([0, 2**31 - 1], "index 2147483647 is outside"),
+        ([0, -2], "index -2 is outside"),
         ([-1, -1], "token 0 has no position"),
     ],
 )
@@ -78,6 +78,17 @@ def test_a_bad_block(call, spec, block, make, threads):
     arguments["batch"].block_table.fill_(block)
     with pytest.raises(KernelError, match=f"block {block} of sequence 0 is outside the cache of 5"):
         native(contract, spec)(**arguments)
+
+
+def test_entries_are_bounded_by_the_table_and_not_by_the_lengths(make, assert_match):
+    spec = ops.PartialAttentionSpec(dtype=F32, heads=2, head_dim=32, scale=0.1)
+    batch = make.batch([(0, 5)], 2).replace(kv_lens=[2], block_table=torch.tensor([[1]], dtype=torch.int32))
+    indices = torch.tensor([[-1, -1], [-1, -1], [0, -1], [0, -1], [1, 0]], dtype=torch.int32)
+    arguments = {"query": make.normal(5, 2, 32), "cache": make.normal(2, 2, 1, 32), "indices": indices}
+    assert_match([Call(ops.PartialAttention, spec, arguments | {"batch": batch}, "two entries")])
+    indices[4, 0] = 2
+    with pytest.raises(KernelError, match="index 2 is outside the positions 0 to 1"):
+        native(ops.PartialAttention, spec)(**arguments, batch=batch)
 
 
 def test_a_bad_slot_leaves_the_indexers_cache_as_it_was(make):
@@ -125,22 +136,46 @@ def sparse_step(build, make):
     return step
 
 
+def pooled_step(build, make):
+    query, weights, (cache, values) = (
+        make.normal(3, 4, 32),
+        make.normal(3, 4).abs(),
+        make.normal(2, 100, 16, 1, 32),
+    )
+    sizes, bias = {"dtype": F32, "heads": 4, "head_dim": 32}, make.normal(4, 16)
+    choose = build(ops.PooledTopK, ops.PooledIndexSpec(**sizes, top_k=8, pool=4))
+    attend = build(ops.SparseAttention, ops.SparseAttentionSpec(**sizes, kv_heads=1, scale=0.2, top_k=11))
+    in_part = build(ops.PartialAttention, ops.PartialAttentionSpec(**sizes, scale=0.2))
+    pool = build(ops.PoolTokens, ops.PoolSpec(dtype=F32, size=8, ratio=4, overlaps=True))
+
+    def step(batch):
+        indices = choose(query, weights, cache, batch)
+        results = attend(query, cache, values, indices, batch), *in_part(query, cache, indices, batch)
+        return torch.cat([each.flatten(1) for each in (*results, pool(cache, bias, batch))], 1)
+
+    return step
+
+
 def variants_step(build, make):
     query, caches, by_head = make.normal(3, 4, 32), make.normal(2, 100, 16, 2, 32), make.normal(4).abs()
     spec, given = ops.AttentionSpec(**HEADS), (query, None, None, *caches)
     chunked = build(ops.ChunkedAttention, ops.ChunkedAttentionSpec(**HEADS, chunk_size=24))
+    relative = build(ops.RelativeAttention, ops.RelativeAttentionSpec(**HEADS, rank=32, extent=32))
+    table = make.normal(32, 32, scale=0.2)
 
     def step(batch):
         results = [
             build(each, spec)(*given, by_head, batch) for each in (ops.SinkAttention, ops.AlibiAttention)
         ]
-        return torch.cat((*results, chunked(*given, batch)))
+        return torch.cat(
+            (*results, chunked(*given, batch), relative(query, *caches, query, table, None, batch))
+        )
 
     return step
 
 
 @THREADS
-@pytest.mark.parametrize("make_step", [sparse_step, variants_step])
+@pytest.mark.parametrize("make_step", [sparse_step, pooled_step, variants_step])
 def test_a_replay_follows_the_lengths(make_step, make, threads):
     torch.set_num_threads(threads)
     spare = ops.Spare(0, 16)

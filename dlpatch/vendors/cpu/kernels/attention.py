@@ -14,7 +14,7 @@ from dlpatch.kernels.graph import refuse_capture
 from dlpatch.vendors.cpu.kernels.shapes import as_head_rows
 from dlpatch.vendors.cpu.launch import Kernel
 
-__all__ = ["KERNELS", "pages"]
+__all__ = ["KERNELS", "for_each_token", "pages"]
 
 _CACHE_WRITE = Kernel("cache_write")
 _INT8_CACHE_WRITE = Kernel("int8_cache_write")
@@ -49,7 +49,11 @@ def pages(batch: contracts.Batch) -> dict[str, Tensor]:
     }
 
 
-def _attend(kernel: Kernel, query: Tensor, batch: contracts.Batch, **operands: Tensor) -> Tensor:
+def for_each_token(sinks: Tensor, query: Tensor) -> Tensor:
+    return sinks.expand(len(query), *sinks.shape)
+
+
+def _attend(kernel: Kernel, query: Tensor, batch: contracts.Batch, **operands: Tensor | None) -> Tensor:
     output = query.new_empty(query.shape)
     kernel.run(query=query, output=output, **pages(batch), **operands)
     return output
@@ -110,7 +114,27 @@ class SinkAttention(contracts.SinkAttention):
         sinks: Tensor,
         batch: contracts.Batch,
     ) -> Tensor:
+        sinks = for_each_token(sinks, query)
         return _attend(self._kernel, query, batch, key_cache=key_cache, value_cache=value_cache, sinks=sinks)
+
+
+class RelativeAttention(contracts.RelativeAttention):
+    @cached_property
+    def _kernel(self) -> Kernel:
+        return Kernel("paged_attention", sliding_window=self.spec.sliding_window or 0, scale=self.spec.scale)
+
+    def __call__(
+        self,
+        query: Tensor,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        relative: Tensor,
+        table: Tensor,
+        sinks: Tensor | None,
+        batch: contracts.Batch,
+    ) -> Tensor:
+        caches = {"key_cache": key_cache, "value_cache": value_cache}
+        return _attend(self._kernel, query, batch, relative=relative, table=table, sinks=sinks, **caches)
 
 
 class AlibiAttention(contracts.AlibiAttention):
@@ -248,6 +272,7 @@ KERNELS = (
     PagedAttention,
     ChunkedAttention,
     SinkAttention,
+    RelativeAttention,
     AlibiAttention,
     SpanAttention,
     LatentAttention,

@@ -1,4 +1,4 @@
-"""Linear, norms, rotary embedding and activations."""
+"""Linear, norms, rotary embedding, activations and hyper-connections."""
 
 from __future__ import annotations
 
@@ -90,4 +90,20 @@ class GatedActivation(contracts.GatedActivation):
         return gate(self._kernel, x)
 
 
-KERNELS = (Linear, RmsNorm, AddRmsNorm, Rotary, MultimodalRotary, GatedActivation)
+class HyperMix(contracts.HyperMix):
+    @cached_property
+    def _kernel(self) -> Kernel:
+        return Kernel(self.name, rounds=self.spec.rounds, norm_eps=self.spec.norm_eps, eps=self.spec.eps)
+
+    def __call__(self, x: Tensor, weight: Tensor, scale: Tensor, base: Tensor) -> tuple[Tensor, ...]:
+        (tokens, streams, size), wide = x.shape, x.float().contiguous()
+        logits, results = wide.new_empty((tokens, len(weight))), {"output": x.new_empty((tokens, size))}
+        _LINEAR.run(x=wide.flatten(1), output=logits, weight=weight)
+        if self.spec.rounds:
+            results["writes"] = wide.new_empty((tokens, streams))
+            results["mix"] = wide.new_empty((tokens, streams, streams))
+        self._kernel.run(x=wide, logits=logits, scale=scale, base=base, **results)
+        return tuple(results.values())
+
+
+KERNELS = (Linear, RmsNorm, AddRmsNorm, Rotary, MultimodalRotary, GatedActivation, HyperMix)
