@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
+from lmdeploy.model import HFChatTemplate
 from lmdeploy.vl.constants import IMAGE_TOKEN, Modality
 from lmdeploy.vl.model.preprocess_utils import get_mm_items_offset, get_override_size
 from torch import Tensor
@@ -29,6 +30,21 @@ def _tiles(processor: Any, made: Mapping[str, Any], items: list[Any], runs: list
     counts = [(stop - start) // processor.image_seq_length for start, stop in runs]
     for (start, _), pixels in zip(runs, made["pixel_values"].split(counts), strict=True):
         yield {"pixel_values": pixels.clone(), "offset": start}
+
+
+def _whole(processor: Any, made: Mapping[str, Any], items: list[Any], runs: list[_Span]) -> Iterator[Any]:
+    for (start, _), pixels in zip(runs, made["pixel_values"].split(1), strict=True):
+        yield {"pixel_values": pixels.clone(), "offset": start}
+
+
+def _crops(processor: Any, made: Mapping[str, Any], items: list[Any], runs: list[_Span]) -> Iterator[Any]:
+    """LLaVA-NeXT's processor pads all images to the same number of crops."""
+    from transformers.models.llava_next.modeling_llava_next import image_size_to_num_patches
+
+    layouts = processor.image_processor.image_grid_pinpoints
+    for part, size in zip(_whole(processor, made, items, runs), made["image_sizes"], strict=True):
+        count = image_size_to_num_patches(size, layouts, part["pixel_values"].shape[-1])
+        yield part | {"pixel_values": part["pixel_values"][:, :count], "image_sizes": size[None]}
 
 
 def _grids(made: Mapping[str, Any], kind: str) -> Iterator[tuple[Tensor, Tensor]]:
@@ -69,6 +85,8 @@ def _clips(processor: Any, made: Mapping[str, Any], items: list[Any], runs: list
 _CUTS: dict[str, _Cut] = {
     "Gemma3Processor": _tiles,
     "InternVLProcessor": _tiles,
+    "LlavaProcessor": _whole,
+    "LlavaNextProcessor": _crops,
     "Glm4vProcessor": _frames,
     "Kimi_K25Processor": _clips,
 }
@@ -110,17 +128,31 @@ class _OwnProcessor:
         self._model, self._cut, self._processor = model, cut, vars(model)["processor"]
         self._engines_prompt = model.get_input_prompt
 
-    def get_input_prompt(self, messages: list[dict[str, Any]], **options: Any) -> Any:
+    def get_input_prompt(self, messages: list[dict[str, Any]], chat_template: Any, **options: Any) -> Any:
         if not self._model.has_input_ids(messages):
             messages = list(map(_with_images_in_place, messages))
-        return self._engines_prompt(messages, **options)
+            if not isinstance(chat_template, HFChatTemplate):
+                messages = list(map(self._as_text, messages))
+        return self._engines_prompt(messages, chat_template, **options)
+
+    def _as_text(self, message: dict[str, Any]) -> dict[str, Any]:
+        """lmdeploy's own chat templates know no images."""
+        if not isinstance(parts := message["content"], list):
+            return message
+        texts = (
+            part["text"] if part["type"] == "text" else f"{self._placeholder(part['type'])}\n"
+            for part in parts
+        )
+        return message | {"content": "".join(texts)}
 
     def preprocess(
         self, messages: list[Any], input_prompt: str | list[int], mm_processor_kwargs: Any = None
     ) -> dict[str, Any]:
         model, processor = self._model, self._processor
         items = [(Modality(kind).value, *rest) for kind, *rest in model.collect_multimodal_items(messages)]
-        text = input_prompt if isinstance(input_prompt, str) else self._placeholders(items)
+        # For a prompt of token ids, the processor only has to tell how many tokens each image takes.
+        placeholders = (self._placeholder(kind) for kind, *_ in items)
+        text = input_prompt if isinstance(input_prompt, str) else " ".join(placeholders)
         made = processor(
             text=[text],
             add_special_tokens=not text.startswith(processor.tokenizer.bos_token or ()),
@@ -140,11 +172,10 @@ class _OwnProcessor:
             part |= {"modality": Modality.IMAGE, "image_token_id": token, "image_tokens": stop - start}
         return {"input_ids": token_ids.tolist(), "multimodal": parts}
 
-    def _placeholders(self, items: list[Any]) -> str:
-        """Returns a text from which the processor tells how many tokens each image takes."""
-        if any(kind != "image" for kind, *_ in items):
-            raise ValueError("A prompt of token ids can have images, but no other media.")
-        return " ".join([self._processor.image_token] * len(items))
+    def _placeholder(self, kind: str) -> str:
+        if kind != "image":
+            raise ValueError("Media other than images need messages and the checkpoint's own chat template.")
+        return str(self._processor.image_token)
 
     def _arguments(self, items: list[Any], wishes: Mapping[str, Any]) -> dict[str, Any]:
         arguments: dict[str, Any] = {}

@@ -27,6 +27,7 @@ SCENARIOS = {
         "families.towers.glm_sees_two_images",
         r"has no values for .*attn\.proj\.bias",
     ),
+    "llava_processor": ("families.towers.llava_next_sees_images_of_two_shapes", "in build_preprocessor"),
     "kimi_config_names": (_KIMI, "placeholder token mismatch"),
     "kimi_clips": (_KIMI, "static images with t=1"),
     "eager_tower_norms": ("families.towers.the_norms_across_ranks_are_not_compiled", "the norm is compiled"),

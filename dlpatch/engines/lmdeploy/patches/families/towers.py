@@ -20,6 +20,11 @@ _SINCE = ">=0.17"
 _MODELS = "lmdeploy.pytorch.models"
 _LOAD = "lmdeploy.vl.engine:load_vl_model"
 _AGREES = "lmdeploy's model agrees with transformers'."
+_OWN_PROCESSOR = "lmdeploy makes these prompts with the checkpoint's processor."
+_HALF_A_PROCESSOR = (
+    "For LLaVA, lmdeploy keeps only the processor of images. For LLaVA-NeXT it also builds transformers' "
+    "model, which fails with transformers 5."
+)
 _COMPILED = "It goes through torch.compile, which needs a C++ compiler or Triton."
 
 
@@ -49,7 +54,7 @@ def refuse_other_encoders(original: Callable[..., Any], model_path: str, *args: 
     feature=TOWERS,
     reason="For Gemma 3, lmdeploy leaves out the tokens around an image, moves all images to the front, and "
     "drops every text but the first. For InternVL, GLM-4V and Kimi it takes no video.",
-    remove_when="lmdeploy makes these prompts with the checkpoint's processor.",
+    remove_when=_OWN_PROCESSOR,
 )
 def prompts_by_own_processor(original: Callable[..., VisionModel], *args: Any, **kwargs: Any) -> VisionModel:
     from dlpatch.engines.lmdeploy.serving.media import use_own_processor
@@ -57,6 +62,30 @@ def prompts_by_own_processor(original: Callable[..., VisionModel], *args: Any, *
     model = original(*args, **kwargs)
     use_own_processor(model)
     return model
+
+
+@pack.wrap(
+    "lmdeploy.vl.model.llava_hf:LlavaHfVisionModel.build_preprocessor",
+    versions=_SINCE,
+    feature=TOWERS,
+    reason=_HALF_A_PROCESSOR,
+    remove_when=_OWN_PROCESSOR,
+)
+@pack.wrap(
+    "lmdeploy.vl.model.llava_next:LlavaNextVisionModel.build_preprocessor",
+    versions=_SINCE,
+    feature=TOWERS,
+    reason=_HALF_A_PROCESSOR,
+    remove_when=_OWN_PROCESSOR,
+)
+def llava_processor(original: Callable[..., None], self: Any, trust_remote_code: bool = False) -> None:
+    from transformers import AutoProcessor
+
+    if self.with_llm:  # lmdeploy's quantiser
+        original(self, trust_remote_code)
+        return
+    self.processor = AutoProcessor.from_pretrained(self.model_path, trust_remote_code=trust_remote_code)
+    self.image_token_id = self.processor.image_token_id
 
 
 @pack.wrap(

@@ -13,6 +13,7 @@ from tests.engines.harness.text import random_prompt
 from tests.engines.lmdeploy_tests.driver import driver, engine_of
 from tests.engines.lmdeploy_tests.scenarios.engine import started
 from tests.engines.lmdeploy_tests.towers.driver import answers, messages
+from tests.engines.survey.models import tiny_checkpoint
 
 IMAGE_TOKEN = SPECIAL_IDS["<|image_pad|>"]
 
@@ -39,6 +40,12 @@ def gemma_sees_each_image_in_its_place():
     _assert_right(model, question, [chat | {"content": [marked, first, second]}])
 
 
+def llava_next_sees_images_of_two_shapes():
+    model = tiny_checkpoint("LlavaNextForConditionalGeneration").folder
+    first, second = image(model, 3, 9, 1), image(model, 8, 8, 2)
+    _assert_right(model, Question(first, words(model, 5, "between"), second, words(model, 4, "after")))
+
+
 def glm_sees_two_images():
     _assert_right(checkpoint("glm4v"), _two_images(checkpoint("glm4v")))
 
@@ -61,6 +68,17 @@ def a_prompt_of_token_ids_takes_images():
         _assert_right(
             model, question, [chat | {"content": [{"type": "text", "text": short}, chat["content"][0]]}]
         )
+
+
+def a_template_of_lmdeploys_takes_images():
+    from lmdeploy.model import MODELS
+    from lmdeploy.vl.engine import load_vl_model
+
+    model = tiny_checkpoint("LlavaForConditionalGeneration").folder
+    chat = [{"type": "text", "text": "A"}, {"type": "image", "data": None}, {"type": "text", "text": "B"}]
+    front_end = load_vl_model(model, "pytorch")
+    prompt = front_end.get_input_prompt([{"role": "user", "content": chat}], MODELS.get("llava-v1")())
+    assert "USER: A<image>\nB ASSISTANT:" in prompt, prompt
 
 
 def a_text_with_the_images_token_takes_no_part_of_it():
