@@ -131,7 +131,8 @@ def fused_attention(
         return result
     # A sink only takes its share of the softmax from the keys.
     shares = ((log_sums if layout == "TND" else log_sums.transpose(1, 2)) - sinks[:, None]).sigmoid()
-    return (result.view(*shares.shape[:-1], -1) * shares).to(result.dtype).view(result.shape)
+    result.view(*shares.shape[:-1], -1).mul_(shares)
+    return result
 
 
 def _takes_sinks(query: Tensor, layout: str) -> bool:

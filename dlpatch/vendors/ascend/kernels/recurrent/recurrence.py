@@ -43,7 +43,7 @@ class Terms(NamedTuple):
         heads = key.shape[1]
 
         def arranged(x: Tensor) -> Tensor:
-            return x.unflatten(1, (heads, -1)).unflatten(0, (count, -1)).movedim(1, 3)
+            return x.reshape(count, len(x) // count, heads, -1, x.shape[-1]).movedim(1, 3)
 
         return Terms(*(x if x is None else arranged(x) for x in (query, key, *rest)))  # type: ignore[arg-type]
 
