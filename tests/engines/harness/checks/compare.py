@@ -4,6 +4,7 @@
 """
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -38,9 +39,28 @@ def assert_all_greedy(model, answers, dtype, images=()):
         below.extend(shortfall(expected, completion.tokens))
         if completion.logprobs is not None:
             errors.extend(logprob_errors(expected, completion))
-    assert_best(model, below, dtype)
-    if errors:
-        assert_close(model, errors, dtype)
+    tolerance = _tolerance(model, dtype)
+    if dtype != "float32" and _magnifies_rounding(model):
+        tolerance = tolerance.widened(_own_errors(model, answers, dtype, images))
+    problem = tolerance.token_problem(below) or (errors and tolerance.logprob_problem(errors))
+    assert not problem, f"in {dtype}, {problem}"
+
+
+def _magnifies_rounding(model):
+    """A state carries an error on, and an indexer turns one into another choice of tokens."""
+    return bool(re.search(r'"(index_topk|linear_\w+)"', (Path(model) / "config.json").read_text()))
+
+
+def _own_errors(model, answers, dtype, images):
+    """Returns the errors of transformers itself in that dtype, in the three best logprobs of each token."""
+    errors = []
+    for prompt, completion in answers:
+        exact, rounded = (
+            reference.logprobs(model, prompt, completion.tokens, images=images, dtype=each)
+            for each in ("float32", dtype)
+        )
+        errors.extend(np.take_along_axis(rounded - exact, np.argsort(-exact)[:, :3], 1).flat)
+    return errors
 
 
 def shortfall(scores, tokens):

@@ -70,9 +70,11 @@ def prefix_caching(engine):
 def long_prefix(engine):
     """A state is kept only at some lengths, and perhaps only once a second prompt has the prefix."""
     shared = random_prompt(290, "prefix")
-    for turn in ("first", "second"):
-        generate(engine, [shared + random_prompt(9, turn)], [4])
-    steps = generate(engine, [shared + random_prompt(length, "later") for length in (20, 3)], [8, 8])
+    answers = [answer(engine, [shared + random_prompt(9, turn)], [8], 3)[0] for turn in ("first", "second")]
+    with engine.observed.watch() as steps:
+        answers += answer(engine, [shared + random_prompt(n, "later") for n in (20, 3)], [16, 16], 3)
+    # In 16 bits, a few tokens say too little about a model that magnifies rounding.
+    compare.assert_all_greedy(engine.model, answers, engine.dtype)
     assert sum(part.new for part in prefills(steps)) < 2 * len(shared) - 100, steps
 
 
