@@ -31,11 +31,24 @@ class Oracle:
             inputs[name] = pad(
                 inputs[name], (0, given.shape[1]), value=model.config.model_type == "paligemma"
             )
-        # Some releases of Gemma 4's processor drop what its model demands.
-        if model.config.model_type == "gemma4" and (videos := question.all("video")):
-            inputs.setdefault("num_frames_per_video", torch.tensor([len(video) for video in videos]))
+        if model.config.model_type == "gemma4_unified":
+            inputs["attention_mask"] = _masks_of_generation(model, inputs)
         with torch.inference_mode():
+            if model.config.model_type == "gemma4" and question.all("video"):
+                _encode_gemma4_videos(model, inputs, question.all("video"))
             return model(**inputs, use_cache=False).logits[0, prompt.shape[1] - 1 :].float().numpy()
+
+    def transcript_logits(self, folder, question, prompt, answer):
+        """Returns the same for an encoder-decoder, whose encoder gets the question's one sound."""
+        import torch
+
+        heard = _processor(folder)(
+            question.all("audio"), sampling_rate=media.SAMPLES_A_SECOND, return_tensors="pt"
+        )
+        with torch.inference_mode():
+            tokens = torch.tensor([[*prompt, *answer[:-1]]])
+            output = _model(folder)(heard["input_features"], decoder_input_ids=tokens, use_cache=False)
+        return output.logits[0, len(prompt) - 1 :].numpy()
 
 
 def _inputs(folder, question):
@@ -50,7 +63,30 @@ def _inputs(folder, question):
     if sounds := question.all("audio"):
         given |= {"audio": sounds, "sampling_rate": media.SAMPLES_A_SECOND}
     inputs = _processor(folder)(text=[question.prompt(folder)], return_tensors="pt", **given)
-    return {name: value for name, value in inputs.items() if name not in ("video_metadata", "labels")}
+    kept = {name: value for name, value in inputs.items() if name not in ("video_metadata", "labels")}
+    # Llama 4's pixels come in bfloat16.
+    return kept | {name: kept[name].float() for name in kept.keys() & {"pixel_values"}}
+
+
+def _masks_of_generation(model, inputs):
+    """Returns the masks that `generate` uses. The model's `forward` alone would make Gemma 3's."""
+    import torch
+
+    tokens, seen, kinds = (inputs[name] for name in ("input_ids", "attention_mask", "mm_token_type_ids"))
+    like, positions = torch.zeros(*tokens.shape, 1), torch.arange(tokens.shape[1])[None]
+    return model.create_masks_for_generate(model.config, like, seen, None, positions, kinds)
+
+
+def _encode_gemma4_videos(model, inputs, videos):
+    """Some releases lose the count of frames between the processor and the tower, which demands it."""
+    import torch
+
+    if "num_frames_per_video" not in inputs:
+        given = inputs.pop("pixel_values_videos"), inputs.pop("video_position_ids")
+        counts = torch.tensor([len(video) for video in videos])
+        inputs["mm_encoder_outputs"] = {
+            "video": model.model.get_video_features(*given, counts, return_dict=True)
+        }
 
 
 @lru_cache(maxsize=1)

@@ -62,6 +62,11 @@ def logprobs(model, question, answer) -> np.ndarray:
     return log_softmax(_stored("logits", model, question, answer))
 
 
+def transcript_logprobs(model, question, prompt, answer) -> np.ndarray:
+    """Returns the same for an encoder-decoder, whose decoder begins with the tokens of `prompt`."""
+    return log_softmax(_stored("transcript_logits", model, question, prompt, answer))
+
+
 def _stored(method, model, question, *more):
     parts = [
         part.value if part.kind == "text" else np.asarray(part.value).tobytes() for part in question.parts

@@ -19,7 +19,7 @@ from tests.engines.harness.running.processes import ROOT, Remote
 from tests.engines.harness.storage import cache_folder, content_key, stored
 from tests.engines.survey.models.builder import CORRECTIONS
 from tests.engines.survey.models.exceptions import RENAMED
-from tests.engines.survey.models.exceptions.towers import DECODERS
+from tests.engines.survey.models.exceptions.towers import PARTS
 from tests.engines.survey.models.processors import PROCESSORS
 
 HERE = Path(__file__).parent
@@ -71,8 +71,8 @@ def tiny_checkpoint(architecture, model_class=None, has_weights=True, **changes)
     config = json.loads(stored(FOLDER / "configs" / f"{key}.json", write_config).read_text())
     if processor := PROCESSORS.get(config["model_type"]):
         config = processor.changed_config(config)
-    if decoder := DECODERS.get(config["model_type"]):
-        config["text_config"] |= decoder
+    for part, fields in PARTS.get(config["model_type"], {}).items():
+        config[part] |= fields
     config |= {"architectures": [architecture], **changes}
     tower = config.get("vision_config") or {}
     renamed = RENAMED.get(config["model_type"], {}) | RENAMED.get(tower.get("model_type"), {})

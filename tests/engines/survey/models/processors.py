@@ -1,6 +1,6 @@
 """The processors of the models with towers: their files, with the tokens that published checkpoints have."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tests.engines.harness.models.tokenizer import SPECIAL_IDS, tokenizer_files
 
@@ -128,8 +128,129 @@ _GEMMA4_ATTRIBUTES = {
     "eoa_token": "<audio|>",
     "audio_token": "<|audio|>",
 }
+_GEMMA4 = Processor(
+    "Gemma4Processor",
+    list(_GEMMA4_ATTRIBUTES.values()),
+    {"image": "<|image|>", "video": "<|video|>"},
+    {
+        "image_processor": (
+            "Gemma4ImageProcessor",
+            {"max_soft_tokens": 70, "do_normalize": False} | _UNIT_PIXELS,
+        ),
+        "video_processor": ("Gemma4VideoProcessor", {"num_frames": 4} | _UNIT_PIXELS),
+        "feature_extractor": ("Gemma4AudioFeatureExtractor", {}),
+    },
+    settings={"image_seq_length": 70},
+    attributes=_GEMMA4_ATTRIBUTES,
+    config_ids={"boa_token_id": "<|audio>", "eoa_token_index": "<audio|>", "audio_token_id": "<|audio|>"},
+)
+_SOUNDS = {"feature_extractor": ("WhisperFeatureExtractor", {"feature_size": 128})}
+_PIXTRAL = {"image_processor": ("PixtralImageProcessor", {"patch_size": 14, "size": {"longest_edge": 280}})}
+_CROPS = {"size": {"shortest_edge": 112}, "crop_size": {"height": 112, "width": 112}}
+_CLIP = {"patch_size": 14, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+#: The sizes into which LLaVA-NeXT and its successors tile an image.
+TILINGS = {"image_grid_pinpoints": [[112, 112], [112, 224]]}
+ONE_TILE = {"image_grid_pinpoints": [[112, 112]]}
+
+
+def _omni(name, tokens, patch):
+    roles = ["vision_bos", "vision_eos", "image", "video", "audio_bos", "audio_eos", "audio"]
+    start, end, image, video, audio_start, audio_end, audio = tokens
+    return Processor(
+        name,
+        tokens,
+        {
+            "image": start + image + end,
+            "video": start + video + end,
+            "audio": audio_start + audio + audio_end,
+        },
+        {
+            "image_processor": ("Qwen2VLImageProcessor", _areas(patch)),
+            "video_processor": ("Qwen2VLVideoProcessor", _areas(patch)),
+            **_SOUNDS,
+        },
+        attributes={f"{role}_token": token for role, token in zip(roles, tokens, strict=True)},
+        config_ids={
+            **{"vision_start_token_id": start, "vision_end_token_id": end, "audio_token_id": audio},
+            **{"audio_start_token_id": audio_start, "audio_end_token_id": audio_end},
+        },
+    )
+
+
+def _llava(name, parts, settings):
+    return Processor(name, [*_QWEN_TOKENS[:2], "<image>", "<video>"], {"image": "<image>"}, parts, settings)
+
+
+_QWEN3_OMNI = _omni(
+    "Qwen3OmniMoeProcessor", [*_QWEN_TOKENS, "<|audio_start|>", "<|audio_end|>", "<|audio_pad|>"], patch=16
+)
 
 PROCESSORS = {
+    **dict.fromkeys(["qwen3_omni_moe", "qwen3_omni_moe_thinker"], _QWEN3_OMNI),
+    "qwen2_5_omni_thinker": _omni(
+        "Qwen2_5OmniProcessor",
+        [
+            f"<|{name}|>"
+            for name in ["vision_bos", "vision_eos", "IMAGE", "VIDEO", "audio_bos", "audio_eos", "AUDIO"]
+        ],
+        patch=14,
+    ),
+    "qwen2_audio": Processor(
+        "Qwen2AudioProcessor",
+        ["<|audio_bos|>", "<|audio_eos|>", "<|AUDIO|>"],
+        {"audio": "<|audio_bos|><|AUDIO|><|audio_eos|>"},
+        _SOUNDS,
+        config_ids={"audio_token_index": "<|AUDIO|>"},
+    ),
+    "llava": _llava("LlavaProcessor", {"image_processor": ("CLIPImageProcessor", _CROPS)}, _CLIP),
+    "llava_next": _llava(
+        "LlavaNextProcessor", {"image_processor": ("LlavaNextImageProcessor", _CROPS | TILINGS)}, _CLIP
+    ),
+    "llava_onevision": _llava(
+        "LlavaOnevisionProcessor",
+        {
+            "image_processor": ("LlavaOnevisionImageProcessor", _square(112) | ONE_TILE),
+            "video_processor": ("LlavaOnevisionVideoProcessor", _square(112)),
+        },
+        {"num_image_tokens": 64, "vision_feature_select_strategy": "full"},
+    ),
+    "paligemma": Processor(
+        "PaliGemmaProcessor",
+        ["<bos>", "<|vision_end|>", "<image>", "\n"],
+        # The processor puts the image first.
+        {"image": ""},
+        {"image_processor": ("SiglipImageProcessor", _square(112) | {"image_seq_length": 64})},
+        attributes={"image_token": "<image>", "bos_token": "<bos>"},
+        turn=("", ""),
+    ),
+    "exaone4_5": Processor(
+        "Exaone4_5_Processor",
+        ["<vision>", "</vision>", "<|image_pad|>", "<|video_pad|>"],
+        {kind: f"<vision><|{kind}_pad|></vision>" for kind in ("image", "video")},
+        {
+            "image_processor": ("Qwen2VLImageProcessor", _areas(14)),
+            "video_processor": ("Qwen2VLVideoProcessor", _areas(14)),
+        },
+    ),
+    "llama4": Processor(
+        "Llama4Processor",
+        [
+            *("<|image_start|>", "<|image_end|>", "<|patch|>", "<|image|>"),
+            *("<|tile_x_separator|>", "<|tile_y_separator|>"),
+        ],
+        {"image": "<|image|>"},
+        {"image_processor": ("Llama4ImageProcessor", _square(112) | {"max_patches": 4})},
+    ),
+    "glm_ocr": replace(
+        _GLM4V,
+        name="Glm46VProcessor",
+        parts={part: (kind.replace("4v", "46V"), given) for part, (kind, given) in _GLM4V.parts.items()},
+    ),
+    "gemma4_unified": replace(
+        _GEMMA4,
+        name="Gemma4UnifiedProcessor",
+        parts={part: (kind.replace("4", "4Unified"), given) for part, (kind, given) in _GEMMA4.parts.items()},
+    ),
     **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], _QWEN3_VL),
     **dict.fromkeys(["glm4v", "glm4v_moe"], _GLM4V),
     "kimi_k25": Processor(
@@ -180,27 +301,12 @@ PROCESSORS = {
             "image_token": "<image_soft_token>",
         },
     ),
-    "gemma4": Processor(
-        "Gemma4Processor",
-        list(_GEMMA4_ATTRIBUTES.values()),
-        {"image": "<|image|>", "video": "<|video|>"},
-        {
-            "image_processor": (
-                "Gemma4ImageProcessor",
-                {"max_soft_tokens": 70, "do_normalize": False} | _UNIT_PIXELS,
-            ),
-            "video_processor": ("Gemma4VideoProcessor", {"num_frames": 4} | _UNIT_PIXELS),
-            "feature_extractor": ("Gemma4AudioFeatureExtractor", {}),
-        },
-        settings={"image_seq_length": 70},
-        attributes=_GEMMA4_ATTRIBUTES,
-        config_ids={"boa_token_id": "<|audio>", "eoa_token_index": "<audio|>", "audio_token_id": "<|audio|>"},
-    ),
+    "gemma4": _GEMMA4,
     "mistral3": Processor(
         "PixtralProcessor",
         ["[IMG_BREAK]", "[IMG_END]", "[IMG]", "<pad>"],
         {"image": "[IMG]"},
-        {"image_processor": ("PixtralImageProcessor", {"patch_size": 14, "size": {"longest_edge": 280}})},
+        _PIXTRAL,
         settings={"patch_size": 14, "spatial_merge_size": 2},
     ),
 }
