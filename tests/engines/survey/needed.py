@@ -18,6 +18,7 @@ def _rope(**parameters):
     return {"rope_parameters": {"rope_theta": 40000.0, "factor": 4.0, **parameters}}
 
 
+_QWEN4, _GLM5_NEXT = "Qwen4ExpForConditionalGeneration", "Glm5NextForConditionalGeneration"
 _GEMMA3_1B = {
     "rope_parameters": {
         "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
@@ -74,6 +75,38 @@ NEEDED = {
         "transformers_configs": Need("BeamForCausalLM", "not subscriptable"),
     },
     "sglang": {
+        # States, sparse attention and sinks
+        "absent_convolutions": Need("MambaForCausalLM", "^(crashed|wrongly refused)"),
+        "any_budget_in_config": Need(_QWEN4, "fast_topk_v2"),
+        "any_budget_in_indexer": Need(_QWEN4, "fast_topk_v2"),
+        "any_rotary": Need("GlmMoeDsaForCausalLM", "get_rope_cpu"),
+        "backend_without_attention": Need("MambaForCausalLM", "^crashed"),
+        "clamped_activation": Need(_GLM5_NEXT, "^crashed"),
+        "fill_unused_parameters": Need("FalconH1ForCausalLM", f"{UNFILLED}.*q_norm"),
+        "gate_attention": Need("Qwen3_5ForCausalLM", NO_TRITON),
+        "glm5_next_config": Need(_GLM5_NEXT, "index_kpool_compress"),
+        "inkling_config": Need("InklingForConditionalGeneration", "^(crashed|wrongly refused|refused)"),
+        "kimi_linear_config": Need("KimiLinearForCausalLM", "^crashed", {"linear_attn_config": None}),
+        "kimi_linear_dense_names": Need("KimiLinearForCausalLM", f"{MISFIT}.*block_sparse_moe"),
+        "mamba2_config": Need("Mamba2ForCausalLM", "intermediate_size"),
+        "mimo_v2_scales": Need("MiMoV2FlashForCausalLM"),
+        "ngram_step": Need(_QWEN4, "^crashed"),
+        "nothing_to_precompile": Need("NemotronHForCausalLM", "state_layer_cache"),
+        "own_states": Need(_QWEN4, "^crashed"),
+        "parameters_in_dtype": Need("DeepseekV32ForCausalLM", "^(crashed|wrong:)"),
+        "qwen3_next_rotary": Need("Qwen3NextForCausalLM"),
+        "recurrent_backend": Need("Qwen3_5ForCausalLM", "^crashed"),
+        "snapshots_for_all": Need("Lfm2ForCausalLM", "page_size=1"),
+        "sparse_on_any_device": Need("DeepseekV32ForCausalLM", "CUDA"),
+        "split_by_key_head": Need("Qwen3NextForCausalLM", NO_TRITON),
+        "split_projections": Need("Qwen3_5ForCausalLM", NO_TRITON),
+        "unfused_streams": Need(_GLM5_NEXT, "^crashed"),
+        "unpinned_mask": Need("Qwen3_5ForCausalLM", "pin"),
+        "wide_router_product": Need("NemotronHForCausalLM", "mm.dtype"),
+        "write_streams": Need(_GLM5_NEXT, "^crashed"),
+        "zaya_decode": Need("ZayaForCausalLM", "^crashed"),
+        "zaya_prefill": Need("ZayaForCausalLM", "^crashed"),
+        # Other models
         "add_gated_shared_expert": Need("Qwen2MoeForCausalLM", NO_TRITON),
         "apertus_activation": Need("ApertusForCausalLM"),
         "build_on_device": Need("DbrxForCausalLM", "CUDA"),

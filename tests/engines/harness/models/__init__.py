@@ -28,7 +28,8 @@ SURVEYED = {
     "qwen3_next": ("Qwen3NextForCausalLM", {}),
     "qwen3_5": ("Qwen3_5ForConditionalGeneration", {}),
     "kimi_linear": ("KimiLinearForCausalLM", {}),
-    "nemotron_h": ("NemotronHForCausalLM", {}),
+    # Some releases of transformers take this field for a bound on the time step.
+    "nemotron_h": ("NemotronHForCausalLM", {"time_step_min": 1e-9}),
     "lfm2": ("Lfm2ForCausalLM", {}),
     "deepseek_v32": ("DeepseekV32ForCausalLM", {}),
     "glm_moe_dsa": ("GlmMoeDsaForCausalLM", {}),
