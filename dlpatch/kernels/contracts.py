@@ -21,7 +21,12 @@ from dlpatch.kernels.ops.attention import (
     VisionAttention,
     VisionAttentionSpec,
 )
-from dlpatch.kernels.ops.attention_variants import AlibiAttention, SinkAttention, SpanAttention
+from dlpatch.kernels.ops.attention_variants import (
+    AlibiAttention,
+    CrossAttention,
+    SinkAttention,
+    SpanAttention,
+)
 from dlpatch.kernels.ops.cache import CacheSpec, CacheWrite, LatentCacheSpec, LatentCacheWrite
 from dlpatch.kernels.ops.experts.clamped import (
     ClampedExperts,
@@ -89,6 +94,7 @@ __all__ = [
     "ClampedExperts",
     "ClampedExpertsSpec",
     "ConvSpec",
+    "CrossAttention",
     "Draw",
     "Experts",
     "ExpertsSpec",

@@ -160,6 +160,10 @@ def pytest_runtestloop(session):
     own_tests = [item for item in session.items if not _is_shared(item) and item.path.parent != SURVEY]
     if own_tests or any("smollm2" in item.name for item in session.items):
         checkpoint("smollm2")
+    if any("whisper" in item.nodeid for item in session.items):
+        from tests.engines.vllm_tests.towers.test_whisper import whisper
+
+        whisper()
     if config.getoption("upstream") and config.getoption("engine") == "vllm":
         from tests.engines.upstream.sources import vllm_tests
 

@@ -53,6 +53,7 @@ def real_specs(dtype):
         ],
         ops.SinkAttention: [attention(64, 8, 64, sliding_window=128)],
         ops.AlibiAttention: [attention(32, 32, 128)],
+        ops.CrossAttention: [attention(20, 20, 64)],
         ops.SpanAttention: [attention(16, 8, 256)],
         ops.ClampedExperts: [ops.ClampedExpertsSpec(**clamped)],
         ops.QuantisedClampedExperts: [

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dlpatch.engines.shared.features import QUANTISED, VISION
+from dlpatch.engines.shared.features import QUANTISED, SPEECH, VISION
 from dlpatch.engines.shared.models import LAYER_KINDS
 from dlpatch.engines.shared.support import WORKS, Absent, Refused, Support, Works
 
@@ -192,6 +192,8 @@ SUPPORT = Support(
             for family in ("qwen2_vl", "qwen2_5_vl")
         },
         **dict.fromkeys(QUANTISED, WORKS),
+        **dict.fromkeys(SPEECH, WORKS),
+        "qwen2_audio": Absent("lmdeploy has no such model."),
         "quantising_at_load": Refused(
             "dlpatch has no op that quantises weights.",
             "Leave out `model_format`, and `quantization_config` in `hf_overrides`. The format of a "

@@ -14,6 +14,7 @@ from dlpatch.engines.shared.features import (
     QUANTISED,
     RECURRENT,
     SPARSE,
+    SPEECH,
     VISION,
 )
 from dlpatch.engines.shared.models import LAYER_KINDS
@@ -81,6 +82,7 @@ SUPPORT = Support(
         "model_overrides": WORKS,
         # Model families
         **dict.fromkeys([*DENSE, *MIXTURES, *LATENT, *VISION, *QUANTISED], WORKS),
+        **dict.fromkeys(SPEECH, WORKS),
         "quantising_at_load": Refused(
             "dlpatch has no op that quantises weights.",
             "Leave out `--quantization`. The format of a quantised checkpoint is read from its files.",

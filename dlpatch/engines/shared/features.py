@@ -13,6 +13,7 @@ __all__ = [
     "RUNNING",
     "SAMPLING",
     "SPARSE",
+    "SPEECH",
     "TITLES",
     "VISION",
 ]
@@ -93,6 +94,7 @@ VISION = {
     "mistral3": "Mistral 3",
     "glm4v": "GLM-4V",
 }
+SPEECH = {"qwen2_audio": "Qwen2-Audio", "qwen3_omni": "Qwen3-Omni's thinker"}
 QUANTISED = {
     "modelslim": "ModelSlim",
     "compressed_tensors": "compressed-tensors",
@@ -103,6 +105,6 @@ QUANTISED = {
     "smooth_quant": "lmdeploy's `smooth_quant`",
 }
 
-FAMILIES = DENSE | MIXTURES | LATENT | RECURRENT | SPARSE | OTHER_ATTENTION | VISION | QUANTISED
+FAMILIES = DENSE | MIXTURES | LATENT | RECURRENT | SPARSE | OTHER_ATTENTION | VISION | SPEECH | QUANTISED
 
 TITLES = FEATURES | DEPLOYMENT | FAMILIES

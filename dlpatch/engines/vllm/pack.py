@@ -15,6 +15,7 @@ __all__ = [
     "DFLASH",
     "DRAFT_MODEL",
     "EAGLE",
+    "ENCODER_DECODER",
     "EXPERTS",
     "IMAGES",
     "LATENT_ATTENTION",
@@ -51,6 +52,7 @@ DEEPSEEK_V4 = pack.feature(
     entries=["vllm.models.deepseek_v4.cpu.model"],
     code=[f"{__package__}.models.deepseek_v4.{module}" for module in ("attention", "model", "parts")],
 )
+ENCODER_DECODER = _feature("encoder-decoder models", "multimodal.cross_attention")
 EXPERTS = _feature("mixtures of experts", "layers.moe", "layers.routing", "layers.expert_activations")
 IMAGES = _feature(
     "images", "lean.images", "layers.towers.attention", "layers.towers.rotation", "multimodal.images"

@@ -16,6 +16,7 @@ from dlpatch.engines.shared.features import (
     QUANTISED,
     RECURRENT,
     SPARSE,
+    SPEECH,
     VISION,
 )
 from dlpatch.engines.shared.models import LAYER_KINDS
@@ -180,7 +181,7 @@ _INPUTS_AND_OUTPUTS: dict[str, Works | Refused] = {
 }
 
 _MODELS: dict[str, Works | Absent | Refused] = {
-    **dict.fromkeys(VISION, Works(_OWN_RUNNER)),
+    **dict.fromkeys([*VISION, *SPEECH], Works(_OWN_RUNNER)),
     **dict.fromkeys([*DENSE, *MIXTURES, *LATENT, "qwen2_vl", "qwen2_5_vl", *QUANTISED], WORKS),
     **dict.fromkeys([*RECURRENT, *SPARSE, *OTHER_ATTENTION, "qwen3_5_vision"], Works(_CACHE_GROUPS)),
     "quantising_at_load": Refused(
@@ -191,12 +192,7 @@ _MODELS: dict[str, Works | Absent | Refused] = {
     "deepseek_v4": Works("From 0.36 on. Text alone, and not V4.1.", title="DeepSeek-V4"),
     "pangu": Works("From 0.35 on.", title="PanguProMoE"),
     "other_encoders": Works(_OWN_RUNNER, title="Multimodal encoders other than Qwen2-VL's and Qwen2.5-VL's"),
-    "encoder_decoder": Refused(
-        "dlpatch has no op for cross-attention.",
-        _ANOTHER_MODEL,
-        settings=("model_config.is_encoder_decoder",),
-        title="Encoder-decoder models",
-    ),
+    "encoder_decoder": Works(_CACHE_GROUPS, title="Encoder-decoder models, such as Whisper"),
     **{key: Works(_CACHE_GROUPS, title=title) for key, title in LAYER_KINDS.items()},
     "replayed_states": _not_in_the_runner(
         "Replaying recurrent states (ReplaySSM)", "cache_config.use_replayssm"

@@ -1,4 +1,4 @@
-"""Attention over the paged cache with sinks, with ALiBi, or with tokens that see later ones.
+"""Attention over the paged cache with sinks, with ALiBi, with tokens that see later ones, or to an encoder.
 
 Each is an op of its own, so that a kernel for `PagedAttention` cannot overlook what it adds.
 """
@@ -28,7 +28,10 @@ from dlpatch.kernels.ops.attention import (
 )
 from dlpatch.kernels.transfer import upload
 
-__all__ = ["AlibiAttention", "SinkAttention", "SpanAttention"]
+__all__ = ["AlibiAttention", "CrossAttention", "SinkAttention", "SpanAttention"]
+
+# The most keys that the reference of cross-attention gathers at once.
+_KEYS_PER_CHUNK = 32768
 
 
 def _specs(make: Inputs) -> list[AttentionSpec]:
@@ -182,6 +185,48 @@ class SpanAttention(Op[AttentionSpec]):
                     stops.append(min(start + 12, total) if is_image else position + 1)
             kept = {name: x for name, x in arguments.items() if name not in ("key", "value")}
             yield spec, _before_batch(kept, firsts=firsts, stops=stops), label
+
+
+class CrossAttention(Op[AttentionSpec]):
+    """Attends from each row's queries to all `kv_lens` tokens of that row. The spec has no window.
+
+    `kv_lens` are the encoder's, and may be less than `query_lens`. A graph's replay is given the decoder's
+    batch, so a kernel in a graph must read the lengths from `device_kv_lens`.
+    """
+
+    name = "cross_attention"
+    caches = ("key_cache", "value_cache")
+    state_kind = state.PagedCache()
+
+    def __call__(self, query: Tensor, key_cache: Tensor, value_cache: Tensor, batch: Batch) -> Tensor:
+        output, read = query.new_empty(query.shape), reader(key_cache, value_cache, self.limits)
+        whole_table = batch.block_table.shape[1] * key_cache.shape[1]
+        width = whole_table if batch.static else max(batch.kv_lens, default=1)
+        positions = torch.arange(width, device=query.device)
+        step = max(1, _KEYS_PER_CHUNK // width) if batch.is_decode else 1
+        for first in range(0, len(batch), step):
+            rows = slice(first, min(first + step, len(batch)))
+            tokens = slice(batch.query_starts[rows.start], batch.query_starts[rows.stop])
+            lengths = batch.device_kv_lens[rows].long()[:, None]
+            # Slots past a row's end may hold NaN, so its last token is read in their place.
+            keys, values = read(batch.block_table[rows], positions.minimum(lengths - 1))
+            queries, mask = query[tokens].unflatten(0, (len(keys), -1)), (positions >= lengths)[:, None]
+            output[tokens] = attend(queries, keys, values, mask, self.spec.scale, self.spec.soft_cap)
+        return output
+
+    @classmethod
+    def cases(cls, make: Inputs) -> Cases:
+        plain = AttentionSpec(dtype=make.dtype, heads=6, kv_heads=6, head_dim=64, scale=0.15)
+        return _without_new_keys(paged_cases(make, [plain, replace(plain, kv_heads=2, head_dim=20)]))
+
+    @classmethod
+    def trial(cls, make: Inputs, spec: AttentionSpec) -> Cases:
+        return _without_new_keys(paged_trial(make, spec, None))
+
+
+def _without_new_keys(calls: Cases) -> Cases:
+    for spec, arguments, label in calls:
+        yield spec, {name: x for name, x in arguments.items() if name not in ("key", "value")}, label
 
 
 def _query_chunks(batch: Batch) -> Iterator[tuple[int, slice]]:

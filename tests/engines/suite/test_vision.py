@@ -1,13 +1,13 @@
-"""Images and videos, with the encoder's cache and the prefix cache on."""
+"""Images, videos and sounds, with the encoder's cache and the prefix cache on."""
 
 import pytest
 
-from dlpatch.engines.shared.features import VISION
+from dlpatch.engines.shared.features import SPEECH, VISION
 from dlpatch.kernels.fallbacks import GRAPH
 from tests.engines.harness.checks import compare, questions
 from tests.engines.harness.checks.questions import ask, prompt_of, tower_driver
 from tests.engines.harness.checks.situations import CHUNK_TOKENS
-from tests.engines.harness.media import Question, image, video, words
+from tests.engines.harness.media import Question, image, sound, video, words
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.models.tokenizer import SPECIAL_IDS
 from tests.engines.harness.protocol import Options
@@ -18,7 +18,7 @@ WITHOUT_VIDEO = ("gemma3_vision", "mistral3")
 # The tokens of one image see each other, so no chunk may end among them.
 BIDIRECTIONAL = ("gemma3_vision", "gemma4_vision")
 # A step must hold a whole video of Gemma 4, whose frames take 70 tokens or more.
-CHUNKS = {"gemma4_vision": 320}
+CHUNKS = {"gemma4_vision": 384}
 STARTS = [Start(family) for family in VISION]
 SHORT = [Start("qwen3_vl")]
 
@@ -105,6 +105,24 @@ def test_two_images_at_the_same_place_share_no_prefix(engine):
         ask(engine, one)
     assert ask(engine, one)[0][0].cached > prompt.index(IMAGE_TOKEN), "the image was not taken from the cache"
     assert ask(engine, other)[0][0].cached <= prompt.index(IMAGE_TOKEN)
+
+
+@pytest.mark.newest
+@on([Start(family) for family in SPEECH], short=[])
+def test_sounds(engine):
+    model = engine.model
+    before, after = words(model, 20, "sounds"), words(model, 130, "sounds")
+    # The second has the same tokens as the first.
+    for seed in (1, 2):
+        ask(engine, Question(before, sound(1.5, seed), after))
+    # A long sound has several windows, and spans chunks. Those of one question are equally long, because
+    # transformers pads them to the longest, which changes the last frame.
+    ask(
+        engine,
+        Question(sound(1.5, 3), before, sound(1.5, 1)),
+        Question(before, sound(11, 4)),
+        Question(before),
+    )
 
 
 @pytest.mark.parametrize(

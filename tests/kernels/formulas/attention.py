@@ -105,6 +105,13 @@ def alibi_attention(spec, query, key, value, key_cache, value_cache, slopes, bat
     return [result, key_cache, value_cache]
 
 
+def cross_attention(spec, query, key_cache, value_cache, batch):
+    rows = zip(batch.query_lens, batch.kv_lens, strict=True)
+    seen = [list(range(total)) for new, total in rows for _ in range(new)]
+    result = causal(query, key_cache, value_cache, batch, spec.scale, cap=spec.soft_cap, seen=seen)
+    return [result, key_cache, value_cache]
+
+
 def span_attention(spec, query, key_cache, value_cache, firsts, stops, batch):
     seen = [list(range(*span)) for span in zip(firsts, stops, strict=True)]
     return [

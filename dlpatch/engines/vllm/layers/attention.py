@@ -104,7 +104,9 @@ class Impl:
                 SUPPORT.refuse_op(f"{attn_type} attention with {feature} in this release of vLLM")
         self.is_sparse = "topk_indices_buffer" in checked_by_the_binder
         self.slopes, self.sinks, self.reads_cache_of = alibi_slopes, sinks, kv_sharing_target_layer_name
-        if attn_type not in ("decoder", "encoder_only"):
+        # vLLM's `CrossAttention` derives a class from this one.
+        is_cross = attn_type == "encoder_decoder" and type(self) is not Impl
+        if attn_type not in ("decoder", "encoder_only") and not is_cross:
             SUPPORT.refuse_op(f"{attn_type} attention")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.sliding_window, self.soft_cap = scale, sliding_window, logits_soft_cap or None

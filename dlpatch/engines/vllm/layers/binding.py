@@ -32,6 +32,7 @@ from dlpatch.engines.vllm.layers import (
 )
 from dlpatch.engines.vllm.layers.transformers_backend.model import bind_backend_model, is_backend_model
 from dlpatch.engines.vllm.layers.transformers_backend.rotary import bind_angles, computes_angles
+from dlpatch.engines.vllm.multimodal.cross_attention import bind_cross_attention, is_cross_attention
 from dlpatch.engines.vllm.support import SUPPORT
 
 __all__ = ["BINDINGS"]
@@ -68,6 +69,9 @@ BINDINGS = (
         exactly(MLAAttention), mla.bind_latent_attention, covers_children=True, constructors=mla.CONSTRUCTORS
     ),
     *recurrent.BINDINGS,
+    Binding(
+        is_cross_attention, bind_cross_attention, covers_children=True, constructors=attention.CONSTRUCTORS
+    ),
     Binding(instance_of(AttentionLayerBase), _refuse),
     Binding(moe.is_moe, moe.bind_moe, constructors=moe.CONSTRUCTORS),
     Binding(moe.is_bound_with_its_moe, lambda layer: None, covers_children=True),

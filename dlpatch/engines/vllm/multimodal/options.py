@@ -5,7 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from dlpatch.engines.vllm import compat
+from dlpatch.engines.vllm.lean import limits as lean_limits
+from dlpatch.engines.vllm.pack import ENCODER_DECODER
 from dlpatch.engines.vllm.support import SUPPORT
+from dlpatch.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -47,8 +50,10 @@ def has_publishers_processor(model: ModelConfig) -> bool:
 
 
 def check_config(config: VllmConfig) -> None:
-    """Raises `UnsupportedError` if the model's images would get wrong answers."""
+    """Raises `UnsupportedError` for a model or a combination whose answers would be wrong."""
     model = config.model_config
+    if model.is_encoder_decoder:
+        _check_encoder_decoder(config)
     if not takes_media(model):
         return
     if has_bidirectional_images(model) and model.use_mla:
@@ -74,6 +79,19 @@ def fit_config(config: VllmConfig) -> None:
         scheduler.disable_chunked_mm_input = True
         # An image that is longer than this would never be scheduled.
         scheduler.long_prefill_token_threshold = 0
+
+
+def _check_encoder_decoder(config: VllmConfig) -> None:
+    if not compat.has_cache_groups():
+        raise UnsupportedError(lean_limits.refusal("encoder_decoder", "0.35"))
+    ENCODER_DECODER.require()
+    # Each changes the rows of a step, which the encoder's tables would not follow.
+    options = {
+        "speculative_config": config.speculative_config,
+        "enable_dbo": config.parallel_config.enable_dbo,
+    }
+    for option in filter(options.get, options):
+        SUPPORT.refuse(f"`{option}` for an encoder-decoder model", "Leave it out.")
 
 
 def _keeps_rows_of_a_step(model: ModelConfig) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +19,7 @@ from dlpatch.engines.shared.models import is_prefix_model
 from dlpatch.engines.vllm import compat
 from dlpatch.engines.vllm.layers.attention import Backend
 from dlpatch.engines.vllm.layers.binding import BINDINGS
+from dlpatch.engines.vllm.multimodal.cross_attention import EncoderTables
 from dlpatch.engines.vllm.multimodal.images import RUNS, ImageRuns
 from dlpatch.engines.vllm.multimodal.options import takes_media
 from dlpatch.engines.vllm.rope_lengths import LENGTHS, LengthRule, length_rule
@@ -115,17 +117,22 @@ class Runner(GPUModelRunner):
             self._groups = GroupTables(groups, self._context.limits, self.cache_config.enable_prefix_caching)
             self._block_size = self._groups.kernel_block
         super().initialize_kv_cache(kv_cache_config, *args, **kwargs)
-        self.model.forward = self._driven(self.model, self._describe, self.parallel_config.enable_dbo)
+        drive = partial(self._driven, describe=self._describe, overlaps=self.parallel_config.enable_dbo)
+        if self.model_config.is_encoder_decoder:
+            tables = EncoderTables(groups, caches.layers_with_cache(self.vllm_config), self._block_size)
+            drive = partial(tables.around, drive)
+        self.model.forward = drive(self.model.forward)
         if (drafter := self.get_draft_model()) is None:
             return
         if self.speculative_config.use_multi_module_mtp():
             # A graph records one module, so each has its own.
             modules = [
-                self._driven(drafter, self._describe_modules) for _ in range(self.num_speculative_steps)
+                self._driven(drafter.forward, self._describe_modules)
+                for _ in range(self.num_speculative_steps)
             ]
             drafter.forward = lambda **inputs: modules[inputs["spec_step_idx"]](**inputs)
         else:
-            drafter.forward = self._driven(drafter, self._describe_drafts)
+            drafter.forward = self._driven(drafter.forward, self._describe_drafts)
 
     def clear_graphs(self) -> None:
         """Call it when a weight or a cache moves to other memory."""
@@ -206,9 +213,9 @@ class Runner(GPUModelRunner):
             if "dlpatch_states" in vars(layer) and self.parallel_config.enable_dbo:
                 SUPPORT.refuse("dual-batch overlap with recurrent states", "Leave out `enable_dbo`.")
 
-    def _driven(self, model: torch.nn.Module, describe: Any, overlaps: bool = False) -> Forward:
+    def _driven(self, forward: Any, describe: Any, overlaps: bool = False) -> Forward:
         self._forwards.append(
-            Forward(model.forward, describe, self.vllm_config, self._context, self._block_size, overlaps)
+            Forward(forward, describe, self.vllm_config, self._context, self._block_size, overlaps)
         )
         return self._forwards[-1]
 

@@ -46,6 +46,8 @@ SURVEYED = {
     "gemma4_vision": ("Gemma4ForConditionalGeneration", {}),
     "mistral3": ("Mistral3ForConditionalGeneration", {}),
     "glm4v": ("Glm4vForConditionalGeneration", {}),
+    "qwen2_audio": ("Qwen2AudioForConditionalGeneration", {}),
+    "qwen3_omni": ("Qwen3OmniMoeForConditionalGeneration", {}),
 }
 
 
