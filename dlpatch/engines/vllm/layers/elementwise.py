@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
 from dlpatch.engines.shared.layers.arguments import Constructor, refuse_unknown
 from dlpatch.engines.shared.layers.binder import Layer, PlainTorch
@@ -64,10 +66,23 @@ def bind_norm(layer: Layer) -> PlainTorch | None:
 
     if has_weight:
         norm_and_weight(module.weight.shape[-1])
-    module.dlpatch_forget_weights = whole_weight.cache_clear
+    if is_gemma:
+        module.dlpatch_forget_weights = whole_weight.cache_clear
+        _after_each_load(module.weight, lambda: whole_weight().copy_(module.weight.data + 1))
     # `forward` stays, because a subclass may do more there.
     module._forward_method = forward
     return None
+
+
+def _after_each_load(weight: Any, refresh: Callable[[], object]) -> None:
+    """A worker extension may call the model's `load_weights` itself, and the graphs then stay."""
+
+    def load(parameter: Tensor, values: Tensor) -> None:
+        default_weight_loader(parameter, values)
+        with torch.inference_mode():
+            refresh()
+
+    weight.weight_loader = load
 
 
 def bind_activation(layer: Layer) -> None:
