@@ -42,16 +42,14 @@ _HARMLESS_VALUES = {
     "moe_a2a_backend": "none",
 }
 
-#: The ops that dlpatch lacks: by the start of an architecture's name, and by a field that a config sets.
-_LACKING_BY_ARCHITECTURE = {
-    "DeepseekV4": "sparse attention over compressed keys",
-    "Inkling": "attention with a learned bias by distance, beside its convolutions",
-    "MiniMaxM3Sparse": "sparse attention that chooses whole blocks",
-    "Qwen4Exp": "sparse attention with ordinary heads, chosen by pooled keys",
-}
-_LACKING_BY_FIELD = {
-    "index_kpool_compress": "sparse attention that is chosen by pooled keys",
-    "indexer_ssmax_scaling": "sparse attention whose scores grow with the position",
+#: What the adapter cannot run, and why, by the start of an architecture's name.
+_LACKING = {
+    "DeepseekV4": ("sparse attention over compressed keys", "The adapter lacks the caches for them."),
+    "Inkling2": ("Inkling 2", "The adapter does not put its convolutions and its attention on the ops."),
+    "MiniMaxM3Sparse": (
+        "sparse attention that chooses blocks by their best score",
+        "dlpatch has no op for it.",
+    ),
 }
 
 
@@ -135,34 +133,34 @@ def _flag(name: str) -> str:
 def has_recurrent_state(config: ModelConfig) -> bool:
     from sglang.srt.configs.hybrid_arch import mambaish_config
 
-    return mambaish_config(config) is not None
+    # For Inkling, SGLang can answer only in a worker.
+    is_inkling = (config.hf_config.architectures or [""])[0].startswith("Inkling")
+    return is_inkling or mambaish_config(config) is not None
 
 
 def sparse_top_k(config: ModelConfig) -> int:
     """Returns how many positions a token attends to under DeepSeek's sparse attention, or else 0."""
-    from sglang.srt.configs.model_config import get_dsa_index_topk, is_deepseek_dsa
+    from sglang.srt.configs.model_config import get_dsa_index_kpool, get_dsa_index_topk, is_deepseek_dsa
 
-    return int(get_dsa_index_topk(config.hf_config)) if is_deepseek_dsa(config.hf_config) else 0
+    if not is_deepseek_dsa(config.hf_config):
+        return 0
+    # Where keys are pooled, a token also sees those of its own pool.
+    return int(get_dsa_index_topk(config.hf_config) + get_dsa_index_kpool(config.hf_config) - 1)
 
 
 def check_layers(config: Any) -> None:
     """Refuses a model by the op that it lacks. `config` is transformers', which SGLang has not read yet."""
     from sglang.srt.configs.model_config import is_deepseek_dsa
 
-    architecture, text = (config.architectures or [""])[0], config.get_text_config()
-    for prefix, op in _LACKING_BY_ARCHITECTURE.items():
+    architecture = (config.architectures or [""])[0]
+    for prefix, (what, why) in _LACKING.items():
         if architecture.startswith(prefix):
-            SUPPORT.refuse_op(op)
-    if "sparse_attention" not in layer_kinds(config):
-        return
-    fields = text if isinstance(text, dict) else vars(text)
-    for name, op in _LACKING_BY_FIELD.items():
-        if fields.get(name):
-            SUPPORT.refuse_op(op)
-    if (fields.get("index_kpool") or 1) > 1:
-        SUPPORT.refuse_op(_LACKING_BY_FIELD["index_kpool_compress"])
-    if not is_deepseek_dsa(config):
-        SUPPORT.refuse_op("sparse attention other than that of DeepSeek-V3.2")
+            SUPPORT.refuse(what, f"{why} Choose another model.")
+    if getattr(config, "indexer_ssmax_scaling", False):
+        SUPPORT.refuse_op("sparse attention whose scores grow with the position")
+    is_known = is_deepseek_dsa(config) or architecture == "Qwen4ExpForConditionalGeneration"
+    if "sparse_attention" in layer_kinds(config) and not is_known:
+        SUPPORT.refuse_op("a kind of sparse attention other than DeepSeek's, GLM's and Qwen's")
 
 
 def _needs(config: ModelConfig) -> dict[str, object]:

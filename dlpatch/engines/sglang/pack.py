@@ -10,6 +10,8 @@ __all__ = ["RECURRENT_LAYERS", "models_calling", "models_of", "pack"]
 pack = Pack("sglang", engine="sglang")
 
 _LAYERS = "sglang.srt.layers"
+#: The model files that have bindings of their own.
+_HYBRIDS = ("glm5_next", "inkling", "qwen4_exp")
 
 pack.feature(
     "mixtures of experts",
@@ -19,7 +21,7 @@ pack.feature(
 RECURRENT_LAYERS = pack.feature(
     "recurrent layers",
     entries=["sglang.srt.mem_cache.memory_pool:MambaPool"],
-    code=[f"{__package__}.layers.recurrent"],
+    code=[f"{__package__}.layers.recurrent", f"{__package__}.layers.hybrids.parts"],
 )
 pack.feature(
     "sparse attention",
@@ -31,7 +33,8 @@ pack.feature(
 @cache
 def models_of(module: str) -> Feature:
     """Returns the feature that stands for the models which are built from one of SGLang's model files."""
-    return pack.feature(f"the models of {module}.py", entries=[f"sglang.srt.models.{module}"])
+    code = [f"{__package__}.layers.hybrids.{module}"] if module in _HYBRIDS else []
+    return pack.feature(f"the models of {module}.py", entries=[f"sglang.srt.models.{module}"], code=code)
 
 
 def models_calling(function: str) -> Feature:

@@ -6,6 +6,7 @@ The architecture survey runs this file by its path, so it imports nothing of dlp
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 __all__ = ["correct"]
@@ -18,6 +19,8 @@ def correct(model: Any) -> None:
         # transformers scales the logits of this language model only when it has no vision tower.
         scale = model.config.text_config.logit_scale
         model.lm_head.register_forward_hook(lambda head, inputs, logits: logits * scale)
+    elif model.config.model_type == "hy_v4":
+        _rotate_neighbours(sys.modules[type(model).__module__])
     elif model.config.model_type == "nemotron_h":
         # Some releases take the least time step of the initialisation for a bound.
         for mixer in (module for module in model.modules() if "time_step_limit" in vars(module)):
@@ -26,6 +29,15 @@ def correct(model: Any) -> None:
         # transformers chooses LongRoPE's factors by the length, and then computes the short ones again.
         rotary = model.model.rotary_emb
         rotary.rope_init_fn = lambda *args, **kwargs: (rotary.inv_freq, rotary.attention_scaling)
+
+
+def _rotate_neighbours(module: Any) -> None:
+    """Some releases rotate the two halves of a head against each other, and the model rotates neighbours."""
+    names = vars(module)
+    if "apply_rotary_pos_emb_interleave" not in names:
+        from transformers.models.deepseek_v3.modeling_deepseek_v3 import apply_rotary_pos_emb_interleave
+
+        names["apply_rotary_pos_emb"] = apply_rotary_pos_emb_interleave
 
 
 def _correct_deepseek_v2(model: Any) -> None:

@@ -12,7 +12,8 @@ from dlpatch.engines.shared.overrides import overridden
 if TYPE_CHECKING:
     from sglang.srt.configs.model_config import ModelConfig
 
-_ALWAYS_BFLOAT16 = (".sinks", ".indexer.weights_proj.weight")
+#: The attributes by which a layer remembers its dtype.
+_DTYPES = ("params_dtype", "output_dtype")
 
 
 @pack.wrap(
@@ -24,11 +25,17 @@ _ALWAYS_BFLOAT16 = (".sinks", ".indexer.weights_proj.weight")
 def parameters_in_dtype(
     original: Callable[..., Any], model_config: ModelConfig, *args: Any, **kwargs: Any
 ) -> Any:
+    import torch
+
     with ExitStack() as stack:
         for config in (model_config.hf_config, model_config.hf_text_config):
             stack.enter_context(overridden(config, "dtype", model_config.dtype))
         model = original(model_config, *args, **kwargs)
-    for name, parameter in model.named_parameters():
-        if name.endswith(_ALWAYS_BFLOAT16):
-            parameter.data = parameter.data.to(model_config.dtype)
+    for module in model.modules():
+        for parameter in module.parameters(recurse=False):
+            if parameter.dtype == torch.bfloat16 != model_config.dtype:
+                parameter.data = parameter.data.to(model_config.dtype)
+        vars(module).update(
+            {name: model_config.dtype for name in _DTYPES if vars(module).get(name) is torch.bfloat16}
+        )
     return model

@@ -47,6 +47,8 @@ if TYPE_CHECKING:
 
 __all__ = ["KernelAttentionBackend", "bind_attention", "check_attention", "is_latent_attention"]
 
+# The ops have a rotary part. For a model without one, zeros fill this width, which vendors' kernels take.
+_ROPE_DIM = 64
 #: The names under which the module around a layer holds its sinks.
 _SINKS = ("sinks", "attention_sink_bias", "learnable_sink_param")
 
@@ -124,7 +126,7 @@ class _Latent:
             heads=layer.tp_q_head_num,
             scale=layer.scaling,
             latent_dim=layer.v_head_dim,
-            rope_dim=layer.qk_head_dim - layer.v_head_dim,
+            rope_dim=layer.qk_head_dim - layer.v_head_dim or _ROPE_DIM,
         )
         self._top_k, self.sinks = options.sparse_top_k(runner.model_config), vars(layer).get("dlpatch_sinks")
         self._attention: Any
@@ -137,7 +139,7 @@ class _Latent:
             SUPPORT.refuse_op("latent attention with sinks over all tokens")
         else:
             self._attention = latent_attention_for(context, spec, scales_of(layer))
-        self._sizes = [spec.latent_dim, spec.rope_dim]
+        self._sizes = [spec.latent_dim, layer.qk_head_dim - spec.latent_dim]
         self._cache = caches_of(runner.model_config).new_cache(self._attention.rows)
 
     def split(self, x: Tensor) -> Sequence[Tensor]:
@@ -155,6 +157,8 @@ class _Latent:
     ) -> Tensor:
         if (indices is None) == bool(self._top_k):
             SUPPORT.refuse_op("sparse attention in only some of its latent layers")
+        if not self._sizes[1]:
+            query_rope, rope = (x.new_zeros(*x.shape[:2], _ROPE_DIM) for x in (query, latent))
         chosen = () if indices is None else (indices,)
         parts = query, query_rope, latent[:, 0], rope[:, 0]
         output: Tensor = self._attention(*parts, *self._cache.tensors, *chosen, batch)
@@ -239,7 +243,7 @@ def _ask_for_parts(runner: ModelRunner) -> None:
 def _cached_layers(runner: ModelRunner) -> list[RadixAttention]:
     """Returns the layers that get a cache. MLA's others serve a prefill that is not absorbed."""
     if not runner.use_mla_backend:
-        return _attention_layers(runner.model)
+        return [each for each in _attention_layers(runner.model) if "dlpatch_has_own_op" not in vars(each)]
     holders = filter(is_latent_attention, runner.model.modules())
     return [module.attn_mqa if hasattr(module, "attn_mqa") else module.attn for module in holders]
 

@@ -97,7 +97,7 @@ BINDINGS = (
 
 def bindings_for(config: ModelConfig) -> list[Binding]:
     """Returns the table with the rows that only some models need, whose code no other model imports."""
-    rows = list(BINDINGS)
+    rows, architecture = list(BINDINGS), (config.hf_config.architectures or [None])[0]
     if options.has_recurrent_state(config):
         from dlpatch.engines.sglang.layers.recurrent.binding import recurrent_bindings
 
@@ -106,4 +106,16 @@ def bindings_for(config: ModelConfig) -> list[Binding]:
         from dlpatch.engines.sglang.layers.sparse import sparse_bindings
 
         rows[:0] = sparse_bindings(config)
+    if architecture == "Glm5NextForConditionalGeneration":
+        from dlpatch.engines.sglang.layers.hybrids import glm5_next
+
+        rows[:0] = glm5_next.bindings(config)
+    elif architecture == "InklingForConditionalGeneration":
+        from dlpatch.engines.sglang.layers.hybrids import inkling
+
+        rows[:0] = inkling.bindings(config)
+    elif architecture == "Qwen4ExpForConditionalGeneration":
+        from dlpatch.engines.sglang.layers.hybrids import qwen4_exp
+
+        rows[:0] = qwen4_exp.bindings(config)
     return rows

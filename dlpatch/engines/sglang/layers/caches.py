@@ -74,7 +74,7 @@ class ModelCaches:
         return sum(slot_bytes(state.rows) for state in self.states)
 
     def allocate(self, runner: ModelRunner, context: Context) -> None:
-        """Makes the paged caches. The states lie in SGLang's pool of them."""
+        """Makes the paged caches. The backend for recurrent layers makes the states."""
         for cache in self.paged:
             # The first page is for padding.
             blocks = self.sizes[cache.group] // runner.page_size + 1

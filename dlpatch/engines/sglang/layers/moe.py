@@ -122,7 +122,7 @@ def expect_experts(load: QuantisedLoad, name: str, module: FusedMoE) -> None:
     config, weights = module.moe_runner_config, (module.w13_weight, module.w2_weight)
     biases = _biases(module)
     spec, one_by_one = _spec(config, module.w2_weight, biases), bool(_variants(config, biases))
-    load.expect_experts(name, module, weights, spec, one_by_one, _is_interleaved(config) and not one_by_one)
+    load.expect_experts(name, module, weights, spec, one_by_one, _alternates(module) and not one_by_one)
 
 
 def bind_experts(layer: Layer) -> PlainTorch | None:
@@ -132,7 +132,7 @@ def bind_experts(layer: Layer) -> PlainTorch | None:
     def build() -> Any:
         spec = _spec(config, module.w2_weight, biases)
         kernel = packing.kernel if packing else layer.context.build(float_op(spec), spec)
-        if _is_interleaved(config):
+        if _alternates(module):
             separate_gates(module.w13_weight, biases[0])
         up_bias, down_bias = biases
         return kernel if up_bias is None or down_bias is None else with_biases(kernel, up_bias, down_bias)
@@ -189,6 +189,13 @@ def _biases(module: FusedMoE) -> tuple[Tensor | None, ...]:
 
 def _is_interleaved(config: MoeRunnerConfig) -> bool:
     return bool(config.gemm1_alpha is not None and config.activation == "silu" and config.gate_up_interleaved)
+
+
+def _alternates(module: FusedMoE) -> bool:
+    """Says whether the loader leaves gates and values alternating. Inkling marks its layers itself."""
+    return _is_interleaved(module.moe_runner_config) or vars(module).get(
+        "inference_moe_w13_interleaved", False
+    )
 
 
 def _clamping(config: MoeRunnerConfig) -> dict[str, float]:

@@ -19,15 +19,15 @@ from dlpatch.kernels import contracts
 if TYPE_CHECKING:
     from sglang.srt.configs.model_config import ModelConfig
 
-__all__ = ["sparse_bindings"]
+__all__ = ["INDEXER_ARGUMENTS", "sparse_bindings"]
 
-_INDEXER = Constructor(
-    Indexer,
+INDEXER_ARGUMENTS = (
     "hidden_size index_n_heads index_head_dim rope_head_dim index_topk q_lora_rank max_position_embeddings "
     "rope_theta rope_scaling is_neox_style layer_id prefix quant_config config "
     # They serve SGLang's FP8 kernels.
-    "scale_fmt block_size alt_stream",
+    "scale_fmt block_size alt_stream"
 )
+_INDEXER = Constructor(Indexer, INDEXER_ARGUMENTS)
 
 
 def sparse_bindings(config: ModelConfig) -> list[Binding]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ from dlpatch.engines.sglang.layers.caches import State, caches_of
 from dlpatch.engines.sglang.runner.batch import split_at_snapshots
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.layers.recurrent import allocate_states
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.transfer import upload
 
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch
     from sglang.srt.model_executor.model_runner import ModelRunner
 
-__all__ = ["RecurrentBackend", "state_batch", "with_own_shapes"]
+__all__ = ["RecurrentBackend", "state_batch", "without_states"]
 
 # The key under which a prefill's `Batch.memo` has its rows, split where a snapshot is due.
 _SPLIT = "split_at_snapshots"
@@ -42,18 +44,35 @@ def state_batch() -> Batch:
     return split
 
 
-def with_own_shapes(params: Mamba2CacheParams, states: Sequence[State], dtype: torch.dtype) -> Any:
-    """Describes the states to SGLang's pool. It holds any number in the model's dtype, and one in another."""
-    rows = states[0].rows if states else ()
-    if len(states) != len(params.layers) or any(state.rows != rows for state in states):
-        SUPPORT.refuse_op("recurrent layers of a kind that it does not know, or of several kinds")
-    wide = [row for row in rows if row.dtype != dtype]
-    shape = replace(
-        params.shape,
-        conv=[row.shape for row in rows if row.dtype == dtype],
-        temporal=wide[0].shape if wide else (0, 0, 0),
-    )
-    return replace(params, shape=shape, dtype=replace(params.dtype, conv=dtype, temporal=torch.float32))
+def without_states(params: Mamba2CacheParams, states: Sequence[State]) -> Any:
+    """Describes the states to SGLang's pool as taking no memory, so that it only numbers their slots."""
+    if len(states) < len(params.layers):
+        SUPPORT.refuse_op("recurrent layers of a kind that it does not know")
+    return replace(params, shape=replace(params.shape, conv=[(0, 0)], temporal=(0, 0, 0)))
+
+
+class _States:
+    """The states of all layers. SGLang's pool calls this wherever it would change a slot of its own."""
+
+    def __init__(self, states: Sequence[State], slots: int, context: Context) -> None:
+        # Equal states lie in one tensor, so that a snapshot takes few copies.
+        counts = Counter(row for state in states for row in state.rows)
+        self._stores = [
+            allocate_states([row], count * slots, context)[0].unflatten(0, (count, slots))
+            for row, count in counts.items()
+        ]
+        unused = dict(zip(counts, map(iter, self._stores), strict=True))
+        for state in states:
+            state.tensors = [next(unused[row]) for row in state.rows]
+
+    def copy_slots(self, sources: Tensor, targets: Tensor) -> None:
+        # One at a time, because a slot of all layers can take a hundred megabytes.
+        for source, target in zip(sources.long().split(1), targets.long().split(1), strict=True):
+            for store in self._stores:
+                store.index_copy_(1, target, store.index_select(1, source))
+
+    def reset_slots(self, slots: Tensor) -> None:
+        """The ops start a new sequence from zeros, whatever its slot holds."""
 
 
 @Mamba2AttnBackend.register
@@ -77,17 +96,17 @@ class _Mixers:
 # Models check for these classes, whose own code serves only SGLang's kernels.
 @HybridLinearAttnBackend.register
 class RecurrentBackend(KernelAttentionBackend):
-    """The states lie in SGLang's pool, so that its own code copies and frees them."""
+    """SGLang hands out the slots, and says when a state is due for a snapshot or starts from one."""
 
     def __init__(self, runner: ModelRunner, context: Context) -> None:
         super().__init__(runner, context)
         self.linear_attn_backend = _Mixers()
         self._slots: HybridReqToTokenPool = runner.req_to_token_pool
-        pool = self._slots.mamba_pool.mamba_cache
-        for index, state in enumerate(caches_of(runner.model_config).states):
-            narrow = iter(pool.conv)
-            stores = [next(narrow) if row.dtype == runner.dtype else pool.temporal for row in state.rows]
-            state.tensors = [store[index] for store in stores]
+        pool, caches = self._slots.mamba_pool, caches_of(runner.model_config)
+        # The first slot is for padding.
+        self._states = _States(caches.states, pool.size + 1, context)
+        pool.register_slot_state(self._states)
+        pool.mem_usage += (pool.size + 1) * caches.slot_bytes() / 2**30
         #: By row of the next step: after how many of its tokens the prefix cache wants its state.
         self._snapshots: dict[int, int] = {}
         self._copies: tuple[Tensor, Tensor] | None = None
@@ -121,13 +140,13 @@ class RecurrentBackend(KernelAttentionBackend):
             batch.memo[_SPLIT] = split_at_snapshots(batch, inner, forward_batch.mamba_track_indices)
         if at_end := [row for row in self._snapshots if row not in inner]:
             rows = upload(at_end, own.device, torch.int64)
-            self._copies = own[rows].long(), forward_batch.mamba_track_indices[rows]
+            self._copies = own[rows], forward_batch.mamba_track_indices[rows]
         return batch
 
     def finish_step(self) -> None:
         """Takes the snapshots that are due at the end of a row."""
         if self._copies:
-            self._slots.mamba_pool.copy_from(*self._copies)
+            self._states.copy_slots(*self._copies)
         self._snapshots, self._copies = {}, None
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:

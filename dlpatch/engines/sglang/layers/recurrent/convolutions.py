@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from sglang.srt.models.lfm2_moe import Lfm2MoeShortConv
     from sglang.srt.models.zaya import CCA
 
-__all__ = ["bind_short_convolution", "bind_zaya", "require_silu"]
+__all__ = ["bind_short_convolution", "bind_zaya", "linear_convolution", "require_silu"]
 
 
 def require_silu(activation: str, name: str) -> None:
@@ -27,14 +27,14 @@ def require_silu(activation: str, name: str) -> None:
         SUPPORT.refuse_op(f"a convolution with the activation {activation}", name)
 
 
-def _linear_convolution(layer: Layer, channels: int, width: int) -> Convolution:
+def linear_convolution(layer: Layer, channels: int, width: int) -> Convolution:
     spec = contracts.ConvSpec(dtype=layer.dtype, channels=channels, width=width, silu=False)
     return Convolution(layer.context, spec)
 
 
 def bind_short_convolution(caches: ModelCaches, layer: Layer) -> None:
     module: Lfm2ShortConv | Lfm2MoeShortConv = layer.module
-    convolve = _linear_convolution(layer, *module.conv_weight.shape)
+    convolve = linear_convolution(layer, *module.conv_weight.shape)
     state = caches.new_state(convolve.rows)
 
     def forward(hidden_states: Tensor, forward_batch: Any) -> Tensor:
@@ -57,8 +57,8 @@ def bind_zaya(caches: ModelCaches, layer: Layer) -> None:
     by_channel, by_head = module.conv_qk
     channels = module.in_out_ch
     late = module.latent_k_dim_full // 2 if module.cache_projected_v2 else module.hidden_size
-    convolve = _linear_convolution(layer, channels, module.cca_time0)
-    delay = _linear_convolution(layer, channels + late, 2)
+    convolve = linear_convolution(layer, channels, module.cca_time0)
+    delay = linear_convolution(layer, channels + late, 2)
     taps = by_channel.weight.new_tensor([1, 0]).repeat(channels + late, 1)
     state = caches.new_state((*convolve.rows, *delay.rows))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from dlpatch.engines.sglang import compat
+from dlpatch.engines.sglang import compat, options
 from dlpatch.engines.sglang.pack import RECURRENT_LAYERS, models_calling, models_of, pack
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.conditions import WITHOUT_TRITON
@@ -80,13 +80,15 @@ def backend_without_attention(original: Callable[..., Any], *, model_runner: Mod
     remove_when=_BRINGS_BACKEND,
     **_SCOPE,
 )
-def state_shapes(original: Callable[..., Any], self: KVCacheConfigurator, *args: Any, **kwargs: Any) -> Any:
+def own_states(original: Callable[..., Any], self: KVCacheConfigurator, *args: Any, **kwargs: Any) -> Any:
     from dlpatch.engines.sglang.layers.caches import caches_of
-    from dlpatch.engines.sglang.layers.recurrent.backend import with_own_shapes
+    from dlpatch.engines.sglang.layers.recurrent.backend import without_states
 
     config, model = self.mambaish_config, self.model_config
-    params = with_own_shapes(config.mamba2_cache_params, caches_of(model).states, model.dtype)
-    with overridden(type(config), "mamba2_cache_params", params):
+    params = without_states(config.mamba2_cache_params, caches_of(model).states)
+    # Qwen4 has two more pools.
+    no_others = overridden(type(self), "_get_ple_req_pool_kwargs", lambda _: {})
+    with overridden(type(config), "mamba2_cache_params", params), no_others:
         return original(self, *args, **kwargs)
 
 
@@ -99,9 +101,8 @@ def state_shapes(original: Callable[..., Any], self: KVCacheConfigurator, *args:
 def snapshots_for_all(original: Callable[[Any, Any], None], server_args: Any, hf_config: Any) -> None:
     from sglang.srt.arg_groups import overrides
     from sglang.srt.arg_groups.model_override_base import model_config_of
-    from sglang.srt.configs.hybrid_arch import mambaish_config
 
-    if not mambaish_config(model_config_of(server_args)):
+    if not options.has_recurrent_state(model_config_of(server_args)):
         return original(server_args, hf_config)
     names = frozenset(hf_config.architectures)
     with (

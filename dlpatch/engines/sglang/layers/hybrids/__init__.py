@@ -1,0 +1,1 @@
+"""The bindings that only one family of hybrid models needs."""
