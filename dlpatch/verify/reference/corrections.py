@@ -21,6 +21,8 @@ def correct(model: Any) -> None:
         model.lm_head.register_forward_hook(lambda head, inputs, logits: logits * scale)
     elif model.config.model_type == "hy_v4":
         _rotate_neighbours(sys.modules[type(model).__module__])
+    elif model.config.model_type == "mamba2":
+        _normalise_by_group(model)
     elif model.config.model_type == "nemotron_h":
         # Some releases take the least time step of the initialisation for a bound.
         for mixer in (module for module in model.modules() if "time_step_limit" in vars(module)):
@@ -38,6 +40,17 @@ def _rotate_neighbours(module: Any) -> None:
         from transformers.models.deepseek_v3.modeling_deepseek_v3 import apply_rotary_pos_emb_interleave
 
         names["apply_rotary_pos_emb"] = apply_rotary_pos_emb_interleave
+
+
+def _normalise_by_group(model: Any) -> None:
+    """Some releases normalise a mixer's whole output at once, and the model normalises each group."""
+    from transformers.models.zamba2.modeling_zamba2 import Zamba2RMSNormGated
+
+    for mixer in (layer.mixer for layer in model.backbone.layers):
+        if "group_size" not in vars(mixer.norm):
+            weight, eps = mixer.norm.weight, mixer.norm.variance_epsilon
+            mixer.norm = Zamba2RMSNormGated(len(weight), len(weight) // model.config.n_groups, eps)
+            mixer.norm.weight = weight
 
 
 def _correct_deepseek_v2(model: Any) -> None:

@@ -127,7 +127,8 @@ TESTED.add("int8_cache")
 @pytest.mark.on_host
 @pytest.mark.engine("lmdeploy", "sglang")
 def test_the_pool_is_as_wide_as_16_bits_without_its_patch(target):
-    environment = {"DLPATCH_DISABLE": f"{target.engine}.int8_cache", "SUITE_LIST_TENSORS": "1"}
+    patch = "own_caches" if target.engine == "sglang" else "int8_cache"
+    environment = {"DLPATCH_DISABLE": f"{target.engine}.{patch}", "SUITE_LIST_TENSORS": "1"}
     with started(target, "by_channel", cache_tokens=65536, environment=environment) as engine:
         situations.answer(engine, [random_prompt(12, "wide")], [2])
         held = sum({x["address"]: x["bytes"] for x in engine.observed.read("tensors")}.values())

@@ -98,8 +98,8 @@ def test_a_value_outside_the_choices_is_refused(bench, arguments, message):
         ("llama", {"quantization_config": {"quant_method": "awq", "bits": 3}}, "config.json has .*3"),
         (
             "deepseek_v3",
-            {"index_topk": 64, "index_head_dim": 128, "index_n_heads": 4},
-            "SGLang: Sparse attention",
+            {"index_topk": 64, "index_head_dim": 128, "index_n_heads": 4, "indexer_ssmax_scaling": True},
+            "needs sparse attention whose scores grow with the position",
         ),
     ],
 )

@@ -72,11 +72,11 @@ def qwen3_next_rotary(original: Callable[..., None], self: Any, *args: Any, **kw
     "sglang.srt.configs.mamba2:Mamba2Config.__init__",
     versions=RECURRENT_RELEASES,
     feature=models_of("mamba2"),
-    reason="SGLang reads the mixer's width from a field that transformers does not write.",
-    remove_when="SGLang derives the width from `expand`.",
+    reason="SGLang reads the mixer's width, and whether it has a norm, from fields that transformers omits.",
+    remove_when="SGLang derives them as transformers does.",
 )
-def mamba2_width(original: Callable[..., None], self: Any, **kwargs: Any) -> None:
-    original(self, **kwargs)
+def mamba2_config(original: Callable[..., None], self: Any, **kwargs: Any) -> None:
+    original(self, **{"rms_norm": True} | kwargs)
     self.intermediate_size = int(self.expand * self.hidden_size)
 
 

@@ -48,7 +48,7 @@ class Observations:
 
     def dtype(self) -> str:
         """Returns the dtype that the model really runs in."""
-        (dtype,) = {op["dtype"] for op in self.read("ops") if op["name"].endswith("attention")}
+        (dtype,) = {op["dtype"] for op in self.read("ops") if op["name"].endswith(("attention", "_scan"))}
         return dtype
 
     def fallbacks(self) -> dict[str, str]:

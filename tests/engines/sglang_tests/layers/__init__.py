@@ -1,0 +1,1 @@
+"""SGLang's states, windows and sparse attention."""
