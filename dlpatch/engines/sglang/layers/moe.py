@@ -131,7 +131,7 @@ def bind_experts(layer: Layer) -> PlainTorch | None:
 
     def build() -> Any:
         spec = _spec(config, module.w2_weight, biases)
-        kernel = packing.kernel if packing else layer.context.build(float_op(spec), spec)
+        kernel: Any = packing.kernel if packing else layer.context.build(float_op(spec), spec)
         if _alternates(module):
             separate_gates(module.w13_weight, biases[0])
         up_bias, down_bias = biases
@@ -163,7 +163,7 @@ def run_experts(
         if _is_interleaved(config):
             SUPPORT.refuse_op("experts outside a layer whose gates and values alternate")
         spec = _spec(config, down, ())
-        build = partial(context.build, float_op(spec), spec)
+        build: Any = partial(context.build, float_op(spec), spec)
         vars(down)["dlpatch_experts"], outcome = _experts(build, "fused_moe", config, ())
         if outcome:
             fallbacks.record_engine_code(outcome.op, outcome.reason)
@@ -198,7 +198,7 @@ def _alternates(module: FusedMoE) -> bool:
     )
 
 
-def _clamping(config: MoeRunnerConfig) -> dict[str, float]:
+def _clamping(config: MoeRunnerConfig) -> dict[str, Any]:
     """Returns the fields of a `ClampedExpertsSpec`, or none if that op does not have their activation."""
     given = {each for each in _LIMITS if getattr(config, each) is not None}
     if not config.is_gated or config.activation != "silu":

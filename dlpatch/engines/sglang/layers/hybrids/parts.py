@@ -35,7 +35,7 @@ class History:
     def __call__(self, x: Tensor) -> Tensor:
         copies = torch.cat([x] * self._count, -1)
         past = self._convolve(copies, self._taps, None, self._state.tensors[0], state_batch())
-        return past.unflatten(-1, (self._count, -1))
+        return past.view(len(past), self._count, -1)
 
 
 class PooledIndexer:
