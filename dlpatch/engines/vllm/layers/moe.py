@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast, get_args
 from weakref import WeakSet
@@ -174,9 +175,8 @@ def _spec(experts: RoutedExperts, layer_name: str) -> ExpertsSpec:
     )
     if (clamp := clamp_of(experts.activation.value, experts.moe_config)) is None:
         return spec
-    return ClampedExpertsSpec(
-        **vars(spec) | {"activation": "silu"}, **clamp, biased=experts.moe_config.has_bias
-    )
+    fields = vars(replace(spec, activation="silu"))
+    return ClampedExpertsSpec(**fields, **clamp, biased=experts.moe_config.has_bias)
 
 
 def _variant(experts: RoutedExperts) -> str:

@@ -60,7 +60,8 @@ def glm_indexers(original: Callable[..., None], vllm_config: VllmConfig) -> None
     configs = [vllm_config.model_config.hf_config]
     if (speculation := vllm_config.speculative_config) and speculation.method == "mtp":
         configs.append(speculation.draft_model_config.hf_config)
-    for settings in map(vars, configs):
+    for config in configs:
+        settings: dict[str, Any] = vars(config)
         settings.setdefault("indexer_rope_interleave", True)
         if kinds := settings.get("indexer_types"):
             settings["index_topk_pattern"] = "".join("S" if kind == "shared" else "F" for kind in kinds)

@@ -35,6 +35,18 @@ def refuse_missing_sparse_ops(
     return original(self, architectures, model_config)
 
 
+@pack.wrap(
+    "vllm.config.speculative:SpeculativeConfig.hf_config_override",
+    versions=CACHE_GROUPS,
+    reason="vLLM's drafter for dots3.note reads vLLM's own config, and imports CUDA's attention kernels.",
+    remove_when="That drafter is made of vLLM's common layers.",
+)
+def refuse_dots3_drafter(original: Callable[..., Any], hf_config: Any) -> Any:
+    if hf_config.model_type.startswith("dots3_note"):
+        SUPPORT.refuse("the MTP layer of dots3.note", "Leave out `speculative_config`.")
+    return original(hf_config)
+
+
 @pack.replace(
     "vllm.models.hy_v4.common.mrope:apply_mrope",
     versions=">=0.36",

@@ -1,5 +1,7 @@
 """Sparse attention in vLLM: drafters, quantised checkpoints, real sizes and several ranks."""
 
+import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -50,7 +52,7 @@ def test_a_quantised_model_and_its_drafter(target, recipe, oracle):
 
 
 def test_the_published_top_k_in_a_longer_context(target):
-    sizes = {"index_topk": 2048, "index_n_heads": 16, "max_position_embeddings": 4096, "rms_norm_eps": 1e-6}
+    sizes = {"index_topk": 2048, "index_n_heads": 16, "max_position_embeddings": 4096}
     checkpoint, prompts = tiny_checkpoint("GlmMoeDsaForCausalLM", **sizes), [random_prompt(3000, "sparse")]
     options = Options(checkpoint.folder, "float32", chunk_tokens=1024, max_length=4096, cache_tokens=8192)
     with target.offline(replace(options, max_batch=2, environment=IN_PROCESS)) as engine:
@@ -64,18 +66,41 @@ def test_the_published_top_k_in_a_longer_context(target):
     ids=["one_rank", "two_ranks", "two_stages"],
 )
 def test_later_layers_reuse_indices(target, changes):
-    checkpoint = tiny_checkpoint("GlmMoeDsaForCausalLM", rms_norm_eps=1e-6, **REUSING)
+    checkpoint = tiny_checkpoint("GlmMoeDsaForCausalLM", **REUSING)
     with target.offline(Options(checkpoint.folder, "float32", **pairs.SIZES, **changes)) as engine:
         answers = engine.generate([Request(prompt, pairs.SAMPLING) for prompt in pairs.PROMPTS])
     assert_answers(checkpoint, pairs.PROMPTS, answers)
 
 
 def test_a_stage_may_not_begin_without_an_indexer(target):
-    checkpoint = tiny_checkpoint("GlmMoeDsaForCausalLM", rms_norm_eps=1e-6, **REUSING)
+    checkpoint = tiny_checkpoint("GlmMoeDsaForCausalLM", **REUSING)
     split = {
         "engine_arguments": {"pipeline_parallel_size": 2},
         "environment": {"VLLM_PP_LAYER_PARTITION": "1,3"},
     }
     options = Options(checkpoint.folder, "float32", **pairs.SIZES, **split)
     with pytest.raises(EngineError, match="whose sparse indexer is in another"), target.offline(options):
+        pass
+
+
+def test_dots3_reads_its_published_config_and_refuses_to_draft(target, tmp_path):
+    checkpoint = tiny_checkpoint("Dots3NoteForCausalLM")
+    config, folder = checkpoint.config, shutil.copytree(checkpoint.folder, tmp_path / "published")
+    angles, _ = config.pop("rope_parameters"), config.pop("per_layer_config")
+    config |= {
+        "model_type": "dots3_note",
+        "layer_types": [kind.replace("indexed", "full") for kind in config["layer_types"]],
+        "rope_theta": angles["indexed_attention"]["rope_theta"],
+        "swa_rope_theta": angles["sliding_attention"]["rope_theta"],
+        "sliding_window_size": config.pop("sliding_window"),
+        **{f"{tower}_config": {"adapter_out_dim": config["hidden_size"]} for tower in ("vision", "audio")},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    options = Options(str(folder), "float32", environment=IN_PROCESS, **pairs.SIZES)
+    with target.offline(options) as engine:
+        answers = engine.generate([Request(prompt, pairs.SAMPLING) for prompt in pairs.PROMPTS])
+    assert_answers(checkpoint, pairs.PROMPTS, answers)
+    drafts = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+    refusal = pytest.raises(EngineError, match=r"does not support the MTP layer of dots3\.note")
+    with refusal, target.offline(replace(options, engine_arguments=drafts)):
         pass

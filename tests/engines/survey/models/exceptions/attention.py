@@ -8,6 +8,6 @@ _HY_V4 = {
 }
 # vLLM gives the norms inside this attention the config's epsilon, and transformers 1e-6, or the other way
 # round. That is no error to speak of, until it decides a tie in the indexer.
-TINY = {name: {"rms_norm_eps": 1e-6} for name in ("hy_v4", "hy_v4_vl_text")}
+TINY = {name: {"rms_norm_eps": 1e-6} for name in ("glm_moe_dsa", "hy_v4", "hy_v4_vl_text")}
 TINY["dots3_note_text"] = {"sliding_window": 24}
 RENAMED = {"hy_v4": _HY_V4, "hy_v4_vl": _HY_V4}
