@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dlpatch.kernels.contracts import ClampedExperts, ClampedExpertsSpec, Experts, ExpertsSpec, Op
+from dlpatch.kernels.contracts import ClampedExperts, ClampedExpertsSpec, Experts, ExpertsSpec
 from dlpatch.kernels.ops.activation import gate
 from dlpatch.kernels.ops.experts.clamped import clamped_swiglu
 from dlpatch.kernels.ops.experts.plain import sum_experts
@@ -42,7 +42,7 @@ def soft_cap(x: Tensor, cap: float | None) -> Tensor:
     return x if cap is None else cap * torch.tanh(x / cap)
 
 
-def float_op(spec: ExpertsSpec) -> type[Op[Any]]:
+def float_op(spec: ExpertsSpec) -> type[Experts | ClampedExperts]:
     """Returns the op for float experts of this spec."""
     return ClampedExperts if isinstance(spec, ClampedExpertsSpec) else Experts
 

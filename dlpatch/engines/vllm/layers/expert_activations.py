@@ -43,7 +43,7 @@ def plain_activation(name: str, config: Any) -> Callable[[Tensor], Tensor] | Non
     """
     setting = partial(_setting, config)
     if clamp := clamp_of(name, config):
-        function = partial(clamped_swiglu, **clamp)
+        function: Callable[..., Tensor] = partial(clamped_swiglu, **clamp)
         return (lambda x: function(x[..., ::2], x[..., 1::2])) if name == INTERLEAVED else _gated(function)
     if name == "swiglustep":
         limit = setting("swiglu_limit") or _DEFAULT_LIMIT

@@ -41,10 +41,10 @@ def refuse_missing_sparse_ops(
     reason="vLLM's drafter for dots3.note reads vLLM's own config, and imports CUDA's attention kernels.",
     remove_when="That drafter is made of vLLM's common layers.",
 )
-def refuse_dots3_drafter(original: Callable[..., Any], hf_config: Any) -> Any:
+def refuse_dots3_drafter(original: Callable[..., Any], hf_config: Any, *args: Any, **kwargs: Any) -> Any:
     if hf_config.model_type.startswith("dots3_note"):
         SUPPORT.refuse("the MTP layer of dots3.note", "Leave out `speculative_config`.")
-    return original(hf_config)
+    return original(hf_config, *args, **kwargs)
 
 
 @pack.replace(
