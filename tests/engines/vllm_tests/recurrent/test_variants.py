@@ -83,6 +83,22 @@ def test_histories_follow_cached_prefixes_and_drafts(target, architecture):
 
 
 @pytest.mark.dtype("float16")
+@pytest.mark.parametrize("architecture", [*OWN_DEFINITIONS, "KimiLinearForCausalLM", "FalconH1ForCausalLM"])
+def test_in_16_bits(target, architecture):
+    """Rounding may change a choice of positions or experts. So prompts are short, and some take all."""
+    changes = {}
+    if architecture.startswith("Kimi"):
+        changes = {"num_experts_per_token": 8}
+    elif architecture.startswith("Glm"):
+        changes = {
+            "text_config": tiny_checkpoint(architecture).config["text_config"] | {"num_experts_per_tok": 8}
+        }
+    model = tiny_checkpoint(architecture, **changes)
+    with target.offline(options_for(model, "float16")) as engine:
+        assert_right(engine, model, [random_prompt(length, "rounded") for length in (5, 22)], "float16")
+
+
+@pytest.mark.dtype("float16")
 @pytest.mark.parametrize("state", ["float32", "auto", "bfloat16"])
 def test_a_state_is_kept_in_the_dtype_that_is_asked_for_or_a_wider(target, state):
     model = tiny_checkpoint("Qwen3_5ForCausalLM")

@@ -13,7 +13,6 @@ from tests.engines.harness.models.quantised import modelslim
 from tests.engines.harness.models.quantised.recipe import Recipe
 from tests.engines.harness.models.weights import Weights
 from tests.engines.harness.text import random_prompt
-from tests.engines.vllm_tests.own_runner import in_engine
 from tests.engines.vllm_tests.own_runner.test_adapted_mixtures import answer_with
 from tests.engines.vllm_tests.starts import IN_PROCESS, small
 
@@ -95,8 +94,22 @@ def test_an_adapter_of_the_recurrent_layers_shares_a_batch_with_a_plain_request(
         )
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "nemotron_h", "kimi_linear"])
-def test_graphs_follow_reloaded_weights(target, family):
+def reload(llm, folder):
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+
+
+def load_directly(llm, folder):
+    """Does what the worker extensions of trainers do."""
+    from safetensors.torch import load_file
+
+    llm.apply_model(lambda model: model.load_weights(load_file(f"{folder}/model.safetensors").items()))
+
+
+@pytest.mark.parametrize(
+    ("family", "load"),
+    [("qwen3_5", reload), ("qwen3_5", load_directly), ("nemotron_h", reload), ("kimi_linear", reload)],
+)
+def test_graphs_follow_reloaded_weights(target, family, load):
     config, weights, files = read(family)
     random = np.random.default_rng(0)
     changed = {
@@ -105,7 +118,7 @@ def test_graphs_follow_reloaded_weights(target, family):
     other = custom_checkpoint("reloaded hybrid", config, changed, files)
     with target.offline(small(target, family, prefix_caching=False, environment=IN_PROCESS)) as engine:
         situations.answer(engine, PROMPTS, [6] * 3)
-        engine.run(in_engine.rpc, "reload_weights", {"weights_path": other})
+        engine.run(load, other)
         compare.assert_all_greedy(
             other, situations.answer(engine, PROMPTS, [8] * 3, logprobs=3), engine.dtype
         )

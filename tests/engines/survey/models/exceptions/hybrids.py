@@ -47,6 +47,7 @@ TINY = {
         "linear_attn_config": {"head_dim": 128, "num_heads": 4, "short_conv_kernel_size": 4, **_KIMI_LAYERS},
     },
     "lfm2": {"hidden_size": 256, "conv_dim": 256, "block_dim": 256},
+    "nemotron_h": {"dtype": "bfloat16"},
     "qwen4_exp_text": _QWEN4,
     "qwen4_moe_text": _QWEN4,
     "zaya": {"num_hidden_layers": 2, "layer_types": [_GLOBAL, _LOCAL], "sliding_window": 24},
