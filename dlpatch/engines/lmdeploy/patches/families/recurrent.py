@@ -39,7 +39,7 @@ _SHARE_OF_STATES = 0.5
     "lmdeploy.pytorch.config:ModelConfig.from_hf_config",
     versions=_SINCE,
     feature=RECURRENT_STATE,
-    reason="The states have the shapes of lmdeploy's kernels, and 16 bits whatever the model asks for. It "
+    reason="The states have the shapes of lmdeploy's kernels, and bfloat16 whatever the model's dtype. It "
     "also reads fields of the config that transformers 5 drops.",
     remove_when=_FROM_BACKEND,
 )
@@ -60,10 +60,9 @@ def shape_states(
     if config.is_gated_delta:
         layers = kinds[: text.num_hidden_layers].count("linear_attention")
         ((_, channels, width), _), ((_, *state), _) = config.states_shapes
-        is_wide = envs.fp32_mamba_ssm_dtype or getattr(text, "mamba_ssm_dtype", None) == "float32"
         config.states_shapes = [
             ((layers, width - 1, channels), config.dtype),
-            ((layers, *state), torch.float32 if is_wide else config.dtype),
+            ((layers, *state), torch.float32 if envs.fp32_mamba_ssm_dtype else config.dtype),
         ]
         # The engine cannot count blocks of no size.
         config.num_layers = max(1, text.num_hidden_layers - layers)
