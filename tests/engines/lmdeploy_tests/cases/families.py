@@ -1,13 +1,13 @@
 """patches/families/."""
 
-_WRONG = r"(?s)in assert_(best|close)\n.*Assertion"
+_WRONG = "are not transformers'"
 _STATES = "families.states.each_layers_states_are_contiguous"
 _DEEPSEEK = "families.attention.deepseek_attends_to_a_few_positions"
 _GEMMA = "families.towers.gemma_sees_each_image_in_its_place"
 _KIMI = "families.towers.kimi_sees_a_video"
 
 SCENARIOS = {
-    "shape_states": (_STATES, "full_attention_interval"),
+    "shape_states": (_STATES, "state must be float32"),
     "gated_norm": (_STATES, "No module named 'fla'"),
     "batch_for_states": (_STATES, "cu_seqlens_q"),
     "hybrid_norm_weights": (_STATES, _WRONG),

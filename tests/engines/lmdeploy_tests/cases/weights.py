@@ -10,6 +10,6 @@ SCENARIOS = {
     "untie_own_head": ("weights.a_head_of_its_own_is_used", r"does not use .*: lm_head\.weight"),
     "keep_padding_embedding": (
         "weights.the_padding_token_has_its_embedding",
-        r"(?s)in assert_best\n.*Assertion",
+        "are not transformers'",
     ),
 }

@@ -40,7 +40,7 @@ _SHARE_OF_STATES = 0.5
     versions=_SINCE,
     feature=RECURRENT_STATE,
     reason="The states have the shapes of lmdeploy's kernels, and bfloat16 whatever the model's dtype. It "
-    "also reads fields of the config that transformers 5 drops.",
+    "also reads fields that transformers' config lacks.",
     remove_when=_FROM_BACKEND,
 )
 def shape_states(
