@@ -20,7 +20,9 @@ IN_THE_FRONT_END = ("seed_each_sample", "adopt_context", "ranks_on_loopback")
 TESTED_ELSEWHERE = {
     *IN_THE_FRONT_END,
     # See ../guarantees/test_int8_cache.py.
-    "int8_cache",
+    "own_caches",
+    # See layers/.
+    *("snapshot_after_step", "keep_window_pool", "windows_in_every_layer"),
     *needed.NEEDED["sglang"],
     *test_towers.NEEDED,
     *test_scaled_rotary.NEEDED["sglang"],
@@ -35,7 +37,7 @@ def torchvision_loads_its_operators():
 
 def pytest_generate_tests(metafunc):
     names = [name for name in selected_patches() if name not in TESTED_ELSEWHERE]
-    slow = {"torchvision_schemas": [pytest.mark.long]}
+    slow = {"torchvision_schemas": [pytest.mark.long], "keep_page_size": [pytest.mark.long]}
     metafunc.parametrize("name", [pytest.param(name, marks=slow.get(name, [])) for name in names])
 
 
