@@ -39,7 +39,7 @@ NEEDED = {
         "mask_by_layer_type": Need("Llama4ForConditionalGeneration"),
         "qwen3_moe_dense_layers": Need("Qwen3MoeForCausalLM", "all_routed_experts", {"mlp_only_layers": [0]}),
         "qwen3_vl_expert_layout": _TRANSPOSED_EXPERTS,
-        "refuse_models": Need("DeepseekV32ForCausalLM", "requires flash_mla"),
+        "refuse_models": Need("DeepseekV4ForCausalLM", "^crashed|^wrongly refused"),
     },
     "vllm": {
         "Dots3NoteForCausalLM": Need("Dots3NoteForCausalLM", "CUDA flash attention"),

@@ -40,7 +40,7 @@ def assert_all_greedy(model, answers, dtype, images=()):
         if completion.logprobs is not None:
             errors.extend(logprob_errors(expected, completion))
     tolerance = _tolerance(model, dtype)
-    if dtype != "float32" and _magnifies_rounding(model):
+    if dtype in ("float16", "bfloat16") and _magnifies_rounding(model):
         tolerance = tolerance.widened(_own_errors(model, answers, dtype, images))
     problem = tolerance.token_problem(below) or (errors and tolerance.logprob_problem(errors))
     assert not problem, f"in {dtype}, {problem}"
