@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 WRONG = "^wrong:"
+FAILS = "^(crashed|wrongly refused)"
 NO_TRITON = "active drivers"
 UNFILLED, UNUSED, MISFIT = "has no values for", "does not use", "has no place for"
 
@@ -19,6 +20,7 @@ def _rope(**parameters):
 
 
 _QWEN4, _GLM5_NEXT = "Qwen4ExpForConditionalGeneration", "Glm5NextForConditionalGeneration"
+_V4 = "DeepseekV4ForCausalLM"
 _GEMMA3_1B = {
     "rope_parameters": {
         "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
@@ -39,16 +41,16 @@ NEEDED = {
         "mask_by_layer_type": Need("Llama4ForConditionalGeneration"),
         "qwen3_moe_dense_layers": Need("Qwen3MoeForCausalLM", "all_routed_experts", {"mlp_only_layers": [0]}),
         "qwen3_vl_expert_layout": _TRANSPOSED_EXPERTS,
-        "refuse_models": Need("DeepseekV4ForCausalLM", "^crashed|^wrongly refused"),
+        "refuse_models": Need("DeepseekV4ForCausalLM", FAILS),
     },
     "vllm": {
+        _V4: Need(_V4, FAILS),
         "Dots3NoteForCausalLM": Need("Dots3NoteForCausalLM", "CUDA flash attention"),
-        "HYV4VLForConditionalGeneration": Need(
-            "HYV4VLForConditionalGeneration", "^(crashed|wrongly refused)"
-        ),
+        "HYV4VLForConditionalGeneration": Need("HYV4VLForConditionalGeneration", FAILS),
         "allow_ungated_experts": Need("ErgoForCausalLM", "is_act_and_mul=False"),
         "apertus_activation": Need("ApertusForCausalLM"),
         "bloom_activation": Need("BloomForCausalLM"),
+        "compressed_attention": Need(_V4, FAILS),
         "ergo_attention": Need("ErgoForCausalLM", "fused_qk_norm_rope"),
         "ergo_experts": Need("ErgoForCausalLM", "^(wrong|crashed):"),
         "ergo_residuals": Need("ErgoForCausalLM", "^crashed:"),
@@ -58,9 +60,11 @@ NEEDED = {
         "gemma4_backend": Need("Gemma4ForCausalLM", "Choosing an attention backend"),
         "glm_indexers": Need("GlmMoeDsaForCausalLM"),
         "hy_v4_rotation": Need("HYV4VLForConditionalGeneration", "rotary_embedding"),
+        "hyper_connections": Need(_V4, FAILS),
+        "hyper_head": Need(_V4, FAILS),
         "laguna_router_biases": Need("LagunaForCausalLM", f"{UNFILLED}.*e_score_correction_bias"),
         "llama4_query_scale": Need("Llama4ForCausalLM"),
-        "mimo_backend": Need("MiMoV2FlashForCausalLM", "^(crashed|wrongly refused)"),
+        "mimo_backend": Need("MiMoV2FlashForCausalLM", FAILS),
         "mimo_settings": Need("MiMoV2FlashForCausalLM"),
         "ministral3_query_scale": Need("Ministral3ForCausalLM"),
         "olmo_hybrid_norms": Need("OlmoHybridForCausalLM", f"{MISFIT}.*attention_layer_norm"),
@@ -68,15 +72,12 @@ NEEDED = {
         "qwen3_omni_without_audio": Need("Qwen3OmniMoeThinkerForConditionalGeneration", "meta tensors"),
         "qwen3_vl_expert_layout": _TRANSPOSED_EXPERTS,
         "record_layer_arguments": Need("Qwen3ForCausalLM", "did not see its constructor run"),
-        "refuse_missing_sparse_ops": Need(
-            "MiniMaxM3SparseForConditionalGeneration", "^(crashed|wrongly refused)"
-        ),
-        "refuse_models": Need("DeepseekV4ForCausalLM", "requires CUDA"),
+        "refuse_missing_sparse_ops": Need("MiniMaxM3SparseForConditionalGeneration", FAILS),
         "transformers_configs": Need("BeamForCausalLM", "not subscriptable"),
     },
     "sglang": {
         # States, sparse attention and sinks
-        "absent_convolutions": Need("MambaForCausalLM", "^(crashed|wrongly refused)"),
+        "absent_convolutions": Need("MambaForCausalLM", FAILS),
         "any_budget_in_config": Need(_QWEN4, "fast_topk_v2"),
         "any_budget_in_indexer": Need(_QWEN4, "fast_topk_v2"),
         "any_rotary": Need("GlmMoeDsaForCausalLM", "get_rope_cpu"),
