@@ -107,6 +107,13 @@ def test_a_bad_span(first, stop, make):
         attend(torch.ones(2, 4, 32), cache, cache, [first, 0], [stop, 6], batch)
 
 
+def test_an_encoder_may_have_fewer_tokens_than_the_decoder(make, assert_match):
+    batch = make.batch([(0, 7), (40, 2)], 16).replace(kv_lens=[3, 42])
+    caches = {name: make.cache(batch, 16, 2, 32) for name in ops.CrossAttention.caches}
+    arguments = {"query": make.normal(9, 4, 32), **caches, "batch": batch}
+    assert_match([Call(ops.CrossAttention, ops.AttentionSpec(**HEADS), arguments, "a short encoder")])
+
+
 def test_spans_are_not_recorded(make):
     batch, cache = make.batch([(4, 1)], 16), torch.ones(2, 16, 2, 32)
     attend = native(ops.SpanAttention, ops.AttentionSpec(**HEADS))

@@ -176,6 +176,23 @@ class SpanAttention(contracts.SpanAttention):
         return _attend(self._kernel, query, batch, key_cache=key_cache, value_cache=value_cache, **spans)
 
 
+class CrossAttention(contracts.CrossAttention):
+    """Each token decodes as a sequence of its own, whose keys are all those of its row."""
+
+    @cached_property
+    def _kernel(self) -> Kernel:
+        return _paged_kernel("paged_attention", self.spec)
+
+    def __call__(
+        self, query: Tensor, key_cache: Tensor, value_cache: Tensor, batch: contracts.Batch
+    ) -> Tensor:
+        if len(query) != len(batch):
+            rows = batch.device_rows
+            by_token = {"block_table": batch.block_table[rows], "device_kv_lens": batch.device_kv_lens[rows]}
+            batch = batch.derived(query_lens=[1] * len(rows), **by_token)
+        return _attend(self._kernel, query, batch, key_cache=key_cache, value_cache=value_cache)
+
+
 class LatentAttention(contracts.LatentAttention):
     @cached_property
     def _kernel(self) -> Kernel:
@@ -275,6 +292,7 @@ KERNELS = (
     RelativeAttention,
     AlibiAttention,
     SpanAttention,
+    CrossAttention,
     LatentAttention,
     VisionAttention,
     Int8CacheWrite,
