@@ -18,6 +18,7 @@ _FIELDS: dict[str, Callable[[Any], dict[str, Any]]] = {
     "exaone_moe": lambda config: {"is_moe_layer": [kind == "sparse" for kind in config.mlp_layer_types]},
     "glm_moe_dsa": lambda config: {"indexer_rope_interleave": True},
     "glm_ocr_text": lambda config: {"attention_bias": False},
+    "gpt_oss": lambda config: {"swiglu_limit": 7.0},
     "hunyuan_v1_moe": lambda config: {"moe_intermediate_size": None},
     "paddleocr_vl_text": lambda config: {"rope_is_neox_style": True},
 }

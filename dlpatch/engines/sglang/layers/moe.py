@@ -130,8 +130,7 @@ def bind_experts(layer: Layer) -> PlainTorch | None:
     config, packing, biases = module.moe_runner_config, packing_of(module), _biases(module)
 
     def build() -> Any:
-        spec = _spec(config, module.w2_weight, biases)
-        kernel: Any = packing.kernel if packing else layer.context.build(float_op(spec), spec)
+        kernel = packing.kernel if packing else _float_kernel(layer.context, config, module.w2_weight, biases)
         if _alternates(module):
             separate_gates(module.w13_weight, biases[0])
         up_bias, down_bias = biases
@@ -162,8 +161,7 @@ def run_experts(
     if not hasattr(down, "dlpatch_experts"):
         if _is_interleaved(config):
             SUPPORT.refuse_op("experts outside a layer whose gates and values alternate")
-        spec = _spec(config, down, ())
-        build: Any = partial(context.build, float_op(spec), spec)
+        build = partial(_float_kernel, context, config, down, ())
         vars(down)["dlpatch_experts"], outcome = _experts(build, "fused_moe", config, ())
         if outcome:
             fallbacks.record_engine_code(outcome.op, outcome.reason)
@@ -185,6 +183,13 @@ def _run(
 
 def _biases(module: FusedMoE) -> tuple[Tensor | None, ...]:
     return tuple(getattr(module, name, None) for name in ("w13_weight_bias", "w2_weight_bias"))
+
+
+def _float_kernel(
+    context: Context, config: MoeRunnerConfig, down: Tensor, biases: tuple[Tensor | None, ...]
+) -> Any:
+    spec = _spec(config, down, biases)
+    return context.build(float_op(spec), spec)
 
 
 def _is_interleaved(config: MoeRunnerConfig) -> bool:
