@@ -30,7 +30,9 @@ def options_for(target, family, dtype=None, **changes) -> Options:
     caching = {"prefix_caching": not driver.gap("prefix_caching", family)}
     arguments = {"engine_arguments": dict(tower_driver(driver.engine).ARGUMENTS)}
     model = questions.in_layout_of(driver.engine, checkpoint(family))
-    return Options(model, dtype or target.dtypes[0], **sizes | caching | arguments | changes)
+    refused = vars(tower_driver(driver.engine)).get("REFUSED_DTYPES", {}).get(family)
+    dtype = dtype or next((name for name in target.dtypes if name != refused), refused)
+    return Options(model, dtype, **sizes | caching | arguments | changes)
 
 
 @pytest.fixture
@@ -46,7 +48,9 @@ def test_one_image(target, engine, start):
     assert ops <= engine.observed.ops()
     if target.simulate:
         target.assert_fused(engine, {"vision_attention"})
-    if target.capabilities["graphs"]:
+    # Gemma 4's widest heads are beyond some vendors' kernels, with or without images.
+    is_beyond = start.family == "gemma4_vision" and "paged_attention" in engine.observed.fallbacks()
+    if target.capabilities["graphs"] and not is_beyond:
         assert GRAPH not in engine.observed.fallbacks() and engine.observed.read("graph_steps"), steps
 
 

@@ -19,11 +19,14 @@ class Oracle:
     def prompt(self, folder, question):
         return _inputs(folder, question)["input_ids"][0].tolist()
 
-    def logits(self, folder, question, answer):
+    def logits(self, folder, question, answer, dtype):
         import torch
         from torch.nn.functional import pad
 
-        model, inputs = _model(folder), _inputs(folder, question)
+        model, inputs = _model(folder, dtype), _inputs(folder, question)
+        for name, value in inputs.items():
+            if name.startswith(("pixel_values", "input_features")):
+                inputs[name] = value.to(model.dtype)
         prompt, given = inputs["input_ids"], torch.tensor([answer[:-1]], dtype=torch.long)
         inputs["input_ids"] = torch.cat((prompt, given), 1)
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
@@ -63,9 +66,7 @@ def _inputs(folder, question):
     if sounds := question.all("audio"):
         given |= {"audio": sounds, "sampling_rate": media.SAMPLES_A_SECOND}
     inputs = _processor(folder)(text=[question.prompt(folder)], return_tensors="pt", **given)
-    kept = {name: value for name, value in inputs.items() if name not in ("video_metadata", "labels")}
-    # Llama 4's pixels come in bfloat16.
-    return kept | {name: kept[name].float() for name in kept.keys() & {"pixel_values"}}
+    return {name: value for name, value in inputs.items() if name not in ("video_metadata", "labels")}
 
 
 def _masks_of_generation(model, inputs):
@@ -73,7 +74,7 @@ def _masks_of_generation(model, inputs):
     import torch
 
     tokens, seen, kinds = (inputs[name] for name in ("input_ids", "attention_mask", "mm_token_type_ids"))
-    like, positions = torch.zeros(*tokens.shape, 1), torch.arange(tokens.shape[1])[None]
+    like, positions = torch.zeros(*tokens.shape, 1, dtype=model.dtype), torch.arange(tokens.shape[1])[None]
     return model.create_masks_for_generate(model.config, like, seen, None, positions, kinds)
 
 
@@ -96,8 +97,8 @@ def _processor(folder):
     return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
 
 
-@lru_cache(maxsize=1)
-def _model(folder):
+@lru_cache(maxsize=2)
+def _model(folder, dtype="float32"):
     import torch
     import transformers
 
@@ -109,7 +110,7 @@ def _model(folder):
     is_new = Version(transformers.__version__) >= Version("5")
     options = {"experts_implementation": "eager"} if is_new else {}
     model, loading = getattr(transformers, name).from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **options
+        folder, dtype=getattr(torch, dtype), attn_implementation="eager", output_loading_info=True, **options
     )
     assert not any(loading.values()), f"{folder} is not a checkpoint of its architecture: {loading}"
     runpy.run_path(str(CORRECTIONS))["correct"](model)

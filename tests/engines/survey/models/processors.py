@@ -144,6 +144,12 @@ _GEMMA4 = Processor(
     attributes=_GEMMA4_ATTRIBUTES,
     config_ids={"boa_token_id": "<|audio>", "eoa_token_index": "<audio|>", "audio_token_id": "<|audio|>"},
 )
+_COHERE_ATTRIBUTES = {
+    "boi_token": "<|START_OF_IMG|>",
+    "eoi_token": "<|END_OF_IMG|>",
+    "image_token": "<|IMG_PATCH|>",
+    "img_line_break_token": "<|IMG_LINE_BREAK|>",
+}
 _SOUNDS = {"feature_extractor": ("WhisperFeatureExtractor", {"feature_size": 128})}
 _PIXTRAL = {"image_processor": ("PixtralImageProcessor", {"patch_size": 14, "size": {"longest_edge": 280}})}
 _CROPS = {"size": {"shortest_edge": 112}, "crop_size": {"height": 112, "width": 112}}
@@ -213,6 +219,30 @@ PROCESSORS = {
             "video_processor": ("LlavaOnevisionVideoProcessor", _square(112)),
         },
         {"num_image_tokens": 64, "vision_feature_select_strategy": "full"},
+    ),
+    "idefics3": Processor(
+        "Idefics3Processor",
+        ["<fake_token_around_image>", "<end_of_utterance>", "<image>", "<global-img>"],
+        {"image": "<image>"},
+        {
+            "image_processor": (
+                "Idefics3ImageProcessor",
+                {"size": {"longest_edge": 112}, "max_image_size": {"longest_edge": 112}},
+            )
+        },
+        settings={"image_seq_len": 16},
+    ),
+    "cohere2_vision": Processor(
+        "Cohere2VisionProcessor",
+        list(_COHERE_ATTRIBUTES.values()),
+        {"image": "<|IMG_PATCH|>"},
+        {
+            "image_processor": (
+                "Cohere2VisionImageProcessor",
+                _square(112) | {"patch_size": 4, "max_patches": 4},
+            )
+        },
+        attributes=_COHERE_ATTRIBUTES,
     ),
     "paligemma": Processor(
         "PaliGemmaProcessor",

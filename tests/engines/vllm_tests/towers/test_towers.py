@@ -7,14 +7,16 @@ from pathlib import Path
 
 import pytest
 
+from dlpatch.engines.vllm.patches.towers.without_triton import MODULES
 from dlpatch.kernels import fallbacks
 from tests.engines.harness.checks import questions
 from tests.engines.harness.media import Question, image, words
 from tests.engines.harness.models import checkpoint
-from tests.engines.harness.running.processes import EngineError
+from tests.engines.harness.running.processes import TIMEOUT, EngineError
 from tests.engines.suite.test_vision import options_for
 from tests.engines.vllm_tests.starts import IN_PROCESS, since
 from tests.engines.vllm_tests.towers import driver, kimi
+from tests.support.processes import python
 
 pytestmark = [pytest.mark.long, pytest.mark.on_host]
 
@@ -98,3 +100,18 @@ def test_overlap_is_refused_for_a_deep_stack(target):
     options = options_for(target, "qwen3_vl", ranks=2, engine_arguments=overlap)
     with pytest.raises(EngineError, match="with a deep stack"), target.offline(options):
         pass
+
+
+@since("0.34")
+def test_towers_leave_out_a_triton_that_is_for_another_device(target):
+    script = f"""
+import importlib, dlpatch, vllm.triton_utils, vllm.model_executor.models.qwen2_5_vl
+vllm.triton_utils.HAS_TRITON = True
+print([importlib.import_module("vllm.model_executor.models." + name).HAS_TRITON for name in {list(MODULES)}])
+"""
+    for disabled, expected in (
+        ("", False),
+        (",".join(f"vllm.{name}_without_triton" for name in MODULES), True),
+    ):
+        done = python("-c", script, timeout=TIMEOUT, **target.environment(DLPATCH_DISABLE=disabled))
+        assert done.stdout.splitlines()[-1] == str([expected] * len(MODULES))

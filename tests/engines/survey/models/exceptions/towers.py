@@ -33,6 +33,8 @@ PARTS = {
     "internvl": {"text_config": _UNSCALED},
     "llava": _SMALL_IMAGES,
     "llava_next": _SMALL_IMAGES,
+    "idefics3": _SMALL_IMAGES,
+    "cohere2_vision": _SMALL_IMAGES,
     "llava_onevision": _SMALL_IMAGES,
     "paligemma": _SMALL_IMAGES | {"text_config": {"num_image_tokens": 64}},
     "qwen2_audio": {"text_config": _UNSCALED},

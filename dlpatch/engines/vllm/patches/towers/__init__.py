@@ -1,0 +1,1 @@
+"""Patches of the towers that encode images, videos and sounds."""
