@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from sglang.srt.models.kimi_vl import KimiVLMultiModalProjector
     from sglang.srt.models.pixtral import PixtralHFMLP
     from sglang.srt.models.qwen2_audio import Qwen2AudioForConditionalGeneration
+    from sglang.srt.models.qwen3_vl import Qwen3VLForConditionalGeneration
     from sglang.srt.models.siglip import SiglipMLP
     from sglang.srt.multimodal.processors.internvl import InternVLProcessor
     from torch import Tensor
@@ -71,6 +72,41 @@ def kimi_vl_activation(
 
     original(self, *args, **kwargs)
     self.act = torch.nn.GELU()
+
+
+@pack.wrap(
+    "sglang.srt.models.qwen3_vl:Qwen3VLForConditionalGeneration.__init__",
+    feature=models_of("qwen3_vl"),
+    reason="The decoder with experts adds three levels of a deep stack, however many the tower has.",
+    remove_when=_AGREES,
+)
+def deep_stack_levels(
+    original: Callable[..., None], self: Qwen3VLForConditionalGeneration, *args: Any, **kwargs: Any
+) -> None:
+    original(self, *args, **kwargs)
+    self.model.deepstack_embed_to_decoder_layer = range(self.num_deepstack_embeddings)
+
+
+_UNEQUAL_SOUNDS = "Two requests whose sounds differ in length end the server if they share a step."
+_PADS_SOUNDS = "The tower pads the sounds of different requests to one length."
+
+
+@pack.wrap(
+    "sglang.srt.models.qwen3_omni_moe:Qwen3OmniMoeThinkerForConditionalGeneration.get_audio_feature",
+    feature=models_of("qwen3_omni_moe"),
+    reason=_UNEQUAL_SOUNDS,
+    remove_when=_PADS_SOUNDS,
+)
+@pack.wrap(
+    "sglang.srt.models.qwen3_asr:Qwen3ASRForConditionalGeneration.get_audio_feature",
+    feature=models_of("qwen3_asr"),
+    reason=_UNEQUAL_SOUNDS,
+    remove_when=_PADS_SOUNDS,
+)
+def each_sound_alone(original: Callable[..., Tensor], self: Any, items: list[MultimodalDataItem]) -> Tensor:
+    import torch
+
+    return torch.cat([original(self, [item]).flatten(0, -2) for item in items])
 
 
 @pack.wrap(

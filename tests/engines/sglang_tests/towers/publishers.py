@@ -8,7 +8,9 @@ import re
 import shutil
 from pathlib import Path
 
+from tests.engines.harness.models import SURVEYED
 from tests.engines.harness.storage import cache_folder, content_key, stored
+from tests.engines.survey.models import tiny_checkpoint
 
 _KIMI_CODE = Path(__file__).with_name("kimi_processor.py")
 _INTERNVL_NAMES = {
@@ -38,24 +40,43 @@ def model_type(model) -> str | None:
 def as_published(model) -> dict:
     """Returns the arguments with which SGLang loads this checkpoint with its tower."""
     convert = {"internvl": _internvl, "kimi_k25": _kimi}.get(model_type(model))
-    return (
-        {"model_path": changed_copy(model, convert), "trust_remote_code": convert is _kimi} if convert else {}
-    )
+    return {"model_path": _changed(model, convert), "trust_remote_code": convert is _kimi} if convert else {}
 
 
 def with_imagenet_pixels(model) -> str:
     """Returns an InternVL that normalises pixels as the published ones do. SGLang knows no other way."""
-    return changed_copy(model, _imagenet_pixels)
+    return _changed(model, _imagenet_pixels)
 
 
-def changed_copy(model, convert, *inputs) -> str:
-    """Returns a copy of the checkpoint that `convert(folder)` has changed, with the help of `inputs`."""
+def kimi_with_plain_queries() -> str:
+    """Returns a Kimi-K2.5 that does not compress its queries. Nor does Kimi-VL, as SGLang's loader knows."""
+    architecture, names = SURVEYED["kimi_k25"]
+    decoder = tiny_checkpoint(architecture, **names).config["text_config"] | {"q_lora_rank": None}
+    return _changed(tiny_checkpoint(architecture, **names, text_config=decoder).folder, _name_queries)
 
+
+def gemma3_with_wide_window() -> str:
+    """Returns one whose window holds an image, as published. Otherwise transformers' releases differ."""
+    architecture, names = SURVEYED["gemma3_vision"]
+    decoder = tiny_checkpoint(architecture, **names).config["text_config"] | {"sliding_window": 64}
+    return tiny_checkpoint(architecture, **names, text_config=decoder).folder
+
+
+def _name_queries(folder):
+    from safetensors.torch import load_file, save_file
+
+    # transformers saves them under a name that is meant for the tower.
+    tensors = load_file(folder / "model.safetensors")
+    renamed = {name.replace("self_wqkv", "self_attn.q_proj"): x for name, x in tensors.items()}
+    save_file(renamed, folder / "model.safetensors", {"format": "pt"})
+
+
+def _changed(model, convert) -> str:
     def write(draft):
         shutil.copytree(model, draft)
         convert(draft)
 
-    key = content_key(model, convert.__name__, *inputs, Path(__file__).read_bytes(), _KIMI_CODE.read_bytes())
+    key = content_key(model, convert.__name__, Path(__file__).read_bytes(), _KIMI_CODE.read_bytes())
     return str(stored(cache_folder() / "models" / f"tiny-{key}", write))
 
 

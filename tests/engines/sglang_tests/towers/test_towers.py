@@ -12,12 +12,11 @@ from tests.engines.harness import media
 from tests.engines.harness.checks import questions
 from tests.engines.harness.checks.questions import ask
 from tests.engines.harness.media import Part, Question, image, sound, video, words
-from tests.engines.harness.models import SURVEYED, checkpoint
+from tests.engines.harness.models import checkpoint
 from tests.engines.harness.protocol import Options
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.sglang_tests.rig.patch_list import selected_patches
-from tests.engines.sglang_tests.towers import driver, speech
-from tests.engines.survey.models import tiny_checkpoint
+from tests.engines.sglang_tests.towers import driver, publishers
 from tests.engines.vllm_tests.towers import kimi
 
 pytestmark = pytest.mark.long
@@ -25,11 +24,11 @@ pytestmark = pytest.mark.long
 WRONG, CUT, ACCEPTED = "are not transformers'", "inside an image whose tokens", "DID NOT RAISE"
 # The tiny Gemma 3 has 49 tokens for an image.
 SMALL_CHUNKS = {"chunk_tokens": 32}
-OTHER_MODELS = {"qwen2_audio": speech.qwen2_audio, "qwen3_omni": speech.qwen3_omni}
 
 
 def options_of(target, family, **changes):
-    model = OTHER_MODELS.get(family, lambda: questions.in_layout_of("sglang", checkpoint(family)))()
+    model = publishers.gemma3_with_wide_window() if family == "gemma3_vision" else checkpoint(family)
+    model = questions.in_layout_of("sglang", model)
     sizes = {"cache_tokens": 4096, "max_batch": 4, "chunk_tokens": 128}
     return Options(model, target.dtypes[0], **sizes | {"engine_arguments": driver.ARGUMENTS} | changes)
 
@@ -49,7 +48,7 @@ def images_longer_than_a_chunk(engine):
 
 
 def images_without_a_warning(engine):
-    one_image(engine)
+    engine.run(driver.ask, engine.model, [Question(image(engine.model, 3, 5, seed=1))], questions.SAMPLING)
     assert "Falling back to causal attention" not in engine.child.output(), "it warned"
 
 
@@ -66,6 +65,12 @@ def sounds(engine):
     first, second, text = sound(1.5, seed=1), sound(6, seed=2), words(model, 9, "sounds")
     ask(engine, Question(first, text))
     ask(engine, Question(second, text), Question(text, second, first, text))
+
+
+def sounds_in_one_step(engine):
+    """The first request keeps the scheduler busy while the others arrive."""
+    text = words(engine.model, 9, "one step")
+    ask(engine, *(Question(sound(1 + seed / 2, seed=10 + seed), text) for seed in range(4)))
 
 
 def _generate(engine, fields):
@@ -134,17 +139,20 @@ class Need:
     changes: dict = field(default_factory=dict)
 
 
+_WARNINGS = {"engine_arguments": driver.ARGUMENTS | {"log_level": "warning"}}
 _WHOLE_IMAGES = Need("gemma3_vision", images_longer_than_a_chunk, CUT, SMALL_CHUNKS)
 CHECKS = {
     **dict.fromkeys(["note_spans", "cut_first_chunk", "cut_later_chunk"], _WHOLE_IMAGES),
     "prefill_images_whole": _WHOLE_IMAGES,
     "siglip_activation": Need("gemma3_vision", one_image, changes=SMALL_CHUNKS),
-    "gemma4_masks": Need("gemma4_vision", images_without_a_warning, "it warned"),
+    "gemma4_masks": Need("gemma4_vision", images_without_a_warning, "it warned", _WARNINGS),
     "pixtral_activation": Need("mistral3", one_image),
     "grids_of_processed_media": Need("glm4v", one_video),
-    "internvl_tiles": Need("internvl", one_image, "longer than|too long"),
+    "internvl_tiles": Need("internvl", one_image, "RuntimeError: .*(size|shape)"),
     "internvl_places": Need("internvl", one_video, "Insufficient multimodal embedding"),
     "qwen2_audio_padding": Need("qwen2_audio", sounds),
+    "deep_stack_levels": Need("qwen3_omni", one_image, "must match the size"),
+    "each_sound_alone": Need("qwen3_omni", sounds_in_one_step, "Sizes of tensors must match"),
     "sound_without_torchaudio": Need("qwen2_audio", sounds_of_any_rate, "No module named 'torchaudio'"),
     "tell_images_apart": Need("qwen2_5_vl", the_same_bytes_in_two_shapes),
     "check_media": Need("qwen2_5_vl", media_that_the_model_does_not_take, ACCEPTED),
@@ -184,29 +192,17 @@ def test_a_plain_image_is_told_from_its_transpose(target):
     the_same_bytes_in_two_shapes(target.shared(target.offline, options_of(target, "qwen2_5_vl")))
 
 
-@pytest.mark.newest
-def test_a_decoder_with_a_tower_for_sounds_and_one_for_images(target):
-    with target.offline(options_of(target, "qwen3_omni")) as engine:
-        sounds(engine)
-        assert "vision_attention" in engine.observed.ops()
-        model = engine.model
-        ask(engine, Question(image(model, 3, 5, seed=1), sound(2, seed=3), words(model, 9, "both")))
-
-
 @pytest.mark.on_host
 def test_kimi_vl_answers_as_a_kimi_k25_with_its_weights_only_with_its_activation(target):
     options, arguments = options_of(target, "kimi_k25"), {"trust_remote_code": True}
-    architecture, names = SURVEYED["kimi_k25"]
-    # Kimi-VL does not compress its queries, and SGLang's loader counts on that.
-    decoder = tiny_checkpoint(architecture, **names).config["text_config"] | {"q_lora_rank": None}
-    oracle = tiny_checkpoint(architecture, **names, text_config=decoder).folder
+    oracle = publishers.kimi_with_plain_queries()
     question = Question(image(oracle, 3, 5, seed=1), image(oracle, 4, 2, seed=2), words(oracle, 9, "one"))
 
     def check(**environment):
         changes = {"model": kimi.kimi_vl(oracle), "engine_arguments": arguments, "environment": environment}
         with target.offline(replace(options, **changes)) as engine:
             answers = engine.run(driver.ask, oracle, [question], questions.SAMPLING)
-        questions.assert_right(oracle, [question], answers, engine.dtype)
+        questions.assert_right(oracle, [question], answers, options.dtype)
 
     check()
     with pytest.raises(AssertionError, match=WRONG):
