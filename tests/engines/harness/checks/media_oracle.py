@@ -82,12 +82,9 @@ def _encode_gemma4_videos(model, inputs, videos):
     """Some releases lose the count of frames between the processor and the tower, which demands it."""
     import torch
 
-    if "num_frames_per_video" not in inputs:
-        given = inputs.pop("pixel_values_videos"), inputs.pop("video_position_ids")
-        counts = torch.tensor([len(video) for video in videos])
-        inputs["mm_encoder_outputs"] = {
-            "video": model.model.get_video_features(*given, counts, return_dict=True)
-        }
+    given = inputs.pop("pixel_values_videos"), inputs.pop("video_position_ids")
+    counts = inputs.pop("num_frames_per_video", torch.tensor([len(video) for video in videos]))
+    inputs["mm_encoder_outputs"] = {"video": model.model.get_video_features(*given, counts, return_dict=True)}
 
 
 @lru_cache(maxsize=1)
