@@ -193,7 +193,7 @@ SUPPORT = Support(
         },
         **dict.fromkeys(QUANTISED, WORKS),
         **dict.fromkeys(SPEECH, WORKS),
-        "qwen2_audio": Absent("lmdeploy has no such model."),
+        "qwen2_audio": _NO_MODEL,
         "quantising_at_load": Refused(
             "dlpatch has no op that quantises weights.",
             "Leave out `model_format`, and `quantization_config` in `hf_overrides`. The format of a "

@@ -19,7 +19,8 @@ NEWER_FEATURES = {
     "chat:n": ("0.17", "The server would ignore the field, so dlpatch refuses it."),
     "kv_connector": ("0.17", "`PytorchEngineConfig` has no such field."),
     **dict.fromkeys(
-        ["qwen3_vl", "kimi_k25", "internvl", "gemma3_vision", "glm4v"], ("0.17", "dlpatch refuses the tower.")
+        ["qwen3_vl", "kimi_k25", "internvl", "gemma3_vision", "glm4v", "qwen3_omni"],
+        ("0.17", "dlpatch refuses the tower."),
     ),
     "offline:prompt_logprobs": ("0.18", "`GenerationConfig` has no such field."),
     **dict.fromkeys(
