@@ -40,7 +40,7 @@ def bind_cross_attention(layer: Layer) -> None:
     module, impl = layer.module, own_impl(layer)
     if impl.sliding_window:
         SUPPORT.refuse_op("cross-attention with a sliding window", layer.name)
-    shape = {"dtype": layer.dtype, "kv_heads": impl.num_kv_heads, "head_dim": impl.head_size}
+    shape: dict[str, Any] = {"dtype": layer.dtype, "kv_heads": impl.num_kv_heads, "head_dim": impl.head_size}
     spec = contracts.AttentionSpec(heads=impl.num_heads, scale=impl.scale, soft_cap=impl.soft_cap, **shape)
     write = layer.context.build(contracts.CacheWrite, contracts.CacheSpec(**shape))
     attend = layer.context.build(contracts.CrossAttention, spec)

@@ -39,12 +39,12 @@ class TowerAttention:
         heads, size = query.shape[2:]
         if (repeats := heads // key.shape[2]) > 1:
             key, value = (x.repeat_interleave(repeats, 2) for x in (key, value))
-        rows = (
+        query_rows, keys, values = (
             x.flatten(0, 1) if x.stride(-1) == 1 else x.flatten(0, 1).contiguous()
             for x in (query, key, value)
         )
         attend = self.kernel(query.dtype, heads, size, scale)
-        return attend(*rows, [length for length in lengths if length]).reshape(query.shape)
+        return attend(query_rows, keys, values, [length for length in lengths if length]).reshape(query.shape)
 
 
 class OncePerPass:
@@ -90,8 +90,8 @@ def bind_attention(layer: Layer) -> None:
         lengths = [tokens] if cu_seqlens is None else _lengths(cu_seqlens, module) or []
         if sum(lengths) == tokens:
             lengths = lengths * batch
-        by_head = (x.reshape(batch, tokens, -1, module.head_size) for x in (query, key, value))
-        return attend(*by_head, lengths, module.scale).reshape(query.shape)
+        queries, keys, values = (x.reshape(batch, tokens, -1, module.head_size) for x in (query, key, value))
+        return attend(queries, keys, values, lengths, module.scale).reshape(query.shape)
 
     attend.kernel(layer.dtype, module.num_heads, module.head_size, module.scale)
     # `forward` stays, because a subclass may do more there.

@@ -60,7 +60,8 @@ def bind_attention(layer: Layer) -> PlainTorch | None:
         ):
             fallbacks.record_engine_code(VisionAttention.name, f"{name} attends in a way that no op covers")
             return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, attention_mask, **options)
-        return kernel(*(x.transpose(1, 2) for x in (query, key, value)), lengths, scale), None
+        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+        return kernel(query, key, value, lengths, scale), None
 
     # The rest of the tower keeps its config, and so makes its masks as before.
     AttentionInterface.register(_IMPLEMENTATION, _attend_as_bound)
