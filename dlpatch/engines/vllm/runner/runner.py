@@ -117,7 +117,7 @@ class Runner(GPUModelRunner):
             self._groups = GroupTables(groups, self._context.limits, self.cache_config.enable_prefix_caching)
             self._block_size = self._groups.kernel_block
         super().initialize_kv_cache(kv_cache_config, *args, **kwargs)
-        drive = partial(self._driven, describe=self._describe, overlaps=self.parallel_config.enable_dbo)
+        drive: Any = partial(self._driven, describe=self._describe, overlaps=self.parallel_config.enable_dbo)
         if self.model_config.is_encoder_decoder:
             tables = EncoderTables(groups, caches.layers_with_cache(self.vllm_config), self._block_size)
             drive = partial(tables.around, drive)

@@ -25,23 +25,23 @@ from tests.engines.harness.checks import reference
 DEEP_MODEL_LAYERS, DEEP_FLOAT16_WORST = 30, 0.1
 
 
-def assert_greedy(model, prompt, completion, dtype, images=()):
+def assert_greedy(model, prompt, completion, dtype):
     """Checks that the tokens, and the logprobs if there are any, are transformers' greedy answer."""
-    assert_all_greedy(model, [(prompt, completion)], dtype, images)
+    assert_all_greedy(model, [(prompt, completion)], dtype)
 
 
-def assert_all_greedy(model, answers, dtype, images=()):
+def assert_all_greedy(model, answers, dtype):
     """Checks the same for several (prompt, completion) pairs, whose errors are judged together."""
     below, errors = [], []
     for prompt, completion in answers:
         assert completion.tokens, f"no tokens in {completion}"
-        expected = reference.logprobs(model, prompt, completion.tokens, images=images)
+        expected = reference.logprobs(model, prompt, completion.tokens)
         below.extend(shortfall(expected, completion.tokens))
         if completion.logprobs is not None:
             errors.extend(logprob_errors(expected, completion))
     tolerance = _tolerance(model, dtype)
     if dtype in ("float16", "bfloat16") and _magnifies_rounding(model):
-        tolerance = tolerance.widened(_own_errors(model, answers, dtype, images))
+        tolerance = tolerance.widened(_own_errors(model, answers, dtype))
     problem = tolerance.token_problem(below) or (errors and tolerance.logprob_problem(errors))
     assert not problem, f"in {dtype}, {problem}"
 
@@ -51,13 +51,12 @@ def _magnifies_rounding(model):
     return bool(re.search(r'"(index_topk|linear_\w+)"', (Path(model) / "config.json").read_text()))
 
 
-def _own_errors(model, answers, dtype, images):
+def _own_errors(model, answers, dtype):
     """Returns the errors of transformers itself in that dtype, in the three best logprobs of each token."""
     errors = []
     for prompt, completion in answers:
         exact, rounded = (
-            reference.logprobs(model, prompt, completion.tokens, images=images, dtype=each)
-            for each in ("float32", dtype)
+            reference.logprobs(model, prompt, completion.tokens, dtype=each) for each in ("float32", dtype)
         )
         errors.extend(np.take_along_axis(rounded - exact, np.argsort(-exact)[:, :3], 1).flat)
     return errors

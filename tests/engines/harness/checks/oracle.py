@@ -1,6 +1,5 @@
 """The process that runs transformers for `reference`. It has no dlpatch, and no device but the CPU."""
 
-import inspect
 import json
 import math
 import sys
@@ -14,13 +13,11 @@ from tests.engines.harness.running.processes import answer_calls, hide_device_li
 
 
 class Oracle:
-    def logits(self, folder, tokens, first, images, dtype, attention_scale):
+    def logits(self, folder, tokens, first, dtype, attention_scale):
         import torch
 
         model = load(folder, dtype, attention_scale)
         inputs = {"input_ids": torch.tensor([tokens])}
-        if images:
-            inputs |= image_inputs(model, inputs["input_ids"], images)
         with torch.inference_mode():
             return model(**inputs, use_cache=False).logits[0, first:].float().numpy()
 
@@ -87,23 +84,6 @@ def load_plain(folder, dtype, attention_scale):
         if type(module).__name__ == "DeepseekV2Moe" and not hasattr(module, "num_experts"):
             module.num_experts = model.config.n_routed_experts  # some releases read it and never set it
     return model.eval(), left_over
-
-
-def image_inputs(model, input_ids, images):
-    """Returns Qwen2-VL's patches, for images whose sides are multiples of 28 and so need no resizing."""
-    import torch
-
-    patches, grids = [], []
-    for image in images:
-        rows, columns = image.shape[0] // 28, image.shape[1] // 28
-        pixels = (torch.tensor(image).float() / 255 - 0.5) / 0.25
-        tiles = pixels.reshape(rows, 2, 14, columns, 2, 14, 3).permute(0, 3, 1, 4, 6, 2, 5)
-        patches.append(tiles.reshape(-1, 3, 1, 14, 14).expand(-1, -1, 2, -1, -1).flatten(1))
-        grids.append([1, 2 * rows, 2 * columns])
-    inputs = {"pixel_values": torch.cat(patches), "image_grid_thw": torch.tensor(grids)}
-    if "mm_token_type_ids" in inspect.signature(model.forward).parameters:
-        inputs["mm_token_type_ids"] = (input_ids == model.config.image_token_id).int()
-    return inputs
 
 
 if __name__ == "__main__":

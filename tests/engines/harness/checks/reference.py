@@ -13,13 +13,13 @@ from tests.engines.harness.running.processes import ROOT, Remote
 from tests.engines.harness.storage import cache_folder, content_key, stored
 
 
-def logits(model, prompt, answer, images=(), dtype="float32", attention_scale=1.0) -> np.ndarray:
+def logits(model, prompt, answer, dtype="float32", attention_scale=1.0) -> np.ndarray:
     """Returns one row for each token of `answer`: the logits after all that came before it."""
     question = (model, [*prompt, *answer[:-1]], len(prompt) - 1)
-    key = content_key(_oracle_key(), *question, dtype, attention_scale, *(i.tobytes() for i in images))
+    key = content_key(_oracle_key(), *question, dtype, attention_scale)
 
     def write(path):
-        np.save(path, _oracle().call("logits", *question, images, dtype, attention_scale))
+        np.save(path, _oracle().call("logits", *question, dtype, attention_scale))
 
     return np.load(stored(cache_folder() / "answers" / f"{key}.npy", write))
 
