@@ -57,6 +57,7 @@ NEEDED = {
         "ergo_router": Need("ErgoForCausalLM", "dummy base class Event"),
         "ergo_without_hook": Need("ErgoForCausalLM", "normalizes every route"),
         "gemma3n_layer_embeddings": Need("Gemma3nForCausalLM"),
+        "gemma3n_text_alone": Need("Gemma3nForConditionalGeneration", "inputs_embeds is required"),
         "gemma4_backend": Need("Gemma4ForCausalLM", "Choosing an attention backend"),
         "glm_indexers": Need("GlmMoeDsaForCausalLM"),
         "hy_v4_rotation": Need("HYV4VLForConditionalGeneration", "rotary_embedding"),

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from vllm.config.vllm import VllmConfig
     from vllm.model_executor.models.bloom import BloomMLP
     from vllm.model_executor.models.gemma3n import Gemma3nSelfDecoder
+    from vllm.model_executor.models.gemma3n_mm import Gemma3nForConditionalGeneration
     from vllm.model_executor.models.mimo_v2 import MiMoV2FlashDecoderLayer
 
 _MODELS = "vllm.model_executor.models"
@@ -72,3 +73,24 @@ def gemma3n_layer_embeddings(
         embeddings = self.get_per_layer_input_embeddings(input_ids)
         per_layer_inputs = embeddings.unflatten(-1, (self.config.num_hidden_layers, -1))
     return original(self, input_ids, positions, inputs_embeds, per_layer_inputs, **kwargs)
+
+
+@pack.wrap(
+    f"{_MODELS}.gemma3n_mm:Gemma3nForConditionalGeneration.forward",
+    versions=CACHE_GROUPS,
+    feature=models_of("gemma3n_mm"),
+    reason="With its towers left out, Gemma 3n is given token ids, and takes only embeddings.",
+    remove_when="vLLM's Gemma 3n works with `language_model_only`.",
+)
+def gemma3n_text_alone(
+    original: Callable[..., Any],
+    self: Gemma3nForConditionalGeneration,
+    input_ids: Tensor | None,
+    positions: Tensor,
+    intermediate_tensors: Any = None,
+    inputs_embeds: Tensor | None = None,
+    **kwargs: Any,
+) -> Any:
+    if inputs_embeds is None and intermediate_tensors is None:
+        return self.language_model.model(input_ids, positions, **kwargs)
+    return original(self, input_ids, positions, intermediate_tensors, inputs_embeds, **kwargs)

@@ -142,7 +142,9 @@ TINY = {
     "emu3_vqgan": {"base_channels": 32, "embed_dim": 4},
     "ernie4_5_vl_moe_text": {"moe_intermediate_size": [128, 64]},
     "flex_olmo": _FULL_HEADS,
+    "gemma3n_audio": {"hidden_size": 128, "conf_num_attention_heads": 2},
     "gemma3n_text": {"num_hidden_layers": 4, "layer_types": [_SLIDING, _FULL] * 2, "num_kv_shared_layers": 2},
+    "gemma3n_vision": {"model_args": {"channel_multiplier": 0.05}, "hidden_size": 2048},
     "glm4v_moe_text": {"use_qk_norm": False},
     "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": [_LINEAR, _FULL]},
     "inkling2_loop_text": {"num_hidden_layers": 6, "n_layers_per_attn_res_block": 2}
