@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from dlpatch.engines.sglang.compat import RECURRENT_RELEASES
 from dlpatch.engines.sglang.pack import models_of, pack
 
 if TYPE_CHECKING:
@@ -41,3 +42,14 @@ def mimo_v2_scales(original: Callable[..., None], self: MiMoV2ForCausalLM, *args
     vars(self)["_fold_attention_value_scale_into_o_proj"] = lambda: None
     for experts in (module for module in self.modules() if isinstance(module, FusedMoE)):
         experts.moe_runner_config.routed_scaling_factor = getattr(self.config, "routed_scaling_factor", None)
+
+
+@pack.wrap(
+    "sglang.srt.models.minicpmv:MiniCPMV.__setattr__",
+    versions=RECURRENT_RELEASES,
+    feature=models_of("minicpmv"),
+    reason="It passes a wrapper of its own loader on to the model inside it, which its loader then calls.",
+    remove_when="MiniCPM-V's entry class is the model itself.",
+)
+def minicpm_v_loader(original: Callable[..., None], self: Any, name: str, value: Any) -> None:
+    (object.__setattr__ if name == "load_weights" else original)(self, name, value)
