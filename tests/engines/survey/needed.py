@@ -92,6 +92,7 @@ NEEDED = {
         "kimi_linear_dense_names": Need("KimiLinearForCausalLM", f"{MISFIT}.*block_sparse_moe"),
         "mamba2_config": Need("Mamba2ForCausalLM", "intermediate_size"),
         "mimo_v2_scales": Need("MiMoV2FlashForCausalLM"),
+        "minicpm_v_loader": Need("MiniCPMV4_6ForConditionalGeneration", "^crashed"),
         "ngram_step": Need(_QWEN4, "^crashed"),
         "nothing_to_precompile": Need("NemotronHForCausalLM", "state_layer_cache"),
         "own_states": Need(_QWEN4, "^crashed"),

@@ -56,8 +56,10 @@ def leave_out_encoders(
     for name in encoders:
         parent, _, leaf = name.rpartition(".")
         if not _is_of_encoder(parent):
-            # Some loaders ask an encoder for its parameters.
-            setattr(model.get_submodule(parent), leaf, torch.nn.Identity())
+            # Some loaders ask an encoder for its parameters, or hand it its weights, of which there are none.
+            empty = torch.nn.Identity()
+            vars(empty)["load_weights"] = lambda weights: None
+            setattr(model.get_submodule(parent), leaf, empty)
     if encoders or model_config.hf_config is not model_config.hf_text_config:
         load_weights = model.load_weights
 
