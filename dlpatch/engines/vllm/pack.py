@@ -61,7 +61,13 @@ LATENT_ATTENTION = _feature("latent attention", "layers.mla")
 LORA = _feature("LoRA", "worker.adapters", "layers.adapted_experts")
 PIPELINES = _feature("pipeline parallelism")
 PROMPT_EMBEDDINGS = _feature("prompt embeddings")
-RECURRENT_STATE = _feature("recurrent state")
+RECURRENT_STATE = _feature(
+    "recurrent state",
+    *(
+        f"layers.recurrent.{part}"
+        for part in ("convolution", "delta", "kimi", "norms", "own", "scan", "states")
+    ),
+)
 SPARSE_ATTENTION = _feature("sparse attention", "layers.sparse.attention", "layers.sparse.indexer")
 STRICT_THINKING = _feature("Ergo's strict thinking")
 SPECULATION = _feature("speculative decoding", "lean.drafter", "runner.drafts", "runner.lengths")

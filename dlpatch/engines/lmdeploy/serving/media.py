@@ -17,7 +17,7 @@ from torch import Tensor
 if TYPE_CHECKING:
     from lmdeploy.vl.model.base import VisionModel
 
-__all__ = ["use_own_processor"]
+__all__ = ["use_own_processor", "with_one_text"]
 
 _KINDS = ("image", "video")
 _Span = tuple[int, int]
@@ -107,6 +107,15 @@ def _with_images_in_place(message: dict[str, Any]) -> dict[str, Any]:
         elif part["type"] != "image":
             placed.append(part)
     return message | {"content": placed}
+
+
+def with_one_text(message: dict[str, Any]) -> dict[str, Any]:
+    """Joins the parts of a message into a text that marks the place of each image."""
+    if message["role"] in ("preprocess", "forward") or not isinstance(message["content"], list):
+        return message
+    parts = _with_images_in_place(message)["content"]
+    texts = (IMAGE_TOKEN if part["type"] == "image" else part["text"] for part in parts)
+    return message | {"content": "".join(texts)}
 
 
 def _expanded(prompt: list[int], token: int, counts: list[int]) -> tuple[Tensor, list[_Span]]:

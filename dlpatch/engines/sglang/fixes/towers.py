@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Awaitable, Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang.pack import models_of, pack
@@ -14,6 +15,7 @@ from dlpatch.engines.shared.overrides import overridden
 if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
     from sglang.srt.managers.schedule_batch import MultimodalDataItem, MultimodalInputs
+    from sglang.srt.models.glm_ocr import GlmOcrVisionModel
     from sglang.srt.models.kimi_vl import KimiVLMultiModalProjector
     from sglang.srt.models.pixtral import PixtralHFMLP
     from sglang.srt.models.qwen2_audio import Qwen2AudioForConditionalGeneration
@@ -72,6 +74,49 @@ def kimi_vl_activation(
 
     original(self, *args, **kwargs)
     self.act = torch.nn.GELU()
+
+
+@pack.wrap(
+    "sglang.srt.models.glm_ocr:GlmOcrVisionModel.__init__",
+    feature=models_of("glm_ocr"),
+    reason="It keeps two layers of GLM-4V's tower that it never uses, and gives its merger another width.",
+    remove_when=_AGREES,
+)
+def glm_ocr_tower(
+    original: Callable[..., None], self: GlmOcrVisionModel, vision_config: Any, *args: Any, **kwargs: Any
+) -> None:
+    width = vision_config.out_hidden_size * vision_config.in_channels
+    vars(vision_config).setdefault("projection_intermediate_size", width)
+    original(self, vision_config, *args, **kwargs)
+    del self.embeddings, self.post_conv_layernorm
+
+
+@pack.wrap(
+    "sglang.srt.models.mllama4:Llama4ForConditionalGeneration._has_vision_weights",
+    feature=models_of("mllama4"),
+    reason="It finds the tower only in an index of several files. Otherwise the first image ends the server.",
+    remove_when="SGLang builds the tower whenever it takes images.",
+)
+def llama4_tower(original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+    from sglang.srt.runtime_context import get_mm
+
+    # If the checkpoint has no tower, the start then fails on its missing weights.
+    return original(*args, **kwargs) or bool(get_mm().enable_multimodal)
+
+
+@pack.wrap(
+    "sglang.srt.multimodal.processors.llava:LlavaImageProcessor._preprocess_image_task",
+    versions=">=1",
+    feature=models_of("llava"),
+    reason="It rounds the pixels to float16, whatever the model's dtype.",
+    remove_when=_AGREES,
+)
+def llava_pixels(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    import numpy
+    from sglang.srt.multimodal.processors import llava
+
+    with overridden(llava, "np", SimpleNamespace(**vars(numpy) | {"float16": numpy.float32})):
+        return original(*args, **kwargs)
 
 
 @pack.wrap(

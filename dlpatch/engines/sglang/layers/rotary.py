@@ -113,7 +113,8 @@ def _from_axes(module: Any) -> _Angles | None:
     by_column = axes.repeat(2)
 
     def look_up(module: MRotaryEmbedding, positions: Tensor, backend: Any) -> Sequence[Tensor]:
-        return module.cos_sin_cache.gather(0, positions.index_select(0, by_column).T.long()).chunk(2, -1)
+        rows = positions.index_select(0, by_column).T.long()
+        return torch.gather(module.cos_sin_cache, 0, rows).chunk(2, -1)
 
     return _once_a_step(module, look_up)
 

@@ -39,9 +39,8 @@ class GatedRmsNorm(Op[GatedNormSpec]):
         spec = self.spec
         share = functional.silu(gate.float()) if spec.activation == "silu" else gate.float().sigmoid()
         groups = (x * share if spec.gate_first else x.float()).unflatten(-1, (spec.groups, -1))
-        result = (groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + spec.eps)).flatten(
-            -2
-        ) * weight
+        normalised: Tensor = groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + spec.eps)
+        result = normalised.flatten(-2) * weight
         return (result if spec.gate_first else result * share).to(x.dtype)
 
     @classmethod

@@ -78,7 +78,7 @@ class PoolTokens(Op[PoolSpec]):
         else:
             values, gates = (x[:, 0] for x in runs)
         shares = gates.masked_fill(positions[..., None] < 0, -torch.inf).softmax(1)
-        return (shares * values).sum(1).to(cache.dtype)
+        return torch.sum(shares * values, 1).to(cache.dtype)
 
     @classmethod
     def cases(cls, make: Inputs) -> Cases:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pytest
 
+from dlpatch.engines.shared.features import FAMILIES
 from tests.engines.harness import media
 from tests.engines.harness.checks import questions
 from tests.engines.harness.checks.questions import ask
@@ -17,6 +18,7 @@ from tests.engines.harness.protocol import Options
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.sglang_tests.rig.patch_list import selected_patches
 from tests.engines.sglang_tests.towers import driver, publishers
+from tests.engines.survey.models import tiny_checkpoint
 from tests.engines.vllm_tests.towers import kimi
 
 pytestmark = pytest.mark.long
@@ -27,8 +29,12 @@ SMALL_CHUNKS = {"chunk_tokens": 32}
 
 
 def options_of(target, family, **changes):
-    model = publishers.gemma3_with_wide_window() if family == "gemma3_vision" else checkpoint(family)
-    model = questions.in_layout_of("sglang", model)
+    if family == "gemma3_vision":
+        model = publishers.gemma3_with_wide_window()
+    elif family in FAMILIES:
+        model = questions.in_layout_of("sglang", checkpoint(family))
+    else:
+        model = tiny_checkpoint(f"{family}ForConditionalGeneration").folder
     sizes = {"cache_tokens": 4096, "max_batch": 4, "chunk_tokens": 128}
     return Options(model, target.dtypes[0], **sizes | {"engine_arguments": driver.ARGUMENTS} | changes)
 
@@ -133,7 +139,7 @@ def sounds_of_any_rate(engine):
 
 @dataclass(frozen=True)
 class Need:
-    family: str
+    family: str  # or the start of an architecture's name
     check: object
     without: str = WRONG
     changes: dict = field(default_factory=dict)
@@ -151,6 +157,9 @@ CHECKS = {
     "internvl_tiles": Need("internvl", one_image, "RuntimeError: .*(size|shape)"),
     "internvl_places": Need("internvl", one_video, "Insufficient multimodal embedding"),
     "qwen2_audio_padding": Need("qwen2_audio", sounds),
+    "glm_ocr_tower": Need("GlmOcr", one_image, "has no values for"),
+    "llama4_tower": Need("Llama4", one_image, "no embedding method"),
+    "llava_pixels": Need("Llava", one_image, "median logprob error"),
     "deep_stack_levels": Need("qwen3_omni", one_image, "must match the size"),
     "each_sound_alone": Need("qwen3_omni", sounds_in_one_step, "Sizes of tensors must match"),
     "sound_without_torchaudio": Need("qwen2_audio", sounds_of_any_rate, "No module named 'torchaudio'"),
@@ -181,10 +190,9 @@ def test_the_check_passes_with_the_patch(target, patch):
 def test_the_check_fails_without_it(target, patch):
     need = CHECKS[patch]
     options = options_of(target, need.family, environment=without(patch), **need.changes)
-    with target.offline(options) as engine:
-        with pytest.raises((AssertionError, EngineError, pytest.fail.Exception)) as failure:
-            need.check(engine)
-        engine.child.process.kill()
+    errors = AssertionError, EngineError, pytest.fail.Exception
+    with pytest.raises(errors) as failure, target.offline(options) as engine:
+        need.check(engine)
     assert re.search(need.without, str(failure.value)), failure.value
 
 

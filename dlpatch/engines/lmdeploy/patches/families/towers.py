@@ -65,6 +65,21 @@ def prompts_by_own_processor(original: Callable[..., VisionModel], *args: Any, *
 
 
 @pack.wrap(
+    "lmdeploy.vl.model.llama4:LLama4VisionModel.to_pytorch",
+    versions=_SINCE,
+    feature=TOWERS,
+    reason="For Llama 4, lmdeploy moves all images to the front, and drops every text but the first.",
+    remove_when=_OWN_PROCESSOR,
+)
+def llama4_whole_messages(
+    original: Callable[..., Any], self: Any, messages: list[dict[str, Any]], *args: Any, **kwargs: Any
+) -> Any:
+    from dlpatch.engines.lmdeploy.serving.media import with_one_text
+
+    return original(self, list(map(with_one_text, messages)), *args, **kwargs)
+
+
+@pack.wrap(
     "lmdeploy.vl.model.llava_hf:LlavaHfVisionModel.build_preprocessor",
     versions=_SINCE,
     feature=TOWERS,

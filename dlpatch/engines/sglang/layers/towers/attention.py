@@ -107,8 +107,9 @@ def _bind_backend(layer: Layer) -> None:
         attention_mask: Tensor | None = None,
         forward_metadata: VisionAttentionMetadata | None = None,
         **others: Any,
-    ) -> Tensor:
+    ) -> Any:
         refuse_unknown(layer.name, others, _REPEATED)
+        lengths: list[int] | None
         if attention_mask is None:
             offsets = forward_metadata.cu_seqlens if forward_metadata else cu_seqlens
             # SGLang fills such a cache with the offsets of equal rows.

@@ -75,7 +75,7 @@ def _bind_qwen_delta(layer: Layer) -> None:
     run = delta_rule(layer, spec)
     widths = [module.conv_dim // module.tp_size, module.value_dim // module.tp_size]
 
-    def forward(hidden_states: Tensor, **others: Any) -> Tensor:
+    def forward(hidden_states: Tensor, **others: Any) -> Any:
         refuse_unknown(layer.name, others)
         projected, gates = module.in_proj_qkvz(hidden_states)[0], module.in_proj_ba(hidden_states)[0]
         if module.gqa_interleaved_layout:

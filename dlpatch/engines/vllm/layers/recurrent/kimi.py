@@ -35,7 +35,7 @@ def _bind_kimi_delta(layer: Layer) -> None:
     # vLLM leaves this norm at its class's default, whatever the config says.
     module.o_norm.eps = module.layer_norm_epsilon
 
-    def forward(hidden_states: Tensor, positions: Tensor, **others: Any) -> Tensor:
+    def forward(hidden_states: Tensor, positions: Tensor, **others: Any) -> Any:
         refuse_unknown(layer.name, others)
         projected = module.in_proj_qkvgfab(hidden_states)[0]
         if module.use_full_rank_gate:

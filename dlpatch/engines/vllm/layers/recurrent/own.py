@@ -76,13 +76,15 @@ class CausalConv(_Keeper):
 class History(CausalConv):
     """Returns [tokens, count, channels]: each token's last inputs, the oldest first, and zeros before any."""
 
+    taps: Tensor
+
     def __init__(self, channels: int, count: int, prefix: str) -> None:
         super().__init__(count * channels, count, prefix)
         # Each copy of the input has a convolution that picks out one past token.
         self.register_buffer("taps", torch.eye(count).repeat_interleave(channels, 0), persistent=False)
         self._count = count
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
         return self.convolve(torch.cat([x] * self._count, -1), self.taps).unflatten(-1, (self._count, -1))
 
 

@@ -50,7 +50,7 @@ def _bind_mamba2(layer: Layer) -> None:
     mixer, conv = ScanMixer(layer.context, spec, module.conv_kernel_size), module.conv1d
     widths = [module.tped_intermediate_size, module.tped_conv_size, module.tped_dt_size]
 
-    def forward(hidden_states: Tensor, mup_vector: Tensor | None = None, **others: Any) -> Tensor:
+    def forward(hidden_states: Tensor, mup_vector: Tensor | None = None, **others: Any) -> Any:
         refuse_unknown(layer.name, others)
         projected = module.in_proj(hidden_states)[0]
         if mup_vector is not None:

@@ -64,14 +64,14 @@ class SparseAttention(nn.Module):
         hidden, heads, latent = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
         self._heads, self._sizes = own_heads(heads), [config.qk_nope_head_dim, config.v_head_dim]
 
-        def linear(kind: type, name: str, inputs: int, outputs: int) -> None:
+        def linear(kind: type, name: str, inputs: int, outputs: int) -> Any:
             options = {"bias": False, "quant_config": vllm_config.quant_config, "return_bias": False}
-            self.add_module(name, kind(inputs, outputs, prefix=f"{prefix}.{name}", **options))
+            return kind(inputs, outputs, prefix=f"{prefix}.{name}", **options)
 
-        linear(ReplicatedLinear, "q_a_proj", hidden, config.q_lora_rank)
-        linear(ColumnParallelLinear, "q_b_proj", config.q_lora_rank, heads * self._sizes[0])
-        linear(ReplicatedLinear, "kv_a_proj_with_mqa", hidden, latent)
-        linear(RowParallelLinear, "o_proj", heads * self._sizes[1], hidden)
+        self.q_a_proj = linear(ReplicatedLinear, "q_a_proj", hidden, config.q_lora_rank)
+        self.q_b_proj = linear(ColumnParallelLinear, "q_b_proj", config.q_lora_rank, heads * self._sizes[0])
+        self.kv_a_proj_with_mqa = linear(ReplicatedLinear, "kv_a_proj_with_mqa", hidden, latent)
+        self.o_proj = linear(RowParallelLinear, "o_proj", heads * self._sizes[1], hidden)
         # Its weight is absorbed into the query and the output.
         self.kv_b_proj = ColumnParallelLinear(
             latent, heads * sum(self._sizes), bias=False, prefix=f"{prefix}.kv_b_proj"

@@ -36,7 +36,7 @@ _OF_TRANSFORMERS = {
 }
 
 
-def _clipped(x: Tensor, limit: float, scale: Tensor | float = 1.0) -> Tensor:
+def _clipped(x: Tensor, limit: float, scale: Tensor | float = 1.0) -> Any:
     """Scales x, and shortens the vectors that are longer than the limit."""
     wide = x.float() * scale
     return (wide * (limit / (wide.norm(dim=-1, keepdim=True) + _EPS)).clamp(max=1)).to(x.dtype)
@@ -47,7 +47,7 @@ def _unit(x: Tensor) -> Tensor:
     return wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + _EPS)
 
 
-def _blend(query: Tensor, earlier: Sequence[Tensor], latest: Tensor) -> Tensor:
+def _blend(query: Tensor, earlier: Sequence[Tensor], latest: Tensor) -> Any:
     """Attends over the groups' sums. Those `earlier` are normalised. Returns [tokens, queries, size]."""
     sums = torch.stack([*earlier, _unit(latest)], 1)
     size = sums.shape[-1]
@@ -55,7 +55,7 @@ def _blend(query: Tensor, earlier: Sequence[Tensor], latest: Tensor) -> Tensor:
 
 
 class StaticConv(WeightedConv):
-    def forward(self, x: Tensor, source: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, source: Tensor | None = None) -> Any:
         return (x + super().forward(x)) * float(self.weight.shape[-1] + 1) ** -0.5
 
 
@@ -157,7 +157,7 @@ class Decoder(nn.Module):
         self.embed_tokens = VocabParallelEmbedding(config.padded_vocab_size, size)
         self.embed_norm, self.norm = (RMSNorm(size, eps=config.rms_norm_eps) for _ in range(2))
         are_local = [index in config.local_layer_ids for index in range(config.num_hidden_layers)]
-        self.layers = nn.ModuleList(
+        self.layers: Any = nn.ModuleList(
             Layer(vllm_config, is_local, f"{prefix}.layers.{index}")
             for index, is_local in enumerate(are_local)
         )

@@ -65,6 +65,8 @@ class ShardedTable(VocabParallelEmbedding):
 class NgramEmbedding(nn.Module):
     """Each head hashes the last two or more tokens into a table whose length is a prime of its own."""
 
+    places: Tensor
+
     def __init__(self, config: Any, number: int, prefix: str) -> None:
         super().__init__()
         self._length, heads = config.ngram_size, (config.ngram_size - 1) * config.heads_per_ngram

@@ -127,7 +127,7 @@ class Router(nn.Module):
     def forward(self, x: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
         """Returns the logits, and the memory for the next layer."""
         state = self.down_proj(x)[0]
-        if memory is not None:
+        if memory is not None and self.router_states_scale is not None:
             state = state + memory * self.router_states_scale
         hidden = functional.gelu(self.fc2(functional.gelu(self.fc1(self.norm(state))[0]))[0])
         return self.out_proj(hidden)[0], state

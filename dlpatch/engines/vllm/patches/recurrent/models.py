@@ -18,11 +18,14 @@ _DEFINITIONS = {
 }
 
 for _definition, _architectures in _DEFINITIONS.items():
+    _module = _definition.partition(":")[0]
+    _feature = pack.feature(f"dlpatch's definition of {_module}", code=[f"{_OWN}.{_module}"])
     for _architecture in _architectures:
         pack.model(
             _architecture,
             f"{_OWN}.{_definition}",
             versions=CACHE_GROUPS,
+            feature=_feature,
             reason="vLLM's definition of this model is made of CUDA and Triton kernels throughout.",
             remove_when="vLLM has a definition of it that is made of its common layers.",
         )

@@ -46,6 +46,11 @@ def llava_next_sees_images_of_two_shapes():
     _assert_right(model, Question(first, words(model, 5, "between"), second, words(model, 4, "after")))
 
 
+def llama4_reads_every_text_of_a_message():
+    model = tiny_checkpoint("Llama4ForConditionalGeneration").folder
+    _assert_right(model, _two_images(model))
+
+
 def glm_sees_two_images():
     _assert_right(checkpoint("glm4v"), _two_images(checkpoint("glm4v")))
 

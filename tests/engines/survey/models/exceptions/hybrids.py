@@ -7,6 +7,7 @@ _INKLING |= {"rel_extent": 40}
 # With few heads, many pools score zero, and any choice among them would be right.
 _QWEN4 = {"indexer_n_heads": 32, "indexer_head_dim": 128, "hc_lowrank": 32, "num_hidden_layers": 4}
 _QWEN4 |= {"ple_layer_ids": [2], "ngram_vocab_size_base": 500, "split_ngram_parts": 4, "ple_embed_dim": 256}
+_QWEN4 |= {"output_gate_type": "sigmoid"}
 
 PUBLISHED = {
     "inkling_text": {"use_embed_norm": True, "use_global_scale": True, "log_scaling_n_floor": 128000},
