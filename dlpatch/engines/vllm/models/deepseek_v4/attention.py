@@ -97,6 +97,8 @@ class Indexer(nn.Module):
 
 
 class Attention(nn.Module):
+    _ones: Tensor
+
     def __init__(
         self, vllm_config: VllmConfig, prefix: str, topk_indices_buffer: Tensor | None = None
     ) -> None:
