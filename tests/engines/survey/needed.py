@@ -21,6 +21,10 @@ def _rope(**parameters):
 
 _QWEN4, _GLM5_NEXT = "Qwen4ExpForConditionalGeneration", "Glm5NextForConditionalGeneration"
 _V4 = "DeepseekV4ForCausalLM"
+_REDEFINED_IN_VLLM = [
+    *(_V4, _QWEN4, _GLM5_NEXT, "KimiLinearForCausalLM", "ZayaForCausalLM"),
+    *(f"{name}ForConditionalGeneration" for name in ("HYV4VL", "Inkling", "Inkling2")),
+]
 _GEMMA3_1B = {
     "rope_parameters": {
         "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
@@ -44,9 +48,8 @@ NEEDED = {
         "refuse_models": Need("DeepseekV4ForCausalLM", FAILS),
     },
     "vllm": {
-        _V4: Need(_V4, FAILS),
+        **{name: Need(name, FAILS) for name in _REDEFINED_IN_VLLM},
         "Dots3NoteForCausalLM": Need("Dots3NoteForCausalLM", "CUDA flash attention"),
-        "HYV4VLForConditionalGeneration": Need("HYV4VLForConditionalGeneration", FAILS),
         "allow_ungated_experts": Need("ErgoForCausalLM", "is_act_and_mul=False"),
         "apertus_activation": Need("ApertusForCausalLM"),
         "bloom_activation": Need("BloomForCausalLM"),

@@ -1,7 +1,5 @@
 """What the survey's one start of each hybrid does not reach: other settings, ranks, and scheduling."""
 
-from dataclasses import replace
-
 import pytest
 
 from tests.engines.harness.checks import compare
@@ -122,13 +120,3 @@ def test_a_drafter_that_needs_a_gpu_is_refused(target):
     options = options_for(tiny_checkpoint("Qwen4ExpForConditionalGeneration"), speculative_config=drafts)
     with pytest.raises(EngineError, match=r"UnsupportedError: .*the method mtp"), target.offline(options):
         pass
-
-
-@pytest.mark.on_host
-@pytest.mark.parametrize("architecture", [*OWN_DEFINITIONS, "KimiLinearForCausalLM"])
-def test_vllms_own_definition_does_not_start(target, architecture):
-    options = options_for(tiny_checkpoint(architecture))
-    environment = options.environment | {"DLPATCH_DISABLE": f"vllm.{architecture.partition('For')[0]}For*"}
-    with pytest.raises(EngineError) as raised, target.offline(replace(options, environment=environment)):
-        pass
-    print("WHY", architecture, outcomes.root_error(str(raised.value)))
