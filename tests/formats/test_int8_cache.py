@@ -104,7 +104,7 @@ def test_scales_under_a_fused_projection_are_found(write):
         ({name: x / 2 for name, x in BY_CHANNEL.items()}, {}, CheckpointError, "not whole numbers"),
         (BY_CHANNEL | {SCALE.replace("attn", "attn.1"): RAMP}, {}, UnsupportedError, "more than one"),
         (by_head(4), {f"{LAYER}.quant_type": "INT4"}, UnsupportedError, "the scheme INT4"),
-        (by_head(4), {f"{LAYER}.indexer.quant_type": "INT8_DYNAMIC"}, UnsupportedError, "indexer"),
+        (by_head(4), {f"{LAYER}.indexer.quant_type": "INT4"}, UnsupportedError, "indexer"),
     ],
 )
 def test_a_fault_is_named(write, tensors, settings, error, words):

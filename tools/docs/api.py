@@ -57,8 +57,8 @@ def vendor_api() -> str:
 def op_contracts() -> str:
     """Returns the reference of every op contract and its spec."""
     ops, specs = [], []
-    for file in sorted(_PACKAGE.glob("kernels/ops/[!_]*.py")):
-        for each in _module(f"kernels.ops.{file.stem}").classes.values():
+    for file in sorted(_PACKAGE.glob("kernels/ops/**/[!_]*.py")):
+        for each in _module(".".join(file.relative_to(_PACKAGE).with_suffix("").parts)).classes.values():
             if "name" in each.members:
                 heading = f"### `{each.name}`, the op `{ast.literal_eval(str(each['name'].value))}`"
                 ops.append(describe(each, heading, without=("name", "cases", "tolerance", "comparable")))

@@ -18,8 +18,8 @@ FAULTS = {
 
 
 @pytest.mark.slow
-def test_every_op_but_mla_lora_and_sampling_has_a_kernel_that_verifies_and_graphs_replay():
-    running.assert_every_op_but_mla_lora_and_sampling_has_a_kernel_and_graphs_replay("camb")
+def test_each_documented_op_has_a_kernel_that_verifies_and_graphs_replay():
+    running.assert_each_documented_op_has_a_kernel_and_graphs_replay("camb")
 
 
 @pytest.mark.slow
@@ -39,7 +39,7 @@ def test_the_routings_and_activations_of_real_models():
 @pytest.mark.long
 def test_the_oldest_torch_mlu_ops_serves_all_but_gelu_and_a_biased_softmax(tmp_path):
     stand_ins = running.as_release("camb", "torch_mlu_ops", "1.5.0", tmp_path)
-    running.assert_every_op_but_mla_lora_and_sampling_has_a_kernel_and_graphs_replay("camb", stand_ins)
+    running.assert_each_documented_op_has_a_kernel_and_graphs_replay("camb", stand_ins)
     assert running.choices("camb", stand_ins) == {"sigmoid", "grouped_sigmoid"}
 
 

@@ -14,8 +14,8 @@ FAULTS = {
 
 
 @pytest.mark.slow
-def test_every_op_but_mla_lora_and_sampling_has_a_kernel_that_verifies_and_graphs_replay():
-    running.assert_every_op_but_mla_lora_and_sampling_has_a_kernel_and_graphs_replay("maca")
+def test_each_documented_op_has_a_kernel_that_verifies_and_graphs_replay():
+    running.assert_each_documented_op_has_a_kernel_and_graphs_replay("maca")
 
 
 @pytest.mark.long
@@ -23,7 +23,7 @@ def test_every_op_but_mla_lora_and_sampling_has_a_kernel_that_verifies_and_graph
 def test_so_it_is_with_an_older_mcoplib_and_no_mctlass(release, tmp_path):
     stand_ins = running.as_release("maca", "mcoplib", release, tmp_path)
     (stand_ins / "mctlassEx.py").unlink()
-    running.assert_every_op_but_mla_lora_and_sampling_has_a_kernel_and_graphs_replay("maca", stand_ins)
+    running.assert_each_documented_op_has_a_kernel_and_graphs_replay("maca", stand_ins)
 
 
 @pytest.mark.long

@@ -9,19 +9,11 @@ from dlpatch.vendors import registry
 from tests.support import processes
 
 STAND_INS = Path(__file__).parent
-ON_THE_REFERENCE = {
-    "chunked_attention",
-    "latent_cache_write",
-    "latent_attention",
-    "lora",
-    "top_k_top_p",
-    "draw",
-    "fp8_linear",
-    "fp4_linear",
-    "int8_cache_write",
-    "int8_paged_attention",
-    "int8_latent_cache_write",
-    "int8_latent_attention",
+WITH_A_KERNEL = {
+    *("linear", "rms_norm", "add_rms_norm", "rotary", "multimodal_rotary", "gated_activation"),
+    *("cache_write", "paged_attention", "vision_attention", "moe_routing", "experts", "quantised_experts"),
+    *("w8a8_linear", "static_w8a8_linear", "w4a8_linear", "w4a16_linear", "w8a16_linear"),
+    "decode_graph",
 }
 PLANT = """
 import importlib, inspect, sys
@@ -68,10 +60,10 @@ def as_release(vendor, library, version, folder):
     return stand_ins
 
 
-def assert_every_op_but_mla_lora_and_sampling_has_a_kernel_and_graphs_replay(vendor, stand_ins=None):
+def assert_each_documented_op_has_a_kernel_and_graphs_replay(vendor, stand_ins=None):
     cases = served(verify(vendor, stand_ins=stand_ins))
-    assert {op for op, count in cases.items() if not count} == ON_THE_REFERENCE
-    assert cases["decode_graph"]
+    differing = {op for op, count in cases.items() if count} ^ WITH_A_KERNEL
+    assert not differing, differing
 
 
 def assert_a_missing_or_old_library_is_named(vendor, library, tmp_path):

@@ -23,7 +23,7 @@ pytestmark = [pytest.mark.on_host, since("0.34")]
 RUNNER_FOLDERS = ("v1/worker", "v1/sample", "v1/spec_decode", "v1/structured_output")
 # The kernels without a stand-in, by the row of the support table that refuses their feature.
 REFUSED_AS = {
-    "recurrent_state": r"mamba|ssm",
+    "replayed_states": r"replayssm|recoverssm",
     "context_parallel": r"cp_utils|pcp_manager",
     "thinking_budget": r"thinking_budget",
     "trace_replay": r"trace_replay",
@@ -37,7 +37,8 @@ NEVER_LAUNCHED = [
     r"adaptive_verification|acceptance_estimator|spec_decode\.fly",  # `options.py` refuses these values
     r"sample\.ops\.",  # they are behind the stand-in for `apply_top_k_top_p`
     r"ubatch_utils",  # `Forward` splits the batch
-    r"worker\.utils:_zero_kv",  # `Runner` refuses a cache that must be cleared
+    r"mamba_utils|model_states\.mamba_hybrid",  # `patches/groups.py` replaces the methods that copy states
+    r"worker\.utils:_zero_kv",  # `Runner` has a zeroer of its own
     r"worker\.utils:_copy_runs",  # only for a device of CUDA's type, which has Triton
 ]
 if is_before("vllm", "0.35"):
