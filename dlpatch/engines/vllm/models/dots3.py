@@ -6,6 +6,7 @@ Each layer has latent attention with an indexer or with a window, and the two ki
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +15,11 @@ from vllm.distributed.parallel_state import get_tensor_model_parallel_world_size
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
-from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.rotary_embedding import get_rope
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2MLP, DeepseekV2MoE, Indexer
-from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper, maybe_prefix
+from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
+
+from dlpatch.engines.vllm.models.plain import PlainModel
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -116,43 +117,9 @@ class Layer(nn.Module):
         return self.mlp(x), total
 
 
-class Decoder(nn.Module):
-    def __init__(self, vllm_config: VllmConfig, prefix: str) -> None:
-        super().__init__()
-        config = vllm_config.model_config.hf_text_config
-        self.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size)
-        indices = range(config.num_hidden_layers)
-        self.layers = nn.ModuleList(
-            Layer(vllm_config, index, f"{prefix}.layers.{index}") for index in indices
-        )
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-
-
-class Dots3NoteForCausalLM(nn.Module):
+class Dots3NoteForCausalLM(PlainModel):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        super().__init__()
-        config = vllm_config.model_config.hf_text_config
-        self.model = Decoder(vllm_config, maybe_prefix(prefix, "model"))
-        self.lm_head = ParallelLMHead(config.vocab_size, config.hidden_size)
-        self.logits_processor = LogitsProcessor(config.vocab_size)
-
-    def embed_input_ids(self, input_ids: Tensor) -> Any:
-        return self.model.embed_tokens(input_ids)
-
-    def forward(
-        self,
-        input_ids: Tensor,
-        positions: Tensor,
-        intermediate_tensors: None = None,
-        inputs_embeds: Tensor | None = None,
-    ) -> Any:
-        x, residual = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds, None
-        for layer in self.model.layers:
-            x, residual = layer(positions, x, residual)
-        return self.model.norm(x, residual)[0]
-
-    def compute_logits(self, hidden_states: Tensor) -> Any:
-        return self.logits_processor(self.lm_head, hidden_states)
+        super().__init__(vllm_config, partial(Layer, vllm_config), prefix)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> Any:
         absent = ["vision_encoder.", "audio_encoder.", "mtp.", "model.mtp."]

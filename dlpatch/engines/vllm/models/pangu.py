@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import ReplicatedLinear
-from vllm.model_executor.layers.logits_processor import LogitsProcessor
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.models.llama import LlamaAttention, LlamaMLP
-from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper, maybe_prefix
+from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
+
+from dlpatch.engines.vllm.models.plain import PlainModel
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -108,49 +108,14 @@ class Layer(nn.Module):
         return self.mlp(hidden_states), total
 
 
-class Decoder(nn.Module):
-    def __init__(self, vllm_config: VllmConfig, prefix: str) -> None:
-        super().__init__()
-        config = vllm_config.model_config.hf_config
-        self.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size)
-        names = [f"{prefix}.layers.{index}" for index in range(config.num_hidden_layers)]
-        self.layers = nn.ModuleList(Layer(vllm_config, name) for name in names)
-        self.norm = RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
-
-
-class PanguProMoEForCausalLM(nn.Module):
+class PanguProMoEForCausalLM(PlainModel):
     packed_modules_mapping = {  # noqa: RUF012 - vLLM reads it from the class
         "qkv_proj": ["q_proj", "k_proj", "v_proj"],
         "gate_up_proj": ["gate_proj", "up_proj"],
     }
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        super().__init__()
-        config = vllm_config.model_config.hf_config
-        self.model = Decoder(vllm_config, maybe_prefix(prefix, "model"))
-        self.lm_head = ParallelLMHead(config.vocab_size, config.hidden_size)
-        if config.tie_word_embeddings:
-            self.lm_head = self.lm_head.tie_weights(self.model.embed_tokens)
-        self.logits_processor = LogitsProcessor(config.vocab_size)
-
-    def embed_input_ids(self, input_ids: Tensor) -> Any:
-        return self.model.embed_tokens(input_ids)
-
-    def forward(
-        self,
-        input_ids: Tensor,
-        positions: Tensor,
-        intermediate_tensors: None = None,
-        inputs_embeds: Tensor | None = None,
-    ) -> Any:
-        hidden_states = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
-        residual = None
-        for layer in self.model.layers:
-            hidden_states, residual = layer(positions, hidden_states, residual)
-        return self.model.norm(hidden_states, residual)[0]
-
-    def compute_logits(self, hidden_states: Tensor) -> Any:
-        return self.logits_processor(self.lm_head, hidden_states)
+        super().__init__(vllm_config, lambda _, name: Layer(vllm_config, name), prefix)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> Any:
         return AutoWeightsLoader(self).load_weights(weights, mapper=WeightsMapper(orig_to_new_stacked=_FUSED))
