@@ -1,7 +1,41 @@
 """Patches for vLLM on Ascend."""
 
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from dlpatch.env import logger
 from dlpatch.packs.pack import Pack
+from dlpatch.vendors.ascend.workarounds import vllm_settings
 from dlpatch.vendors.ascend.workarounds.collectives import declare_collectives
+
+if TYPE_CHECKING:
+    from vllm.engine.arg_utils import EngineArgs
 
 pack = Pack("ascend_vllm", engine="vllm")
 declare_collectives(pack)
+
+
+@pack.wrap(
+    "vllm.engine.arg_utils:EngineArgs.create_engine_config",
+    reason="Launch commands for Ascend carry vllm-ascend's settings, some of which change the results.",
+    remove_when="Those settings have become vLLM's.",
+)
+def rival_settings(original: Callable[..., Any], self: EngineArgs, *args: Any, **kwargs: Any) -> Any:
+    given = self.additional_config
+    if not isinstance(given, dict):
+        return original(self, *args, **kwargs)
+    # The adapter reports the keys that are left.
+    self.additional_config = {key: value for key, value in given.items() if key not in vllm_settings.KEYS}
+    try:
+        config = original(self, *args, **kwargs)
+    finally:
+        self.additional_config = given
+    vllm_settings.refuse_other_results(given, hasattr(config.model_config.hf_text_config, "index_topk"))
+    for name, value in vllm_settings.variables(given).items():
+        os.environ.setdefault(name, value)
+    for notice in vllm_settings.notices(given, os.environ):
+        logger.warning(notice)
+    return config

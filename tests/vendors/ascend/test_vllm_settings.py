@@ -1,0 +1,52 @@
+"""Each of vllm-ascend's settings does the same here, is refused, or is reported once."""
+
+import pytest
+
+from dlpatch.errors import UnsupportedError
+from dlpatch.vendors.ascend.workarounds import vllm_settings as settings
+
+
+@pytest.mark.parametrize("value", [True, "true", "True", 1])
+@pytest.mark.parametrize(
+    "path",
+    [
+        "rejection_sampler_config.enable_block_verify",
+        "rejection_sampler_config.enable_entropy_verify",
+        "rl_config.enable_batch_invariant",
+        "rl_config.enable_training_consistency",
+    ],
+)
+def test_a_key_that_changes_the_tokens_is_refused(path, value):
+    outer, inner = path.split(".")
+    with pytest.raises(UnsupportedError, match=f"`{path}`, which changes the results"):
+        settings.refuse_other_results({outer: {inner: value}}, has_sparse_attention=False)
+
+
+@pytest.mark.parametrize("key", ["enable_sparse_sfa_c8", "enable_sparse_li_c8"])
+def test_an_int8_cache_for_sparse_attention_counts_only_in_such_a_model(key):
+    settings.refuse_other_results({key: True}, has_sparse_attention=False)
+    assert key in next(settings.notices({key: True}, {}))
+    with pytest.raises(UnsupportedError, match=key):
+        settings.refuse_other_results({key: True}, has_sparse_attention=True)
+
+
+@pytest.mark.parametrize("value", [False, "false", " False", 0, None])
+def test_a_setting_that_is_off_is_neither_refused_nor_reported(value):
+    config = {"rl_config": {"enable_batch_invariant": value}, "enable_sparse_li_c8": value}
+    settings.refuse_other_results(config, has_sparse_attention=True)
+    assert list(settings.notices(config, {"VLLM_ASCEND_ENABLE_NZ": "0"})) == []
+
+
+def test_the_others_are_each_named_once():
+    config = dict.fromkeys(settings.KEYS, True) | {"of_another_plugin": True}
+    variables = dict.fromkeys(["VLLM_ASCEND_ENABLE_MLAPO", "VLLM_ASCEND_NEW", "DYNAMIC_EPLB"], "1")
+    text = " ".join(settings.notices(config, variables | {"HOME": "/home", "refresh": "1"}))
+    named = {name: text.count(f"`{name}`") for name in [*config, *variables, "HOME"]}
+    assert {name for name, count in named.items() if count != 1} == {
+        *("enable_cpu_binding", "of_another_plugin", "HOME")
+    }
+
+
+def test_binding_to_cores_can_be_switched_off():
+    assert settings.variables({}) == settings.variables({"enable_cpu_binding": "true"}) == {}
+    assert settings.variables({"enable_cpu_binding": False}) == {"CPU_AFFINITY_CONF": "0"}
