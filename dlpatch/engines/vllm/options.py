@@ -184,9 +184,5 @@ def _check_parallelism(parallel: ParallelConfig, is_moe: bool, context: Context)
                 f"the all-to-all backend {parallel.all2all_backend}",
                 "It needs CUDA libraries. Leave out `all2all_backend`.",
             )
-        if parallel.tensor_parallel_size > 1:
-            SUPPORT.refuse(
-                "data and tensor parallelism together for a mixture of experts", "Use only one of them."
-            )
         if "external_launcher" in executors:
             SUPPORT.refuse("data parallelism under an external launcher", default_executor)

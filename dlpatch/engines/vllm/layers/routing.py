@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.nn import functional
+from vllm.distributed.parallel_state import get_dp_group, get_ep_group
 from vllm.model_executor.layers.fused_moe.router.custom_routing_router import CustomRoutingRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
@@ -46,6 +47,9 @@ def _route_by_root_of_softplus(
     if router._hash_indices_table is None:
         ids = (scores if bias is None else scores + bias).topk(router.top_k).indices
     else:
+        if get_dp_group().world_size > 1:
+            # vLLM gathers the other ranks' states and logits, but not their token ids.
+            input_ids = get_ep_group().device_communicator.gather_tokens(input_ids[:, None])[:, 0]
         ids = router._hash_indices_table[input_ids].long()
     weights = scores.gather(1, ids)
     if router.renormalize:

@@ -24,12 +24,12 @@ def refusal(key: str, first: str = "0.34") -> str:
 
 def check_config(config: VllmConfig) -> None:
     """Raises `UnsupportedError` if the configuration asks for something that only vLLM's own runner has."""
-    model, speculation = config.model_config, config.speculative_config
+    model, parallel, speculation = config.model_config, config.parallel_config, config.speculative_config
     draft = speculation and speculation.draft_model_config
     is_asked_for = {
         "lora": config.lora_config,
         "pooling": model.runner_type != "generate",
-        "pipeline_parallel": config.parallel_config.pipeline_parallel_size > 1,
+        "pipeline_parallel": parallel.pipeline_parallel_size > 1,
         "profiler": config.profiler_config.profiler,
         "prompt_embeds": model.enable_prompt_embeds,
         "logits_processors": model.logits_processors,
@@ -42,8 +42,10 @@ def check_config(config: VllmConfig) -> None:
         raise UnsupportedError(refusal(key))
     if speculation and draft.hf_config.num_nextn_predict_layers != 1:
         SUPPORT.refuse("speculative decoding with several MTP layers", "Leave out `speculative_config`.")
-    if speculation and config.parallel_config.data_parallel_size > 1:
+    if speculation and parallel.data_parallel_size > 1:
         SUPPORT.refuse("speculative decoding with data parallelism", _UPGRADE)
+    if model.is_moe and min(parallel.data_parallel_size, parallel.tensor_parallel_size) > 1:
+        SUPPORT.refuse("data and tensor parallelism together for a mixture of experts", _UPGRADE)
 
 
 def fit_config(config: VllmConfig) -> None:

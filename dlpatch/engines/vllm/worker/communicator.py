@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
+from vllm.distributed.parallel_state import get_dp_group
 from vllm.forward_context import get_forward_context
 
 from dlpatch.engines.shared import active
@@ -39,6 +41,14 @@ class Communicator(DeviceCommunicatorBase):
             dist.all_reduce(total, group=self.device_group)
         return total
 
+    def all_gather(self, input_: Tensor, dim: int = -1) -> Any:
+        _keep_gloo_out_of_graphs()
+        return super().all_gather(input_.contiguous(), dim)
+
+    def reduce_scatter(self, input_: Tensor, dim: int = -1) -> Any:
+        _keep_gloo_out_of_graphs()
+        return super().reduce_scatter(input_, dim)
+
     def dispatch_router_logits(
         self,
         hidden_states: Tensor,
@@ -47,15 +57,27 @@ class Communicator(DeviceCommunicatorBase):
         extra_tensors: list[Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Gathers the tokens of all data-parallel ranks, because each rank's experts serve them all."""
+        gather = partial(self.gather_tokens, is_sequence_parallel=is_sequence_parallel)
+        return gather(hidden_states), gather(router_logits)
+
+    def gather_tokens(self, rows: Tensor, is_sequence_parallel: bool = False) -> Tensor:
+        """Returns a row for each token that the experts get, from this rank's own."""
         _keep_gloo_out_of_graphs()
-        counts = _rows_by_rank()
-        return self._gather(hidden_states, counts), self._gather(router_logits, counts)
+        return self._peers(is_sequence_parallel)._gather(rows, _rows_by_rank())
 
     def combine(self, hidden_states: Tensor, is_sequence_parallel: bool = False) -> Tensor:
         """Sums the ranks' results, and returns this rank's tokens."""
-        num_tokens = _tokens_by_rank()[self.rank_in_group]
-        rows: Tensor = self.all_reduce(hidden_states).split(_rows_by_rank())[self.rank_in_group]
-        return rows[:num_tokens]
+        peers = self._peers(is_sequence_parallel)
+        rows: Tensor = peers.all_reduce(hidden_states).split(_rows_by_rank())[peers.rank_in_group]
+        return rows[: _tokens_by_rank()[peers.rank_in_group]]
+
+    def _peers(self, is_sequence_parallel: bool) -> Communicator:
+        """Returns the group in which each rank has other tokens.
+
+        A sequence-parallel layer deals a replica's tokens to its tensor-parallel ranks. In any other, those
+        ranks have the same tokens, and vLLM adds up their results afterwards.
+        """
+        return self if is_sequence_parallel else cast(Communicator, get_dp_group().device_communicator)
 
     def _gather(self, rows: Tensor, counts: list[int]) -> Tensor:
         gathered = rows.new_empty(sum(counts), *rows.shape[1:])
@@ -71,7 +93,7 @@ class Communicator(DeviceCommunicatorBase):
 
 
 def _tokens_by_rank() -> list[int]:
-    return list(get_forward_context().dp_metadata.num_tokens_across_dp_cpu.tolist())
+    return list(get_forward_context().dp_metadata.get_chunk_sizes_across_dp_rank())
 
 
 def _rows_by_rank() -> list[int]:
