@@ -61,6 +61,7 @@ _ARGUMENT_GROUPS = {
     "exec_:ExecDeterministic": "enable_deterministic_inference rl_on_policy_target",
     "exec_:ExecDllm": "dllm_algorithm",
     "exec_:ExecFeatures": "enable_fp32_lm_head enable_memory_saver enable_mis enable_return_routed_experts "
+    "enable_return_indexer_topk "
     "enable_watermark",
     "exec_:ExecGraph": "enable_torch_compile",
     "exec_:ExecKernel": "attention_backend decode_attention_backend grammar_backend "

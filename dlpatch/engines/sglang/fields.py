@@ -26,7 +26,7 @@ __all__ = [
 _FEATURES = {
     "lora": ("lora_path", "lora_id"),
     "routed_experts": ("return_routed_experts", "routed_experts_start_len"),
-    "sparse_attention": ("return_indexer_topk",),
+    "chosen_positions": ("return_indexer_topk",),
     "multi_item_scoring": ("multi_item_delimiter_indices",),
     "cache_offloading": ("kv_hints",),
     "disaggregation": (

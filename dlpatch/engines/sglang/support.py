@@ -200,6 +200,11 @@ SUPPORT = Support(
             settings=("enable_return_routed_experts",),
             title="Returning routed experts",
         ),
+        "chosen_positions": Refused(
+            "The indexer's op takes the place of the code that records them.",
+            settings=("enable_return_indexer_topk",),
+            title="Returning the positions that sparse attention chose",
+        ),
         "kernel_libraries": Refused(
             "Attention and experts run on the vendor's kernels.",
             settings=(

@@ -14,7 +14,7 @@ from dlpatch.engines.shared.overrides import overridden
 
 if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
-    from sglang.srt.managers.schedule_batch import MultimodalDataItem, MultimodalInputs
+    from sglang.srt.managers.req_types import MultimodalDataItem, MultimodalInputs
     from sglang.srt.models.glm_ocr import GlmOcrVisionModel
     from sglang.srt.models.kimi_vl import KimiVLMultiModalProjector
     from sglang.srt.models.pixtral import PixtralHFMLP

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 from torch.nn import functional
@@ -45,7 +46,13 @@ if TYPE_CHECKING:
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch
     from sglang.srt.model_executor.model_runner import ModelRunner
 
-__all__ = ["KernelAttentionBackend", "bind_attention", "check_attention", "is_latent_attention"]
+__all__ = [
+    "KernelAttentionBackend",
+    "bind_attention",
+    "check_attention",
+    "current_batch",
+    "is_latent_attention",
+]
 
 # The ops have a rotary part. For a model without one, zeros fill this width, which vendors' kernels take.
 _ROPE_DIM = 64
@@ -351,3 +358,8 @@ class KernelAttentionBackend(AttentionBackend):
             # The query comes from a batched product, with its heads as the outermost axis in memory.
             q = q.contiguous()
         return attention(q, q_rope, k, k_rope, topk_indices, self.batch)
+
+
+def current_batch() -> Batch:
+    """Returns the step's batch, for a layer that SGLang does not hand to the attention backend."""
+    return cast(KernelAttentionBackend, get_attn_backend()).batch

@@ -6,9 +6,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
-from sglang.srt.model_executor.forward_context import get_attn_backend
 from torch import Tensor
 
+from dlpatch.engines.sglang.layers.attention import current_batch
 from dlpatch.engines.sglang.layers.caches import ModelCaches, caches_of
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.layers.arguments import Constructor, refuse_unknown
@@ -64,7 +64,7 @@ def _bind_indexer(caches: ModelCaches, layer: Layer) -> None:
                 if rotated.data_ptr() != part.data_ptr():
                     part.copy_(rotated)
         # SGLang's Hadamard transform only prepares for FP8. Like its scales, it changes no choice.
-        indices = indexer(query, key, module.weights_proj(x)[0], cache.tensors[0], get_attn_backend().batch)
+        indices = indexer(query, key, module.weights_proj(x)[0], cache.tensors[0], current_batch())
         return indices if return_indices else None
 
     layer.module.forward = forward

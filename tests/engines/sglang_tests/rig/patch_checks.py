@@ -126,8 +126,9 @@ offer_early_platform = offer_platform
 
 @fails_with("DID NOT RAISE")
 def refuse_models(scheduler):
-    with pytest.raises(Exception, match="SGLang: Quantising a float checkpoint at load"):
-        _resolved(scheduler.model_config.model_path, quantization="fp8")
+    whisper = '{"architectures": ["WhisperForConditionalGeneration"]}'
+    with pytest.raises(Exception, match="SGLang: Cross attention"):
+        _resolved(scheduler.model_config.model_path, json_model_override_args=whisper)
 
 
 @fails_with("DID NOT RAISE")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
-from sglang.srt.model_executor.forward_context import get_attn_backend
 from torch import Tensor
 
+from dlpatch.engines.sglang.layers.attention import current_batch
 from dlpatch.engines.sglang.layers.caches import FULL, ModelCaches
 from dlpatch.engines.sglang.layers.recurrent.backend import state_batch
 from dlpatch.engines.sglang.layers.recurrent.convolutions import linear_convolution
@@ -48,7 +48,7 @@ class PooledIndexer:
         self._cache = caches.new_cache([CacheRow(1, spec.head_dim, spec.dtype)])
 
     def __call__(self, query: Tensor, key: Tensor, weights: Tensor) -> Tensor:
-        (keys,), batch = self._cache.tensors, get_attn_backend().batch
+        (keys,), batch = self._cache.tensors, current_batch()
         self._write(key, keys, batch)
         return self._choose(query, weights, keys, batch)
 
@@ -70,6 +70,6 @@ class KeysAndValues:
 
     def write(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Batch]:
         """Stores the step. Returns the two caches, and the batch that addresses them."""
-        (keys, values), batch = self._cache.tensors, get_attn_backend().batch.group(self._cache.group)
+        (keys, values), batch = self._cache.tensors, current_batch().group(self._cache.group)
         self._write(key.view(self._shape), value.view(self._shape), keys, values, batch)
         return keys, values, batch

@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from sglang.srt.layers.attention.hybrid_linear_attn_backend import HybridLinearAttnBackend, Mamba2AttnBackend
 from sglang.srt.model_executor.forward_batch_info import mamba_track_aligned_len
-from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.runtime_context import mamba_cache_chunk_size
 from torch import Tensor
 
-from dlpatch.engines.sglang.layers.attention import KernelAttentionBackend
+from dlpatch.engines.sglang.layers.attention import KernelAttentionBackend, current_batch
 from dlpatch.engines.sglang.layers.caches import State, caches_of
 from dlpatch.engines.sglang.runner.batch import split_at_snapshots
 from dlpatch.engines.sglang.support import SUPPORT
@@ -39,7 +38,7 @@ _SPLIT = "split_at_snapshots"
 
 def state_batch() -> Batch:
     """Returns the rows of the current step, as the recurrent ops take them."""
-    batch: Batch = get_attn_backend().batch
+    batch = current_batch()
     split: Batch = batch.memo.get(_SPLIT, batch)
     return split
 

@@ -18,7 +18,7 @@ from dlpatch.kernels.batch import Batch
 
 if TYPE_CHECKING:
     from sglang.srt.configs.model_config import ModelConfig
-    from sglang.srt.managers.schedule_batch import MultimodalInputs
+    from sglang.srt.managers.req_types import MultimodalInputs
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 
 __all__ = ["ImageSpans", "has_spans", "spans_of"]

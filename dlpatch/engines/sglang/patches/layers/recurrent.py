@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from dlpatch.engines.sglang import compat, options
 from dlpatch.engines.sglang.pack import RECURRENT_LAYERS, models_calling, models_of, pack
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
     from sglang.srt.model_executor.model_runner import ModelRunner
     from torch import Tensor
+
+    from dlpatch.engines.sglang.layers.recurrent.backend import RecurrentBackend
 
 _SCOPE: dict[str, Any] = {"versions": compat.RECURRENT_RELEASES, "feature": RECURRENT_LAYERS}
 _SPLIT = "sglang.kernels.ops.attention.triton_gdn_fused_proj:fused_qkvzba_split_reshape_cat"
@@ -127,7 +129,7 @@ def snapshots_for_all(original: Callable[[Any, Any], None], server_args: Any, hf
 def snapshot_after_step(original: Callable[..., Any], self: ModelRunner, *args: Any, **kwargs: Any) -> Any:
     output = original(self, *args, **kwargs)
     if self.req_to_token_pool.holds_state_slots:
-        self.attn_backend.finish_step()
+        cast("RecurrentBackend", self.attn_backend).finish_step()
     return output
 
 

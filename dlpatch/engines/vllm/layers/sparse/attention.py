@@ -57,7 +57,7 @@ def _top_k(layer: Layer) -> int:
     """Returns that of the indexer which chooses for the layer."""
     layers = get_current_vllm_config().compilation_config.static_forward_context.values()
     earlier = [*takewhile(lambda other: other is not layer.module, layers), layer.module]
-    indexers = [it.indexer for it in earlier if isinstance(it, MLAAttention) and it.indexer is not None]
+    indexers: list[Any] = [it.indexer for it in earlier if isinstance(it, MLAAttention) and it.indexer]
     if not indexers:
         SUPPORT.refuse(
             f"a pipeline stage that begins with {layer.name}, whose sparse indexer is in another,",
