@@ -38,7 +38,6 @@ NEEDED = {
         "gemma3_rotary": Need("Gemma3ForCausalLM", "KeyError: 'factor'", _GEMMA3_1B),
         "gemma_norm_weights": Need("GemmaForCausalLM"),
         "glm4_routing": Need("Glm4MoeForCausalLM"),
-        "glm4v_language_model": Need("Glm4vForConditionalGeneration", "AssertionError in load_model_weights"),
         "keep_cache_for_full_layers": Need("Gemma2ForCausalLM"),
         "lift_config_fields": Need("MiniCPM3ForCausalLM"),
         "llama4_attention": Need("Llama4ForConditionalGeneration", f"{UNFILLED}.*qk_norm"),

@@ -27,6 +27,7 @@ SCENARIOS = {
         "families.towers.glm_sees_two_images",
         r"has no values for .*attn\.proj\.bias",
     ),
+    "glm4v_language_model": ("families.towers.glm_reads_text_without_its_tower", "in load_model_weights"),
     "llama4_whole_messages": ("families.towers.llama4_reads_every_text_of_a_message", "AssertionError"),
     "llava_processor": ("families.towers.llava_next_sees_images_of_two_shapes", "in build_preprocessor"),
     "kimi_config_names": (_KIMI, "placeholder token mismatch"),

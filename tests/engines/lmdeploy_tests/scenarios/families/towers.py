@@ -8,7 +8,7 @@ from tests.engines.harness.checks import compare, questions
 from tests.engines.harness.media import Question, image, video, words
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.models.tokenizer import SPECIAL_IDS
-from tests.engines.harness.protocol import Request
+from tests.engines.harness.protocol import Request, Sampling
 from tests.engines.harness.text import random_prompt
 from tests.engines.lmdeploy_tests.driver import driver, engine_of
 from tests.engines.lmdeploy_tests.scenarios.engine import started
@@ -53,6 +53,13 @@ def llama4_reads_every_text_of_a_message():
 
 def glm_sees_two_images():
     _assert_right(checkpoint("glm4v"), _two_images(checkpoint("glm4v")))
+
+
+def glm_reads_text_without_its_tower():
+    model, prompt = checkpoint("glm4v"), random_prompt(9, "text alone")
+    with started(model, engine_arguments={"language_model_only": True}) as pipeline:
+        ((answer,),) = driver.generate(pipeline, [Request(prompt, Sampling(6))])
+    compare.assert_greedy(model, prompt, answer, "float32")
 
 
 def kimi_sees_a_video():
