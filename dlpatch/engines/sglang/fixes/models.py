@@ -317,17 +317,16 @@ def exaone4_norms(original: _Init, self: Exaone4Attention, config: Any, *args: A
 def cohere2_dense_decoder(
     original: _Init, self: Cohere2VisionForConditionalGeneration, config: Any, *args: Any, **kwargs: Any
 ) -> None:
-    from sglang.srt.models import cohere2_vision, commandr
+    from sglang.srt.models import cohere2_vision
 
+    from dlpatch.engines.sglang.layers.towers.cohere import DecoderOfEmbeddings
     from dlpatch.engines.shared.overrides import overridden
 
     if config.text_config.model_type != "cohere2":
         original(self, config, *args, **kwargs)
         return
-    with overridden(cohere2_vision, "Cohere2MoeForCausalLM", commandr.Cohere2ForCausalLM):
+    with overridden(cohere2_vision, "Cohere2MoeForCausalLM", DecoderOfEmbeddings):
         original(self, config, *args, **kwargs)
-    # That class takes no embeddings, and the tower is left out.
-    self.forward = self.language_model.forward
 
 
 @pack.wrap(

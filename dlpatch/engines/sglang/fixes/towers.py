@@ -167,7 +167,8 @@ def qwen2_audio_padding(
 
     tower, lengths = self.audio_tower, []
     for item in items:
-        frames, tokens = tower._get_feat_extract_output_lengths(item.feature_attention_mask.sum(-1))
+        is_sound: Any = item.feature_attention_mask
+        frames, tokens = tower._get_feat_extract_output_lengths(is_sound.sum(-1))
         item.set("audio_feature_lens", tokens)
         lengths.append(frames)
     is_padding = torch.arange(tower.config.max_source_positions) >= torch.cat(lengths).cpu()[:, None]
