@@ -117,6 +117,6 @@ def _model(folder, dtype="float32"):
 if __name__ == "__main__":
     hide_device_libraries()
     # Processors need its transforms, and `dlpatch install` has made it load.
-    del sys.modules["torchvision"]
+    del sys.modules["torchvision"], sys.modules["timm"]
     gc.set_threshold(50_000)
     answer_calls(sys.argv[-1], Oracle())

@@ -153,4 +153,4 @@ def hide_device_libraries():
     from importlib.metadata import entry_points
 
     backends = [backend.module for backend in entry_points(group="torch.backends")]
-    sys.modules.update(dict.fromkeys([*backends, "torchvision", "torchaudio", "triton"]))
+    sys.modules.update(dict.fromkeys([*backends, "timm", "torchvision", "torchaudio", "triton"]))
