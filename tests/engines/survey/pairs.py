@@ -69,25 +69,25 @@ def judge(checkpoint, completions) -> Outcome:
     return Outcome(outcomes.RIGHT)
 
 
-def run(target, architecture, environment=(), **changes) -> Outcome:
-    """Runs the pair with these variables, and with these changes to the config."""
+def run(target, architecture, environment=(), arguments=(), **changes) -> Outcome:
+    """Runs the pair with these variables and engine arguments, and with these changes to the config."""
     build = partial(
         tiny_checkpoint, architecture, shared_architectures(target.engine)[architecture], **changes
     )
     try:
-        return _run_checkpoint(target, architecture, build(), environment)
+        return _run_checkpoint(target, architecture, build(), environment, arguments)
     except EngineError as error:
         # transformers may lack a library for a tower. A refusal needs only the config.
         with suppress(EngineError):
-            outcome = _run_checkpoint(target, architecture, build(has_weights=False), environment)
+            outcome = _run_checkpoint(target, architecture, build(has_weights=False), environment, arguments)
             if outcome.kind == outcomes.REFUSED:
                 return outcome
         return _failure(outcomes.NO_CHECKPOINT, error)
 
 
-def _run_checkpoint(target, architecture, checkpoint, environment):
+def _run_checkpoint(target, architecture, checkpoint, environment, given):
     def answer(arguments, question=None):
-        arguments = TOKENIZERS.get((target.engine, architecture), {}) | arguments
+        arguments = TOKENIZERS.get((target.engine, architecture), {}) | arguments | dict(given)
         options = Options(
             checkpoint.folder, "float32", environment=dict(environment), engine_arguments=arguments, **SIZES
         )

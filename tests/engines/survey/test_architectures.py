@@ -49,10 +49,11 @@ def test_right_or_refused(target, architecture):
 @pytest.mark.on_host
 def test_a_pair_needs_its_patch(target, patch):
     need = NEEDED[target.engine][patch]
-    if need.changes:
-        outcome = run(target, need.architecture, **need.changes)
+    if need.changes or need.arguments:
+        outcome = run(target, need.architecture, {}, need.arguments, **need.changes)
         assert outcome.kind == outcomes.RIGHT, report(outcome)
-    outcome = run(target, need.architecture, {"DLPATCH_DISABLE": f"{target.engine}.{patch}"}, **need.changes)
+    without = {"DLPATCH_DISABLE": f"{target.engine}.{patch}"}
+    outcome = run(target, need.architecture, without, need.arguments, **need.changes)
     assert re.search(need.without, f"{outcome.kind}: {outcome.detail}"), report(outcome)
 
 
