@@ -4,12 +4,18 @@ import multiprocessing
 import random
 import socket
 import time
+from contextlib import AbstractContextManager, nullcontext
 from multiprocessing.connection import Connection
 from statistics import median
 
 import torch
 
-from dlpatch.engines.lmdeploy.disaggregation.transport import Blocks, CacheServer, pull
+from dlpatch.engines.shared.transfer.blocks import Blocks, Region, Span, paged_region
+from dlpatch.engines.shared.transfer.client import fetch
+from dlpatch.engines.shared.transfer.link import Tcp
+from dlpatch.engines.shared.transfer.messages import Address, Node, Ticket
+from dlpatch.engines.shared.transfer.server import CacheServer
+from dlpatch.engines.shared.transfer.shares import Rank
 
 # 2,048 tokens of a model like Llama 3 8B, in scattered blocks of 64.
 LAYERS, BLOCK, CACHE_BLOCKS, MOVED_BLOCKS = 32, (64, 8, 128), 64, 32
@@ -17,22 +23,31 @@ BYTES = 2 * LAYERS * MOVED_BLOCKS * 2 * BLOCK[0] * BLOCK[1] * BLOCK[2]
 ROUNDS = 15
 
 
-class HoldsEverything:
-    def holds(self, *request: object) -> bool:
-        return True
+class Cache:
+    """Gives other blocks for each transfer."""
 
-    def release(self, session: int) -> None:
+    def __init__(self) -> None:
+        self._regions: dict[str, Region] = {
+            str(number): paged_region(torch.ones(CACHE_BLOCKS, *BLOCK, dtype=torch.bfloat16), "token_major")
+            for number in range(2 * LAYERS)
+        }
+        self.node = Node({}, Rank(0, 1), {name: region.form for name, region in self._regions.items()})
+
+    def some_blocks(self) -> Blocks:
+        return Blocks(self._regions, [Span(0, random.sample(range(CACHE_BLOCKS), MOVED_BLOCKS))])
+
+    def lend(self, ticket: Ticket) -> AbstractContextManager[Blocks]:
+        return nullcontext(self.some_blocks())
+
+    def release(self, ticket: Ticket) -> None:
         pass
 
 
-def new_cache() -> Blocks:
-    return Blocks(torch.ones(CACHE_BLOCKS, *BLOCK, dtype=torch.bfloat16) for _ in range(2 * LAYERS))
-
-
 def serve(parent: Connection) -> None:
-    server, payload = CacheServer("127.0.0.1", 0, new_cache(), HoldsEverything()), b"\1" * BYTES
+    cache, payload = Cache(), b"\1" * BYTES
+    server = CacheServer(Address("127.0.0.1", 0), cache.node, cache, Tcp())
     with socket.create_server(("127.0.0.1", 0)) as plain:
-        parent.send((server.invite("benchmark"), plain.getsockname()))
+        parent.send((server.address, plain.getsockname()))
         while True:
             with plain.accept()[0] as link:
                 link.sendall(payload)
@@ -49,12 +64,11 @@ def main() -> None:
     ours, theirs = context.Pipe()
     context.Process(target=serve, args=(theirs,), daemon=True).start()
     peer, address = ours.recv()
-    cache, buffer = new_cache(), memoryview(bytearray(b"\1") * BYTES)
+    cache, buffer = Cache(), memoryview(bytearray(b"\1") * BYTES)
     rates = []
     for _ in range(ROUNDS):
-        sources, targets = (random.sample(range(CACHE_BLOCKS), MOVED_BLOCKS) for _ in range(2))
         start = time.perf_counter()
-        pull(peer, 0, bytes(32), sources, cache.in_place(targets))
+        fetch(cache.some_blocks(), cache.node, [[peer]], Ticket(0, "", ""), Tcp())
         middle = time.perf_counter()
         plain_copy(address, buffer)
         rates.append((BYTES / (middle - start), BYTES / (time.perf_counter() - middle)))

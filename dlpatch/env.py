@@ -57,7 +57,7 @@ TRIAL = Variable(
 )
 CPU_ISA = Variable("DLPATCH_CPU_ISA", "The instruction set of the cpu vendor's kernels, such as `avx2`.")
 TRANSPORT_ADDRESS = Variable(
-    "DLPATCH_TRANSPORT_ADDRESS", "Where an lmdeploy prefill node serves its cache: `HOST` or `HOST:PORT`."
+    "DLPATCH_TRANSPORT_ADDRESS", "Where a prefill node serves its cache: `HOST` or `HOST:PORT`."
 )
 SIMULATOR_OPTIONS = Variable(
     "DLPATCH_SIMULATOR_OPTIONS", "Settings of a vendor's simulator, comma-separated, such as `devices=2`."

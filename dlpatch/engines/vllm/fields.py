@@ -9,16 +9,22 @@ from dlpatch.engines.shared.releases import is_installed
 from dlpatch.engines.shared.requests.fields import is_set, unfit_value, unknown_field
 from dlpatch.engines.vllm.support import SUPPORT
 
-__all__ = ["body_refusal", "params_refusal"]
+__all__ = ["body_refusal", "connector_refusal", "params_refusal", "processor_refusal"]
 
 # By field: the row of the support table whose feature alone reads it.
 _FEATURES = {
     "watermarking": "watermarking",
     "routed_experts_prompt_start": "routed_experts",
-    "kv_transfer_params": "disaggregation",
     "ec_transfer_params": "encoder_disaggregation",
     "return_prompt_features": "encoder_disaggregation",
     "encode_media_fragment": "encoder_disaggregation",
+}
+# vLLM's router adds these to every request.
+_FROM_THE_ROUTER = {
+    "no_stop_trim": False,
+    "return_hidden_states": False,
+    "separate_reasoning": True,
+    "stream_reasoning": True,
 }
 # What beam search does not read, each with the values that ask for nothing.
 _NOT_IN_BEAM_SEARCH: dict[str, tuple[Any, ...]] = {
@@ -35,13 +41,11 @@ _NOT_IN_BEAM_SEARCH: dict[str, tuple[Any, ...]] = {
 
 def body_refusal(body: Mapping[str, Any], known: Collection[str], renders: bool) -> str | None:
     """Returns why the body of a request is refused, or None. With `renders`, the route does not generate."""
+    known = [*known, *(name for name, default in _FROM_THE_ROUTER.items() if body.get(name) is default)]
     if message := unknown_field(body, known, "vLLM") or unfit_value(body) or _unfit_object(body, ""):
         return message
     if renders:
         return None
-    transfer = body.get("kv_transfer_params")
-    if "messages" in body and isinstance(transfer, dict) and transfer.keys() == {"prompt_token_ids"}:
-        body = {**body, "kv_transfer_params": None}  # the front end itself reads a prompt from there
     for field in filter(body.get, ("return_token_offsets", "return_assistant_tokens_mask")):
         return f"Only the `/render` routes of vLLM read `{field}`. Leave it out."
     return _feature_refusal(body, "") or _beam_refusal(body)
@@ -61,6 +65,16 @@ def processor_refusal(body: Mapping[str, Any]) -> str | None:
     for field, value in (("vllm_xargs", body.get("vllm_xargs")), ("sampling_params.extra_args", inner)):
         if is_set(value):
             return f"Only custom logits processors read `{field}`, and this server has none. Leave it out."
+    return None
+
+
+def connector_refusal(body: Mapping[str, Any]) -> str | None:
+    """Returns why a request is refused by a server that has no KV connector, or None."""
+    transfer = body.get("kv_transfer_params")
+    # The front end itself reads a chat's prompt from there.
+    is_prompt = "messages" in body and isinstance(transfer, dict) and transfer.keys() == {"prompt_token_ids"}
+    if is_set(transfer) and not is_prompt:
+        return "This server has no `kv_transfer_config` for disaggregation. Leave out `kv_transfer_params`."
     return None
 
 

@@ -10,6 +10,7 @@ from vllm import envs
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.models import is_prefix_model
 from dlpatch.engines.vllm import combinations, compat, launch, pack
+from dlpatch.engines.vllm.disaggregation import settings as disaggregation
 from dlpatch.engines.vllm.lean import limits as lean_limits
 from dlpatch.engines.vllm.multimodal import options as multimodal
 from dlpatch.engines.vllm.rope_lengths import length_rule
@@ -52,6 +53,8 @@ def check_config(config: VllmConfig, context: Context) -> None:
         raise UnsupportedError(lean_limits.refusal("recurrent_state", "0.35"))
     combinations.check_weight_transfer(config)
     multimodal.check_config(config)
+    if config.kv_transfer_config:
+        disaggregation.check_config(config)
     _check_drift(config)
     _check_limits(config, context)
     _check_speculation(config)

@@ -13,6 +13,7 @@ __all__ = [
     "CACHE_GROUPS",
     "DEEPSEEK_V4",
     "DFLASH",
+    "DISAGGREGATION",
     "DRAFT_MODEL",
     "EAGLE",
     "ENCODER_DECODER",
@@ -52,6 +53,13 @@ DEEPSEEK_V4 = pack.feature(
     entries=["vllm.models.deepseek_v4.cpu.model"],
     code=[f"{__package__}.models.deepseek_v4.{module}" for module in ("attention", "model", "parts")],
 )
+DISAGGREGATION = _feature(
+    "disaggregation",
+    *(
+        f"disaggregation.{part}"
+        for part in ("connector", "moving", "orders", "regions", "scheduling", "settings")
+    ),
+)
 ENCODER_DECODER = _feature("encoder-decoder models", "multimodal.cross_attention")
 EXPERTS = _feature("mixtures of experts", "layers.moe", "layers.routing", "layers.expert_activations")
 IMAGES = _feature(
@@ -89,6 +97,10 @@ pack.implements("vllm.platforms.interface:Platform", reason=_FOR_EACH_PLATFORM)
 pack.implements("vllm.v1.attention.backend:AttentionBackend", reason=_FOR_EACH_PLATFORM)
 pack.implements("vllm.v1.worker.worker_base:WorkerBase", reason=_FOR_EACH_PLATFORM)
 pack.implements("vllm.v1.worker.gpu_worker:Worker", reason=_FOR_EACH_PLATFORM)
+pack.implements(
+    "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1",
+    reason="Each connector answers these for its own transport.",
+)
 pack.implements("vllm.lora.punica_wrapper.punica_base:PunicaWrapperBase", reason=_FOR_EACH_PLATFORM)
 pack.implements(
     "vllm.distributed.device_communicators.base_device_communicator:DeviceCommunicatorBase",

@@ -13,6 +13,7 @@ from vllm.utils import platform_utils
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.cuda import CudaView
 from dlpatch.engines.vllm import compat, options
+from dlpatch.engines.vllm.disaggregation.settings import adopt_connector
 from dlpatch.engines.vllm.requests import check_request
 from dlpatch.errors import UnsupportedError
 
@@ -91,6 +92,7 @@ class DlpatchPlatform(Platform):
         # The kernels are fused already, and decode steps run in the vendor's graphs.
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+        adopt_connector(vllm_config)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:

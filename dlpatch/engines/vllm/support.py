@@ -33,6 +33,7 @@ OTHER_UPDATES = (
     "From vLLM 0.34 on, call `reload_weights`, or use a worker extension or a transfer engine of your own."
 )
 _NOT_IN_THE_RUNNER = "It needs kernels or libraries of CUDA's that have no stand-ins."
+_OTHER_LAYOUTS = "vLLM's own connectors expect the cache in the layout of CUDA's kernels."
 _OWN_RUNNER = "From 0.34 on."
 _CACHE_GROUPS = "From 0.35 on."
 _ANOTHER_MODEL = "Choose another model."
@@ -76,15 +77,17 @@ _DEPLOYMENT: dict[str, Works | Refused] = {
         example={"enable_dbo": True},
         title="Dual-batch overlap without tensor parallelism",
     ),
-    # Before disaggregation, because vLLM turns this setting into a `kv_transfer_config`.
     "cache_offloading": Refused(
-        "dlpatch's worker does not run vLLM's KV connectors.",
+        _OTHER_LAYOUTS,
         settings=("cache_config.kv_offloading_size",),
         example={"kv_offloading_size": 1},
         title="KV cache offloading",
     ),
-    "disaggregation": Refused(
-        "dlpatch's worker does not run vLLM's KV connectors.", settings=("kv_transfer_config",)
+    "disaggregation": Works("From 0.36 on, over TCP or Mooncake. The nodes may have different ranks."),
+    "other_connectors": Refused(
+        _OTHER_LAYOUTS,
+        example={"kv_transfer_config": {"kv_connector": "NixlConnector", "kv_role": "kv_both"}},
+        title="Other KV connectors, such as NIXL, LMCache and the layerwise ones",
     ),
     "ray": Works("For a vendor that has a Ray resource, so not for `cpu`."),
     "model_overrides": WORKS,

@@ -73,7 +73,11 @@ NEEDED = {
         "ministral3_query_scale": Need("Ministral3ForCausalLM"),
         "olmo_hybrid_norms": Need("OlmoHybridForCausalLM", f"{MISFIT}.*attention_layer_norm"),
         "prefer_transformers": Need("Molmo2ForConditionalGeneration", "vit_config"),
-        "qwen3_omni_without_audio": Need("Qwen3OmniMoeThinkerForConditionalGeneration", "meta tensors", arguments={"limit_mm_per_prompt": {"audio": 0}}),
+        "qwen3_omni_without_audio": Need(
+            "Qwen3OmniMoeThinkerForConditionalGeneration",
+            "meta tensors",
+            arguments={"limit_mm_per_prompt": {"audio": 0}},
+        ),
         "qwen3_vl_expert_layout": _TRANSPOSED_EXPERTS,
         "record_layer_arguments": Need("Qwen3ForCausalLM", "did not see its constructor run"),
         "refuse_missing_sparse_ops": Need("MiniMaxM3SparseForConditionalGeneration", FAILS),

@@ -48,5 +48,10 @@ def test_the_others_are_each_named_once():
 
 
 def test_binding_to_cores_can_be_switched_off():
-    assert settings.variables({}) == settings.variables({"enable_cpu_binding": "true"}) == {}
-    assert settings.variables({"enable_cpu_binding": False}) == {"CPU_AFFINITY_CONF": "0"}
+    assert settings.variables({}, {}) == settings.variables({"enable_cpu_binding": "true"}, {}) == {}
+    assert settings.variables({"enable_cpu_binding": False}, {}) == {"CPU_AFFINITY_CONF": "0"}
+
+
+def test_the_cache_is_served_at_the_address_that_a_command_names_for_its_host():
+    assert settings.variables({}, {"HCCL_IF_IP": " 192.0.2.1"}) == {"DLPATCH_TRANSPORT_ADDRESS": "192.0.2.1"}
+    assert settings.variables({}, {"HCCL_IF_IP": "192.0.2.1", "VLLM_HOST_IP": "192.0.2.2"}) == {}

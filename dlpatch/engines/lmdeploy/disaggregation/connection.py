@@ -4,22 +4,33 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import hmac
 import json
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import urlparse
 
 import numpy as np
-import torch
 from lmdeploy.pytorch.disagg.conn import protocol
+from pydantic import TypeAdapter
 
+from dlpatch.checkpoints.fingerprint import fingerprint
 from dlpatch.engines.lmdeploy import compat
-from dlpatch.engines.lmdeploy.disaggregation.transport import Blocks, CacheServer, Peer, TransferError, pull
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
-from dlpatch.env import TRANSPORT_ADDRESS, logger
+from dlpatch.engines.shared.transfer import client
+from dlpatch.engines.shared.transfer.blocks import Blocks, Region, Span
+from dlpatch.engines.shared.transfer.link import Tcp, TransferError
+from dlpatch.engines.shared.transfer.messages import Address, Node, Ticket
+from dlpatch.engines.shared.transfer.server import CacheServer, listening_address
+from dlpatch.engines.shared.transfer.shares import Rank
+from dlpatch.engines.shared.transfer.shelf import HOLD_SECONDS
+from dlpatch.env import logger
 from dlpatch.errors import ConfigurationError
 
 if TYPE_CHECKING:
@@ -38,23 +49,20 @@ if TYPE_CHECKING:
 __all__ = ["AwaitedTcpConnection", "TcpConnection", "own_agent"]
 
 
-#: Seconds for which a prefill's cache is held when nobody fetches or frees it.
-HOLD_SECONDS = 60.0
+@dataclass(frozen=True)
+class _Offer:
+    """What a node tells the other at the handshake. Only a prefill node has an address and a secret."""
+
+    node: Node
+    address: Address | None = None
+    secret: str = ""
 
 
-def _digest(prompt: Sequence[int]) -> bytes:
-    return hashlib.sha256(np.asarray(prompt, "<i8").tobytes()).digest()
+_OFFERS = TypeAdapter(_Offer)
 
 
-def _listening_address() -> tuple[str, int]:
-    text = TRANSPORT_ADDRESS.text() or "127.0.0.1"
-    try:
-        address = urlparse(f"//{text}")
-        return address.hostname or "127.0.0.1", address.port or 0
-    except ValueError:
-        raise ConfigurationError(
-            f"{TRANSPORT_ADDRESS.name} is {text!r}, which is no address. Set it to HOST or HOST:PORT."
-        ) from None
+def _prompt_hash(prompt: Sequence[int]) -> str:
+    return hashlib.sha256(np.asarray(prompt, "<i8").tobytes()).hexdigest()
 
 
 def own_agent(executor: ExecutorBase) -> BaseModelAgent:
@@ -67,34 +75,44 @@ class TcpConnection:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self._peers: dict[str, Peer] = {}
+        self._peers: dict[str, _Offer] = {}
+        #: The secret that each decode node was given.
+        self._secrets: dict[str, str] = {}
         self._server: CacheServer | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         if engine.engine_config.role.name == "Prefill":
-            self._server = CacheServer(*_listening_address(), self._cache, self)
+            self._server = CacheServer(listening_address(), self._node, self, Tcp())
 
     @cached_property
-    def _cache(self) -> Blocks:
+    def _regions(self) -> dict[str, Region]:
         engine = own_agent(self.engine.executor).cache_engine
         caches = [*(cache for layer in engine.gpu_cache for cache in layer), *compat.indexer_caches(engine)]
-        return Blocks(part for cache in caches for part in getattr(cache, "kernel_views", [cache]))
+        parts = [part for cache in caches for part in getattr(cache, "kernel_views", [cache]) if part.numel()]
+        return {f"cache {number}": Region(part) for number, part in enumerate(parts)}
 
-    def _layout(self) -> list[str]:
-        limits, dtypes = active.context().limits, [region.dtype for region in self._cache.regions]
-        # Only a latent has an int8 cache beside one of another dtype.
-        has_int8_latent = any(a != b for a, b in zip(dtypes[::2], dtypes[1::2], strict=False))
-        return [limits.cache_layout, *[limits.int8_latent_layout] * has_int8_latent, *self._cache.layout()]
+    @cached_property
+    def _node(self) -> Node:
+        limits, dtypes = active.context().limits, {region.tensor.dtype for region in self._regions.values()}
+        traits = {
+            "weights": fingerprint(Path(own_agent(self.engine.executor).model_path)),
+            "`hf_overrides`": json.dumps(self.engine.engine_config.hf_overrides or {}, sort_keys=True),
+            "dtype": str(self.engine.model_config.dtype),
+            # Only an int8 latent has a cache of another dtype beside it.
+            "cache layout": " and ".join([limits.cache_layout, limits.int8_latent_layout][: len(dtypes)]),
+        }
+        return Node(traits, Rank(0, 1), {name: region.form for name, region in self._regions.items()})
 
     def p2p_initialize(self, init_request: DistServeInitRequest) -> Any:
         if init_request.protocol.name != "TCP":
             SUPPORT.require("rdma_migration")
-        offer: dict[str, Any] = {"layout": self._layout()}
+        offer = _Offer(self._node)
         if self._server:
-            peer = self._server.invite(init_request.remote_engine_id)
-            if peer.host in ("0.0.0.0", "::"):
-                peer = replace(peer, host=urlparse(init_request.local_engine_id).hostname)
-            offer["peer"] = asdict(peer)
-        endpoint = {"protocol": init_request.protocol, "endpoint_info": json.dumps(offer)}
+            secret = self._secrets[init_request.remote_engine_id] = secrets.token_hex(32)
+            host, port = self._server.address
+            if host in ("0.0.0.0", "::"):
+                host = urlparse(init_request.local_engine_id).hostname
+            offer = _Offer(self._node, Address(host, port), secret)
+        endpoint = {"protocol": init_request.protocol, "endpoint_info": _OFFERS.dump_json(offer).decode()}
         return protocol.DistServeInitResponse(
             status=protocol.DistServeConnectionStatus.SUCCESS,
             engine_endpoint_info={"zmq_address": ""},
@@ -102,21 +120,20 @@ class TcpConnection:
         )
 
     def p2p_connect(self, conn_request: DistServeConnectionRequest) -> Any:
-        offer = json.loads(conn_request.remote_kvtransfer_endpoint_info[0].endpoint_info)
-        if offer["layout"] != self._layout():
+        offer = _OFFERS.validate_json(conn_request.remote_kvtransfer_endpoint_info[0].endpoint_info)
+        try:
+            self._node.require_fit(offer.node)
+        except TransferError as error:
             raise ConfigurationError(
-                f"The cache of {conn_request.remote_engine_id} has blocks of {offer['layout'][:3]}, and "
-                f"this one of {self._layout()[:3]}. "
+                f"This node cannot work with {conn_request.remote_engine_id}, because {error}. "
                 "Give both nodes the same model, dtype, block size and vendor."
-            )
-        if "peer" in offer:
-            self._peers[conn_request.remote_engine_id] = Peer(**offer["peer"])
+            ) from None
+        self._peers[conn_request.remote_engine_id] = offer
         return protocol.DistServeConnectionResponse(status=protocol.DistServeConnectionStatus.SUCCESS)
 
     def p2p_drop_connect(self, drop_conn_request: DistServeDropConnectionRequest) -> dict[str, bool]:
         self._peers.pop(drop_conn_request.remote_engine_id, None)
-        if self._server:
-            self._server.forget(drop_conn_request.remote_engine_id)
+        self._secrets.pop(drop_conn_request.remote_engine_id, None)
         return {"success": True}
 
     def held_sequence(self, session: int) -> Any:
@@ -128,17 +145,34 @@ class TcpConnection:
         self._loop = asyncio.get_running_loop()
         self._loop.call_later(HOLD_SECONDS, self._end, session)
 
-    def holds(self, session: int, digest: bytes, blocks: Sequence[int]) -> bool:
-        seq = self.held_sequence(session)
-        return (
-            seq is not None
-            and digest == _digest(seq.all_ids[: seq.num_history_ids])
-            and list(blocks) == self._block_table(seq)
-        )
+    @contextmanager
+    def lend(self, ticket: Ticket) -> Iterator[Blocks]:
+        """Serves a session's blocks once. It runs in the server's threads."""
+        self._require_secret(ticket)
+        try:
+            table = self._held_table(ticket)
+            blocks = Blocks(self._regions, [Span(0, table)])
+            yield blocks if blocks.on_host else blocks.host_copy()
+            if self._held_table(ticket) != table:
+                raise TransferError("the prefill node freed the blocks while it sent them")
+        finally:
+            self.release(ticket)
 
-    def release(self, session: int) -> None:
+    def release(self, ticket: Ticket) -> None:
+        self._require_secret(ticket)
         if self._loop:
-            self._loop.call_soon_threadsafe(self._end, session)
+            self._loop.call_soon_threadsafe(self._end, ticket.serial)
+
+    def _require_secret(self, ticket: Ticket) -> None:
+        given = ticket.secret.encode()
+        if not any(hmac.compare_digest(given, secret.encode()) for secret in list(self._secrets.values())):
+            raise TransferError("the secret is not that of the last handshake")
+
+    def _held_table(self, ticket: Ticket) -> list[int]:
+        seq = self.held_sequence(ticket.serial)
+        if seq is None or ticket.prompt != _prompt_hash(seq.all_ids[: seq.num_history_ids]):
+            raise TransferError(f"session {ticket.serial} holds no cache for this prompt")
+        return self._block_table(seq)
 
     def _end(self, session: int) -> None:
         if self.held_sequence(session) is not None:
@@ -161,7 +195,7 @@ class TcpConnection:
         allocator.add_ref_count(pinned, 1)
         try:
             if not seq.migration_request.is_dummy_prefill:
-                await self._copy(seq.migration_request, _digest(seq.all_ids), self._block_table(seq))
+                await self._copy(seq.migration_request, _prompt_hash(seq.all_ids), self._block_table(seq))
             if seq.status.name == "MIGRATION_READY":
                 seq.set_step(seq.num_all_ids - 1)
         except OSError as error:
@@ -172,24 +206,19 @@ class TcpConnection:
         finally:
             allocator.free(pinned)
 
-    async def _copy(self, request: MigrationRequest, digest: bytes, blocks: list[int]) -> None:
+    async def _copy(self, request: MigrationRequest, prompt: str, table: list[int]) -> None:
         peer = self._peers.get(request.remote_engine_id)
-        cache, remote_blocks = self._cache, request.remote_block_ids
-        if peer is None:
+        if peer is None or peer.address is None:
             raise TransferError("there was no handshake with it")
-        if len(remote_blocks) != len(blocks):
-            raise TransferError(f"it offers {len(remote_blocks)} blocks, and the prompt has {len(blocks)}")
-        if not all(0 <= number < 2**63 for number in (request.remote_session_id, *remote_blocks)):
-            raise TransferError("the request names no session or blocks of it")
-        staged = cache if cache.on_host else cache.staging(len(blocks))
-        memory = staged.in_place(blocks if cache.on_host else range(len(blocks)))
-        await asyncio.to_thread(pull, peer, request.remote_session_id, digest, remote_blocks, memory)
-        if not cache.on_host:
+        ticket, blocks = (
+            Ticket(request.remote_session_id, peer.secret, prompt),
+            Blocks(self._regions, [Span(0, table)]),
+        )
+        room = blocks if blocks.on_host else blocks.host_room()
+        await asyncio.to_thread(client.fetch, room, self._node, [[peer.address]], ticket, Tcp())
+        if room is not blocks:
             # This runs between steps, in their thread. A copy from another would break graph capture.
-            index = torch.tensor(blocks).to(cache.regions[0].device)
-            for region, arrived in zip(cache.regions, staged.regions, strict=True):
-                with torch.inference_mode():
-                    region.index_copy_(0, index, arrived.to(region.device))
+            for _ in blocks.fill_from(room):
                 await asyncio.sleep(0)
 
 

@@ -21,6 +21,10 @@ class StateRow(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    #: The axis of `shape` that tensor parallelism splits. None if it splits none in a plain way.
+    split_axis: int | None = 0
+    #: The widths of the stretches of that axis, if each is split on its own.
+    segments: tuple[int, ...] = ()
 
 
 def slot_bytes(rows: Iterable[StateRow]) -> int:
@@ -37,8 +41,9 @@ def allocate_states(rows: Iterable[StateRow], slots: int, context: Context) -> t
 class Convolution:
     """A short convolution, with a weight in the shape that torch's Conv1d has, or without its middle axis."""
 
-    def __init__(self, context: Context, spec: contracts.ConvSpec) -> None:
-        self.rows = (StateRow(spec.state_shape, spec.dtype),)
+    def __init__(self, context: Context, spec: contracts.ConvSpec, segments: Iterable[int] = ()) -> None:
+        widths = tuple(segments)
+        self.rows = (StateRow(spec.state_shape, spec.dtype, 1 if widths else None, widths),)
         self._op = context.build(contracts.CausalConv1d, spec)
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, batch: Batch) -> Tensor:
@@ -54,7 +59,8 @@ class DeltaMixer:
         conv = contracts.ConvSpec(
             dtype=spec.dtype, channels=sum(self._sizes), width=conv_width, chain=spec.chain
         )
-        self._conv, self._delta = Convolution(context, conv), context.build(contracts.GatedDelta, spec)
+        self._conv = Convolution(context, conv, self._sizes)
+        self._delta = context.build(contracts.GatedDelta, spec)
         self.rows = (*self._conv.rows, StateRow(spec.state_shape, spec.state_dtype))
 
     def __call__(
@@ -89,7 +95,8 @@ class ScanMixer:
         conv = contracts.ConvSpec(
             dtype=spec.dtype, channels=sum(self._sizes), width=conv_width, chain=spec.chain
         )
-        self._conv, self._scan = Convolution(context, conv), context.build(contracts.SelectiveScan, spec)
+        self._conv = Convolution(context, conv, self._sizes)
+        self._scan = context.build(contracts.SelectiveScan, spec)
         self.rows = (*self._conv.rows, StateRow(spec.state_shape, spec.state_dtype))
 
     def __call__(

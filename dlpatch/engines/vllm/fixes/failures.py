@@ -21,6 +21,7 @@ _REMOVE_WHEN = "vLLM lets a model runner fail one request, with a message."
 _BAD_GRAMMAR = (
     "The grammar of this request's structured output does not compile, or allows no answer. Correct it."
 )
+_NO_CACHE = "No cache came from the prefill node. The decode node's log says why. Send the request again."
 
 
 @pack.wrap(
@@ -55,17 +56,19 @@ def end_failed_requests(
     remove_when="vLLM reports such a request as a bad one.",
 )
 def explain_failed_grammars(
-    original: Callable[..., dict[int, Any]], *args: Any, **kwargs: Any
+    original: Callable[..., dict[int, Any]], self: Scheduler, *args: Any, **kwargs: Any
 ) -> dict[int, Any]:
-    outputs = original(*args, **kwargs)
-    # The scheduler's only other cause for an error is a connector, and those are refused.
+    # The scheduler's only other cause for an error is a cache that did not arrive.
+    requests = self.requests.items() if self.connector else ()
+    fetching = {name for name, request in requests if request.status.name == "WAITING_FOR_REMOTE_KVS"}
+    outputs = original(self, *args, **kwargs)
     for output in (output for client in outputs.values() for output in client.outputs):
         if (
             output.finish_reason is not None
             and output.finish_reason.name == "ERROR"
             and not output.stop_reason
         ):
-            output.stop_reason = _BAD_GRAMMAR
+            output.stop_reason = _NO_CACHE if output.request_id in fetching else _BAD_GRAMMAR
     return outputs
 
 
@@ -111,4 +114,8 @@ def report_failed_requests(
             from vllm.exceptions import VLLMValidationError
 
             output = VLLMValidationError(answer.stop_reason)
+        elif answer.finish_reason == "error" and answer.stop_reason == _NO_CACHE:
+            from dlpatch.engines.vllm.disaggregation.connector import unavailable
+
+            output = unavailable(_NO_CACHE)
     original(self, output)

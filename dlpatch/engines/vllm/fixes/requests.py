@@ -76,6 +76,8 @@ async def check_fields(original: Callable[..., Awaitable[None]], raw_request: An
     message = fields.body_refusal(body, known, renders)
     if not message and not renders and not _has_logits_processors(raw_request.app.state):
         message = fields.processor_refusal(body)
+    if not message and not renders and not raw_request.app.state.vllm_config.kv_transfer_config:
+        message = fields.connector_refusal(body)
     if not message and isinstance(params := body.get("sampling_params"), dict):
         public = [name for name in SamplingParams.__struct_fields__ if not name.startswith("_")]
         message = fields.params_refusal(params, public)

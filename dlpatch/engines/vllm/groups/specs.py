@@ -51,6 +51,8 @@ _LOCAL_MANAGERS = (SlidingWindowManager, ChunkedLocalAttentionManager)
 class PagedSpec(AttentionSpec):
     #: What a token takes in each of the layer's caches. The planning process has no layers to ask.
     token_bytes: tuple[int, ...]
+    #: What the kernels' block must divide, or 0. Nodes that plan other groups must still agree on it.
+    shared_block: int = 0
 
 
 def layer_configs(config: VllmConfig) -> dict[str, KVCacheLayerConfig]:
@@ -64,7 +66,7 @@ def layer_configs(config: VllmConfig) -> dict[str, KVCacheLayerConfig]:
 def _layer_config(layer: Any, config: VllmConfig) -> KVCacheLayerConfig:
     cache = config.cache_config
     if states := vars(layer).get("dlpatch_states"):
-        shapes, dtypes = zip(*states, strict=True)
+        shapes, dtypes = tuple(row.shape for row in states), tuple(row.dtype for row in states)
         # For this type, vLLM sets up no kernels of its own.
         kind = MambaAttentionBackendEnum.SHORT_CONV
         return MambaManager.layer_config(
@@ -81,6 +83,7 @@ def _layer_config(layer: Any, config: VllmConfig) -> KVCacheLayerConfig:
         dtype=config.model_config.dtype,
         state_content_bytes=token_bytes(rows),
         token_bytes=tuple(token_bytes([row]) for row in rows),
+        shared_block=cache.block_size if config.kv_transfer_config else 0,
     )
     # The op's window decides which blocks may be freed. Some of vLLM's models give the layer another.
     layer.sliding_window = window = vars(layer).get("dlpatch_window")
@@ -101,9 +104,10 @@ def keeps_all_tokens(group: KVCacheGroup) -> bool:
 
 def kernel_block_size(groups: list[KVCacheGroup], limits: Limits) -> int:
     """Returns the tokens in a block as the kernels see it. A group's own block may be several of those."""
-    common = math.gcd(
-        *(group.block_size for group in groups if not is_recurrent(group))
-    ) or limits.block_size(16)
+    paged = [group for group in groups if not is_recurrent(group)]
+    specs = [spec for group in paged for spec in group.kv_cache_specs.values() if isinstance(spec, PagedSpec)]
+    sizes = [*(group.block_size for group in paged), *(spec.shared_block for spec in specs)]
+    common = math.gcd(*sizes) or limits.block_size(16)
     return next(size for size in (limits.block_size(common), *limits.block_sizes) if common % size == 0)
 
 

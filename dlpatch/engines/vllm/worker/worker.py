@@ -128,6 +128,8 @@ class Worker(gpu_worker.Worker):
         super().finish_weight_update()
 
     def _begin_update(self) -> None:
+        if self.vllm_config.kv_transfer_config:
+            SUPPORT.refuse("new weights on a prefill or decode node", "Start both nodes again instead.")
         self._sleeper.require_awake(WEIGHTS)
         self.model_runner.clear_graphs()
 

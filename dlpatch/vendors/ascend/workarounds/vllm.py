@@ -34,7 +34,7 @@ def rival_settings(original: Callable[..., Any], self: EngineArgs, *args: Any, *
     finally:
         self.additional_config = given
     vllm_settings.refuse_other_results(given, hasattr(config.model_config.hf_text_config, "index_topk"))
-    for name, value in vllm_settings.variables(given).items():
+    for name, value in vllm_settings.variables(given, os.environ).items():
         os.environ.setdefault(name, value)
     for notice in vllm_settings.notices(given, os.environ):
         logger.warning(notice)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from dlpatch.env import TRANSPORT_ADDRESS
 from dlpatch.errors import UnsupportedError
 from dlpatch.vendors.ascend.affinity import AFFINITY_VARIABLE
 
@@ -81,9 +82,13 @@ def refuse_other_results(config: Mapping[str, Any], has_sparse_attention: bool) 
             )
 
 
-def variables(config: Mapping[str, Any]) -> dict[str, str]:
-    """Returns the variables that do here what the keys ask for."""
-    return {} if _is_on(config.get(_BINDING, True)) else {AFFINITY_VARIABLE: "0"}
+def variables(config: Mapping[str, Any], environment: Mapping[str, str]) -> dict[str, str]:
+    """Returns the variables that do here what the settings ask for."""
+    found = {} if _is_on(config.get(_BINDING, True)) else {AFFINITY_VARIABLE: "0"}
+    # Commands for several hosts name each host's address only there.
+    if (host := environment.get("HCCL_IF_IP", "").strip()) and not environment.get("VLLM_HOST_IP"):
+        found[TRANSPORT_ADDRESS.name] = f"[{host}]" if ":" in host else host
+    return found
 
 
 def notices(config: Mapping[str, Any], environment: Mapping[str, str]) -> Iterator[str]:

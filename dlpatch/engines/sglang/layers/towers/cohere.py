@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.models.commandr import Cohere2ForCausalLM
-from torch import Tensor, nn
+from torch import Tensor
 
 from dlpatch.engines.shared.overrides import overridden
 
@@ -18,10 +18,10 @@ __all__ = ["DecoderOfEmbeddings"]
 class DecoderOfEmbeddings(Cohere2ForCausalLM):
     """SGLang's own class takes token ids alone, so no image could reach it."""
 
-    def get_input_embeddings(self) -> nn.Module:
+    def get_input_embeddings(self) -> Any:
         return self.model.embed_tokens
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         input_ids: Tensor,
         positions: Tensor,

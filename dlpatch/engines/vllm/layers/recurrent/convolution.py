@@ -26,7 +26,7 @@ def _bind_short_conv(layer: Layer) -> None:
     conv = module.conv
     channels, _, width = conv.weight.shape
     spec = ConvSpec(dtype=layer.dtype, chain=chain(), channels=channels, width=width, silu=False)
-    convolve = Convolution(layer.context, spec)
+    convolve = Convolution(layer.context, spec, [channels])
 
     def forward(hidden_states: Tensor, output: Tensor, **others: Any) -> None:
         refuse_unknown(layer.name, others)

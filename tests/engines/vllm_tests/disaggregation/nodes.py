@@ -1,0 +1,43 @@
+"""Starts prefill and decode nodes, and stands where a proxy would."""
+
+import json
+from dataclasses import replace
+
+from tests.engines.harness.protocol import Sampling
+from tests.engines.vllm_tests.driver import completion, parameters
+
+PREFILL, DECODE = "kv_producer", "kv_consumer"
+ASK_FOR_CACHE = {"do_remote_decode": True, "do_remote_prefill": False, "remote_engine_id": None}
+
+
+def as_node(options, role, connector="DlpatchConnector", **settings):
+    transfer = {"kv_connector": connector, "kv_role": role, **settings}
+    return replace(
+        options,
+        engine_arguments=options.engine_arguments | {"kv_transfer_config": transfer},
+        server_arguments=[*options.server_arguments, "--kv-transfer-config", json.dumps(transfer)],
+    )
+
+
+def in_engine(engine, prompts, offers, sampling):
+    """Returns each request's answer, and its offer."""
+    given = [parameters(sampling) for _ in prompts]
+    for params, offer in zip(given, offers, strict=True):
+        params.extra_args = {"kv_transfer_params": offer}
+    outputs = engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], given, use_tqdm=False)
+    return [(completion(it.outputs[0], it), it.kv_transfer_params) for it in outputs]
+
+
+def offers_of(prefill, prompts):
+    results = prefill.run(in_engine, prompts, [ASK_FOR_CACHE] * len(prompts), Sampling(1))
+    return [offer for _, offer in results]
+
+
+def through_both(prefill, decode, prompts, longest_row=1):
+    """Returns (prompt, completion) pairs. The decode node must compute only the last token of a prompt."""
+    offers = offers_of(prefill, prompts)
+    with decode.observed.watch() as steps:
+        answers = [answer for answer, _ in decode.run(in_engine, prompts, offers, Sampling(8, logprobs=3))]
+    assert [answer.finish_reason for answer in answers] == ["length"] * len(prompts)
+    assert max(part.new for step in steps for part in step) <= longest_row
+    return list(zip(prompts, answers, strict=True))

@@ -1,0 +1,33 @@
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from dlpatch.checkpoints.fingerprint import fingerprint
+
+WEIGHTS = {"big": torch.arange(100_000.0), "norm": torch.ones(8), "empty": torch.ones(0)}
+
+
+def saved(folder, *shards, config='{"a": 1, "b": 2}', pickled=False):
+    folder.mkdir()
+    (folder / "config.json").write_bytes(config.encode())
+    for number, shard in enumerate(shards):
+        name = f"pytorch_model{number}.bin" if pickled else f"{number}.safetensors"
+        (torch.save if pickled else save_file)(shard, folder / name)
+    return folder
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+@pytest.mark.parametrize("tuned", ["big", "norm"])
+def test_a_copy_agrees_and_a_fine_tune_of_one_tensor_does_not(tmp_path, tuned, pickled):
+    base = saved(tmp_path / "base", WEIGHTS, pickled=pickled)
+    other = saved(tmp_path / "tuned", WEIGHTS | {tuned: WEIGHTS[tuned] * 1.001}, pickled=pickled)
+    assert fingerprint(shutil.copytree(base, tmp_path / "copy")) == fingerprint(base) != fingerprint(other)
+
+
+def test_the_config_counts_but_its_spelling_and_the_sharding_do_not(tmp_path):
+    base = fingerprint(saved(tmp_path / "base", WEIGHTS))
+    shards = [{name: tensor} for name, tensor in reversed(WEIGHTS.items())]
+    assert fingerprint(saved(tmp_path / "same", *shards, config='\ufeff{"b": 2,\r\n"a": 1}')) == base
+    assert fingerprint(saved(tmp_path / "other", WEIGHTS, config='{"a": 1, "b": 3}')) != base
