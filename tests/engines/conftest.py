@@ -61,6 +61,13 @@ def pytest_addoption(parser):
     group.addoption("--host-network", action="store_true", help="do not enter a loopback-only namespace")
 
 
+def _import_plain_torch():
+    """Tests edit checkpoints with torch, which would load the vendor's library without its simulator."""
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setenv("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+        import torch  # noqa: F401
+
+
 def pytest_configure(config):
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
@@ -69,6 +76,8 @@ def pytest_configure(config):
 
         # The engines that the tests start must ask for their patches themselves.
         passive_import()
+        if config.getoption("simulate"):
+            _import_plain_torch()
         names = ("engine", "vendor", "simulate", "chip", "stand_ins", "cold", "cann")
         config.stash[TARGET] = Target(*map(config.getoption, names))
 
@@ -214,7 +223,8 @@ def engine(target, start):
     """The offline engine of the test's `start`, from `harness.starts`."""
     from tests.engines.harness.checks.situations import small_options
 
-    options = small_options(target, start.family, start.dtype or target.dtypes[0], eager=start.eager)
+    dtype = start.dtype or target.exact_dtype(start.family)
+    options = small_options(target, start.family, dtype, eager=start.eager)
     return target.shared(target.offline, options)
 
 

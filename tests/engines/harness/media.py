@@ -5,8 +5,7 @@ An engine that takes them has `tests/engines/ENGINE_tests/towers/driver.py`, wit
 - `ARGUMENTS`, which its offline API needs beyond `Options`;
 - `ask(engine, model, questions, sampling)`, which runs in the child. It submits all questions at once, and
   returns a `Completion` for each;
-- perhaps `LAYOUTS`: by model type, a function from a checkpoint's folder to one that the engine can read;
-- perhaps `REFUSED_DTYPES`: by family, a dtype in which the engine does not run it.
+- perhaps `LAYOUTS`: by model type, a function from a checkpoint's folder to one that the engine can read.
 """
 
 import base64

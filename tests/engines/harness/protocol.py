@@ -106,6 +106,8 @@ class Driver(ABC):
     cache_in_use_counts_a_reserve = False
     # Whether the server tells of a prompt that is too long by a finish reason, and not by its status.
     too_long_is_a_finish_reason = False
+    # By family, a dtype in which the engine does not run it.
+    refused_dtypes: Mapping[str, str] = MappingProxyType({})
     # Whether the engine can be imported before dlpatch beside a torchvision that does not fit torch.
     imports_unpatched = True
     # The families whose model chooses its experts in plain torch.

@@ -61,6 +61,11 @@ class Target:
         """The dtypes that the device runs, the most exact first."""
         return tuple(dtype for dtype in DTYPES if dtype in self.limits["dtypes"])
 
+    def exact_dtype(self, family) -> str:
+        """The most exact dtype in which both the device and the engine run that family."""
+        refused = self.driver.refused_dtypes.get(family)
+        return next((name for name in self.dtypes if name != refused), refused)
+
     @property
     def smallest_block(self) -> int:
         """The smallest block that the suite can count on: the vendor's preferred size, else 16."""

@@ -30,8 +30,7 @@ def options_for(target, family, dtype=None, **changes) -> Options:
     caching = {"prefix_caching": not driver.gap("prefix_caching", family)}
     arguments = {"engine_arguments": dict(tower_driver(driver.engine).ARGUMENTS)}
     model = questions.in_layout_of(driver.engine, checkpoint(family))
-    refused = vars(tower_driver(driver.engine)).get("REFUSED_DTYPES", {}).get(family)
-    dtype = dtype or next((name for name in target.dtypes if name != refused), refused)
+    dtype = dtype or target.exact_dtype(family)
     return Options(model, dtype, **sizes | caching | arguments | changes)
 
 

@@ -5,6 +5,7 @@ import re
 import urllib.request
 from importlib.metadata import version
 from pathlib import Path
+from types import MappingProxyType
 
 from tests.engines.harness.protocol import Completion, Driver, is_before
 from tests.engines.harness.storage import cache_folder
@@ -14,6 +15,7 @@ RESERVED_BLOCKS = 1
 
 class VllmDriver(Driver):
     engine = "vllm"
+    refused_dtypes = MappingProxyType(dict.fromkeys(["gemma3", "gemma3_vision"], "float16"))
     absent_in_this_release = (
         {"completions:bad_words": "It has no such field."} if is_before("vllm", "0.26") else {}
     )

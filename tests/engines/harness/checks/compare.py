@@ -4,6 +4,7 @@
 """
 
 import json
+import math
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -39,11 +40,16 @@ def assert_all_greedy(model, answers, dtype):
         below.extend(shortfall(expected, completion.tokens))
         if completion.logprobs is not None:
             errors.extend(logprob_errors(expected, completion))
-    tolerance = _tolerance(model, dtype)
+    tolerance = by_whole_tokens(_tolerance(model, dtype), len(below))
     if dtype in ("float16", "bfloat16") and _magnifies_rounding(model):
         tolerance = tolerance.widened(_own_errors(model, answers, dtype))
     problem = tolerance.token_problem(below) or (errors and tolerance.logprob_problem(errors))
     assert not problem, f"in {dtype}, {problem}"
+
+
+def by_whole_tokens(tolerance, tokens):
+    """A token that rounding sends to another expert has all its logprobs moved, not a share of them."""
+    return replace(tolerance, outliers=math.ceil(tolerance.outliers * tokens) / tokens)
 
 
 def _magnifies_rounding(model):

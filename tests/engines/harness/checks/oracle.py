@@ -73,6 +73,10 @@ def load_plain(folder, dtype, attention_scale):
     )
     left_over = loading.pop("unexpected_keys")
     assert not any(loading.values()), f"{folder} is not a checkpoint of its architecture: {loading}"
+    if model.config.model_type == "deepseek_v4":
+        # It keeps some weights in float32, and then cannot multiply them with the rest.
+        for layer in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
+            layer.to(getattr(torch, dtype))
     yarn = getattr(model.config, "rope_scaling", None)
     has_yarn = model.config.model_type == "deepseek_v2" and yarn and "factor" in yarn
     for name, module in model.named_modules():

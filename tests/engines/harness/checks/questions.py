@@ -50,6 +50,7 @@ def assert_right(model, questions, completions, dtype):
         below.extend(compare.shortfall(expected, completion.tokens))
         errors.extend(compare.logprob_errors(expected, completion))
     tolerance = tolerance_for(dtype, has_experts="num_experts" in Path(model, "config.json").read_text())
+    tolerance = compare.by_whole_tokens(tolerance, len(below))
     if dtype != "float32" and (tolerance.logprob_problem(errors) or tolerance.token_problem(below)):
         # A tower whose attention is sharp, such as Gemma 4's, magnifies rounding in transformers too.
         tolerance = tolerance.widened(_own_errors(model, answers, dtype))

@@ -96,12 +96,12 @@ def eviction(engine, kept_by_a_prompt=256):
     assert prefills(steps)[0].cached < hit, "the whole prefix is still cached"
 
 
-def preemption(engine, sequences=None):
+def preemption(engine, sequences=None, length=16):
     """Short prompts are all admitted, and their answers outgrow the cache."""
     sequences = sequences or engine.options.cache_tokens // 128
-    prompts = [random_prompt(16, f"preempted {index}") for index in range(sequences)]
+    prompts = [random_prompt(length, f"preempted {index}") for index in range(sequences)]
     steps = generate(engine, prompts, [140] * sequences)
-    assert any(part.cached + part.new > 16 for part in prefills(steps)), "no sequence was resumed"
+    assert any(part.cached + part.new > length for part in prefills(steps)), "no sequence was resumed"
 
 
 def cached_prefills_in_a_crowd(engine):

@@ -68,5 +68,7 @@ def test_cached_prefills_among_other_sequences(engine):
 
 @pytest.mark.needs("preemption")
 @on(STARTS, short=[])
-def test_preemption(engine):
-    situations.preemption(engine, sequences=16)
+def test_preemption(target, engine, start):
+    # Beside a state, a block may be of 256 tokens, and only a sequence that outgrows one needs more.
+    has_long_blocks = start.family in RECURRENT and target.smallest_block >= 128
+    situations.preemption(engine, sequences=16, length=120 if has_long_blocks else 16)

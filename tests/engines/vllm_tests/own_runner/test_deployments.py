@@ -34,6 +34,8 @@ def test_everything_at_once(target):
     drafts = json.dumps({"method": "deepseek_mtp", "num_speculative_tokens": 2})
     flags = [*REPLICAS, *ONE_FRONT_END, "--async-scheduling", "--speculative-config", drafts]
     options = quantised.options_for(target, name, ranks=2, expert_parallel=True, server_arguments=flags)
+    if target.simulate:
+        options.environment["DLPATCH_SIMULATOR_OPTIONS"] = "devices=4"
     with target.serve(options) as server:
         recipe, dtype = quantised.split(name)
         assert_right_under_uneven_load(server, recipe.precision(dtype))

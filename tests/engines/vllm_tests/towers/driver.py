@@ -7,7 +7,6 @@ from tests.engines.vllm_tests.towers import kimi
 # Where no step may end inside a video, the longest must fit into one.
 ARGUMENTS = {"limit_mm_per_prompt": {"video": {"count": 1, "num_frames": 4}}, "trust_remote_code": True}
 LAYOUTS = {"kimi_k25": kimi.published_k25}
-REFUSED_DTYPES = {"gemma3_vision": "float16"}
 # What vLLM's server writes for the one chunk that a video of four frames is to Kimi-K2.5.
 _FIRST_CHUNK = "00:00:00.000<|media_begin|>video<|media_content|><|media_pad|><|media_end|>"
 
