@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -31,9 +32,14 @@ class _StreamOrEvent:
     """
 
     def __init__(self, context: Context) -> None:
-        self._context = context
+        self._context, self._recorded = context, 0.0
 
-    def record(self, stream: object = None) -> None: ...
+    def record(self, stream: object = None) -> None:
+        self._recorded = time.perf_counter()
+
+    def elapsed_time(self, end: _StreamOrEvent) -> float:
+        """Returns milliseconds, as torch's events do."""
+        return 1000 * (end._recorded - self._recorded)
 
     def record_event(self) -> _StreamOrEvent:
         return self

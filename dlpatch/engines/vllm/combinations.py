@@ -1,4 +1,4 @@
-"""Refuses those kinds of vLLM's speculation, LoRA and weight transfer that cannot run here."""
+"""Refuses those kinds of vLLM's speculation, LoRA, balancing and weight transfer that cannot run here."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from dlpatch.engines.shared.releases import is_installed
 from dlpatch.engines.vllm import compat, pack
 from dlpatch.engines.vllm.rope_lengths import length_rule
 from dlpatch.engines.vllm.support import OTHER_UPDATES, SUPPORT
+from dlpatch.env import logger
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ParallelConfig, VllmConfig
 
-__all__ = ["check_lora", "check_speculation", "check_weight_transfer"]
+__all__ = ["check_balancing", "check_lora", "check_speculation", "check_weight_transfer", "fit_balancing"]
 
 # The drafters whose kernels have stand-ins, by the name of their class.
 _DRAFTERS = {
@@ -79,6 +80,24 @@ def check_lora(config: VllmConfig) -> None:
         and is_installed("vllm", "<0.36")
     ):
         SUPPORT.refuse("LoRA in kv_b_proj before vLLM 0.36", f"Upgrade vLLM, or {other_layers}")
+
+
+def fit_balancing(parallel: ParallelConfig) -> None:
+    eplb = parallel.eplb_config
+    if eplb.communicator not in (None, "torch_gloo"):
+        SUPPORT.refuse(f"moving experts by {eplb.communicator}", "Leave `communicator` out of `eplb_config`.")
+    if eplb.use_async:
+        logger.info("Experts move between two steps. A thread that moved them would break graph capture.")
+    eplb.communicator, eplb.use_async = "torch_gloo", False
+
+
+def check_balancing(config: VllmConfig) -> None:
+    leave_out = "Leave out `enable_eplb`."
+    if is_installed("vllm", "<0.36"):
+        SUPPORT.refuse("expert load balancing before vLLM 0.36", leave_out)
+    pack.EXPERT_BALANCING.require()
+    if config.lora_config or config.parallel_config.enable_dbo:
+        SUPPORT.refuse("expert load balancing with LoRA or dual-batch overlap", leave_out)
 
 
 def check_weight_transfer(config: VllmConfig) -> None:

@@ -51,6 +51,8 @@ def check_config(config: VllmConfig, context: Context) -> None:
         config.model_config.is_hybrid or config.model_config.is_attention_free
     ) and not compat.has_cache_groups():
         raise UnsupportedError(lean_limits.refusal("recurrent_state", "0.35"))
+    if config.parallel_config.enable_eplb:
+        combinations.check_balancing(config)
     combinations.check_weight_transfer(config)
     multimodal.check_config(config)
     if config.kv_transfer_config:

@@ -18,6 +18,7 @@ __all__ = [
     "EAGLE",
     "ENCODER_DECODER",
     "EXPERTS",
+    "EXPERT_BALANCING",
     "IMAGES",
     "LATENT_ATTENTION",
     "LORA",
@@ -62,6 +63,7 @@ DISAGGREGATION = _feature(
 )
 ENCODER_DECODER = _feature("encoder-decoder models", "multimodal.cross_attention")
 EXPERTS = _feature("mixtures of experts", "layers.moe", "layers.routing", "layers.expert_activations")
+EXPERT_BALANCING = _feature("expert load balancing", "layers.balancing")
 IMAGES = _feature(
     "images", "lean.images", "layers.towers.attention", "layers.towers.rotation", "multimodal.images"
 )

@@ -12,13 +12,13 @@ from vllm.utils import platform_utils
 
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.cuda import CudaView
-from dlpatch.engines.vllm import compat, options
+from dlpatch.engines.vllm import combinations, compat, options
 from dlpatch.engines.vllm.disaggregation.settings import adopt_connector
 from dlpatch.engines.vllm.requests import check_request
 from dlpatch.errors import UnsupportedError
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ParallelConfig, VllmConfig
     from vllm.pooling_params import PoolingParams
     from vllm.sampling_params import SamplingParams
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -65,6 +65,15 @@ class DlpatchPlatform(Platform):
     @classmethod
     def is_sleep_mode_available(cls) -> bool:
         return compat.has_own_runner()
+
+    @classmethod
+    def supports_eplb(cls) -> bool:
+        return True
+
+    @classmethod
+    def check_and_update_eplb_config(cls, parallel_config: ParallelConfig) -> None:
+        combinations.fit_balancing(parallel_config)
+        super().check_and_update_eplb_config(parallel_config)
 
     @classmethod
     def set_device(cls, device: torch.device) -> None:

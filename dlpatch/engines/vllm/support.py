@@ -96,7 +96,10 @@ _DEPLOYMENT: dict[str, Works | Refused] = {
         "parallel_config.decode_context_parallel_size",
         "parallel_config.prefill_context_parallel_size",
     ),
-    "expert_balancing": _not_in_the_runner("Expert load balancing (EPLB)", "parallel_config.enable_eplb"),
+    "expert_balancing": Works(
+        "From 0.36 on. Experts move between two steps, through the host.",
+        title="Expert load balancing (EPLB)",
+    ),
     "elastic_experts": _not_in_the_runner("Elastic expert parallelism", "parallel_config.enable_elastic_ep"),
     "fault_tolerance": _not_in_the_runner("Fault tolerance", "parallel_config.enable_fault_tolerance"),
     "microbatches": _not_in_the_runner(

@@ -98,6 +98,8 @@ class PackedExperts(Packing):
     kernel: Callable[..., Tensor]
     gate_up: Any
     down: Any
+    #: All tensors, if each has the held experts on its first axis, so that an expert can move.
+    by_expert: tuple[Tensor, ...] | None = None
 
     def __init__(
         self, context: Context, gate_up: Matrix, down: Matrix, spec: ExpertsSpec, one_by_one: bool
@@ -144,6 +146,8 @@ class PackedExperts(Packing):
                 [in_order if it is None else it for it in orders]
             )
             self.kernel = _reordering(kernel, self._keep(table))
+        else:
+            self.by_expert = (*self.gate_up, *self.down)
         return True
 
 

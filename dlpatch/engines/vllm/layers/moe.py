@@ -10,6 +10,7 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import _moe_forward
@@ -132,7 +133,12 @@ def bind_moe(layer: Layer) -> PlainTorch | None:
             constructor.check(part, layer.name)
     # vLLM calls it as a custom op, for torch.compile. That would hide the kernels from a graph.
     runner._forward_entry = _moe_forward
-    of_router, of_experts = routing.bind_router(router, layer), _bind_experts(experts, layer)
+    copies = 0
+    if get_current_vllm_config().parallel_config.enable_eplb:
+        from dlpatch.engines.vllm.layers.balancing import bind_mapping
+
+        copies = bind_mapping(router, experts)
+    of_router, of_experts = routing.bind_router(router, layer, copies), _bind_experts(experts, layer)
     if compat.ADAPTS_EXPERTS.read(experts.moe_config):
         from dlpatch.engines.vllm.layers.adapted_experts import allow_adapters
 

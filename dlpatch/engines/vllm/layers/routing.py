@@ -57,7 +57,8 @@ def _route_by_root_of_softplus(
     return weights * router.routed_scaling_factor, ids.int()
 
 
-def bind_router(router: BaseRouter, layer: Layer) -> PlainTorch | None:
+def bind_router(router: BaseRouter, layer: Layer, copies: int = 0) -> PlainTorch | None:
+    """`copies` is the number of redundant experts, which the router counts but has no scores for."""
     if type(router) is CustomRoutingRouter:
         return PlainTorch(fallbacks.LAYER, "the model's router has a formula of its own")
     if type(router) not in [constructor.layer_class for constructor in CONSTRUCTORS]:
@@ -80,7 +81,7 @@ def bind_router(router: BaseRouter, layer: Layer) -> PlainTorch | None:
         groups, top_groups = router.num_expert_group, router.topk_group
     spec = RoutingSpec(
         dtype=layer.dtype,
-        experts=len(router.e_score_correction_bias) if has_identities else router.global_num_experts,
+        experts=len(router.e_score_correction_bias) if has_identities else router.global_num_experts - copies,
         top_k=router.top_k,
         scoring=router.scoring_func,
         renormalize=bool(router.renormalize),

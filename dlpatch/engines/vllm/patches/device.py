@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.vllm.pack import OWN_RUNNER, PIPELINES, pack
+from dlpatch.engines.vllm.pack import EXPERT_BALANCING, OWN_RUNNER, PIPELINES, pack
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -57,14 +57,17 @@ def redirect_cuda(original: ModuleType) -> object:
 
 
 for _module, _versions, _feature in (
-    ("model_runner", OWN_RUNNER, None),
-    ("async_utils", OWN_RUNNER, None),
-    ("spec_decode.utils", OWN_RUNNER, None),
-    ("structured_outputs", ">=0.34,<0.36", None),
-    ("pp_utils", OWN_RUNNER, PIPELINES),
+    (f"{_RUNNER}.model_runner", OWN_RUNNER, None),
+    (f"{_RUNNER}.async_utils", OWN_RUNNER, None),
+    (f"{_RUNNER}.spec_decode.utils", OWN_RUNNER, None),
+    (f"{_RUNNER}.structured_outputs", ">=0.34,<0.36", None),
+    (f"{_RUNNER}.pp_utils", OWN_RUNNER, PIPELINES),
+    ("vllm.distributed.eplb.eplb_state", ">=0.36", EXPERT_BALANCING),
+    ("vllm.distributed.eplb.eplb_communicator", ">=0.36", EXPERT_BALANCING),
+    ("vllm.distributed.eplb.eplb_utils", ">=0.36", EXPERT_BALANCING),
 ):
     pack.build(
-        f"{_RUNNER}.{_module}:torch",
+        f"{_module}:torch",
         versions=_versions,
         feature=_feature,
         independent="The name stands for torch, which is not part of vLLM.",

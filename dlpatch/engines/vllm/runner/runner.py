@@ -82,6 +82,10 @@ class Runner(GPUModelRunner):
             self._bind(self.model)
         if (drafter := self.get_draft_model()) is not None:
             self._bind(drafter, is_drafter=True)
+        if self.parallel_config.enable_eplb:
+            from dlpatch.engines.vllm.layers.balancing import serve_rebalancing
+
+            serve_rebalancing(self.eplb_state, self.clear_graphs)
         self._image_runs = ImageRuns(self.model, self.model_state, self.model_config)
         if self.sampler is not None:
             self._failed_rows = FailedRows(self.model_state, self.sampler)

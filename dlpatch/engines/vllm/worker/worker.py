@@ -130,11 +130,15 @@ class Worker(gpu_worker.Worker):
     def _begin_update(self) -> None:
         if self.vllm_config.kv_transfer_config:
             SUPPORT.refuse("new weights on a prefill or decode node", "Start both nodes again instead.")
+        if self.parallel_config.enable_eplb:
+            SUPPORT.refuse("new weights with expert load balancing", "Start the engine again instead.")
         self._sleeper.require_awake(WEIGHTS)
         self.model_runner.clear_graphs()
 
     def save_sharded_state(self, *args: Any, **kwargs: Any) -> None:
         self._sleeper.require_awake(WEIGHTS)
+        if self.parallel_config.enable_eplb:
+            SUPPORT.refuse("saving the shards of balanced experts", "Leave out `enable_eplb`.")
         if self.vllm_config.quant_config is not None:
             SUPPORT.refuse("saving the shards of a quantised model", "Its weights are packed for one kernel.")
         super().save_sharded_state(*args, **kwargs)

@@ -45,7 +45,7 @@ _NO_EFFECT = {
     multistream_overlap_shared_expert VLLM_ASCEND_ENABLE_FLASHCOMM1 VLLM_ASCEND_ENABLE_FUSED_MC2
     VLLM_ASCEND_ENABLE_MATMUL_ALLREDUCE
     """,
-    "experts stay on the ranks that load them": """
+    "only vLLM's own `--enable-eplb` moves experts": """
     algorithm_execution_interval dynamic_eplb eplb_config expert_heat_collection_interval gate_eplb
     init_redundancy_expert num_iterations_eplb_update num_wait_worker_iterations DYNAMIC_EPLB
     """,
