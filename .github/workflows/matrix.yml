@@ -105,6 +105,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - if: matrix.name == 'vllm-mooncake'
+        run: sudo apt-get install --yes libibverbs1
       - run: make matrix ROWS="$ROW"
         env:
           ROW: ${{ matrix.name }}

@@ -32,6 +32,7 @@ _SPARE = re.compile(
 _ADDED = re.compile(r"(bias|zero_point|offset)$")
 _TABLE = re.compile(r"embed|wte|wpe")
 _EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.)")
+_DEALT_OUT = re.compile(rf"{_EXPERT.pattern}|(?<=embedding\.shard_)\d+(?=\.)")
 
 
 def adds_nothing(name: str, tensor: Tensor) -> bool:
@@ -57,9 +58,9 @@ def needed(unused: Iterable[str], used: Collection[str], config: Any, *, has_oth
         # A checkpoint may keep the indexer of a layer that uses the choice of an earlier one.
         left = [name for name in left if _indexer(name) in {None, *indexers}]
     if left and has_other_ranks:
-        # Each rank may hold only some of the experts.
-        kinds = {_EXPERT.sub("N", name) for name in used}
-        left = [name for name in left if _EXPERT.sub("N", name) not in kinds]
+        # Each rank may hold only some of the experts, or of the parts of a table.
+        kinds = {_DEALT_OUT.sub("N", name) for name in used}
+        left = [name for name in left if _DEALT_OUT.sub("N", name) not in kinds]
     if left:
         # An engine leaves out a tower that is switched off, the layers after the one whose output it takes,
         # and the parts that make sound or pictures. It never uses only some tensors of a part.

@@ -159,7 +159,7 @@ CHECKS = {
     "qwen2_audio_padding": Need("qwen2_audio", sounds),
     "glm_ocr_tower": Need("GlmOcr", one_image, "has no values for"),
     "llama4_tower": Need("Llama4", one_image, "no embedding method"),
-    "llava_pixels": Need("Llava", one_image, "median logprob error"),
+    "llava_pixels": Need("Llava", one_image, "median logprob error|logprobs are not"),
     "deep_stack_levels": Need("qwen3_omni", one_image, "must match the size"),
     "each_sound_alone": Need("qwen3_omni", sounds_in_one_step, "Sizes of tensors must match"),
     "sound_without_torchaudio": Need("qwen2_audio", sounds_of_any_rate, "No module named 'torchaudio'"),

@@ -70,6 +70,14 @@ def test_two_ranks(target, architecture):
         assert_right(engine, model, pairs.PROMPTS)
 
 
+@pytest.mark.on_host
+def test_kimis_experts_do_not_load_on_two_ranks_without(target):
+    options = options_for(tiny_checkpoint("KimiLinearForCausalLM"), ranks=2)
+    options.environment["DLPATCH_DISABLE"] = "vllm.unpadded_kimi_experts"
+    with pytest.raises(EngineError, match="has no values for"), target.offline(options):
+        pass
+
+
 @pytest.mark.dtype("float32")
 @pytest.mark.parametrize("architecture", OWN_DEFINITIONS)
 def test_histories_follow_cached_prefixes_and_drafts(target, architecture):

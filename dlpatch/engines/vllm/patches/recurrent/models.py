@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from dlpatch.engines.vllm.pack import CACHE_GROUPS, pack
+from collections.abc import Callable
+from typing import Any
+
+from dlpatch.engines.vllm.pack import CACHE_GROUPS, RECURRENT_STATE, pack
 
 _OWN = "dlpatch.engines.vllm.models.hybrids"
 _DEFINITIONS = {
@@ -37,3 +40,17 @@ pack.model(
     reason="vLLM gives other platforms its definition for NVIDIA, whose latent attention is its own kernels.",
     remove_when="vLLM gives them the definition that is made of its common layers.",
 )
+
+
+@pack.wrap(
+    "vllm.models.kimi_k3.xpu.linear:KimiMoE.__init__",
+    versions=">=0.36",
+    feature=RECURRENT_STATE,
+    reason="With several ranks, it pads narrow experts for its own kernels, and no tensor fills the padding.",
+    remove_when="Only the kernels that need it ask for the padding.",
+)
+def unpadded_kimi_experts(
+    original: Callable[..., None], self: Any, config: Any, *args: Any, **kwargs: Any
+) -> None:
+    config.min_moe_intermediate_per_partition = 0
+    original(self, config, *args, **kwargs)
