@@ -38,7 +38,7 @@ jobs:
       matrix:
         include:
           - { session: long, python: "3.11" }
-          - { session: simulator, python: "3.11", markers: torch_npu and long }
+          - { session: simulator, python: "3.11", markers: vendor_library and long }
           - { session: makers(msmodelslim), python: "3.11" }
           - { session: makers(llmcompressor), python: "3.11" }
           - { session: makers(llmcompressor_0_13), python: "3.11" }
@@ -105,7 +105,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - if: matrix.name == 'vllm-mooncake'
+      - if: contains(matrix.name, 'mooncake')
         run: sudo apt-get install --yes libibverbs1
       - run: make matrix ROWS="$ROW"
         env:

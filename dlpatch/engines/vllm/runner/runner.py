@@ -258,9 +258,17 @@ class Runner(GPUModelRunner):
             # Its layers read the caches of the model's own, by whose names the groups go.
             layers = self.compilation_config.static_forward_context
             metadata = {layers[name].kv_sharing_target_layer_name: own for name, own in metadata.items()}
+        elif self._groups:
+            metadata = self._of_drafter(metadata)
         return self._build_batch(metadata, self._drafts.kv_lens(_any(metadata), is_dflash, advances))
 
+    def _of_drafter(self, metadata: Metadata) -> Metadata:
+        """Only a drafter's first pass gets the target's groups too, but all passes share their graphs."""
+        return {name: own for name, own in metadata.items() if name in self.speculator.draft_attn_layer_names}
+
     def _describe_modules(self, metadata: Metadata) -> Batch:
+        if self._groups:
+            metadata = self._of_drafter(metadata)
         return self._build_batch(metadata, self._drafts.kv_lens_of_modules(_any(metadata)))
 
     def _rope_lengths(self, rule: LengthRule) -> list[int]:

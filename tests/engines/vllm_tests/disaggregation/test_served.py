@@ -33,7 +33,7 @@ class Nodes:
         self.prefill, self.decode = self.start(PREFILL, kv_port=str(free_port())), self.start(DECODE)
 
     def start(self, role, model=None, **settings):
-        # vllm-ascend's commands also give the sizes of both nodes.
+        # Published commands also give the sizes of both nodes.
         extra = {"hold_seconds": HOLD_SECONDS, "prefill": {"tp_size": 8}}
         options = replace(self.options, model=model or self.options.model)
         options = as_node(options, role, self._connector, kv_connector_extra_config=extra, **settings)

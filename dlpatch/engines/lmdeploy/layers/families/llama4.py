@@ -11,7 +11,7 @@ from dlpatch.engines.lmdeploy.layers.elementwise import RmsNorm
 from dlpatch.engines.shared.context import Context
 
 if TYPE_CHECKING:
-    from lmdeploy.pytorch.models.llama4 import Llama4TextAttention, Llama4TextModel
+    from lmdeploy.pytorch.models.llama4 import Llama4TextAttention, Llama4TextDecoderLayer, Llama4TextModel
 
 __all__ = ["complete_attention"]
 
@@ -37,6 +37,7 @@ def complete_attention(context: Context, model: Llama4TextModel, config: Any) ->
         return (inputs[0] * step["scales"]).to(inputs[0].dtype), *inputs[1:]
 
     model.rotary_emb.register_forward_pre_hook(note_scales)
+    layer: Llama4TextDecoderLayer
     for layer, uses_rope in zip(model.layers, config.no_rope_layers, strict=False):
         attention: Llama4TextAttention = layer.self_attn
         attention.use_rope = uses_rope

@@ -11,6 +11,7 @@ from dlpatch.engines.lmdeploy.pack import TOWERS, models_of, pack
 from dlpatch.engines.lmdeploy.support import SUPPORT
 
 if TYPE_CHECKING:
+    from lmdeploy.pytorch.models.gemma import GemmaDecoderLayer
     from lmdeploy.pytorch.models.gemma3_vl import Gemma3ForConditionalGeneration
     from lmdeploy.pytorch.models.glm4_1v import Glm4vVisionAttention
     from lmdeploy.pytorch.models.kimi_k25 import KimiK25InputProcessor
@@ -116,6 +117,7 @@ def gemma3_image_attention(
 ) -> None:
     original(self, *args, **kwargs)
     self.prepare_attn_masks = lambda input_ids, positions, mask_dtype, **others: others
+    layer: GemmaDecoderLayer
     for layer in self.language_model.model.layers:
         layer.self_attn.attn_fwd.impl.sees_whole_images = True
 

@@ -12,7 +12,7 @@ from tests.engines.harness.models.quantised import QUANTISED, modelslim
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.text import random_prompt
 from tests.engines.suite import quantised
-from tests.engines.vllm_tests.own_runner.test_deployments import (
+from tests.engines.vllm_tests.deployments.test_parallelisms import (
     ONE_FRONT_END,
     REPLICAS,
     assert_right_under_uneven_load,

@@ -1,0 +1,1 @@
+"""Patches for the models whose attention has an indexer."""
