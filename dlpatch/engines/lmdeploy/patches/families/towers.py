@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.pack import TOWERS, models_of, pack
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from lmdeploy.pytorch.models.glm4_1v import Glm4vVisionAttention
     from lmdeploy.pytorch.models.kimi_k25 import KimiK25InputProcessor
     from lmdeploy.vl.model.base import VisionModel
+
+    from dlpatch.engines.lmdeploy.layers.attention import PagedAttention
 
 _SINCE = ">=0.17"
 _MODELS = "lmdeploy.pytorch.models"
@@ -119,7 +121,7 @@ def gemma3_image_attention(
     self.prepare_attn_masks = lambda input_ids, positions, mask_dtype, **others: others
     layer: GemmaDecoderLayer
     for layer in self.language_model.model.layers:
-        layer.self_attn.attn_fwd.impl.sees_whole_images = True
+        cast("PagedAttention", layer.self_attn.attn_fwd.impl).sees_whole_images = True
 
 
 @pack.wrap(
