@@ -100,7 +100,7 @@ PROMPT_EMBEDS_OFFSET = _member(
 )
 #: Whether LoRA will wrap a layer's experts.
 ADAPTS_EXPERTS = _member(
-    "model_executor.layers.fused_moe.config:FusedMoEConfig.is_lora_enabled", ">=0.34", EXPERTS
+    "model_executor.layers.fused_moe.config:FusedMoEConfig.is_lora_enabled", feature=EXPERTS
 )
 #: Adds the adapters of `kv_b_proj`, if it has any, to one of the two projections of latent attention.
 LATENT_LORA = _member(
@@ -147,7 +147,7 @@ _SETTING_RELEASES = {
     "aux_output_config": ">=0.31",
     "aux_output_config.enabled": ">=0.31",
     "cache_config.sliding_window_cache_dtype": ">=0.36",
-    "cache_config.use_replayssm": CACHE_GROUPS,
+    "cache_config.use_replayssm": ">=0.27",
     "model_config.enable_return_routed_experts": "<0.31",
     "model_config.enable_trace_replay": ">=0.29",
     "model_config.is_diffusion": ">=0.24",

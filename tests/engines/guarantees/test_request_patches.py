@@ -4,7 +4,7 @@ lmdeploy has the same among the tests of its patches.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -45,18 +45,28 @@ OVERFLOW = "^400.*bfloat16"
 DIED = "^(0|5..) "
 UNKNOWN = completion("^400.*no field `no_such_field`", "^200", no_such_field=1)
 SLEEP, WEIGHTS = "^400.*Sleep mode", "^400.*Weight transfer"
+PAST_THE_GRAMMAR = completion(
+    '^200.*"finish_reason":"stop"',
+    '^500|"finish_reason":"length"',
+    structured_outputs={"choice": [" aa"]},
+    ignore_eos=True,
+)
+# It does not compile in the backend that an earlier grammar has chosen.
+BAD_GRAMMAR = completion("^400.*structured output", "^500", structured_outputs={"json": {"$ref": "#"}})
+FOUR_UNEQUAL_ANSWERS = {
+    "n": 4,
+    "seed": 0,
+    "max_tokens": 200,
+    "logit_bias": {"300": 100, "301": 97},
+    "stop_token_ids": [301],
+}
 
 #: By engine: the patches that one server can do without, each with its probe. The last may end the server.
 NEEDED = {
     "vllm": [
         {
             "check_fields": UNKNOWN,
-            "end_with_the_grammar": completion(
-                '^200.*"finish_reason":"stop"',
-                '^500|"finish_reason":"length"',
-                structured_outputs={"choice": [" aa"]},
-                ignore_eos=True,
-            ),
+            "end_with_the_grammar": PAST_THE_GRAMMAR,
             "blame_the_request": Probe(
                 "/inference/v1/generate",
                 {"token_ids": [300], "sampling_params": {"trace_decode_token_ids": []}},
@@ -64,9 +74,14 @@ NEEDED = {
                 "^500",
                 since="0.30",
             ),
-            "explain_failed_grammars": completion(
-                "^400.*structured output", "^500", structured_outputs={"json": {"$ref": "#"}}
+            "wait_for_all_answers": Probe(
+                "/inference/v1/generate",
+                {"token_ids": [300], "sampling_params": FOUR_UNEQUAL_ANSWERS},
+                '^200(.*"index"){4}',
+                '^200(?!(.*"index"){4})',
+                before="0.29",
             ),
+            "explain_failed_grammars": BAD_GRAMMAR,
             "refuse_scaling": Probe(
                 "/scale_elastic_ep", {"new_data_parallel_size": 2}, "^400.*Elastic expert", "^(?!.*dlpatch)"
             ),
@@ -88,6 +103,10 @@ NEEDED = {
             "refuse_served_cache_release": Probe(
                 "/release_kv_cache_memory", None, SLEEP, f"{DIED}|^200", "0.31"
             ),
+        },
+        {
+            "end_with_the_grammar": replace(PAST_THE_GRAMMAR, wrong='^400|"finish_reason":"length"'),
+            "survive_failed_grammars": replace(BAD_GRAMMAR, wrong="^500.*EngineCore", before="0.26"),
         },
         {"report_failed_requests": completion(OVERFLOW, "^500", prompt=[OVERFLOWING])},
         {"end_failed_requests": completion(OVERFLOW, "^(?!.*bfloat16)", prompt=[OVERFLOWING])},

@@ -56,11 +56,11 @@ def adopt_connector(config: VllmConfig) -> None:
     transfer = config.kv_transfer_config
     if transfer is None or transfer.kv_connector_module_path == _MODULE:
         return
-    if is_installed("vllm", "<0.36"):
-        SUPPORT.refuse("KV connectors before vLLM 0.36", "Upgrade vLLM, or leave out `kv_transfer_config`.")
     if transfer.kv_connector not in (_TCP, *_MOONCAKE):
         names = ", ".join((_TCP, *_MOONCAKE))
         SUPPORT.require("other_connectors", f"This is {transfer.kv_connector}. Choose one of {names}.")
+    if is_installed("vllm", "<0.36"):
+        SUPPORT.refuse("KV connectors before vLLM 0.36", "Upgrade vLLM, or leave out `kv_transfer_config`.")
     pack.DISAGGREGATION.require()
     transfer.kv_connector_module_path = _MODULE
     known = [field.name for field in fields(Settings)] if uses_mooncake(config) else ["hold_seconds"]

@@ -72,6 +72,30 @@ def explain_failed_grammars(
     return outputs
 
 
+class _FailedGrammar:
+    """Accepts no token, so that the scheduler ends its request in the first step."""
+
+    def is_terminated(self) -> bool:
+        return True  # vLLM then asks for no mask.
+
+    def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
+        return False
+
+
+@pack.wrap(
+    "vllm.v1.structured_output:StructuredOutputManager._create_grammar",
+    versions="<0.26",
+    reason="A grammar that passes the front end and does not compile ends the engine.",
+    remove_when="Releases before 0.26 leave the support window.",
+)
+def survive_failed_grammars(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return original(*args, **kwargs)
+    except Exception:
+        logger.exception("A request's grammar does not compile.")
+        return _FailedGrammar()
+
+
 def _failures(output: ModelRunnerOutput) -> dict[str, int]:
     sampled = zip(output.req_ids, output.sampled_token_ids or (), strict=False)
     failed = {request_id: tokens[-1] for request_id, tokens in sampled if tokens and tokens[-1] in MESSAGES}

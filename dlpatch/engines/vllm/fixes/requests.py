@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 
 # The clients of the other APIs, such as Anthropic's, send many fields that no server of vLLM knows.
 _CHECKED_REQUESTS = ("CompletionRequest", "ChatCompletionRequest", "GenerateRequest")
+_LOST_ANSWERS = {
+    "reason": "Of the `n` answers of /inference/v1/generate, only those that end in the last step are sent.",
+    "remove_when": "Releases before 0.29 leave the support window.",
+}
 
 
 @pack.wrap(
@@ -52,6 +56,26 @@ def limit_lengths(
         sampling.max_tokens = min(sampling.max_tokens or context, context)
         sampling.min_tokens = min(sampling.min_tokens, context)
     return request
+
+
+@pack.wrap(
+    "vllm.sampling_params:SamplingParams.update_from_tokenizer",
+    versions=f"{OWN_RUNNER},<0.35",
+    reason="Bad words with more tokens than the runner's table holds pass the front end, and end the engine.",
+    remove_when="Releases before 0.35 leave the support window.",
+)
+def refuse_long_bad_words(original: Callable[..., None], self: SamplingParams, tokenizer: Any) -> None:
+    from vllm import envs
+    from vllm.exceptions import VLLMValidationError
+
+    original(self, tokenizer)
+    tokens, limit = sum(map(len, self.bad_words_token_ids or ())), envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS
+    if tokens > limit:
+        raise VLLMValidationError(
+            f"The bad words have {tokens} tokens in all, and the limit is {limit}. "
+            "Shorten them, or start the engine with a larger VLLM_MAX_BAD_WORDS_TOTAL_TOKENS.",
+            parameter="bad_words",
+        )
 
 
 @pack.wrap(
@@ -111,6 +135,24 @@ def blame_the_request(original: Callable[..., None], self: SamplingParams, *args
         original(self, *args, **kwargs)
     except ValueError as error:
         raise VLLMValidationError(str(error)) from error
+
+
+@pack.wrap(
+    "vllm.entrypoints.serve.disagg.serving:ServingTokens.serve_tokens", versions="<0.25", **_LOST_ANSWERS
+)
+@pack.wrap(
+    "vllm.entrypoints.scale_out.token_in_token_out.serving:ServingTokens.serve_tokens",
+    versions=">=0.25,<0.29",
+    **_LOST_ANSWERS,
+)
+async def wait_for_all_answers(
+    original: Callable[..., Awaitable[Any]], self: Any, request: Any, *args: Any, **kwargs: Any
+) -> Any:
+    from vllm.sampling_params import RequestOutputKind
+
+    if not request.stream:
+        request.sampling_params.output_kind = RequestOutputKind.FINAL_ONLY
+    return await original(self, request, *args, **kwargs)
 
 
 @pack.wrap(

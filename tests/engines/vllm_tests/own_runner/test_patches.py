@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.engines.harness.models import checkpoint
-from tests.engines.harness.protocol import Options
+from tests.engines.harness.protocol import Options, is_before
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.vllm_tests.in_engine import error_of, without
 from tests.engines.vllm_tests.own_runner import in_engine, models
@@ -51,6 +51,14 @@ def test_a_start_or_a_request_fails_without(engine, patch):
     arguments, options, error = NEEDED[patch]
     call = in_engine.start_and_sample, models.predictable(), arguments(), options
     assert re.search(error, engine.run(without, patch, error_of, *call))
+
+
+@pytest.mark.skipif(not is_before("vllm", "0.35"), reason="vLLM 0.35 refuses them itself")
+@pytest.mark.on_host
+def test_long_bad_words_reach_the_runner_without(engine):
+    call = in_engine.start_and_sample, models.predictable(), {}, {"bad_words": ["long " * 1025]}
+    assert "the limit is 1024" in engine.run(error_of, *call)
+    assert "Too many total bad word tokens" in engine.run(without, "refuse_long_bad_words", error_of, *call)
 
 
 @pytest.mark.on_host
