@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -114,6 +115,8 @@ def check_weights(
     config = getattr(model, "config", None)
     check = WeightCheck(model, config, generates=generates, derived=derived, quantised=quantised)
     read_file = self._get_weights_iterator
+    if not quantised and "bfloat16" not in active.context().limits.dtypes:
+        read_file = partial(_widened, read_file)
     with (
         overridden(self, "_get_weights_iterator", lambda path: check.watch(read_file(path))),
         check.loading(),
@@ -121,6 +124,14 @@ def check_weights(
         original(self, model, *args, **kwargs)
     if quantised:
         use_packings(model)
+
+
+def _widened(read_file: Callable[[str], Iterable[tuple[str, Any]]], path: str) -> Iterator[tuple[str, Any]]:
+    """Some loaders compute with a tensor on the device before they convert it, and 310P has no bfloat16."""
+    import torch
+
+    for name, tensor in read_file(path):
+        yield name, tensor.float() if tensor.dtype is torch.bfloat16 else tensor
 
 
 @pack.wrap(
