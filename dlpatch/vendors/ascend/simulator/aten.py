@@ -70,8 +70,9 @@ def install(machine: Machine, library: torch.library.Library) -> None:
             if namespace == "aten" and name.partition(".")[0] not in _LEFT_TO_TORCH_NPU:
                 kernel = _Copy(machine) if name == "copy_" else _Kernel(machine, name)
                 library.impl(name, kernel, "PrivateUse1")
-        # torch_npu picks a fused kernel for this one before the device's key is reached.
-        library.impl(_ATTENTION, _Kernel(machine, _ATTENTION), "AutogradPrivateUse1")
+        # Outside inference mode, torch_npu calls CANN for these before the device's key is reached.
+        for name in (_ATTENTION, "one_hot"):
+            library.impl(name, _Kernel(machine, name), "AutogradPrivateUse1")
 
 
 class _Copy:

@@ -14,6 +14,7 @@ OPS = {
     "a mask": lambda x: x[x > 0],
     "a factory": lambda x: torch.arange(5, device=x.device),
     "a host scalar": lambda x: x * torch.tensor(2.0),
+    "one hot": lambda x: functional.one_hot(x.argmax(-1), 8),
     "nothing": lambda x: x[:0].softmax(-1),
     "attention": lambda x: functional.scaled_dot_product_attention(*[x[None, None]] * 3, is_causal=True),
 }
