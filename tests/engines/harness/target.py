@@ -88,6 +88,11 @@ class Target:
         return self._description["has_kernels"]
 
     @property
+    def decodes_in_graphs(self) -> bool:
+        """A vendor without kernels decodes eagerly, because the references read values on the host."""
+        return self.capabilities["graphs"] and self.has_kernels
+
+    @property
     def is_host(self) -> bool:
         return self._description["device_type"] == "cpu" and not self.stand_ins
 

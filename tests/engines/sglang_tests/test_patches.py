@@ -23,6 +23,7 @@ TESTED_ELSEWHERE = {
     "own_caches",
     # See layers/.
     *("snapshot_after_step", "keep_window_pool", "windows_in_every_layer"),
+    *("absent_convolutions", "own_states", "kimi_linear_config", "kimi_linear_dense_names"),
     *needed.NEEDED["sglang"],
     *test_towers.NEEDED,
     *test_scaled_rotary.NEEDED["sglang"],

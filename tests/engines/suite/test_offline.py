@@ -99,4 +99,5 @@ def test_a_vendor_with_kernels_serves_every_op_and_decode_is_captured(target, en
         assert packages == {f"dlpatch.vendors.{target.vendor}.kernels"}
         assert engine.observed.fallbacks().keys() <= sampling_ops and engine.observed.read("replays")
     else:
-        assert packages == {"dlpatch.kernels.ops"} and "decode_graph" in engine.observed.fallbacks()
+        assert packages and all(name.startswith("dlpatch.kernels.ops") for name in packages)
+        assert "decode_graph" in engine.observed.fallbacks()

@@ -49,7 +49,7 @@ def test_one_image(target, engine, start):
         target.assert_fused(engine, {"vision_attention"})
     # Gemma 4's widest heads are beyond some vendors' kernels, with or without images.
     is_beyond = start.family == "gemma4_vision" and "paged_attention" in engine.observed.fallbacks()
-    if target.capabilities["graphs"] and not is_beyond:
+    if target.decodes_in_graphs and not is_beyond:
         assert GRAPH not in engine.observed.fallbacks() and engine.observed.read("graph_steps"), steps
 
 

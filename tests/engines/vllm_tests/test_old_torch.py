@@ -21,6 +21,8 @@ if is_before("torch", "2.9"):
     NEEDED["empty_device_cache"] = "has no attribute 'empty_cache'"
 if is_before("torch", "2.12"):
     NEEDED["empty_pinned_cache"] = "has no attribute 'empty_host_cache'"
+#: With a newer torch, these replace its functions. They are not in `old_torch`.
+ON_ANY_TORCH = {"empty_device_cache", "empty_pinned_cache"}
 
 SCRIPT = """
 import dlpatch, torch, vllm.utils.torch_utils
@@ -33,6 +35,7 @@ print("applied:", *applied & vars(old_torch).keys())
 
 def test_exactly_the_patches_that_this_torch_needs_apply(target):
     command = target.command(sys.executable, "-c", SCRIPT)
-    assert set(run(*command, **target.environment()).stdout.partition("applied:")[2].split()) == set(NEEDED)
+    applied = run(*command, **target.environment()).stdout.partition("applied:")[2].split()
+    assert set(applied) == NEEDED.keys() - ON_ANY_TORCH
     for name, failure in NEEDED.items():
         assert failure in run(*command, code=1, **target.environment(DLPATCH_DISABLE=f"vllm.{name}")).stderr

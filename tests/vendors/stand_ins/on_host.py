@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import wrapt
 
@@ -15,6 +16,15 @@ def record_stream(tensor, stream):
         raise TypeError(f"record_stream(): argument 's' must be torch.Stream, not {type(stream).__name__}")
 
 
+def give_streams(module):
+    """Gives one module's `torch` the streams and events that a device has and the host lacks."""
+    from tests.vendors.stand_ins.runtime import Runtime
+
+    module.torch = SimpleNamespace(
+        **vars(module.torch) | {"Event": Runtime.Event, "cuda": Runtime("CUDAGraph")}
+    )
+
+
 def move_to_host(name, graph_class):
     def move(module):
         vendor = type(module.vendor)
@@ -24,8 +34,10 @@ def move_to_host(name, graph_class):
         if capabilities.triton:
             interpret_triton()
             wrapt.register_post_import_hook(capture_triton, "triton.runtime.interpreter")
+            wrapt.register_post_import_hook(give_streams, "vllm.v1.worker.gpu.model_states.prompt_embeds")
         if vendor.device_type == "cuda":
             wrapt.register_post_import_hook(say_is_cuda, "torch")
+            wrapt.register_post_import_hook(give_streams, "sglang.srt.managers.mm_utils")
         vendor.device_type, vendor.collective_backend = "cpu", "gloo"
         module.DRIVER_NODE = __file__
 

@@ -11,7 +11,6 @@ from dlpatch.engines.sglang.pack import models_of, pack
 
 if TYPE_CHECKING:
     from sglang.srt.configs.longcat_flash import LongcatFlashConfig
-    from sglang.srt.models.apertus import ApertusMLP
     from sglang.srt.models.cohere2_vision import Cohere2VisionForConditionalGeneration
     from sglang.srt.models.exaone4 import Exaone4Attention
     from sglang.srt.models.gemma import GemmaDecoderLayer, GemmaForCausalLM
@@ -90,19 +89,6 @@ def llama4_weights(self: Llama4ForCausalLM, weights: Any) -> None:
     torch.nn.Module.__init__(holder)
     holder.config, holder.language_model, holder.has_vision = self.config, self, False
     holder.load_weights(weights)
-
-
-@pack.wrap(
-    f"{_MODELS}.apertus:ApertusMLP.__init__",
-    feature=models_of("apertus"),
-    reason="Its activation computes its slopes in bfloat16, whatever the model's dtype.",
-    remove_when=_AGREES,
-)
-def apertus_activation(original: _Init, self: ApertusMLP, *args: Any, **kwargs: Any) -> None:
-    import torch
-
-    original(self, *args, **kwargs)
-    self.act_fn.to(torch.get_default_dtype())
 
 
 @pack.wrap(

@@ -33,10 +33,11 @@ def test_batched(engine, start):
 
 @pytest.mark.capability("graphs")
 @on([Start("qwen3_next"), Start("qwen3_5"), Start("deepseek_v32"), Start("gpt_oss")], short=SHORT)
-def test_decode_stays_in_graphs_with_padded_rows(engine):
+def test_decode_stays_in_graphs_with_padded_rows(target, engine):
     steps = situations.generate(engine, [random_prompt(n, "padded") for n in (5, 40, 9)], [12] * 3)
     assert any(len(step) == 3 for step in steps)
-    assert GRAPH not in engine.observed.fallbacks() and engine.observed.read("graph_steps")
+    is_replayed = GRAPH not in engine.observed.fallbacks() and bool(engine.observed.read("graph_steps"))
+    assert is_replayed == target.decodes_in_graphs
 
 
 @on(STARTS, short=SHORT)

@@ -62,7 +62,7 @@ def _load(folder, model_class):
 
 if __name__ == "__main__":
     hide_device_libraries()
-    # Gemma 3n's tower is timm's, which imports it. `dlpatch install` brings one that loads.
-    del sys.modules["torchvision"]
+    # Gemma 3n's tower is timm's, which imports torchvision. `dlpatch install` brings one that loads.
+    del sys.modules["torchvision"], sys.modules["timm"]
     gc.set_threshold(50_000)
     answer_calls(sys.argv[-1], Builder())

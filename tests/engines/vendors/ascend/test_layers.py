@@ -25,7 +25,7 @@ def test_the_fused_ops_of_each_family_do_the_work(target, engine, start):
     before = engine.observed.device_counts()
     situations.generate(engine, [text.random_prompt(n, "fused layers") for n in (5, 40, 9)], [12] * 3)
     counts, expected = engine.observed.device_counts() - before, DECODES_WITH[start]
-    if "not in float32" in str(engine.observed.fallbacks().get("gated_delta")):
+    if "not in float32" in str(engine.observed.read("fallbacks")):
         # Some engines keep this state in float32.
         expected = expected - {"npu_recurrent_gated_delta_rule"}
     assert counts["graph replays"] >= 10 and all(counts[op] >= 10 for op in expected), dict(counts)

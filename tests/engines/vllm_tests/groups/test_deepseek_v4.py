@@ -50,7 +50,7 @@ def engine(target):
 def test_decode_ends_runs_in_graphs(target, engine):
     situations.generate(engine, PROMPTS, [20] * 3)
     assert {"pool_tokens", "partial_attention", "index_top_k", "hyper_mix"} <= engine.observed.ops()
-    assert (GRAPH not in engine.observed.fallbacks()) == target.capabilities["graphs"]
+    assert (GRAPH not in engine.observed.fallbacks()) == target.decodes_in_graphs
 
 
 @pytest.mark.parametrize("situation", ["batched", "long_prefix", "cached_prefills_in_a_crowd"])

@@ -132,7 +132,9 @@ def test_a_grammar_and_a_logits_processor(engine):
 
 
 @each_start
-def test_the_profiler_writes_a_trace_for_each_worker(engine, start):
+def test_the_profiler_writes_a_trace_for_each_worker(target, engine, start):
+    if target.stand_ins and target.capabilities["triton"]:
+        pytest.skip("a trace of Triton's interpreter takes minutes to write")
     before = set(traces(start).glob("*.pt.trace.json*"))
     engine.run(in_engine.method, "start_profile")
     check(engine, tokens=2)

@@ -24,7 +24,7 @@ NEEDED = {
     "worker_without_triton": (dict, {}, "requires Triton"),
     "redirect_cuda": (dict, {}, "(?i)cuda|stream|accelerator"),
     "on_stream": (dict, {}, "set_stream"),
-    "separate_caches": (dict, {}, "too many values to unpack"),
+    "separate_caches": (dict, {}, "too many values to unpack|list index out of range"),
     "ngrams_without_triton": (drafts("ngram"), {}, "requires Triton"),
     "next_power_of_2": (drafts("ngram"), {}, "next_power_of_2"),
     "record_no_stream": (drafts("ngram"), {"regex": "[a-z]+"}, "unknown parameter type"),

@@ -50,7 +50,7 @@ def test_requests_that_begin_beside_others_hear_their_own_sound(target):
         answers = engine.run(transcribe, requests)
         observed, dtype = engine.observed, engine.dtype
         assert {"cross_attention", "vision_attention", "paged_attention"} <= observed.ops()
-        if target.capabilities["graphs"]:
+        if target.decodes_in_graphs:
             assert GRAPH not in observed.fallbacks() and 3 in observed.read("graph_steps")
     for sound, given, (prompt, answer) in zip(sounds, prompts, answers, strict=True):
         assert prompt == given
