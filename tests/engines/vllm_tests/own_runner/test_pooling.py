@@ -37,7 +37,10 @@ def test_a_decoders_embeddings_with_chunks_prefix_hits_adapters_and_sleep(target
     base = checkpoint("qwen3")
     adapters = [None, models.adapter(base, 8), None, models.adapter(base, 8)]
     features = {"enable_lora": True, "enable_sleep_mode": True, "pipeline_parallel_size": stages}
-    with target.offline(options(target, base, ranks=ranks, convert="embed", **features)) as engine:
+    start = options(target, base, ranks=ranks, convert="embed", **features)
+    if target.simulate and ranks * stages > 2:
+        start.environment["DLPATCH_SIMULATOR_OPTIONS"] = "devices=4"
+    with target.offline(start) as engine:
         for round_ in range(3):
             if round_ == 2:
                 engine.run(in_engine.method, "sleep", 1)
