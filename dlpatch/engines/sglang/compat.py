@@ -48,7 +48,7 @@ _PREFIX_SLOTS = _member("managers.schedule_batch:Req.prefix_indices", "<0.5.22")
 
 # The adapter reads these from objects whose type no annotation gives.
 _member("layers.rotary_embedding.base:RotaryEmbedding.is_neox_style")
-for _name in ("attn_mqa", "w_kc", "w_vc"):
+for _name in ("attn_mqa", "w_kc", "w_vc", "_use_min_latency_fused_a_gemm"):
     pack.uses(
         f"sglang.srt.models.deepseek_v2:DeepseekV2AttentionMLA.{_name}", feature=models_of("deepseek_v2")
     )

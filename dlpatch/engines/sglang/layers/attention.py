@@ -261,6 +261,9 @@ def _latent_layers(layers: list[RadixAttention], runner: ModelRunner, context: C
 
     AttentionBackendRegistry.register(options.BACKEND, lambda *_: AttnForwardMethod.MLA)
     _ask_for_parts(runner)
+    for module in filter(is_latent_attention, runner.model.modules()):
+        # SGLang would read the first projection's weight for a CUDA kernel, and a packed layer has none.
+        module._use_min_latency_fused_a_gemm = False
     if not layers:
         SUPPORT.refuse_op("latent attention whose up-projections are not absorbed")
     return {layer: _Latent(layer, runner, context) for layer in layers}
