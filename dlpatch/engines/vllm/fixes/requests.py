@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # The clients of the other APIs, such as Anthropic's, send many fields that no server of vLLM knows.
 _CHECKED_REQUESTS = ("CompletionRequest", "ChatCompletionRequest", "GenerateRequest")
-_LOST_ANSWERS = {
+_LOST_ANSWERS: dict[str, Any] = {
     "reason": "Of the `n` answers of /inference/v1/generate, only those that end in the last step are sent.",
     "remove_when": "Releases before 0.29 leave the support window.",
 }
