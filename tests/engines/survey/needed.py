@@ -71,7 +71,7 @@ NEEDED = {
         "mimo_backend": Need("MiMoV2FlashForCausalLM", FAILS),
         "mimo_settings": Need("MiMoV2FlashForCausalLM"),
         "ministral3_query_scale": Need("Ministral3ForCausalLM"),
-        "olmo_hybrid_norms": Need("OlmoHybridForCausalLM", f"{MISFIT}.*attention_layer_norm"),
+        "olmo_hybrid_layout": Need("OlmoHybridForCausalLM", f"{MISFIT}.*attention_layer_norm"),
         "prefer_transformers": Need("Molmo2ForConditionalGeneration", "vit_config"),
         "qwen3_omni_without_audio": Need(
             "Qwen3OmniMoeThinkerForConditionalGeneration",

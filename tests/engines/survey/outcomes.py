@@ -32,19 +32,13 @@ class Cause:
 
 _NEVER = "(?!)"
 CAUSES = {
-    "recurrent layers": Cause(
-        r"state-space|linear attention|recurrent|mamba|gated.?delta|conv1d|convolution",
-        r"conv|A_log|mamba|linear_attn",
-        r"^layer_types=.*'hybrid",
-    ),
     "sparse attention": Cause(r"sparse (attention|index)|indexer|NSAIndex", r"index|compressor", _NEVER),
-    "attention sinks": Cause(r"sink", r"sink|softmax_offset", _NEVER),
-    "ALiBi": Cause(r"alibi", _NEVER, r"^(alibi=True|model_type=(bloom|mpt))$"),
-    "shared caches": Cause(r"another layer|KV sharing|share a cache", _NEVER, r"^num_kv_shared_layers=[1-9]"),
     "vision tower": Cause(
         r"vision|multimodal|images|cross.attention", _NEVER, r"^(vision|vq|audio)_config=\{"
     ),
 }
+# These errors quote a tensor's name, which may look like a cause.
+_ABOUT_A_TENSOR = "has no values for|does not use|has no place for"
 _POINTS_TO_THE_LOG = "engine core|scheduler|died|internal error|check the logs"
 _TOWER_TENSOR = r"vision|visual|audio|vqmodel|projector|connector"
 
@@ -67,6 +61,8 @@ def of_failed_start(needed, output) -> Outcome:
     refusal = re.search(r"UnsupportedError: (.+)", error)
     if not refusal:
         return Outcome(CRASHED, error, output)
+    if re.search(_ABOUT_A_TENSOR, refusal[1]):
+        return Outcome(WRONGLY_REFUSED, refusal[1], output)
     for title in needed:
         if re.search(CAUSES[title].in_refusal, refusal[1], re.IGNORECASE):
             return Outcome(REFUSED, title)
