@@ -77,9 +77,9 @@ def check_lora(config: VllmConfig) -> None:
     if (
         model.use_mla
         and "kv_b_proj" in (lora.target_modules or ["kv_b_proj"])
-        and is_installed("vllm", "<0.36")
+        and is_installed("vllm", "<0.35")
     ):
-        SUPPORT.refuse("LoRA in kv_b_proj before vLLM 0.36", f"Upgrade vLLM, or {other_layers}")
+        SUPPORT.refuse("LoRA in kv_b_proj before vLLM 0.35", f"Upgrade vLLM, or {other_layers}")
 
 
 def fit_balancing(parallel: ParallelConfig) -> None:

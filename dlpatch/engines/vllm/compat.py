@@ -105,7 +105,7 @@ ADAPTS_EXPERTS = _member(
 #: Adds the adapters of `kv_b_proj`, if it has any, to one of the two projections of latent attention.
 LATENT_LORA = _member(
     "model_executor.layers.attention.mla_attention:MLAAttention._apply_lora_projection",
-    ">=0.36",
+    ">=0.35",
     LATENT_ATTENTION,
 )
 #: The settings of the experts' activation, by name.

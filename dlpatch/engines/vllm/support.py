@@ -44,7 +44,7 @@ def _not_in_the_runner(title: str, *settings: str, remedy: str = "") -> Refused:
 
 
 _DEPLOYMENT: dict[str, Works | Refused] = {
-    "lora": Works(f"{_OWN_RUNNER} Not in a vision tower. In latent attention's `kv_b_proj`, from 0.36 on."),
+    "lora": Works(f"{_OWN_RUNNER} Not in a vision tower. In latent attention's `kv_b_proj`, from 0.35 on."),
     "speculative_decoding": Works("Before 0.34, only with DeepSeek's MTP and without data parallelism."),
     "other_speculation": Works(
         f"{_OWN_RUNNER} Not with LongRoPE or a prefix language model.",

@@ -47,8 +47,8 @@ def answer_with(engine, pairs):
     ("family", "ranks", "arguments"),
     [
         ("qwen3_moe", 1, {}),
-        pytest.param("deepseek_v3", 1, {}, marks=since("0.36")),
-        pytest.param("deepseek_v3", 2, {}, marks=since("0.36")),
+        pytest.param("deepseek_v3", 1, {}, marks=since("0.35")),
+        pytest.param("deepseek_v3", 2, {}, marks=since("0.35")),
         ("qwen3_moe", 2, {"enable_expert_parallel": True}),
     ],
     ids=["experts", "latent", "tensor parallel", "expert parallel"],
