@@ -114,6 +114,9 @@ class CudaView:
     def empty_cache(self) -> None:
         self._context.device.empty_cache()
 
+    def get_memory_info(self, device: object = None) -> tuple[int, int]:
+        return self._context.device.memory()
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)

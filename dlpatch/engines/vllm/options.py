@@ -9,6 +9,7 @@ from vllm import envs
 
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.models import is_prefix_model
+from dlpatch.engines.shared.releases import is_installed
 from dlpatch.engines.vllm import combinations, compat, launch, pack
 from dlpatch.engines.vllm.disaggregation import settings as disaggregation
 from dlpatch.engines.vllm.lean import limits as lean_limits
@@ -51,6 +52,9 @@ def check_config(config: VllmConfig, context: Context) -> None:
         config.model_config.is_hybrid or config.model_config.is_attention_free
     ) and not compat.has_cache_groups():
         raise UnsupportedError(lean_limits.refusal("recurrent_state", "0.35"))
+    # Until then, vLLM's only definitions of it are made of GPU kernels.
+    if config.model_config.hf_text_config.model_type == "kimi_linear" and is_installed("vllm", "<0.36"):
+        SUPPORT.refuse("Kimi-Linear before vLLM 0.36", "Upgrade vLLM.")
     if config.parallel_config.enable_eplb:
         combinations.check_balancing(config)
     combinations.check_weight_transfer(config)

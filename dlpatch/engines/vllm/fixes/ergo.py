@@ -12,7 +12,6 @@ from dlpatch.engines.vllm.support import SUPPORT
 if TYPE_CHECKING:
     from torch import Tensor
     from vllm.config.vllm import VllmConfig
-    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
     from vllm.models.ergo.nvidia.attention import ErgoAttention
     from vllm.models.ergo.nvidia.moe import ErgoMoE
 
@@ -28,20 +27,6 @@ def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     from torch.nn import functional
 
     return functional.rms_norm(x.float(), x.shape[-1:], eps=eps) * weight
-
-
-@pack.wrap(
-    "vllm.model_executor.layers.fused_moe.config:FusedMoEConfig.__post_init__",
-    reason="It allows experts without a gate only on the platforms that vLLM knows.",
-    **_SHARED,
-)
-def allow_ungated_experts(original: Callable[[Any], None], self: FusedMoEConfig) -> None:
-    from vllm.platforms import current_platform
-
-    if self.is_act_and_mul:
-        return original(self)
-    with overridden(current_platform, "is_cpu", lambda: True):
-        return original(self)
 
 
 @pack.wrap(

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.shared import active
-from dlpatch.engines.vllm.pack import EXPERT_BALANCING, OWN_RUNNER, PIPELINES, pack
+from dlpatch.engines.vllm.pack import EXPERT_BALANCING, OWN_RUNNER, PIPELINES, models_of, pack
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -73,6 +73,16 @@ for _module, _versions, _feature in (
         independent="The name stands for torch, which is not part of vLLM.",
         reason="This module uses CUDA's streams on any device. Only its own name `torch` changes.",
         remove_when=_ASKS_PLATFORM,
+    )(redirect_cuda)
+for _module in ("gemma4_mm", "gemma4_unified"):
+    pack.build(
+        f"vllm.model_executor.models.{_module}:torch",
+        name="gemma4_free_memory",
+        versions=">=0.35,<0.36",
+        feature=models_of(_module),
+        independent="The name stands for torch, which is not part of vLLM.",
+        reason="The tower asks torch's accelerator for its free memory, which raises where there is none.",
+        remove_when="Release 0.35 leaves the support window.",
     )(redirect_cuda)
 pack.build(
     "vllm.distributed.weight_transfer.base:torch",

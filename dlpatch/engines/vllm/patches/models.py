@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.shared.models import layer_kinds, naming_missing_fields, undo_for
+from dlpatch.engines.shared.overrides import overridden
 from dlpatch.engines.vllm.lean import limits as lean_limits
 from dlpatch.engines.vllm.multimodal.options import has_publishers_processor
-from dlpatch.engines.vllm.pack import LATENT_ATTENTION, pack
+from dlpatch.engines.vllm.pack import CACHE_GROUPS, EXPERTS, LATENT_ATTENTION, pack
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.env import logger
 from dlpatch.errors import UnsupportedError
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from vllm.config.load import LoadConfig
     from vllm.config.model import ModelConfig
     from vllm.config.vllm import VllmConfig
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
     from vllm.model_executor.models.registry import _ModelRegistry
 
 # vLLM's own classes for these launch Triton kernels, or read only a config for the publisher's own code.
@@ -168,3 +170,19 @@ pack.model(
     reason="Neither vLLM nor transformers has this architecture.",
     remove_when="vLLM has this architecture.",
 )
+
+
+@pack.wrap(
+    "vllm.model_executor.layers.fused_moe.config:FusedMoEConfig.__post_init__",
+    versions=CACHE_GROUPS,
+    feature=EXPERTS,
+    reason="It allows experts without a gate, as in Nemotron-H and Ergo, only on platforms that it knows.",
+    remove_when="vLLM asks the platform whether it has such experts.",
+)
+def allow_ungated_experts(original: Callable[[Any], None], self: FusedMoEConfig) -> None:
+    from vllm.platforms import current_platform
+
+    if self.is_act_and_mul:
+        return original(self)
+    with overridden(current_platform, "is_xpu", lambda: True):
+        return original(self)
