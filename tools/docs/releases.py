@@ -1,5 +1,7 @@
 """Generates the version matrix and the support windows."""
 
+from collections.abc import Iterable
+
 from dlpatch.cli.matrix import built_in_packs
 from dlpatch.drift.retirement import retirements
 from dlpatch.packs.patch import Patch
@@ -34,7 +36,7 @@ def retiring_patches() -> str:
     """Returns the patches that only old releases need, by the last release that needs each."""
     packs = built_in_packs()
     rows = [
-        [f"{engine.name} {retirement.version}", ", ".join(map(_with_range, retirement.patches))]
+        [f"{engine.name} {retirement.version}", _listed(retirement.patches)]
         for engine in load_matrix().engines.values()
         for retirement in retirements(engine, packs)
         if retirement.patches
@@ -42,5 +44,6 @@ def retiring_patches() -> str:
     return table(["When this release leaves", "These declarations go"], rows)
 
 
-def _with_range(patch: Patch) -> str:
-    return f"`{patch.id}` (`{patch.condition.versions}`)"
+def _listed(patches: Iterable[Patch]) -> str:
+    """Names a patch once for each range, however many targets it has."""
+    return ", ".join(dict.fromkeys(f"`{patch.id}` (`{patch.condition.versions}`)" for patch in patches))

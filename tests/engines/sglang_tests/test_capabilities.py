@@ -5,6 +5,7 @@ import pytest
 from tests.engines.harness import text
 from tests.engines.harness.checks import sampling, situations, waits
 from tests.engines.harness.protocol import Request, Sampling
+from tests.engines.sglang_tests.rig.patch_list import without
 
 pytestmark = pytest.mark.long
 
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.long
     [("truncate_without_waiting", "layers/sampler.py"), ("download_at_once", "batch_result_processor.py")],
 )
 def test_without_the_patch_a_step_waits_again(target, patch, place):
-    variables = {"DLPATCH_DISABLE": f"sglang.{patch}"}
+    variables = without(patch)
     request = Request(text.random_prompt(9, "needed"), Sampling(waits.TOKENS, 0.9, top_p=0.8, logprobs=3))
     with (
         target.offline(

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from tests.engines.survey.outcomes import MISFIT, UNFILLED, UNUSED
+
 WRONG = "^wrong:"
 FAILS = "^(crashed|wrongly refused)"
 NO_TRITON = "active drivers"
-UNFILLED, UNUSED, MISFIT = "has no values for", "does not use", "has no place for"
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ CAUSES = {
     ),
 }
 # These errors quote a tensor's name, which may look like a cause.
-_ABOUT_A_TENSOR = "has no values for|does not use|has no place for"
+UNFILLED, UNUSED, MISFIT = "has no values for", "does not use", "has no place for"
 _POINTS_TO_THE_LOG = "engine core|scheduler|died|internal error|check the logs"
 _TOWER_TENSOR = r"vision|visual|audio|vqmodel|projector|connector"
 
@@ -61,7 +61,7 @@ def of_failed_start(needed, output) -> Outcome:
     refusal = re.search(r"UnsupportedError: (.+)", error)
     if not refusal:
         return Outcome(CRASHED, error, output)
-    if re.search(_ABOUT_A_TENSOR, refusal[1]):
+    if re.search(f"{UNFILLED}|{UNUSED}|{MISFIT}", refusal[1]):
         return Outcome(WRONGLY_REFUSED, refusal[1], output)
     for title in needed:
         if re.search(CAUSES[title].in_refusal, refusal[1], re.IGNORECASE):

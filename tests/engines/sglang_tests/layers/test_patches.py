@@ -11,14 +11,11 @@ from tests.engines.harness.checks import compare, situations
 from tests.engines.harness.protocol import Options
 from tests.engines.harness.running.processes import TIMEOUT, EngineError
 from tests.engines.harness.text import random_prompt
+from tests.engines.sglang_tests.rig.patch_list import without
 from tests.engines.survey.models import tiny_checkpoint
 from tests.support.processes import python
 
 pytestmark = [pytest.mark.long, pytest.mark.newest, pytest.mark.on_host]
-
-
-def without(patch):
-    return {"DLPATCH_DISABLE": f"sglang.{patch}"}
 
 
 def test_the_first_mamba_is_not_imported_without_absent_convolutions(target):

@@ -4,6 +4,7 @@ import pytest
 
 from tests.engines.harness.checks import situations
 from tests.engines.harness.text import random_prompt
+from tests.engines.sglang_tests.rig.patch_list import without
 
 pytestmark = [pytest.mark.long, pytest.mark.newest, pytest.mark.on_host]
 
@@ -31,5 +32,5 @@ def test_a_sequence_is_longer_than_the_pool_of_its_windows(target, family):
     ("family", "patch"), [("gemma3n", "keep_window_pool"), ("mistral", "windows_in_every_layer")]
 )
 def test_without_its_patch_a_model_has_no_such_pool(target, family, patch):
-    with started(target, family, environment={"DLPATCH_DISABLE": f"sglang.{patch}"}) as engine:
+    with started(target, family, environment=without(patch)) as engine:
         assert engine.run(window_tokens) is None

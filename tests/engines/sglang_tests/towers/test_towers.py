@@ -16,7 +16,7 @@ from tests.engines.harness.media import Part, Question, image, sound, video, wor
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.protocol import Options
 from tests.engines.harness.running.processes import EngineError
-from tests.engines.sglang_tests.rig.patch_list import selected_patches
+from tests.engines.sglang_tests.rig.patch_list import selected_patches, without
 from tests.engines.sglang_tests.towers import driver, publishers
 from tests.engines.survey.models import tiny_checkpoint
 from tests.engines.vllm_tests.towers import kimi
@@ -174,10 +174,6 @@ NEEDED = {*CHECKS, "kimi_vl_activation", "refuse_towers"}
 def pytest_generate_tests(metafunc):
     if "patch" in metafunc.fixturenames:
         metafunc.parametrize("patch", [name for name in CHECKS if name in selected_patches()])
-
-
-def without(patch):
-    return {"DLPATCH_DISABLE": f"sglang.{patch}"}
 
 
 @pytest.mark.on_host
