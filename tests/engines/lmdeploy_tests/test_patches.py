@@ -125,6 +125,10 @@ SCENARIOS = {
         "processes.the_engine_process_survives_its_handshake",
         "(?s)in _mp_proc.*(EOFError|BrokenPipeError|ConnectionResetError)",
     ),
+    "stop_health_monitor": (
+        "processes.the_health_monitor_stops_at_any_moment",
+        asserts("the monitor did not stop"),
+    ),
     # fixes/proxy.py
     "answer_with_openai_errors": (
         "proxy.a_client_gets_the_nodes_failure_as_an_openai_error",
@@ -161,6 +165,7 @@ SCENARIOS = {
 }
 # The other scenarios hold in every release. These need code that only some have, or start another process.
 ONLY_WHERE_PATCHED = {
+    "processes.the_health_monitor_stops_at_any_moment",
     "models.images_may_be_float32",
     "disaggregation.chat_ids_name_the_session",
     "disaggregation.completion_ids_name_the_session",

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ from dlpatch.env import logger
 
 if TYPE_CHECKING:
     from lmdeploy.pytorch.engine.executor.mp_executor import ExecutorProc, MPExecutor
+    from lmdeploy.serve.core.health import EngineHealthMonitor
 
 _EXECUTOR = "lmdeploy.pytorch.engine.executor.mp_executor"
 _ENGINE_PROCESS = "lmdeploy.pytorch.engine.mp_engine.zmq_engine:ZMQMPEngine._mp_proc"
@@ -141,3 +142,18 @@ def stop_with_failed_rank(original: Callable[..., None], self: MPExecutor, *args
     original(self, *args, **kwargs)
     # The rank sends it once it has logged its error.
     signal.signal(signal.SIGUSR1, stop)
+
+
+@pack.wrap(
+    "lmdeploy.serve.core.health:EngineHealthMonitor.stop",
+    versions=">=0.14",
+    reason="Before Python 3.12, a probe that ends as the monitor is cancelled swallows the cancellation. "
+    "The server then never exits after Ctrl-C.",
+    remove_when="lmdeploy's monitor stops by a flag, or Python 3.11 is no longer supported.",
+)
+async def stop_health_monitor(original: Callable[..., Awaitable[None]], self: EngineHealthMonitor) -> None:
+    import asyncio
+
+    while (task := self._task) and task.cancel():
+        await asyncio.wait([task], timeout=0.1)
+    await original(self)

@@ -94,3 +94,19 @@ def a_rank_keeps_running_at_the_barrier():
         thread.join(deadline - time.monotonic())
     sender.shm.unlink()
     assert not any(thread.is_alive() for thread in threads), "the ranks hang at the barrier"
+
+
+def the_health_monitor_stops_at_any_moment():
+    from lmdeploy.serve.core.health import EngineHealthMonitor
+
+    async def stop_after(turns):
+        monitor = EngineHealthMonitor(pipeline.async_engine)
+        monitor.start()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        stopped, _ = await asyncio.wait([asyncio.create_task(monitor.stop())], timeout=5)
+        assert stopped, "the monitor did not stop"
+
+    with started(checkpoint("qwen2")) as pipeline:
+        for turns in range(12):
+            on_loop(pipeline, stop_after(turns))
