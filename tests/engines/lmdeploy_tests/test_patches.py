@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import re
+import sys
 from pathlib import Path
 
 import openai
@@ -293,6 +294,8 @@ def test_a_fork_passes_with_the_patches(forks):
 def test_a_scenario_fails_without_its_patch(forks, states, without):
     if states[without] == "skipped":
         pytest.skip("The patch is for other releases.")
+    if without == "stop_health_monitor" and sys.version_info >= (3, 12):
+        pytest.skip("This Python does not swallow the cancellation.")
     scenario, reason = SCENARIOS[without]
     outcome, output = forks.call("run_in_fork", scenario, switched_off(without))
     print(output)
