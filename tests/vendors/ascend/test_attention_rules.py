@@ -41,6 +41,10 @@ def in_a_graph(op, arguments):
     return op, arguments | {"workspace": meta(1)}
 
 
+def with_log_sums(op, arguments):
+    return op, arguments | {"softmax_lse_flag": True}
+
+
 def prompt(queries, keys, masked=True):
     tensors = {"query": meta(1, queries, 4, 64), "key": meta(1, keys, 4, 64), "value": meta(1, keys, 4, 64)}
     mask = meta(queries, keys, dtype=torch.bool) if masked else None
@@ -122,6 +126,7 @@ def int8_latent(**changes):
         (fused([1, 1], [5000, 5000]), "8.3", "more blocks than the cache has"),
         (fused([1], [9000], blocks=100), "8.3 8.5 9", "too narrow"),
         (fused([16], [20], size=512, heads=(16, 1)), "", ""),
+        (with_log_sums(*fused([1], [20], size=512, heads=(16, 1))), "8.3", "no softmax_lse"),
         (fused([17], [20], size=512, heads=(16, 1)), "8.3", "at most 16 queries"),
         (fused([1], [20], size=512, heads=(16, 1), block=256), "8.3", "16 or 128"),
         (fused([1], [20], size=512, heads=(20, 1)), "8.3 8.5 9", "2**n heads"),

@@ -76,8 +76,12 @@ def fused_attention(
     hidden: Tensor | None = None,
     bias: Tensor | None = None,
     sinks: Tensor | None = None,
+    logs: list[Tensor] | None = None,
 ) -> Tensor:
-    """Calls the op. `scales` are those of int8 keys and values, and `hidden` is the call's own mask."""
+    """Calls the op. `scales` are those of int8 keys and values, and `hidden` is the call's own mask.
+
+    `logs` gains the log of each softmax's denominator.
+    """
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     mask, after = hidden if mode == _FULL else _causal_mask(query.device), 0 if mode == _BAND else _UNBOUNDED
     # Cumulative too without a block table, but one for each sequence with it.
@@ -125,8 +129,10 @@ def fused_attention(
         actual_seq_lengths_kv=lengths,
         block_table=table,
         block_size=block_size,
-        softmax_lse_flag=sinks is not None,
+        softmax_lse_flag=sinks is not None or logs is not None,
     )
+    if logs is not None:
+        logs.append(log_sums)
     if sinks is None:
         return result
     # A sink only takes its share of the softmax from the keys.
@@ -167,7 +173,7 @@ class FusedPagedAttention(PagedAttention):
         window = window_of(self.spec, batch, paged.shape[1])
         # An unpacked decode gives its window in an argument that later releases silently ignore.
         honours_window = is_known(cann().version) and not attention_bounds().packs_any_size_in_window
-        if window and not honours_window and 1 in batch.query_lens and not self._packs(batch, paged, window):
+        if window and not honours_window and 1 in batch.query_lens and not self.packs(batch, paged, window):
             return "decode beyond the sliding window, with this block size and version of CANN"
         return beyond_limits(batch, paged)
 
@@ -183,7 +189,7 @@ class FusedPagedAttention(PagedAttention):
     ) -> Tensor:
         spec, window = self.spec, window_of(self.spec, batch, key_cache.shape[1])
         caches = key_cache.flatten(2), value_cache.flatten(2)
-        if not self._packs(batch, key_cache, window):
+        if not self.packs(batch, key_cache, window):
             return self._unpacked(query, caches, batch, window, sinks)
         # Other sizes are packed only with grouped heads, so a head that is alone gets a twin.
         twins = spec.head_dim not in _USUAL_SIZES and spec.heads == spec.kv_heads
@@ -205,7 +211,8 @@ class FusedPagedAttention(PagedAttention):
         )
         return result[:, ::2].contiguous() if twins else result
 
-    def _packs(self, batch: Batch, paged: Tensor, window: int | None) -> bool:
+    def packs(self, batch: Batch, paged: Tensor, window: int | None) -> bool:
+        """Says whether one call in TND serves the step."""
         spec, bounds, (blocks, block_size) = self.spec, attention_bounds(), paged.shape[:2]
         if spec.head_dim not in _USUAL_SIZES:
             grouped = bounds.packs_any_size and spec.heads > spec.kv_heads

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from dlpatch.kernels.op import Op
-from dlpatch.vendors.cpu.kernels import attention, dense, moe, quantised, recurrent, sampling, sparse
+from dlpatch.vendors.cpu.kernels import attention, dense, moe, quantised, recurrent, sampling, shards, sparse
 
 __all__ = ["KERNELS"]
 
@@ -13,6 +13,7 @@ KERNELS: tuple[type[Op[Any]], ...] = (
     *dense.KERNELS,
     *attention.KERNELS,
     *sparse.KERNELS,
+    *shards.KERNELS,
     *recurrent.KERNELS,
     *moe.KERNELS,
     *quantised.KERNELS,

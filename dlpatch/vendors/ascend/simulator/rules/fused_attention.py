@@ -136,6 +136,7 @@ _latent.require("a latent must be 512 wide, and paged", lambda a: a.sizes == (51
 _latent.require("a latent has one key head, and 2**n heads up to 128", _has_latent_heads)
 _latent.require("a latent's block_size must be 16 or 128", lambda a: a.block_size in (16, 128))
 _latent.require("a latent takes at most 16 queries a sequence", lambda a: max(a.query_lens) <= 16)
+_latent.require("a latent gives no softmax_lse", lambda a: not a.softmax_lse_flag)
 _latent.require("at most 65536 sequences", lambda a: a.batch <= 65536)
 _latent.require("at most 2**19 queries", lambda a: a.queries <= 2**19)
 _latent.require(
