@@ -78,12 +78,16 @@ class Context:
         max_blocks: int,
         block_size: int,
         spare_block: int,
+        shards: int = 1,
     ) -> DecodeGraphs:
-        """Puts `forward` behind graphs. On a device without them, the result only calls `forward`."""
+        """Puts `forward` behind graphs. On a device without them, the result only calls `forward`.
+
+        With `shards`, that many ranks share out the tokens of a block.
+        """
         from dlpatch.kernels.decode_graphs import DecodeGraphs
 
         if self.limits.max_graph_context:
-            max_blocks = min(max_blocks, self.limits.max_graph_context // block_size)
+            max_blocks = min(max_blocks, self.limits.max_graph_context * shards // block_size)
         return DecodeGraphs(
             forward,
             self.device.new_graph,

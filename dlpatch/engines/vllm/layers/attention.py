@@ -74,7 +74,9 @@ class Impl:
 
     supports_quant_query_input = False
     supports_dense_mha_prefill = True
+    # `context_parallel` joins the shards, so vLLM's layers must not set up their own means for it.
     dcp_world_size = 1
+    need_to_return_lse_for_decode = supports_mtp_with_cp_non_trivial_interleave_size = True
 
     def __init__(
         self,

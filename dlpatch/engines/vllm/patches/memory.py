@@ -32,9 +32,10 @@ def fit_context(original: Callable[[Any, Any], Any], self: EngineCore, vllm_conf
     model, cache = vllm_config.model_config, vllm_config.cache_config
     wanted, model.original_max_model_len = model.max_model_len, options.FIT_TO_CACHE
     result = original(self, vllm_config)
-    usable = (cache.num_gpu_blocks - options.RESERVED_BLOCKS) * cache.block_size
+    block_size = cache.block_size * vllm_config.parallel_config.decode_context_parallel_size
+    usable = (cache.num_gpu_blocks - options.RESERVED_BLOCKS) * block_size
     # Older releases count the reserved block, and could never finish a request of the full length.
-    if 0 < model.max_model_len - usable <= options.RESERVED_BLOCKS * cache.block_size:
+    if 0 < model.max_model_len - usable <= options.RESERVED_BLOCKS * block_size:
         model.max_model_len = usable
         self.collective_rpc("update_max_model_len", args=(usable,))
     report_lowered_context(wanted, model.max_model_len, "kv_cache_memory_bytes")

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.shared.conditions import WITHOUT_TRITON
 from dlpatch.engines.vllm import pack as features
+from dlpatch.engines.vllm.context_parallel.settings import CONTEXT_PARALLELISM
 from dlpatch.engines.vllm.pack import OWN_RUNNER, pack
 from dlpatch.packs.patch import Feature
 
@@ -72,6 +73,13 @@ for _name in (
     "post_update_num_computed_tokens",
 ):
     _stand_in(f"input_batch:{_name}", f"inputs:{_name}", f"_{_name}_kernel")
+_stand_in(
+    "cp_utils:prepare_dcp_local_seq_lens",
+    "tables:prepare_dcp_local_seq_lens",
+    "_dcp_local_seq_lens_kernel",
+    CONTEXT_PARALLELISM,
+    ">=0.36",
+)
 
 # Any request may ask for these, so the engine cannot run without them.
 _stand_in("structured_outputs:_apply_grammar_bitmask_kernel", "adjustments:apply_grammar_bitmask")

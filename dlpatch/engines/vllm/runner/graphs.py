@@ -38,4 +38,5 @@ def decode_graphs(
         max_blocks=-(-config.model_config.max_model_len // block_size),
         block_size=block_size,
         spare_block=SPARE_BLOCK,
+        shards=config.parallel_config.decode_context_parallel_size,
     )

@@ -17,6 +17,7 @@ from dlpatch.engines.shared.layers.attention import PROMPT_LENGTHS
 from dlpatch.engines.shared.layers.binder import bind_model
 from dlpatch.engines.shared.models import is_prefix_model
 from dlpatch.engines.vllm import compat
+from dlpatch.engines.vllm.context_parallel.settings import check_blocks
 from dlpatch.engines.vllm.layers.attention import Backend
 from dlpatch.engines.vllm.layers.binding import BINDINGS
 from dlpatch.engines.vllm.multimodal.cross_attention import EncoderTables
@@ -120,6 +121,10 @@ class Runner(GPUModelRunner):
 
             self._groups = GroupTables(groups, self._context.limits, self.cache_config.enable_prefix_caching)
             self._block_size = self._groups.kernel_block
+        if self.dcp_size > 1:
+            check_blocks(self._block_size, self.parallel_config)
+            # A column of a block table stands for a block on every rank.
+            self._block_size *= self.dcp_size
         super().initialize_kv_cache(kv_cache_config, *args, **kwargs)
         drive: Any = partial(self._driven, describe=self._describe, overlaps=self.parallel_config.enable_dbo)
         if self.model_config.is_encoder_decoder:
@@ -207,7 +212,12 @@ class Runner(GPUModelRunner):
 
     def _bind(self, model: torch.nn.Module, is_drafter: bool = False) -> None:
         caches.give_cache_scales(model, self.vllm_config, is_drafter)
-        bind_model(model, BINDINGS, self._context, self.model_config.dtype)
+        if self.dcp_size > 1:
+            from dlpatch.engines.vllm.context_parallel.binding import bind_sharded
+
+            bind_sharded(model, self._context, self.vllm_config, is_drafter)
+        else:
+            bind_model(model, BINDINGS, self._context, self.model_config.dtype)
         for name, layer in caches.layers_with_cache(self.vllm_config).items():
             # Any other backend would describe the step for kernels of its own.
             if not isinstance(layer, Attention | MLAAttention):

@@ -10,13 +10,21 @@ import torch
 from torch import Tensor
 
 from dlpatch.engines.vllm.stand_ins.step import known, spread
+from dlpatch.kernels.ops.shards.layout import ShardSpec
 from dlpatch.kernels.transfer import upload
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.block_table import BlockTables
     from vllm.v1.worker.gpu.buffer_utils import FusedStagedWriter, StagedWriteTensor
 
-__all__ = ["PADDING", "apply_fused_writes", "apply_write", "compute_slot_mappings", "gather_block_tables"]
+__all__ = [
+    "PADDING",
+    "apply_fused_writes",
+    "apply_write",
+    "compute_slot_mappings",
+    "gather_block_tables",
+    "prepare_dcp_local_seq_lens",
+]
 
 #: The slot of a token that has none.
 PADDING = -1
@@ -78,7 +86,8 @@ def compute_slot_mappings(
 ) -> Tensor:
     slots = (self.slot_mappings if out is None else out)[:, :num_tokens_padded]
     count, positions = len(idx_mapping), positions[:num_tokens_padded]
-    if known.is_decode and num_tokens_padded == count and all(self._slot_mapping_enabled):
+    is_plain = self.cp_size == 1 and all(self._slot_mapping_enabled)
+    if known.is_decode and num_tokens_padded == count and is_plain:
         for group, (table, size) in enumerate(zip(self.block_tables, self.block_sizes, strict=True)):
             # The same as below, in fewer kinds of op: on a host, each kind's code is fetched anew every step.
             columns = torch.div(positions, size, rounding_mode="floor")
@@ -95,6 +104,26 @@ def compute_slot_mappings(
         slots.fill_(PADDING)
     for group, (table, size) in enumerate(zip(self.block_tables, self.block_sizes, strict=True)):
         if self._slot_mapping_enabled[group]:
-            found = torch.add(positions % size, table.gpu[states, positions // size], alpha=size)
-            slots[group, : len(positions)] = found.where(states >= 0, PADDING)
+            places, has_slot = positions, states >= 0
+            if self.cp_size > 1:
+                is_sharded, run = self.dcp_sharded[group], self.cp_interleave
+                places = (positions // (run * self.cp_size) * run + positions % run).where(is_sharded, places)
+                has_slot &= (positions // run % self.cp_size == self.cp_rank) | ~is_sharded
+            found = torch.add(places % size, table.gpu[states, places // size], alpha=size)
+            slots[group, : len(positions)] = found.where(has_slot, PADDING)
     return slots
+
+
+def prepare_dcp_local_seq_lens(
+    dcp_local_seq_lens: Tensor,
+    seq_lens: Tensor,
+    num_reqs: int,
+    dcp_size: int,
+    dcp_rank: int,
+    cp_interleave: int,
+    *,
+    num_reqs_padded: int | None = None,
+) -> Tensor:
+    shard = ShardSpec(dtype=seq_lens.dtype, ranks=dcp_size, rank=dcp_rank, interleave=cp_interleave)
+    dcp_local_seq_lens.zero_()[:num_reqs] = shard.device_held(seq_lens[:num_reqs])
+    return dcp_local_seq_lens[:num_reqs_padded]

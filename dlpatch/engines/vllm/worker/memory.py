@@ -63,6 +63,15 @@ def _rows(config: VllmConfig) -> list[CacheRow]:
     return [row for layer in layers for row in vars(layer).get("dlpatch_cache_rows", ())]
 
 
+def _gathered_bytes(config: VllmConfig) -> int:
+    """A prefill holds the shards of one layer twice: as gathered and in order. Its own add a little."""
+    layers = layers_with_cache(config).values()
+    rows = (
+        vars(layer).get("dlpatch_cache_rows", ()) for layer in layers if "dlpatch_is_whole" not in vars(layer)
+    )
+    return 3 * max(map(token_bytes, rows), default=0)
+
+
 def _in_groups(demand: Demand, config: VllmConfig) -> Demand:
     """Counts the blocks of all groups as if they were of one. Those that do not grow count as reserved."""
     from dlpatch.engines.vllm.groups.specs import Builder, bytes_of_a_block, keeps_all_tokens, layer_configs
@@ -70,7 +79,10 @@ def _in_groups(demand: Demand, config: VllmConfig) -> Demand:
     groups = Builder().get_kv_cache_groups(config, layer_configs(config))
     if len(groups) == 1 and _rows(config):
         return demand
-    blocks_per_token = sum(Fraction(1, group.block_size) for group in groups if keeps_all_tokens(group))
+    shards = config.parallel_config.decode_context_parallel_size
+    blocks_per_token = sum(
+        Fraction(1, group.block_size * shards) for group in groups if keeps_all_tokens(group)
+    )
     tokens = max(1, int(1 / blocks_per_token)) if blocks_per_token else demand.context
     needed = options.RESERVED_BLOCKS + sum(group.max_allocated_blocks_per_request(config) for group in groups)
     reserved = needed - -(-demand.context // tokens)
@@ -81,7 +93,7 @@ def _in_groups(demand: Demand, config: VllmConfig) -> Demand:
 
 def _demand(config: VllmConfig, context: Context) -> Demand:
     model, scheduler = config.model_config, config.scheduler_config
-    block_size = config.cache_config.block_size
+    block_size, shards = config.cache_config.block_size, config.parallel_config.decode_context_parallel_size
     layers = layers_with_cache(config).values()
     windows = {getattr(layer, "sliding_window", None) for layer in layers}
     # Where layers of several kinds share one block table, none of them frees a block.
@@ -89,7 +101,7 @@ def _demand(config: VllmConfig, context: Context) -> Demand:
     has_drafter = config.speculative_config is not None and "ngram" not in config.speculative_config.method
     return Demand(
         context=model.max_model_len,
-        block_size=block_size,
+        block_size=block_size * shards,
         block_bytes=block_size * token_bytes(_rows(config)),
         # vLLM wants a spare block for a window, even for one that is longer than the context.
         reserved_blocks=options.RESERVED_BLOCKS + bool(window),
@@ -98,6 +110,7 @@ def _demand(config: VllmConfig, context: Context) -> Demand:
         activation_width=activation_width(model.hf_text_config, config.parallel_config.tensor_parallel_size),
         vocabulary=model.get_vocab_size(),
         window=window,
+        table_bytes=_gathered_bytes(config) if shards > 1 else 0,
         graph_sizes=context.graph_sizes(max_graph_rows(config)) * (2 if has_drafter else 1),
         # A pipeline stage takes and gives a residual beside the hidden state.
         graph_width=4 * model.get_hidden_size(),

@@ -63,6 +63,28 @@ def block_tables(s):
     return results
 
 
+def shards(s):
+    results, sizes = [], [BLOCK, 2 * BLOCK]
+    for ranks, rank, run in ((2, 1, 1), (3, 1, 2)):
+        widths = [CONTEXT // size for size in sizes]
+        shared = {"cp_size": ranks, "cp_rank": rank, "cp_interleave": run, "dcp_sharded": [True, False]}
+        tables = runner("block_table").BlockTables(sizes, SLOTS, MAX_TOKENS, widths, HOST, **shared)
+        for state in s.states_np:
+            tables.append_block_ids(int(state), [s.random.integers(1, 999, n).tolist() for n in widths], True)
+        tables.apply_staged_writes()
+        slots = tables.compute_slot_mappings(s.states, s.query_starts, s.positions, len(s.positions))
+        lengths = buffers().dcp_local_seq_lens.fill_(5)
+        own = runner("cp_utils").prepare_dcp_local_seq_lens(
+            lengths, s.seq_lens, s.count, ranks, rank, run, num_reqs_padded=s.count
+        )
+        results += [slots, lengths, own]
+    return results
+
+
+if not is_before("vllm", "0.36"):
+    case(shards)
+
+
 @case
 def inputs(s):
     launchers, into = runner("input_batch"), buffers()

@@ -24,7 +24,7 @@ RUNNER_FOLDERS = ("v1/worker", "v1/sample", "v1/spec_decode", "v1/structured_out
 # The kernels without a stand-in, by the row of the support table that refuses their feature.
 REFUSED_AS = {
     "replayed_states": r"replayssm|recoverssm",
-    "context_parallel": r"cp_utils|pcp_manager",
+    "context_parallel": r"pcp_manager",
     "thinking_budget": r"thinking_budget",
     "trace_replay": r"trace_replay",
     "watermarking": r"watermark",
@@ -43,6 +43,8 @@ NEVER_LAUNCHED = [
 ]
 if is_before("vllm", "0.35"):
     NEVER_LAUNCHED.append("multi_module_mtp")  # `combinations.py` refuses it
+if is_before("vllm", "0.36"):
+    NEVER_LAUNCHED.append("cp_utils")  # `context_parallel/settings.py` refuses it
 # On the host the first two are torch already. The others serve block verification, or another kernel.
 NOT_COMPARED = r"greedy_argmax|apply_top_k_top_p_pytorch|_cumulative_log_p|_residual_mass|_pad_dflash"
 

@@ -1,0 +1,1 @@
+"""Decode context parallelism: the ranks of a group share out the tokens of every cache."""
