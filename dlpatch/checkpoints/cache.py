@@ -24,7 +24,14 @@ from dlpatch.checkpoints.files import Files
 from dlpatch.env import logger
 from dlpatch.errors import CheckpointError, UnsupportedError
 
-__all__ = ["ATTENTION_SCHEME", "CACHE_KEYS", "CacheQuantisation", "LayerScales", "int8_layers"]
+__all__ = [
+    "ATTENTION_SCHEME",
+    "CACHE_KEYS",
+    "CacheQuantisation",
+    "LayerScales",
+    "int8_indexers",
+    "int8_layers",
+]
 
 _SCHEMES = {"kv_cache_type": ("C8",), "kv_quant_type": ("C8",), "fa_quant_type": ("FAQuant", "FAKQuant")}
 #: The keys of ModelSlim's description that speak of the cache.
@@ -33,6 +40,8 @@ CACHE_KEYS = (*_SCHEMES, "indexer_quant_type")
 ATTENTION_SCHEME = re.compile(r"(attn|attention|indexer)\.quant_type$")
 #: One rotation of an indexer's queries and keys before they are rounded. It changes no score.
 _INDEX_ROTATION = re.compile(r"\.indexer\.[qk]_rot$")
+_INDEX_SCHEME = re.compile(r"\.indexer\.(quant_type|wq_b_weight)$")
+_ROUNDED_BY_TOKEN = ("INT8_DYNAMIC", "QK_INT8_DYNAMIC", "W8A8_MXFP8")
 _OPERANDS = re.compile(r"(?:([QKVP]+)_)?((?:INT8|FP8|MXFP4)(?:_DYNAMIC)?)(?:_|$)")
 # Under a fused projection, older releases add the name of the part to the projection's own.
 _BY_CHANNEL = re.compile(r"\.([kv])_proj\.kv_cache_(scale|offset)$")
@@ -138,7 +147,10 @@ class CacheQuantisation:
             patterns = _BY_CHANNEL, _BY_HEAD, _INDEX_ROTATION
             self.tensors.update(name for name in files.headers if any(it.search(name) for it in patterns))
             if self.tensors or any(map(description.settings.get, CACHE_KEYS)):
-                _note(f"With sparse attention, settings for a quantised cache have no effect. {_UNQUANTISED}")
+                _note(
+                    "With sparse attention, a checkpoint's cache scales and rotations have no effect. Its "
+                    "caches are int8 only if an option asks for that, and then have scales for each token."
+                )
             return
         if description.format == "modelslim":
             self._without_int8 = self._other_schemes()
@@ -215,6 +227,21 @@ def int8_layers(folder: str | Path) -> dict[int, LayerScales]:
     if description is None or not any(map(description.settings.get, CACHE_KEYS)):
         return {}
     return CacheQuantisation(description, Files(Path(folder))).layers
+
+
+def int8_indexers(description: Description | None) -> set[int] | None:
+    """Returns the layers whose indexer may round its keys, or None if the checkpoint singles out none.
+
+    ModelSlim leaves out those in which rounding costs too much, such as the first and the last few.
+    """
+    if description is None or description.format != "modelslim":
+        return None
+    schemes = [
+        (int(layer[1]), scheme)
+        for key, scheme in description.settings.items()
+        if _INDEX_SCHEME.search(key) and (layer := _LAYER.search(key))
+    ]
+    return {number for number, scheme in schemes if scheme in _ROUNDED_BY_TOKEN} if schemes else None
 
 
 @cache

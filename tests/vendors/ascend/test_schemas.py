@@ -30,7 +30,9 @@ Parameter = inspect.Parameter
 ADDED_LATER = {
     "npu_chunk_gated_delta_rule",
     "npu_clipped_swiglu",
+    "npu_kv_quant_sparse_flash_attention",
     "npu_lightning_indexer",
+    "npu_quant_lightning_indexer",
     "npu_recurrent_gated_delta_rule",
     "npu_sparse_flash_attention",
 }

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,15 @@ from dlpatch.kernels.graph import refuse_capture
 from dlpatch.kernels.inputs import Inputs
 from dlpatch.kernels.op import Cases, Op, Spec
 
-__all__ = ["IndexCacheSpec", "IndexCacheWrite", "IndexSpec", "IndexTopK"]
+__all__ = [
+    "IndexCacheSpec",
+    "IndexCacheWrite",
+    "IndexSpec",
+    "IndexTopK",
+    "best_positions",
+    "by_score",
+    "index_scores",
+]
 
 # The most products of a query's head and a key that the reference holds at once.
 _SCORES_PER_CHUNK = 1 << 24
@@ -65,6 +74,49 @@ class IndexCacheWrite(Op[IndexCacheSpec]):
             yield spec, {"key": key, "key_cache": cache, "batch": batch}, label
 
 
+def index_scores(
+    query: Tensor, weights: Tensor, read: Callable[[Tensor, Tensor], Tensor], batch: Batch
+) -> Iterator[Tensor]:
+    """Yields [tokens, positions] for consecutive tokens. A position after a token's own is -inf.
+
+    `read` takes a block table and positions, and returns the keys as `state.read` does.
+    """
+    for row, (new, total) in enumerate(zip(batch.query_lens, batch.kv_lens, strict=True)):
+        positions, first = torch.arange(total, device=query.device), batch.query_starts[row]
+        keys = read(batch.block_table[row : row + 1], positions[None])[0, :, 0].float()
+        step = max(1, _SCORES_PER_CHUNK // (total * query.shape[1]))
+        for begin in range(0, new, step):
+            count = min(step, new - begin)
+            tokens, own = (
+                slice(first + begin, first + begin + count),
+                positions[total - new + begin :][:count],
+            )
+            scores = weights[tokens, None].float() @ (query[tokens].float() @ keys.T).relu()
+            yield scores[:, 0].masked_fill(positions > own[:, None], -torch.inf)
+
+
+def best_positions(all_scores: Iterable[Tensor], top_k: int, device: torch.device) -> Tensor:
+    """Returns the result of `IndexTopK`, given `index_scores`."""
+    refuse_capture("the indexer runs the reference, whose shapes follow the lengths")
+    results = [torch.empty(0, top_k, dtype=torch.int32, device=device)]
+    for scores in all_scores:
+        best, positions = scores.topk(min(top_k, scores.shape[1]))
+        positions = positions.int().masked_fill(best == -torch.inf, -1)
+        results.append(functional.pad(positions, (0, top_k - positions.shape[1]), value=-1))
+    return torch.cat(results)
+
+
+def by_score(result: Tensor, all_scores: Iterable[Tensor]) -> list[Tensor]:
+    """Makes positions comparable by their scores, because kernels may break a tie either way."""
+    chosen, first = [torch.zeros(result[:0].shape, device=result.device)], 0
+    for scores in all_scores:
+        own, first = result[first : first + len(scores)].long(), first + len(scores)
+        chosen.append(scores.gather(1, own.clamp(min=0)).masked_fill(own < 0, -torch.inf))
+    ordered = result.sort(-1).values
+    repeats = (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)
+    return [torch.cat(chosen).sort(-1).values, (result < 0).float(), repeats.float()]
+
+
 class IndexTopK(Op[IndexSpec]):
     """Returns int32 [tokens, top_k]: each token's best positions, up to its own, in any order.
 
@@ -79,41 +131,15 @@ class IndexTopK(Op[IndexSpec]):
     state_kind = state.PagedCache()
 
     def _scores(self, query: Tensor, weights: Tensor, key_cache: Tensor, batch: Batch) -> Iterator[Tensor]:
-        """Yields [tokens, positions] for consecutive tokens. A position after a token's own is -inf."""
-        for row, (new, total) in enumerate(zip(batch.query_lens, batch.kv_lens, strict=True)):
-            positions, first = torch.arange(total, device=query.device), batch.query_starts[row]
-            table = batch.block_table[row : row + 1]
-            keys = state.read(key_cache, table, positions[None], self.limits.cache_layout)[0, :, 0].float()
-            step = max(1, _SCORES_PER_CHUNK // (total * self.spec.heads))
-            for begin in range(0, new, step):
-                count = min(step, new - begin)
-                tokens, own = (
-                    slice(first + begin, first + begin + count),
-                    positions[total - new + begin :][:count],
-                )
-                scores = weights[tokens, None].float() @ (query[tokens].float() @ keys.T).relu()
-                yield scores[:, 0].masked_fill(positions > own[:, None], -torch.inf)
+        read = partial(state.read, key_cache, layout=self.limits.cache_layout)
+        return index_scores(query, weights, read, batch)
 
     def __call__(self, query: Tensor, weights: Tensor, key_cache: Tensor, batch: Batch) -> Tensor:
-        refuse_capture("the indexer runs the reference, whose shapes follow the lengths")
-        top_k = self.spec.top_k
-        results = [torch.empty(0, top_k, dtype=torch.int32, device=query.device)]
-        for scores in self._scores(query, weights, key_cache, batch):
-            best, positions = scores.topk(min(top_k, scores.shape[1]))
-            positions = positions.int().masked_fill(best == -torch.inf, -1)
-            results.append(functional.pad(positions, (0, top_k - positions.shape[1]), value=-1))
-        return torch.cat(results)
+        return best_positions(self._scores(query, weights, key_cache, batch), self.spec.top_k, query.device)
 
     def comparable(self, result: Any, arguments: Mapping[str, Any]) -> list[Tensor]:
-        # Positions are compared by their scores, because kernels may break a tie either way.
         given = [arguments[name] for name in ("query", "weights", "key_cache", "batch")]
-        chosen, first = [torch.zeros(result[:0].shape, device=result.device)], 0
-        for scores in self._scores(*given):
-            own, first = result[first : first + len(scores)].long(), first + len(scores)
-            chosen.append(scores.gather(1, own.clamp(min=0)).masked_fill(own < 0, -torch.inf))
-        ordered = result.sort(-1).values
-        repeats = (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)
-        return [torch.cat(chosen).sort(-1).values, (result < 0).float(), repeats.float()]
+        return by_score(result, self._scores(*given))
 
     @classmethod
     def cases(cls, make: Inputs) -> Cases:

@@ -15,16 +15,19 @@ from dlpatch.kernels.op import Packed
 from dlpatch.kernels.ops.cache import CacheSpec, CacheWrite, LatentCacheSpec, LatentCacheWrite
 from dlpatch.kernels.ops.int8_cache import Int8CacheWrite, Int8LatentCacheWrite
 from dlpatch.kernels.ops.sparse.indexer import IndexCacheSpec, IndexCacheWrite
+from dlpatch.kernels.ops.sparse.int8 import ByteCacheWrite, RoundRows, RowSpec
 from dlpatch.kernels.state import as_stored
 from dlpatch.vendors.ascend.installation import chip
 from dlpatch.vendors.ascend.kernels.support import unsupported
 
 __all__ = [
+    "NpuByteCacheWrite",
     "NpuCacheWrite",
     "NpuIndexCacheWrite",
     "NpuInt8CacheWrite",
     "NpuInt8LatentCacheWrite",
     "NpuLatentCacheWrite",
+    "NpuRoundRows",
 ]
 
 
@@ -65,6 +68,30 @@ class NpuIndexCacheWrite(IndexCacheWrite):
 
     def __call__(self, key: Tensor, key_cache: Tensor, batch: Batch) -> None:
         _write(key_cache, key, batch)
+
+
+class NpuByteCacheWrite(ByteCacheWrite):
+    @classmethod
+    def unsupported(cls, spec: RowSpec) -> str | None:
+        return unsupported(spec, "npu_scatter_nd_update_", (spec.size % 2 == 0, "an even number of bytes"))
+
+    def __call__(self, rows: Tensor, cache: Tensor, batch: Batch) -> None:
+        if chip().name == "310P":
+            # Its scatter has no int8, and only moves the bits.
+            rows, cache = rows.view(torch.float16), cache.view(torch.float16)
+        _write(cache, rows, batch)
+
+
+class NpuRoundRows(RoundRows):
+    @classmethod
+    def unsupported(cls, spec: RowSpec) -> str | None:
+        return unsupported(spec, "npu_dynamic_quant")
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if not len(x):
+            return x.new_empty(x.shape, dtype=torch.int8), x.new_empty(x.shape[:2], dtype=torch.float32)
+        values, scales = torch_npu.npu_dynamic_quant(x.contiguous())
+        return values, scales
 
 
 def _to_int8(rows: Tensor, scale: Tensor, offset: Tensor | None = None) -> Tensor:

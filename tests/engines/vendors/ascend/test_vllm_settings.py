@@ -4,9 +4,12 @@ import os
 
 import pytest
 
-from tests.engines.harness.checks import situations
+from tests.engines.harness.checks import compare, situations
+from tests.engines.harness.models.quantised import sparse
 from tests.engines.harness.running.processes import EngineError
-from tests.engines.vllm_tests.starts import small
+from tests.engines.vendors.ascend.fused_ops import assert_graphs_as_asked, is_310p
+from tests.engines.vllm_tests.attention import test_int8_sparse as int8
+from tests.engines.vllm_tests.starts import IN_PROCESS, small
 
 pytestmark = [pytest.mark.long, pytest.mark.engine("vllm")]
 
@@ -36,3 +39,29 @@ def test_a_setting_that_changes_the_tokens_stops_the_start_only_with_the_patch(t
         pass
     with start(target, config, DLPATCH_DISABLE="ascend_vllm.rival_settings") as engine:
         situations.alone(engine)
+
+
+@pytest.mark.newest
+def test_the_int8_caches_of_sparse_attention_run_on_their_ops_and_hold_more_tokens(target):
+    recipe = sparse.GLM5_W8A16C8
+
+    def started(**config):
+        arguments = int8.MTP | {"additional_config": config, "kv_cache_memory_bytes": 32 << 20}
+        options = int8.options_for(
+            target, recipe, "float16", arguments, cache_tokens=None, environment=IN_PROCESS
+        )
+        return target.offline(options)
+
+    with started(enable_sparse_sfa_c8=True, enable_sparse_li_c8="true") as engine:
+        answers = int8.answers_of(engine)
+        tokens, sizes = engine.run(int8.cache_of)
+        assert sizes == [130, 256, 256, 656, 656, 656] and "_c8` ha" not in engine.child.output()
+        assert_graphs_as_asked(target, engine)
+        if not is_310p(target) and target.cann != "8.3":
+            counts = engine.observed.device_counts()
+            assert counts["npu_quant_lightning_indexer"] and counts["npu_kv_quant_sparse_flash_attention"]
+            assert not engine.observed.fallbacks().keys() & int8.OPS
+    compare.assert_all_greedy(int8.oracle(recipe), answers, "float16")
+    with started() as engine:
+        wide_tokens, wide_sizes = engine.run(int8.cache_of)
+    assert tokens / wide_tokens == pytest.approx(sum(wide_sizes) / sum(sizes), rel=0.03)

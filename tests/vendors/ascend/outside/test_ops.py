@@ -27,6 +27,11 @@ TESTS = {
         [f"test_{layout}_lightning_indexer_eager" for layout in ("bsnd", "tnd")],
     ),
     "npu_sparse_flash_attention": ("test_npu_sparse_flash_attention.py", ["test_sfa_eager"]),
+    "npu_quant_lightning_indexer": ("test_npu_quant_lightning_indexer.py", ["test_quant_lightning_indexer"]),
+    "npu_kv_quant_sparse_flash_attention": (
+        "test_npu_kv_quant_sparse_flash_attention.py",
+        ["test_sfa_eager"],
+    ),
     "npu_recurrent_gated_delta_rule": (
         "test_npu_recurrent_gated_delta_rule.py",
         ["test_recurrent_gated_delta_rule_1"],

@@ -13,7 +13,8 @@ from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 
 from dlpatch.engines.shared.layers.binder import Binding, Layer
 from dlpatch.engines.shared.layers.int8_cache import scales_of
-from dlpatch.engines.shared.layers.sparse import CachedSparseAttention
+from dlpatch.engines.shared.layers.sparse import CachedInt8SparseAttention, CachedSparseAttention
+from dlpatch.engines.vllm.groups.int8 import rounds_latent
 from dlpatch.engines.vllm.layers import mla
 from dlpatch.engines.vllm.layers.attention import own_impl
 from dlpatch.engines.vllm.layers.sparse.indexer import latest_indices
@@ -43,7 +44,13 @@ def _bind(layer: Layer) -> None:
     else:
         top_k, choose = _top_k(layer), lambda batch: latest_indices()
     spec = SparseLatentAttentionSpec(**vars(mla.spec_of(layer)), top_k=top_k)
-    attention = CachedSparseAttention(layer.context, spec, impl.sinks)
+    attention: CachedSparseAttention | CachedInt8SparseAttention
+    if not rounds_latent(get_current_vllm_config()):
+        attention = CachedSparseAttention(layer.context, spec, impl.sinks)
+    elif impl.sinks is None:
+        attention = CachedInt8SparseAttention(layer.context, spec)
+    else:
+        SUPPORT.refuse_op("sparse attention with sinks over an int8 cache", layer.name)
 
     def attend(*arguments: Any) -> Tensor:
         *tensors, batch = arguments

@@ -1,4 +1,4 @@
-"""The indexer of DeepSeek-V3.2 and its kin on the kernels. Its keys stay in the model's dtype."""
+"""The indexer of DeepSeek-V3.2 and its kin on the kernels."""
 
 from __future__ import annotations
 
@@ -6,10 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
 
+from dlpatch.checkpoints.cache import int8_indexers
 from dlpatch.engines.shared.layers.binder import Binding, Layer
-from dlpatch.engines.shared.layers.sparse import CachedIndexer
+from dlpatch.engines.shared.layers.sparse import CachedIndexer, CachedInt8Indexer
+from dlpatch.engines.shared.weights.names import decoder_layer
+from dlpatch.engines.vllm.groups.int8 import rounds_index
+from dlpatch.engines.vllm.layers.description import description_of
 from dlpatch.engines.vllm.pack import SPARSE_ATTENTION
 from dlpatch.engines.vllm.runner.step import batch_of
 from dlpatch.kernels.contracts import IndexSpec
@@ -23,6 +28,8 @@ __all__ = ["BINDINGS", "latest_indices"]
 _ROTATES_LAST = {"vllm.model_executor.models.deepseek_v2": False, "vllm.models.hy_v4.nvidia.attention": True}
 # vLLM keeps the indices in one buffer, which the two halves of an overlapped step would both write.
 _INDICES = "sparse_indices"
+# By checkpoint. A large model's description is too long to read for each layer.
+_INT8_LAYERS: dict[tuple[str, str | None], set[int] | None] = {}
 
 
 def latest_indices() -> Tensor:
@@ -35,12 +42,23 @@ def _is_indexer(module: Any) -> bool:
     return type(module).__name__ == "Indexer" and type(module).__module__ in _ROTATES_LAST
 
 
+def _is_int8(name: str) -> bool:
+    config = get_current_vllm_config()
+    if not rounds_index(config):
+        return False
+    model = config.model_config
+    if (key := (model.model, model.revision)) not in _INT8_LAYERS:
+        _INT8_LAYERS[key] = int8_indexers(description_of(model))
+    layers = _INT8_LAYERS[key]
+    return layers is None or decoder_layer(name) in layers
+
+
 def _bind_indexer(layer: Layer) -> None:
     SPARSE_ATTENTION.require()
     module: Indexer = layer.module
     heads, size, cache = module.n_head, module.head_dim, module.k_cache
     spec = IndexSpec(dtype=layer.dtype, heads=heads, head_dim=size, top_k=module.topk_tokens)
-    choose = CachedIndexer(layer.context, spec)
+    choose = (CachedInt8Indexer if _is_int8(cache.prefix) else CachedIndexer)(layer.context, spec)
     first = size - module.rope_dim if _ROTATES_LAST[type(module).__module__] else 0
     rotated = slice(first, first + module.rope_dim)
 

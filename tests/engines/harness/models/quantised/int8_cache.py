@@ -79,6 +79,44 @@ def round_caches(modules, layers):
             )
         else:
             modules[name].register_forward_pre_hook(partial(_with_cache, scales), with_kwargs=True)
+    # `sparse.with_rounded_caches` has put this into the config.
+    rounded = getattr(modules[""].config, "rounded_caches", {})
+    for name, module in modules.items():
+        if name.endswith(".kv_a_layernorm") and rounded.get("latent"):
+            module.register_forward_hook(lambda _, __, x: _by_row(x.unflatten(-1, (-1, 128))).flatten(-2))
+        elif name in rounded.get("indexers", ()):
+            module.forward = partial(_rounding_indexer, module.config, module.forward)
+
+
+def _by_row(x, scale_dtype=None):
+    step = x.double().abs().amax(-1, keepdim=True) / 127
+    return ((x / step).nan_to_num().round() * step.to(scale_dtype or step.dtype)).to(x.dtype)
+
+
+def _rounding_indexer(config, forward, *args, **kwargs):
+    """Turns and rounds the operands of the indexer's first product, which are its queries and its keys."""
+    import torch
+
+    size, rope = config.index_head_dim, config.qk_rope_head_dim
+    channels = list(range(size))
+    if config.model_type == "glm_moe_dsa":
+        # transformers moves the two channels of each rotated pair apart, and the engines do not.
+        channels[:rope] = [channel // 2 + channel % 2 * rope // 2 for channel in range(rope)]
+    turn = torch.tensor([[(-1) ** (i & j).bit_count() for j in range(size)] for i in range(size)]) / size**0.5
+    seen = []
+
+    class Rounding(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.matmul and not seen:
+                query, keys = args[0][..., channels] @ turn, args[1].mT[..., channels] @ turn
+                args = _by_row(query), _by_row(keys, torch.float16).mT
+                seen.append(True)
+            return function(*args, **kwargs or {})
+
+    with Rounding():
+        result = forward(*args, **kwargs)
+    assert seen, "transformers' indexer no longer scores with torch.matmul"
+    return result
 
 
 def _with_cache(scales, module, args, kwargs):
