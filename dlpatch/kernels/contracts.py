@@ -65,6 +65,15 @@ from dlpatch.kernels.ops.recurrent.scan import ScanSpec, SelectiveScan
 from dlpatch.kernels.ops.relative import RelativeAttention, RelativeAttentionSpec
 from dlpatch.kernels.ops.rotary import MultimodalRotary, MultimodalRotarySpec, Rotary, RotarySpec
 from dlpatch.kernels.ops.sampling import Draw, SamplingSpec, TopKTopP
+from dlpatch.kernels.ops.shards.attention import (
+    ShardAttention,
+    ShardAttentionSpec,
+    ShardLatentAttention,
+    ShardLatentAttentionSpec,
+    ShardSparseAttention,
+    ShardSparseAttentionSpec,
+)
+from dlpatch.kernels.ops.shards.layout import ShardSpec
 from dlpatch.kernels.ops.sparse.attention import (
     SparseLatentAttention,
     SparseLatentAttentionSpec,
@@ -151,6 +160,13 @@ __all__ = [
     "SamplingSpec",
     "ScanSpec",
     "SelectiveScan",
+    "ShardAttention",
+    "ShardAttentionSpec",
+    "ShardLatentAttention",
+    "ShardLatentAttentionSpec",
+    "ShardSparseAttention",
+    "ShardSparseAttentionSpec",
+    "ShardSpec",
     "SinkAttention",
     "SpanAttention",
     "Spare",

@@ -52,6 +52,13 @@ def real_specs(dtype):
             ops.SparseLatentAttentionSpec(**latent, heads=128, scale=0.135, top_k=2048)
         ],
         ops.SinkAttention: [attention(64, 8, 64, sliding_window=128)],
+        ops.ShardAttention: [attention(16, 1, 256, kind=ops.ShardAttentionSpec, ranks=8, rank=7)],
+        ops.ShardLatentAttention: [
+            ops.ShardLatentAttentionSpec(**latent, heads=128, scale=0.135, ranks=16, rank=3)
+        ],
+        ops.ShardSparseAttention: [
+            ops.ShardSparseAttentionSpec(**latent, heads=64, scale=0.0625, top_k=2048, ranks=16, rank=15)
+        ],
         ops.AlibiAttention: [attention(32, 32, 128)],
         ops.CrossAttention: [attention(20, 20, 64)],
         ops.SpanAttention: [attention(16, 8, 256)],

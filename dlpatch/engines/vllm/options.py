@@ -11,6 +11,7 @@ from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.models import is_prefix_model
 from dlpatch.engines.shared.releases import is_installed
 from dlpatch.engines.vllm import combinations, compat, launch, pack
+from dlpatch.engines.vllm.context_parallel import settings as context_parallel
 from dlpatch.engines.vllm.disaggregation import settings as disaggregation
 from dlpatch.engines.vllm.lean import limits as lean_limits
 from dlpatch.engines.vllm.multimodal import options as multimodal
@@ -58,6 +59,7 @@ def check_config(config: VllmConfig, context: Context) -> None:
     if config.parallel_config.enable_eplb:
         combinations.check_balancing(config)
     combinations.check_weight_transfer(config)
+    context_parallel.check_config(config)
     multimodal.check_config(config)
     if config.kv_transfer_config:
         disaggregation.check_config(config)
@@ -81,6 +83,7 @@ def fit_config(config: VllmConfig, context: Context) -> None:
             "Async scheduling is off, since LongRoPE must stop a request at the very token that outgrows it."
         )
         config.scheduler_config.async_scheduling = False
+    context_parallel.fit_config(config)
     multimodal.fit_config(config)
     if is_prefix_model(config.model_config.hf_text_config) or multimodal.sees_whole_prompt(
         config.model_config

@@ -91,10 +91,12 @@ _DEPLOYMENT: dict[str, Works | Refused] = {
     ),
     "ray": Works("For a vendor that has a Ray resource, so not for `cpu`."),
     "model_overrides": WORKS,
+    "decode_context_parallel": Works(
+        "From 0.36 on. Not with windows, sinks, an int8 cache or a KV connector.",
+        title="Decode context parallelism",
+    ),
     "context_parallel": _not_in_the_runner(
-        "Context parallelism",
-        "parallel_config.decode_context_parallel_size",
-        "parallel_config.prefill_context_parallel_size",
+        "Prefill context parallelism", "parallel_config.prefill_context_parallel_size"
     ),
     "expert_balancing": Works(
         "From 0.36 on. Experts move between two steps, through the host.",

@@ -18,7 +18,7 @@ from dlpatch.vendors.ascend.kernels import (
 from dlpatch.vendors.ascend.kernels.quantised import experts, linear
 from dlpatch.vendors.ascend.kernels.recurrent import conv, delta, gated_norm, scan
 from dlpatch.vendors.ascend.kernels.support import attention_bounds, limits
-from dlpatch.vendors.ascend.kernels.variants import chunked, masked, sinks, sparse
+from dlpatch.vendors.ascend.kernels.variants import chunked, masked, shards, sinks, sparse
 
 __all__ = ["card_kernels"]
 
@@ -41,6 +41,8 @@ def card_kernels() -> list[type[Op[Any]]]:
         masked.FusedAlibiAttention,
         masked.FusedSpanAttention,
         chunked.FusedChunkedAttention,
+        shards.FusedShardAttention,
+        shards.FusedShardLatentAttention,
         cache.NpuIndexCacheWrite,
         sparse.NpuIndexTopK,
         sparse.FusedSparseAttention,
