@@ -81,6 +81,13 @@ from dlpatch.kernels.ops.sparse.attention import (
 )
 from dlpatch.kernels.ops.sparse.compressed import PartialAttention, PartialAttentionSpec, PoolSpec, PoolTokens
 from dlpatch.kernels.ops.sparse.indexer import IndexCacheSpec, IndexCacheWrite, IndexSpec, IndexTopK
+from dlpatch.kernels.ops.sparse.int8 import (
+    ByteCacheWrite,
+    Int8IndexTopK,
+    Int8SparseLatentAttention,
+    RoundRows,
+    RowSpec,
+)
 from dlpatch.kernels.ops.sparse.pooled import (
     PooledIndexSpec,
     PooledTopK,
@@ -95,6 +102,7 @@ __all__ = [
     "AlibiAttention",
     "AttentionSpec",
     "Batch",
+    "ByteCacheWrite",
     "CacheSpec",
     "CacheWrite",
     "CausalConv1d",
@@ -122,9 +130,11 @@ __all__ = [
     "IndexSpec",
     "IndexTopK",
     "Int8CacheWrite",
+    "Int8IndexTopK",
     "Int8LatentAttention",
     "Int8LatentCacheWrite",
     "Int8PagedAttention",
+    "Int8SparseLatentAttention",
     "LatentAttention",
     "LatentAttentionSpec",
     "LatentCacheSpec",
@@ -156,7 +166,9 @@ __all__ = [
     "RmsNorm",
     "Rotary",
     "RotarySpec",
+    "RoundRows",
     "RoutingSpec",
+    "RowSpec",
     "SamplingSpec",
     "ScanSpec",
     "SelectiveScan",

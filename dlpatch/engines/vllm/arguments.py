@@ -105,6 +105,8 @@ CLASSED = frozenset((*_REASONS, *_REFUSED.split(), *_WORKING.split()))
 def notices(arguments: Any) -> Iterator[str]:
     """Yields a sentence for each thing that is set in `EngineArgs` and has no effect, or may have none."""
     for name in _changed(arguments):
+        if name == "attention_config" and _asks_only_for_int8(arguments.attention_config):
+            continue
         if name in _REASONS:
             yield f"`{name}` has no effect here: {_REASONS[name]}."
         elif name not in CLASSED:
@@ -116,6 +118,15 @@ def notices(arguments: Any) -> Iterator[str]:
     additional = arguments.additional_config
     if isinstance(additional, dict) and (keys := [key for key in additional if key != "dlpatch"]):
         yield f"In `additional_config`, {_listed(keys)} no effect here: such keys are for another platform."
+
+
+def _asks_only_for_int8(attention: Any) -> bool:
+    given = (
+        attention
+        if isinstance(attention, dict)
+        else {key: vars(attention)[key] for key in _changed(attention)}
+    )
+    return given == {"indexer_kv_dtype": "int8"}
 
 
 def _changed(settings: Any) -> list[str]:

@@ -13,6 +13,7 @@ from dlpatch.engines.shared.releases import is_installed
 from dlpatch.engines.vllm import combinations, compat, launch, pack
 from dlpatch.engines.vllm.context_parallel import settings as context_parallel
 from dlpatch.engines.vllm.disaggregation import settings as disaggregation
+from dlpatch.engines.vllm.groups import int8
 from dlpatch.engines.vllm.lean import limits as lean_limits
 from dlpatch.engines.vllm.multimodal import options as multimodal
 from dlpatch.engines.vllm.rope_lengths import length_rule
@@ -155,9 +156,10 @@ def _check_limits(config: VllmConfig, context: Context) -> None:
     dtype = str(config.model_config.dtype).removeprefix("torch.")
     if dtype not in limits.dtypes:
         SUPPORT.refuse(f"the dtype {dtype}", f"{choose} {', '.join(limits.dtypes)}.")
-    if cache.cache_dtype not in ("auto", *_FLOAT_DTYPES):
-        SUPPORT.require("quantised_cache")
-    elif cache.cache_dtype not in ("auto", dtype):
+    int8.check_config(config)
+    if cache.cache_dtype not in ("auto", dtype) and not int8.rounds_latent(config):
+        if cache.cache_dtype not in _FLOAT_DTYPES:
+            SUPPORT.require("quantised_cache")
         SUPPORT.refuse(
             f"a {cache.cache_dtype} KV cache for a {dtype} model", "Leave `kv_cache_dtype` at auto."
         )

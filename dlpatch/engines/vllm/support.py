@@ -56,7 +56,8 @@ _DEPLOYMENT: dict[str, Works | Refused] = {
     ),
     "pooling": Works(f"{_OWN_RUNNER} For decoders, and for encoders whose attention has no window."),
     "quantised_cache": Refused(
-        "Only a checkpoint's own int8 cache works, and it needs no option.",
+        "Only a checkpoint's own int8 cache works, which needs no option, and `int8_per_token_head` for "
+        "DeepSeek-V3.2 and GLM-5.",
         "Leave `kv_cache_dtype` at auto.",
         settings=("cache_config.sliding_window_cache_dtype",),
         example={"kv_cache_dtype": "fp8"},

@@ -75,7 +75,9 @@ _A2_A3 = OpLimits(
 )
 _SINCE_8_5 = {
     "npu_clipped_swiglu",
+    "npu_kv_quant_sparse_flash_attention",
     "npu_lightning_indexer",
+    "npu_quant_lightning_indexer",
     "npu_recurrent_gated_delta_rule",
     "npu_sparse_flash_attention",
 }

@@ -1,5 +1,7 @@
 """Each of vllm-ascend's settings does the same here, is refused, or is reported once."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from dlpatch.errors import UnsupportedError
@@ -19,21 +21,37 @@ from dlpatch.vendors.ascend.workarounds import vllm_settings as settings
 def test_a_key_that_changes_the_tokens_is_refused(path, value):
     outer, inner = path.split(".")
     with pytest.raises(UnsupportedError, match=f"`{path}`, which changes the results"):
-        settings.refuse_other_results({outer: {inner: value}}, has_sparse_attention=False)
+        settings.refuse_other_results({outer: {inner: value}})
 
 
-@pytest.mark.parametrize("key", ["enable_sparse_sfa_c8", "enable_sparse_li_c8"])
-def test_an_int8_cache_for_sparse_attention_counts_only_in_such_a_model(key):
-    settings.refuse_other_results({key: True}, has_sparse_attention=False)
-    assert key in next(settings.notices({key: True}, {}))
-    with pytest.raises(UnsupportedError, match=key):
-        settings.refuse_other_results({key: True}, has_sparse_attention=True)
+def engine_config(model_type, **fields):
+    return SimpleNamespace(
+        model_config=SimpleNamespace(hf_text_config=SimpleNamespace(model_type=model_type, **fields)),
+        cache_config=SimpleNamespace(cache_dtype="auto"),
+        attention_config=SimpleNamespace(indexer_kv_dtype="auto"),
+    )
+
+
+@pytest.mark.parametrize(
+    ("key", "dtypes"),
+    [("enable_sparse_sfa_c8", ("int8_per_token_head", "auto")), ("enable_sparse_li_c8", ("auto", "int8"))],
+)
+def test_an_int8_cache_for_sparse_attention_counts_only_in_such_a_model(key, dtypes):
+    config = engine_config("glm_moe_dsa", index_topk=2048)
+    assert settings.take_int8_caches({key: True, "other": 1}, config) == {"other": 1}
+    assert (config.cache_config.cache_dtype, config.attention_config.indexer_kv_dtype) == dtypes
+    for config in engine_config("llama"), engine_config("deepseek_v4", index_topk=512, compress_ratios=[4]):
+        assert key in next(settings.notices(settings.take_int8_caches({key: True}, config), {}))
+        assert config.cache_config.cache_dtype == config.attention_config.indexer_kv_dtype == "auto"
+    with pytest.raises(UnsupportedError, match=f"`{key}` only for .* not for hy_v4"):
+        settings.take_int8_caches({key: True}, engine_config("hy_v4", index_topk=2048))
 
 
 @pytest.mark.parametrize("value", [False, "false", " False", 0, None])
 def test_a_setting_that_is_off_is_neither_refused_nor_reported(value):
     config = {"rl_config": {"enable_batch_invariant": value}, "enable_sparse_li_c8": value}
-    settings.refuse_other_results(config, has_sparse_attention=True)
+    settings.refuse_other_results(config)
+    assert settings.take_int8_caches(config, engine_config("glm_moe_dsa", index_topk=8)) == config
     assert list(settings.notices(config, {"VLLM_ASCEND_ENABLE_NZ": "0"})) == []
 
 

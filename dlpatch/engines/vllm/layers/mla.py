@@ -67,12 +67,11 @@ def bind_with(layer: Layer, attend: Callable[..., Tensor], rows: tuple[CacheRow,
     ) -> Tensor:
         refuse_unknown(layer.name, others)
         batch = batch_of(module)
-        latent_cache, rope_cache = module.kv_cache
         query_latent, query_rope = _project_heads(query[..., :nope_dim], module.W_UK_T), query[..., nope_dim:]
         if adapt:
             adapt(query[..., :nope_dim].transpose(0, 1), query_latent, is_query=True)
         rope = rope.view(-1, rope_dim)
-        output = attend(query_latent, query_rope, latent, rope, latent_cache, rope_cache, batch)
+        output = attend(query_latent, query_rope, latent, rope, *module.kv_cache, batch)
         values = _project_heads(output, module.W_UV)
         if adapt:
             adapt(output.transpose(0, 1), values, is_query=False)

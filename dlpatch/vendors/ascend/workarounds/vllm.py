@@ -33,7 +33,8 @@ def rival_settings(original: Callable[..., Any], self: EngineArgs, *args: Any, *
         config = original(self, *args, **kwargs)
     finally:
         self.additional_config = given
-    vllm_settings.refuse_other_results(given, hasattr(config.model_config.hf_text_config, "index_topk"))
+    vllm_settings.refuse_other_results(given)
+    given = vllm_settings.take_int8_caches(given, config)
     for name, value in vllm_settings.variables(given, os.environ).items():
         os.environ.setdefault(name, value)
     for notice in vllm_settings.notices(given, os.environ):

@@ -9,7 +9,7 @@ from dlpatch.env import TRANSPORT_ADDRESS
 from dlpatch.errors import UnsupportedError
 from dlpatch.vendors.ascend.affinity import AFFINITY_VARIABLE
 
-__all__ = ["KEYS", "notices", "refuse_other_results", "variables"]
+__all__ = ["KEYS", "notices", "refuse_other_results", "take_int8_caches", "variables"]
 
 _PREFIX = "VLLM_ASCEND_"
 _BINDING = "enable_cpu_binding"
@@ -22,9 +22,8 @@ _OTHER_RESULTS = {
     "rl_config.enable_batch_invariant": _NO_INVARIANCE,
     "rl_config.enable_training_consistency": _NO_INVARIANCE,
 }
-_OTHER_SPARSE_RESULTS = dict.fromkeys(
-    ("enable_sparse_sfa_c8", "enable_sparse_li_c8"), "The caches of sparse attention have the model's dtype."
-)
+_INT8_LATENT, _INT8_INDEX = "enable_sparse_sfa_c8", "enable_sparse_li_c8"
+_INT8_FAMILIES = ("deepseek_v32", "glm_moe_dsa")
 # The keys and variables that change only speed, memory or logs, by the reason why they have no effect.
 _NO_EFFECT = {
     "nothing is compiled, and decode steps run in dlpatch's own graphs": """
@@ -60,7 +59,8 @@ _NO_EFFECT = {
     "sleep and new weights need no such switch. For the routes, set VLLM_SERVER_DEV_MODE=1": """
     refresh rl_config
     """,
-    "it tunes something that is off": " ".join(("rejection_sampler_config", *_OTHER_SPARSE_RESULTS)),
+    "it tunes something that is off": "rejection_sampler_config",
+    "this model has no such cache": f"{_INT8_LATENT} {_INT8_INDEX}",
 }
 _REASONS = {name: reason for reason, names in _NO_EFFECT.items() for name in names.split()}
 _UNKNOWN = "dlpatch knows no such variable"
@@ -69,9 +69,9 @@ _UNKNOWN = "dlpatch knows no such variable"
 KEYS = frozenset((_BINDING, *(name for name in _REASONS if name.islower())))
 
 
-def refuse_other_results(config: Mapping[str, Any], has_sparse_attention: bool) -> None:
+def refuse_other_results(config: Mapping[str, Any]) -> None:
     """Raises `UnsupportedError` if a key is on that would change the tokens."""
-    for path, reason in (_OTHER_RESULTS | (_OTHER_SPARSE_RESULTS if has_sparse_attention else {})).items():
+    for path, reason in _OTHER_RESULTS.items():
         value: Any = config
         for key in path.split("."):
             value = value.get(key) if isinstance(value, Mapping) else None
@@ -80,6 +80,26 @@ def refuse_other_results(config: Mapping[str, Any], has_sparse_attention: bool) 
                 f"dlpatch does not support vllm-ascend's `{path}`, which changes the results. {reason} "
                 "Leave it out of `additional_config`."
             )
+
+
+def take_int8_caches(config: Mapping[str, Any], engine_config: Any) -> dict[str, Any]:
+    """Sets vLLM's own options for the int8 caches that are asked for. Returns the keys that are left."""
+    model = engine_config.model_config.hf_text_config
+    asked = [key for key in (_INT8_LATENT, _INT8_INDEX) if _is_on(config.get(key))]
+    # vllm-ascend too leaves DeepSeek-V4's compressed caches as they are.
+    is_compressed = hasattr(model, "compress_ratios") or hasattr(model, "compress_rates")
+    if not asked or not hasattr(model, "index_topk") or is_compressed:
+        return dict(config)
+    if model.model_type not in _INT8_FAMILIES:
+        raise UnsupportedError(
+            f"dlpatch supports vllm-ascend's `{asked[0]}` only for DeepSeek-V3.2 and GLM-5, and not for "
+            f"{model.model_type}. Leave it out of `additional_config`."
+        )
+    if _INT8_LATENT in asked:
+        engine_config.cache_config.cache_dtype = "int8_per_token_head"
+    if _INT8_INDEX in asked:
+        engine_config.attention_config.indexer_kv_dtype = "int8"
+    return {key: value for key, value in config.items() if key not in asked}
 
 
 def variables(config: Mapping[str, Any], environment: Mapping[str, str]) -> dict[str, str]:
