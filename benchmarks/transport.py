@@ -1,10 +1,16 @@
-"""The TCP transport of disaggregation beside a plain socket copy of as many bytes, on loopback."""
+"""The TCP transport of disaggregation beside a plain socket copy of as many bytes, on loopback.
+
+It also times the steps of a stand-in for a decoding engine, while another thread fetches as a worker does.
+"""
 
 import multiprocessing
 import random
 import socket
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from multiprocessing.connection import Connection
 from statistics import median
 
@@ -20,7 +26,7 @@ from dlpatch.engines.shared.transfer.shares import Rank
 # 2,048 tokens of a model like Llama 3 8B, in scattered blocks of 64.
 LAYERS, BLOCK, CACHE_BLOCKS, MOVED_BLOCKS = 32, (64, 8, 128), 64, 32
 BYTES = 2 * LAYERS * MOVED_BLOCKS * 2 * BLOCK[0] * BLOCK[1] * BLOCK[2]
-ROUNDS = 15
+ROUNDS, CALLS_IN_A_STEP = 15, 500
 
 
 class Cache:
@@ -59,23 +65,61 @@ def plain_copy(address: tuple[str, int], buffer: memoryview) -> None:
             buffer = buffer[link.recv_into(buffer) :]
 
 
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def decode_step(weight: torch.Tensor) -> None:
+    """Many short calls, as in an engine's step. Each one lets another thread take the interpreter."""
+    hidden = weight[:1]
+    for _ in range(CALLS_IN_A_STEP):
+        hidden = (hidden @ weight).tanh()
+
+
+def steps_during(work: Callable[[], object]) -> tuple[list[float], float]:
+    """Returns the seconds of each step while another thread does the work, and those of the work."""
+    step, steps = partial(decode_step, torch.eye(128)), []
+    with ThreadPoolExecutor(1) as thread:
+        working = thread.submit(seconds, work)
+        while not working.done():
+            steps.append(seconds(step))
+    return steps, working.result()
+
+
+def compare_rates(transport: Callable[[], object], plain: Callable[[], object]) -> None:
+    rounds = [(seconds(transport), seconds(plain)) for _ in range(ROUNDS)]
+    ours, theirs = (BYTES / median(column) / 1e9 for column in zip(*rounds, strict=True))
+    ratios = sorted(b / a for a, b in rounds)
+    print(f"{BYTES >> 20} MiB: transport {ours:.1f} GB/s, plain socket {theirs:.1f} GB/s")
+    print(f"ratio {median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f} in {ROUNDS} rounds)")
+
+
+def compare_steps(**works: Callable[[], object]) -> None:
+    rounds = [[steps_during(work) for work in works.values()] for _ in range(ROUNDS)]
+    for name, column in zip(works, zip(*rounds, strict=True), strict=True):
+        steps = [step * 1e3 for some, _ in column for step in some]
+        longest = median(max(some) * 1e3 for some, _ in column)
+        print(
+            f"decoding beside {name}, for {median(took for _, took in column) * 1e3:.0f} ms: "
+            f"a step takes {median(steps):.1f} ms, and a round's longest {longest:.1f} ms"
+        )
+
+
 def main() -> None:
+    torch.set_num_threads(1)
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     context.Process(target=serve, args=(theirs,), daemon=True).start()
     peer, address = ours.recv()
-    cache, buffer = Cache(), memoryview(bytearray(b"\1") * BYTES)
-    rates = []
-    for _ in range(ROUNDS):
-        start = time.perf_counter()
+    cache, plain = Cache(), partial(plain_copy, address, memoryview(bytearray(b"\1") * BYTES))
+
+    def transport() -> None:
         fetch(cache.some_blocks(), cache.node, [[peer]], Ticket(0, "", ""), Tcp())
-        middle = time.perf_counter()
-        plain_copy(address, buffer)
-        rates.append((BYTES / (middle - start), BYTES / (time.perf_counter() - middle)))
-    transport, plain = (median(column) / 1e9 for column in zip(*rates, strict=True))
-    ratios = sorted(a / b for a, b in rates)
-    print(f"{BYTES >> 20} MiB: transport {transport:.1f} GB/s, plain socket {plain:.1f} GB/s")
-    print(f"ratio {median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f} in {ROUNDS} rounds)")
+
+    compare_rates(transport, plain)
+    compare_steps(nothing=partial(time.sleep, 0.2), transport=transport, socket=plain)
 
 
 if __name__ == "__main__":

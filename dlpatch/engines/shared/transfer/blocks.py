@@ -19,6 +19,9 @@ from dlpatch.kernels.transfer import upload
 
 __all__ = ["Blocks", "Part", "Region", "Span", "paged_region"]
 
+#: After each call, a transfer's thread waits for the model's thread to let go of the interpreter.
+_BATCH_BYTES = 32 << 20
+
 
 @dataclass(frozen=True)
 class Region:
@@ -89,9 +92,24 @@ class Blocks:
     def is_whole(self, part: Part) -> bool:
         return part.stop - part.start == sum(self.regions[part.region].form.segments)
 
+    def is_contiguous(self, part: Part) -> bool:
+        """Tells whether the part is one stretch of memory in each block, so that it moves without a copy."""
+        return self.is_whole(part) or math.prod(self.regions[part.region].form.outer) == 1
+
+    def batches(self, parts: Sequence[Part]) -> Iterator[slice]:
+        """Cuts the parts into runs that move in one call. Both ends cut them alike."""
+        begin = size = 0
+        for end, part in enumerate(parts, 1):
+            if (size := size + self.size(part)) >= _BATCH_BYTES or end == len(parts):
+                yield slice(begin, end)
+                begin, size = end, 0
+
     def memory(self, part: Part) -> Iterator[memoryview]:
-        """Yields the memory of a whole part, with neighbouring blocks joined."""
+        """Yields the memory of a contiguous part. Neighbouring blocks of a whole one are joined."""
         array, ids = self.regions[part.region].array, self._ids(part)
+        if not self.is_whole(part):
+            yield from (array[block, 0, part.start : part.stop].reshape(-1).data for block in ids)
+            return
         view, size, begin = array.reshape(-1).data, array[0].size, 0
         for index, block in enumerate(ids):
             if index + 1 == len(ids) or ids[index + 1] != block + 1:

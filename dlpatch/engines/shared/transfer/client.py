@@ -5,6 +5,7 @@ from __future__ import annotations
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 
 import numpy as np
 
@@ -81,11 +82,11 @@ def _wanted(
 def _pull(link: Link, into: Blocks, pairs: Sequence[tuple[Part, Part]], transport: Transport) -> None:
     link.say(list[Part], [theirs for _, theirs in pairs])
     _granted(link)
-    for part, _ in pairs:
-        if into.is_whole(part):
-            transport.receive(link, into.memory(part))
-        else:
-            values = np.empty(into.size(part), np.uint8).data
-            transport.receive(link, [values])
+    parts = [ours for ours, _ in pairs]
+    for batch in (parts[run] for run in into.batches(parts)):
+        rooms = {p: np.empty(into.size(p), np.uint8).data for p in batch if not into.is_contiguous(p)}
+        buffers = ([rooms[part]] if part in rooms else into.memory(part) for part in batch)
+        transport.receive(link, chain.from_iterable(buffers))
+        for part, values in rooms.items():
             into.scatter(part, values)
     _granted(link)

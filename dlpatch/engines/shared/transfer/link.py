@@ -20,7 +20,7 @@ T = TypeVar("T")
 TIMEOUT = 20.0
 _LENGTH = struct.Struct("!I")
 _LONGEST_MESSAGE = 4 << 20
-_BUFFERS_PER_CALL = min(os.sysconf("SC_IOV_MAX"), 256)
+_BUFFERS_PER_CALL = min(os.sysconf("SC_IOV_MAX"), 1024)
 
 
 class TransferError(OSError):

@@ -7,6 +7,7 @@ import socketserver
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
+from itertools import chain
 from typing import Any, Protocol
 from urllib.parse import urlparse
 
@@ -95,11 +96,11 @@ class CacheServer(socketserver.ThreadingTCPServer):
 
     def _send(self, link: Link, blocks: Blocks, parts: Sequence[Part]) -> None:
         def buffers(part: Part) -> Iterator[memoryview]:
-            yield from blocks.memory(part) if blocks.is_whole(part) else [blocks.gather(part)]
+            yield from blocks.memory(part) if blocks.is_contiguous(part) else [blocks.gather(part)]
 
         try:
-            for part in parts:
-                self._transport.send(link, buffers(part))
+            for batch in blocks.batches(parts):
+                self._transport.send(link, chain.from_iterable(map(buffers, parts[batch])))
         except TransferError as error:
             # No refusal may follow, since the reader would take it for values.
             raise OSError(str(error)) from None
