@@ -1,4 +1,5 @@
 import shutil
+import zlib
 
 import pytest
 import torch
@@ -31,3 +32,21 @@ def test_the_config_counts_but_its_spelling_and_the_sharding_do_not(tmp_path):
     shards = [{name: tensor} for name, tensor in reversed(WEIGHTS.items())]
     assert fingerprint(saved(tmp_path / "same", *shards, config='\ufeff{"b": 2,\r\n"a": 1}')) == base
     assert fingerprint(saved(tmp_path / "other", WEIGHTS, config='{"a": 1, "b": 3}')) != base
+
+
+@pytest.mark.parametrize("place", [0, 700_000, -1])
+def test_one_value_counts_also_when_it_changes_in_place(tmp_path, place):
+    weights = {"big": torch.arange(3_000_000.0)}
+    base = fingerprint(folder := saved(tmp_path / "base", weights))
+    weights["big"][place] += 1
+    save_file(weights, folder / "0.safetensors")
+    assert fingerprint(folder) != base
+
+
+def test_a_file_is_read_once_unless_nothing_can_be_kept(tmp_path, monkeypatch):
+    base, reads = fingerprint(folder := saved(tmp_path / "base", WEIGHTS)), []
+    crc32 = zlib.crc32
+    monkeypatch.setattr(zlib, "crc32", lambda *arguments: reads.append(1) or crc32(*arguments))
+    assert fingerprint(folder) == base and not reads
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "config.json"))
+    assert fingerprint(folder) == base and reads
