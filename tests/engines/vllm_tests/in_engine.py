@@ -217,3 +217,13 @@ def _setting(holder, name, value):
         yield
     finally:
         setattr(holder, name, before)
+
+
+def parsers_that_do_not_import(llm):
+    from vllm.reasoning import ReasoningParserManager as Reasoning
+    from vllm.tool_parsers import ToolParserManager as Tools
+
+    lookups = [(Reasoning.get_reasoning_parser, name) for name in Reasoning.list_registered()]
+    lookups += [(Tools.get_tool_parser, name) for name in Tools.list_registered()]
+    errors = {name: error_of(llm, lambda _, get=get, name=name: get(name)) for get, name in lookups}
+    return {name: error for name, error in errors.items() if error}

@@ -51,6 +51,11 @@ def test_the_start_logs_no_error(engine):
     assert not re.search("ERROR|Traceback", engine.child.output())
 
 
+@since("0.34")
+def test_the_install_brings_what_every_reasoning_and_tool_parser_imports(engine):
+    assert engine.run(in_engine.parsers_that_do_not_import) == {}
+
+
 def test_the_scheduler_runs_cached_prefills_alone(engine):
     engine.run(scheduler_rig.check_isolation, CAPACITY)
 
