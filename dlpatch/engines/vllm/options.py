@@ -73,9 +73,7 @@ def check_config(config: VllmConfig, context: Context) -> None:
 def fit_config(config: VllmConfig, context: Context) -> None:
     """Changes the options that depend on the vendor's kernels or on dlpatch's model runner."""
     cache = config.cache_config
-    cache.block_size = context.limits.block_size(cache.block_size)
-    if rates := getattr(config.model_config.hf_text_config, "compress_rates", None):
-        _fit_blocks_to_runs(cache, math.lcm(*rates.values()), context)
+    _fit_blocks(cache, _pooled_run(config), context)
     rule = length_rule(config.model_config.hf_text_config)
     if not compat.has_own_runner():
         lean_limits.fit_config(config)
@@ -96,9 +94,14 @@ def fit_config(config: VllmConfig, context: Context) -> None:
     launch.notes(config)
 
 
-def _fit_blocks_to_runs(cache: CacheConfig, run: int, context: Context) -> None:
-    """Makes a block hold whole runs of the tokens that a compressed cache pools."""
-    size = math.lcm(cache.block_size, run)
+def _pooled_run(config: VllmConfig) -> int:
+    """Returns how many tokens a compressed cache pools at most, or 1."""
+    return math.lcm(*(getattr(config.model_config.hf_text_config, "compress_rates", None) or {}).values())
+
+
+def _fit_blocks(cache: CacheConfig, run: int, context: Context) -> None:
+    """Gives a block a size that the vendor takes, and that holds whole runs."""
+    size = math.lcm(context.limits.block_size(math.lcm(cache.block_size, run)), run)
     if size != context.limits.block_size(size):
         SUPPORT.refuse_op(f"cache blocks of {size} tokens on the vendor {context.vendor.name}")
     if size != cache.block_size and cache.user_specified_block_size:
@@ -163,7 +166,8 @@ def _check_limits(config: VllmConfig, context: Context) -> None:
         SUPPORT.refuse(
             f"a {cache.cache_dtype} KV cache for a {dtype} model", "Leave `kv_cache_dtype` at auto."
         )
-    if cache.user_specified_block_size and limits.block_size(cache.block_size) != cache.block_size:
+    size = math.lcm(cache.block_size, _pooled_run(config))
+    if cache.user_specified_block_size and limits.block_size(size) != size:
         sizes = ", ".join(map(str, limits.block_sizes))
         SUPPORT.refuse(f"the block size {cache.block_size}", f"{choose} {sizes}.")
 
