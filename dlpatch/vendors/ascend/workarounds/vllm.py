@@ -12,6 +12,8 @@ from dlpatch.vendors.ascend.workarounds import vllm_settings
 from dlpatch.vendors.ascend.workarounds.collectives import declare_collectives
 
 if TYPE_CHECKING:
+    from argparse import Namespace
+
     from vllm.engine.arg_utils import EngineArgs
 
 pack = Pack("ascend_vllm", engine="vllm")
@@ -40,3 +42,17 @@ def rival_settings(original: Callable[..., Any], self: EngineArgs, *args: Any, *
     for notice in vllm_settings.notices(given, os.environ):
         logger.warning(notice)
     return config
+
+
+@pack.wrap(
+    "vllm.entrypoints.cli.serve:ServeSubcommand.cmd",
+    reason="Launch scripts for Ascend name the rank 0 of a first or only replica. Newer releases infer "
+    "another kind of load balancing from that, and then refuse the headless nodes, or the single replica.",
+    remove_when="vLLM again infers nothing from a rank of 0.",
+)
+def rank_zero(original: Callable[..., None], args: Namespace) -> None:
+    if args.data_parallel_start_rank == 0 and not args.data_parallel_hybrid_lb:
+        args.data_parallel_start_rank = None
+    if args.data_parallel_rank == 0 and args.data_parallel_size == 1:
+        args.data_parallel_rank = None
+    original(args)
