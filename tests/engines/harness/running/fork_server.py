@@ -63,26 +63,31 @@ class ForkServer:
         """Starts a process that behaves as `offline_child` would in that folder, and returns its id."""
 
         def run():
-            os.setsid()
-            os.chdir(folder)
-            with open("output", "ab") as output:
-                for stream in (1, 2):
-                    os.dup2(output.fileno(), stream)
-            os.environ.update(variables)
+            enter(folder, variables)
             if "DLPATCH_DISABLE" in variables:
                 sys.modules["dlpatch"].revert()
             if variables.keys() & {"DLPATCH_DISABLE", "DLPATCH_ENABLE"}:
                 sys.modules["dlpatch"].apply(self.engine)
-            _spawn_from_spares(SPAWNED_WORKERS[self.engine])
+            spawn_from_spares(SPAWNED_WORKERS[self.engine])
             answer_calls(address, Script())
 
-        return _fork(run)
+        return run_forked(run)
 
     def wait(self, pid):
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _fork(function):
+def enter(folder, variables):
+    """Gives a fork a session of its own, and the folder's file for its output."""
+    os.setsid()
+    os.chdir(folder)
+    with open("output", "ab") as output:
+        for stream in (1, 2):
+            os.dup2(output.fileno(), stream)
+    os.environ.update(variables)
+
+
+def run_forked(function):
     """Runs the function as the whole life of a new process."""
     if pid := os.fork():
         return pid
@@ -100,7 +105,7 @@ def _fork(function):
         os._exit(code)
 
 
-def _spawn_from_spares(count):
+def spawn_from_spares(count):
     """Forks spare processes now, and lets `multiprocessing` use them in place of new interpreters.
 
     Such a worker is still a child of the engine, gets its arguments by pickle, and inherits nothing that
@@ -115,7 +120,7 @@ def _spawn_from_spares(count):
                 link.close()
             _become_worker(theirs)
 
-        spares.append((_fork(run), ours))
+        spares.append((run_forked(run), ours))
         theirs.close()
     spawn, owner = multiprocessing.util.spawnv_passfds, os.getpid()
 

@@ -43,7 +43,7 @@ class WarmParent:
         (folder / "output").write_text(remote.output())
         (folder / "counts").symlink_to(f"{environment['DLPATCH_SUITE_NOTES']}/counts")
         variables = {name: value for name, value in environment.items() if name in LATE_VARIABLES}
-        return _Fork(remote.call("fork", command[-1], variables, str(folder)), remote)
+        return Fork(remote.call("fork", command[-1], variables, str(folder)), remote)
 
     def _started(self):
         if self._error:
@@ -63,7 +63,7 @@ class WarmParent:
         return self._remote
 
 
-class _Fork:
+class Fork:
     """A child of the warm parent, with the part of `subprocess.Popen`'s interface that the suite uses."""
 
     def __init__(self, pid, parent):
