@@ -27,6 +27,7 @@ def real_specs(dtype):
     conv = ops.ConvSpec(dtype=dtype, channels=12288, width=4)
     delta = {"dtype": dtype, "key_heads": 16, "key_dim": 128, "value_dim": 128}
     clamped = vars(experts(128, 2880, 2880)) | {"limit": 7.0, "alpha": 1.702, "beta": 1.0, "biased": True}
+    exchange = ops.ExchangeSpec(dtype=dtype, experts=256, hidden_size=7168, top_k=8, ranks=16)
     table = {
         ops.HyperMix: [
             ops.HyperMixSpec(dtype=dtype, streams=4, size=7168, norm_eps=1e-6, eps=1e-6, rounds=20)
@@ -106,6 +107,8 @@ def real_specs(dtype):
             routing(16, 1, scoring="sigmoid"),
         ],
         ops.Experts: [experts(256, 7168, 2048), experts(256, 7168, 2048, local=(240, 256))],
+        ops.Dispatch: [exchange],
+        ops.Combine: [exchange],
         ops.Linear: [ops.LinearSpec(**head)],
         ops.W8A8Linear: [ops.LinearSpec(**head)],
         ops.W4A16Linear: [ops.W4A16Spec(**down, group_size=128)],

@@ -64,6 +64,8 @@ _A2_A3 = OpLimits(
     | {
         "npu_dequant_swiglu_quant",
         "npu_dynamic_quant",
+        "npu_moe_distribute_combine_v2",
+        "npu_moe_distribute_dispatch_v2",
         "npu_moe_gating_top_k",
         "npu_moe_gating_top_k_softmax",
         "npu_rotary_mul",

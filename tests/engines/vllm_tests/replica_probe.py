@@ -19,7 +19,7 @@ def note_agreement(original, num_tokens, is_prefill):
     return counts, any_prefill
 
 
-@pack.wrap("dlpatch.engines.vllm.worker.communicator:Communicator._gather", reason="Tests check the padding.")
+@pack.wrap("dlpatch.kernels.peers:Peers.gather", reason="Tests check the padding.")
 def note_gather(original, self, rows, counts):
     note("gathers", counts)
     return original(self, rows, counts)

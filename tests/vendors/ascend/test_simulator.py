@@ -100,6 +100,11 @@ def test_two_devices_run_collectives(chip, tmp_path):
     assert sorted(result.stdout.split()) == ["npu:0", "npu:1"]
 
 
+def test_four_devices_exchange_tokens_through_the_all_to_all_ops(tmp_path):
+    options = {"chip": "A3", "DLPATCH_SIMULATOR_OPTIONS": "devices=4", "GLOO_SOCKET_IFNAME": "lo"}
+    python("-m", "tests.vendors.ascend.all_to_all", str(tmp_path / "store"), **options)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("chip", ["A2", "310P"])
 def test_the_trial_at_start_raises_no_false_alarm_at_real_models_sizes(chip):

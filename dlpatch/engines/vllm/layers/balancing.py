@@ -41,7 +41,7 @@ def redundant_experts(model: torch.nn.Module) -> int:
 def physical_experts(state: EplbLayerState, ids: Tensor) -> Tensor:
     """Returns the copy of each chosen expert that serves the token, and counts the load of each copy.
 
-    Every rank routes the same tokens in the same order, so all agree. The tokens take the copies in turn.
+    The tokens take the copies in turn, so tensor-parallel ranks that have the same tokens agree.
     """
     rows, chosen = torch.arange(len(ids), device=ids.device)[:, None], ids.flatten().long()
     copies = state.logical_replica_count.index_select(0, chosen).view(ids.shape)

@@ -11,6 +11,8 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
+from vllm.distributed.parallel_state import get_dp_group, get_ep_group
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import _moe_forward
@@ -18,6 +20,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 
 from dlpatch.engines.shared.layers.arguments import Constructor, refuse_unknown
 from dlpatch.engines.shared.layers.binder import Layer, PlainTorch
+from dlpatch.engines.shared.layers.exchange import Exchange, exchange_among
 from dlpatch.engines.shared.layers.experts import (
     ExpertsCall,
     float_op,
@@ -34,8 +37,10 @@ from dlpatch.engines.vllm.pack import EXPERTS
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.kernels.contracts import ClampedExpertsSpec, Experts, ExpertsSpec, QuantisedExperts
 from dlpatch.kernels.ops.activation import Activation
+from dlpatch.kernels.ops.experts.exchange import ExchangeSpec
 
 if TYPE_CHECKING:
+    from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
     from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
     from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
 
@@ -79,6 +84,8 @@ _bound: WeakSet[Any] = WeakSet()
 class _KernelMethod(UnquantizedFusedMoEMethod):
     kernel: ExpertsCall
     held: range
+    #: None unless other ranks have other tokens.
+    exchange: Exchange | None = None
     # Routing is a step of its own.
     is_monolithic = False
 
@@ -97,9 +104,12 @@ class _KernelMethod(UnquantizedFusedMoEMethod):
         return self.run(layer, x, topk_weights, topk_ids)
 
     def run(self, layer: RoutedExperts, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        if packing := packing_of(layer):
-            return self.kernel(x, weights, ids, packing.gate_up, packing.down)
-        return self.kernel(x, weights, ids, layer.w13_weight, layer.w2_weight)
+        packing = packing_of(layer)
+        gate_up, down = (packing.gate_up, packing.down) if packing else (layer.w13_weight, layer.w2_weight)
+        if self.exchange is None:
+            return self.kernel(x, weights, ids, gate_up, down)
+        counts = get_forward_context().dp_metadata.get_chunk_sizes_across_dp_rank()
+        return self.exchange(self.kernel, counts, x, weights, ids, gate_up, down)
 
 
 def float_method(experts: Any) -> UnquantizedFusedMoEMethod:
@@ -139,6 +149,8 @@ def bind_moe(layer: Layer) -> PlainTorch | None:
 
         copies = bind_mapping(router, experts)
     of_router, of_experts = routing.bind_router(router, layer, copies), _bind_experts(experts, layer)
+    if experts.moe_config.dp_size > 1 or experts.moe_config.is_sequence_parallel:
+        _bind_exchange(experts, router, layer)
     if compat.ADAPTS_EXPERTS.read(experts.moe_config):
         from dlpatch.engines.vllm.layers.adapted_experts import allow_adapters
 
@@ -167,6 +179,24 @@ def _bind_experts(experts: RoutedExperts, layer: Layer) -> PlainTorch | None:
     if packing and compat.ADAPTS_EXPERTS.read(experts.moe_config):
         return PlainTorch(QuantisedExperts.name, "with LoRA, quantised experts run one by one")
     return None
+
+
+def _bind_exchange(experts: RoutedExperts, router: BaseRouter, layer: Layer) -> None:
+    method, config = cast(_KernelMethod, experts.quant_method), experts.moe_config
+    # A sequence-parallel layer deals a replica's tokens to its tensor-parallel ranks. In any other, those
+    # ranks have the same tokens, and vLLM adds up their results afterwards.
+    peers = get_ep_group() if config.is_sequence_parallel else get_dp_group()
+    spec = ExchangeSpec(
+        dtype=layer.dtype,
+        experts=experts.global_num_experts,
+        hidden_size=config.hidden_dim,
+        top_k=config.experts_per_token,
+        ranks=peers.world_size,
+        divided=config.ep_size == peers.world_size and experts.global_num_experts % peers.world_size == 0,
+        repeats=routing.may_repeat(router),
+        weights_inputs=bool(experts.apply_router_weight_on_input),
+    )
+    method.exchange = exchange_among(layer.context, spec, peers.device_group, peers.cpu_group)
 
 
 def _spec(experts: RoutedExperts, layer_name: str) -> ExpertsSpec:

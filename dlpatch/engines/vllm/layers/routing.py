@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.nn import functional
-from vllm.distributed.parallel_state import get_dp_group, get_ep_group
 from vllm.model_executor.layers.fused_moe.router.custom_routing_router import CustomRoutingRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
@@ -23,7 +22,7 @@ from dlpatch.kernels.contracts import MoeRouting, RoutingSpec
 if TYPE_CHECKING:
     from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
 
-__all__ = ["CONSTRUCTORS", "bind_router"]
+__all__ = ["CONSTRUCTORS", "bind_router", "may_repeat"]
 
 _SHARED = "top_k global_num_experts scoring_func renormalize eplb_state indices_type_getter"
 _BIASED = f"{_SHARED} e_score_correction_bias routed_scaling_factor"
@@ -47,14 +46,18 @@ def _route_by_root_of_softplus(
     if router._hash_indices_table is None:
         ids = (scores if bias is None else scores + bias).topk(router.top_k).indices
     else:
-        if get_dp_group().world_size > 1:
-            # vLLM gathers the other ranks' states and logits, but not their token ids.
-            input_ids = get_ep_group().device_communicator.gather_tokens(input_ids[:, None])[:, 0]
         ids = router._hash_indices_table[input_ids].long()
     weights = scores.gather(1, ids)
     if router.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
     return weights * router.routed_scaling_factor, ids.int()
+
+
+def may_repeat(router: BaseRouter) -> bool:
+    """Tells whether a token may get one expert twice, which a choice of the best scores never gives."""
+    if type(router) is FusedTopKBiasRouter:
+        return router._hash_indices_table is not None
+    return type(router) not in (FusedTopKRouter, GroupedTopKRouter)
 
 
 def bind_router(router: BaseRouter, layer: Layer, copies: int = 0) -> PlainTorch | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dlpatch.kernels.ops.activation import gate
 from dlpatch.kernels.ops.experts.clamped import ClampedExperts, ClampedExpertsSpec, clamped_swiglu
+from dlpatch.kernels.ops.experts.exchange import TakesGroups
 from dlpatch.kernels.ops.experts.plain import Experts, ExpertsSpec, MoeRouting, RoutingSpec
 from dlpatch.vendors.ascend.installation import chip, torch_npu_version
 from dlpatch.vendors.ascend.kernels.nz import in_nz
@@ -240,7 +241,7 @@ def gated(spec: ExpertsSpec, both: Tensor) -> Tensor:
     return inner
 
 
-class NpuExperts(Experts):
+class NpuExperts(Experts, TakesGroups):
     @classmethod
     def unsupported(cls, spec: ExpertsSpec) -> str | None:
         return unsupported_experts(spec)
@@ -249,8 +250,10 @@ class NpuExperts(Experts):
         if not len(x) or not self.spec.held:
             return torch.zeros_like(x)
         tokens = Sorted.by_expert(self.spec, x, weights, ids)
-        inner = gated(self.spec, _grouped_linear(tokens.rows, gate_up, tokens.counts))
-        return tokens.summed(_grouped_linear(inner, down, tokens.counts))
+        return tokens.summed(self.of_groups(tokens.rows, tokens.counts, gate_up, down))
+
+    def of_groups(self, rows: Tensor, counts: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        return _grouped_linear(gated(self.spec, _grouped_linear(rows, gate_up, counts)), down, counts)
 
 
 class NpuClampedExperts(ClampedExperts):

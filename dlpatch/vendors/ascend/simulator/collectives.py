@@ -17,7 +17,7 @@ from torch import Tensor, distributed
 from dlpatch.errors import SimulatorError
 from dlpatch.vendors.ascend.simulator.host_memory import at_address
 from dlpatch.vendors.ascend.simulator.machine import Machine
-from dlpatch.vendors.ascend.simulator.peers import Peer, SharedTask, connect
+from dlpatch.vendors.ascend.simulator.peers import Communicator, connect
 
 __all__ = ["Collectives"]
 
@@ -47,6 +47,10 @@ def _as_bytes(address: int, count: int, dtype: int) -> Tensor:
     return _buffer(address, count, dtype).view(torch.uint8)
 
 
+def _name(comm: int) -> str:
+    return f"simulated_{comm}"
+
+
 def _write_text(address: int, text: str) -> None:
     encoded = os.fsencode(text) + b"\0"
     ctypes.memmove(address, encoded, len(encoded))
@@ -55,8 +59,6 @@ def _write_text(address: int, text: str) -> None:
 class Collectives:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        self._groups: dict[int, Any] = {}
-        self._peers: dict[int, dict[int, Peer]] = {}
         self._handles = itertools.count(1)
 
     def handlers(self) -> dict[str, Callable[..., None]]:
@@ -88,19 +90,22 @@ class Collectives:
         interface = os.environ.get("HCCL_SOCKET_IFNAME") or os.environ.get("GLOO_SOCKET_IFNAME") or "lo"
         options._devices = [gloo.create_device(interface=interface)]
         handle = next(self._handles)
-        self._peers[handle] = connect(path, rank, ranks)
+        peers = connect(path, rank, ranks)
         # gloo returns once every rank has come here.
-        self._groups[handle] = gloo(store, rank, ranks, options)
-        for peer in self._peers[handle].values():
+        self._machine.communicators[_name(handle)] = Communicator(gloo(store, rank, ranks, options), peers)
+        for peer in peers.values():
             peer.meet()
         ctypes.c_ssize_t.from_address(result).value = handle
 
     def _destroy(self, comm: int) -> None:
         self._machine.streams.finish()
-        self._groups.pop(comm, None)
+        self._machine.communicators.pop(_name(comm), None)
 
     def _get_name(self, comm: int, name: int) -> None:
-        _write_text(name, f"simulated_{comm}")
+        _write_text(name, _name(comm))
+
+    def _group(self, comm: int) -> Any:
+        return self._machine.communicators[_name(comm)].group
 
     def _launch(
         self, name: str, comm: int, stream: int, work: Callable[[], object], peer: int | None = None
@@ -111,15 +116,10 @@ class Collectives:
             self._machine.counts.add_op(name)
             work()
 
-        peers = [each for rank, each in self._peers[comm].items() if peer in (None, rank)]
-        self._machine.tasks.launch(stream, SharedTask(task, peers))
+        self._machine.tasks.launch(stream, self._machine.communicators[_name(comm)].shared(task, peer=peer))
 
     def _gathered(self, comm: int, values: Tensor) -> Tensor:
-        """Returns every rank's values as [ranks, count]. gloo moves bytes, since it lacks some dtypes."""
-        group = self._groups[comm]
-        rows = values.new_empty(group.size(), len(values))
-        group.allgather([list(rows.view(torch.uint8))], [values.view(torch.uint8)]).wait()
-        return rows
+        return self._machine.communicators[_name(comm)].gathered(values)
 
     def _reduced(self, comm: int, values: Tensor, op: int) -> Tensor:
         return _REDUCTIONS[op](self._gathered(comm, values), 0)
@@ -136,13 +136,13 @@ class Collectives:
         self, comm: int, stream: int, source: int, target: int, count: int, dtype: int, op: int, root: int
     ) -> None:
         values = _buffer(source, count, dtype)
-        result = _buffer(target if self._groups[comm].rank() == root else 0, count, dtype)
+        result = _buffer(target if self._group(comm).rank() == root else 0, count, dtype)
         self._launch("HcclReduce", comm, stream, lambda: result.copy_(self._reduced(comm, values, op)))
 
     def _reduce_scatter(
         self, comm: int, stream: int, source: int, target: int, count: int, dtype: int, op: int
     ) -> None:
-        group = self._groups[comm]
+        group = self._group(comm)
         values, result = _buffer(source, count * group.size(), dtype), _buffer(target, count, dtype)
         own = slice(group.rank() * count, (group.rank() + 1) * count)
         self._launch(
@@ -151,7 +151,7 @@ class Collectives:
 
     def _all_gather(self, comm: int, stream: int, source: int, target: int, count: int, dtype: int) -> None:
         values = _buffer(source, count, dtype)
-        result = _buffer(target, count * self._groups[comm].size(), dtype)
+        result = _buffer(target, count * self._group(comm).size(), dtype)
         self._launch(
             "HcclAllGather", comm, stream, lambda: result.copy_(self._gathered(comm, values).flatten())
         )
@@ -160,19 +160,15 @@ class Collectives:
         if self._machine.chip == "310P":
             raise SimulatorError("a broadcast, which 310P does not have")
         values = _as_bytes(address, count, dtype)
-        self._launch("HcclBroadcast", comm, stream, lambda: self._groups[comm].broadcast(values, root).wait())
+        self._launch("HcclBroadcast", comm, stream, lambda: self._group(comm).broadcast(values, root).wait())
 
     def _send(self, comm: int, stream: int, source: int, count: int, dtype: int, peer: int) -> None:
         values = _as_bytes(source, count, dtype)
-        self._launch(
-            "HcclSend", comm, stream, lambda: self._groups[comm].send([values], peer, 0).wait(), peer
-        )
+        self._launch("HcclSend", comm, stream, lambda: self._group(comm).send([values], peer, 0).wait(), peer)
 
     def _receive(self, comm: int, stream: int, target: int, count: int, dtype: int, peer: int) -> None:
         values = _as_bytes(target, count, dtype)
-        self._launch(
-            "HcclRecv", comm, stream, lambda: self._groups[comm].recv([values], peer, 0).wait(), peer
-        )
+        self._launch("HcclRecv", comm, stream, lambda: self._group(comm).recv([values], peer, 0).wait(), peer)
 
     def _pad_row(self, source: int, size: int, target: int, padded_size: int) -> None:
         values = at_address(source, torch.uint8, (size,), (1,))

@@ -12,6 +12,7 @@ import torch_npu
 
 from dlpatch.errors import SimulatorError
 from dlpatch.vendors.ascend.simulator.counts import AI_CPU, WAITS, Counts
+from dlpatch.vendors.ascend.simulator.peers import Communicator
 from dlpatch.vendors.ascend.simulator.rules import Card
 from dlpatch.vendors.ascend.simulator.runtime import Runtime
 from dlpatch.vendors.ascend.simulator.settings import Settings
@@ -33,6 +34,8 @@ class Machine:
         self.counts = Counts(settings.counts_folder)
         self.streams = Streams()
         self.tasks = Tasks(self.streams, self.counts)
+        #: By the names that HCCL gives them.
+        self.communicators: dict[str, Communicator] = {}
         self.refuses_mixed_batch = settings.refuse_mixed_batch
         if self.refuses_mixed_batch is None:
             self.refuses_mixed_batch = self.chip == "310P" or torch_npu_release < (2, 9)

@@ -9,10 +9,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
+from typing import Any
 
+import torch
+from torch import Tensor
+
+from dlpatch.errors import SimulatorError
 from dlpatch.vendors.ascend.simulator.streams import Queue, Task, Tracked
 
-__all__ = ["Peer", "SharedTask", "connect"]
+__all__ = ["Communicator", "Peer", "SharedTask", "connect"]
 
 
 class Peer:
@@ -65,3 +70,27 @@ class SharedTask(Tracked):
         for peer in self.peers:
             peer.ring()
         self.work()
+
+
+@dataclass
+class Communicator:
+    """One of HCCL's communicators: a group of gloo, and its other ranks."""
+
+    group: Any
+    peers: dict[int, Peer]
+    #: Whether fused ops use it, or else collectives. None before its first use.
+    serves_ops: bool | None = None
+
+    def shared(self, work: Task, *, is_op: bool = False, peer: int | None = None) -> SharedTask:
+        """Returns the task that this rank does with `peer`, or else with all the others."""
+        if self.serves_ops not in (None, is_op):
+            raise SimulatorError("a communicator that serves both collectives and the all-to-all ops")
+        self.serves_ops = is_op
+        return SharedTask(work, [each for rank, each in self.peers.items() if peer in (None, rank)])
+
+    def gathered(self, values: Tensor) -> Tensor:
+        """Returns every rank's values, on a new first axis. gloo moves bytes, since it lacks some dtypes."""
+        rows = values.new_empty(self.group.size(), values.numel())
+        own = values.contiguous().view(-1).view(torch.uint8)
+        self.group.allgather([list(rows.view(torch.uint8))], [own]).wait()
+        return rows.view(len(rows), *values.shape)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from dlpatch.vendors.ascend.simulator.machine import Machine
 from dlpatch.vendors.ascend.simulator.models import MODELS
 from dlpatch.vendors.ascend.simulator.models.model import Model, OutsideLimits
 from dlpatch.vendors.ascend.simulator.rules import refusal
+from dlpatch.vendors.ascend.simulator.streams import Task
 
 __all__ = ["install"]
 
@@ -69,8 +70,16 @@ class _Kernel:
             self._machine.runtime.model_follows(False)
         tensors = [results] if isinstance(results, Tensor) else results or ()
         views = [None if tensor is None else on_host(tensor) for tensor in tensors]
-        self._machine.launch(device, lambda: self._fill(views, arguments))
+        self._machine.launch(device, self._task(views, arguments))
         return results
+
+    def _task(self, views: list[Tensor | None], arguments: dict[str, Any]) -> Task:
+        task = partial(self._fill, views, arguments)
+        if (name := arguments.get("group_ep")) is None:
+            return task
+        if name not in self._machine.communicators:
+            raise SimulatorError(f"{self._model.name} with {name!r}, which names no communicator")
+        return self._machine.communicators[name].shared(task, is_op=True)
 
     def _host_arguments(self, given: dict[str, Any]) -> tuple[torch.device, dict[str, Any]]:
         name = self._model.name

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.contracts import Op, Packed, QuantisedClampedExpertsSpec, QuantisedExpertsSpec
+from dlpatch.kernels.ops.experts.exchange import Dispatched, TakesGroups
 from dlpatch.vendors.ascend.installation import chip
 from dlpatch.vendors.ascend.kernels.moe import Sorted, gated, unsupported_experts, with_bias
 from dlpatch.vendors.ascend.kernels.quantised.grouped import GroupedProduct, product_for
@@ -22,7 +23,7 @@ SpecT = TypeVar("SpecT", bound=QuantisedExpertsSpec)
 _DYNAMIC = 1
 
 
-class _OnNpu(Op[SpecT]):
+class _OnNpu(Op[SpecT], TakesGroups):
     """The first base of both kernels. The second is the contract."""
 
     @classmethod
@@ -68,6 +69,16 @@ class _OnNpu(Op[SpecT]):
         both = product(tokens.rows, tokens.steps, gate_up, gate_up_bias)
         inner, steps = self._gated_and_rounded(both) if is_dynamic else (gated(self.spec, both), None)
         return tokens.summed(product(inner, steps, down, down_bias))
+
+    def of_groups(self, rows: Tensor, counts: Tensor, gate_up: Packed, down: Packed) -> Tensor:
+        product = self._product
+        if product.contract is ops.StaticW8A8Linear:
+            # Each row needs the step of its expert.
+            return self(rows, *Dispatched(rows, counts=counts).routing_for(self.spec.held), gate_up, down)
+        if not product.takes_int8:
+            return product(gated(self.spec, product(rows, None, counts, gate_up)), None, counts, down)
+        rounded, steps = torch_npu.npu_dynamic_quant(rows)
+        return product(*self._gated_and_rounded(product(rounded, steps, counts, gate_up)), counts, down)
 
     def _gated_and_rounded(self, both: Tensor) -> tuple[Tensor, Tensor]:
         is_plain = self.spec.activation == "silu" and not isinstance(self.spec, ops.ClampedExpertsSpec)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dlpatch.vendors.ascend.simulator.models import (
     attention,
+    exchange,
     layers,
     moe,
     quantised,
@@ -20,7 +21,7 @@ __all__ = ["MODELS"]
 
 MODELS = [
     value
-    for module in (attention, layers, moe, quantised, recurrent, sampling, sparse)
+    for module in (attention, exchange, layers, moe, quantised, recurrent, sampling, sparse)
     for value in vars(module).values()
     if isinstance(value, Model)
 ]

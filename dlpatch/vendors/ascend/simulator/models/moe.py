@@ -150,8 +150,8 @@ def npu_grouped_matmul(
         ends = torch.as_tensor(group_list)
         counts = (ends if group_list_type else ends.diff(prepend=ends.new_zeros(1))).tolist()
         rows = len(x[0])
-        # op-plugin's own test of A8W4 leaves rows out. Their results are undefined.
-        spare = max(0, rows - sum(counts)) if is_a8w4 else 0
+        # CANN's page lets the groups leave the last rows out. Their results are undefined.
+        spare = 0 if machine.chip == "310P" else max(0, rows - sum(counts))
         holds = min(counts) >= 0 and sum(counts) + spare == rows
         require(holds, f"group_list must account for all {rows} rows")
         parts = x[0][: rows - spare].split_with_sizes(counts)

@@ -1,11 +1,15 @@
-"""The rules of gating, of sorting tokens by expert, and of putting tokens back."""
+"""The rules of gating, of sorting tokens by expert or sending them to its rank, and of putting them back."""
 
 from __future__ import annotations
+
+import os
+from contextlib import suppress
 
 import torch
 
 from dlpatch.vendors.ascend.simulator.rules.operands import (
     FLOATS,
+    HALVES,
     has_one_dtype,
     ops_transformer,
     require_floats,
@@ -122,3 +126,111 @@ UNPERMUTE.require(
     source=ops_transformer(f"{_UNPERMUTE}_tiling.cpp"),
 )
 INNER_UNPERMUTE = OpRules("_npu_moe_token_unpermute", UNPERMUTE.source, UNPERMUTE.rules)
+
+# The all-to-all ops read HCCL_BUFFSIZE, as CANN does.
+_A2, _A3 = ("A2",), ("A3",)
+
+
+def _buffer_bytes() -> int:
+    with suppress(KeyError, ValueError):
+        return int(os.environ["HCCL_BUFFSIZE"]) * 2**20
+    return 200 * 2**20
+
+
+def _width(c: Call) -> int:
+    return int((c.expand_x if c.x is None else c.x).shape[1])
+
+
+def _busiest(c: Call) -> int:
+    return int(c.global_bs // c.ep_world_size or len(c.expert_ids))
+
+
+def _most_rows(c: Call) -> int:
+    on_a_rank = min(c.moe_expert_num // c.ep_world_size, c.expert_ids.shape[1])
+    return int(_busiest(c) * c.ep_world_size * on_a_rank)
+
+
+def _window_on_a3(c: Call) -> int:
+    def pages(size: int) -> int:
+        return -(-size // 512) * 512
+
+    # A row that is sent carries its scale and its origin.
+    sent, returned = pages(-(-_width(c) // 16) * 32 + 44), pages(2 * _width(c))
+    return int(2 * _busiest(c) * (sent * c.moe_expert_num + returned * c.expert_ids.shape[1]))
+
+
+def _all_to_all(name: str, rows: str) -> OpRules:
+    folder = f"mc2/{name}"
+    op = OpRules(f"npu_{name}", ops_transformer(f"{folder}/op_host/op_tiling/{name}_tiling.cpp"))
+    page = ops_transformer(f"{folder}/README.md")
+    op.not_built_for(ONLY_310P, source=ops_transformer(f"{folder}/op_host/{name}_def.cpp"))
+    require_floats(op, rows, allowed=HALVES)
+    op.require(
+        f"{rows} must have 2 axes, and expert_ids be int32 [tokens, k], with k of 1 to 16",
+        lambda c: (
+            getattr(c, rows).dim() == c.expert_ids.dim() == 2
+            and c.expert_ids.dtype is torch.int32
+            and 0 < c.expert_ids.shape[1] <= min(16, c.moe_expert_num)
+        ),
+    )
+    op.require("group_ep must have 1 to 127 characters", lambda c: 0 < len(c.group_ep) < 128)
+    op.require("ep_rank_id must be below ep_world_size", lambda c: 0 <= c.ep_rank_id < c.ep_world_size)
+    op.require("the ranks must divide the experts", lambda c: c.moe_expert_num % c.ep_world_size == 0)
+    op.require(
+        "global_bs must be 0, or the ranks times at least this rank's tokens",
+        lambda c: c.global_bs % c.ep_world_size == 0 and _busiest(c) >= len(c.expert_ids),
+    )
+    for text, holds in {
+        "there must be 2 to 768 ranks": lambda c: 2 <= c.ep_world_size <= 768,
+        "there must be at most 1024 experts": lambda c: c.moe_expert_num <= 1024,
+        "there must be 1 to 512 tokens": lambda c: 0 < len(c.expert_ids) <= 512,
+        "the width must be 1024 to 8192": lambda c: 1024 <= _width(c) <= 8192,
+        "comm_alg must be empty, or a fullmesh_v": lambda c: c.comm_alg in ("", "fullmesh_v1", "fullmesh_v2"),
+        "HCCL_BUFFSIZE must hold both windows twice": lambda c: _window_on_a3(c) <= _buffer_bytes(),
+    }.items():
+        op.require(text, holds, chips=_A3)
+    for text, holds in {
+        "the ranks must be a multiple of 8, up to 256": lambda c: c.ep_world_size in range(8, 257, 8),
+        "there must be at most 512 experts": lambda c: c.moe_expert_num <= 512,
+        "there must be 1 to 256 tokens": lambda c: 0 < len(c.expert_ids) <= 256,
+        "the width must be a multiple of 32, up to 7168": lambda c: _width(c) in range(32, 7169, 32),
+        "comm_alg must be empty, fullmesh or hierarchy": lambda c: (
+            c.comm_alg in ("", "fullmesh", "hierarchy")
+        ),
+    }.items():
+        op.require(text, holds, chips=_A2)
+    # The tiling does not check these, but the kernel relies on them.
+    for text, holds in {
+        "there must be at least 16 ranks": lambda c: c.ep_world_size >= 16,
+        "a rank must have at most 24 experts": lambda c: c.moe_expert_num <= 24 * c.ep_world_size,
+        "HCCL_BUFFSIZE must hold the rows twice, and 4 MiB": lambda c: (
+            4 * _most_rows(c) * _width(c) + 4 * 2**20 <= _buffer_bytes()
+        ),
+    }.items():
+        op.require(text, holds, chips=_A2, source=page)
+    return op
+
+
+DISPATCH = _all_to_all("moe_distribute_dispatch_v2", "x")
+DISPATCH.require("x must have a row for each of expert_ids", lambda c: len(c.x) == len(c.expert_ids))
+DISPATCH.require("expert_token_nums_type must be 0 or 1", lambda c: c.expert_token_nums_type in (0, 1))
+
+COMBINE = _all_to_all("moe_distribute_combine_v2", "expand_x")
+COMBINE.require(
+    "expert_scales must be float32, in the shape of expert_ids",
+    lambda c: c.expert_scales.dtype is torch.float32 and c.expert_scales.shape == c.expert_ids.shape,
+)
+COMBINE.require(
+    "expand_x and assist_info_for_combine must have room for the most rows that a rank can get",
+    lambda c: len(c.expand_x) >= _most_rows(c) and len(c.assist_info_for_combine) >= 128 * _most_rows(c),
+    chips=_A3,
+)
+COMBINE.require(
+    "ep_send_counts must be int32, with a count for each expert",
+    lambda c: c.ep_send_counts.dtype is torch.int32 and len(c.ep_send_counts) >= c.moe_expert_num,
+)
+COMBINE.require(
+    "tp_send_counts must have a count for each rank of group_tp",
+    lambda c: c.tp_send_counts is not None and len(c.tp_send_counts) == c.tp_world_size,
+    chips=_A3,
+)
