@@ -11,6 +11,7 @@ from dlpatch.engines.sglang.pack import models_of, pack
 from dlpatch.engines.shared.releases import Member
 
 __all__ = [
+    "NODE_RELEASES",
     "RECURRENT_RELEASES",
     "RUNNER_IDS",
     "SETTINGS",
@@ -38,6 +39,9 @@ SHARED_EXPERT_SLOTS = _member("layers.moe.topk:TopKConfig.num_shared_topk_slots"
 RECURRENT_RELEASES = ">=1"
 WINDOW_SLOTS = _member("mem_cache.swa_memory_pool:SWAKVPool.full_to_swa_index_mapping", ">=1")
 
+#: The releases whose prefill and decode modes the adapter serves.
+NODE_RELEASES = ">=1"
+
 _HAS_TRITON = _member("platforms.interface:PlatformCapabilities.supports_triton", ">=0.5.22")
 _PENALTIES = _member("sampling.sampling_batch_info:SamplingBatchInfo.penalties", ">=1")
 _FACTS = _member("sampling.sampling_batch_info:SamplingBatchInfo.facts", ">=1")
@@ -53,10 +57,16 @@ for _name in ("attn_mqa", "w_kc", "w_vc", "_use_min_latency_fused_a_gemm"):
         f"sglang.srt.models.deepseek_v2:DeepseekV2AttentionMLA.{_name}", feature=models_of("deepseek_v2")
     )
 
+_NODE_SETTINGS = (
+    "disaggregation_decode_allocation_policy disaggregation_decode_enable_offload_kvcache "
+    "disaggregation_decode_host_receive_threshold disaggregation_decode_retraction_backup "
+    "disaggregation_enable_kv_checksum disaggregation_ib_device disaggregation_transfer_backend "
+    "enable_pd_role_switch optimistic_prefill_attempts"
+)
 # `ServerArgs` is put together at run time, from these classes. They list the fields that the adapter uses.
 _ARGUMENT_GROUPS = {
     "device:Device": "device sleep_on_idle use_ray",
-    "disagg:Disagg": "disaggregation_mode enable_pdmux encoder_only language_only",
+    "disagg:Disagg": "disaggregation_mode enable_pdmux encoder_only language_only " + _NODE_SETTINGS,
     "exec_:ExecComm": "disable_custom_all_reduce",
     "exec_:ExecDeterministic": "enable_deterministic_inference rl_on_policy_target",
     "exec_:ExecDllm": "dllm_algorithm",
@@ -85,6 +95,7 @@ _ARGUMENT_GROUPS = {
     "spec:Spec": "speculative_algorithm",
 }
 _SETTING_RELEASES = {
+    **dict.fromkeys(_NODE_SETTINGS.split(), NODE_RELEASES),
     "attn_dp_size": ">=0.5.22",
     "enable_dp_attention": "<1",
     "enable_paged_experts": ">=0.5.23",

@@ -29,17 +29,8 @@ _FEATURES = {
     "chosen_positions": ("return_indexer_topk",),
     "multi_item_scoring": ("multi_item_delimiter_indices",),
     "cache_offloading": ("kv_hints",),
-    "disaggregation": (
-        "bootstrap_host",
-        "bootstrap_port",
-        "bootstrap_room",
-        "bootstrap_pair_key",
-        "decode_tp_size",
-        "disagg_prefill_dp_rank",
-        "encoder_urls",
-        "need_wait_for_mm_inputs",
-        "num_items_assigned",
-    ),
+    "data_parallel": ("disagg_prefill_dp_rank",),
+    "encoder_nodes": ("encoder_urls", "need_wait_for_mm_inputs", "num_items_assigned"),
 }
 _MEDIA = ("image_data", "video_data", "audio_data", "mm_hashes", "mm_content_hashes", "mm_routing_labels")
 # These hold one value, or in a batch a list with one for each prompt.
@@ -70,7 +61,15 @@ _REQUEST_FIELDS = {
 # SGLang passes these to the chat template itself.
 _TEMPLATE_ARGUMENTS = frozenset(["add_generation_prompt", "conversation", "return_dict", "tokenize", "tools"])
 # The schemas have these, and nothing reads them from a client.
-_UNREAD = ("best_of", "background", "http_worker_ipc", "return_bytes", "return_entropy")
+_UNREAD = (
+    "best_of",
+    "background",
+    "bootstrap_pair_key",
+    "decode_tp_size",
+    "http_worker_ipc",
+    "return_bytes",
+    "return_entropy",
+)
 #: SGLang derives these fields of `SamplingParams` itself, and trusts them.
 INTERNAL_PARAMS = ("stop_strs", "stop_regex_strs", "stop_str_max_len", "stop_regex_max_len", "is_normalized")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang import checkpoints, compat
+from dlpatch.engines.sglang.disaggregation import settings as nodes
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.gguf import refuse_gguf
@@ -101,6 +102,7 @@ def check_options(args: Any, context: Context, *, isolates_cached_prefill: bool)
 
     SUPPORT.check_settings(is_on, _flag)
     _check_choices(args, context)
+    nodes.check_options(args)
     if args.enable_mixed_chunk and isolates_cached_prefill:
         SUPPORT.refuse(
             "`--enable-mixed-chunk`",

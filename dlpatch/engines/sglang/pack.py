@@ -5,7 +5,7 @@ from functools import cache
 from dlpatch.packs.pack import Pack
 from dlpatch.packs.patch import Feature
 
-__all__ = ["RECURRENT_LAYERS", "models_calling", "models_of", "pack"]
+__all__ = ["DISAGGREGATION", "RECURRENT_LAYERS", "models_calling", "models_of", "pack"]
 
 pack = Pack("sglang", engine="sglang")
 
@@ -27,6 +27,13 @@ pack.feature(
     "sparse attention",
     entries=[f"{_LAYERS}.attention.dsa.dsa_indexer:Indexer"],
     code=[f"{__package__}.layers.sparse"],
+)
+DISAGGREGATION = pack.feature(
+    "disaggregation",
+    code=[
+        f"{__package__}.disaggregation.{part}"
+        for part in ("lobby", "meeting", "node", "receiving", "regions", "sending")
+    ],
 )
 
 

@@ -69,11 +69,7 @@ SUPPORT = Support(
             settings=("enable_two_batch_overlap", "enable_single_batch_overlap"),
             example={"enable_two_batch_overlap": True},
         ),
-        "disaggregation": Refused(
-            "The adapter has no transport that moves the cache from one instance to another.",
-            settings=("disaggregation_mode", "encoder_only", "language_only", "enable_pdmux"),
-            example={"disaggregation_mode": "prefill"},
-        ),
+        "disaggregation": Works("From SGLang 1.0 on, over TCP or Mooncake."),
         "ray": Refused(
             "SGLang's Ray actors ask for GPUs, and the adapter does not map them to the vendor's devices.",
             settings=("use_ray",),
@@ -125,6 +121,16 @@ SUPPORT = Support(
             "The adapter assumes that all ranks share one machine.",
             settings=("nnodes",),
             title="Several nodes",
+        ),
+        "encoder_nodes": Refused(
+            "The adapter moves only a prompt's cache between nodes, and no image's embeddings.",
+            settings=("encoder_only", "language_only"),
+            title="Encoders on nodes of their own",
+        ),
+        "multiplexing": Refused(
+            "It divides a GPU with CUDA's green contexts.",
+            settings=("enable_pdmux",),
+            title="Prefill and decode side by side on one device",
         ),
         "cache_layouts": Refused(
             "The attention backend reads only SGLang's default layout.",

@@ -28,7 +28,7 @@ def server_arguments(options):
     return {name: value for name, value in arguments.items() if value is not None}
 
 
-def _sampling_params(sampling):
+def sampling_params(sampling):
     given = sampling.given()
     for name in ("logprobs", "prompt_logprobs"):
         given.pop(name, None)
@@ -39,7 +39,7 @@ def _sampling_params(sampling):
     return {_SPELLING.get(name, name): value for name, value in given.items()}
 
 
-def _completion(result, sampling):
+def completion_of(result, sampling):
     meta = result["meta_info"]
     logprobs = prompt_logprobs = None
     if sampling.logprobs:
@@ -73,13 +73,13 @@ class SglangDriver(Driver):
             sampling = request.sampling
             results = await engine.async_generate(
                 input_ids=request.prompt,
-                sampling_params=_sampling_params(sampling),
+                sampling_params=sampling_params(sampling),
                 return_logprob=bool(sampling.logprobs or sampling.prompt_logprobs),
                 top_logprobs_num=sampling.logprobs or 0,
                 logprob_start_len=0 if sampling.prompt_logprobs else -1,
             )
             return [
-                _completion(result, sampling)
+                completion_of(result, sampling)
                 for result in (results if isinstance(results, list) else [results])
             ]
 

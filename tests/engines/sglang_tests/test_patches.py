@@ -22,6 +22,7 @@ TESTED_ELSEWHERE = {
     # See ../guarantees/test_int8_cache.py.
     "own_caches",
     # See layers/.
+    "own_states_on_decode_node",
     *("snapshot_after_step", "keep_window_pool", "windows_in_every_layer"),
     *("absent_convolutions", "own_states", "kimi_linear_config", "kimi_linear_dense_names"),
     *needed.NEEDED["sglang"],

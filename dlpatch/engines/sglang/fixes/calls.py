@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from dlpatch.engines.sglang.disaggregation.settings import role
 from dlpatch.engines.sglang.pack import pack
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.env import logger
@@ -21,6 +22,8 @@ _FEATURES = {
     "ResumeMemoryOccupationReqInput": ("sleep_mode", "No memory was released, so none can be resumed."),
     "LoadLoRAAdapterReqInput": ("lora", "Merge the adapter into the checkpoint."),
 }
+# Nodes know each other's weights by the checkpoints that they started with.
+_NEW_WEIGHTS = ("UpdateWeightFrom", "UpdateWeightsFrom", "BeginWeightUpdate", "PluginWeightUpdate")
 
 
 @pack.wrap(
@@ -57,6 +60,8 @@ def _answer(handler: Callable[[Any], Any], reply: Any, request: Any) -> Any:
     import msgspec
 
     try:
+        if type(request).__name__.startswith(_NEW_WEIGHTS) and role():
+            SUPPORT.refuse("new weights on a prefill or decode node", "Start both nodes again with them.")
         return handler(request)
     except Exception as error:
         logger.exception("SGLang could not carry out a %s.", type(request).__name__)

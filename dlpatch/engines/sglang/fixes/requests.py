@@ -9,6 +9,7 @@ from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, cast
 
 from dlpatch.engines.sglang import fields
+from dlpatch.engines.sglang.disaggregation import settings as nodes
 from dlpatch.engines.sglang.pack import pack
 from dlpatch.engines.shared.requests.fields import unknown_field
 
@@ -90,6 +91,8 @@ def _refusal(
         if message := fields.body_refusal(body, known):
             return message
     if message := fields.request_refusal(obj, reads_media=manager.mm_processor is not None):
+        return message
+    if message := nodes.request_refusal(obj):
         return message
     if isinstance(obj.session_params, dict):
         session = {field.name: field.type for field in msgspec.structs.fields(SessionParams)}

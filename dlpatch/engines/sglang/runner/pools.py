@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from sglang.srt.runtime_context import get_context, get_schedule, get_server_args
+from sglang.srt.runtime_context import get_context, get_disagg, get_schedule, get_server_args
 
+from dlpatch.engines.sglang.disaggregation.settings import role
 from dlpatch.engines.sglang.layers.caches import FULL, WINDOW, caches_of
 from dlpatch.engines.shared.resources.cache_size import Demand, Memory, Wishes, plan_cache
 from dlpatch.errors import UnsupportedError
@@ -63,6 +64,9 @@ def plan_pools(
     if caches.states:
         slots = _state_slots(configurator, caches.slot_bytes(), budget, spare)
         get_context().override("dlpatch", max_mamba_cache_size=slots)
+        if role() == "decode":
+            # SGLang adds slots for the requests whose cache is on its way.
+            slots += get_disagg().disaggregation_decode_extra_slots * configurator._calculate_mamba_ratio()
         taken = (slots + 1) * caches.slot_bytes()
     if configurator.is_hybrid_swa:
         token_bytes = max(caches.token_bytes(WINDOW), 1)
@@ -99,6 +103,8 @@ def _window_limits(
         cap = compute_swa_request_cap(
             page_size=page, window=window, attn_dp_size=1, max_running_requests=requests
         )
+        if role() == "decode":
+            return int(cap)
         # SGLang counts one chunk, whatever the context and even where chunks are switched off.
         return int(cap - (get_schedule().chunked_prefill_size or 0) + min(demand.step_tokens, demand.context))
 

@@ -31,13 +31,16 @@ def resident_bytes(engine):
     return sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
 
 
-def test_the_states_take_their_memory_twice_without_own_states(target):
+@pytest.mark.parametrize(("patch", "mode"), [("own_states", "null"), ("own_states_on_decode_node", "decode")])
+def test_the_states_take_their_memory_twice_without_own_states(target, patch, mode):
     # A slot is three layers of 32 x 128 x 128 floats, which is 6 MiB.
     model = tiny_checkpoint("Qwen3_5ForCausalLM", linear_num_key_heads=2, linear_num_value_heads=32).folder
-    options = Options(model, "float32", engine_arguments={"max_mamba_cache_size": 64})
+    options = Options(
+        model, "float32", engine_arguments={"max_mamba_cache_size": 64, "disaggregation_mode": mode}
+    )
     with target.offline(options) as engine:
         once = engine.run(resident_bytes)
-    with target.offline(replace(options, environment=without("own_states"))) as engine:
+    with target.offline(replace(options, environment=without(patch))) as engine:
         assert engine.run(resident_bytes) > once + 300 * 2**20
 
 

@@ -4,7 +4,7 @@ import asyncio
 import io
 
 from tests.engines.harness import media
-from tests.engines.sglang_tests.driver import _completion, _sampling_params
+from tests.engines.sglang_tests.driver import completion_of, sampling_params
 from tests.engines.sglang_tests.towers.publishers import model_type, with_imagenet_pixels
 
 # SGLang leaves out the towers of some models, such as Gemma 3, unless it is asked for them.
@@ -16,11 +16,11 @@ def ask(engine, model, questions, sampling):
     async def answer(question):
         result = await engine.async_generate(
             **(_processed if question.all("video") else _raw)(engine, model, question),
-            sampling_params=_sampling_params(sampling),
+            sampling_params=sampling_params(sampling),
             return_logprob=True,
             top_logprobs_num=sampling.logprobs,
         )
-        return _completion(result, sampling)
+        return completion_of(result, sampling)
 
     async def answer_all():
         return await asyncio.gather(*map(answer, questions))

@@ -82,6 +82,13 @@ def backend_without_attention(original: Callable[..., Any], *, model_runner: Mod
     remove_when=_BRINGS_BACKEND,
     **_SCOPE,
 )
+@pack.wrap(
+    "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator._build_hybrid_mamba_decode_req_pool",
+    name="own_states_on_decode_node",
+    reason="A decode node builds another pool, with states in the same layout.",
+    remove_when=_BRINGS_BACKEND,
+    **_SCOPE,
+)
 def own_states(original: Callable[..., Any], self: KVCacheConfigurator, *args: Any, **kwargs: Any) -> Any:
     from dlpatch.engines.sglang.layers.caches import caches_of
     from dlpatch.engines.sglang.layers.recurrent.backend import without_states
@@ -102,7 +109,7 @@ def own_states(original: Callable[..., Any], self: KVCacheConfigurator, *args: A
 )
 def snapshots_for_all(original: Callable[[Any, Any], None], server_args: Any, hf_config: Any) -> None:
     from sglang.srt.arg_groups import overrides
-    from sglang.srt.arg_groups.model_override_base import model_config_of
+    from sglang.srt.arg_groups.model_override_base import model_config_of, resolved_view
 
     if not options.has_recurrent_state(model_config_of(server_args)):
         return original(server_args, hf_config)
@@ -112,9 +119,8 @@ def snapshots_for_all(original: Callable[[Any, Any], None], server_args: Any, hf
         overridden(overrides, "_MAMBA_EXTRA_BUFFER_ARCHS", names),
     ):
         # SGLang leaves a few architectures out by name, whatever those lists say.
-        overrides.declare_resolution(
-            server_args, "dlpatch", uses_mamba_radix_cache=not server_args.disable_radix_cache
-        )
+        has_radix_cache = not resolved_view(server_args).disable_radix_cache
+        overrides.declare_resolution(server_args, "dlpatch", uses_mamba_radix_cache=has_radix_cache)
         if server_args.mamba_radix_cache_strategy == "auto" and server_args.page_size != 1:
             overrides.declare_resolution(server_args, "dlpatch", mamba_radix_cache_strategy="extra_buffer")
         return original(server_args, hf_config)

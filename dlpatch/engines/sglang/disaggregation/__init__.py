@@ -1,0 +1,1 @@
+"""Moves a prompt's cache from a prefill node to a decode node."""

@@ -1,0 +1,157 @@
+"""The checks of `patch_checks.py` for the patches of prefill and decode nodes."""
+
+import time
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+from tests.engines.harness.running.network import free_port
+from tests.engines.sglang_tests.rig.bench import drain, step, submit
+from tests.engines.sglang_tests.rig.patch_checks import _resolved, fails_with
+
+
+@contextmanager
+def _as_node(scheduler, role):
+    """Gives the scheduler a node's queues for a while, and yields the one that requests enter."""
+    from sglang.srt.runtime_context import get_context
+
+    drain(scheduler)
+    before = dict(vars(scheduler))
+    get_context().override("test", disaggregation_mode=role, disaggregation_bootstrap_port=free_port())
+    try:
+        scheduler.init_disaggregation()
+        yield scheduler.disagg_prefill_bootstrap_queue or scheduler.disagg_decode_prealloc_queue
+    finally:
+        get_context().override("test", disaggregation_mode="null")
+        vars(scheduler).clear()
+        vars(scheduler).update(before)
+
+
+def _routed():
+    from sglang.srt.managers.req import Req
+    from sglang.srt.sampling.sampling_params import SamplingParams
+
+    room = {"bootstrap_host": "127.0.0.1", "bootstrap_port": free_port(), "bootstrap_room": 7}
+    return Req("routed", "", [5, 6], SamplingParams(), **room)
+
+
+@fails_with("the default is mooncake")
+def tcp_by_default(scheduler):
+    from sglang.srt.arg_groups import fields
+    from sglang.srt.arg_groups.fields.disagg import Disagg
+
+    default = fields.collect_input_fields([Disagg])[1]["disaggregation_transfer_backend"]
+    assert default == "tcp", f"the default is {default}"
+
+
+@fails_with("'tcp' is not a valid TransferBackend")
+def resolve_transport(scheduler):
+    from sglang.srt.arg_groups.model_override_base import resolved_view
+    from sglang.srt.disaggregation.utils import TransferBackend
+
+    view = resolved_view(_resolved(scheduler.model_config.model_path, disaggregation_mode="decode"))
+    TransferBackend(view.disaggregation_transfer_backend)
+    assert view.disaggregation_decode_retraction_backup == "cpu_tensor"
+
+
+@fails_with("Mooncake was started")
+def no_shared_mooncake(scheduler):
+    from sglang.srt.distributed.device_communicators import mooncake_transfer_engine as module
+
+    with _as_node(scheduler, "decode"), mock.patch.object(module, "init_mooncake_transfer_engine") as start:
+        module.maybe_init_shared_mooncake_transfer_engine(gpu_id=0)
+    assert not start.called, "Mooncake was started"
+
+
+def _has_the_layers_caches(scheduler, role):
+    from sglang.srt.disaggregation.mooncake import MooncakeKVManager
+
+    # It would serve the addresses of an empty pool.
+    refused = AssertionError("SGLang built its own manager")
+    with (
+        mock.patch.object(MooncakeKVManager, "__init__", side_effect=refused),
+        _as_node(scheduler, role) as queue,
+    ):
+        assert len(queue.kv_manager.regions.by_name) == 2 * scheduler.model_config.num_hidden_layers
+
+
+@fails_with("SGLang built its own manager")
+def prefill_manager(scheduler):
+    _has_the_layers_caches(scheduler, "prefill")
+
+
+@fails_with("SGLang built its own manager")
+def decode_manager(scheduler):
+    _has_the_layers_caches(scheduler, "decode")
+
+
+def _a_sender_waits_for_its_reader(scheduler):
+    from sglang.srt.disaggregation.base.conn import KVPoll
+
+    with _as_node(scheduler, "prefill") as queue:
+        queue.create_sender(request := _routed(), 1)
+        assert request.disagg_kv_sender.poll() == KVPoll.Bootstrapping
+
+
+@fails_with("'PrefillManager' object has no attribute")
+def transfer_classes(scheduler):
+    _a_sender_waits_for_its_reader(scheduler)
+
+
+@fails_with("'Sender' object has no attribute '_room'")
+def attach_sender(scheduler):
+    _a_sender_waits_for_its_reader(scheduler)
+
+
+@fails_with("the receiver does not know its request")
+def attach_receiver(scheduler):
+    from sglang.srt.disaggregation.base.conn import KVPoll
+
+    with _as_node(scheduler, "decode") as queue:
+        request = _routed()
+        request.output_ids.append(9)
+        receiver = queue._create_receiver_and_enqueue(request, is_rebootstrap=True).kv_receiver
+        assert receiver.poll() == KVPoll.Failed, "the receiver does not know its request"
+
+
+def _a_cache_survives_a_retraction(scheduler):
+    with _as_node(scheduler, "decode") as queue:
+        regions = queue.kv_manager.regions
+    request = submit(scheduler, "set aside", list(range(5, 25)), max_new_tokens=3)
+    pools = scheduler.req_to_token_pool, scheduler.token_to_kv_pool_allocator
+    step(scheduler)
+
+    def values():
+        return [region.tensor for region in regions.blocks(request, 0, 16).host_copy().regions.values()]
+
+    try:
+        before = values()
+        request.offload_kv_cache(*pools)
+        backup = request.kv.retraction_backup.cpu_tensors
+        assert not isinstance(backup, list), "the backup is that of SGLang's empty pool"
+        regions.blank(request, 0, 20)
+        assert not any(each.any() for each in values())
+        request.load_kv_cache(*pools)
+        assert all(map(torch.equal, before, values()))
+    finally:
+        request.kv.retraction_backup = None
+        drain(scheduler)
+        scheduler.flush_cache()
+
+
+@fails_with("the backup is that of SGLang's empty pool")
+def back_up_cache(scheduler):
+    _a_cache_survives_a_retraction(scheduler)
+
+
+@fails_with("'Blocks' object is not subscriptable")
+def restore_cache(scheduler):
+    _a_cache_survives_a_retraction(scheduler)
+
+
+@fails_with("the node spins")
+def pause_while_waiting(scheduler):
+    with _as_node(scheduler, "decode"), mock.patch.object(time, "sleep") as sleep:
+        scheduler.request_receiver.wait_for_progress()
+    assert sleep.called, "the node spins"
