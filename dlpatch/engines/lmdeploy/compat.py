@@ -24,6 +24,7 @@ __all__ = [
     "CE_LOSS",
     "NGRAM_SIZE",
     "NGRAM_THRESHOLD",
+    "NODES_WITH_RANKS",
     "OWN_CACHE_RULES",
     "PIPELINE_ENGINE",
     "PREPROCESS",
@@ -70,6 +71,8 @@ CAPACITY_CHECK = _renamed(
 CE_LOSS = _member("messages:EngineOutput.ce_loss", ">=0.14")
 NGRAM_SIZE = _member(f"{_GENERATION}.repetition_ngram_size", ">=0.12.2")
 NGRAM_THRESHOLD = _member(f"{_GENERATION}.repetition_ngram_threshold", ">=0.12.2")
+#: The releases in which a prefill or decode node may have several ranks, or use Mooncake.
+NODES_WITH_RANKS = ">=0.18"
 #: The function by which a model adjusts the cache's config itself.
 OWN_CACHE_RULES = _member("pytorch.config:ModelConfig.update_cache_config_func", ">=0.15")
 #: In older releases the pipeline is the `AsyncEngine` itself.

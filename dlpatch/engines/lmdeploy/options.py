@@ -11,6 +11,7 @@ from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.pack import DISAGGREGATION
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.releases import is_installed
 from dlpatch.engines.shared.resources.defaults import is_default
 from dlpatch.env import logger
 from dlpatch.errors import UnsupportedError
@@ -70,10 +71,14 @@ def refuse_features(config: PytorchEngineConfig, speculative_config: object = No
     SUPPORT.check_settings(lambda name: settings[name] > 1 if name in _RANK_COUNTS else settings[name])
     if config.role.name != "Hybrid":
         DISAGGREGATION.require()
-        if config.tp > 1 or config.distributed_executor_backend not in (None, "uni"):
-            SUPPORT.require("disaggregation_with_ranks")
-        if config.migration_backend.name == "Mooncake":
-            SUPPORT.require("rdma_migration")
+        executor = config.distributed_executor_backend or os.environ.get("LMDEPLOY_EXECUTOR_BACKEND")
+        needs_more = (
+            config.tp > 1 or executor not in (None, "uni") or config.migration_backend.name == "Mooncake"
+        )
+        if needs_more and not is_installed("lmdeploy", compat.NODES_WITH_RANKS):
+            SUPPORT.refuse(
+                "a node with several ranks, or with Mooncake, before release 0.18", "Upgrade lmdeploy."
+            )
     if config.enable_mp_engine and config.mp_engine_backend != "mp":
         SUPPORT.require("ray_engine_process")
     if "memory_model_path" in (config.hf_overrides or ()):

@@ -27,7 +27,11 @@ def _own(*modules: str) -> list[str]:
 
 DISAGGREGATION = pack.feature(
     "disaggregation",
-    code=_own("patches.disaggregation", "fixes.disaggregation", "disaggregation.connection"),
+    code=_own(
+        "patches.disaggregation",
+        "fixes.disaggregation",
+        *(f"disaggregation.{part}" for part in ("connection", "orders", "rank")),
+    ),
 )
 MP_EXECUTOR = pack.feature(
     "the mp executor", entries=[f"{_EXECUTOR}.mp_executor:MPExecutor"], code=_own("patches.ranks")
@@ -36,7 +40,7 @@ pack.feature("the Ray executor", entries=[f"{_EXECUTOR}.ray_executor:RayExecutor
 pack.feature(
     "the proxy",
     entries=["lmdeploy.serve.proxy.proxy:proxy"],
-    code=_own("fixes.proxy", "disaggregation.proxy"),
+    code=_own("fixes.proxy", "disaggregation.proxy", "disaggregation.stalls"),
 )
 pack.feature(
     "dynamic NTK and LongRoPE scaling",

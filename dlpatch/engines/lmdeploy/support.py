@@ -98,23 +98,14 @@ SUPPORT = Support(
             settings=("enable_microbatch",),
             example={"enable_microbatch": True},
         ),
-        "disaggregation": Works("The cache moves over TCP, and each node has one rank."),
-        "disaggregation_with_ranks": Refused(
-            "The TCP transport reaches only a cache in the engine's own process.",
-            "Leave out `tp` and `distributed_executor_backend`.",
-            example={"role": "Prefill", "tp": 2},
-            title="Disaggregation with several ranks in a node",
-        ),
-        "disaggregation_with_states": Refused(
-            "lmdeploy moves only the blocks of the cache between nodes.",
-            "Leave out `role`.",
-            title="Disaggregation of a model with recurrent state",
+        "disaggregation": Works(
+            "Both nodes have as many ranks. Several ranks, recurrent states and Mooncake need lmdeploy 0.18."
         ),
         "rdma_migration": Refused(
-            "lmdeploy's transports need RDMA or NVLink, and the raw addresses of CUDA memory.",
-            "Leave out `migration_backend`, and start the proxy with `--migration-protocol TCP`.",
-            example={"role": "Prefill", "migration_backend": "Mooncake"},
-            title="Cache migration by Mooncake, RDMA or NVLink",
+            "lmdeploy's own transports need the raw addresses of CUDA memory.",
+            "Start the proxy with `--migration-protocol TCP`. Or give both nodes `--migration-backend "
+            "Mooncake`, and the proxy `--migration-protocol RDMA`.",
+            title="Cache migration by DLSlime or NVLink",
         ),
         "kv_connector": Refused(
             "A connector reads lmdeploy's own cache layout, and the kernels use another.",

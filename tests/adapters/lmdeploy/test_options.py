@@ -117,7 +117,6 @@ def test_without_a_ray_resource_ray_and_too_many_ranks_are_refused(monkeypatch):
         ("lora", {"adapters": {"a": "folder"}}),
         ("data_parallel", {"dp": 2}),
         ("expert_parallel", {"enable_eplb": True}),
-        ("disaggregation_with_ranks", {"role": "Decode", "distributed_executor_backend": "mp"}),
         ("memdecode", {"hf_overrides": {"memory_model_path": "folder"}}),
     ],
 )

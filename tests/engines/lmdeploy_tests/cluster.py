@@ -25,9 +25,10 @@ class Proxy(Server):
     """It has no /health, and no models until a node has joined."""
 
     def __init__(self, target, options, strategy, **variables):
-        port = free_port()
+        port, protocol = free_port(), "RDMA" if "Mooncake" in options.server_arguments else "TCP"
         command = ["lmdeploy", "serve", "proxy", "--server-name", "127.0.0.1", "--server-port", str(port)]
-        command += ["--serving-strategy", strategy, "--migration-protocol", "TCP", "--disable-cache-status"]
+        command += ["--serving-strategy", strategy, "--migration-protocol", protocol]
+        command.append("--disable-cache-status")
         self.child = Child(target.command(*command), target.environment(**options.environment, **variables))
         self.driver, self.options, self.model, self.name = (
             target.driver,
@@ -66,7 +67,8 @@ class Cluster:
 
     def _node(self, role, variables):
         port = self.ports.setdefault(role, free_port())
-        options = replace(self.options, server_arguments=["--role", role, "--proxy-url", self.proxy.url])
+        flags = [*self.options.server_arguments, "--role", role, "--proxy-url", self.proxy.url]
+        options = replace(self.options, server_arguments=flags)
         notes = self.folder / f"{role}-{time.monotonic_ns()}"
         notes.mkdir()
         probe = {

@@ -98,8 +98,7 @@ def test_a_bad_request_gets_its_status(nodes):
     assert_idle(nodes)
 
 
-@pytest.mark.long
-def test_after_a_load_with_cancellations_nothing_is_held(nodes):
+def assert_survives_cancellations(nodes, requests):
     def ask(number):
         rng = random.Random(number)
         api = nodes.proxy.endpoint(rng.choice(["chat", "completions"]))
@@ -113,9 +112,14 @@ def test_after_a_load_with_cancellations_nothing_is_held(nodes):
         return api.prompt(words), completion
 
     with ThreadPoolExecutor(16) as clients:
-        answers = list(filter(None, clients.map(ask, range(96))))
+        answers = list(filter(None, clients.map(ask, range(requests))))
     compare.assert_all_greedy(nodes.proxy.model, answers, nodes.proxy.dtype)
     assert_idle(nodes)
+
+
+@pytest.mark.long
+def test_after_a_load_with_cancellations_nothing_is_held(nodes):
+    assert_survives_cancellations(nodes, 96)
 
 
 @pytest.mark.long

@@ -85,11 +85,8 @@ def test_alibi_has_the_published_slopes(run_scenario):
 @pytest.mark.long
 @pytest.mark.newest
 @pytest.mark.on_host
-@pytest.mark.parametrize(
-    "scenario", ["a_cancelled_request_leaves_its_slot_clean", "disaggregation_is_refused"]
-)
-def test_recurrent_states(run_scenario, scenario):
-    run_scenario(f"families.states.{scenario}")
+def test_recurrent_states(run_scenario):
+    run_scenario("families.states.a_cancelled_request_leaves_its_slot_clean")
 
 
 @pytest.mark.long

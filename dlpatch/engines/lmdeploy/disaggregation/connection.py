@@ -1,17 +1,15 @@
-"""Connects an engine to the other node: it shakes hands, holds a prefill's cache and fetches one."""
+"""Connects an engine to the other node: it shakes hands, and has its ranks hold a cache or fetch one."""
 
 from __future__ import annotations
 
 import asyncio
 import hashlib
-import hmac
 import json
 import secrets
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import urlparse
 
@@ -19,16 +17,14 @@ import numpy as np
 from lmdeploy.pytorch.disagg.conn import protocol
 from pydantic import TypeAdapter
 
-from dlpatch.checkpoints.fingerprint import fingerprint
-from dlpatch.engines.lmdeploy import compat
+from dlpatch.engines.lmdeploy.disaggregation import orders
+from dlpatch.engines.lmdeploy.disaggregation.rank import EVERY_INTERFACE
+from dlpatch.engines.lmdeploy.serving.background import in_background
 from dlpatch.engines.lmdeploy.support import SUPPORT
-from dlpatch.engines.shared import active
 from dlpatch.engines.shared.transfer import client
-from dlpatch.engines.shared.transfer.blocks import Blocks, Region, Span
-from dlpatch.engines.shared.transfer.link import Tcp, TransferError
+from dlpatch.engines.shared.transfer.blocks import Span
+from dlpatch.engines.shared.transfer.link import TransferError
 from dlpatch.engines.shared.transfer.messages import Address, Node, Ticket
-from dlpatch.engines.shared.transfer.server import CacheServer, listening_address
-from dlpatch.engines.shared.transfer.shares import Rank
 from dlpatch.engines.shared.transfer.shelf import HOLD_SECONDS
 from dlpatch.env import logger
 from dlpatch.errors import ConfigurationError
@@ -38,23 +34,23 @@ if TYPE_CHECKING:
         DistServeConnectionRequest,
         DistServeDropConnectionRequest,
         DistServeInitRequest,
-        MigrationRequest,
     )
     from lmdeploy.pytorch.engine.engine import Engine
-    from lmdeploy.pytorch.engine.executor.base import ExecutorBase
-    from lmdeploy.pytorch.engine.executor.uni_executor import UniExecutor
-    from lmdeploy.pytorch.engine.model_agent.agent import BaseModelAgent
+    from lmdeploy.pytorch.engine.executor.ray_executor import RayExecutor
     from lmdeploy.pytorch.messages import SchedulerSequence
 
-__all__ = ["AwaitedTcpConnection", "TcpConnection", "own_agent"]
+__all__ = ["AwaitedTcpConnection", "TcpConnection"]
+
+# How often a hold looks whether the proxy has freed its session.
+_POLL_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
 class _Offer:
-    """What a node tells the other at the handshake. Only a prefill node has an address and a secret."""
+    """What a node tells the other at the handshake. Only a prefill node has addresses and a secret."""
 
     node: Node
-    address: Address | None = None
+    ranks: list[Address] = field(default_factory=list)
     secret: str = ""
 
 
@@ -65,53 +61,40 @@ def _prompt_hash(prompt: Sequence[int]) -> str:
     return hashlib.sha256(np.asarray(prompt, "<i8").tobytes()).hexdigest()
 
 
-def own_agent(executor: ExecutorBase) -> BaseModelAgent:
-    """Returns the model agent of a node, whose one rank runs in the engine's own process."""
-    return cast("UniExecutor", executor).model_agent
-
-
 class TcpConnection:
     """Replaces lmdeploy's `EngineP2PConnection`, whose backends need RDMA and raw device addresses."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+        self.engine, config = engine, engine.engine_config
         self._peers: dict[str, _Offer] = {}
-        #: The secret that each decode node was given.
-        self._secrets: dict[str, str] = {}
-        self._server: CacheServer | None = None
-        self._loop: asyncio.AbstractEventLoop | None = None
-        if engine.engine_config.role.name == "Prefill":
-            self._server = CacheServer(listening_address(), self._node, self, Tcp())
-
-    @cached_property
-    def _regions(self) -> dict[str, Region]:
-        engine = own_agent(self.engine.executor).cache_engine
-        caches = [*(cache for layer in engine.gpu_cache for cache in layer), *compat.indexer_caches(engine)]
-        parts = [part for cache in caches for part in getattr(cache, "kernel_views", [cache]) if part.numel()]
-        return {f"cache {number}": Region(part) for number, part in enumerate(parts)}
-
-    @cached_property
-    def _node(self) -> Node:
-        limits, dtypes = active.context().limits, {region.tensor.dtype for region in self._regions.values()}
+        self._own: _Offer | None = None
+        self._uses_mooncake = config.migration_backend.name == "Mooncake"
+        self.has_states = bool(engine.cache_config.states_shapes)
+        if config.role.name == "Hybrid":
+            return
+        serves = config.role.name == "Prefill"
         traits = {
-            "weights": fingerprint(Path(own_agent(self.engine.executor).model_path)),
-            "`hf_overrides`": json.dumps(self.engine.engine_config.hf_overrides or {}, sort_keys=True),
-            "dtype": str(self.engine.model_config.dtype),
-            # Only an int8 latent has a cache of another dtype beside it.
-            "cache layout": " and ".join([limits.cache_layout, limits.int8_latent_layout][: len(dtypes)]),
+            "`hf_overrides`": json.dumps(config.hf_overrides or {}, sort_keys=True),
+            "dtype": str(engine.model_config.dtype),
         }
-        return Node(traits, Rank(0, 1), {name: region.form for name, region in self._regions.items()})
+        secret = secrets.token_hex(32) if serves else ""
+        ranks = orders.start(engine.executor, orders.Start(serves, self._uses_mooncake, traits, secret))
+        addresses = [address for _, address in ranks if address]
+        if serves and config.distributed_executor_backend == "ray":
+            hosts = cast("RayExecutor", engine.executor).collective_rpc("get_node_ip")
+            addresses = [_reached_at(host, each) for host, each in zip(hosts, addresses, strict=True)]
+        self._own = _Offer(ranks[0][0], addresses, secret)
+
+    def _offer(self) -> _Offer:
+        if self._own is None:
+            raise ConfigurationError("This server is no prefill or decode node. Start it with `--role`.")
+        return self._own
 
     def p2p_initialize(self, init_request: DistServeInitRequest) -> Any:
-        if init_request.protocol.name != "TCP":
+        if init_request.protocol.name != ("RDMA" if self._uses_mooncake else "TCP"):
             SUPPORT.require("rdma_migration")
-        offer = _Offer(self._node)
-        if self._server:
-            secret = self._secrets[init_request.remote_engine_id] = secrets.token_hex(32)
-            host, port = self._server.address
-            if host in ("0.0.0.0", "::"):
-                host = urlparse(init_request.local_engine_id).hostname
-            offer = _Offer(self._node, Address(host, port), secret)
+        own, host = self._offer(), urlparse(init_request.local_engine_id).hostname
+        offer = _Offer(own.node, [_reached_at(host, each) for each in own.ranks], own.secret)
         endpoint = {"protocol": init_request.protocol, "endpoint_info": _OFFERS.dump_json(offer).decode()}
         return protocol.DistServeInitResponse(
             status=protocol.DistServeConnectionStatus.SUCCESS,
@@ -122,18 +105,17 @@ class TcpConnection:
     def p2p_connect(self, conn_request: DistServeConnectionRequest) -> Any:
         offer = _OFFERS.validate_json(conn_request.remote_kvtransfer_endpoint_info[0].endpoint_info)
         try:
-            self._node.require_fit(offer.node)
+            self._offer().node.require_fit(offer.node)
         except TransferError as error:
             raise ConfigurationError(
                 f"This node cannot work with {conn_request.remote_engine_id}, because {error}. "
-                "Give both nodes the same model, dtype, block size and vendor."
+                "Give both nodes the same model, dtype, block size, number of ranks and vendor."
             ) from None
         self._peers[conn_request.remote_engine_id] = offer
         return protocol.DistServeConnectionResponse(status=protocol.DistServeConnectionStatus.SUCCESS)
 
     def p2p_drop_connect(self, drop_conn_request: DistServeDropConnectionRequest) -> dict[str, bool]:
         self._peers.pop(drop_conn_request.remote_engine_id, None)
-        self._secrets.pop(drop_conn_request.remote_engine_id, None)
         return {"success": True}
 
     def held_sequence(self, session: int) -> Any:
@@ -141,45 +123,55 @@ class TcpConnection:
         sequences = list(found.sequences.values()) if found else []
         return next((seq for seq in sequences if seq.status.name == "TO_BE_MIGRATED"), None)
 
-    def hold(self, session: int) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._loop.call_later(HOLD_SECONDS, self._end, session)
+    def hold(self, seq: SchedulerSequence) -> None:
+        """Has the ranks serve a finished prefill, and ends its session once they have stopped."""
+        if not vars(seq).get("dlpatch_is_held"):
+            vars(seq)["dlpatch_is_held"] = True
+            in_background(self._hold(seq))
 
-    @contextmanager
-    def lend(self, ticket: Ticket) -> Iterator[Blocks]:
-        """Serves a session's blocks once. It runs in the server's threads."""
-        self._require_secret(ticket)
-        try:
-            table = self._held_table(ticket)
-            blocks = Blocks(self._regions, [Span(0, table)])
-            yield blocks if blocks.on_host else blocks.host_copy()
-            if self._held_table(ticket) != table:
-                raise TransferError("the prefill node freed the blocks while it sent them")
-        finally:
-            self.release(ticket)
-
-    def release(self, ticket: Ticket) -> None:
-        self._require_secret(ticket)
-        if self._loop:
-            self._loop.call_soon_threadsafe(self._end, ticket.serial)
-
-    def _require_secret(self, ticket: Ticket) -> None:
-        given = ticket.secret.encode()
-        if not any(hmac.compare_digest(given, secret.encode()) for secret in list(self._secrets.values())):
-            raise TransferError("the secret is not that of the last handshake")
-
-    def _held_table(self, ticket: Ticket) -> list[int]:
-        seq = self.held_sequence(ticket.serial)
-        if seq is None or ticket.prompt != _prompt_hash(seq.all_ids[: seq.num_history_ids]):
-            raise TransferError(f"session {ticket.serial} holds no cache for this prompt")
-        return self._block_table(seq)
-
-    def _end(self, session: int) -> None:
-        if self.held_sequence(session) is not None:
+    async def _hold(self, seq: SchedulerSequence) -> None:
+        session, executor = seq.session_id, self.engine.executor
+        if self._own is not None and self.held_sequence(session) is seq:
+            count = seq.num_history_ids
+            ticket = Ticket(session, self._own.secret, _prompt_hash(seq.all_ids[:count]))
+            # The slot is this hold's from here on, whatever becomes of the session.
+            slot, seq.logical_state = seq.logical_state, -1
+            with self._pinned(seq):
+                order = orders.Hold(ticket, self._spans(seq, count, slot), HOLD_SECONDS)
+                holding = asyncio.ensure_future(orders.ask(executor, order))
+                while not (await asyncio.wait([holding], timeout=_POLL_SECONDS))[0]:
+                    if self.held_sequence(session) is not seq:
+                        await orders.ask(executor, orders.Drop(ticket))
+                for failure in filter(None, holding.result()):
+                    logger.error("The cache of session %s could not be held: %s.", session, failure)
+            if slot >= 0:
+                self.engine.scheduler.state_manager.free_state(slot)
+        if self.held_sequence(session) is seq:
             self.engine.end_session(session)
 
-    def _block_table(self, seq: SchedulerSequence) -> list[int]:
-        return list(self.engine.scheduler.block_manager.get_block_table(seq).tolist())
+    @contextmanager
+    def _pinned(self, seq: SchedulerSequence) -> Iterator[None]:
+        """A request that ends meanwhile must not pass its blocks on while they are read or written."""
+        allocator = self.engine.scheduler.block_manager.allocator
+        pinned = seq.logical_blocks.get_real_blocks().copy()
+        allocator.add_ref_count(pinned, 1)
+        try:
+            yield
+        finally:
+            allocator.free(pinned)
+
+    def _spans(self, seq: SchedulerSequence, count: int, slot: int) -> list[Span]:
+        """Returns the blocks of the first `count` tokens that the sequence still has, and its state."""
+        size = self.engine.cache_config.block_size
+        table = self.engine.scheduler.block_manager.get_block_table(seq)
+        first = seq.num_ignored_history // size
+        return [
+            Span(first, table.tolist()[: -(-count // size) - first]),
+            Span(0, [slot] if slot >= 0 else []),
+        ]
+
+    async def finish_steps(self) -> None:
+        await orders.ask(self.engine.executor, orders.FinishSteps())
 
     async def fetch(self, seq: SchedulerSequence) -> None:
         """Fetches the cache of the prompt, and marks all its tokens but the last as cached.
@@ -189,37 +181,47 @@ class TcpConnection:
         """
         if seq.status.name != "MIGRATION_READY":
             return
-        allocator = self.engine.scheduler.block_manager.allocator
-        # A request that is cancelled meanwhile must not pass its blocks on while they are written.
-        pinned = seq.logical_blocks.get_real_blocks().copy()
-        allocator.add_ref_count(pinned, 1)
+        states, slot = self.engine.scheduler.state_manager, -1
         try:
-            if not seq.migration_request.is_dummy_prefill:
-                await self._copy(seq.migration_request, _prompt_hash(seq.all_ids), self._block_table(seq))
+            if self.has_states and states.get_num_free_runtime():
+                slot = states.allocate_state()
+            with self._pinned(seq):
+                await self._copy(seq, slot)
             if seq.status.name == "MIGRATION_READY":
                 seq.set_step(seq.num_all_ids - 1)
+                seq.logical_state, slot = slot, -1
         except OSError as error:
             source = seq.migration_request.remote_engine_id
             logger.warning(
                 "Session %s prefills here, because no cache came from %s: %s.", seq.session_id, source, error
             )
         finally:
-            allocator.free(pinned)
+            if slot >= 0:
+                states.free_state(slot)
 
-    async def _copy(self, request: MigrationRequest, prompt: str, table: list[int]) -> None:
+    async def _copy(self, seq: SchedulerSequence, slot: int) -> None:
+        request, count = seq.migration_request, seq.num_all_ids - 1
+        if request.is_dummy_prefill:
+            return
         peer = self._peers.get(request.remote_engine_id)
-        if peer is None or peer.address is None:
+        if peer is None or not peer.ranks:
             raise TransferError("there was no handshake with it")
-        ticket, blocks = (
-            Ticket(request.remote_session_id, peer.secret, prompt),
-            Blocks(self._regions, [Span(0, table)]),
-        )
-        room = blocks if blocks.on_host else blocks.host_room()
-        await asyncio.to_thread(client.fetch, room, self._node, [[peer.address]], ticket, Tcp())
-        if room is not blocks:
-            # This runs between steps, in their thread. A copy from another would break graph capture.
-            for _ in blocks.fill_from(room):
-                await asyncio.sleep(0)
+        # A state cannot be wound back, so with states the prefill node leaves the last token out.
+        computed = seq.all_ids[:count] if self.has_states else seq.all_ids
+        ticket = Ticket(request.remote_session_id, peer.secret, _prompt_hash(computed))
+        try:
+            if self.has_states and slot < 0:
+                raise TransferError("no slot was free for its recurrent state")
+            if count:
+                order = orders.Fetch(ticket, self._spans(seq, count, slot), peer.ranks)
+                for failure in filter(None, await orders.ask(self.engine.executor, order)):
+                    raise TransferError(failure)
+        finally:
+            threading.Thread(target=client.release, args=([peer.ranks], ticket), daemon=True).start()
+
+
+def _reached_at(host: str | None, address: Address) -> Address:
+    return Address(host, address.port) if host and address.host in EVERY_INTERFACE else address
 
 
 class AwaitedTcpConnection(TcpConnection):

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy.disaggregation.proxy import NodeError, error_in, free_prefill, openai_error
+from dlpatch.engines.lmdeploy.disaggregation.stalls import unless_stalled
 from dlpatch.engines.lmdeploy.pack import pack
 
 if TYPE_CHECKING:
@@ -27,7 +28,11 @@ _SKIPPED_LINE = (
 def _error_event(line: bytes, node_url: str) -> bytes | None:
     """Returns the event that shows clients the error in a line of a stream, or None if the line has none."""
     error = None if line.startswith(b"data:") else error_in(line, node_url)
-    return f"data: {json.dumps({'error': error})}\n\n".encode() if error else None
+    return _event(error) if error else None
+
+
+def _event(error: dict[str, Any]) -> bytes:
+    return f"data: {json.dumps({'error': error})}\n\n".encode()
 
 
 @pack.wrap(
@@ -48,7 +53,7 @@ def answer_with_openai_errors(original: Callable[..., None], *args: Any, **kwarg
 @pack.wrap(
     f"{_MANAGER}.generate",
     reason="A node's error or death becomes an answer with status 200, or a 500 that leaves the counts "
-    "wrong. A prefill whose token is a stop token fails too.",
+    "wrong, and its stall a hang. A prefill whose token is a stop token fails too.",
     remove_when=_FAILURES,
 )
 async def report_node_errors(
@@ -58,8 +63,12 @@ async def report_node_errors(
         # The decode node samples every token, so this one only has to exist.
         request = request | {"ignore_eos": True, "response_format": None}
     start = time.time()
-    answer = await original(self, request, node_url, endpoint)
-    if error := error_in(answer, node_url):
+    try:
+        answer = await unless_stalled(original(self, request, node_url, endpoint), node_url)
+        error = error_in(answer, node_url)
+    except NodeError as stall:
+        error = stall.error
+    if error:
         self.post_call(node_url, start)
         free_prefill(request)
         raise NodeError(error)
@@ -74,12 +83,14 @@ async def report_node_errors(
 async def report_stream_errors(
     original: Callable[..., Any], self: NodeManager, request: dict[str, Any], node_url: str, endpoint: str
 ) -> AsyncIterator[bytes]:
-    has_answered = False
+    has_answered, lines = False, original(self, request, node_url, endpoint)
     try:
-        async for line in original(self, request, node_url, endpoint):
+        while line := await unless_stalled(anext(lines, None), node_url):
             event = _error_event(line, node_url)
             has_answered |= event is None
             yield event or line
+    except NodeError as stall:
+        yield _event(stall.error)
     finally:
         if not has_answered:
             free_prefill(request)
@@ -127,7 +138,7 @@ async def one_handshake_at_a_time(
     locks = vars(self).setdefault("_dlpatch_locks", {})
     async with locks.setdefault((conn_req.p_url, conn_req.d_url), asyncio.Lock()):
         try:
-            await original(self, conn_req)
+            await unless_stalled(unless_stalled(original(self, conn_req), conn_req.p_url), conn_req.d_url)
         except TimeoutError as error:
             message = (
                 f"{conn_req.p_url} and {conn_req.d_url} did not connect over {conn_req.protocol.name}. "

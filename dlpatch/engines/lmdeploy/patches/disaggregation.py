@@ -1,4 +1,4 @@
-"""Runs prefill/decode disaggregation over TCP, in place of lmdeploy's transports for CUDA."""
+"""Runs prefill/decode disaggregation over dlpatch's transfer, in place of lmdeploy's transports for CUDA."""
 
 from __future__ import annotations
 
@@ -7,11 +7,15 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
 from dlpatch.engines.lmdeploy import compat
+from dlpatch.engines.lmdeploy.disaggregation import MARKER
 from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.engines.lmdeploy.serving.background import in_background
 
 if TYPE_CHECKING:
     from lmdeploy.pytorch.engine.engine import Engine
     from lmdeploy.pytorch.engine.engine_loop import EngineLoop
+    from lmdeploy.pytorch.engine.executor.base_worker import WorkerWrapperBase
+    from lmdeploy.pytorch.engine.executor.ray_executor import RayExecutor
     from lmdeploy.pytorch.engine.model_agent.agent import BaseModelAgent
 
     from dlpatch.engines.lmdeploy.disaggregation.connection import TcpConnection
@@ -22,7 +26,13 @@ _STALE_STEPS = (
     "A step that is already queued writes to the blocks of a request that has ended since, "
     "and so into a cache that arrives there."
 )
-_MARKER = "dlpatch_reached"
+_WORKER = "lmdeploy.pytorch.engine.executor.base_worker:WorkerWrapperBase"
+_IN_EACH_RANK: dict[str, Any] = {
+    "versions": compat.NODES_WITH_RANKS,
+    "independent": "It only calls lmdeploy's own transport.",
+    "reason": "Each rank's cache lies in the rank's own process, so each has its own end of the transfer.",
+    "remove_when": "lmdeploy has a TCP backend for any device.",
+}
 
 
 @pack.build(
@@ -44,17 +54,66 @@ def tcp_connection(original: Any) -> type:
     remove_when="lmdeploy has a TCP backend for any device.",
 )
 async def fetch_caches(self: EngineLoop, migration_ready: list[Any]) -> None:
-    from dlpatch.engines.lmdeploy.disaggregation.connection import own_agent
+    connection = cast("TcpConnection", self.engine_conn)
 
-    # The model runs its inputs in order, so no step after this marker writes for the blocks' former owners.
-    reached = asyncio.Event()
-    own_agent(self.executor).set_forward_inputs({_MARKER: reached})
-    await reached.wait()
-    for seq in migration_ready:
-        await cast("TcpConnection", self.engine_conn).fetch(seq)
+    async def fetch(seq: Any) -> None:
+        await connection.fetch(seq)
         with self.scheduler.seqs_migration_activation([seq]):
             pass
         self.has_runable_event.set()
+
+    # A rank runs its inputs in order, so no step after these writes for the blocks' former owners.
+    await connection.finish_steps()
+    await asyncio.gather(*map(fetch, migration_ready))
+
+
+@pack.replace(f"{_WORKER}.p2p_initialize", **_IN_EACH_RANK)
+def start_in_rank(self: WorkerWrapperBase, init_request: Any) -> Any:
+    from dlpatch.engines.lmdeploy.disaggregation.rank import start_rank
+
+    return start_rank(self.model_agent, init_request)
+
+
+@pack.replace(f"{_WORKER}.migrate", **_IN_EACH_RANK)
+async def transfer_in_rank(self: WorkerWrapperBase, inputs: Any) -> str | None:
+    from dlpatch.engines.lmdeploy.disaggregation.orders import Letter
+    from dlpatch.engines.lmdeploy.disaggregation.rank import end_of
+
+    end = end_of(self.model_agent)
+    if not isinstance(inputs, Letter):
+        return await end.carry_out(inputs)
+    # The executor keeps no reference to this task, and asyncio only a weak one.
+    in_background(inputs.answer(end.carry_out))
+    return None
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.engine.executor.ray_executor:RayExecutor.forward_async",
+    versions=compat.NODES_WITH_RANKS,
+    reason="It holds a step back until the ranks have the one before, so a transfer could overtake it.",
+    remove_when="lmdeploy orders a transfer after the steps before it.",
+)
+async def send_steps_before_transfer(original: Callable[..., Any], self: RayExecutor, inputs: Any) -> None:
+    from dlpatch.engines.lmdeploy.disaggregation.orders import sending
+
+    async with sending(self):
+        await original(self, inputs)
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.engine.engine:Engine._add_message",
+    versions=compat.NODES_WITH_RANKS,
+    reason="The decode node computes a prompt's last token itself, which would enter a state twice.",
+    remove_when="lmdeploy moves recurrent states, and samples the first token as any other.",
+)
+def leave_last_token_to_decode(original: Callable[..., None], self: Engine, reqs: list[Any]) -> None:
+    if self.engine_config.role.name == "Prefill" and self.cache_config.states_shapes:
+        for data in (request.data for request in reqs if request.data.get("preserve_cache")):
+            media = [each for kind in (data.get("input_multimodals") or {}).values() for each in kind]
+            # Otherwise the two nodes' prompts differ, and the decode node runs the prefill.
+            if len(data["token_ids"]) > max((each.end for each in media), default=1):
+                data["token_ids"] = data["token_ids"][:-1]
+    original(self, reqs)
 
 
 @pack.wrap(
@@ -72,8 +131,8 @@ async def fetch_caches(self: EngineLoop, migration_ready: list[Any]) -> None:
 async def finish_steps_before_transfer(
     original: Callable[..., Any], self: BaseModelAgent, *args: Any, **kwargs: Any
 ) -> None:
-    if _MARKER in kwargs:
-        kwargs[_MARKER].set()
+    if MARKER in kwargs:
+        kwargs[MARKER].set()
     else:
         await original(self, *args, **kwargs)
 
@@ -107,7 +166,7 @@ def hold_prefilled_cache(original: Callable[..., None], self: Engine, reqs: list
     original(self, reqs, **kwargs)
     for seq, state in held:
         seq.state.to_state(state)
-        connection.hold(seq.session_id)
+        connection.hold(seq)
 
 
 @pack.wrap(

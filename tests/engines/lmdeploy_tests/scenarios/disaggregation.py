@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from lmdeploy.pytorch.disagg.conn.protocol import MigrationProtocol, MigrationRequest
@@ -50,6 +51,65 @@ def a_prefill_node_finishes_a_long_prompt():
         assert list(answer_parts(pipeline, 1)[0].token_ids) == reference.greedy(
             checkpoint("qwen2"), PROMPT, 1
         )
+
+
+def a_held_state_lacks_the_last_token():
+    with started(checkpoint("qwen3_next"), engine_arguments={"role": "Prefill"}) as pipeline:
+        engine = engine_of(pipeline)
+        states, blocks = engine.scheduler.state_manager, engine.scheduler.block_manager
+        free = states.get_num_free(), blocks.get_num_free_gpu_blocks()
+        answer_parts(pipeline, 1, with_cache=True, preserve_cache=True)
+        (session,) = engine.scheduler.sessions
+        count = engine.engine_conn.held_sequence(session).num_history_ids
+        assert count == len(PROMPT) - 1, f"the state has {count} tokens"
+
+        async def free_as_the_proxy_does():
+            engine.end_session(session)
+            while (states.get_num_free(), blocks.get_num_free_gpu_blocks()) != free:
+                await asyncio.sleep(0.05)
+
+        on_loop(pipeline, free_as_the_proxy_does(), "the state or the blocks are still held")
+
+
+def a_worker_carries_out_orders():
+    from lmdeploy.pytorch.engine.executor.base_worker import WorkerWrapperBase
+
+    from dlpatch.engines.lmdeploy.disaggregation import orders
+
+    with started(checkpoint("qwen2"), engine_arguments={"role": "Decode"}) as pipeline:
+        answer_parts(pipeline, 1)
+        worker = SimpleNamespace(model_agent=engine_of(pipeline).executor.model_agent)
+        node, address = WorkerWrapperBase.p2p_initialize(worker, orders.Start(True, False, {}, "secret"))
+        assert node.forms and address.host == "127.0.0.1"
+        assert on_loop(pipeline, WorkerWrapperBase.migrate(worker, orders.FinishSteps())) == ""
+
+
+def no_transfer_overtakes_a_step_on_its_way_to_ray():
+    """The executor is lmdeploy's, with a rank that notes what it is sent."""
+    from lmdeploy.pytorch.engine.executor import ray_executor
+
+    from dlpatch.engines.lmdeploy.disaggregation import orders
+
+    arrived = []
+
+    def method(name, seconds):
+        async def call():
+            await asyncio.sleep(seconds)
+            arrived.append(name)
+
+        return SimpleNamespace(remote=lambda _: asyncio.ensure_future(call()))
+
+    async def race():
+        executor = object.__new__(ray_executor.RayExecutor)
+        executor.dag, executor._connector_steps = None, []
+        executor._compile_dag = object
+        executor.workers = [SimpleNamespace(forward_async=method("step", 0.2), migrate=method("transfer", 0))]
+        await executor.forward_async({})
+        await asyncio.gather(executor.forward_async({}), orders.ask(executor, orders.FinishSteps()))
+
+    with mock.patch.object(ray_executor.ray, "put"), mock.patch.object(ray_executor.ray.internal, "free"):
+        asyncio.run(race())
+    assert arrived == ["step", "step", "transfer"], "the transfer overtook a step"
 
 
 def a_node_drops_its_link():

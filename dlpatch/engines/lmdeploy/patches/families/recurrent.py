@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.pack import RECURRENT_STATE, models_of, pack
-from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.resources.defaults import is_default
 from dlpatch.env import logger
@@ -122,8 +121,7 @@ def drop_interrupted_state(original: Callable[[Any], None], self: StateBase) -> 
     "lmdeploy.pytorch.engine.executor.base:ExecutorBase._reserve_state_cache_mem",
     versions=_SINCE,
     feature=RECURRENT_STATE,
-    reason="The states of the default batch size may take all the memory. Also, a prefill node would send "
-    "its cache without the states.",
+    reason="The states of the default batch size may take all the memory.",
     remove_when="A backend can size the states.",
 )
 def size_states(
@@ -132,8 +130,6 @@ def size_states(
     cache, device = self.cache_config, active.context().device
     if not cache.states_shapes:
         return original(self, free_mems)
-    if cache.role.name != "Hybrid":
-        SUPPORT.require("disaggregation_with_states")
     total = self._get_state_cache_mem()
     slot, spare = total // cache.num_state_caches, cache.num_state_caches - cache.max_batches
     room, batch = min(free_mems), cache.max_batches

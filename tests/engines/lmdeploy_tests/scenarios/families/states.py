@@ -1,11 +1,10 @@
-"""Recurrent states: their slots, their memory, and what is refused for them."""
+"""Recurrent states: their slots and their memory."""
 
 import asyncio
 from unittest import mock
 
 import pytest
 
-from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
 from dlpatch.errors import UnsupportedError
 from tests.engines.harness.checks import compare
@@ -78,13 +77,5 @@ def the_states_fit_the_memory():
         mock.patch.object(type(device), "memory", return_value=(50 * slot, 100 * slot)),
         pytest.raises(UnsupportedError, match=r"states for a batch of 64 .* Lower `max_batch_size`"),
         started(model, max_batch=64),
-    ):
-        pass
-
-
-def disaggregation_is_refused():
-    with (
-        pytest.raises(UnsupportedError, match=SUPPORT.refusal("disaggregation_with_states")),
-        started(checkpoint("qwen3_next"), engine_arguments={"role": "Prefill"}),
     ):
         pass
