@@ -34,7 +34,7 @@ _NO_EFFECT = {
     "it belongs to a feature or a kind of model that is refused": """
     cpu_offload_params
     diffusion_config ec_events_config ec_manager_config elastic_ep_max_dp_size enable_hc_sp
-    engram_config fault_tolerance_config kv_cache_dtype_skip_layers kv_offloading_backend
+    engram_config fault_tolerance_config kv_cache_dtype_skip_layers
     offload_backend offload_num_in_group offload_params offload_prefetch_step replayssm_buffer_len
     swa_bounded_replay video_pruning_method
     """,
@@ -45,13 +45,14 @@ _REFUSED = """
     attention_backend aux_output_config checkpoint_prepare_on_startup cpu_offload_gb
     ec_transfer_config enable_batch_sharded_sampling enable_cumem_allocator
     enable_elastic_ep enable_extensible_kv_cache enable_fault_tolerance
-    enable_return_routed_experts enable_tower_connector_lora enable_trace_replay kv_offloading_size
+    enable_return_routed_experts enable_tower_connector_lora enable_trace_replay
     kv_sharing_fast_prefill mm_encoder_only model_share_config offload_group_size
     prefill_context_parallel_size return_sampling_mask ubatch_size video_pruning_rate watermark_config
     """
 # These work. `options.py` and `combinations.py` refuse some of their values.
 _WORKING = """
     cp_kv_cache_interleave_size dcp_kv_cache_interleave_size decode_context_parallel_size
+    kv_offloading_backend kv_offloading_size
     enable_eplb eplb_config kv_transfer_config max_async_kv_loads_per_step max_num_inflight_kv_loads
     enable_mixed_moe_lora_format enable_moe_shared_loras max_expert_lora_rank weight_transfer_config
     _api_process_count _api_process_rank additional_config aggregate_engine_logging all2all_backend

@@ -11,6 +11,7 @@ from dlpatch.packs.patch import Feature
 __all__ = [
     "BATCH_OVERLAP",
     "CACHE_GROUPS",
+    "CONNECTORS",
     "DEEPSEEK_V4",
     "DFLASH",
     "DISAGGREGATION",
@@ -49,6 +50,9 @@ def _feature(name: str, *modules: str) -> Feature:
 
 
 BATCH_OVERLAP = _feature("dual-batch overlap", "runner.overlap")
+CONNECTORS = _feature(
+    "KV connectors", *(f"connectors.{part}" for part in ("choice", "classes", "offloading", "views"))
+)
 DEEPSEEK_V4 = pack.feature(
     "DeepSeek-V4",
     entries=["vllm.models.deepseek_v4.cpu.model"],
@@ -60,6 +64,7 @@ DISAGGREGATION = _feature(
         f"disaggregation.{part}"
         for part in ("connector", "moving", "orders", "regions", "scheduling", "settings")
     ),
+    *(f"disaggregation.{part}" for part in ("bootstrap", "layerwise", "proxy")),
 )
 ENCODER_DECODER = _feature("encoder-decoder models", "multimodal.cross_attention")
 EXPERTS = _feature("mixtures of experts", "layers.moe", "layers.routing", "layers.expert_activations")

@@ -13,7 +13,7 @@ from vllm.utils import platform_utils
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.cuda import CudaView
 from dlpatch.engines.vllm import combinations, compat, options
-from dlpatch.engines.vllm.disaggregation.settings import adopt_connector
+from dlpatch.engines.vllm.connectors.choice import adopt_connector
 from dlpatch.engines.vllm.requests import check_request
 from dlpatch.errors import UnsupportedError
 

@@ -33,7 +33,7 @@ OTHER_UPDATES = (
     "From vLLM 0.34 on, call `reload_weights`, or use a worker extension or a transfer engine of your own."
 )
 _NOT_IN_THE_RUNNER = "It needs kernels or libraries of CUDA's that have no stand-ins."
-_OTHER_LAYOUTS = "vLLM's own connectors expect the cache in the layout of CUDA's kernels."
+_OTHER_LAYOUTS = "They need CUDA's streams, or the cache in the layout of its kernels."
 _OWN_RUNNER = "From 0.34 on."
 _CACHE_GROUPS = "From 0.35 on."
 _ANOTHER_MODEL = "Choose another model."
@@ -78,17 +78,15 @@ _DEPLOYMENT: dict[str, Works | Refused] = {
         example={"enable_dbo": True},
         title="Dual-batch overlap without tensor parallelism",
     ),
-    "cache_offloading": Refused(
-        _OTHER_LAYOUTS,
-        settings=("cache_config.kv_offloading_size",),
-        example={"kv_offloading_size": 1},
-        title="KV cache offloading",
-    ),
+    "cache_offloading": Works("From 0.36 on, to the host's memory.", title="KV cache offloading"),
     "disaggregation": Works("From 0.36 on, over TCP or Mooncake. The nodes may have different ranks."),
+    "generic_connectors": Works(
+        "From 0.36 on.", title="Generic KV connectors, such as `ExampleConnector`, and your own"
+    ),
     "other_connectors": Refused(
         _OTHER_LAYOUTS,
         example={"kv_transfer_config": {"kv_connector": "NixlConnector", "kv_role": "kv_both"}},
-        title="Other KV connectors, such as NIXL, LMCache and the layerwise ones",
+        title="KV connectors that need CUDA, such as NIXL, LMCache and the stores",
     ),
     "ray": Works("For a vendor that has a Ray resource, so not for `cpu`."),
     "model_overrides": WORKS,

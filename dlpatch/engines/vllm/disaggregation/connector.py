@@ -9,9 +9,13 @@ from vllm.exceptions import RetryableRequestError
 
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.transfer.messages import Address
+from dlpatch.engines.vllm.disaggregation.bootstrap import BootstrapProxy
+from dlpatch.engines.vllm.disaggregation.layerwise import LayerwiseProxy
 from dlpatch.engines.vllm.disaggregation.moving import Moving
 from dlpatch.engines.vllm.disaggregation.orders import Listening, Orders
+from dlpatch.engines.vllm.disaggregation.proxy import Proxy
 from dlpatch.engines.vllm.disaggregation.scheduling import Scheduling
+from dlpatch.engines.vllm.disaggregation.settings import BOOTSTRAPPED, LAYERWISE
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -23,8 +27,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DlpatchConnector",
+    "MooncakeConnector",
     "MooncakeConnectorV1",
     "MooncakeHybridConnector",
+    "MooncakeLayerwiseConnector",
     "MooncakePullConnector",
     "unavailable",
 ]
@@ -45,7 +51,8 @@ class DlpatchConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._moving: Moving | None = None
         if role is KVConnectorRole.SCHEDULER:
-            self._scheduling = Scheduling(vllm_config, kv_cache_config)
+            self._proxy = _proxy_for(vllm_config)
+            self._scheduling = Scheduling(vllm_config, kv_cache_config, self._proxy)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
         stages: dict[int, list[Address]] = {}
@@ -56,9 +63,11 @@ class DlpatchConnector(KVConnectorBase_V1, SupportsHMA):
     def on_new_request(self, request: Request) -> None:
         self._scheduling.admit(request)
 
-    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int, bool]:
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
         missing = self._scheduling.missing_tokens(request, num_computed_tokens)
-        return missing, missing > 0
+        return missing, bool(missing)
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
         """Names no group, so that vLLM clears all new blocks. The end of the last one stays unwritten."""
@@ -78,8 +87,11 @@ class DlpatchConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        offer = self._scheduling.finish(request, block_ids)
-        return offer is not None, offer
+        return self._scheduling.finish(request, block_ids)
+
+    def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+        """`MultiConnector` calls this one if another of its connectors knows no cache groups."""
+        return self._scheduling.finish(request, (block_ids,))
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self._moving = Moving(self._vllm_config, self._kv_cache_config, active.context())
@@ -89,8 +101,11 @@ class DlpatchConnector(KVConnectorBase_V1, SupportsHMA):
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         assert self._moving is not None
-        for order in cast(Orders, self._get_connector_metadata()).orders:
+        orders = cast(Orders, self._get_connector_metadata())
+        for order in orders.orders:
             self._moving.begin(order)
+        for request, reason in orders.failures.items():
+            self._moving.fail(request, reason)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         assert self._moving is not None
@@ -108,7 +123,15 @@ class DlpatchConnector(KVConnectorBase_V1, SupportsHMA):
     def shutdown(self) -> None:
         if self._moving:
             self._moving.close()
+        if self.role is KVConnectorRole.SCHEDULER:
+            self._proxy.close()
 
 
-# vLLM looks a connector up here by the name that the user gave, which also chooses the transport.
+def _proxy_for(config: VllmConfig) -> Proxy:
+    kinds = {BOOTSTRAPPED: BootstrapProxy, LAYERWISE: LayerwiseProxy}
+    return kinds.get(config.kv_transfer_config.kv_connector, Proxy)(config)
+
+
+# vLLM looks a connector up here by the name that the user gave, which also chooses the transport and proxy.
+MooncakeConnector = MooncakeLayerwiseConnector = DlpatchConnector
 MooncakeConnectorV1 = MooncakeHybridConnector = MooncakePullConnector = DlpatchConnector

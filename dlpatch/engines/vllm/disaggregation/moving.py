@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
 
-from vllm import envs
 from vllm.config.kv_transfer import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
@@ -14,16 +13,15 @@ from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.resources.loopback import is_loopback
 from dlpatch.engines.shared.transfer import client
-from dlpatch.engines.shared.transfer.link import Tcp, Transport
+from dlpatch.engines.shared.transfer.link import Tcp, TransferError, Transport
 from dlpatch.engines.shared.transfer.messages import Address, Node
 from dlpatch.engines.shared.transfer.mooncake import Mooncake
-from dlpatch.engines.shared.transfer.server import CacheServer, listening_address
+from dlpatch.engines.shared.transfer.server import CacheServer
 from dlpatch.engines.shared.transfer.shares import Rank
 from dlpatch.engines.shared.transfer.shelf import Shelf
 from dlpatch.engines.vllm.disaggregation.regions import Regions, traits
-from dlpatch.engines.vllm.disaggregation.settings import settings_of, uses_mooncake
+from dlpatch.engines.vllm.disaggregation.settings import own_address, settings_of, uses_mooncake
 from dlpatch.env import TRANSPORT_ADDRESS, logger
-from dlpatch.errors import ConfigurationError
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -48,7 +46,7 @@ class Moving:
     """Every method runs on the model's thread. Other threads touch only the host's memory."""
 
     def __init__(self, config: VllmConfig, planned: KVCacheConfig, context: Context) -> None:
-        settings, address = settings_of(config), _own_address(config)
+        settings, address = settings_of(config), _rank_address(config)
         self._regions = Regions(config, planned, context)
         self._transport: Transport = Tcp()
         if uses_mooncake(config):
@@ -66,6 +64,11 @@ class Moving:
             self.server = CacheServer(address, self._node, self._shelf, self._transport)
             if is_loopback(address.host):
                 logger.info("Only this host can fetch the cache. For others, set %s.", TRANSPORT_ADDRESS.name)
+
+    def fail(self, request: str, reason: str) -> None:
+        arrival: Future[None] = Future()
+        arrival.set_exception(TransferError(reason))
+        self._fetches[request] = _Fetch(arrival, iter(()))
 
     def begin(self, order: Order) -> None:
         blocks = self._regions.blocks(order)
@@ -101,14 +104,9 @@ class Moving:
             self.server.close()
 
 
-def _own_address(config: VllmConfig) -> Address:
+def _rank_address(config: VllmConfig) -> Address:
     """A port that the user chose is that of the first rank of the first replica. The others follow it."""
-    host, port = listening_address(envs.VLLM_HOST_IP)
-    if host in ("0.0.0.0", "::"):
-        raise ConfigurationError(
-            f"The other nodes are told where this one's cache is, so {host} will not do. "
-            f"Name one address of this host in {TRANSPORT_ADDRESS.name}."
-        )
+    host, port = own_address()
     if not port and config.kv_transfer_config.kv_port != KVTransferConfig.kv_port:
         port = config.kv_transfer_config.kv_port
     parallel, ranks = config.parallel_config, get_tp_group()

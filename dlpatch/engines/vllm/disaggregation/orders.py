@@ -13,7 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from dlpatch.engines.shared.transfer.messages import Address, Ticket
 
-__all__ = ["Listening", "Offer", "Order", "Orders"]
+__all__ = ["Listening", "Notice", "Offer", "Order", "Orders"]
 
 _FewOrMany = Field(min_length=1, max_length=1024)
 
@@ -36,6 +36,14 @@ class Offer:
 
 
 @dataclass(frozen=True)
+class Notice:
+    """How a prefill has ended. With neither an offer nor a failure, its cache cannot move."""
+
+    offer: Offer | None = None
+    failure: str = ""
+
+
+@dataclass(frozen=True)
 class Order:
     """The blocks of the tokens from `start` to `stop`, to hold, or to fetch as `offer` says."""
 
@@ -51,3 +59,5 @@ class Order:
 @dataclass
 class Orders(KVConnectorMetadata):
     orders: list[Order] = field(default_factory=list)
+    #: Why no offer came, for each request that waited in vain. Only a worker can report a failed load.
+    failures: dict[str, str] = field(default_factory=dict)

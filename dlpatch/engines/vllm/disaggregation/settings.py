@@ -1,30 +1,49 @@
-"""Reads `kv_transfer_config`, and points it to dlpatch's connector."""
+"""Reads the `kv_transfer_config` of dlpatch's own connector."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
 
-from pydantic import PositiveFloat, TypeAdapter, ValidationError
+from pydantic import Field, PositiveFloat, TypeAdapter, ValidationError
 
 from dlpatch.engines.shared.models import is_prefix_model
-from dlpatch.engines.shared.releases import is_installed
+from dlpatch.engines.shared.transfer.messages import Address
+from dlpatch.engines.shared.transfer.server import listening_address
 from dlpatch.engines.shared.transfer.shelf import HOLD_SECONDS
-from dlpatch.engines.vllm import pack
 from dlpatch.engines.vllm.multimodal.options import sees_whole_prompt
 from dlpatch.engines.vllm.rope_lengths import length_rule
 from dlpatch.engines.vllm.support import SUPPORT
-from dlpatch.env import logger
+from dlpatch.env import TRANSPORT_ADDRESS, logger
 from dlpatch.errors import ConfigurationError
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import KVTransferConfig, VllmConfig
 
-__all__ = ["Settings", "adopt_connector", "check_config", "settings_of", "uses_mooncake"]
+__all__ = [
+    "BOOTSTRAPPED",
+    "LAYERWISE",
+    "MODULE",
+    "NAMES",
+    "Settings",
+    "check_config",
+    "check_settings",
+    "own_address",
+    "settings_of",
+    "uses_mooncake",
+]
 
-_TCP = "DlpatchConnector"
-_MOONCAKE = ("MooncakeConnectorV1", "MooncakeHybridConnector", "MooncakePullConnector")
-_MODULE = f"{__package__}.connector"
+BOOTSTRAPPED, LAYERWISE = "MooncakeConnector", "MooncakeLayerwiseConnector"
+_MOONCAKE = (
+    BOOTSTRAPPED,
+    "MooncakeConnectorV1",
+    "MooncakeHybridConnector",
+    "MooncakePullConnector",
+    LAYERWISE,
+)
+#: The names under which `MODULE` has the connector.
+NAMES = ("DlpatchConnector", *_MOONCAKE)
+MODULE = f"{__package__}.connector"
 _LEAVE_OUT = "Leave out `kv_transfer_config`."
 
 
@@ -35,11 +54,16 @@ class Settings:
     hold_seconds: PositiveFloat = HOLD_SECONDS
     mooncake_protocol: str = "rdma"
     device_name: str = ""
+    bootstrap_server_address: Annotated[str, Field(pattern=r"^([^:]+|\[.+\]):\d{1,5}$")] | None = None
 
 
 def settings_of(config: VllmConfig) -> Settings:
+    return _settings(config.kv_transfer_config)
+
+
+def _settings(transfer: KVTransferConfig) -> Settings:
     try:
-        return TypeAdapter(Settings).validate_python(config.kv_transfer_config.kv_connector_extra_config)
+        return TypeAdapter(Settings).validate_python(transfer.kv_connector_extra_config)
     except ValidationError as error:
         first = error.errors()[0]
         raise ConfigurationError(
@@ -51,37 +75,49 @@ def uses_mooncake(config: VllmConfig) -> bool:
     return config.kv_transfer_config.kv_connector in _MOONCAKE
 
 
-def adopt_connector(config: VllmConfig) -> None:
-    """Call it before vLLM looks the connector up. Raises `UnsupportedError` for any other connector."""
-    transfer = config.kv_transfer_config
-    if transfer is None or transfer.kv_connector_module_path == _MODULE:
-        return
-    if transfer.kv_connector not in (_TCP, *_MOONCAKE):
-        names = ", ".join((_TCP, *_MOONCAKE))
-        SUPPORT.require("other_connectors", f"This is {transfer.kv_connector}. Choose one of {names}.")
-    if is_installed("vllm", "<0.36"):
-        SUPPORT.refuse("KV connectors before vLLM 0.36", "Upgrade vLLM, or leave out `kv_transfer_config`.")
-    pack.DISAGGREGATION.require()
-    transfer.kv_connector_module_path = _MODULE
-    known = [field.name for field in fields(Settings)] if uses_mooncake(config) else ["hold_seconds"]
-    if idle := [f"`{key}`" for key in transfer.kv_connector_extra_config if key not in known]:
+def own_address() -> Address:
+    """Returns the address at which the other nodes reach this one. Its port is 0 unless the user gave one."""
+    from vllm import envs
+
+    address = listening_address(envs.VLLM_HOST_IP)
+    if address.host in ("0.0.0.0", "::"):
+        raise ConfigurationError(
+            f"The other nodes are told where this one's cache is, so {address.host} will not do. "
+            f"Name one address of this host in {TRANSPORT_ADDRESS.name}."
+        )
+    return address
+
+
+def check_settings(transfer: KVTransferConfig) -> None:
+    """Refuses or reports the settings that dlpatch's connector does not use."""
+    _settings(transfer)
+    extra, known = transfer.kv_connector_extra_config, {"hold_seconds"}
+    if isinstance(tls := extra.get("tls_config"), dict) and tls.get("ssl_enable"):
+        SUPPORT.refuse("TLS between a decode node and its proxy", "Leave out `tls_config`.")
+    if transfer.kv_connector in _MOONCAKE:
+        known |= {"mooncake_protocol", "device_name"}
+    if transfer.kv_connector == BOOTSTRAPPED:
+        known.add("bootstrap_server_address")
+    if idle := [f"`{key}`" for key in extra if key not in known]:
         logger.warning(
             "These keys of `kv_connector_extra_config` have no effect: %s. "
             "The nodes tell each other their ranks and layouts.",
             ", ".join(idle),
         )
+    if transfer.kv_connector == LAYERWISE:
+        logger.info("The cache moves once its prefill has ended, and not layer by layer.")
 
 
 def check_config(config: VllmConfig) -> None:
-    settings_of(config)
+    """Refuses what no connector can run with."""
     model = config.model_config
     if is_prefix_model(model.hf_text_config) or sees_whole_prompt(model):
-        SUPPORT.refuse("disaggregation of a model that attends to its whole prompt", _LEAVE_OUT)
+        SUPPORT.refuse("a KV connector for a model that attends to its whole prompt", _LEAVE_OUT)
     if length_rule(model.hf_text_config):
-        SUPPORT.refuse("disaggregation with a rotary embedding that depends on the length", _LEAVE_OUT)
+        SUPPORT.refuse("a KV connector with a rotary embedding that depends on the length", _LEAVE_OUT)
     if model.is_encoder_decoder or model.runner_type == "pooling":
-        SUPPORT.refuse("disaggregation of a model with an encoder, or of a pooling model", _LEAVE_OUT)
+        SUPPORT.refuse("a KV connector for a model with an encoder, or a pooling model", _LEAVE_OUT)
     if model.enable_sleep_mode:
-        SUPPORT.refuse("sleep mode on a prefill or decode node", "Leave out `enable_sleep_mode`.")
+        SUPPORT.refuse("sleep mode with a KV connector", "Leave out `enable_sleep_mode`.")
     if config.kv_transfer_config.enable_kv_checksum:
         SUPPORT.refuse("checksums of a moved cache", "Leave out `enable_kv_checksum`.")

@@ -4,7 +4,6 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from shutil import copytree
@@ -16,9 +15,15 @@ from tests.engines.harness.checks import compare
 from tests.engines.harness.protocol import Sampling
 from tests.engines.harness.running.network import free_port
 from tests.engines.harness.running.observations import prefills
-from tests.engines.harness.running.processes import Child
 from tests.engines.harness.text import random_prompt
-from tests.engines.vllm_tests.disaggregation.nodes import ASK_FOR_CACHE, DECODE, PREFILL, as_node
+from tests.engines.vllm_tests.disaggregation.nodes import (
+    ASK_FOR_CACHE,
+    DECODE,
+    PREFILL,
+    as_node,
+    assert_serves,
+    router,
+)
 from tests.engines.vllm_tests.starts import since, small
 
 pytestmark = [pytest.mark.long, pytest.mark.on_host, since("0.36")]
@@ -75,21 +80,8 @@ def nodes(request, target):
 
 @pytest.mark.newest
 def test_the_router_stands_in_front(target, nodes):
-    port, router = free_port(), copy(nodes.decode)
-    command = ["vllm-router", "--vllm-pd-disaggregation", "--port", str(port)]
-    command += ["--prefill", nodes.prefill.url, "--decode", nodes.decode.url]
-    with closing(Child(command, target.environment(), is_engine=False)) as child:
-        router.url, router.client = (
-            f"http://127.0.0.1:{port}",
-            router.client.with_options(base_url=f"http://127.0.0.1:{port}/v1"),
-        )
-        child.wait_for(router._is_healthy, "the router answered")
-        with nodes.decode.observed.watch() as steps:
-            for api in map(router.endpoint, ("chat", "completions")):
-                words = random_prompt(200, api.interface)
-                for completion in (*api.complete(words, Sampling(8)), api.stream(words, Sampling(8))):
-                    compare.assert_greedy(api.model, api.prompt(words), completion, api.dtype)
-    assert steps and not prefills(steps)
+    with router(target, nodes.prefill, nodes.decode) as proxy:
+        assert_serves(proxy, nodes.decode)
     nodes.assert_serve_and_end_idle()
 
 
