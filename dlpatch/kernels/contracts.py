@@ -34,6 +34,7 @@ from dlpatch.kernels.ops.experts.clamped import (
     QuantisedClampedExperts,
     QuantisedClampedExpertsSpec,
 )
+from dlpatch.kernels.ops.experts.exchange import Combine, Dispatch, Dispatched, ExchangeSpec, TakesGroups
 from dlpatch.kernels.ops.experts.plain import Experts, ExpertsSpec, MoeRouting, RoutingSpec
 from dlpatch.kernels.ops.experts.quantised import QuantisedExperts, QuantisedExpertsSpec
 from dlpatch.kernels.ops.hyper import HyperMix, HyperMixSpec
@@ -94,6 +95,7 @@ from dlpatch.kernels.ops.sparse.pooled import (
     SparseAttention,
     SparseAttentionSpec,
 )
+from dlpatch.kernels.peers import Peers
 
 __all__ = [
     "CONTRACTS",
@@ -110,9 +112,13 @@ __all__ = [
     "ChunkedAttentionSpec",
     "ClampedExperts",
     "ClampedExpertsSpec",
+    "Combine",
     "ConvSpec",
     "CrossAttention",
+    "Dispatch",
+    "Dispatched",
     "Draw",
+    "ExchangeSpec",
     "Experts",
     "ExpertsSpec",
     "Fp4Linear",
@@ -152,6 +158,7 @@ __all__ = [
     "PagedAttention",
     "PartialAttention",
     "PartialAttentionSpec",
+    "Peers",
     "PoolSpec",
     "PoolTokens",
     "PooledIndexSpec",
@@ -188,6 +195,7 @@ __all__ = [
     "SparseLatentAttentionSpec",
     "SparseSinkAttention",
     "StaticW8A8Linear",
+    "TakesGroups",
     "TopKTopP",
     "VisionAttention",
     "VisionAttentionSpec",
