@@ -227,3 +227,8 @@ def parsers_that_do_not_import(llm):
     lookups += [(Tools.get_tool_parser, name) for name in Tools.list_registered()]
     errors = {name: error_of(llm, lambda _, get=get, name=name: get(name)) for get, name in lookups}
     return {name: error for name, error in errors.items() if error}
+
+
+def rope_after(llm, model, scaling):
+    config = configure(llm, model, {"hf_overrides": {"rope_parameters": scaling}})
+    return config.model_config.hf_text_config.rope_parameters

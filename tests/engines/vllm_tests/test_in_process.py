@@ -277,6 +277,21 @@ def test_options_are_held_to_the_vendors_limits(engine):
     assert "the dtype float32" in error_of(engine, *arguments(dtype="float32"))
 
 
+@pytest.mark.long
+@since("0.36")
+def test_a_deepseek_v4_block_is_raised_to_a_size_that_the_vendor_takes(engine):
+    limits, given = Limits(block_sizes=(128,)), {"block_size": 32, "tokenizer_mode": "hf"}
+    assert engine.run(in_engine.block_size_within, limits, checkpoint("deepseek_v4"), given) == 128
+
+
+def test_an_override_that_scales_the_rotary_embedding_keeps_its_base(engine):
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    call = in_engine.rope_after, engine.model
+    assert engine.run(*call, scaling)["rope_theta"] == 10000
+    assert engine.run(*call, scaling | {"rope_theta": 5.0})["rope_theta"] == 5
+    assert not engine.run(in_engine.without, "keep_rope_theta", *call, scaling).get("rope_theta")
+
+
 def test_ray_is_refused_without_an_accelerator(engine):
     error = error_of(engine, in_engine.configure, engine.model, {"distributed_executor_backend": "ray"})
     assert "does not support the Ray executor" in error

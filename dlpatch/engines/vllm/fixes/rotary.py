@@ -1,4 +1,4 @@
-"""Keeps cached keys right under a rotary embedding that depends on the length of the sequence."""
+"""Keeps rotary embeddings right when they are scaled, by an override or by the length of the sequence."""
 
 from __future__ import annotations
 
@@ -38,3 +38,17 @@ def recompute_at_rope_switch(original: Callable[..., Any], self: Scheduler, *arg
     if self.running and hasattr(self.running[0], "dlpatch_rope_rule"):
         rope_lengths.restart_outgrown(self, self.running[0].dlpatch_rope_rule)
     return original(self, *args, **kwargs)
+
+
+@pack.wrap(
+    "vllm.config.model:ModelConfig._apply_dict_overrides",
+    reason="An override of `rope_parameters` that only adds a scaling loses the checkpoint's `rope_theta`. "
+    "The start then fails, or the model runs with a default base.",
+    remove_when="vLLM merges this override, as it does in a nested config.",
+)
+def keep_rope_theta(original: Callable[..., None], cls: Any, config: Any, overrides: dict[str, Any]) -> None:
+    own = getattr(config, "rope_parameters", None) or {}
+    if "rope_parameters" in overrides:
+        kept = {name: own[name] for name in ("rope_theta", "partial_rotary_factor") if name in own}
+        overrides = overrides | {"rope_parameters": kept | overrides["rope_parameters"]}
+    original(cls, config, overrides)
