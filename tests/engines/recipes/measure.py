@@ -59,7 +59,7 @@ class Measure:
     def _launcher(self):
         target = Target("vllm", "ascend", simulate=True, chip="A3", cann="9")
         variables = target.driver.environment(Options(model="", start_method="fork"))
-        variables["DLPATCH_SIMULATOR_OPTIONS"] = f"devices={scaling.MOST_RANKS},memory=1"
+        variables["DLPATCH_SIMULATOR_OPTIONS"] = f"devices={scaling.MOST_RANKS},memory=64"
         return Launcher(target, target.environment(**variables))
 
 

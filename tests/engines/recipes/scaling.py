@@ -106,7 +106,8 @@ def with_tiny_checkpoints(recipe):
     served, twin = checkpoints(model_of(recipe), method == "mtp", overrides)
     if "model" in speculation and method in drafters.SEPARATE:
         recipe = recipe.changed({SPECULATION: speculation | {"model": drafters.SEPARATE[method]()}})
-    return replace(recipe, model=served), twin
+    # The simulator's memory is the host's, so the cache cannot fill a card.
+    return replace(recipe.changed({"--kv-cache-memory-bytes": "256M"}), model=served), twin
 
 
 def servers(recipe):
