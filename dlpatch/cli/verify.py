@@ -163,11 +163,12 @@ def _lines(record: dict[str, Any], results: list[Result]) -> Iterator[str]:
     details = {**record["facts"], **record["versions"]}
     yield f"vendor {record['vendor']} on {record['device']} ({', '.join(map(' '.join, details.items()))})"
     yield from record["caveats"]
-    yield f"\n{'op':27}{'dtype':10}{'on kernel':>10}{'worst error':>13}{'tolerance':>11}  result"
+    width = max((len(r.op) for r in results), default=0) + 2
+    yield f"\n{'op':{width}}{'dtype':10}{'on kernel':>10}{'worst error':>13}{'tolerance':>11}  result"
     for r in results:
         verdict = "FAILED" if r.failures else "ok" if r.kernel_cases else "ok (reference only)"
         cases = f"{r.kernel_cases}/{r.cases}"
-        yield f"{r.op:27}{r.dtype:10}{cases:>10}{r.worst_error:>13.1e}{r.tolerance:>11.1e}  {verdict}"
+        yield f"{r.op:{width}}{r.dtype:10}{cases:>10}{r.worst_error:>13.1e}{r.tolerance:>11.1e}  {verdict}"
     if fallbacks := dict.fromkeys(f"  {r.op}: {reason}" for r in results for reason in r.fallbacks):
         yield "\nran the reference on the device:"
         yield from fallbacks

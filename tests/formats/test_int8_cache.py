@@ -11,6 +11,7 @@ import torch
 
 from dlpatch.checkpoints import cache
 from dlpatch.checkpoints.checkpoint import Checkpoint
+from dlpatch.checkpoints.description import Description
 from dlpatch.errors import CheckpointError, UnsupportedError
 from tests.engines.harness.models import custom_checkpoint
 from tests.engines.harness.models.quantised import QUANTISED
@@ -161,3 +162,22 @@ def test_an_update_may_not_change_the_scales(write):
 def test_layers_may_differ(name, layers):
     folder = custom_checkpoint(name, *INT8_CACHES[name]())
     assert Checkpoint.open(Path(folder)).cache.layers.keys() == layers
+
+
+@pytest.mark.parametrize(
+    ("schemes", "layers"),
+    [
+        ({}, None),
+        ({"1.self_attn.indexer.wq_b.weight": "W8A8_MXFP8", "1.self_attn.quant_type": "INT8_DYNAMIC"}, None),
+        ({"5.self_attn.indexer.quant_type": "INT8_DYNAMIC", "6.self_attn.indexer.quant_type": "FP8"}, {5}),
+        ({"5.self_attn.indexer.quant_type": "QK_INT8_DYNAMIC"}, {5}),
+        ({"73.self_attn.indexer.wq_b_weight": "W8A8_MXFP8"}, {73}),
+        ({"5.self_attn.indexer.wq_b_weight": "FLOAT"}, set()),
+    ],
+)
+def test_a_description_may_single_out_the_indexers_that_round(schemes, layers):
+    settings = {f"model.layers.{key}": scheme for key, scheme in schemes.items()}
+    description = Description(
+        "modelslim", settings | {"indexer_quant_type": "INT8_DYNAMIC"}, "description.json"
+    )
+    assert cache.int8_indexers(description) == layers

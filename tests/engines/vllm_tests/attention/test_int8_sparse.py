@@ -1,5 +1,7 @@
 """Sparse attention over int8 caches, against a transformers model that rounds the same values."""
 
+import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -13,6 +15,7 @@ from tests.engines.harness.text import random_prompt
 from tests.engines.vllm_tests import in_engine
 from tests.engines.vllm_tests.disaggregation import nodes
 from tests.engines.vllm_tests.starts import IN_PROCESS, since, small
+from tests.engines.vllm_tests.test_ranks import ask
 
 pytestmark = [pytest.mark.long, pytest.mark.newest]
 
@@ -43,6 +46,13 @@ def follows(model, answers):
         for error in compare.logprob_errors(reference.logprobs(model, prompt, answer.tokens), answer)
     )
     return errors[len(errors) * 9 // 10] < 5e-4
+
+
+def assert_right(recipe, answers, dtype):
+    if dtype == "float32":
+        assert follows(oracle(recipe), answers)
+    else:
+        compare.assert_all_greedy(oracle(recipe), answers, dtype)
 
 
 def with_wrong_scales(llm, factor):
@@ -114,6 +124,21 @@ def test_the_published_schemes_in_16_bits(target, parallel):
 
 
 @since("0.36")
+def test_data_parallel_ranks_with_shared_out_experts(target):
+    recipe, dtype = sparse.GLM5_W8A16C8, target.dtypes[0]
+    drafts = json.dumps(MTP["speculative_config"])
+    flags = ["--data-parallel-size", "2", "--enable-expert-parallel", "--speculative-config", drafts]
+    flags += ["--kv-cache-dtype", "int8_per_token_head", "--attention-config", '{"indexer_kv_dtype": "int8"}']
+    flags += ["--api-server-count", "1"]
+    with target.serve(options_for(target, recipe, dtype, {}, server_arguments=flags)) as server:
+        answers = [ask(server, 1, length=70, max_tokens=12)]
+        with ThreadPoolExecutor(2) as pool:
+            answers += pool.map(lambda rank: ask(server, rank, 40 + 100 * rank, 16), range(2))
+        assert "`attention_config` has no effect" not in server.child.output()
+    assert_right(recipe, answers, dtype)
+
+
+@since("0.36")
 def test_the_caches_move_only_between_nodes_that_round_alike(target):
     recipe, dtype = sparse.GLM5_W8A16C8, target.dtypes[0]
 
@@ -128,7 +153,4 @@ def test_the_caches_move_only_between_nodes_that_round_alike(target):
             offers = nodes.offers_of(prefill, PROMPTS[-1:])
             ((refused, _),) = other.run(nodes.in_engine, PROMPTS[-1:], offers, Sampling(8))
             assert refused.finish_reason == "error" and "indexer.k_cache" in other.child.output()
-    if dtype == "float32":
-        assert follows(oracle(recipe), answers)
-    else:
-        compare.assert_all_greedy(oracle(recipe), answers, dtype)
+    assert_right(recipe, answers, dtype)

@@ -101,7 +101,13 @@ def npu_lightning_indexer(
 
     def scorer(sequence: int, positions: Tensor) -> Callable[[range], Tensor]:
         keys = _read(key, block_table, sequence, positions).float()
-        return lambda part: ((rows[part].float() @ keys.T).relu() * shares[part].float()[..., None]).sum(1)
+
+        def score(part: range) -> Tensor:
+            # op-plugin's test wants its own order of near ties, and so its own order of this sum.
+            by_head = (rows[part].float().transpose(0, 1) @ keys.T).relu() * shares[part].float().T[..., None]
+            return by_head.sum(0)
+
+        return score
 
     sequences = _queries(query, layout_query, actual_seq_lengths_query, actual_seq_lengths_key, sparse_mode)
     return _best(query, sequences, scorer, sparse_count)

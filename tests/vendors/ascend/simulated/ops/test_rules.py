@@ -74,7 +74,7 @@ def delta(op="recurrent", state=torch.bfloat16, slots=4, heads=2, **options):
 
 def sparse(op, arguments, **options):
     lengths = meta(4, dtype=torch.int32)
-    keys = "key" if op == "npu_lightning_indexer" else "kv"
+    keys = "key" if op.endswith("indexer") else "kv"
     options |= {"actual_seq_lengths_query": lengths, f"actual_seq_lengths_{keys}": lengths}
     options |= {"layout_query": "TND", f"layout_{keys}": "PA_BSND", "block_table": lengths[:, None]}
     return op, arguments, options
@@ -90,6 +90,18 @@ def sparse_attention(heads=16, mode=2):
     ropes = {"query_rope": floats(4, heads, 64), "key_rope": floats(9, 128, 1, 64)}
     arguments = floats(4, heads, 512), cache, cache, indices, 0.1
     return sparse("npu_sparse_flash_attention", arguments, attention_mode=mode, **ropes)
+
+
+def int8_indexer(heads=64, scales=torch.float16):
+    query, keys = meta(4, heads, 128, dtype=torch.int8), meta(9, 128, 1, 128, dtype=torch.int8)
+    both = floats(4, heads, dtype=scales), floats(9, 128, 1, dtype=scales)
+    return sparse("npu_quant_lightning_indexer", (query, keys, floats(4, heads), *both, 0, 0))
+
+
+def int8_sparse_attention(heads=16, width=656):
+    cache, indices = meta(9, 128, 1, width, dtype=torch.int8), meta(4, 1, 2048, dtype=torch.int32)
+    arguments = floats(4, heads, 576), cache, cache, indices, 0.1, 2, 2
+    return sparse("npu_kv_quant_sparse_flash_attention", arguments, attention_mode=2)
 
 
 def sinks(size=64, dtype=torch.bfloat16):
@@ -154,6 +166,11 @@ P_OLD, P_NEW = rules.Card("310P", (8, 5)), rules.Card("310P", (9, 1))
         (indexer(size=64), A2_OLD, "must be 128", None),
         (indexer(weights=torch.float32), A2_OLD, "one dtype", None),
         (indexer(sparse_count=2049), A2_OLD, "1 to 2048", None),
+        (int8_indexer(heads=32), A2_NEW, "exactly 64 heads", A2_LAST),
+        (int8_indexer(scales=torch.float32), A2_LAST, "must be float16", None),
+        (int8_sparse_attention(), A2_FIRST, "not built", A2_OLD),
+        (int8_sparse_attention(heads=48), A2_OLD, "a power of two", None),
+        (int8_sparse_attention(width=576), A2_OLD, "the key 656", None),
         (sparse_attention(), A2_FIRST, "not built", A2_OLD),
         (sparse_attention(mode=0), A2_OLD, "attention_mode must be 2", None),
         (sparse_attention(heads=96), A2_OLD, "64 heads, or 128", None),
