@@ -81,5 +81,5 @@ def expect_layers(
 
 
 def _renamed(mapper: Any, module: str) -> list[str]:
-    # The mapper is made for the names of tensors, so its prefixes end in a dot.
-    return [name.removesuffix(".") for name in mapper.apply_list([f"{module}."])]
+    # DeepSeek-V4's mapper makes a router's `bias` its correction of the scores, which is no layer's bias.
+    return [name.removesuffix(".bias") for name in mapper.apply_list([f"{module}.bias"])]
