@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 pack = Pack("ascend_vllm", engine="vllm")
 declare_collectives(pack)
 
+_THREADS = "enable_multithread_load"
+
 
 @pack.wrap(
     "vllm.engine.arg_utils:EngineArgs.create_engine_config",
@@ -46,13 +48,16 @@ def rival_settings(original: Callable[..., Any], self: EngineArgs, *args: Any, *
 
 @pack.wrap(
     "vllm.entrypoints.cli.serve:ServeSubcommand.cmd",
-    reason="Launch scripts for Ascend name the rank 0 of a first or only replica. Newer releases infer "
-    "another kind of load balancing from that, and then refuse the headless nodes, or the single replica.",
-    remove_when="vLLM again infers nothing from a rank of 0.",
+    reason="Launch commands for Ascend were written for older releases. Newer ones infer another kind of "
+    "load balancing from a rank of 0, and refuse a switch of the loader that is given as text.",
+    remove_when="vllm-ascend's commands run on vLLM's newest release.",
 )
-def rank_zero(original: Callable[..., None], args: Namespace) -> None:
+def older_commands(original: Callable[..., None], args: Namespace) -> None:
     if args.data_parallel_start_rank == 0 and not args.data_parallel_hybrid_lb:
         args.data_parallel_start_rank = None
     if args.data_parallel_rank == 0 and args.data_parallel_size == 1:
         args.data_parallel_rank = None
+    loader = args.model_loader_extra_config
+    if isinstance(loader, dict) and isinstance(text := loader.get(_THREADS), str):
+        loader[_THREADS] = {"true": True, "false": False}.get(text.strip().lower(), text)
     original(args)
