@@ -37,7 +37,7 @@ _ADDED = re.compile(r"(o_proj|out_proj|down_proj|wo_b|w2)(\.weight)?$")
 _DAMPING, _LATENT_DAMPING = 0.08, 0.035
 # Parsers and rerankers look these up at the start. They take the places of tokens that no answer has.
 _PARSERS_TOKENS = [
-    "yes",
+    *("yes", "<tool_calls>", "</tool_calls>"),
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<minimax:tool_call>", "</minimax:tool_call>"),
     *(f"<|tool_call{part}_{edge}|>" for part in ("", "s_section") for edge in ("begin", "end")),
 ]
@@ -53,7 +53,7 @@ def checkpoints(model, has_mtp: bool, overrides: str) -> tuple[str, Checkpoint]:
     def write(folder):
         config, weights = _lengthened(source.config), _damped(source)
         own = set(weights)
-        text = config.get("text_config", config)
+        text = _text_of(config)
         if has_mtp:
             weights |= drafters.mtp_module(model.architecture, weights, text)
         text["num_nextn_predict_layers"] = text["mtp_num_hidden_layers"] = int(has_mtp)
@@ -69,8 +69,13 @@ def checkpoints(model, has_mtp: bool, overrides: str) -> tuple[str, Checkpoint]:
     return str(folder / "served"), Checkpoint(str(folder / "twin"), model_class)
 
 
+def _text_of(config):
+    inner = config.get("thinker_config", config)
+    return inner.get("text_config", inner)
+
+
 def _lengthened(config):
-    text = config.get("text_config", config)
+    text = _text_of(config)
     text["max_position_embeddings"] = LONGEST_CONTEXT
     rotary = text.get("rope_parameters") or {}
     for one in [value for value in rotary.values() if isinstance(value, dict)] or [rotary]:
@@ -88,7 +93,7 @@ def _damped(source):
 
 def _apply_overrides(config, weights, overrides):
     """Makes the twin the model that `hf_overrides` makes of the checkpoint."""
-    text = config.get("text_config", config)
+    text = _text_of(config)
     overrides = overrides.get("text_config", overrides)
     if rotary := overrides.get("rope_parameters"):
         text["rope_parameters"] = text.get("rope_parameters", {}) | rotary
@@ -113,8 +118,8 @@ def _save(source, folder, documents, shards):
 def _with_parsers_tokens(path):
     tokenizer = json.loads(path.read_text())
     vocabulary, added = tokenizer["model"]["vocab"], tokenizer["added_tokens"]
-    # These bytes occur in no valid UTF-8.
-    unused = [token for token, id_ in vocabulary.items() if 245 <= id_ < 256]
+    # No prompt has these control characters.
+    unused = [token for token, id_ in vocabulary.items() if 14 <= id_ < 32]
     for old, new in zip(
         unused, [token for token in _PARSERS_TOKENS if token not in vocabulary], strict=False
     ):

@@ -44,13 +44,14 @@ def ask_for_tokens(client, servers, prefill_nodes=()):
 
     with ThreadPoolExecutor(len(PROMPTS)) as pool:
         answers = [complete(0), *pool.map(complete, range(1, len(PROMPTS)))]
-    if prefill_nodes and not any(
-        any(metric(url, "vllm:external_prefix_cache_hits_total")) for url in servers
-    ):
-        raise Wrong("no cache moved between the nodes")
     # A chat runs the recipe's parsers.
     ask("/v1/chat/completions", 0, {"messages": [{"role": "user", "content": "ba be"}]}, {"max_tokens": 2})
     return answers
+
+
+def require_moved_cache(decode_nodes):
+    if not any(any(metric(url, "vllm:external_prefix_cache_hits_total")) for url in decode_nodes):
+        raise Wrong("no cache moved between the nodes")
 
 
 def judge_tokens(twin, answers, precision) -> str:

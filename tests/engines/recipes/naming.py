@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 # The first pattern that occurs in the name counts. None: there is no tiny checkpoint to stand for it.
 _ARCHITECTURES = {
-    r"ocr|asr|transcribe|math-rm": None,
+    r"ocr|asr|transcribe|math-rm|internvl.*-a\d+b": None,
     r"qwen3-omni": "Qwen3OmniMoeForConditionalGeneration",
     r"deepseek-v4": "DeepseekV4ForCausalLM",
     r"deepseek-v3\.2": "DeepseekV32ForCausalLM",

@@ -43,7 +43,7 @@ def quantised(model, config, weights):
         del tensors[stack]
         parts = ["gate_proj", "up_proj"] if stack.endswith("gate_up_proj") else ["down_proj"]
         for expert, stacked in enumerate(values[stack]):
-            for part, view in zip(parts, np.split(stacked.T, len(parts)), strict=True):
+            for part, view in zip(parts, np.split(stacked, len(parts)), strict=True):
                 values[f"{stack.rpartition('.')[0]}.{expert}.{part}.weight"] = view
     for name in [name.removesuffix(".weight") for name in values if name.endswith(".weight")]:
         if scheme := _scheme(name, model.format):

@@ -10,9 +10,12 @@ import httpx
 from tests.engines.harness.running.processes import TIMEOUT, EngineError
 from tests.engines.recipes import judging, scaling
 from tests.engines.recipes.naming import model_of
+from tests.engines.vllm_tests.disaggregation.layerwise_proxy import layerwise_proxy
 
 _ERROR = re.compile(r"\b\w*(?:Error|Exception): .+|(?:Value error,|error:) [^\[\n]+")
-_NO_CAUSE = re.compile(r"[Ss]ee (the )?(root cause|stack trace)|validation error|CancelledError|ulimit")
+_NO_CAUSE = re.compile(
+    r"[Ss]ee (the )?(root cause|stack trace)|validation error|CancelledError|ulimit|graph_id="
+)
 _FALLBACK = re.compile(r"dlpatch: warning: ([\w ]+ runs? [\w ]+):")
 
 
@@ -47,13 +50,24 @@ def launch(launcher, recipe) -> str:
                 labels = recipe.settings("--hf-overrides").get("classifier_from_token")
                 measured = judging.judge_pooling(client, urls[0][0], twin, labels)
             else:
-                measured = judging.judge_tokens(twin, judging.ask_for_tokens(client, *urls), precision)
+                measured = judging.judge_tokens(twin, _answers(client, recipe, *urls), precision)
         except httpx.HTTPError as error:
             body = error.response.text if isinstance(error, httpx.HTTPStatusError) else repr(error)
             raise _failure(children, f"A request failed: {body}") from None
         return "; ".join(
             [measured, *sorted({op for it in children for op in _FALLBACK.findall(it.output())})]
         )
+
+
+def _answers(client, recipe, servers, prefill_nodes=()):
+    if "Layerwise" in recipe.text(scaling.TRANSFER):
+        with layerwise_proxy(prefill_nodes[-1], servers[-1]) as proxy:
+            answers = judging.ask_for_tokens(client, [proxy.url])
+    else:
+        answers = judging.ask_for_tokens(client, servers, prefill_nodes)
+    if prefill_nodes:
+        judging.require_moved_cache(servers)
+    return answers
 
 
 def _on_its_devices(command, place):
