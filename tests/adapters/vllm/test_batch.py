@@ -62,6 +62,7 @@ def test_padding_and_idle_steps_write_only_to_the_block_that_no_request_owns():
 def test_graphs_cover_each_draft_within_the_vendors_limits(limits, eager, largest):
     config = SimpleNamespace(
         num_speculative_tokens=2,
+        parallel_config=SimpleNamespace(decode_context_parallel_size=1),
         scheduler_config=SimpleNamespace(max_num_seqs=4, max_num_batched_tokens=64),
         model_config=SimpleNamespace(enforce_eager=eager, max_model_len=6, runner_type="generate"),
     )

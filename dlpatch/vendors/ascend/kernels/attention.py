@@ -173,7 +173,12 @@ class FusedPagedAttention(PagedAttention):
         window = window_of(self.spec, batch, paged.shape[1])
         # An unpacked decode gives its window in an argument that later releases silently ignore.
         honours_window = is_known(cann().version) and not attention_bounds().packs_any_size_in_window
-        if window and not honours_window and 1 in batch.query_lens and not self.packs(batch, paged, window):
+        if (
+            window
+            and not honours_window
+            and 1 in batch.query_lens
+            and not self.is_packed(batch, paged, window)
+        ):
             return "decode beyond the sliding window, with this block size and version of CANN"
         return beyond_limits(batch, paged)
 
@@ -189,7 +194,7 @@ class FusedPagedAttention(PagedAttention):
     ) -> Tensor:
         spec, window = self.spec, window_of(self.spec, batch, key_cache.shape[1])
         caches = key_cache.flatten(2), value_cache.flatten(2)
-        if not self.packs(batch, key_cache, window):
+        if not self.is_packed(batch, key_cache, window):
             return self._unpacked(query, caches, batch, window, sinks)
         # Other sizes are packed only with grouped heads, so a head that is alone gets a twin.
         twins = spec.head_dim not in _USUAL_SIZES and spec.heads == spec.kv_heads
@@ -211,7 +216,7 @@ class FusedPagedAttention(PagedAttention):
         )
         return result[:, ::2].contiguous() if twins else result
 
-    def packs(self, batch: Batch, paged: Tensor, window: int | None) -> bool:
+    def is_packed(self, batch: Batch, paged: Tensor, window: int | None) -> bool:
         """Says whether one call in TND serves the step."""
         spec, bounds, (blocks, block_size) = self.spec, attention_bounds(), paged.shape[:2]
         if spec.head_dim not in _USUAL_SIZES:

@@ -76,7 +76,7 @@ class FusedShardAttention(ShardAttention):
             return super().__call__(query, key_cache, value_cache, batch)
         caches, is_packed = (
             (key_cache.flatten(2), value_cache.flatten(2)),
-            self._plain.packs(own, key_cache, None),
+            self._plain.is_packed(own, key_cache, None),
         )
         attend = partial(fused_attention, heads=(spec.heads, spec.kv_heads), scale=spec.scale)
 
