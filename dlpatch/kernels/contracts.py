@@ -71,10 +71,13 @@ from dlpatch.kernels.ops.shards.attention import (
     ShardAttentionSpec,
     ShardLatentAttention,
     ShardLatentAttentionSpec,
+)
+from dlpatch.kernels.ops.shards.layout import ShardSpec
+from dlpatch.kernels.ops.shards.sparse import (
+    ShardInt8SparseAttention,
     ShardSparseAttention,
     ShardSparseAttentionSpec,
 )
-from dlpatch.kernels.ops.shards.layout import ShardSpec
 from dlpatch.kernels.ops.sparse.attention import (
     SparseLatentAttention,
     SparseLatentAttentionSpec,
@@ -181,6 +184,7 @@ __all__ = [
     "SelectiveScan",
     "ShardAttention",
     "ShardAttentionSpec",
+    "ShardInt8SparseAttention",
     "ShardLatentAttention",
     "ShardLatentAttentionSpec",
     "ShardSparseAttention",

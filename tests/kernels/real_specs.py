@@ -66,6 +66,9 @@ def real_specs(dtype):
         ops.ShardSparseAttention: [
             ops.ShardSparseAttentionSpec(**latent, heads=64, scale=0.0625, top_k=2048, ranks=16, rank=15)
         ],
+        ops.ShardInt8SparseAttention: [
+            ops.ShardSparseAttentionSpec(**latent, heads=64, scale=0.0625, top_k=2048, ranks=8, rank=1)
+        ],
         ops.AlibiAttention: [attention(32, 32, 128)],
         ops.CrossAttention: [attention(20, 20, 64)],
         ops.SpanAttention: [attention(16, 8, 256)],

@@ -91,7 +91,7 @@ _DEPLOYMENT: dict[str, Works | Refused] = {
     "ray": Works("For a vendor that has a Ray resource, so not for `cpu`."),
     "model_overrides": WORKS,
     "decode_context_parallel": Works(
-        "From 0.36 on. Not with windows, sinks, an int8 cache or a KV connector.",
+        "From 0.36 on. Not with windows, sinks, a checkpoint's own int8 cache or a KV connector.",
         title="Decode context parallelism",
     ),
     "context_parallel": _not_in_the_runner(

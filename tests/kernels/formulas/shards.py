@@ -33,3 +33,11 @@ def shard_sparse_attention(spec, query_latent, query_rope, latent_cache, rope_ca
     query, keys = torch.cat((query_latent, query_rope), -1), torch.cat((latent_cache, rope_cache), -1)
     chosen = None if indices is None else indices.tolist()
     return [*over_a_shard(spec, query, keys, latent_cache, batch, chosen=chosen), latent_cache, rope_cache]
+
+
+def shard_int8_sparse_attention(spec, query_latent, query_rope, cache, indices, batch):
+    size = spec.latent_dim
+    floats = torch.from_numpy(cache[..., size:].numpy().copy().view("float32")).double()
+    rope, scales = floats[..., : spec.rope_dim], floats[..., spec.rope_dim :]
+    latent = cache[..., :size] * scales.repeat_interleave(size // scales.shape[-1], -1)
+    return [*shard_sparse_attention(spec, query_latent, query_rope, latent, rope, indices, batch)[:2], cache]

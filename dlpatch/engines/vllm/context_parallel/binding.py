@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,10 +12,11 @@ from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.layers.linear import QKVParallelLinear
 
 from dlpatch.engines.shared.context import Context
-from dlpatch.engines.shared.layers.binder import bind_model
+from dlpatch.engines.shared.layers.binder import Binding, bind_model
 from dlpatch.engines.vllm.context_parallel.ops import Group, ShardedContext
 from dlpatch.engines.vllm.context_parallel.settings import refuse
 from dlpatch.engines.vllm.layers.binding import BINDINGS
+from dlpatch.engines.vllm.layers.sparse import indexer
 from dlpatch.env import logger
 from dlpatch.kernels.ops.shards.layout import ShardSpec
 
@@ -39,12 +41,18 @@ def bind_sharded(model: torch.nn.Module, context: Context, config: VllmConfig, i
     if is_whole:
         logger.info("Every rank keeps the drafter's cache for all tokens.")
     group = Group(shard, peers, config.model_config.max_model_len)
-    bind_model(model, BINDINGS, ShardedContext(context, group, is_whole), dtype)
+    whole = ShardedContext(context, group, is_whole=True)
+    bindings = [_built_by(whole, row) if row in indexer.BINDINGS else row for row in BINDINGS]
+    bind_model(model, bindings, ShardedContext(context, group, is_whole), dtype)
     for name, layer in model.named_modules():
         _check(name, layer)
         if "dlpatch_cache_rows" in vars(layer) and (is_whole or "dlpatch_is_index" in vars(layer)):
             rows = tuple(row._replace(heads=row.heads * ranks) for row in vars(layer)["dlpatch_cache_rows"])
             vars(layer).update(dlpatch_cache_rows=rows, dlpatch_is_whole=True)
+
+
+def _built_by(context: Context, row: Binding) -> Binding:
+    return replace(row, bind=lambda layer: row.bind(replace(layer, context=context)))
 
 
 def _wants_whole_cache(speculation: Any) -> bool:
@@ -58,16 +66,16 @@ def _layer_with_other_keys(model: torch.nn.Module, ranks: int) -> str | None:
         if any(isinstance(child, Attention) and child.attn_type == "decoder" for child in children):
             copies = [it.num_kv_head_replicas for it in children if isinstance(it, QKVParallelLinear)]
             if not copies or any(count % ranks for count in copies):
-                return name
+                return str(name)
     return None
 
 
 def _check(name: str, layer: Any) -> None:
     """Refuses what `ShardedContext` cannot see in the ops, and layers that build their ops without it."""
-    if isinstance(layer, Attention | MLAAttention) and layer.impl.reads_cache_of:
+    is_attention: bool = isinstance(layer, Attention | MLAAttention)
+    if is_attention and layer.impl.reads_cache_of:
         refuse(f"with {name}, which reads another layer's cache,")
     if vars(layer).get("dlpatch_window"):
         refuse("with a sliding window")
-    is_known = isinstance(layer, Attention | MLAAttention) or "dlpatch_is_index" in vars(layer)
-    if "dlpatch_cache_rows" in vars(layer) and not is_known:
+    if "dlpatch_cache_rows" in vars(layer) and not (is_attention or "dlpatch_is_index" in vars(layer)):
         refuse(f"with the cache of {type(layer).__name__} in {name}")

@@ -15,7 +15,6 @@ from dlpatch.engines.vllm.context_parallel.steps import Peers, gathered, runs_of
 from dlpatch.kernels import contracts, state
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.op import Op, Spec
-from dlpatch.kernels.ops.shards import attention as shards
 from dlpatch.kernels.ops.shards.layout import ShardSpec
 
 __all__ = ["Group", "ShardedContext"]
@@ -24,14 +23,18 @@ OpT = TypeVar("OpT", bound=Op[Any])
 
 #: For each kind of attention, the op that decodes over one shard, and its spec.
 _OVER_A_SHARD: dict[type[Op[Any]], tuple[type[Op[Any]], type[ShardSpec]]] = {
-    contracts.PagedAttention: (shards.ShardAttention, shards.ShardAttentionSpec),
-    contracts.LatentAttention: (shards.ShardLatentAttention, shards.ShardLatentAttentionSpec),
-    contracts.SparseLatentAttention: (shards.ShardSparseAttention, shards.ShardSparseAttentionSpec),
+    contracts.PagedAttention: (contracts.ShardAttention, contracts.ShardAttentionSpec),
+    contracts.LatentAttention: (contracts.ShardLatentAttention, contracts.ShardLatentAttentionSpec),
+    contracts.SparseLatentAttention: (contracts.ShardSparseAttention, contracts.ShardSparseAttentionSpec),
+    contracts.Int8SparseLatentAttention: (
+        contracts.ShardInt8SparseAttention,
+        contracts.ShardSparseAttentionSpec,
+    ),
 }
 #: These need no change, because vLLM sends the tokens of other ranks to the spare block.
-_WRITES = (contracts.CacheWrite, contracts.LatentCacheWrite)
-#: An indexer scores all tokens, so every rank keeps all of its small keys.
-_INDEXER = (contracts.IndexCacheWrite, contracts.IndexTopK)
+_WRITES = (contracts.CacheWrite, contracts.LatentCacheWrite, contracts.ByteCacheWrite)
+#: An indexer scores all tokens, so these need a whole cache.
+_INDEXER = (contracts.IndexCacheWrite, contracts.IndexTopK, contracts.Int8IndexTopK)
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Group:
 
 
 class ShardedContext(Context):
-    """Builds the ops of one model. With `is_whole`, every rank keeps all of that model's cache."""
+    """Builds the ops of layers whose caches the ranks share out or, with `is_whole`, all keep in full."""
 
     def __init__(self, plain: Context, group: Group, is_whole: bool = False) -> None:
         vars(self).update(vars(plain), device=plain.device, dispatcher=plain.dispatcher)
@@ -54,12 +57,12 @@ class ShardedContext(Context):
     def build(self, contract: type[OpT], spec: Spec) -> OpT:
         if not contract.caches or not isinstance(contract.state_kind, state.PagedCache):
             return super().build(contract, spec)
-        if contract not in (*_OVER_A_SHARD, *_WRITES, *_INDEXER):
+        if contract not in (*_OVER_A_SHARD, *_WRITES, *(_INDEXER if self._is_whole else ())):
             refuse(f"with a model that needs the op {contract.name}")
         if getattr(spec, "sliding_window", None):
             refuse("with a sliding window")
         op, shard = super().build(contract, spec), self._group.shard
-        if self._is_whole or contract in _INDEXER:
+        if self._is_whole:
             return cast(OpT, _OverWholeCache(contract, op, self._group))
         if contract in _WRITES:
             return op

@@ -31,6 +31,7 @@ def check_config(config: VllmConfig) -> None:
     CONTEXT_PARALLELISM.require()
     others = {
         "a KV connector": config.kv_transfer_config,
+        "KV cache offloading": config.cache_config.kv_offloading_size,
         "dual-batch overlap": parallel.enable_dbo,
         "DFlash": speculation and speculation.method == "dflash",
         "an encoder-decoder model": config.model_config.is_encoder_decoder,

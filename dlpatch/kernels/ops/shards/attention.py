@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -17,16 +17,17 @@ from dlpatch.kernels.op import Cases, Op
 from dlpatch.kernels.ops.attention import AttentionSpec, LatentAttentionSpec, level
 from dlpatch.kernels.ops.cache import latent_arguments
 from dlpatch.kernels.ops.shards.layout import ShardSpec
-from dlpatch.kernels.ops.sparse.attention import SparseLatentAttentionSpec, example_indices
 
 __all__ = [
     "ShardAttention",
     "ShardAttentionSpec",
     "ShardLatentAttention",
     "ShardLatentAttentionSpec",
-    "ShardSparseAttention",
-    "ShardSparseAttentionSpec",
+    "attend_to_shard",
+    "latent_shard_arguments",
     "no_tokens",
+    "shard_steps",
+    "shard_trial_step",
 ]
 
 # The most keys that the reference gathers at once.
@@ -46,35 +47,31 @@ class ShardLatentAttentionSpec(ShardSpec, LatentAttentionSpec):
     pass
 
 
-@dataclass(frozen=True, kw_only=True)
-class ShardSparseAttentionSpec(ShardSpec, SparseLatentAttentionSpec):
-    pass
-
-
 def no_tokens(query: Tensor) -> tuple[Tensor, Tensor]:
     """Returns results to fill, which are also those of a step without tokens."""
     return query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
 
 
-def _attend(
-    op: Op[Any], queries: Sequence[Tensor], caches: Sequence[Tensor], positions: Tensor, batch: Batch
+def attend_to_shard(
+    op: Op[Any],
+    queries: Sequence[Tensor],
+    caches: Sequence[Tensor],
+    positions: Tensor,
+    batch: Batch,
+    unpack: Callable[..., Sequence[Tensor]] = lambda *rows: rows,
 ) -> tuple[Tensor, Tensor]:
     """Attends over this rank's `positions` [rows, any width], of which -1 stands for nothing.
 
-    With two parts of a query, the caches are a latent's. Otherwise they are those of keys and values.
+    `unpack` turns the caches' rows into keys and values or, with two parts of a query, latents and rope keys.
     """
     output, logs = no_tokens(queries[0])
     step, cap = max(1, _KEYS_PER_CHUNK // positions.shape[1]), getattr(op.spec, "soft_cap", None)
     for rows in (slice(first, first + step) for first in range(0, len(batch), step)):
         is_filler, table = positions[rows] < 0, batch.block_table[rows]
         # A filler reads the sequence's first slot, which may hold NaN if the rank has no token.
-        keys, values = (
-            state.read(cache, table, positions[rows].clamp(min=0).long(), op.limits.cache_layout)
-            .masked_fill(is_filler[..., None, None], 0)
-            .float()
-            .transpose(1, 2)
-            for cache in caches
-        )
+        places = positions[rows].clamp(min=0).long()
+        found = unpack(*(state.read(cache, table, places, op.limits.cache_layout) for cache in caches))
+        keys, values = (x.masked_fill(is_filler[..., None, None], 0).float().transpose(1, 2) for x in found)
         if len(queries) > 1:
             keys, values = torch.cat((keys, values), -1), keys
         query = torch.cat([part[rows] for part in queries], -1).float().unflatten(1, (keys.shape[1], -1))
@@ -97,7 +94,7 @@ def _all_held(spec: ShardSpec, batch: Batch) -> Tensor:
     return positions.expand(len(batch), -1).masked_fill(positions >= own.device_kv_lens[:, None], -1)
 
 
-def _steps(make: Inputs, specs: Sequence[_Spec]) -> Iterator[tuple[_Spec, Batch, int, str]]:
+def shard_steps(make: Inputs, specs: Sequence[_Spec]) -> Iterator[tuple[_Spec, Batch, int, str]]:
     sizes = make.limits.block_sizes or (16, 128)
     for variant, spec in enumerate(specs):
         block_size = sizes[variant % len(sizes)]
@@ -106,7 +103,7 @@ def _steps(make: Inputs, specs: Sequence[_Spec]) -> Iterator[tuple[_Spec, Batch,
             yield spec, batch, block_size, f"{label}, blocks of {block_size}"
 
 
-def _trial_step(make: Inputs, spec: ShardSpec) -> tuple[Batch, int]:
+def shard_trial_step(make: Inputs, spec: ShardSpec) -> tuple[Batch, int]:
     block_size = make.limits.block_size(16)
     return make.batch([(0, 1), (spec.ranks * (block_size + 5), 1), (37, 1)], block_size), block_size
 
@@ -125,7 +122,7 @@ class ShardAttention(Op[ShardAttentionSpec]):
     def __call__(
         self, query: Tensor, key_cache: Tensor, value_cache: Tensor, batch: Batch
     ) -> tuple[Tensor, Tensor]:
-        return _attend(self, [query], [key_cache, value_cache], _all_held(self.spec, batch), batch)
+        return attend_to_shard(self, [query], [key_cache, value_cache], _all_held(self.spec, batch), batch)
 
     @classmethod
     def cases(cls, make: Inputs) -> Cases:
@@ -137,12 +134,12 @@ class ShardAttention(Op[ShardAttentionSpec]):
             replace(plain, heads=6, kv_heads=2, head_dim=256, ranks=3, rank=2, interleave=16),
             replace(plain, heads=2, head_dim=20, soft_cap=2.0, rank=0, interleave=4),
         ]
-        for spec, batch, block_size, label in _steps(make, specs):
+        for spec, batch, block_size, label in shard_steps(make, specs):
             yield spec, cls._arguments(make, spec, batch, block_size), label
 
     @classmethod
     def trial(cls, make: Inputs, spec: ShardAttentionSpec) -> Cases:
-        arguments = cls._arguments(make, spec, *_trial_step(make, spec))
+        arguments = cls._arguments(make, spec, *shard_trial_step(make, spec))
         level(spec, arguments["query"])
         yield spec, arguments, "decode"
 
@@ -164,7 +161,7 @@ class ShardLatentAttention(Op[ShardLatentAttentionSpec]):
         self, query_latent: Tensor, query_rope: Tensor, latent_cache: Tensor, rope_cache: Tensor, batch: Batch
     ) -> tuple[Tensor, Tensor]:
         positions = _all_held(self.spec, batch)
-        return _attend(self, [query_latent, query_rope], [latent_cache, rope_cache], positions, batch)
+        return attend_to_shard(self, [query_latent, query_rope], [latent_cache, rope_cache], positions, batch)
 
     @classmethod
     def cases(cls, make: Inputs) -> Cases:
@@ -172,60 +169,19 @@ class ShardLatentAttention(Op[ShardLatentAttentionSpec]):
             dtype=make.dtype, heads=4, latent_dim=512, rope_dim=64, scale=0.07, ranks=2, rank=1
         )
         specs = [plain, replace(plain, latent_dim=32, rope_dim=16, ranks=4, rank=2, interleave=8)]
-        for spec, batch, block_size, label in _steps(make, specs):
-            yield spec, _latent_arguments(make, spec, batch, block_size), label
+        for spec, batch, block_size, label in shard_steps(make, specs):
+            yield spec, latent_shard_arguments(make, spec, batch, block_size), label
 
     @classmethod
     def trial(cls, make: Inputs, spec: ShardLatentAttentionSpec) -> Cases:
-        arguments = _latent_arguments(make, spec, *_trial_step(make, spec))
+        arguments = latent_shard_arguments(make, spec, *shard_trial_step(make, spec))
         level(spec, arguments["query_latent"], arguments["query_rope"])
         yield spec, arguments, "decode"
 
 
-class ShardSparseAttention(Op[ShardSparseAttentionSpec]):
-    """Computes `ShardLatentAttention` over those positions in indices [tokens, top_k] that this rank holds.
-
-    The indices are positions in the whole sequence, as `IndexTopK` gives.
-    """
-
-    name = "shard_sparse_attention"
-    caches = ("latent_cache", "rope_cache")
-    state_kind = state.PagedCache()
-
-    def __call__(
-        self,
-        query_latent: Tensor,
-        query_rope: Tensor,
-        latent_cache: Tensor,
-        rope_cache: Tensor,
-        indices: Tensor,
-        batch: Batch,
-    ) -> tuple[Tensor, Tensor]:
-        positions = self.spec.own_positions(indices)
-        return _attend(self, [query_latent, query_rope], [latent_cache, rope_cache], positions, batch)
-
-    @classmethod
-    def cases(cls, make: Inputs) -> Cases:
-        plain = ShardSparseAttentionSpec(
-            dtype=make.dtype, heads=4, latent_dim=512, rope_dim=64, scale=0.07, top_k=32, ranks=2, rank=1
-        )
-        specs = [plain, replace(plain, latent_dim=32, rope_dim=16, top_k=5, ranks=4, rank=2, interleave=8)]
-        for spec, batch, block_size, label in _steps(make, specs):
-            indices = example_indices(make, batch, spec.top_k)
-            yield spec, _latent_arguments(make, spec, batch, block_size, indices=indices), label
-
-    @classmethod
-    def trial(cls, make: Inputs, spec: ShardSparseAttentionSpec) -> Cases:
-        batch, block_size = _trial_step(make, spec)
-        indices = example_indices(make, batch, spec.top_k)
-        arguments = _latent_arguments(make, spec, batch, block_size, indices=indices)
-        level(spec, arguments["query_latent"], arguments["query_rope"])
-        yield spec, arguments, "decode"
-
-
-def _latent_arguments(
+def latent_shard_arguments(
     make: Inputs,
-    spec: ShardLatentAttentionSpec | ShardSparseAttentionSpec,
+    spec: LatentAttentionSpec,
     batch: Batch,
     block_size: int,
     **more: Tensor,

@@ -7,8 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from dlpatch.kernels import contracts
 from dlpatch.kernels.batch import Batch
-from dlpatch.kernels.ops.shards import attention as contracts
+from dlpatch.kernels.ops.shards.attention import no_tokens
 from dlpatch.vendors.cpu.kernels.attention import pages
 from dlpatch.vendors.cpu.launch import Kernel
 
@@ -18,7 +19,7 @@ _CHOSEN_SLOTS = Kernel("chosen_slots")
 
 
 def _attend(kernel: Kernel, query: Tensor, own: Batch, **operands: Tensor) -> tuple[Tensor, Tensor]:
-    output, logs = contracts.no_tokens(query)
+    output, logs = no_tokens(query)
     kernel.run(query=query, output=output, logs=logs, **pages(own), **operands)
     return output, logs
 

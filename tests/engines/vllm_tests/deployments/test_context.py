@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 from dlpatch.kernels.fallbacks import GRAPH
-from tests.engines.harness.checks import situations
+from tests.engines.harness.checks import compare, situations
 from tests.engines.harness.models import architectures, custom_checkpoint
+from tests.engines.harness.models.quantised import sparse
 from tests.engines.harness.protocol import Options, Request
 from tests.engines.harness.running.observations import prefills
 from tests.engines.harness.running.processes import EngineError
@@ -14,7 +15,13 @@ from tests.engines.harness.text import random_prompt
 from tests.engines.survey import pairs
 from tests.engines.survey.models import tiny_checkpoint
 from tests.engines.vllm_tests import in_engine
+from tests.engines.vllm_tests.attention import test_int8_sparse as int8
 from tests.engines.vllm_tests.attention.test_sparse import REUSING, assert_answers
+from tests.engines.vllm_tests.deployments.test_parallelisms import (
+    ONE_FRONT_END,
+    REPLICAS,
+    assert_right_under_uneven_load,
+)
 from tests.engines.vllm_tests.own_runner import models, test_mtp
 from tests.engines.vllm_tests.starts import since, small
 
@@ -110,6 +117,38 @@ def test_sparse_attention(target):
         answers = engine.generate([Request(prompt, pairs.SAMPLING) for prompt in prompts])
         assert "shard_sparse_attention" in engine.observed.ops()
     assert_answers(checkpoint, prompts, answers)
+
+
+def test_sparse_attention_over_int8_caches_with_mtp_and_experts(target):
+    arguments = int8.INDEX | int8.LATENT | int8.MTP | SHARDED
+    arguments["cp_kv_cache_interleave_size"] = target.smallest_block
+    recipe, dtype = sparse.GLM5_W8A16C8, target.dtypes[0]
+    options = int8.options_for(target, recipe, dtype, arguments, ranks=2, expert_parallel=True)
+    with target.offline(options) as engine:
+        answers = int8.answers_of(engine, [*int8.PROMPTS, random_prompt(280, "shards")])
+        answers += int8.answers_of(engine, [random_prompt(280, "shards") + random_prompt(9, "hit")])
+        assert engine.run(in_engine.counters)["vllm:spec_decode_num_accepted_tokens"] > 10
+        assert "shard_int8_sparse_attention" in engine.observed.ops()
+        if target.simulate:
+            assert GRAPH not in engine.observed.fallbacks() and engine.observed.read("graph_steps")
+    if dtype == "float32":
+        assert int8.follows(int8.oracle(recipe), answers)
+    compare.assert_all_greedy(int8.oracle(recipe), answers, "float16" if dtype == "float32" else "int8")
+
+
+@pytest.mark.on_host
+def test_replicas_of_which_one_is_idle(target):
+    flags = [*REPLICAS, *ONE_FRONT_END, "--decode-context-parallel-size", "2"]
+    options = small(target, "deepseek_v3", ranks=2, expert_parallel=True, server_arguments=flags)
+    with target.serve(options) as server:
+        assert_right_under_uneven_load(server, server.dtype)
+
+
+@pytest.mark.on_host
+def test_two_groups_with_a_key_head_each_and_ngrams(target):
+    options = sharded(target, models.predictable(), speculative_config=models.speculation("ngram", 2))
+    with target.offline(replace(options, ranks=4)) as engine:
+        situations.generate(engine, [random_prompt(length, "groups") for length in (1, 20, 200)], [30] * 3)
 
 
 @pytest.mark.on_host

@@ -5,10 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.conformance.call import Call, cases, copy_to
 from dlpatch.kernels.decode_graphs import DecodeGraphs
 from dlpatch.kernels.inputs import Inputs
-from dlpatch.kernels.ops.shards import attention as ops
+from dlpatch.kernels.ops.shards.attention import latent_shard_arguments
+from dlpatch.kernels.ops.sparse.attention import example_indices
 from dlpatch.vendors.ascend import vendor
 from dlpatch.vendors.ascend.simulator.counts import AI_CPU, GRAPH_REPLAYS
 
@@ -22,6 +24,7 @@ SPECS = {
     ops.ShardAttention: ops.ShardAttentionSpec(**SHARD, heads=4, kv_heads=1, head_dim=128),
     ops.ShardLatentAttention: ops.ShardLatentAttentionSpec(**LATENT),
     ops.ShardSparseAttention: ops.ShardSparseAttentionSpec(**LATENT, top_k=64),
+    ops.ShardInt8SparseAttention: ops.ShardSparseAttentionSpec(**LATENT, top_k=64),
 }
 # The rank gains its first token of a sequence, and loses it again, between replays.
 KV_LENS = [[20, 300, 1], [128, 301, 2], [129, 385, 140], [600, 7, 141]]
@@ -61,11 +64,11 @@ def test_in_graphs(cann, contract, device):
         pytest.skip("its reference cannot be captured")
     spec, make = SPECS[contract], Inputs(DTYPE, vendor.limits())
     batch = make.batch([(599, 1)] * 3, 128)
-    if contract is ops.ShardAttention:
+    if contract in (ops.ShardAttention, ops.ShardInt8SparseAttention):
         arguments = contract._arguments(make, spec, batch, 128)
     else:
-        more = {"indices": ops.example_indices(make, batch, 64)} if "top_k" in vars(spec) else {}
-        arguments = ops._latent_arguments(make, spec, batch, 128, **more)
+        more = {"indices": example_indices(make, batch, 64)} if "top_k" in vars(spec) else {}
+        arguments = latent_shard_arguments(make, spec, batch, 128, **more)
     kernel, placed = build(contract, spec), [copy_to(x, "npu") for x in arguments.values()][:-1]
     by_token = [index for index, name in enumerate(list(arguments)[:-1]) if name not in contract.caches]
 
