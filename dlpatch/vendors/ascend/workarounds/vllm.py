@@ -49,7 +49,7 @@ def rival_settings(original: Callable[..., Any], self: EngineArgs, *args: Any, *
 @pack.wrap(
     "vllm.entrypoints.cli.serve:ServeSubcommand.cmd",
     reason="Launch commands for Ascend were written for older releases. Newer ones infer another kind of "
-    "load balancing from a rank of 0, and refuse a switch of the loader that is given as text.",
+    "load balancing from a rank of 0, and are stricter about the options of the loader.",
     remove_when="vllm-ascend's commands run on vLLM's newest release.",
 )
 def older_commands(original: Callable[..., None], args: Namespace) -> None:
@@ -57,7 +57,14 @@ def older_commands(original: Callable[..., None], args: Namespace) -> None:
         args.data_parallel_start_rank = None
     if args.data_parallel_rank == 0 and args.data_parallel_size == 1:
         args.data_parallel_rank = None
-    loader = args.model_loader_extra_config
-    if isinstance(loader, dict) and isinstance(text := loader.get(_THREADS), str):
-        loader[_THREADS] = {"true": True, "false": False}.get(text.strip().lower(), text)
+    if isinstance(args.model_loader_extra_config, dict):
+        _fit_loader(args, args.model_loader_extra_config)
     original(args)
+
+
+def _fit_loader(args: Namespace, loader: dict[str, Any]) -> None:
+    if isinstance(text := loader.get(_THREADS), str):
+        loader[_THREADS] = {"true": True, "false": False}.get(text.strip().lower(), text)
+    if loader.get(_THREADS) is True and args.safetensors_load_strategy == "prefetch":
+        logger.warning("`safetensors_load_strategy` has no effect with `%s`.", _THREADS)
+        args.safetensors_load_strategy = "lazy"
