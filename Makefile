@@ -12,12 +12,14 @@ SLICE ?=
 JOBS ?= 2
 # The vendor of `make gpu`.
 VENDOR ?= cuda
+# The checkout of vllm-ascend whose launch recipes `make recipes` runs.
+CHECKOUT ?=
 
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 NOX := $(IN_VENV) .venv/bin/nox
 QUEUE := $(IN_VENV) .venv/bin/python -m tools.jobs --workers "$(JOBS)"
 
-.PHONY: demo quick test lint docs matrix outside gpu add-release bench clean prerequisites
+.PHONY: demo quick test lint docs matrix outside recipes gpu add-release bench clean prerequisites
 
 demo: .venv/ready
 	@$(NOX) --session demo -- $(if $(ENGINE),"$(ENGINE)")
@@ -39,6 +41,9 @@ matrix: .venv/ready
 
 outside: .venv/ready
 	@$(NOX) --session outside
+
+recipes: .venv/ready
+	@$(NOX) --session recipes -- "$(CHECKOUT)" $(ARGS)
 
 gpu: .venv/ready
 	@$(NOX) --session $(if $(ENGINE),"card($(ENGINE))",card) -- "$(VENDOR)" $(ARGS); \

@@ -169,6 +169,14 @@ def outside(session: nox.Session) -> None:
 
 
 @nox.session
+def recipes(session: nox.Session) -> None:
+    """Measures how many of the recipes in a checkout of vllm-ascend are served rightly."""
+    engine = ["vllm", "--vendor", "ascend"]
+    install(session, *group("engine-test"), "mooncake-transfer-engine-non-cuda", "pyyaml", engine=engine)
+    session.run("python", "-m", "tests.engines.recipes", *session.posargs)
+
+
+@nox.session
 @nox.parametrize("tool", [nox.param(name, id=name) for name in MAKERS])
 def makers(session: nox.Session, tool: str) -> None:
     """Has a format's own tool quantise tiny models, and holds the fixtures and the reader to them."""

@@ -25,11 +25,6 @@ _CHANGES = {
     "GlmMoeDsaForCausalLM": _SPARSE | {"indexer_types": ["full"] * 3, "index_topk": 128},
     "DeepseekV32ForCausalLM": {"index_topk": 128},
     "DeepseekV4ForCausalLM": {"index_topk": 32},
-    # The drafters have this width.
-    **{
-        name: {"hidden_size": 256}
-        for name in ("MiniMaxM2ForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM")
-    },
 }
 # What a layer adds to the residual. At full strength, a random model magnifies the rounding of int8.
 _ADDED = re.compile(r"(o_proj|out_proj|down_proj|wo_b|w2)(\.weight)?$")
@@ -53,7 +48,7 @@ def checkpoints(model, has_mtp: bool, overrides: str) -> tuple[str, Checkpoint]:
     def write(folder):
         config, weights = _lengthened(source.config), _damped(source)
         own = set(weights)
-        text = _text_of(config)
+        text = text_of(config)
         if has_mtp:
             weights |= drafters.mtp_module(model.architecture, weights, text)
         text["num_nextn_predict_layers"] = text["mtp_num_hidden_layers"] = int(has_mtp)
@@ -69,13 +64,13 @@ def checkpoints(model, has_mtp: bool, overrides: str) -> tuple[str, Checkpoint]:
     return str(folder / "served"), Checkpoint(str(folder / "twin"), model_class)
 
 
-def _text_of(config):
+def text_of(config):
     inner = config.get("thinker_config", config)
     return inner.get("text_config", inner)
 
 
 def _lengthened(config):
-    text = _text_of(config)
+    text = text_of(config)
     text["max_position_embeddings"] = LONGEST_CONTEXT
     rotary = text.get("rope_parameters") or {}
     for one in [value for value in rotary.values() if isinstance(value, dict)] or [rotary]:
@@ -93,8 +88,8 @@ def _damped(source):
 
 def _apply_overrides(config, weights, overrides):
     """Makes the twin the model that `hf_overrides` makes of the checkpoint."""
-    text = _text_of(config)
-    overrides = overrides.get("text_config", overrides)
+    text = text_of(config)
+    overrides = overrides if text is config else overrides.get("text_config", {})
     if rotary := overrides.get("rope_parameters"):
         text["rope_parameters"] = text.get("rope_parameters", {}) | rotary
     if (period := overrides.get("index_topk_freq")) and "indexer_types" in text:

@@ -1,10 +1,36 @@
 """Drafters for the tiny checkpoints. They are seldom right, because the models depend on their context."""
 
+from tests.engines.harness.models import custom_checkpoint
+from tests.engines.harness.models.architectures import HIDDEN, base_config
+from tests.engines.harness.models.tokenizer import VOCABULARY_SIZE
+from tests.engines.harness.models.weights import Weights
 from tests.engines.vllm_tests.groups import test_deepseek_v4
 from tests.engines.vllm_tests.own_runner import models, test_mtp_families
 from tests.engines.vllm_tests.recurrent import test_mtp
 
-SEPARATE = {"eagle3": models.eagle3, "dflash": models.dflash}
+
+def separate(method, hidden):
+    """Returns the folder of a drafter for a model of that width, or None if there is none."""
+    if method != "eagle3":
+        return models.dflash() if method == "dflash" and hidden == HIDDEN else None
+    sizes = {
+        "hidden_size": hidden,
+        "num_hidden_layers": 1,
+        "head_dim": 128,
+        "draft_vocab_size": VOCABULARY_SIZE,
+    }
+    layers = {"eagle_aux_hidden_state_layer_ids": [0, 1], "num_aux_hidden_states": 2}
+    config, weights = base_config("LlamaForCausalLMEagle3", "llama", **sizes, **layers), Weights()
+    for part, outputs in {"q": 512, "k": 256, "v": 256}.items():
+        weights.linear(f"midlayer.self_attn.{part}_proj", outputs, 2 * hidden)
+    weights.linear("midlayer.self_attn.o_proj", hidden, 512)
+    weights.gated("midlayer.mlp", hidden, config["intermediate_size"])
+    for norm in ("input_layernorm", "hidden_norm", "post_attention_layernorm"):
+        weights.norm(f"midlayer.{norm}", hidden)
+    weights.norm("norm", hidden)
+    weights.linear("fc", hidden, 2 * hidden)
+    weights.linear("lm_head", VOCABULARY_SIZE, hidden)
+    return custom_checkpoint("drafter", config, weights)
 
 
 def mtp_module(architecture, weights, config):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tests.engines.harness.running.network import free_port
 from tests.engines.recipes import drafters
-from tests.engines.recipes.checkpoints import LONGEST_CONTEXT, checkpoints
+from tests.engines.recipes.checkpoints import LONGEST_CONTEXT, checkpoints, text_of
 from tests.engines.recipes.naming import model_of
 
 TP, DP, PP = (f"--{kind}-parallel-size" for kind in ("tensor", "data", "pipeline"))
@@ -104,8 +104,8 @@ def with_tiny_checkpoints(recipe):
     speculation, method = recipe.settings(SPECULATION), _drafter(recipe)
     overrides = json.dumps(recipe.settings("--hf-overrides"))
     served, twin = checkpoints(model_of(recipe), method == "mtp", overrides)
-    if "model" in speculation and method in drafters.SEPARATE:
-        recipe = recipe.changed({SPECULATION: speculation | {"model": drafters.SEPARATE[method]()}})
+    if drafter := drafters.separate(method, text_of(twin.config)["hidden_size"]):
+        recipe = recipe.changed({SPECULATION: speculation | {"model": drafter}})
     # The simulator's memory is the host's, so the cache cannot fill a card.
     return replace(recipe.changed({"--kv-cache-memory-bytes": "256M"}), model=served), twin
 
