@@ -6,7 +6,7 @@ import pytest
 
 from dlpatch.kernels.fallbacks import GRAPH
 from tests.engines.harness.checks import compare, situations
-from tests.engines.harness.models import architectures, custom_checkpoint
+from tests.engines.harness.models import architectures, checkpoint, custom_checkpoint
 from tests.engines.harness.models.quantised import sparse
 from tests.engines.harness.protocol import Options, Request
 from tests.engines.harness.running.observations import prefills
@@ -23,10 +23,12 @@ from tests.engines.vllm_tests.deployments.test_parallelisms import (
     assert_right_under_uneven_load,
 )
 from tests.engines.vllm_tests.own_runner import models, test_mtp
+from tests.engines.vllm_tests.recurrent import test_mtp as hybrid_mtp
 from tests.engines.vllm_tests.starts import since, small
 
 pytestmark = [pytest.mark.long, since("0.36")]
 
+HYBRID = "Qwen3_5ForConditionalGeneration"
 SHARDED = {"decode_context_parallel_size": 2, "disable_log_stats": False}
 
 
@@ -97,10 +99,32 @@ def test_drafters(target, method):
     assert min(by_depth) > 0.25 * counters["vllm:spec_decode_num_drafts"]
 
 
-def test_recurrent_layers_beside_attention(target):
-    name = "Qwen3_5ForConditionalGeneration"
+def with_one_key_head(name):
     text = tiny_checkpoint(name).config["text_config"] | {"num_key_value_heads": 1}
-    model = tiny_checkpoint(name, text_config=text).folder
+    return tiny_checkpoint(name, text_config=text)
+
+
+@pytest.mark.on_host
+def test_drafts_and_prefix_hits_beside_recurrent_layers(target, tmp_path, monkeypatch):
+    monkeypatch.setattr(hybrid_mtp, "tiny_checkpoint", with_one_key_head)
+    plain, drafting = hybrid_mtp.checkpoints(HYBRID, tmp_path)
+    options = sharded(target, drafting, **pairs.TEXT_ONLY["vllm"], **test_mtp.arguments())
+    with target.offline(replace(options, cache_tokens=4096)) as engine:
+        engine.model = plain.folder
+        situations.long_prefix(engine)
+        assert engine.run(in_engine.counters)["vllm:spec_decode_num_accepted_tokens"]
+
+
+@pytest.mark.on_host
+def test_two_stages_fit_the_context_to_the_caches_of_both_ranks(target):
+    options = sharded(target, checkpoint("deepseek_v3"), pipeline_parallel_size=2)
+    with target.offline(replace(options, max_length=None, cache_tokens=128)) as engine:
+        assert "The context is lowered from 2048 tokens to 256" in engine.child.output()
+        situations.generate(engine, [random_prompt(250, "stages"), random_prompt(1, "stages")], [6, 6])
+
+
+def test_recurrent_layers_beside_attention(target):
+    model = with_one_key_head(HYBRID).folder
     options = replace(sharded(target, model, **pairs.TEXT_ONLY["vllm"]), cache_tokens=1536)
     with target.offline(options) as engine:
         situations.batched(engine)
@@ -109,14 +133,14 @@ def test_recurrent_layers_beside_attention(target):
 
 @pytest.mark.on_host
 def test_sparse_attention(target):
-    checkpoint = tiny_checkpoint("GlmMoeDsaForCausalLM", **REUSING)
+    model = tiny_checkpoint("GlmMoeDsaForCausalLM", **REUSING)
     arguments = SHARDED | {"cp_kv_cache_interleave_size": 4}
-    options = Options(checkpoint.folder, "float32", ranks=2, engine_arguments=arguments, **pairs.SIZES)
+    options = Options(model.folder, "float32", ranks=2, engine_arguments=arguments, **pairs.SIZES)
     prompts = [*pairs.PROMPTS, random_prompt(1, "short")]
     with target.offline(options) as engine:
         answers = engine.generate([Request(prompt, pairs.SAMPLING) for prompt in prompts])
         assert "shard_sparse_attention" in engine.observed.ops()
-    assert_answers(checkpoint, prompts, answers)
+    assert_answers(model, prompts, answers)
 
 
 def test_sparse_attention_over_int8_caches_with_mtp_and_experts(target):
