@@ -1,5 +1,6 @@
 """Gives each recipe an outcome. The outcomes are kept on disk, each with the output of its processes."""
 
+import json
 import re
 import time
 from functools import cached_property
@@ -60,6 +61,8 @@ class Measure:
         target = Target("vllm", "ascend", simulate=True, chip="A3", cann="9")
         variables = target.driver.environment(Options(model="", start_method="fork"))
         variables["DLPATCH_SIMULATOR_OPTIONS"] = f"devices={scaling.MOST_RANKS},memory=64"
+        # Ray finds cards by their device files, which the simulator lacks.
+        variables["RAY_OVERRIDE_RESOURCES"] = json.dumps({"NPU": scaling.MOST_RANKS})
         return Launcher(target, target.environment(**variables))
 
 
