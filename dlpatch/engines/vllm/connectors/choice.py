@@ -69,7 +69,8 @@ def _is_from_a_plugin(name: str) -> bool:
 
     loader = KVConnectorFactory._registry.get(name)
     # The loader knows its module without importing it, which would fail for most of vLLM's own.
-    return loader is not None and getclosurevars(loader).nonlocals["module_path"].split(".")[0] not in _MAKERS
+    module = getclosurevars(loader).nonlocals.get("module_path", "") if loader else None
+    return module is not None and module.partition(".")[0] not in _MAKERS
 
 
 def _adopt_children(extra: dict[str, Any], config: VllmConfig) -> None:

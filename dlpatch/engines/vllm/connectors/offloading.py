@@ -61,7 +61,9 @@ class _Engine(CopyEngine):
         return _Stream(self._pools, self.device_to_cpu)
 
     def new_batch(self, num_ops: int) -> CopyBatch:
-        return CopyBatch(*np.empty((2, num_ops), np.uint64), np.empty(num_ops, np.int64))
+        return CopyBatch(
+            np.empty(num_ops, np.uint64), np.empty(num_ops, np.uint64), np.empty(num_ops, np.int64)
+        )
 
 
 class _Stream(CopyStream):

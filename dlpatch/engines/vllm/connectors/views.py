@@ -16,7 +16,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.layers.attention import token_bytes
-from dlpatch.engines.vllm.groups.specs import is_recurrent, kernel_block_size
+from dlpatch.engines.vllm.groups.specs import PagedSpec, is_recurrent, kernel_block_size
 from dlpatch.engines.vllm.runner.caches import layers_with_cache
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.kernels.state import as_stored
@@ -86,6 +86,7 @@ class OnViews(KVConnectorBase_V1):
                 )
             specs = {}
             for layer, spec in (each for each in group.kv_cache_specs.items() if each[0] in layers):
+                assert isinstance(spec, PagedSpec)
                 for index, row in enumerate(layers[layer].dlpatch_cache_rows):
                     if not (size := token_bytes([row])):
                         continue

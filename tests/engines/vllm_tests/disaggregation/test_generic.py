@@ -10,6 +10,7 @@ from tests.engines.harness.protocol import Sampling
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.text import random_prompt
 from tests.engines.vllm_tests.disaggregation.nodes import DECODE, PREFILL, as_node, through_both
+from tests.engines.vllm_tests.recurrent.test_mtp import checkpoints
 from tests.engines.vllm_tests.starts import since, small
 from tests.engines.vllm_tests.test_patches import run
 
@@ -51,6 +52,26 @@ def test_blocks_come_back_from_the_hosts_memory(target, connector, family, ranks
     options = small(target, family, ranks=ranks)
     with target.offline(as_node(options, BOTH, connector, kv_connector_extra_config=HOST_BYTES)) as engine:
         assert_saves_and_loads(engine, at_least=128)
+
+
+@pytest.mark.dtype("float32")
+@pytest.mark.parametrize("connector", ["OffloadingConnector", "SimpleCPUOffloadConnector"])
+def test_states_come_back_with_drafts_in_a_cache_that_is_too_small(target, connector, tmp_path):
+    plain, drafting = checkpoints("Qwen3NextForCausalLM", tmp_path)
+    arguments = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
+    options = small(target, "qwen3_next", cache_tokens=None, engine_arguments=arguments)
+    options.engine_arguments["num_gpu_blocks_override"] = 48
+    options = as_node(replace(options, model=drafting), BOTH, connector, kv_connector_extra_config=HOST_BYTES)
+    prompts = [random_prompt(270 + 9 * number, f"turn {number}") for number in range(6)]
+    with target.offline(options) as engine:
+        first = situations.answer(engine, prompts, [100] * 6, logprobs=3)
+        assert engine.run(forget)
+        with engine.observed.watch() as steps:
+            second = situations.answer(engine, [p + a.tokens for p, a in first], [8] * 6, logprobs=3)
+    assert all(part.cached for step in steps for part in step)
+    for prompt, answer in first + second:
+        expected = plain.logprobs(prompt, answer.tokens)
+        compare.assert_close(plain.folder, compare.logprob_errors(expected, answer), "float32")
 
 
 def test_the_option_for_offloading_names_the_connector(target):
