@@ -23,5 +23,7 @@ def variables(chip: Chip, devices: int, environment: Mapping[str, str]) -> dict[
         _ANY_ALLOCATOR: None,
         # In HCCL's default modes, the collectives of each graph use up streams or AI CPU cores.
         "HCCL_OP_EXPANSION_MODE": "AIV" if reduces_on_vector_cores else None,
+        # It bounds the all-to-all ops, and must be the same in a rank that Ray starts.
+        "HCCL_BUFFSIZE": None,
         AFFINITY_VARIABLE: None,
     }

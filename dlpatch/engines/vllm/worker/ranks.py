@@ -24,7 +24,14 @@ def bind_device(parallel: ParallelConfig, local_rank: int, context: Context) -> 
     if not assigned:
         index = local_rank + _local_dp_rank(parallel) * parallel.local_world_size
     elif visible := os.environ.get(vendor.visible_devices_variable or ""):
-        index = [int(each) for each in visible.split(",")].index(assigned[local_rank])
+        devices = [int(each) for each in visible.split(",")]
+        if assigned[local_rank] not in devices:
+            raise UnsupportedError(
+                f"A vLLM worker was given device {assigned[local_rank]}, but its "
+                f"{vendor.visible_devices_variable} is {visible}. With Ray, set that variable where each node "
+                "is started, and not for vLLM."
+            )
+        index = devices.index(assigned[local_rank])
     else:
         index = assigned[local_rank]
     if not device.is_host and index >= device.count():
