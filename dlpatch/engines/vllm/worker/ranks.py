@@ -19,6 +19,7 @@ __all__ = ["bind_device"]
 
 def bind_device(parallel: ParallelConfig, local_rank: int, context: Context) -> int:
     """Binds this process to its device, or to its share of the host, and returns that index."""
+    launch.require_way_to_replicas(get_current_vllm_config())
     device, vendor = context.device, context.vendor
     assigned = None if device.is_host else compat.ASSIGNED_DEVICES.read(parallel)
     if not assigned:
@@ -28,8 +29,8 @@ def bind_device(parallel: ParallelConfig, local_rank: int, context: Context) -> 
         if assigned[local_rank] not in devices:
             raise UnsupportedError(
                 f"A vLLM worker was given device {assigned[local_rank]}, but its "
-                f"{vendor.visible_devices_variable} is {visible}. With Ray, set that variable where each node "
-                "is started, and not for vLLM."
+                f"{vendor.visible_devices_variable} is {visible}. With Ray, set that variable where each "
+                "node is started, and not for vLLM."
             )
         index = devices.index(assigned[local_rank])
     else:

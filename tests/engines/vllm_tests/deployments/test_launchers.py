@@ -1,0 +1,86 @@
+"""Data-parallel replicas that are started by separate commands, behind several front ends, or by Ray."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+import pytest
+
+from tests.engines.harness.checks import compare
+from tests.engines.harness.protocol import Sampling
+from tests.engines.harness.running import ray_cluster
+from tests.engines.harness.running.network import free_port
+from tests.engines.harness.running.processes import EngineError
+from tests.engines.harness.text import random_prompt
+from tests.engines.vllm_tests.deployments.test_parallelisms import (
+    ONE_FRONT_END,
+    REPLICAS,
+    assert_right_under_uneven_load,
+)
+from tests.engines.vllm_tests.starts import since, small
+
+pytestmark = [pytest.mark.long, since("0.35")]
+RAY_WORKERS = ["--distributed-executor-backend", "ray"]
+
+
+def moe(target, flags, **environment):
+    return small(target, "qwen3_moe", expert_parallel=True, server_arguments=flags, environment=environment)
+
+
+def ask(server, length):
+    prompt = random_prompt(length, "apart")
+    return prompt, server.endpoint("completions").complete(prompt, Sampling(12, logprobs=3))[0]
+
+
+def test_a_server_for_each_replica(target):
+    flags = [*REPLICAS, "--data-parallel-address", "127.0.0.1", "--data-parallel-rpc-port", str(free_port())]
+    with ExitStack() as stack, ThreadPoolExecutor(4) as pool:
+
+        def start(rank):
+            options = moe(target, [*flags, "--data-parallel-rank", str(rank)])
+            if target.simulate:
+                options = replace(options, environment={"ASCEND_RT_VISIBLE_DEVICES": str(rank)})
+            return stack.enter_context(target.serve(options))
+
+        # Neither answers before the other is up.
+        first, second = pool.map(start, range(2))
+        # The idle replica's experts must serve the other's tokens.
+        answers = [ask(second, 31), ask(first, 9)]
+        answers += pool.map(ask, (first, second, first, first), (5, 52, 99, 146))
+        compare.assert_all_greedy(first.model, answers, first.dtype)
+
+
+def test_two_front_ends(target):
+    with target.serve(moe(target, [*REPLICAS, "--api-server-count", "2"])) as server:
+        assert_right_under_uneven_load(server, server.dtype)
+        assert "ApiServer_1" in server.child.output()
+
+
+@contextmanager
+def on_two_nodes(target, flags):
+    worker = {"VLLM_HOST_IP": ray_cluster.WORKER}
+    with ray_cluster.two_nodes(target, target.ray_resource, worker) as environment:
+        flags = [*REPLICAS, *ONE_FRONT_END, *flags]
+        with target.serve(moe(target, flags, **environment, VLLM_HOST_IP=ray_cluster.HEAD)) as server:
+            yield server
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--data-parallel-backend", "ray", "--data-parallel-size-local", "1"],
+        [*RAY_WORKERS, "--data-parallel-address", ray_cluster.HEAD],
+    ],
+    ids=["engines", "workers"],
+)
+def test_replicas_on_ray(target, flags):
+    with on_two_nodes(target, flags) as server:
+        assert_right_under_uneven_load(server, server.dtype)
+        assert len(server.observed.ranks()) == 2
+
+
+@pytest.mark.simulator
+def test_workers_that_cannot_reach_loopback_stop_the_start(target):
+    with pytest.raises(EngineError, match="Set `data_parallel_address`"), on_two_nodes(target, RAY_WORKERS):
+        pass
