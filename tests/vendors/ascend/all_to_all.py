@@ -14,7 +14,7 @@ from dlpatch.errors import SimulatorError
 from dlpatch.kernels import contracts as ops
 from dlpatch.kernels import fallbacks
 from dlpatch.vendors.ascend.simulator import counts_so_far
-from tests.kernels.exchanging import Layer, on_ranks
+from tests.kernels.exchange.ranks import Layer, on_ranks
 
 RANKS = 4
 SPEC = ops.ExpertsSpec(dtype=torch.float16, experts=8, hidden_size=1024, intermediate_size=64)

@@ -2,10 +2,10 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 
 import pytest
 
+from dlpatch.vendors import registry
 from tests.engines.harness.checks import compare
 from tests.engines.harness.protocol import Sampling
 from tests.engines.harness.running import ray_cluster
@@ -37,9 +37,9 @@ def test_a_server_for_each_replica(target):
     with ExitStack() as stack, ThreadPoolExecutor(4) as pool:
 
         def start(rank):
-            options = moe(target, [*flags, "--data-parallel-rank", str(rank)])
-            if target.simulate:
-                options = replace(options, environment={"ASCEND_RT_VISIBLE_DEVICES": str(rank)})
+            # Each server takes the first device that it sees.
+            own = {} if target.is_host else {registry.load(target.vendor).visible_devices_variable: str(rank)}
+            options = moe(target, [*flags, "--data-parallel-rank", str(rank)], **own)
             return stack.enter_context(target.serve(options))
 
         # Neither answers before the other is up.

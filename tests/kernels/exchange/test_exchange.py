@@ -14,7 +14,7 @@ from dlpatch.kernels.conformance.trial import Trial
 from dlpatch.kernels.dispatch import Dispatcher, Switches
 from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.cpu import vendor
-from tests.kernels.exchanging import Layer, on_ranks
+from tests.kernels.exchange.ranks import Layer, on_ranks
 from tests.support import processes
 
 SPEC = ops.ExpertsSpec(dtype=torch.float32, experts=6, hidden_size=32, intermediate_size=16)

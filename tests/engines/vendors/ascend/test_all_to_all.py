@@ -1,4 +1,4 @@
-"""Experts behind Ascend's all-to-all ops. On A2 these need 16 ranks, so run this with `--chip A3`."""
+"""vLLM's experts behind the all-to-all ops. On A2 these need 16 ranks, so run this with `--chip A3`."""
 
 import json
 from dataclasses import replace
@@ -18,7 +18,7 @@ from tests.engines.vllm_tests.deployments.test_parallelisms import (
 )
 from tests.engines.vllm_tests.starts import since, small
 
-pytestmark = [pytest.mark.long, pytest.mark.simulator, since("0.36")]
+pytestmark = [pytest.mark.long, pytest.mark.simulator, pytest.mark.engine("vllm"), since("0.36")]
 #: The least that the ops take on A3.
 WIDTH = 1024
 
