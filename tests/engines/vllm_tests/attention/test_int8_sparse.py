@@ -9,10 +9,14 @@ import pytest
 from tests.engines.harness.checks import compare, reference, situations
 from tests.engines.harness.models import checkpoint, custom_checkpoint
 from tests.engines.harness.models.quantised import sparse
-from tests.engines.harness.protocol import Sampling
+from tests.engines.harness.models.quantised.rotated import rotate, with_rotation_files
+from tests.engines.harness.protocol import Options, Sampling
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.text import random_prompt
+from tests.engines.survey import pairs
+from tests.engines.survey.models import tiny_checkpoint
 from tests.engines.vllm_tests import in_engine
+from tests.engines.vllm_tests.attention.test_sparse import REUSING
 from tests.engines.vllm_tests.disaggregation import nodes
 from tests.engines.vllm_tests.starts import IN_PROCESS, since, small
 from tests.engines.vllm_tests.test_ranks import ask
@@ -109,16 +113,34 @@ def test_every_indexer_rounds_where_the_checkpoint_singles_out_none(target):
     assert not follows(oracle(recipe, index=False, latent=False), answers)
 
 
+@pytest.mark.on_host
+def test_a_float_checkpoint_whose_layers_share_indexers(target):
+    model = tiny_checkpoint("GlmMoeDsaForCausalLM", **REUSING)
+    with target.offline(
+        Options(model.folder, "float32", engine_arguments=INDEX | LATENT, **pairs.SIZES)
+    ) as engine:
+        # While a token attends to all before it, rounding cannot change the choice.
+        prompt = random_prompt(model.config["index_topk"] - 4, "shared")
+        ((_, answer),) = situations.answer(engine, [prompt], [4], logprobs=3)
+        assert engine.observed.ops() >= OPS and "index_top_k" not in engine.observed.ops()
+    errors = compare.logprob_errors(model.logprobs(prompt, answer.tokens), answer)
+    assert max(map(abs, errors)) > 1e-4
+    compare.assert_close(model.folder, errors, "bfloat16")
+
+
 @pytest.mark.parametrize(
     "parallel",
     [{}, {"ranks": 2, "expert_parallel": True}],
     ids=["one_rank", "two_ranks"],
 )
-def test_the_published_schemes_in_16_bits(target, parallel):
+def test_the_published_schemes_rotated_and_in_16_bits(target, parallel):
     recipe = sparse.GLM5_W4A8C8 if parallel else sparse.GLM5_W8A8C8
+    recipe = replace(recipe, model=lambda: rotate(*sparse.glm5()))
     options = options_for(target, recipe, "float16", INDEX | LATENT | MTP, **parallel)
-    with target.offline(options) as engine:
+    model = with_rotation_files(options.model, sparse.glm5()[1]["model.norm.weight"])
+    with target.offline(replace(options, model=model)) as engine:
         answers = answers_of(engine)
+        assert engine.run(in_engine.counters)["vllm:spec_decode_num_accepted_tokens"] > 5
         assert engine.observed.ops() >= OPS
     compare.assert_all_greedy(oracle(recipe), answers, "int8")
 
