@@ -173,7 +173,7 @@ def recipes(session: nox.Session) -> None:
     """Measures how many of the recipes in a checkout of vllm-ascend are served rightly."""
     engine = ["vllm", "--vendor", "ascend"]
     install(session, *group("engine-test"), "mooncake-transfer-engine-non-cuda", "pyyaml", engine=engine)
-    session.run("python", "-m", "tests.engines.recipes", *session.posargs)
+    session.run("python", "-m", "tests.engines.vendors.ascend.recipes", *session.posargs)
 
 
 @nox.session

@@ -12,7 +12,6 @@ from dlpatch.kernels.fallbacks import GRAPH
 from tests.engines.harness.checks import compare, situations
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.text import random_prompt
-from tests.engines.recipes.naming import Model
 from tests.engines.vllm_tests import in_engine
 from tests.engines.vllm_tests.starts import IN_PROCESS, since, small
 
@@ -121,15 +120,6 @@ def as_published(weights, keeps_floats):
         else:
             weights[name] = stored.view(out, -1)
             weights[name.replace(".weight", ".scale")] = scale[:, 0, :, 0].to(torch.float8_e8m0fnu)
-
-
-def test_modelslims_checkpoint_keeps_the_routers_bias(target):
-    # That module takes its drafter from this one.
-    from tests.engines.recipes.checkpoints import checkpoints
-
-    served, twin = checkpoints(Model("DeepseekV4ForCausalLM", "w8a8"), has_mtp=False, overrides="{}")
-    with target.offline(replace(options(target), model=served, dtype="bfloat16")) as engine:
-        compare.assert_all_greedy(twin.folder, situations.answer(engine, PROMPTS, [6] * 3, 3), "int8")
 
 
 def test_the_published_formats(target, tmp_path):

@@ -5,9 +5,9 @@ import re
 from dataclasses import replace
 
 from tests.engines.harness.running.network import free_port
-from tests.engines.recipes import drafters
-from tests.engines.recipes.checkpoints import LONGEST_CONTEXT, checkpoints, text_of
-from tests.engines.recipes.naming import model_of
+from tests.engines.vendors.ascend.recipes import drafters
+from tests.engines.vendors.ascend.recipes.checkpoints import LONGEST_CONTEXT, checkpoints, text_of
+from tests.engines.vendors.ascend.recipes.naming import model_of
 
 TP, DP, PP = (f"--{kind}-parallel-size" for kind in ("tensor", "data", "pipeline"))
 DCP, LOCAL = "--decode-context-parallel-size", "--data-parallel-size-local"

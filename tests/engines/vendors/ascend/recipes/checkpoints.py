@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from tests.engines.harness.models.storage_types import serialise
 from tests.engines.harness.storage import cache_folder, content_key, stored
-from tests.engines.recipes import drafters, quantising
 from tests.engines.survey.models import Checkpoint, tiny_checkpoint
+from tests.engines.vendors.ascend.recipes import drafters, quantising
 from tests.engines.vllm_tests.towers.kimi import published_k25
 
 LONGEST_CONTEXT = 32768

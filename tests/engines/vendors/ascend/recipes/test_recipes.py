@@ -1,13 +1,18 @@
 """The measure of recipes reads, scales and groups commands. The commands here are made up."""
 
+from dataclasses import replace
 from textwrap import dedent
 
 import pytest
 
-from tests.engines.recipes import scaling
-from tests.engines.recipes.reading import read_recipes
+from tests.engines.harness.checks import compare, situations
+from tests.engines.vendors.ascend.recipes import scaling
+from tests.engines.vendors.ascend.recipes.checkpoints import checkpoints
+from tests.engines.vendors.ascend.recipes.naming import Model
+from tests.engines.vendors.ascend.recipes.reading import read_recipes
+from tests.engines.vllm_tests.groups import test_deepseek_v4
 
-pytestmark = pytest.mark.on_host
+pytestmark = [pytest.mark.engine("vllm"), pytest.mark.newest]
 PAGE = """
     ```shell
     export HCCL_BUFFSIZE=200
@@ -69,3 +74,11 @@ def test_the_nodes_of_a_deployment_are_one_recipe(recipes):
 def test_another_folder_is_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match="not a checkout of vllm-ascend"):
         read_recipes(tmp_path)
+
+
+@pytest.mark.long
+def test_modelslims_deepseek_v4_keeps_the_bias_of_its_router(target):
+    served, twin = checkpoints(Model("DeepseekV4ForCausalLM", "w8a8"), has_mtp=False, overrides="{}")
+    with target.offline(replace(test_deepseek_v4.options(target), model=served, dtype="bfloat16")) as engine:
+        answers = situations.answer(engine, test_deepseek_v4.PROMPTS, [6] * 3, 3)
+    compare.assert_all_greedy(twin.folder, answers, "int8")

@@ -7,7 +7,7 @@ from string import Template
 
 import yaml
 
-from tests.engines.recipes.recipe import Recipe
+from tests.engines.vendors.ascend.recipes.recipe import Recipe
 
 _TUTORIALS, _TESTS = "docs/source/tutorials", ("tests/e2e/nightly", "tests/e2e/weekly")
 _CODE_BLOCK = re.compile(r"^[ \t]*```.*\n((?s:.*?))^[ \t]*```", re.MULTILINE)

@@ -11,13 +11,13 @@ from unittest import mock
 
 from _dlpatch_entry import passive_import
 from tests.engines.harness.running.network import enter_loopback_namespace
-from tests.engines.recipes.reading import read_recipes
+from tests.engines.vendors.ascend.recipes.reading import read_recipes
 
 LEAST_SHARE = 0.85
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m tests.engines.recipes", description=__doc__)
+    parser = argparse.ArgumentParser(prog="make recipes", description=__doc__)
     parser.add_argument("checkout", type=Path, help="a checkout of vllm-ascend")
     parser.add_argument(
         "--only",
@@ -39,8 +39,8 @@ def main() -> int:
     passive_import()
     # This process writes checkpoints with torch, which would load torch_npu without its simulator.
     with mock.patch.dict(os.environ, TORCH_DEVICE_BACKEND_AUTOLOAD="0"):
-        from tests.engines.recipes.measure import FOLDER, RIGHT, Measure
-        from tests.engines.recipes.scaling import distinct
+        from tests.engines.vendors.ascend.recipes.measure import FOLDER, RIGHT, Measure
+        from tests.engines.vendors.ascend.recipes.scaling import distinct
 
     results = Counter(Measure(options.only, options.resume).outcomes(distinct(recipes)))
     print(f"\nThe recipes that are not served. {FOLDER} has the output of each run.")

@@ -9,10 +9,10 @@ from tests.engines.harness.protocol import Options
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.storage import cache_folder, content_key
 from tests.engines.harness.target import Target
-from tests.engines.recipes import scaling, trial
-from tests.engines.recipes.forks import Launcher
-from tests.engines.recipes.judging import Wrong
-from tests.engines.recipes.naming import UNWRITTEN_FORMATS, model_of
+from tests.engines.vendors.ascend.recipes import scaling, trial
+from tests.engines.vendors.ascend.recipes.forks import Launcher
+from tests.engines.vendors.ascend.recipes.judging import Wrong
+from tests.engines.vendors.ascend.recipes.naming import UNWRITTEN_FORMATS, model_of
 
 RIGHT, NOT_RUN = "right", "not run"
 FOLDER = cache_folder() / "recipes" / "outcomes"

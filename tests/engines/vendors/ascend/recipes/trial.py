@@ -8,8 +8,8 @@ from dataclasses import replace
 import httpx
 
 from tests.engines.harness.running.processes import TIMEOUT, EngineError
-from tests.engines.recipes import judging, scaling
-from tests.engines.recipes.naming import model_of
+from tests.engines.vendors.ascend.recipes import judging, scaling
+from tests.engines.vendors.ascend.recipes.naming import model_of
 from tests.engines.vllm_tests.disaggregation.layerwise_proxy import layerwise_proxy
 
 _ERROR = re.compile(r"\b\w*(?:Error|Exception): .+|(?:Value error,|error:) [^\[\n]+")
