@@ -192,8 +192,8 @@ def _check_parallelism(parallel: ParallelConfig, is_moe: bool, context: Context)
             f"It needs an accelerator resource, and the vendor {context.vendor.name} has none. "
             + default_executor,
         )
-    if parallel.data_parallel_backend == "ray":
-        SUPPORT.refuse("data parallelism over Ray", "Leave out `data_parallel_backend`.")
+    if parallel.data_parallel_backend == "ray" and is_installed("vllm", "<0.35"):
+        SUPPORT.refuse("data parallelism over Ray before vLLM 0.35", "Leave out `data_parallel_backend`.")
     if parallel.enable_dbo and compat.DBO_SCHEDULE.read(parallel) != "all-reduce-overlap":
         SUPPORT.require("all_to_all_overlap")
     if parallel.data_parallel_size > 1 and is_moe:

@@ -67,8 +67,8 @@ _DEPLOYMENT: dict[str, Works | Refused] = {
         f"{_OWN_RUNNER} It is off for a model with LongRoPE.", title="Async scheduling"
     ),
     "data_parallel": Works(
-        "Not over Ray. A mixture of experts needs the default all-to-all backend and no external launcher. "
-        "With tensor parallelism, it needs 0.34 or later."
+        "A mixture of experts needs the default all-to-all backend and no external launcher. "
+        "With tensor parallelism, it needs 0.34 or later. Over Ray, it needs 0.35 or later."
     ),
     "expert_parallel": WORKS,
     "batch_overlap": Works("From 0.35 on, with tensor parallelism alone."),
