@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from dlpatch.engines.shared.overrides import overridden
 from dlpatch.engines.shared.resources import loopback
 from dlpatch.engines.shared.resources.orphans import declare_exit_with_parent
 from dlpatch.engines.vllm.pack import pack
@@ -54,3 +55,27 @@ def engines_on_loopback(original: Callable[..., Any], self: ParallelConfig, *arg
         return original(self, *args, **kwargs)
     with loopback.one_host():
         return original(self, *args, **kwargs)
+
+
+@pack.wrap(
+    "vllm.v1.executor.ray_utils:initialize_ray_cluster",
+    versions=">=0.35",
+    reason="Ray may put a replica's first worker on any node, but the replicas look for it at their "
+    "engine's address, and wait for ever.",
+    remove_when="vLLM ties a replica's placement group to the node of its engine.",
+)
+def replica_beside_its_engine(
+    original: Callable[..., Any], parallel_config: ParallelConfig, *args: Any, **kwargs: Any
+) -> Any:
+    if parallel_config.data_parallel_size == 1:
+        return original(parallel_config, *args, **kwargs)
+    import ray
+
+    place = ray.util.placement_group
+
+    def place_here(bundles: list[dict[str, float]], **options: Any) -> Any:
+        here = {f"node:{ray.util.get_node_ip_address()}": 0.001}
+        return place([bundles[0] | here, *bundles[1:]], **options)
+
+    with overridden(ray.util, "placement_group", place_here):
+        return original(parallel_config, *args, **kwargs)

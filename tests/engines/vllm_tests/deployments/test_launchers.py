@@ -1,7 +1,7 @@
 """Data-parallel replicas that are started by separate commands, behind several front ends, or by Ray."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import pytest
 
@@ -10,7 +10,6 @@ from tests.engines.harness.checks import compare
 from tests.engines.harness.protocol import Sampling
 from tests.engines.harness.running import ray_cluster
 from tests.engines.harness.running.network import free_port
-from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.text import random_prompt
 from tests.engines.vllm_tests.deployments.test_parallelisms import (
     ONE_FRONT_END,
@@ -20,7 +19,6 @@ from tests.engines.vllm_tests.deployments.test_parallelisms import (
 from tests.engines.vllm_tests.starts import since, small
 
 pytestmark = [pytest.mark.long, since("0.35")]
-RAY_WORKERS = ["--distributed-executor-backend", "ray"]
 
 
 def moe(target, flags, **environment):
@@ -56,31 +54,21 @@ def test_two_front_ends(target):
         assert "ApiServer_1" in server.child.output()
 
 
-@contextmanager
-def on_two_nodes(target, flags):
-    worker = {"VLLM_HOST_IP": ray_cluster.WORKER}
-    with ray_cluster.two_nodes(target, target.ray_resource, worker) as environment:
-        flags = [*REPLICAS, *ONE_FRONT_END, *flags]
-        with target.serve(moe(target, flags, **environment, VLLM_HOST_IP=ray_cluster.HEAD)) as server:
-            yield server
-
-
 @pytest.mark.simulator
 @pytest.mark.parametrize(
-    "flags",
+    ("flags", "devices"),
     [
-        ["--data-parallel-backend", "ray", "--data-parallel-size-local", "1"],
-        [*RAY_WORKERS, "--data-parallel-address", ray_cluster.HEAD],
+        (["--data-parallel-backend", "ray", "--data-parallel-size-local", "1"], 1),
+        # The other node has room too, but a worker there could not reach the replicas' address.
+        (["--distributed-executor-backend", "ray"], 2),
     ],
     ids=["engines", "workers"],
 )
-def test_replicas_on_ray(target, flags):
-    with on_two_nodes(target, flags) as server:
+def test_replicas_on_ray(target, flags, devices):
+    worker, flags = {"VLLM_HOST_IP": ray_cluster.WORKER}, [*REPLICAS, *ONE_FRONT_END, *flags]
+    with (
+        ray_cluster.two_nodes(target, target.ray_resource, worker, devices) as environment,
+        target.serve(moe(target, flags, **environment, VLLM_HOST_IP=ray_cluster.HEAD)) as server,
+    ):
         assert_right_under_uneven_load(server, server.dtype)
         assert len(server.observed.ranks()) == 2
-
-
-@pytest.mark.simulator
-def test_workers_that_cannot_reach_loopback_stop_the_start(target):
-    with pytest.raises(EngineError, match="Set `data_parallel_address`"), on_two_nodes(target, RAY_WORKERS):
-        pass
