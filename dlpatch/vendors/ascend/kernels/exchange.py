@@ -85,12 +85,14 @@ def _own_communicator(group: Any) -> str:
     return str(own._get_backend(torch.device("npu")).get_hccl_comm_name(distributed.get_rank(own)))
 
 
-def _meeting(spec: ExchangeSpec, peers: Peers) -> dict[str, Any]:
-    """Returns the arguments that both ops take."""
+def _algorithm() -> str:
     # On A2, HCCL's variables would otherwise choose an algorithm with other arguments and limits.
-    by_chip = {"comm_alg": "fullmesh"} if _is_a2() else {"group_tp": peers.link, "tp_world_size": 1}
-    # With the busiest rank's size, the others need no padding.
-    return {"global_bs": max(peers.counts) * spec.ranks, **by_chip}
+    return "fullmesh" if _is_a2() else ""
+
+
+def _global_size(peers: Peers) -> int:
+    """With the busiest rank's size, the others need no padding."""
+    return max(peers.counts) * len(peers.counts)
 
 
 def _at_least_one(spec: ExchangeSpec, ids: Tensor) -> Tensor:
@@ -128,7 +130,10 @@ class NpuDispatch(Dispatch):
             peers.rank,
             spec.experts,
             expert_token_nums_type=COUNTS,
-            **_meeting(spec, peers),
+            group_tp="" if _is_a2() else peers.link,
+            tp_world_size=0 if _is_a2() else 1,
+            global_bs=_global_size(peers),
+            comm_alg=_algorithm(),
         )
         return Dispatched(rows, counts=counts, route=(origins, received, of_tp, scales))
 
@@ -157,6 +162,9 @@ class NpuCombine(Combine):
             spec.experts,
             tp_send_counts=None if _is_a2() else of_tp,
             expand_scales=scales,
-            **_meeting(spec, peers),
+            group_tp="" if _is_a2() else peers.link,
+            tp_world_size=0 if _is_a2() else 1,
+            global_bs=_global_size(peers),
+            comm_alg=_algorithm(),
         )
         return total[: len(ids)]
