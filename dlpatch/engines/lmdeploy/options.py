@@ -71,6 +71,9 @@ def refuse_features(config: PytorchEngineConfig, speculative_config: object = No
     SUPPORT.check_settings(lambda name: settings[name] > 1 if name in _RANK_COUNTS else settings[name])
     if config.role.name != "Hybrid":
         DISAGGREGATION.require()
+        # Latent and int8 layers lay their caches out in their first step, and a node must know how.
+        if os.environ.get("LMDEPLOY_SKIP_WARMUP", "").strip().lower() in ("true", "1", "yes", "on"):
+            SUPPORT.refuse("LMDEPLOY_SKIP_WARMUP on a prefill or decode node", "Unset it.")
         executor = config.distributed_executor_backend or os.environ.get("LMDEPLOY_EXECUTOR_BACKEND")
         needs_more = (
             config.tp > 1 or executor not in (None, "uni") or config.migration_backend.name == "Mooncake"

@@ -125,3 +125,10 @@ def test_changing_a_row_lifts_its_refusal(monkeypatch, key, changes):
         options.refuse_features(config(**changes))
     monkeypatch.setitem(SUPPORT.rows, key, WORKS)
     options.refuse_features(config(**changes))
+
+
+def test_only_a_node_must_warm_up(monkeypatch):
+    monkeypatch.setenv("LMDEPLOY_SKIP_WARMUP", "1")
+    options.refuse_features(config())
+    with pytest.raises(UnsupportedError, match="LMDEPLOY_SKIP_WARMUP on a prefill or decode node"):
+        options.refuse_features(config(role="Decode"))

@@ -49,7 +49,7 @@ async def _is_healthy(node_url: str) -> bool | None:
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_SILENT_SECONDS)) as client,
             client.get(f"{node_url}/health") as answer,
         ):
-            return answer.status < 500
+            return bool(answer.status < 500)
     except asyncio.TimeoutError:
         return None
     except aiohttp.ClientError:

@@ -157,7 +157,9 @@ def restore_cache(self: Req, req_to_token_pool: Any, token_to_kv_pool_allocator:
 @pack.wrap(
     "sglang.srt.managers.scheduler_components.request_receiver:SchedulerRequestReceiver.wait_for_progress",
     reason="A node that waits for the other spins, and takes a core and the interpreter from the transfer.",
-    **_SCOPE | {"remove_when": "SGLang sleeps while it waits for a transfer."},
+    versions=compat.NODE_RELEASES,
+    feature=DISAGGREGATION,
+    remove_when="SGLang sleeps while it waits for a transfer.",
 )
 def pause_while_waiting(original: Callable[..., None], self: Any) -> None:
     original(self)

@@ -107,7 +107,7 @@ def no_transfer_overtakes_a_step_on_its_way_to_ray():
         await executor.forward_async({})
         await asyncio.gather(executor.forward_async({}), orders.ask(executor, orders.FinishSteps()))
 
-    with mock.patch.object(ray_executor.ray, "put"), mock.patch.object(ray_executor.ray.internal, "free"):
+    with mock.patch.object(ray_executor.ray, "put"):
         asyncio.run(race())
     assert arrived == ["step", "step", "transfer"], "the transfer overtook a step"
 

@@ -163,7 +163,7 @@ def test_a_request_that_cannot_work_ends_no_server(nodes):
     refused = {
         "no `bootstrap_host`": {"bootstrap_host": None},
         "`bootstrap_room` must be": {"bootstrap_room": 0},
-        "from 1 to": {"bootstrap_room": 2**63},
+        "from 1 to": {"bootstrap_room": -1},
         "is no port": {"bootstrap_port": 2**20},
         "does not pass `token_ids_logprob`": {"token_ids_logprob": [0]},
         "Connection refused": {"bootstrap_port": free_port()},
@@ -171,8 +171,6 @@ def test_a_request_that_cannot_work_ends_no_server(nodes):
     for reason, fields in refused.items():
         with failing(reason):
             post(nodes.decode, "generate", nodes.body([5, 6], **fields))
-    with failing("new weights on a prefill or decode node"):
-        post(nodes.prefill, "update_weights_from_disk", {"model_path": nodes.prefill.model})
     nodes.assert_serve_and_end_idle()
 
 

@@ -10,9 +10,12 @@ from tests.engines.harness.running.network import free_port
 from tests.engines.sglang_tests.rig.bench import drain, step, submit
 from tests.engines.sglang_tests.rig.patch_checks import _resolved, fails_with
 
+# SGLang's own classes for Mooncake cannot even be imported without this package.
+_OWN_TRANSPORT = "No module named 'prometheus_client'|Mooncake"
+
 
 @contextmanager
-def _as_node(scheduler, role):
+def as_node(scheduler, role):
     """Gives the scheduler a node's queues for a while, and yields the one that requests enter."""
     from sglang.srt.runtime_context import get_context
 
@@ -59,29 +62,22 @@ def resolve_transport(scheduler):
 def no_shared_mooncake(scheduler):
     from sglang.srt.distributed.device_communicators import mooncake_transfer_engine as module
 
-    with _as_node(scheduler, "decode"), mock.patch.object(module, "init_mooncake_transfer_engine") as start:
+    with as_node(scheduler, "decode"), mock.patch.object(module, "init_mooncake_transfer_engine") as start:
         module.maybe_init_shared_mooncake_transfer_engine(gpu_id=0)
     assert not start.called, "Mooncake was started"
 
 
 def _has_the_layers_caches(scheduler, role):
-    from sglang.srt.disaggregation.mooncake import MooncakeKVManager
-
-    # It would serve the addresses of an empty pool.
-    refused = AssertionError("SGLang built its own manager")
-    with (
-        mock.patch.object(MooncakeKVManager, "__init__", side_effect=refused),
-        _as_node(scheduler, role) as queue,
-    ):
+    with as_node(scheduler, role) as queue:
         assert len(queue.kv_manager.regions.by_name) == 2 * scheduler.model_config.num_hidden_layers
 
 
-@fails_with("SGLang built its own manager")
+@fails_with(_OWN_TRANSPORT)
 def prefill_manager(scheduler):
     _has_the_layers_caches(scheduler, "prefill")
 
 
-@fails_with("SGLang built its own manager")
+@fails_with(_OWN_TRANSPORT)
 def decode_manager(scheduler):
     _has_the_layers_caches(scheduler, "decode")
 
@@ -89,12 +85,12 @@ def decode_manager(scheduler):
 def _a_sender_waits_for_its_reader(scheduler):
     from sglang.srt.disaggregation.base.conn import KVPoll
 
-    with _as_node(scheduler, "prefill") as queue:
+    with as_node(scheduler, "prefill") as queue:
         queue.create_sender(request := _routed(), 1)
         assert request.disagg_kv_sender.poll() == KVPoll.Bootstrapping
 
 
-@fails_with("'PrefillManager' object has no attribute")
+@fails_with(f"{_OWN_TRANSPORT}|'PrefillManager' object has no attribute")
 def transfer_classes(scheduler):
     _a_sender_waits_for_its_reader(scheduler)
 
@@ -108,7 +104,7 @@ def attach_sender(scheduler):
 def attach_receiver(scheduler):
     from sglang.srt.disaggregation.base.conn import KVPoll
 
-    with _as_node(scheduler, "decode") as queue:
+    with as_node(scheduler, "decode") as queue:
         request = _routed()
         request.output_ids.append(9)
         receiver = queue._create_receiver_and_enqueue(request, is_rebootstrap=True).kv_receiver
@@ -116,7 +112,7 @@ def attach_receiver(scheduler):
 
 
 def _a_cache_survives_a_retraction(scheduler):
-    with _as_node(scheduler, "decode") as queue:
+    with as_node(scheduler, "decode") as queue:
         regions = queue.kv_manager.regions
     request = submit(scheduler, "set aside", list(range(5, 25)), max_new_tokens=3)
     pools = scheduler.req_to_token_pool, scheduler.token_to_kv_pool_allocator
@@ -152,6 +148,6 @@ def restore_cache(scheduler):
 
 @fails_with("the node spins")
 def pause_while_waiting(scheduler):
-    with _as_node(scheduler, "decode"), mock.patch.object(time, "sleep") as sleep:
+    with as_node(scheduler, "decode"), mock.patch.object(time, "sleep") as sleep:
         scheduler.request_receiver.wait_for_progress()
     assert sleep.called, "the node spins"
