@@ -137,10 +137,15 @@ def test_mooncake_carries_the_cache(target, tmp_path):
 
 
 @pytest.mark.simulator
-def test_ranks_that_ray_has_put_on_different_hosts(target, tmp_path):
-    with ray_cluster.two_nodes(target, target.ray_resource) as variables:
-        # The hosts are network namespaces, which reach only each other.
-        variables |= {"LMDEPLOY_EXECUTOR_BACKEND": "ray", "DLPATCH_TRANSPORT_ADDRESS": "0.0.0.0"}
-        with cluster(target, options(target, environment=variables), tmp_path) as nodes:
-            assert_disaggregated(nodes, "completions")
-            assert_idle(nodes)
+@pytest.mark.parametrize(("on_ray", "other"), [("Prefill", "Decode"), ("Decode", "Prefill")])
+def test_ranks_that_ray_has_put_on_different_hosts(target, tmp_path, on_ray, other):
+    # The hosts are network namespaces, which reach only each other.
+    address = "0.0.0.0" if on_ray == "Prefill" else ray_cluster.HEAD
+    both = options(target, ranks=2, environment={"DLPATCH_TRANSPORT_ADDRESS": address})
+    with (
+        ray_cluster.two_nodes(target, target.ray_resource) as variables,
+        cluster(target, both, tmp_path, roles=[other]) as nodes,
+    ):
+        nodes.start_nodes(on_ray, LMDEPLOY_EXECUTOR_BACKEND="ray", **variables)
+        assert_disaggregated(nodes, "completions")
+        assert_idle(nodes)

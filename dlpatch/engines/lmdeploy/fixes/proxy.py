@@ -6,6 +6,7 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Callable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy.disaggregation.proxy import NodeError, error_in, free_prefill, openai_error
@@ -24,6 +25,8 @@ _SKIPPED_LINE = (
     "A node's error or death ends the stream with a line that clients skip: the answer looks whole."
 )
 
+_failed_handshake: ContextVar[NodeError | None] = ContextVar("failed_handshake", default=None)
+
 
 def _error_event(line: bytes, node_url: str) -> bytes | None:
     """Returns the event that shows clients the error in a line of a stream, or None if the line has none."""
@@ -37,7 +40,8 @@ def _event(error: dict[str, Any]) -> bytes:
 
 @pack.wrap(
     "lmdeploy.serve.proxy.proxy:proxy",
-    reason="FastAPI would send a node's failure in a shape whose message OpenAI's clients drop.",
+    reason="FastAPI would send a node's failure in a shape whose message OpenAI's clients drop. The "
+    "route for completions also answers a failed handshake with status 200.",
     remove_when=_FAILURES,
 )
 def answer_with_openai_errors(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -47,7 +51,20 @@ def answer_with_openai_errors(original: Callable[..., None], *args: Any, **kwarg
     app.add_exception_handler(
         NodeError, lambda _, failure: JSONResponse({"error": failure.error}, failure.error["code"])
     )
+    for route in (route for route in app.routes if route.path == "/v1/completions"):
+        route.dependant.call = _raising_failed_handshake(route.dependant.call)
     original(*args, **kwargs)
+
+
+def _raising_failed_handshake(handle: Callable[..., Any]) -> Callable[..., Any]:
+    async def checked(**arguments: Any) -> Any:
+        _failed_handshake.set(None)
+        response = await handle(**arguments)
+        if failure := _failed_handshake.get():
+            raise failure
+        return response
+
+    return checked
 
 
 @pack.wrap(
@@ -144,7 +161,11 @@ async def one_handshake_at_a_time(
                 f"{conn_req.p_url} and {conn_req.d_url} did not connect over {conn_req.protocol.name}. "
                 "Their logs say why. Nodes under dlpatch need --migration-protocol TCP."
             )
-            raise NodeError(openai_error(message)) from error
+            _failed_handshake.set(failure := NodeError(openai_error(message)))
+            raise failure from error
+        except NodeError as stall:
+            _failed_handshake.set(stall)
+            raise
 
 
 @pack.wrap(
