@@ -50,13 +50,13 @@ def is_up(link):
 
 
 @contextmanager
-def two_nodes(target, resource, worker_environment=None):
-    """Starts two nodes with one of `resource` each, and yields the variables that a driver needs."""
+def two_nodes(target, resource, worker_environment=None, count=1):
+    """Starts two nodes with `count` of `resource` each, and yields the variables that a driver needs."""
     plain = {name: value for name, value in target.environment().items() if not name.startswith("DLPATCH_")}
     shared = {"GLOO_SOCKET_IFNAME": LINK, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
     address = f"{HEAD}:{free_port()}"
     ray = [str(Path(sys.executable).with_name("ray")), "start", "--block", "--disable-usage-stats"]
-    ray += ["--num-cpus=1", "--object-store-memory=100000000", f"--resources={json.dumps({resource: 1})}"]
+    ray += ["--num-cpus=1", "--object-store-memory=100000000", f"--resources={json.dumps({resource: count})}"]
     with ExitStack() as stack:
         there = stack.enter_context(second_namespace())
         # Short, because Ray puts sockets in it.
