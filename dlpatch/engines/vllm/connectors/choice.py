@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib.util import find_spec
 from inspect import getclosurevars
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,7 @@ _MULTI, _EXAMPLE = "MultiConnector", "ExampleConnector"
 _OFFLOADING = ("OffloadingConnector", "SimpleCPUOffloadConnector")
 _GENERIC = (_MULTI, _EXAMPLE, *_OFFLOADING, "DecodeBenchConnector", "PrefillBenchConnector")
 #: The packages whose Mooncake connectors dlpatch's own stands in for.
-_MAKERS = ("vllm", "vllm_ascend", "mooncake")
+_MAKERS = ("vllm", "mooncake")
 _CHOOSE = f"Choose one of {', '.join((*settings.NAMES, *_GENERIC))}."
 
 
@@ -47,7 +48,9 @@ def _module_for(transfer: KVTransferConfig, config: VllmConfig) -> str | None:
     name, module = transfer.kv_connector, transfer.kv_connector_module_path
     if module == settings.MODULE:
         return settings.MODULE
-    is_users = bool(module) and module.partition(".")[0] not in _MAKERS
+    package = module and module.partition(".")[0]
+    # A command may name the module of another platform's plugin, which is not installed here.
+    is_users = package and package not in _MAKERS and (name not in settings.NAMES or find_spec(package))
     if not is_users and name not in (*settings.NAMES, *_GENERIC) and not _is_from_a_plugin(name):
         SUPPORT.require("other_connectors", f"This is {name}. {_CHOOSE}")
     if is_installed("vllm", "<0.36"):

@@ -93,9 +93,8 @@ class OnViews(KVConnectorBase_V1):
                     name = f"{layer}.cache_{index}" if index else layer
                     self._dlpatch_caches[name] = layer, index
                     shape = {"num_kv_heads": row.heads, "head_size": row.size, "dtype": row.dtype}
-                    specs[name] = replace(
-                        spec, state_content_bytes=size // row.heads, token_bytes=(size,), **shape
-                    )
+                    sizes: dict[str, Any] = {"state_content_bytes": size // row.heads, "token_bytes": (size,)}
+                    specs[name] = replace(spec, **sizes, **shape)
             groups.append(replace(group, kv_cache_specs=specs))
         split: KVCacheConfig = copy(planned)
         split.kv_cache_groups = groups

@@ -1,4 +1,4 @@
-"""The protocol of vllm-ascend's `MooncakeLayerwiseConnector`, whose proxy calls the decode node first.
+"""The protocol of `MooncakeLayerwiseConnector`, whose proxy calls the decode node first.
 
 The decode node posts the prefill node's `kv_transfer_params` to the proxy's metaserver, which answers once
 the prefill has ended. The proxy passes nothing back, so the prefill node brings the notice itself.
