@@ -48,9 +48,12 @@ class _Server(fork_server.ForkServer):
 
     def serve(self, only_checks, words, variables, folder):
         def run():
+            from prometheus_client import values
             from vllm.entrypoints.cli import main, serve
 
-            fork_server.enter(folder, variables)
+            fork_server.enter(folder, variables | {"PROMETHEUS_MULTIPROC_DIR": folder})
+            # It is chosen at the import, and several API servers need the kind that is shared.
+            values.ValueClass = values.get_value_class()
             if only_checks:
                 serve.run_server = _check
                 serve.run_multi_api_server = lambda arguments: asyncio.run(_check(arguments))

@@ -1,10 +1,10 @@
 """Scales a recipe down to this machine, says which recipes are alike, and lays out the servers of one."""
 
+import itertools
 import json
 import re
 from dataclasses import replace
 
-from tests.engines.harness.running.network import free_port
 from tests.engines.vendors.ascend.recipes import drafters
 from tests.engines.vendors.ascend.recipes.checkpoints import LONGEST_CONTEXT, checkpoints, text_of
 from tests.engines.vendors.ascend.recipes.naming import model_of
@@ -16,6 +16,8 @@ TRANSFER, SPECULATION = "--kv-transfer-config", "--speculative-config"
 PRODUCER, CONSUMER = "kv_producer", "kv_consumer"
 MOST_RANKS = 4
 _LOOPBACK = "127.0.0.1"
+# The network namespace is the measure's own. Ranks take the ports that follow each of these.
+_PORTS = itertools.cycle(range(20000, 30000, 16))
 _ENGINES_VARIABLE = re.compile(r"(VLLM|HCCL|ASCEND|ACL|PYTORCH_NPU|DYNAMIC_EPLB|CPU_AFFINITY)\w*")
 _HOSTS_VARIABLE = re.compile(r".*(_IP|_IFNAME|_DEVICES|_DIR|_MODELSCOPE|_MULTIPROC_METHOD)")
 # Recipes that differ in the value of one of these run other code.
@@ -113,12 +115,12 @@ def with_tiny_checkpoints(recipe):
 def servers(recipe):
     """Returns the commands that together run the recipe's ranks. One that takes requests comes first."""
     count = recipe.count(DP) if _is_apart(recipe) else 1
-    recipe = recipe.changed_if_given({"--data-parallel-rpc-port": free_port()})
+    recipe = recipe.changed_if_given({"--data-parallel-rpc-port": next(_PORTS)})
     if transfer := recipe.settings(TRANSFER):
-        transfer |= {"kv_port": str(free_port())} if "kv_port" in transfer else {}
-        transfer |= {"engine_id": str(free_port())} if "engine_id" in transfer else {}
+        transfer |= {"kv_port": str(next(_PORTS))} if "kv_port" in transfer else {}
+        transfer |= {"engine_id": str(next(_PORTS))} if "engine_id" in transfer else {}
         recipe = recipe.changed({TRANSFER: transfer})
-    commands = [recipe.changed({"--port": free_port()}) for _ in range(count)]
+    commands = [recipe.changed({"--port": next(_PORTS)}) for _ in range(count)]
     if count > 1 and RANK in recipe.flags:
         commands[1] = commands[1].changed({RANK: 1})
     elif count > 1:

@@ -65,7 +65,7 @@ def _answers(client, recipe, servers, prefill_nodes=()):
             answers = judging.ask_for_tokens(client, [proxy.url])
     else:
         answers = judging.ask_for_tokens(client, servers, prefill_nodes)
-    if prefill_nodes and "--disable-log-stats" not in recipe.flags:
+    if prefill_nodes:
         judging.require_moved_cache(servers)
     return answers
 
