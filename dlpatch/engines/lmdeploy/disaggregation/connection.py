@@ -17,7 +17,7 @@ import numpy as np
 from lmdeploy.pytorch.disagg.conn import protocol
 from pydantic import TypeAdapter
 
-from dlpatch.engines.lmdeploy.disaggregation import orders
+from dlpatch.engines.lmdeploy.disaggregation import executors, orders
 from dlpatch.engines.lmdeploy.disaggregation.rank import EVERY_INTERFACE
 from dlpatch.engines.lmdeploy.serving.background import in_background
 from dlpatch.engines.lmdeploy.support import SUPPORT
@@ -78,7 +78,7 @@ class TcpConnection:
             "dtype": str(engine.model_config.dtype),
         }
         secret = secrets.token_hex(32) if serves else ""
-        ranks = orders.start(engine.executor, orders.Start(serves, self._uses_mooncake, traits, secret))
+        ranks = executors.start(engine.executor, orders.Start(serves, self._uses_mooncake, traits, secret))
         addresses = [address for _, address in ranks if address]
         if serves and config.distributed_executor_backend == "ray":
             hosts = cast("RayExecutor", engine.executor).collective_rpc("get_node_ip")
@@ -138,10 +138,10 @@ class TcpConnection:
             slot, seq.logical_state = seq.logical_state, -1
             with self._pinned(seq):
                 order = orders.Hold(ticket, self._spans(seq, count, slot), HOLD_SECONDS)
-                holding = asyncio.ensure_future(orders.ask(executor, order))
+                holding = asyncio.ensure_future(executors.ask(executor, order))
                 while not (await asyncio.wait([holding], timeout=_POLL_SECONDS))[0]:
                     if self.held_sequence(session) is not seq:
-                        await orders.ask(executor, orders.Drop(ticket))
+                        await executors.ask(executor, orders.Drop(ticket))
                 for failure in filter(None, holding.result()):
                     logger.error("The cache of session %s could not be held: %s.", session, failure)
             if slot >= 0:
@@ -171,7 +171,7 @@ class TcpConnection:
         ]
 
     async def finish_steps(self) -> None:
-        await orders.ask(self.engine.executor, orders.FinishSteps())
+        await executors.ask(self.engine.executor, orders.FinishSteps())
 
     async def fetch(self, seq: SchedulerSequence) -> None:
         """Fetches the cache of the prompt, and marks all its tokens but the last as cached.
@@ -214,7 +214,7 @@ class TcpConnection:
                 raise TransferError("no slot was free for its recurrent state")
             if count:
                 order = orders.Fetch(ticket, self._spans(seq, count, slot), peer.ranks)
-                for failure in filter(None, await orders.ask(self.engine.executor, order)):
+                for failure in filter(None, await executors.ask(self.engine.executor, order)):
                     raise TransferError(failure)
         finally:
             threading.Thread(target=client.release, args=([peer.ranks], ticket), daemon=True).start()

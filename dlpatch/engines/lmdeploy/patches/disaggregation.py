@@ -94,7 +94,7 @@ async def transfer_in_rank(self: WorkerWrapperBase, inputs: Any) -> str | None:
     remove_when="lmdeploy orders a transfer after the steps before it.",
 )
 async def send_steps_before_transfer(original: Callable[..., Any], self: RayExecutor, inputs: Any) -> None:
-    from dlpatch.engines.lmdeploy.disaggregation.orders import sending
+    from dlpatch.engines.lmdeploy.disaggregation.executors import sending
 
     async with sending(self):
         await original(self, inputs)

@@ -88,7 +88,7 @@ def no_transfer_overtakes_a_step_on_its_way_to_ray():
     """The executor is lmdeploy's, with a rank that notes what it is sent."""
     from lmdeploy.pytorch.engine.executor import ray_executor
 
-    from dlpatch.engines.lmdeploy.disaggregation import orders
+    from dlpatch.engines.lmdeploy.disaggregation import executors, orders
 
     arrived = []
 
@@ -105,7 +105,7 @@ def no_transfer_overtakes_a_step_on_its_way_to_ray():
         executor._compile_dag = object
         executor.workers = [SimpleNamespace(forward_async=method("step", 0.2), migrate=method("transfer", 0))]
         await executor.forward_async({})
-        await asyncio.gather(executor.forward_async({}), orders.ask(executor, orders.FinishSteps()))
+        await asyncio.gather(executor.forward_async({}), executors.ask(executor, orders.FinishSteps()))
 
     with mock.patch.object(ray_executor.ray, "put"):
         asyncio.run(race())

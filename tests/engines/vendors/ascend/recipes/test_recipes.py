@@ -12,7 +12,7 @@ from tests.engines.vendors.ascend.recipes.naming import Model
 from tests.engines.vendors.ascend.recipes.reading import read_recipes
 from tests.engines.vllm_tests.groups import test_deepseek_v4
 
-pytestmark = [pytest.mark.engine("vllm"), pytest.mark.newest]
+pytestmark = pytest.mark.newest
 PAGE = """
     ```shell
     export HCCL_BUFFSIZE=200

@@ -14,14 +14,14 @@ from tests.engines.harness.running import ray_cluster
 from tests.engines.harness.running.observations import prefills
 from tests.engines.harness.text import random_prompt
 from tests.engines.lmdeploy_tests.cluster import cluster
-from tests.engines.lmdeploy_tests.driver import before
-from tests.engines.lmdeploy_tests.test_disaggregation import (
+from tests.engines.lmdeploy_tests.disaggregation.test_nodes import (
     SECONDS_TO_AN_ERROR,
     assert_disaggregated,
     assert_idle,
     assert_survives_cancellations,
     options,
 )
+from tests.engines.lmdeploy_tests.driver import before
 
 pytestmark = [pytest.mark.long, pytest.mark.skipif(before("0.18"), reason="needs lmdeploy 0.18")]
 
