@@ -1,7 +1,10 @@
 """Data-parallel replicas that are started by separate commands, behind several front ends, or by Ray."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from textwrap import dedent
 
 import pytest
 
@@ -10,6 +13,7 @@ from tests.engines.harness.checks import compare
 from tests.engines.harness.protocol import Sampling
 from tests.engines.harness.running import ray_cluster
 from tests.engines.harness.running.network import free_port
+from tests.engines.harness.running.processes import TIMEOUT
 from tests.engines.harness.text import random_prompt
 from tests.engines.vllm_tests.deployments.test_parallelisms import (
     ONE_FRONT_END,
@@ -72,3 +76,25 @@ def test_replicas_on_ray(target, flags, devices):
     ):
         assert_right_under_uneven_load(server, server.dtype)
         assert len(server.observed.ranks()) == 2
+
+
+@pytest.mark.simulator
+def test_ray_may_put_a_replica_anywhere_without_replica_beside_its_engine(target):
+    script = """
+        import dlpatch
+        from vllm.config import ParallelConfig
+        from vllm.v1.executor import ray_utils
+
+        config = ParallelConfig(data_parallel_size=2, distributed_executor_backend="ray")
+        ray_utils.initialize_ray_cluster(config)
+        print("first bundle:", sorted(config.placement_group.bundle_specs[0]))
+    """
+    command, resource = target.command(sys.executable, "-c", dedent(script)), target.ray_resource
+    with ray_cluster.two_nodes(target, resource, count=2) as cluster:
+
+        def output(**more):
+            variables = target.environment(**cluster, VLLM_HOST_IP=ray_cluster.HEAD, **more)
+            return subprocess.check_output(command, env=variables, text=True, timeout=TIMEOUT)
+
+        assert f"first bundle: {sorted([resource, f'node:{ray_cluster.HEAD}'])}" in output()
+        assert f"first bundle: {[resource]}" in output(DLPATCH_DISABLE="vllm.replica_beside_its_engine")
