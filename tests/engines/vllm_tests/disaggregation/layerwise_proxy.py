@@ -21,6 +21,9 @@ class _Handler(BaseHTTPRequestHandler):
         params = {"do_remote_prefill": True, "metaserver": f"{proxy.url}/v1/metaserver"}
         self._relay(proxy.decode + self.path, name, body | {"kv_transfer_params": params})
 
+    def log_message(self, *arguments):
+        pass
+
     def _relay(self, url, name, body):
         try:
             answer = httpx.post(url, json=body, headers={"X-Request-Id": name}, timeout=120, trust_env=False)

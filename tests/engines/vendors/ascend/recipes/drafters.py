@@ -19,7 +19,7 @@ def separate(method, hidden):
         "head_dim": 128,
         "draft_vocab_size": VOCABULARY_SIZE,
     }
-    layers = {"eagle_aux_hidden_state_layer_ids": [0, 1], "num_aux_hidden_states": 2}
+    layers = {"eagle_aux_hidden_state_layer_ids": [1, 2], "num_aux_hidden_states": 2}
     config, weights = base_config("LlamaForCausalLMEagle3", "llama", **sizes, **layers), Weights()
     for part, outputs in {"q": 512, "k": 256, "v": 256}.items():
         weights.linear(f"midlayer.self_attn.{part}_proj", outputs, 2 * hidden)
