@@ -18,6 +18,7 @@ _COMMAND = re.compile(
 )
 _ASSIGNMENT = re.compile(r"^[ \t]*(export )?(\w+)=(\"[^\"\n]*\"|'[^'\n]*'|\S*)", re.MULTILINE)
 _LAUNCHER = re.compile(r"launch_online_dp\.py\s.*?--dp-size (\d+)\s.*?--tp-size (\d+)", re.DOTALL)
+_FLAG = re.compile(r"--[\w-]+ ")
 _REDIRECTION = re.compile(r"\d?>.*|&|\|")
 
 
@@ -44,6 +45,8 @@ def _in_page(page):
             text = re.sub(r"\\[ \t]*\n", " ", command[1])
             variables |= _launchers_arguments(text, page[block.end() :])
             words = [_expand(word, variables) for word in shlex.split(text.rstrip("\\ "))]
+            # The shell splits a variable that holds flags.
+            words = [part for word in words for part in (word.split() if _FLAG.match(word) else [word])]
             end = next((at for at, word in enumerate(words) if _REDIRECTION.fullmatch(word)), None)
             yield words[:end], {name: _expand(variables[name], variables) for name in exported}
 
