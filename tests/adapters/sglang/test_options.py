@@ -30,6 +30,7 @@ class Arguments:
     grammar_backend: str | None = None
     mem_fraction_static: float | None = None
     max_running_requests: int | None = None
+    disaggregation_mode: str = "null"
 
     def __getattr__(self, name):
         if name not in compat.SETTINGS:

@@ -43,10 +43,10 @@ def role() -> str | None:
 
 def check_options(args: Any) -> None:
     """Raises `UnsupportedError` for a node that cannot work. `args` is the user's `ServerArgs`."""
-    from sglang.srt.environ import envs
-
     if args.disaggregation_mode == "null":
         return
+    from sglang.srt.environ import envs
+
     if not is_installed("sglang", compat.NODE_RELEASES):
         SUPPORT.refuse("prefill and decode nodes before release 1.0", "Upgrade SGLang.")
     DISAGGREGATION.require()
