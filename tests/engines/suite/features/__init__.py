@@ -1,0 +1,1 @@
+"""The tests of deployment features, which run for every engine that has the feature."""
