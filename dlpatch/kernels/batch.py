@@ -71,6 +71,11 @@ class Batch:
     state_reads: torch.Tensor | None = field(default=None, metadata=rows(lambda spare: 0))
     #: The slot that gets the state after each row's last token. Only padding repeats one.
     state_writes: torch.Tensor | None = field(default=None, metadata=rows(lambda spare: 0))
+    #: [tokens, width], bool, on the device, for drafts that form a tree. `[t, d]` hides from token t the key
+    #: that lies d places before it. The token attends as if its hidden keys were not in the sequence, so a
+    #: window does not count them. Column 0 is false, and each hidden key has been written. As it counts back
+    #: from each token, it also fits a decode with a row for each draft, which a graph can run.
+    tree_mask: torch.Tensor | None = field(default=None, metadata=rows(lambda spare: 0))
 
     def __len__(self) -> int:
         return len(self.query_lens)

@@ -30,6 +30,12 @@ _STEPS = {
     "mixed": [(5, 1), (130, 7), (0, 20), (16, 16), (64, 1)],
     "empty": [],
 }
+# The same for drafts that form a tree, with the mask's width. Each row of a decode is a tree's last draft.
+_TREE_STEPS = {
+    "trees of drafts": ([(0, 6), (13, 8), (40, 1), (125, 8)], 8),
+    "a wide tree of drafts": ([(30, 70)], 70),
+    "a draft a row": ([(0, 1), (3, 1), (17, 1), (129, 1), (300, 1)], 6),
+}
 
 
 class Inputs:
@@ -117,6 +123,24 @@ class Inputs:
             batch = self.batch(lengths, block_size)
             if not (batch.mixes_cached_prefill and self.limits.cached_prefill_runs_alone):
                 yield batch, block_size, f"{kind}, blocks of {block_size}"
+
+    def tree_batches(self, variant: int) -> Iterator[tuple[Batch, int, str]]:
+        """Yields the steps that have a `tree_mask`, like `batches`."""
+        block_sizes = self.limits.block_sizes or (16, 1, 128, 5)
+        for index, (kind, (lengths, width)) in enumerate(_TREE_STEPS.items(), variant):
+            block_size = block_sizes[index % len(block_sizes)]
+            batch = self.batch(lengths, block_size)
+            masks = [self._tree(min(cached + new, width), width)[-new:] for cached, new in lengths]
+            if not (batch.mixes_cached_prefill and self.limits.cached_prefill_runs_alone):
+                yield batch.replace(tree_mask=torch.cat(masks)), block_size, f"{kind}, blocks of {block_size}"
+
+    def _tree(self, nodes: int, width: int) -> Tensor:
+        """Returns the mask of a random tree, in which each node sees only its ancestors."""
+        mask = torch.zeros(nodes, width, dtype=torch.bool)
+        for node in range(1, nodes):
+            back = int(self.integers(1, min(node, 4), dtype=torch.int64))
+            mask[node, 1:back], mask[node, back:] = True, mask[node - back, : width - back]
+        return mask
 
     def cache(self, batch: Batch, block_size: int, heads: int, dim: int, new: Tensor | None = None) -> Tensor:
         """Returns a cache of random tokens, with `new` at the batch's slots and 100 in unused slots."""

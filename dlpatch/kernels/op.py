@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
+from dlpatch.errors import DlpatchError
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.inputs import Inputs
 from dlpatch.kernels.limits import Limits
@@ -54,6 +57,14 @@ class Op(Generic[SpecT]):
     caches: ClassVar[tuple[str, ...]] = ()
     #: The kind of that state. An op with `caches` must give it.
     state_kind: ClassVar[StateKind]
+    #: This class's own `__call__` obeys `Batch.tree_mask`. It is not inherited. Without it, a kernel leaves
+    #: such a call to the reference, and a reference that reads a cache refuses it.
+    obeys_tree_mask: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.caches and "__call__" in vars(cls) and not vars(cls).get("obeys_tree_mask"):
+            cls.__call__ = _without_trees(cls)  # type: ignore[method-assign]
 
     def __init__(self, spec: SpecT, limits: Limits) -> None:
         self.spec = spec
@@ -99,3 +110,26 @@ class Op(Generic[SpecT]):
         would be large, `Inputs.affordable` gives smaller specs.
         """
         return iter(())
+
+
+def _without_trees(op_class: type[Op[Any]]) -> Callable[..., Any]:
+    """Returns the class's `__call__`, in a form that cannot overlook a tree mask."""
+    call: Callable[..., Any] = vars(op_class)["__call__"]
+    contract = next(base for base in reversed(op_class.__mro__) if "__call__" in vars(base))
+    reference = vars(contract)["__call__"]
+    signature = inspect.signature(reference)
+    # An op without a result only writes its cache, which a mask does not change.
+    if "batch" not in signature.parameters or signature.return_annotation in (None, "None"):
+        return call
+    place = list(signature.parameters).index("batch") - 1
+
+    @wraps(call)
+    def guarded(self: Op[Any], *arguments: Any, **named: Any) -> Any:
+        if (arguments[place] if place < len(arguments) else named["batch"]).tree_mask is None:
+            return call(self, *arguments, **named)
+        if not vars(contract).get("obeys_tree_mask"):
+            raise DlpatchError(f"The op {self.name} cannot take drafts that form a tree. Draft a chain.")
+        self.fall_back("its kernel takes no tree of drafts")
+        return reference(self, *arguments, **named)
+
+    return guarded

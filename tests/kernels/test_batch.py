@@ -105,7 +105,7 @@ def test_a_new_field_reaches_the_reference_in_a_live_comparison(tmp_path, monkey
 def test_a_saved_field_opens_where_it_is_known_and_is_refused_elsewhere(tmp_path, monkeypatch):
     path = tmp_path / "call.safetensors"
     saved.save(Call(ops.CacheWrite, CACHE_SPEC, {"batch": decode([7, 8])}), "token_major", path)
-    with pytest.raises(DlpatchError, match="has 7 fields, and this release knows 6"):
+    with pytest.raises(DlpatchError, match="has 8 fields, and this release knows 7"):
         saved.load(path, "token_major")
     monkeypatch.setattr(saved, "Batch", WithAdapters)
     assert saved.load(path, "token_major").arguments["batch"].adapter_ids.tolist() == [7, 8]

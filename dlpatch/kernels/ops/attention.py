@@ -136,22 +136,29 @@ def attend_causally(
         num_cached_tokens = batch.device_kv_lens[rows].long()[:, None] - new
         query_positions = num_cached_tokens + torch.arange(begin, end, device=query.device)
         width = max(batch.kv_lens[rows]) - new + end
+        span = slice(batch.query_starts[rows.start], batch.query_starts[rows.stop])
+        tree = (
+            None if batch.tree_mask is None else batch.tree_mask[span].unflatten(0, (-1, new))[:, begin:end]
+        )
         if window:
-            width = min(width, window + count - 1)
+            width = min(width, window + count - 1 + (0 if tree is None else tree.shape[-1]))
         # Keys are counted back from the last query, and never leave the tokens that it may see: other
         # slots can hold NaN, and other entries of the block table anything.
         key_positions = query_positions[:, -1:] - torch.arange(width - 1, -1, -1, device=query.device)
         distance = query_positions[:, :, None] - key_positions[:, None, :]
         mask = (distance < 0) | (key_positions < 0)[:, None, :]
+        if tree is not None:
+            # From here on, positions and distances are those in each token's own branch.
+            columns = distance.clamp(0, tree.shape[-1] - 1)
+            mask = mask | (tree.gather(-1, columns) & (distance == columns))
+            distance = distance - tree.cumsum(-1).gather(-1, columns)
+            query_positions = query_positions - tree.sum(-1)
         if window:
-            mask = mask | (distance >= window)
-        if window and is_chunked:
-            chunk_starts = query_positions // window * window
-            mask = mask | (key_positions[:, None, :] < chunk_starts[:, :, None])
-            key_positions = key_positions.maximum(chunk_starts[:, :1])
+            firsts = query_positions // window * window if is_chunked else query_positions - window + 1
+            mask = mask | (distance > (query_positions - firsts)[:, :, None])
+            key_positions = key_positions.maximum(firsts.amin(1, keepdim=True))
         keys, values = read(batch.block_table[rows], key_positions.clamp_min(0))
-        tokens = query[batch.query_starts[rows.start] : batch.query_starts[rows.stop]]
-        tokens = tokens.unflatten(0, (-1, new))[:, begin:end]
+        tokens = query[span].unflatten(0, (-1, new))[:, begin:end]
         bias = None if slopes is None else -slopes[:, None, None] * distance[:, None]
         results.append(attend(tokens, keys, values, mask, scale, cap, bias, sinks))
     return torch.cat(results)
@@ -179,9 +186,13 @@ def _paged_arguments(
     return {"query": query, "key": key, "value": value, **caches, "batch": batch}
 
 
-def paged_cases(make: Inputs, specs: Sequence[AttentionSpec | ChunkedAttentionSpec]) -> Cases:
-    for variant, spec in enumerate(specs):
-        for batch, block_size, label in make.batches(variant):
+def paged_cases(
+    make: Inputs, specs: Sequence[AttentionSpec | ChunkedAttentionSpec], has_trees: bool = False
+) -> Cases:
+    for kind, (variant, spec) in product(
+        (make.batches, make.tree_batches)[: 1 + has_trees], enumerate(specs)
+    ):
+        for batch, block_size, label in kind(variant):
             yield spec, _paged_arguments(make, spec, batch, block_size), label
 
 
@@ -205,6 +216,7 @@ class PagedAttention(Op[AttentionSpec]):
     """
 
     name = "paged_attention"
+    obeys_tree_mask = True
     caches = ("key_cache", "value_cache")
     state_kind = state.PagedCache()
 
@@ -227,7 +239,7 @@ class PagedAttention(Op[AttentionSpec]):
             replace(narrow, sliding_window=24),
             replace(narrow, soft_cap=2.0),
         ]
-        return paged_cases(make, specs)
+        return paged_cases(make, specs, has_trees=True)
 
     @classmethod
     def trial(cls, make: Inputs, spec: AttentionSpec) -> Cases:
@@ -238,6 +250,7 @@ class ChunkedAttention(Op[ChunkedAttentionSpec]):
     """Attends like `PagedAttention`, but only within fixed chunks of the sequence, as Llama 4 does."""
 
     name = "chunked_attention"
+    obeys_tree_mask = True
     caches = ("key_cache", "value_cache")
     state_kind = state.PagedCache()
 
@@ -254,7 +267,7 @@ class ChunkedAttention(Op[ChunkedAttentionSpec]):
         spec = ChunkedAttentionSpec(
             dtype=make.dtype, heads=2, kv_heads=1, head_dim=128, scale=0.15, chunk_size=24
         )
-        return paged_cases(make, [spec])
+        return paged_cases(make, [spec], has_trees=True)
 
     @classmethod
     def trial(cls, make: Inputs, spec: ChunkedAttentionSpec) -> Cases:
@@ -268,6 +281,7 @@ class LatentAttention(Op[LatentAttentionSpec]):
     """
 
     name = "latent_attention"
+    obeys_tree_mask = True
     caches = ("latent_cache", "rope_cache")
     state_kind = state.PagedCache()
 
@@ -291,6 +305,9 @@ class LatentAttention(Op[LatentAttentionSpec]):
                 dtype=make.dtype, heads=2, latent_dim=latent, rope_dim=rope, scale=0.07
             )
             yield spec, arguments, label
+        spec, dims = replace(spec, latent_dim=512, rope_dim=64), {"query_latent": 512, "query_rope": 64}
+        for batch, block_size, label in make.tree_batches(0):
+            yield spec, latent_arguments(make, batch, block_size, dims, (spec.heads,)), label
 
     @classmethod
     def trial(cls, make: Inputs, spec: LatentAttentionSpec) -> Cases:

@@ -53,6 +53,7 @@ class SinkAttention(Op[AttentionSpec]):
     """
 
     name = "sink_attention"
+    obeys_tree_mask = True
     caches = ("key_cache", "value_cache")
     state_kind = state.PagedCache()
 
@@ -75,7 +76,7 @@ class SinkAttention(Op[AttentionSpec]):
 
     @classmethod
     def cases(cls, make: Inputs) -> Cases:
-        return cls._with_sinks(make, paged_cases(make, _specs(make)))
+        return cls._with_sinks(make, paged_cases(make, _specs(make), has_trees=True))
 
     @classmethod
     def trial(cls, make: Inputs, spec: AttentionSpec) -> Cases:
@@ -96,6 +97,7 @@ class AlibiAttention(Op[AttentionSpec]):
     """
 
     name = "alibi_attention"
+    obeys_tree_mask = True
     caches = ("key_cache", "value_cache")
     state_kind = state.PagedCache()
 
@@ -118,7 +120,7 @@ class AlibiAttention(Op[AttentionSpec]):
 
     @classmethod
     def cases(cls, make: Inputs) -> Cases:
-        return cls._with_slopes(paged_cases(make, _specs(make)))
+        return cls._with_slopes(paged_cases(make, _specs(make), has_trees=True))
 
     @classmethod
     def trial(cls, make: Inputs, spec: AttentionSpec) -> Cases:

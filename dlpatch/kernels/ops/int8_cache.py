@@ -108,6 +108,7 @@ class Int8PagedAttention(_PagedOp[AttentionSpec]):
     """Attends like `PagedAttention`, over what `Int8CacheWrite` has stored. The query is not rounded."""
 
     name = "int8_paged_attention"
+    obeys_tree_mask = True
 
     def __call__(
         self, query: Tensor, key_cache: Tensor, value_cache: Tensor, steps: Packed, batch: Batch
@@ -138,6 +139,7 @@ class Int8PagedAttention(_PagedOp[AttentionSpec]):
         ]
         for variant, spec in enumerate(specs):
             yield from cls._calls(make, spec, make.batches(variant), has_offsets=variant != 1)
+        yield from cls._calls(make, specs[3], make.tree_batches(0), has_offsets=True)
 
     @classmethod
     def trial(cls, make: Inputs, spec: AttentionSpec) -> Cases:
@@ -222,6 +224,7 @@ class Int8LatentAttention(_LatentOp[LatentAttentionSpec]):
     """
 
     name = "int8_latent_attention"
+    obeys_tree_mask = True
 
     def __call__(
         self,
@@ -253,6 +256,7 @@ class Int8LatentAttention(_LatentOp[LatentAttentionSpec]):
                 dtype=make.dtype, heads=2, latent_dim=latent, rope_dim=rope, scale=0.07
             )
             yield from cls._calls(make, spec, make.batches(variant))
+        yield from cls._calls(make, spec, make.tree_batches(0))
 
     @classmethod
     def trial(cls, make: Inputs, spec: LatentAttentionSpec) -> Cases:

@@ -25,12 +25,15 @@ def causal(
             for c in (key_cache, value_cache)
         )
         for position in range(total - new, total):
-            first = position - position % chunk if chunk else max(0, position + 1 - (window or total))
-            visible = list(range(first, position + 1)) if seen is None else seen[row]
+            backs = [] if batch.tree_mask is None else batch.tree_mask[row].nonzero()[:, 0].tolist()
+            branch = [place for place in range(position + 1) if position - place not in backs]
+            last = len(branch) - 1
+            first = last - last % chunk if chunk else max(0, last + 1 - (window or total))
+            visible = branch[first:] if seen is None else seen[row]
             scores = (keys[visible] * query[row]).sum(-1) * scale
             scores = torch.tanh(scores / cap) * cap if cap else scores
             if slopes is not None:
-                scores = scores - slopes * (position - torch.tensor(visible))[:, None]
+                scores = scores - slopes * (last - torch.arange(first, last + 1))[:, None]
             shares = scores.exp() / (scores.exp().sum(0) + (0 if sinks is None else sinks.exp()))
             result[row] = (shares[..., None] * values[visible]).sum(0)
             row += 1
