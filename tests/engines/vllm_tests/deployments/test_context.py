@@ -7,6 +7,7 @@ import pytest
 from dlpatch.kernels.fallbacks import GRAPH
 from tests.engines.harness.checks import compare, situations
 from tests.engines.harness.models import architectures, checkpoint, custom_checkpoint
+from tests.engines.harness.models.drafters import hybrid_mtp, mtp, separate
 from tests.engines.harness.models.quantised import sparse
 from tests.engines.harness.protocol import Options, Request
 from tests.engines.harness.running.observations import prefills
@@ -23,7 +24,6 @@ from tests.engines.vllm_tests.deployments.test_parallelisms import (
     assert_right_under_uneven_load,
 )
 from tests.engines.vllm_tests.own_runner import models, test_mtp
-from tests.engines.vllm_tests.recurrent import test_mtp as hybrid_mtp
 from tests.engines.vllm_tests.starts import since, small
 
 pytestmark = [pytest.mark.long, since("0.36")]
@@ -71,7 +71,7 @@ def test_grouped_heads(target):
 
 
 def test_latent_attention_with_mtp_in_runs_of_a_block(target):
-    with_layer, plain = test_mtp.checkpoints()
+    with_layer, plain = mtp.deepseek()
     arguments = test_mtp.arguments() | {"dcp_kv_cache_interleave_size": target.smallest_block}
     with target.offline(sharded(target, with_layer, **arguments)) as engine:
         engine.model = plain
@@ -83,9 +83,9 @@ def test_latent_attention_with_mtp_in_runs_of_a_block(target):
 def test_drafters(target, method):
     """EAGLE-3's ranks have a key head each, so its cache stays whole. It guesses right only from that."""
     if method == "eagle3":
-        config, weights = models.damped(0.08)
+        config, weights = separate.damped(0.08)
         for name in [name for name in weights if name.endswith(("k_proj.weight", "v_proj.weight"))]:
-            weights[name] = weights[name][: models.HEAD]
+            weights[name] = weights[name][: separate.HEAD]
         model = custom_checkpoint("one_key_head", config | {"num_key_value_heads": 1}, weights)
         drafts = models.speculation(method, 2, draft_decode_context_parallel_size=1)
     else:

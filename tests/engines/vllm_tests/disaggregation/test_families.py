@@ -6,9 +6,9 @@ import pytest
 
 from tests.engines.guarantees.test_int8_cache import PRECISIONS, model_of
 from tests.engines.harness.checks import compare
+from tests.engines.harness.models.drafters.hybrid_mtp import checkpoints
 from tests.engines.harness.text import random_prompt
 from tests.engines.vllm_tests.disaggregation.nodes import DECODE, PREFILL, as_node, through_both
-from tests.engines.vllm_tests.recurrent.test_mtp import checkpoints
 from tests.engines.vllm_tests.starts import since, small
 
 pytestmark = [pytest.mark.long, since("0.36")]

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 from tests.engines.harness.checks import compare, situations
+from tests.engines.harness.models.drafters.hybrid_mtp import checkpoints
 from tests.engines.harness.protocol import Sampling
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.text import random_prompt
 from tests.engines.vllm_tests.disaggregation.nodes import DECODE, PREFILL, as_node, through_both
-from tests.engines.vllm_tests.recurrent.test_mtp import checkpoints
 from tests.engines.vllm_tests.starts import since, small
 from tests.engines.vllm_tests.test_patches import run
 

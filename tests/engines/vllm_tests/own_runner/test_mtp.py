@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tests.engines.harness.checks import compare, situations
-from tests.engines.harness.models import architectures, custom_checkpoint
+from tests.engines.harness.models.drafters import mtp
 from tests.engines.harness.protocol import Request, Sampling
 from tests.engines.harness.text import random_prompt
 from tests.engines.suite import quantised
@@ -18,22 +18,13 @@ from tests.engines.vllm_tests.test_ranks import ask
 pytestmark = [pytest.mark.long, since("0.34"), pytest.mark.parametrize("family", ["deepseek_mtp"])]
 
 
-def checkpoints():
-    """A model whose MTP layer guesses from the last token, and the same model without the layer."""
-    config, weights = architectures.deepseek_mtp()
-    with_layer = custom_checkpoint("mtp", config, weights)
-    del config["num_nextn_predict_layers"]
-    plain = {name: x for name, x in weights.items() if f"layers.{config['num_hidden_layers']}" not in name}
-    return with_layer, custom_checkpoint("mtp_plain", config, plain)
-
-
 def arguments():
     return {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}, "disable_log_stats": False}
 
 
 @pytest.fixture
 def engine(target):
-    with_layer, plain = checkpoints()
+    with_layer, plain = mtp.deepseek()
     options = replace(small(target, "deepseek_v3", engine_arguments=arguments()), model=with_layer)
     running = target.shared(target.offline, options)
     running.model = plain
@@ -69,7 +60,7 @@ def test_penalties_and_grammars_see_the_drafts(engine, family):
 
 
 def test_data_parallel_ranks_draft_in_step(target, family):
-    with_layer, plain = checkpoints()
+    with_layer, plain = mtp.deepseek()
     flags = [
         "--speculative-config",
         '{"method": "mtp", "num_speculative_tokens": 2}',

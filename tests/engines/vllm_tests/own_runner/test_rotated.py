@@ -8,6 +8,7 @@ import pytest
 from tests.engines.harness.checks import compare, situations
 from tests.engines.harness.models import custom_checkpoint
 from tests.engines.harness.models.architectures import HIDDEN
+from tests.engines.harness.models.drafters import separate
 from tests.engines.harness.models.quantised import QUANTISED, deepseek_mtp
 from tests.engines.harness.models.quantised.rotated import rotate, with_rotation_files
 from tests.engines.harness.running.processes import EngineError
@@ -37,7 +38,7 @@ def exacting_mtp():
 
 def checkpoints(method):
     """Returns the quantised model, the same when rotated, and that with the files for drafters."""
-    make = exacting_mtp if method == "mtp" else lambda: models.damped(0.08)
+    make = exacting_mtp if method == "mtp" else lambda: separate.damped(0.08)
     recipe = replace(
         QUANTISED["modelslim_deepseek" if method == "mtp" else "modelslim"], model=make, smoothed=False
     )

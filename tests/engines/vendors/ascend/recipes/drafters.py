@@ -2,17 +2,17 @@
 
 from tests.engines.harness.models import custom_checkpoint
 from tests.engines.harness.models.architectures import HIDDEN, base_config
+from tests.engines.harness.models.drafters import hybrid_mtp, mtp
+from tests.engines.harness.models.drafters.separate import dflash
 from tests.engines.harness.models.tokenizer import VOCABULARY_SIZE
 from tests.engines.harness.models.weights import Weights
 from tests.engines.vllm_tests.groups import test_deepseek_v4
-from tests.engines.vllm_tests.own_runner import models, test_mtp_families
-from tests.engines.vllm_tests.recurrent import test_mtp
 
 
 def separate(method, hidden):
     """Returns the folder of a drafter for a model of that width, or None if there is none."""
     if method != "eagle3":
-        return models.dflash() if method == "dflash" and hidden == HIDDEN else None
+        return dflash() if method == "dflash" and hidden == HIDDEN else None
     sizes = {
         "hidden_size": hidden,
         "num_hidden_layers": 1,
@@ -40,8 +40,8 @@ def mtp_module(architecture, weights, config):
         test_deepseek_v4.add_drafter(drafting)
         module = {name: x for name, x in drafting.items() if name not in weights}
     elif architecture.startswith("Qwen"):
-        module = test_mtp.module(weights, config["hidden_size"])
+        module = hybrid_mtp.module(weights, config["hidden_size"])
     else:
-        known = architecture if architecture in test_mtp_families.NAMES else "DeepseekV3ForCausalLM"
-        module = test_mtp_families.module(known, weights, config, 0)
+        known = architecture if architecture in mtp.NAMES else "DeepseekV3ForCausalLM"
+        module = mtp.module(known, weights, config, 0)
     return {name: x.clone() for name, x in module.items()}
