@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakSet
 
 from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.interface import Vendor
@@ -33,6 +34,7 @@ class Context:
         self.vendor = vendor
         self.limits = vendor.limits() if limits is None else limits
         self.capabilities = vendor.capabilities()
+        self._graphs: WeakSet[DecodeGraphs] = WeakSet()
         if limits is not None:
             self.capabilities = replace(self.capabilities, graphs=limits.captures_graphs)
 
@@ -88,7 +90,7 @@ class Context:
 
         if self.limits.max_graph_context:
             max_blocks = min(max_blocks, self.limits.max_graph_context * shards // block_size)
-        return DecodeGraphs(
+        graphs = DecodeGraphs(
             forward,
             self.device.new_graph,
             max_batch=min(max_batch, self.limits.max_graph_batch) if self.capabilities.graphs else 0,
@@ -96,3 +98,10 @@ class Context:
             block_size=block_size,
             spare_block=spare_block,
         )
+        self._graphs.add(graphs)
+        return graphs
+
+    def clear_graphs(self) -> None:
+        """Forgets the graphs of every model, because a weight or a cache is about to move."""
+        for graphs in self._graphs:
+            graphs.clear()
