@@ -18,12 +18,10 @@ pytestmark = pytest.mark.long
 def test_without_the_patch_a_step_waits_again(target, patch, place):
     variables = without(patch)
     request = Request(text.random_prompt(9, "needed"), Sampling(waits.TOKENS, 0.9, top_p=0.8, logprobs=3))
-    with (
-        target.offline(
-            situations.small_options(target, "llama", target.dtypes[0], environment=variables)
-        ) as engine,
-        pytest.raises(AssertionError, match=place),
-    ):
+    # The overlap scheduler copies a result at once by itself.
+    given = {"environment": variables, "engine_arguments": {"disable_overlap_schedule": True}}
+    options = situations.small_options(target, "llama", target.dtypes[0], **given)
+    with target.offline(options) as engine, pytest.raises(AssertionError, match=place):
         waits.assert_one_wait_a_step(engine.observed, lambda: engine.generate([request]))
 
 

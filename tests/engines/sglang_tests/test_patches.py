@@ -8,6 +8,7 @@ import pytest
 
 from tests.engines.guarantees import test_request_patches, test_scaled_rotary
 from tests.engines.harness.running.processes import EngineError
+from tests.engines.sglang_tests.generation import test_overlap
 from tests.engines.sglang_tests.rig.patch_list import selected_patches
 from tests.engines.sglang_tests.towers import test_towers
 from tests.engines.survey import needed
@@ -25,6 +26,7 @@ TESTED_ELSEWHERE = {
     "own_states_on_decode_node",
     *("snapshot_after_step", "keep_window_pool", "windows_in_every_layer"),
     *("absent_convolutions", "own_states", "kimi_linear_config", "kimi_linear_dense_names"),
+    *test_overlap.NEEDED,
     *needed.NEEDED["sglang"],
     *test_towers.NEEDED,
     *test_scaled_rotary.NEEDED["sglang"],

@@ -71,7 +71,5 @@ def end_failed_requests(
 ) -> Any:
     from dlpatch.engines.sglang.runner import failures
 
-    # The result of an embedding model has no tokens.
-    if getattr(result, "next_token_ids", None) is not None:
-        failures.end_failed(batch, result)
+    failures.end_failed(batch, result)
     return original(self, batch, result)

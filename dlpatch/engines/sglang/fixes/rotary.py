@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from dlpatch.engines.sglang.layers.attention import KernelAttentionBackend
     from dlpatch.engines.sglang.layers.rotary import LengthScaling
 
+__all__ = ["is_at_switch"]
+
 _SCHEDULER = "sglang.srt.managers.scheduler:Scheduler"
 _OWN_LENGTH = "SGLang scales each sequence by its own length."
 _SCALED = ("linear", "dynamic", "yarn", "llama3", "longrope")
@@ -105,6 +107,14 @@ def share_keys_by_angles(
 
 def _scaling(scheduler: Scheduler) -> LengthScaling | None:
     return cast("KernelAttentionBackend", scheduler.tp_worker.model_runner.attn_backend).length_scaling
+
+
+def is_at_switch(scheduler: Scheduler, batch: ScheduleBatch) -> bool:
+    """Says whether a token in flight decides if a request of the batch is due for LongRoPE's other angles."""
+    scaling = _scaling(scheduler)
+    if not (scaling and scaling.is_long_rope):
+        return False
+    return any(0 <= _length(request) - scaling.trained_length <= 1 for request in batch.reqs)
 
 
 def _recompute_outgrown(scheduler: Scheduler, batch: ScheduleBatch, retract: Callable[[int], Any]) -> None:

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 __all__ = ["apply_grammars", "end_failed", "may_have_top_k", "sample", "set_aside_empty_rows"]
 
+_CHECKED = "dlpatch_is_checked"
+
 
 @dataclass
 class _Step:
@@ -75,9 +77,16 @@ def set_aside_empty_rows(logits: Tensor, temperatures: Tensor) -> None:
 
 
 def end_failed(batch: ScheduleBatch, result: GenerationBatchResult | EmbeddingBatchResult) -> None:
-    """Has the scheduler abort each request that `sample` marked, and puts a real token in its place."""
+    """Has the scheduler abort each request that `sample` marked, and puts a real token in its place.
+
+    Whoever first reads a result calls this. Later calls do nothing.
+    """
     from sglang.srt.managers.scheduler import FINISH_ABORT
 
+    # The result of an embedding model has no tokens.
+    if not isinstance(getattr(result, "next_token_ids", None), Tensor) or _CHECKED in vars(result):
+        return
+    vars(result)[_CHECKED] = True
     if result.copy_done is not None:
         result.copy_done.synchronize()
     tokens = result.next_token_ids
@@ -91,9 +100,12 @@ def end_failed(batch: ScheduleBatch, result: GenerationBatchResult | EmbeddingBa
     for row, failure in failed.items():
         request = batch.reqs[row]
         tokens[row] = min(request.eos_token_ids or [0])
+        if request.finished() or request.is_retracted:
+            continue  # the step was launched before the request left the batch
         is_unfinished_prompt = batch.forward_mode.is_extend() and request is batch.chunked_req
         # Attention spreads a NaN to earlier tokens of its step, so even the prefix must not be used again.
-        if failure == failures.NOT_FINITE and (not is_unfinished_prompt or compat.skips_chunks()):
+        # And a step that is already launched caches another token than the one that is put in here.
+        if not is_unfinished_prompt or (failure == failures.NOT_FINITE and compat.skips_chunks()):
             request.skip_radix_cache_insert = True
         if not is_unfinished_prompt:
             if failure == failures.NOT_FINITE:

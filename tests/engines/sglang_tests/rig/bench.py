@@ -18,6 +18,8 @@ def build_scheduler(model, **arguments):
     from sglang.srt.runtime_context import publish
     from sglang.srt.server_args import PortArgs, ServerArgs
 
+    # `step` is the plain loop's.
+    arguments.setdefault("disable_overlap_schedule", True)
     args = ServerArgs(model_path=model, log_level="error", **arguments)
     publish(args, role="tokenizer")
     reader, writer = Pipe()

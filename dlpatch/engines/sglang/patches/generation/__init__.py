@@ -1,0 +1,1 @@
+"""Patches for how tokens are scheduled and chosen."""
