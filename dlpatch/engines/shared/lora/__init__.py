@@ -1,0 +1,1 @@
+"""LoRA adapters, for the engines that leave their arithmetic to a backend."""

@@ -1,0 +1,30 @@
+"""LoRA in experts and in latent attention."""
+
+import pytest
+
+from dlpatch.kernels.fallbacks import GRAPH
+from tests.engines.harness.running.processes import EngineError
+from tests.engines.suite.features.lora.adapters import LATENT, adapter, answer_with, options
+
+pytestmark = [pytest.mark.long, pytest.mark.needs("lora")]
+
+
+@pytest.mark.engine("lmdeploy")
+def test_the_layers_of_a_mixture_that_lmdeploy_can_adapt(target):
+    each = adapter("deepseek_v3", 4, ("o_proj", r"(0\.mlp|shared_experts)\.(gate|up|down)_proj"))
+    with target.offline(options(target, "deepseek_v3", [each])) as engine:
+        answer_with(target, engine, [each, None])
+    for module in ("kv_a_proj_with_mqa", "kv_b_proj", r"experts\.3\.up_proj"):
+        start = options(target, "deepseek_v3", [adapter("deepseek_v3", 4, (module,))])
+        with pytest.raises(EngineError, match=f"no place .*{module}"), target.offline(start):
+            pass
+
+
+@pytest.mark.engine("sglang")
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_latent_attention_and_shared_experts(target, ranks):
+    dense = (r"(0\.mlp|shared_experts)\.(gate|up|down)_proj",)
+    adapters = [adapter("deepseek_v3", 8, LATENT), adapter("deepseek_v3", 4, ("kv_a_proj_with_mqa", *dense))]
+    with target.offline(options(target, "deepseek_v3", adapters, ranks=ranks)) as engine:
+        answer_with(target, engine, [*adapters, None])
+        assert ranks > 1 or not target.decodes_in_graphs or GRAPH not in engine.observed.fallbacks()
