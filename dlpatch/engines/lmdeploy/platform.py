@@ -12,6 +12,7 @@ from dlpatch.engines.lmdeploy.layers import attention, elementwise, linear, moe,
 from dlpatch.engines.lmdeploy.layers.binding import BINDINGS
 from dlpatch.engines.lmdeploy.layers.families import gated_delta, sparse, towers
 from dlpatch.engines.lmdeploy.layers.int8_cache import place_layers
+from dlpatch.engines.lmdeploy.parallel.layers import connect_ranks
 from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
 from dlpatch.engines.lmdeploy.runner.graphs import DecodeRunner
 from dlpatch.engines.lmdeploy.runner.lengths import counted
@@ -85,7 +86,9 @@ class Backend(DefaultOpsBackend):
         bind_model(model, BINDINGS, active.context(), model_config.dtype)
         towers.bind_towers(model, active.context())
         runner = DecodeRunner(model, model_config, cache_config, backend_config, device)
-        runner.context = active.context()
+        runner.context = connect_ranks(
+            model, active.context(), int(cache_config.max_batches), backend_config.eager_mode
+        )
         return runner
 
     @staticmethod

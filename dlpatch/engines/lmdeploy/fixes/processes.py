@@ -1,19 +1,21 @@
 """Keeps the server, its engine process and the ranks of the `mp` executor from outliving each other.
 
-It also keeps those ranks off the network, since they share a host.
+It also keeps those ranks off the network, unless they meet other replicas there.
 """
 
 from __future__ import annotations
 
+import inspect
 import os
 import signal
 import threading
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.engines.lmdeploy.parallel.layout import meeting_place
 from dlpatch.engines.shared.resources import loopback
 from dlpatch.engines.shared.resources.orphans import declare_exit_with_parent
 from dlpatch.env import logger
@@ -37,6 +39,18 @@ def _after_exit(sentinel: int, action: Callable[[], None]) -> None:
         action()
 
     threading.Thread(target=watch, name="dlpatch-watchdog", daemon=True).start()
+
+
+@contextmanager
+def _setting(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 class _Handshake:
@@ -104,8 +118,12 @@ def stop_with_lost_engine(original: Callable[..., None], self: Any, *args: Any, 
 def ranks_on_loopback(original: Callable[..., None], self: MPExecutor, *args: Any, **kwargs: Any) -> None:
     # lmdeploy's own search for a port listens on every interface for a moment.
     self.setup_master_addr = lambda: None
+    address, port = loopback.ADDRESS, str(loopback.free_port())
+    if inspect.signature(original).bind(self, *args, **kwargs).arguments["dist_config"].dp > 1:
+        address, port = meeting_place()
+    variables = {"MASTER_ADDR": address, "MASTER_PORT": port}
     # The ranks start in this call, and inherit the variables.
-    with loopback.one_host(MASTER_ADDR=loopback.ADDRESS, MASTER_PORT=str(loopback.free_port())):
+    with loopback.one_host(**variables) if loopback.is_loopback(address) else _setting(variables):
         original(self, *args, **kwargs)
 
 

@@ -10,25 +10,18 @@ import torch
 from lmdeploy.pytorch.backends.moe import FusedMoEImpl
 from torch import Tensor
 
+from dlpatch.engines.lmdeploy.parallel.placement import checkpoint_numbers
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.arguments import refuse_unknown
-from dlpatch.engines.shared.layers.experts import float_op
+from dlpatch.engines.shared.layers.experts import float_op, with_biases
 from dlpatch.engines.shared.quantised.packing import PackedExperts
 from dlpatch.kernels import contracts
 
 __all__ = ["BiasedRouter", "Experts", "Router", "SoftmaxTopK"]
 
-# The weights tell the first two. The others matter only with expert parallelism, which is refused.
-_KNOWN = (
-    "hidden_dim",
-    "dtype",
-    "out_dtype",
-    "ep_size",
-    "ep_group",
-    "layer_idx",
-    "num_max_dispatch_tokens_per_rank",
-)
+# The weights tell the sizes, the ranks are connected after the load, and the last one sizes DeepEP's buffers.
+_KNOWN = ("hidden_dim", "dtype", "out_dtype", "ep_size", "ep_group", "num_max_dispatch_tokens_per_rank")
 
 
 class Router:
@@ -87,21 +80,38 @@ class Experts(FusedMoEImpl):
     packing: PackedExperts | None = None
     #: The further fields of `ClampedExpertsSpec`, for experts whose activation is that op's.
     clamping: dict[str, Any] | None = None
+    #: Takes the kernel and its arguments, and returns what the experts of all ranks give.
+    across_ranks: Callable[..., Tensor] | None = None
 
     def __init__(
-        self, context: Context, top_k: int, num_experts: int, renormalize: bool = False, **options: Any
+        self,
+        context: Context,
+        top_k: int,
+        num_experts: int,
+        renormalize: bool = False,
+        layer_idx: int = 0,
+        **options: Any,
     ) -> None:
         refuse_unknown("FusedMoE", options, _KNOWN)
-        self._renormalize = renormalize
+        self.count, self.top_k = num_experts, top_k
+        self._renormalize, self._layer = renormalize, layer_idx
+        self._local: tuple[int, int] | None = None
         self._kernel: Callable[..., Callable[..., Tensor]] = cache(
             lambda dtype, shape: cast(Any, context.build(float_op(spec := self.spec(dtype, shape)), spec))
         )
 
+    def ep_expert_list(self, world_size: int, rank: int) -> list[int]:
+        """Takes this rank's run of the experts, and returns their numbers in the checkpoint."""
+        if world_size > self.count:
+            SUPPORT.refuse(f"ep={world_size} for a model with {self.count} experts", "Choose a smaller `ep`.")
+        self._local = self.count * rank // world_size, self.count * (rank + 1) // world_size
+        return checkpoint_numbers(self._layer, self.count)[slice(*self._local)]
+
     def spec(self, dtype: torch.dtype, down_shape: torch.Size) -> contracts.ExpertsSpec:
         experts, hidden, inner = down_shape
         kind = contracts.ClampedExpertsSpec if self.clamping else contracts.ExpertsSpec
-        sizes: dict[str, Any] = {"experts": experts, "hidden_size": hidden, "intermediate_size": inner}
-        return kind(dtype=dtype, **sizes | (self.clamping or {}))
+        sizes: dict[str, Any] = {"hidden_size": hidden, "intermediate_size": inner, **(self.clamping or {})}
+        return kind(dtype=dtype, experts=self.count if self._local else experts, local=self._local, **sizes)
 
     def forward(
         self,
@@ -123,7 +133,14 @@ class Experts(FusedMoEImpl):
             weights = weights / weights.sum(-1, keepdim=True)
         kernel: Callable[..., Tensor]
         if packing := self.packing:
-            kernel = packing.kernel
-            return kernel(hidden_states, weights, topk_ids.int(), packing.gate_up, packing.down, *biases)
-        kernel = self._kernel(hidden_states.dtype, down_weights.shape)
-        return kernel(hidden_states, weights, topk_ids.int(), gate_up_weights, down_weights, *biases)
+            kernel, held = packing.kernel, (packing.gate_up, packing.down)
+        else:
+            kernel, held = (
+                self._kernel(hidden_states.dtype, down_weights.shape),
+                (gate_up_weights, down_weights),
+            )
+        if self.across_ranks is None:
+            return kernel(hidden_states, weights, topk_ids.int(), *held, *biases)
+        if any(bias is not None for bias in biases):
+            kernel = with_biases(kernel, *cast(tuple[Tensor, Tensor], biases))
+        return self.across_ranks(kernel, hidden_states, weights, topk_ids.int(), *held)

@@ -52,6 +52,13 @@ _COPY = "Each step's inputs are copied to CUDA."
     remove_when="lmdeploy 0.17 is no longer supported.",
 )
 @pack.build(
+    f"{_ENGINE}.model_agent.inputs_maker:torch",
+    independent=_IS_TORCH,
+    versions=">=0.17",
+    reason=_STREAMS,
+    remove_when=_FROM_BACKEND,
+)
+@pack.build(
     f"{_ENGINE}.logits_process:torch", independent=_IS_TORCH, reason=_STREAMS, remove_when=_FROM_BACKEND
 )
 @pack.build(

@@ -23,8 +23,8 @@ def the_engine_process_survives_its_handshake():
     with multiprocessing.get_context("spawn").Manager() as manager:
         condition = manager.Condition()
         condition.notify = manager.shutdown
-        with pytest.raises(UnsupportedError, match="Expert parallelism"):
-            ZMQMPEngine._mp_proc({}, condition, checkpoint("qwen2"), lmdeploy.PytorchEngineConfig(ep=2))
+        with pytest.raises(UnsupportedError, match="needs 4096 devices"):
+            ZMQMPEngine._mp_proc({}, condition, checkpoint("qwen2"), lmdeploy.PytorchEngineConfig(tp=4096))
 
 
 def a_request_cancelled_as_it_starts_frees_its_cache():

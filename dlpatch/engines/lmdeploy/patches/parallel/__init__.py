@@ -1,0 +1,1 @@
+"""The patches for data and expert parallelism."""

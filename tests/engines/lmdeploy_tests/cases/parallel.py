@@ -1,0 +1,23 @@
+"""patches/parallel/."""
+
+_STARTS = "parallel.a_replica_starts_its_own_ranks"
+
+SCENARIOS = {
+    "check_one_replica": (_STARTS, 'dp>1 requires distributed_executor_backend="ray"'),
+    "replicas_without_ray": (_STARTS, "(?s)in build_executor.*dp>1 requires"),
+    "count_own_ranks": (_STARTS, "AssertionError: the replica starts the ranks of the others"),
+    "keep_token_counts": ("parallel.a_step_knows_the_rows_of_all_replicas", "KeyError: 'dlpatch_tokens'"),
+    "launch_replicas": (
+        "parallel.the_launcher_keeps_the_servers_name",
+        "AssertionError: the name was ignored",
+    ),
+    "place_experts": (
+        "parallel.copies_that_do_not_fit_are_refused",
+        "assert num_physical_experts % num_gpus",
+    ),
+    "take_copies_in_turn": (
+        "parallel.ranks_choose_the_same_copies",
+        "AssertionError: the ranks chose different",
+    ),
+}
+ONLY_WHERE_PATCHED = {scenario for scenario, _ in SCENARIOS.values()}
