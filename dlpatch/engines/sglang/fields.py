@@ -24,7 +24,6 @@ __all__ = [
 
 # By a row of the support table: the fields that only its feature reads.
 _FEATURES = {
-    "lora": ("lora_path", "lora_id"),
     "routed_experts": ("return_routed_experts", "routed_experts_start_len"),
     "chosen_positions": ("return_indexer_topk",),
     "multi_item_scoring": ("multi_item_delimiter_indices",),
@@ -67,6 +66,7 @@ _UNREAD = (
     "bootstrap_pair_key",
     "decode_tp_size",
     "http_worker_ipc",
+    "lora_id",
     "return_bytes",
     "return_entropy",
 )

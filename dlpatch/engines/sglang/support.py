@@ -33,11 +33,7 @@ SUPPORT = Support(
         "bad_words": Absent("SGLang has no such option; `logit_bias` bars single tokens."),
         "fork": Absent("SGLang always spawns its workers."),
         # Deployment
-        "lora": Refused(
-            "The adapter does not connect SGLang's LoRA backends to the kernels and the decode graphs.",
-            settings=("enable_lora", "lora_paths"),
-            example={"enable_lora": True},
-        ),
+        "lora": Works("From SGLang 0.5.23 on."),
         "speculative_decoding": Refused(
             "Its draft and verify steps launch Triton kernels, and the attention op takes no tree mask.",
             settings=("speculative_algorithm",),
@@ -212,7 +208,7 @@ SUPPORT = Support(
             title="Returning the positions that sparse attention chose",
         ),
         "kernel_libraries": Refused(
-            "Attention and experts run on the vendor's kernels.",
+            "Attention, experts and LoRA run on the vendor's kernels.",
             settings=(
                 "attention_backend",
                 "prefill_attention_backend",
@@ -220,12 +216,13 @@ SUPPORT = Support(
                 "linear_attn_backend",
                 "linear_attn_prefill_backend",
                 "linear_attn_decode_backend",
+                "lora_backend",
                 "mamba_backend",
                 "mm_attention_backend",
                 "moe_runner_backend",
                 "enforce_shared_experts_fusion",
             ),
-            title="Other attention and MoE backends",
+            title="Other attention, MoE and LoRA backends",
         ),
     },
 )

@@ -57,7 +57,7 @@ class SglangDriver(Driver):
     engine = "sglang"
     absent_in_this_release = (
         {"watermarking": "SGLang has it from 0.5.22 on."} if is_before("sglang", "0.5.22") else {}
-    )
+    ) | ({"lora": "dlpatch refuses it before 0.5.23."} if is_before("sglang", "0.5.23") else {})
     repetition_counts_prompt = False
     imports_unpatched = not is_before("sglang", "1")
 

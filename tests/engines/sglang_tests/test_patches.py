@@ -9,6 +9,7 @@ import pytest
 from tests.engines.guarantees import test_request_patches, test_scaled_rotary
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.sglang_tests.generation import test_overlap
+from tests.engines.sglang_tests.lora import test_patches as lora_patches
 from tests.engines.sglang_tests.rig.patch_list import selected_patches
 from tests.engines.sglang_tests.towers import test_towers
 from tests.engines.survey import needed
@@ -29,6 +30,7 @@ TESTED_ELSEWHERE = {
     *test_overlap.NEEDED,
     *needed.NEEDED["sglang"],
     *test_towers.NEEDED,
+    *lora_patches.NEEDED,
     *test_scaled_rotary.NEEDED["sglang"],
     *(name for group in test_request_patches.NEEDED["sglang"] for name in group),
 }

@@ -20,7 +20,6 @@ _FEATURES = {
     "ExpertDistributionReq": ("routed_experts", "Leave the record of experts off."),
     "ReleaseMemoryOccupationReqInput": ("sleep_mode", "To stop for a while, pause the generation."),
     "ResumeMemoryOccupationReqInput": ("sleep_mode", "No memory was released, so none can be resumed."),
-    "LoadLoRAAdapterReqInput": ("lora", "Merge the adapter into the checkpoint."),
 }
 # Nodes know each other's weights by the checkpoints that they started with.
 _NEW_WEIGHTS = ("UpdateWeightFrom", "UpdateWeightsFrom", "BeginWeightUpdate", "PluginWeightUpdate")
