@@ -126,7 +126,7 @@ NEEDED = {
                 logit_bias={"302": 100},
                 temperature=0,
             ),
-            "refuse_calls": Probe("/release_memory_occupation", {}, "^400.*Releasing memory", "^200"),
+            "check_sleep_calls": Probe("/release_memory_occupation", {}, "^400.*Releasing memory", "^200"),
         },
         {
             "mark_failed_rows": generate(OVERFLOW, "^200", [OVERFLOWING], temperature=0),

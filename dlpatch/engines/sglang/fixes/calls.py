@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 # By the class of a control request: the row of the support table that it needs, and what to do instead.
 _FEATURES = {
     "ExpertDistributionReq": ("routed_experts", "Leave the record of experts off."),
-    "ReleaseMemoryOccupationReqInput": ("sleep_mode", "To stop for a while, pause the generation."),
-    "ResumeMemoryOccupationReqInput": ("sleep_mode", "No memory was released, so none can be resumed."),
 }
 # Nodes know each other's weights by the checkpoints that they started with.
 _NEW_WEIGHTS = ("UpdateWeightFrom", "UpdateWeightsFrom", "BeginWeightUpdate", "PluginWeightUpdate")
@@ -27,7 +25,7 @@ _NEW_WEIGHTS = ("UpdateWeightFrom", "UpdateWeightsFrom", "BeginWeightUpdate", "P
 
 @pack.wrap(
     "sglang.srt.managers.communicator:FanOutCommunicator.__call__",
-    reason="Recording experts ends the scheduler, and releasing memory reports success without freeing any.",
+    reason="A call for a feature that is refused, such as recording experts, ends the scheduler.",
     remove_when="SGLang refuses a control call whose feature is off.",
 )
 async def refuse_calls(original: Callable[..., Awaitable[Any]], self: FanOutCommunicator, obj: Any) -> Any:

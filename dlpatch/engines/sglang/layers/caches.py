@@ -73,6 +73,11 @@ class ModelCaches:
     def slot_bytes(self) -> int:
         return sum(slot_bytes(state.rows) for state in self.states)
 
+    def tensors(self) -> list[Tensor]:
+        """Returns those of all caches and states."""
+        holders: list[Cache | State] = [*self.paged, *self.states]
+        return [x for holder in holders for x in holder.tensors]
+
     def allocate(self, runner: ModelRunner, context: Context) -> None:
         """Makes the paged caches. The backend for recurrent layers makes the states."""
         for cache in self.paged:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ _LOADER_ERRORS = (LookupError, ValueError, AssertionError, AttributeError, Runti
 
 
 class WeightCheck:
-    """Watches the first load of a model. It overwrites values, so it is not for a model that is in use.
+    """Watches the load of a whole checkpoint. It overwrites values, so a model is unfit for use if it fails.
 
     `config` is the model's transformers config. A model that does not generate tokens needs no head. A
     drafter takes only its own layers from the checkpoint, and its embedding and head from the model.
@@ -62,6 +63,19 @@ class WeightCheck:
         self._heads_and_embeddings: dict[str, Tensor] = {}
         self._cut_layers: set[int] = set()
         self._in_hand: str | None = None
+        roles: dict[str, Any] = {"is_drafter": is_drafter, "rank_in_stage": rank_in_stage}
+        again = partial(WeightCheck, config=config, generates=generates, derived=derived, **roles)
+        vars(model).setdefault("dlpatch_weight_check", again)
+
+    @staticmethod
+    def again(model: torch.nn.Module) -> WeightCheck:
+        """Returns a check for a later load of floats, with the settings of the model's first one."""
+        check: WeightCheck = vars(model).get("dlpatch_weight_check", partial(WeightCheck, config=None))(model)
+        return check
+
+    def expects(self, name: str) -> bool:
+        """Says whether a whole checkpoint fills the parameter of this name."""
+        return self._is_needed(name) and not name.endswith(self._derived)
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -118,7 +132,7 @@ class WeightCheck:
         return [
             (name, parameter)
             for name, parameter in parameters
-            if self._is_needed(name) and not name.endswith(self._derived) and ".quantised." not in name
+            if self.expects(name) and ".quantised." not in name
         ]
 
     def _is_needed(self, name: str) -> bool:

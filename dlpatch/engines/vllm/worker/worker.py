@@ -20,12 +20,12 @@ from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from dlpatch.engines.shared import active
+from dlpatch.engines.shared.resources.sleep import CACHE, WEIGHTS, Sleeper
 from dlpatch.engines.shared.resources.warm_up import warm_up
 from dlpatch.engines.vllm.runner.caches import layers_with_cache
 from dlpatch.engines.vllm.runner.runner import Runner
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.engines.vllm.worker import memory, ranks
-from dlpatch.engines.vllm.worker.sleep import CACHE, WEIGHTS, Sleeper
 from dlpatch.env import logger
 from dlpatch.errors import UnsupportedError
 from dlpatch.kernels.layouts import restore_layouts

@@ -16,7 +16,7 @@ from dlpatch.vendors.device import Device
 
 __all__ = ["CACHE", "WEIGHTS", "Sleeper"]
 
-#: vLLM's tags for the two kinds of memory.
+#: Every engine's tags for the two kinds of memory.
 WEIGHTS, CACHE = "weights", "kv_cache"
 
 
@@ -40,7 +40,8 @@ class Sleeper:
         released = self._released.setdefault(tag, [])
         here = (x.untyped_storage() for x in tensors if x.device.type == self._device.torch_device.type)
         for address, storage in {storage.data_ptr(): storage for storage in here if storage.nbytes()}.items():
-            if address in discarded or not self._device.is_host:
+            # A tensor that lies in a file's mapping or in another library's memory cannot be freed.
+            if storage.resizable() and (address in discarded or not self._device.is_host):
                 saved = None if address in discarded else _as_bytes(storage).cpu()
                 released.append(_Released(storage, storage.nbytes(), saved))
                 storage.resize_(0)
@@ -48,14 +49,24 @@ class Sleeper:
 
     @torch.inference_mode()
     def restore(self, tag: str) -> None:
-        for storage, size, saved in self._released.pop(tag, ()):
+        """Takes the memory again. If the device has too little, a later call does the rest."""
+        released = self._released.get(tag, [])
+        while released:
+            storage, size, saved = released[-1]
             storage.resize_(size)
             if saved is not None:
                 _as_bytes(storage).copy_(saved)
             # Pages of the host take no memory until they are written, and kernels read only written slots.
             elif tag != CACHE or not self._device.is_host:
                 _as_bytes(storage).zero_()
+            released.pop()
+        self._released.pop(tag, None)
         self._device.synchronize()
+
+    @property
+    def asleep(self) -> list[str]:
+        """The tags whose memory is released."""
+        return sorted(self._released)
 
     def require_awake(self, *tags: str) -> None:
         """Raises an error where using the memory would end the process."""

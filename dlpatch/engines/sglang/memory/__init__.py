@@ -1,0 +1,1 @@
+"""Memory that leaves the device and comes back: sleep, new weights, and offloading."""
