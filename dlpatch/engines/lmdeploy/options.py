@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.pack import DISAGGREGATION
+from dlpatch.engines.lmdeploy.parallel.layout import check_layout, own_ranks, world_size
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.releases import is_installed
@@ -29,8 +30,8 @@ __all__ = [
 ]
 
 DEFAULT_DEVICE = "cuda"
-# These settings count ranks, so their value for "off" is 1.
-_RANK_COUNTS = ("dp", "ep")
+# It addresses its ranks by the bits of one byte.
+_MOST_MP_RANKS = 8
 
 
 def device_type_for(context: Context, requested: str) -> str:
@@ -68,7 +69,8 @@ def refuse_features(config: PytorchEngineConfig, speculative_config: object = No
     """Raises `UnsupportedError` if the options ask for a feature that the support table refuses."""
     settings = {name: member.read(config) for name, member in compat.SETTINGS.items()}
     settings["speculative_config"] = speculative_config
-    SUPPORT.check_settings(lambda name: settings[name] > 1 if name in _RANK_COUNTS else settings[name])
+    SUPPORT.check_settings(settings.get)
+    check_layout(config, bool(speculative_config))
     if config.role.name != "Hybrid":
         DISAGGREGATION.require()
         # Latent and int8 layers lay their caches out in their first step, and a node must know how.
@@ -107,17 +109,21 @@ def _check_dtype(context: Context, dtype: str) -> None:
 
 
 def _choose_executor(context: Context, config: PytorchEngineConfig) -> None:
-    devices = context.device.count()
+    devices, ranks = context.device.count(), own_ranks(config)
     executor = config.distributed_executor_backend or os.environ.get("LMDEPLOY_EXECUTOR_BACKEND")
-    if executor is None and config.tp > 1:
+    if executor is None and world_size(config) > 1:
         # Ray is only for several machines, because it is optional and does not find every vendor's devices.
-        executor = "ray" if config.tp > devices and context.vendor.ray_resource else "mp"
+        executor = "ray" if ranks > min(devices, _MOST_MP_RANKS) and context.vendor.ray_resource else "mp"
     if executor == "ray":
         ray_resource(context)
-    elif config.tp > devices:
+    elif ranks > devices:
+        option = "ep" if config.ep > 1 else "tp"
         raise UnsupportedError(
-            f"tp={config.tp} needs {config.tp} devices, and this machine has {devices}. Choose a smaller tp."
+            f"{option}={world_size(config)} needs {ranks} devices, and this machine has {devices}. Choose a "
+            f"smaller {option}."
         )
+    elif ranks > _MOST_MP_RANKS:
+        SUPPORT.refuse(f"more than {_MOST_MP_RANKS} ranks under the mp executor", "Use Ray, or fewer ranks.")
     config.distributed_executor_backend = executor
 
 

@@ -14,7 +14,6 @@ _NOT_IN_ENDPOINT = Absent("The endpoint has no such field.")
 _NO_MODEL = Absent("lmdeploy has no such model.")
 _NO_PREFIXES = Absent("lmdeploy switches it off for this model, unless it serves text alone.")
 _IGNORED = "The completions endpoint would accept the field and then ignore it."
-_SEVERAL_RANKS = "Use `tp` for more devices, or start several servers."
 
 SUPPORT = Support(
     "lmdeploy",
@@ -81,20 +80,10 @@ SUPPORT = Support(
             example={"quant_policy": 8},
         ),
         "pipeline_parallel": Absent("lmdeploy's PyTorch engine has no such option."),
-        "data_parallel": Refused(
-            "The adapter's layers do not exchange tokens between data-parallel ranks.",
-            _SEVERAL_RANKS,
-            settings=("dp",),
-            example={"dp": 2, "tp": 2},
-        ),
-        "expert_parallel": Refused(
-            "The experts op needs all experts on each rank.",
-            _SEVERAL_RANKS,
-            settings=("ep", "enable_eplb"),
-            example={"ep": 2},
-        ),
+        "data_parallel": Works("From lmdeploy 0.17 on."),
+        "expert_parallel": Works("From lmdeploy 0.17 on."),
         "batch_overlap": Refused(
-            "lmdeploy overlaps micro-batches only under data parallelism, which is refused too.",
+            "lmdeploy's micro-batches call DeepEP's asynchronous exchange, which the adapter lacks.",
             settings=("enable_microbatch",),
             example={"enable_microbatch": True},
         ),

@@ -45,6 +45,7 @@ def config(role="Hybrid", **changes):
         "tp": 1,
         "dp": 1,
         "ep": 1,
+        **dict.fromkeys(["attn_tp_size", "mlp_tp_size", "moe_tp_size", "enable_eplb"]),
         "block_size": 64,
         "num_gpu_blocks": 0,
         "distributed_executor_backend": None,
@@ -115,8 +116,6 @@ def test_without_a_ray_resource_ray_and_too_many_ranks_are_refused(monkeypatch):
     ("key", "changes"),
     [
         ("lora", {"adapters": {"a": "folder"}}),
-        ("data_parallel", {"dp": 2}),
-        ("expert_parallel", {"enable_eplb": True}),
         ("memdecode", {"hf_overrides": {"memory_model_path": "folder"}}),
     ],
 )
