@@ -70,7 +70,7 @@ _ARGUMENT_GROUPS = {
     "exec_:ExecComm": "disable_custom_all_reduce",
     "exec_:ExecDeterministic": "enable_deterministic_inference rl_on_policy_target",
     "exec_:ExecDllm": "dllm_algorithm",
-    "exec_:ExecFeatures": "enable_fp32_lm_head enable_memory_saver enable_mis enable_return_routed_experts "
+    "exec_:ExecFeatures": "enable_fp32_lm_head enable_mis enable_return_routed_experts "
     "enable_return_indexer_topk "
     "enable_watermark",
     "exec_:ExecGraph": "enable_torch_compile",

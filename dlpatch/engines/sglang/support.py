@@ -157,13 +157,10 @@ SUPPORT = Support(
         ),
         "weight_offloading": Refused(
             "The decode graphs need every weight to stay at one address on the device.",
-            settings=("cpu_offload_gb", "offload_group_size", "enable_paged_experts", "enable_memory_saver"),
+            settings=("cpu_offload_gb", "offload_group_size", "enable_paged_experts"),
             title="Weight offloading",
         ),
-        "sleep_mode": Refused(
-            "It needs the memory saver, which needs CUDA.",
-            title="Releasing memory (`release_memory_occupation`)",
-        ),
+        "sleep_mode": Works("It needs `--enable-memory-saver`, but no further library.", title="Sleep mode"),
         "beam_search": Refused(
             "Its beams share their context in an attention backend of its own.",
             "Leave out `beam_width`.",
