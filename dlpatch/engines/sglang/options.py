@@ -79,7 +79,9 @@ def set_defaults(args: Any, context: Context) -> None:
     if _names_own_cache(args):
         args.kv_cache_dtype = "auto"
     args.sleep_on_idle = True
-    args.disable_overlap_schedule = True
+    # On a device, the tokens reach the host behind an event.
+    if not (context.device.is_host or context.capabilities.streams):
+        args.disable_overlap_schedule = True
     args.disable_custom_all_reduce = True
     args.disable_shared_experts_fusion = True
     if not compat.WINDOW_SLOTS.exists:

@@ -105,8 +105,10 @@ def _window_limits(
         )
         if role() == "decode":
             return int(cap)
-        # SGLang counts one chunk, whatever the context and even where chunks are switched off.
-        return int(cap - (get_schedule().chunked_prefill_size or 0) + min(demand.step_tokens, demand.context))
+        # SGLang counts each chunk in flight, whatever the context and even where chunks are switched off.
+        chunks = 1 if get_schedule().disable_overlap_schedule else 2
+        counted = get_schedule().chunked_prefill_size or 0
+        return int(cap + chunks * (min(demand.step_tokens, demand.context) - counted))
 
     if ratio := _given().swa_full_tokens_ratio:
         # Each token of the cache then comes with this share of a token here.
