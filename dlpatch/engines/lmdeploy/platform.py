@@ -12,6 +12,7 @@ from dlpatch.engines.lmdeploy.layers import attention, elementwise, linear, moe,
 from dlpatch.engines.lmdeploy.layers.binding import BINDINGS
 from dlpatch.engines.lmdeploy.layers.families import gated_delta, sparse, towers
 from dlpatch.engines.lmdeploy.layers.int8_cache import place_layers
+from dlpatch.engines.lmdeploy.layers.lora.products import Lora
 from dlpatch.engines.lmdeploy.parallel.layers import connect_ranks
 from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
 from dlpatch.engines.lmdeploy.runner.graphs import DecodeRunner
@@ -31,6 +32,7 @@ _IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
     "PagedAttention": attention.paged_attention,
     "FlashAttention": attention.VisionAttention,
     "Linear": linear.Linear,
+    "LoRA": Lora,
     "RMSNorm": elementwise.RmsNorm,
     "SiluAndMul": elementwise.SiluAndMul,
     "GeluAndMul": elementwise.GeluAndMul,

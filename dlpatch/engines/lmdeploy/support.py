@@ -63,11 +63,7 @@ SUPPORT = Support(
         "spawn": WORKS,
         "tensor_parallel": WORKS,
         # Deployment
-        "lora": Refused(
-            "dlpatch has no LoRA op, and lmdeploy's default backend has none either.",
-            settings=("adapters",),
-            example={"adapters": {"a": "adapter"}},
-        ),
+        "lora": Works("lmdeploy takes adapters only at the start, and for the decoder's linear layers."),
         "speculative_decoding": Refused(
             "dlpatch does not put the draft model and its cache on the vendor's device.",
             settings=("speculative_config",),

@@ -115,7 +115,6 @@ def test_without_a_ray_resource_ray_and_too_many_ranks_are_refused(monkeypatch):
 @pytest.mark.parametrize(
     ("key", "changes"),
     [
-        ("lora", {"adapters": {"a": "folder"}}),
         ("memdecode", {"hf_overrides": {"memory_model_path": "folder"}}),
     ],
 )
