@@ -28,7 +28,7 @@ from dlpatch.engines.shared.layers.sparse import CachedSparseAttention
 from dlpatch.kernels import contracts
 from dlpatch.kernels.batch import Batch
 
-__all__ = ["LatentAttention", "SparseAttention", "VisionAttention", "paged_attention"]
+__all__ = ["LatentAttention", "SparseAttention", "VisionAttention", "attention_layers", "paged_attention"]
 
 
 # Each of these is honoured or refused, or only chooses among lmdeploy's own kernels.
@@ -73,7 +73,7 @@ def paged_attention(
     """Builds ordinary, latent or sparse attention, and refuses the variants that no op has."""
     refuse_unknown("Attention", options, _KNOWN)
     window, cap = _window(options.get("sliding_window")), _soft_cap(options)
-    is_latent = v_head_size not in (None, head_size)
+    is_latent, causal = v_head_size not in (None, head_size), options.get("causal", True)
     alibi, has_sinks, top_k = (options.get(name) for name in ("alibi", "learnable_sink", "mla_index_topk"))
     _refuse_variants(
         {
@@ -81,14 +81,20 @@ def paged_attention(
             "a latent cache and ALiBi or sinks": is_latent and (alibi or has_sinks),
             "a sparse index and no latent cache": top_k and not is_latent,
             "a block-sparse mask": options.get("block_sparse_size", 1) != 1,
-            "no causal mask": not options.get("causal", True),
+            "a latent cache or a window, and no causal mask": not causal and (is_latent or window),
             "key and value heads of different sizes": is_latent and (num_kv_heads != 1 or window or cap),
         }
     )
     kind = SparseAttention if top_k else LatentAttention if is_latent else PagedAttention
-    layer = kind(num_heads, head_size, scale, num_kv_heads, v_head_size, alibi, window, cap)
+    layer = kind(num_heads, head_size, scale, num_kv_heads, v_head_size, alibi, window, cap, causal)
     layer.context = context
     return layer
+
+
+def attention_layers(model: torch.nn.Module) -> list[PagedAttention]:
+    """Lists the model's layers that attend over the cache, in order."""
+    implementations = (getattr(module, "impl", None) for module in model.modules())
+    return [each for each in implementations if isinstance(each, PagedAttention)]
 
 
 def _alibi_slopes(own_heads: int) -> Tensor:
@@ -142,9 +148,20 @@ class PagedAttention(AttentionImpl):
             runs = image_runs(batch.query_lens, batch.kv_lens, attn_metadata.images)
             output = self._attend(query, key, value, k_cache, v_cache, batch)
             return self._within_images(output, query, k_cache, v_cache, batch, runs)
+        batch = attn_metadata.batch if self.causal else self._unmasked(attn_metadata)
         if query.dim() == 3:
-            return self._attend(query, key, value, k_cache, v_cache, attn_metadata.batch)
-        return self._attend(query[0], key[0], value[0], k_cache, v_cache, attn_metadata.batch)[None]
+            return self._attend(query, key, value, k_cache, v_cache, batch)
+        return self._attend(query[0], key[0], value[0], k_cache, v_cache, batch)[None]
+
+    def write(self, key: Tensor, value: Tensor, k_cache: Tensor, v_cache: Tensor, batch: Batch) -> None:
+        """Writes keys and values that have no queries."""
+        if self._layer is None:
+            self._layer = self._build(key)
+        self._layer.write(key, value, k_cache, v_cache, batch)
+
+    def _unmasked(self, step: StepMetadata) -> Batch:
+        _refuse_variants({"no causal mask in a prefill": not step.is_decoding})
+        return step.unmasked
 
     def _build(self, query: Tensor, sinks: Tensor | None = None) -> object:
         # MiniCPM3 states another size of head than it has. lmdeploy's kernels go by the tensors too.

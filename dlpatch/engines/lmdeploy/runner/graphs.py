@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from lmdeploy.pytorch.backends.graph_runner import GraphRunner
 from lmdeploy.pytorch.model_inputs import get_step_ctx_manager
 from torch import Tensor
 
+from dlpatch.engines.lmdeploy.layers.attention import attention_layers
 from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
 from dlpatch.engines.lmdeploy.runner.media import without_stray_placeholders
 from dlpatch.engines.shared.context import Context
@@ -22,7 +24,9 @@ if TYPE_CHECKING:
 __all__ = ["DecodeRunner"]
 
 # The model's inputs that have a column for each token.
-_PER_TOKEN = ("input_ids", "position_ids", "mrope_position_ids")
+_PER_TOKEN = ("input_ids", "position_ids", "mrope_position_ids", "target_hidden_states")
+# Its outputs that have one, and that a graph may return. Drafters read all but the first.
+_OUTPUTS = ("hidden_states", "aux_hidden_states", "hidden_states_prenorm", "draft_aux_hidden_states")
 # The layers take their state slots from the batch.
 _GRAPH_INPUTS = {*_PER_TOKEN, "past_key_values", "attn_metadata", "state_ids"}
 # The engine reserves it for padding.
@@ -40,7 +44,11 @@ class DecodeRunner(GraphRunner):
     context: Context
     # The first step, which is a prefill, shows whether the model can use graphs.
     _uses_graphs: bool | None = None
-    _graphs: DecodeGraphs | None = None
+    # By the width of the hidden states that a drafter takes. Those of EAGLE-3's first pass are wider.
+    _graphs: dict[int, DecodeGraphs] | None = None
+    # The width of each output. A graph returns them side by side.
+    _outputs: dict[str, int]
+    _is_causal = True
 
     def __call__(self, **kwargs: Any) -> Any:
         metadata = kwargs["attn_metadata"]
@@ -76,33 +84,52 @@ class DecodeRunner(GraphRunner):
     def _can_use_graphs(self, output: object) -> bool:
         if self.backend_config.eager_mode or not self.context.capabilities.graphs:
             return False
-        if isinstance(output, Tensor) or (isinstance(output, dict) and _given(output) == {"hidden_states"}):
-            return True
-        fallbacks.record(fallbacks.GRAPH, "the model returns more than its hidden states")
-        return False
+        outputs: Any = {_OUTPUTS[0]: output} if isinstance(output, Tensor) else output
+        if not (isinstance(outputs, dict) and _given(outputs) <= set(_OUTPUTS)):
+            fallbacks.record(fallbacks.GRAPH, "the model returns more than its hidden states")
+            return False
+        masks = {layer.causal for layer in attention_layers(self.model)}
+        if len(masks) > 1:
+            fallbacks.record(fallbacks.GRAPH, "only some of the model's layers are causal")
+            return False
+        self._is_causal = all(masks)
+        self._outputs = {name: outputs[name].shape[-1] for name in _OUTPUTS if name in _given(outputs)}
+        return True
 
-    def _decode(self, inputs: dict[str, Any]) -> Tensor:
-        if self._graphs is None:
+    def _decode(self, inputs: dict[str, Any]) -> dict[str, Tensor]:
+        metadata: StepMetadata = inputs["attn_metadata"]
+        hidden_states = inputs.get("target_hidden_states")
+        graphs = self._graphs_for(0 if hidden_states is None else hidden_states.shape[-1], metadata.width)
+        self._inputs = inputs
+        rows = [inputs[name].transpose(0, 1) for name in self._per_token()]
+        joined = graphs(metadata.batch if self._is_causal else metadata.unmasked, *rows)[None]
+        if len(self._outputs) == 1:
+            return {_OUTPUTS[0]: joined}
+        parts = joined.split_with_sizes(list(self._outputs.values()), -1)
+        return {name: part.contiguous() for name, part in zip(self._outputs, parts, strict=True)}
+
+    def _graphs_for(self, hidden_size: int, width: int) -> DecodeGraphs:
+        """`width` is the number of tokens of a sequence. A model's widest step comes first."""
+        self._graphs = self._graphs or {}
+        if hidden_size not in self._graphs:
             blocks, block_size = get_step_ctx_manager().current_context().kv_caches[0][0].shape[:2]
             # The patch `size_cache` notes it. Without that, only the cache limits a sequence.
             longest = vars(self.cache_config).get("dlpatch_context", blocks * block_size)
-            self._graphs = self.context.decode_graphs(
+            self._graphs[hidden_size] = self.context.decode_graphs(
                 self._forward,
-                max_batch=int(self.cache_config.max_batches),
+                max_batch=int(self.cache_config.max_batches) * width,
                 max_blocks=min(blocks, -(-longest // block_size)),
                 block_size=block_size,
                 spare_block=_SPARE_BLOCK,
             )
-        self._inputs = inputs
-        rows = [inputs[name].T for name in self._per_token()]
-        return self._graphs(inputs["attn_metadata"].batch, *rows)[None]
+        return self._graphs[hidden_size]
 
     def _per_token(self) -> list[str]:
         return [name for name in _PER_TOKEN if self._inputs.get(name) is not None]
 
     def _forward(self, batch: Batch, *rows: Tensor) -> Tensor:
-        columns = {name: value.T for name, value in zip(self._per_token(), rows, strict=True)}
+        columns = {name: x.transpose(0, 1) for name, x in zip(self._per_token(), rows, strict=True)}
         inputs = self._inputs | columns | {"attn_metadata": StepMetadata(batch, is_decoding=True)}
         output = self.model(**inputs)
-        hidden_states: Tensor = output if isinstance(output, Tensor) else output["hidden_states"]
-        return hidden_states[0]
+        parts = [output] if isinstance(output, Tensor) else [output[name] for name in self._outputs]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts, -1))[0]

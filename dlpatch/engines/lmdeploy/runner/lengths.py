@@ -30,6 +30,9 @@ class CountedLengths:
         self.query_lens, self.kv_lens = [1] * sequences, [length + 1 for length in self.kv_lens]
         return lengths
 
+    def note_miscounted(self, rows: Tensor) -> None:
+        self.miscounted = rows
+
 
 #: None while the worker warms up, or runs a step that no scheduler made.
 counted: ContextVar[CountedLengths | None] = ContextVar("counted", default=None)

@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     from lmdeploy.serve.openai.protocol import CompletionRequest
     from lmdeploy.tokenizer import Tokenizer
 
-__all__ = ["config_error", "ignored_field_error", "token_error", "word_error"]
+__all__ = ["WAY_TO_DECODE", "config_error", "ignored_field_error", "token_error", "word_error"]
+
+#: A key of the engine's config. It names the way in which the engine decodes, if that cannot score a prompt.
+WAY_TO_DECODE = "dlpatch_way_to_decode"
 
 # The engine puts these into tensors of int64.
 _COUNTS = (
@@ -108,6 +111,9 @@ def _unhonoured_fields(config: GenerationConfig, engine_config: PytorchEngineCon
     for name, role in _ROLES.items():
         if getattr(config, name) and engine_config.role.name != role:
             yield f"{name} is only for an engine whose role is {role}. Leave it out."
+    way = vars(engine_config).get(WAY_TO_DECODE)
+    if way and (config.output_logits or config.return_ppl or compat.scores_prompt(config)):
+        yield f"With {way}, lmdeploy has no logits, logprobs or perplexity for a prompt. Use another engine."
     wants_logprobs = config.logprobs or compat.scores_prompt(config)
     if wants_logprobs and engine_config.logprobs_mode is None:
         yield "This engine returns no logprobs. Start it with logprobs_mode='raw_logprobs'."

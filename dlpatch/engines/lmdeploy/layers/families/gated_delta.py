@@ -60,6 +60,11 @@ class StepOfStates:
         return attn_metadata
 
 
+def _chain(state: Tensor, dimensions: int) -> int:
+    """Returns how many states a slot has. With drafts, they have an axis of their own after the slots."""
+    return state.shape[1] if state.dim() > dimensions else 1
+
+
 class CausalConv1d:
     _convolve: Convolution | None = None
 
@@ -72,9 +77,11 @@ class CausalConv1d:
         if self._convolve is None:
             if activation != "silu":
                 SUPPORT.refuse_op(f"a convolution with the activation {activation}")
-            spec = contracts.ConvSpec(dtype=x.dtype, channels=weight.shape[0], width=weight.shape[-1])
+            spec = contracts.ConvSpec(
+                dtype=x.dtype, channels=weight.shape[0], width=weight.shape[-1], chain=_chain(state, 3)
+            )
             self._convolve = Convolution(self._context, spec)
-        return self._convolve(x[0], weight, bias, state, step.batch)[None]
+        return self._convolve(x[0], weight, bias, state.flatten(0, -3), step.batch)[None]
 
 
 class DeltaRule:
@@ -108,9 +115,11 @@ class DeltaRule:
                 key_dim=key.shape[3],
                 value_dim=value.shape[3],
                 float32_state=state.dtype == torch.float32,
+                chain=_chain(state, 4),
             )
             self._kernel, self._a_log = self._context.build(contracts.GatedDelta, spec), rate.neg().log()
         batch: Batch = step.batch
+        state = state.flatten(0, -4)
         output = self._kernel(query[0], key[0], value[0], dt[0], beta[0], self._a_log, dt_bias, state, batch)
         return output[None]
 

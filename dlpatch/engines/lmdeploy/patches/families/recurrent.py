@@ -48,6 +48,8 @@ def shape_states(
     import torch
     from lmdeploy.pytorch import envs
 
+    from dlpatch.engines.lmdeploy.runner.batch import STATES_IN_A_SLOT
+
     text = hf_config.get_text_config()
     kinds = list(getattr(text, "layer_types", None) or ())
     if "linear_attention" not in kinds:
@@ -56,15 +58,19 @@ def shape_states(
     text.attn_output_gate = True
     vars(text).setdefault("full_attention_interval", 4)
     config = original(cls, hf_config, *args, **kwargs)
-    if config.is_gated_delta:
+    # A drafter has no states.
+    if config.is_gated_delta and config.states_shapes:
         layers = kinds[: text.num_hidden_layers].count("linear_attention")
         ((_, channels, width), _), ((_, *state), _) = config.states_shapes
+        # With drafts, lmdeploy widens the convolution's state, and gives the other an axis for them.
+        chain = vars(config)[STATES_IN_A_SLOT] = state[0] if len(state) > 3 else 1
         config.states_shapes = [
-            ((layers, width - 1, channels), config.dtype),
+            ((layers, *state[:-3], width - chain, channels), config.dtype),
             ((layers, *state), torch.float32 if envs.fp32_mamba_ssm_dtype else config.dtype),
         ]
         # The engine cannot count blocks of no size.
         config.num_layers = max(1, text.num_hidden_layers - layers)
+    if config.is_gated_delta:
         compat.forget_cuda_libraries(config)
     return config
 

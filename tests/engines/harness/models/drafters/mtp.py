@@ -49,7 +49,8 @@ def module(architecture, weights, config, index):
     embedding = next(name for name in weights if name.endswith("embed_tokens.weight"))
     decoder = embedding.removesuffix(".embed_tokens.weight")
     places = {"layers": f"{decoder}.layers", "last_plus": count + index, "index": index}
-    layer, *others = (name.format(**places) for name in NAMES[architecture])
+    names = NAMES.get(architecture, LIKE_DEEPSEEK)
+    layer, *others = (name.format(**places) for name in names)
     source = f"{decoder}.layers.{0 if architecture in DENSE else count - 1}."
     parts = {name.removeprefix(source): x for name, x in weights.items() if name.startswith(source)}
     if architecture == "LongcatFlashForCausalLM":
@@ -64,7 +65,7 @@ def module(architecture, weights, config, index):
         weights[f"{decoder}.norm.weight"],
     )
     tensors |= {f"{name}.weight": x for name, x in zip(others, values, strict=False)}
-    if NAMES[architecture] is LIKE_DEEPSEEK:
+    if names is LIKE_DEEPSEEK:
         tensors[f"{layer}.embed_tokens.weight"] = weights[embedding]
         tensors[f"{layer}.shared_head.head.weight"] = weights.get("lm_head.weight", weights[embedding])
     if architecture == "LongcatFlashForCausalLM":

@@ -47,7 +47,9 @@ def options_for(target, drafting, **changes):
     elif drafting.method != "ngram":
         drafter = separate.eagle3(is_misled=True) if drafting.is_misled else separate.drafter(drafting.method)
     options = replace(situations.small_options(target, family, target.dtypes[0], **changes), model=model)
-    return spelt.speculating(options, drafting, drafter), plain
+    options = spelt.speculating(options, drafting, drafter)
+    # An engine may have a method only for another architecture.
+    return options, plain if options.model == model else options.model
 
 
 def started(target, drafting, start=None, **changes):

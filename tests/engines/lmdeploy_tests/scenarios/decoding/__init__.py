@@ -1,0 +1,1 @@
+"""Speculation, diffusion models and MemDecode."""
