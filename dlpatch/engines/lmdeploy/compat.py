@@ -101,7 +101,6 @@ SETTINGS = {
     name: _member(f"{_CONFIG}.{name}", _SETTING_RELEASES.get(name))
     for row in SUPPORT.refused().values()
     for name in row.settings
-    if name != "speculative_config"  # an argument of the engine
 }
 
 # From 0.18 on a layer describes its op by a spec. These fields have other names than the builders' arguments.

@@ -68,9 +68,10 @@ def without_int8_policy(config: PytorchEngineConfig, model_path: str) -> Pytorch
 def refuse_features(config: PytorchEngineConfig, speculative_config: object = None) -> None:
     """Raises `UnsupportedError` if the options ask for a feature that the support table refuses."""
     settings = {name: member.read(config) for name, member in compat.SETTINGS.items()}
-    settings["speculative_config"] = speculative_config
     SUPPORT.check_settings(settings.get)
     check_layout(config, bool(speculative_config))
+    if speculative_config and not is_installed("lmdeploy", ">=0.17"):
+        SUPPORT.refuse("speculative decoding before release 0.17", "Upgrade lmdeploy.")
     if config.role.name != "Hybrid":
         DISAGGREGATION.require()
         # Latent and int8 layers lay their caches out in their first step, and a node must know how.

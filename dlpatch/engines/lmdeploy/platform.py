@@ -47,7 +47,7 @@ _IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
     "MultinomialSampling": sampling.SeededSampling,
 }
 # lmdeploy's default backend has these in plain torch, which is right on any device.
-_PORTABLE = {"RotaryEmbedding", "LayerNorm", "Embedding", "RouterGemm", "CacheBlockCopy"}
+_PORTABLE = {"RotaryEmbedding", "LayerNorm", "Embedding", "RouterGemm", "CacheBlockCopy", "RejectionSampling"}
 
 
 def implementation(op: str) -> Callable[..., Any] | None:

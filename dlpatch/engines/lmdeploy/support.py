@@ -64,10 +64,9 @@ SUPPORT = Support(
         "tensor_parallel": WORKS,
         # Deployment
         "lora": Works("lmdeploy takes adapters only at the start, and for the decoder's linear layers."),
-        "speculative_decoding": Refused(
-            "dlpatch does not put the draft model and its cache on the vendor's device.",
-            settings=("speculative_config",),
-            example={"speculative_config": {"method": "eagle"}},
+        "speculative_decoding": Works(
+            "MTP, EAGLE and EAGLE-3 from lmdeploy 0.17 on, and DFlash from 0.18 on. lmdeploy has no n-gram "
+            "drafter, and scores no prompt beside a drafter."
         ),
         "pooling": Works("lmdeploy has reward models only."),
         "quantised_cache": Refused(

@@ -73,6 +73,11 @@ _needs_no_kernel = _named(
 _is_on_the_kernels = _named("nn.gated_delta.CausalConv1d", "nn.nsa.IndexerTopKFP8")
 # These hold a few parameters for the ops of their children.
 _feeds_the_kernels = _named("models.qwen3_5.Qwen3_5GatedDeltaNet", "models.gpt_oss.GptOssAttention")
+_has_wide_norms = _named(
+    "models.deepseek_v32.DeepseekV32Model",
+    "models.deepseek_v32_mtp.DeepseekV32MTPModel",
+    "models.glm_moe_dsa_mtp.GlmMoeDsaMTPModel",
+)
 _is_sparse_attention = _exactly(
     "models.deepseek_v32.DeepseekV32Attention", "models.glm_moe_dsa.GlmMoeDsaAttention"
 )
@@ -88,7 +93,7 @@ BINDINGS = (
     Binding(_feeds_the_kernels, lambda layer: None),
     Binding(instance_of(gated_delta.GatedNorm), lambda layer: None),
     Binding(_exactly("models.deepseek_v2.DeepseekV2Attention"), deepseek.bind_attention),
-    Binding(_named("models.deepseek_v32.DeepseekV32Model"), sparse.narrow_norms),
+    Binding(_has_wide_norms, sparse.narrow_norms),
     Binding(_is_sparse_attention, sparse.bind_attention),
     Binding(_exactly("models.qwen3_next.Qwen3NextGatedDeltaNet"), gated_delta.bind_qwen3_next),
     Binding(_exactly("models.qwen3_5_moe.Qwen3_5MoeTopKRouter"), routers.bind_qwen3_5),

@@ -93,7 +93,9 @@ def int8_cache(
     from dlpatch.engines.lmdeploy.layers.int8_cache import narrow_pool
 
     config = original(cls, pretrained_model_name_or_path, *args, **kwargs)
-    narrow_pool(config, pretrained_model_name_or_path)
+    # A drafter in the model's checkpoint has no scales of its own.
+    if not kwargs.get("is_draft_model"):
+        narrow_pool(config, pretrained_model_name_or_path)
     return config
 
 
@@ -132,6 +134,8 @@ def size_cache(
     # lmdeploy keeps a number of blocks that is set.
     cache.num_gpu_blocks, config.session_len = plan.blocks, plan.context
     cache.dlpatch_context = plan.context
+    if self.specdecode_config:
+        vars(self.specdecode_config.cache_config)["dlpatch_context"] = plan.context
     return demand.working_bytes(plan.blocks), cache.max_prefill_token_num
 
 
@@ -141,6 +145,9 @@ def _demand(executor: ExecutorBase, block_bytes: int) -> Demand:
     cache, model = executor.cache_config, executor.model_config
     context = cache.dlpatch_engine_config.session_len or _get_and_verify_max_len(model.hf_config, None)
     is_eager = cache.dlpatch_engine_config.eager_mode
+    # Each draft is a row of a decode step, with logits of its own.
+    drafting = executor.specdecode_config
+    rows = cache.max_batches * (1 + drafting.num_speculative_tokens if drafting else 1)
     return Demand(
         context=int(context),
         block_size=cache.block_size,
@@ -148,11 +155,11 @@ def _demand(executor: ExecutorBase, block_bytes: int) -> Demand:
         # The scheduler allocates ahead of a sequence.
         reserved_blocks=cache.num_reserved_gpu_blocks + 1,
         step_tokens=cache.max_prefill_token_num,
-        step_sequences=cache.max_batches,
+        step_sequences=rows,
         activation_width=activation_width(model.llm_config or model.hf_config, executor.world_size),
         vocabulary=model.vocab_size,
         window=cache.window_size if (cache.window_size or 0) > 0 else None,
-        graph_sizes=active.context().graph_sizes(0 if is_eager else cache.max_batches),
+        graph_sizes=active.context().graph_sizes(0 if is_eager else rows),
         graph_width=model.hidden_size,
     )
 

@@ -103,6 +103,7 @@ def check_weights(
     original: Callable[..., None], self: ModelWeightLoader, model: Any, *args: Any, **kwargs: Any
 ) -> None:
     from dlpatch.checkpoints.checkpoint import Checkpoint
+    from dlpatch.engines.lmdeploy.decoding.drafters import is_drafter, ready_for_load
     from dlpatch.engines.lmdeploy.layers.quantised import begin_load, use_packings
     from dlpatch.engines.shared.overrides import overridden
     from dlpatch.engines.shared.weights.check import WeightCheck
@@ -112,8 +113,11 @@ def check_weights(
     derived = (".kc.weight", ".vc.weight")
     checkpoint = Checkpoint.open(Path(self.model_path))
     quantised = begin_load(model, checkpoint, active.context()) if checkpoint else None
+    ready_for_load(model, is_quantised=bool(quantised))
     config = getattr(model, "config", None)
-    check = WeightCheck(model, config, generates=generates, derived=derived, quantised=quantised)
+    check = WeightCheck(
+        model, config, generates=generates, is_drafter=is_drafter(model), derived=derived, quantised=quantised
+    )
     read_file = self._get_weights_iterator
     if not quantised and "bfloat16" not in active.context().limits.dtypes:
         read_file = partial(_widened, read_file)
