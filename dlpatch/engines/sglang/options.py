@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang import checkpoints, compat
+from dlpatch.engines.sglang.arguments import ARGUMENTS
 from dlpatch.engines.sglang.disaggregation import settings as nodes
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.gguf import refuse_gguf
 from dlpatch.engines.shared.models import layer_kinds
 from dlpatch.engines.shared.releases import is_installed
+from dlpatch.env import logger
 
 if TYPE_CHECKING:
     from sglang.srt.configs.model_config import ModelConfig
@@ -22,6 +24,7 @@ __all__ = [
     "check_options",
     "check_quantised",
     "has_recurrent_state",
+    "report_unused",
     "set_defaults",
     "sparse_top_k",
 ]
@@ -34,6 +37,7 @@ _PAGE_SIZE = 16
 _MAX_REQUESTS = 256
 # It sizes nothing, because `patches/memory.py` does. SGLang's own estimate is negative on a small device.
 _MEMORY_FRACTION = 0.8
+_LOADERS_FOR_CUDA = ("expert_pack", "fastsafetensors", "flash_rl", "instanttensor", "remote_instance")
 
 #: Values of refused settings that are not SGLang's default, but do not switch the feature on either.
 _HARMLESS_VALUES = {
@@ -90,20 +94,44 @@ def set_defaults(args: Any, context: Context) -> None:
     args.max_running_requests = args.max_running_requests or _MAX_REQUESTS
 
 
+def _defaults(args: Any) -> dict[str, Any]:
+    from msgspec.structs import asdict
+
+    return asdict(type(args)(model_path=args.model_path))
+
+
+def _changed_options(args: Any) -> dict[str, Any]:
+    """Returns the options that the user has changed. SGLang keeps notes of its own in private fields."""
+    return {
+        name: getattr(args, name)
+        for name, default in _defaults(args).items()
+        if getattr(args, name) != default and not name.startswith("_")
+    }
+
+
+def report_unused(args: Any) -> dict[str, Any]:
+    """Warns of each option that has no effect, and returns their defaults."""
+    given, defaults = _changed_options(args), _defaults(args)
+    for notice in ARGUMENTS.notices(given, _flag):
+        logger.warning("%s", notice)
+    return {name: defaults[name] for name in given.keys() & ARGUMENTS.reasons}
+
+
 def check_options(args: Any, context: Context, *, isolates_cached_prefill: bool) -> None:
     """Raises `UnsupportedError` for an option that cannot work. `args` is the user's `ServerArgs`."""
     refuse_gguf(SUPPORT, args.model_path)
-    # Every refused feature is off in these. To name that value is no error.
-    switched_off = type(args)(model_path=args.model_path)
+    # Every refused feature is off by default. To name that value is no error.
+    given = _changed_options(args)
 
     def is_on(name: str) -> bool:
         if name == "kv_cache_dtype" and _names_own_cache(args):
             return False
-        value = compat.SETTINGS[name].read(args)
-        return bool(value) and value not in (getattr(switched_off, name), _HARMLESS_VALUES.get(name))
+        return bool(given.get(name)) and given[name] != _HARMLESS_VALUES.get(name)
 
     SUPPORT.check_settings(is_on, _flag)
     _check_choices(args, context)
+    if args.load_format in _LOADERS_FOR_CUDA:
+        SUPPORT.refuse(f"`--load-format {args.load_format}`", "That loader needs CUDA. Leave the option out.")
     nodes.check_options(args)
     if args.enable_mixed_chunk and isolates_cached_prefill:
         SUPPORT.refuse(

@@ -204,6 +204,36 @@ SUPPORT = Support(
             settings=("enable_return_indexer_topk",),
             title="Returning the positions that sparse attention chose",
         ),
+        "other_quantisers": Refused(
+            "They need NVIDIA's ModelOpt, or scales for its FP8 cache.",
+            settings=(
+                "modelopt_quant",
+                "modelopt_checkpoint_restore_path",
+                "quantize_and_serve",
+                "quantization_param_path",
+            ),
+            title="Quantising with ModelOpt",
+        ),
+        "shared_weights": Refused(
+            "They pass the addresses of CUDA's memory between processes.",
+            settings=(
+                "weight_cache_mode",
+                "remote_instance_weight_loader_start_seed_via_transfer_engine",
+                "shared_experts_dwdp_size",
+                "dense_dwdp_size",
+            ),
+            title="Weights that another process holds",
+        ),
+        "process_checkpoints": Refused(
+            "They need CUDA's driver.",
+            settings=("checkpoint_prepare_on_startup",),
+            title="Checkpoints of a worker's process",
+        ),
+        "cuda_extras": Refused(
+            "Their kernels are written for CUDA.",
+            settings=("kt_weight_path", "kv_canary", "enable_flashindexer", "ep_join_mode"),
+            title="KTransformers, the cache's canary, FlashIndexer and joining an elastic group",
+        ),
         "kernel_libraries": Refused(
             "Attention, experts and LoRA run on the vendor's kernels.",
             settings=(

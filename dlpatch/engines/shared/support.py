@@ -78,6 +78,9 @@ class Support:
     def refused(self) -> dict[str, Refused]:
         return {key: row for key, row in self.rows.items() if isinstance(row, Refused)}
 
+    def refused_settings(self) -> set[str]:
+        return {name for row in self.refused().values() for name in row.settings}
+
     def refusal(self, key: str, remedy: str = "") -> str | None:
         """Returns the message that refuses the feature, or None if its row does not refuse it."""
         row = self.rows[key]

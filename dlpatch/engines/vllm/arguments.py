@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import MISSING, fields
 from typing import Any
 
-__all__ = ["CLASSED", "notices"]
+from dlpatch.engines.shared.arguments import Arguments, changed_fields
+
+__all__ = ["ARGUMENTS", "notices"]
 
 _NO_COMPILER = "nothing is compiled, and decode steps run in the vendor's own graphs"
 # The arguments that have no effect, by the reason.
@@ -97,24 +98,20 @@ _WORKING = """
     tensor_parallel_size tokenizer tokenizer_mode tokenizer_revision tokens_only trust_remote_code
     use_tqdm_on_load watchdog_config watermark worker_cls worker_extension_cls
     """
-_REASONS = {name: reason for reason, names in _NO_EFFECT.items() for name in names.split()}
 
-#: Every argument that has been looked at.
-CLASSED = frozenset((*_REASONS, *_REFUSED.split(), *_WORKING.split()))
+ARGUMENTS = Arguments(no_effect=_NO_EFFECT, refused=_REFUSED.split(), working=_WORKING)
 
 
 def notices(arguments: Any) -> Iterator[str]:
     """Yields a sentence for each thing that is set in `EngineArgs` and has no effect, or may have none."""
-    for name in _changed(arguments):
-        if name == "attention_config" and _asks_only_for_int8(arguments.attention_config):
-            continue
-        if name in _REASONS:
-            yield f"`{name}` has no effect here: {_REASONS[name]}."
-        elif name not in CLASSED:
-            yield f"`{name}` is newer than this release of dlpatch, which cannot tell whether it works here."
+    yield from ARGUMENTS.notices(
+        name
+        for name in changed_fields(arguments)
+        if name != "attention_config" or not _asks_only_for_int8(arguments.attention_config)
+    )
     # This class fills in some of its fields by itself.
     given, plain = arguments.compilation_config, type(arguments.compilation_config)()
-    if keys := [key for key in _changed(given) if getattr(given, key) != getattr(plain, key)]:
+    if keys := [key for key in changed_fields(given) if getattr(given, key) != getattr(plain, key)]:
         yield f"In `compilation_config`, {_listed(keys)} no effect here: {_NO_COMPILER}."
     additional = arguments.additional_config
     if isinstance(additional, dict) and (keys := [key for key in additional if key != "dlpatch"]):
@@ -125,22 +122,9 @@ def _asks_only_for_int8(attention: Any) -> bool:
     given = (
         attention
         if isinstance(attention, dict)
-        else {key: vars(attention)[key] for key in _changed(attention)}
+        else {key: vars(attention)[key] for key in changed_fields(attention)}
     )
     return given == {"indexer_kv_dtype": "int8"}
-
-
-def _changed(settings: Any) -> list[str]:
-    """Lists the fields of a dataclass that differ from their defaults."""
-    names = []
-    for field in fields(settings):
-        # A field of pydantic's holds its default inside.
-        holder: Any = field.default if hasattr(field.default, "default_factory") else field
-        default = holder.default_factory() if callable(holder.default_factory) else holder.default
-        value = getattr(settings, field.name, None)
-        if field.init and value is not None and default is not MISSING and value != default:
-            names.append(field.name)
-    return names
 
 
 def _listed(keys: list[str]) -> str:

@@ -12,6 +12,8 @@ pytestmark = pytest.mark.on_host
         "support.the_tables_examples_are_refused",
         "support.values_outside_the_vendors_limits_are_refused",
         "support.a_missing_op_is_refused_by_name",
+        "options.classes.each_option_is_classed",
+        "options.classes.options_without_effect_are_reported",
     ],
 )
 def test_the_table_is_true(run_scenario, scenario):

@@ -36,7 +36,11 @@ def test_the_table_names_only_settings_that_this_release_has(bench):
     """A refusal would be switched off silently if SGLang renamed its setting."""
     expected = {name for name, member in compat.SETTINGS.items() if member.exists}
     assert compat.SETTINGS.keys() & bench(settings_of_this_release).keys() == expected
-    assert SETTINGS.keys() <= compat.SETTINGS.keys()
+
+
+@pytest.mark.newest
+def test_each_refused_setting_exists(bench):
+    assert SETTINGS.keys() - bench(settings_of_this_release).keys() <= compat.SETTINGS.keys()
 
 
 def refusals_of(scheduler, attempts):
@@ -80,6 +84,7 @@ def test_the_adapters_own_backends_may_be_named(bench):
         ({"device": "cuda"}, "`--device cuda` in SGLang. On cpu, the choices are cpu"),
         ({"sampling_backend": "flashinfer"}, "--sampling-backend flashinfer"),
         ({"grammar_backend": "outlines"}, "--grammar-backend outlines"),
+        ({"load_format": "remote_instance"}, "--load-format remote_instance.*needs CUDA"),
         ({"tp_size": 4096}, "--tp-size 4096"),
         ({"quantization": "fp8"}, "Quantising a float checkpoint at load"),
         ({"quantization": "ascend"}, "Quantising a float checkpoint at load"),

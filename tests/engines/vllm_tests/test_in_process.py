@@ -9,7 +9,7 @@ from packaging.specifiers import SpecifierSet
 
 from dlpatch.engines.shared.features import DENSE, LATENT, MIXTURES
 from dlpatch.engines.vllm import compat
-from dlpatch.engines.vllm.arguments import CLASSED
+from dlpatch.engines.vllm.arguments import ARGUMENTS
 from dlpatch.engines.vllm.support import SUPPORT
 from dlpatch.kernels.limits import Limits
 from tests.engines.harness.checks import compare, reference, situations
@@ -217,7 +217,7 @@ def test_a_kind_of_lora_or_speculation_is_refused_by_name(engine, family, argume
 
 @since("0.34")
 def test_each_argument_is_classed_and_those_without_effect_are_reported(engine):
-    assert engine.run(in_engine.argument_names) - CLASSED == set()
+    assert engine.run(in_engine.argument_names) - ARGUMENTS.classed == set()
     assert "no effect here" not in engine.child.output()
     given = {
         "moe_backend": "triton",

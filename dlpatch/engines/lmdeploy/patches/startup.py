@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
+from dlpatch.engines.lmdeploy import arguments
 from dlpatch.engines.lmdeploy.disaggregation import responses
 from dlpatch.engines.lmdeploy.options import (
     DEFAULT_DEVICE,
@@ -18,6 +19,7 @@ from dlpatch.engines.lmdeploy.options import (
 from dlpatch.engines.lmdeploy.pack import RECURRENT_STATE, SPARSE_ATTENTION, pack
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
+from dlpatch.engines.shared.arguments import changed_fields
 from dlpatch.engines.shared.gguf import refuse_gguf
 from dlpatch.engines.shared.models import LAYER_KINDS, layer_kinds
 from dlpatch.engines.shared.releases import is_installed
@@ -25,13 +27,15 @@ from dlpatch.engines.shared.resources.defaults import as_default
 from dlpatch.engines.shared.torchvision_schemas import declare_torchvision_schemas
 
 if TYPE_CHECKING:
-    from argparse import Action
+    from argparse import Action, Namespace
 
     from lmdeploy.messages import PytorchEngineConfig
     from lmdeploy.pytorch.check_env.torch import TorchChecker
 
 _OPEN_DEVICE_LIST = "lmdeploy lets a package register a device type."
 _FLOAT32 = "lmdeploy accepts dtype='float32'."
+_DROPS_OPTIONS = "TurboMind's options are dropped without a word, also those that change the answers."
+_NAMES_DROPPED_OPTIONS = "lmdeploy names the options that its PyTorch engine lacks."
 _BATCH_SIZE_OF_UNKNOWN_DEVICE = 128
 # Only from 0.18 on does a backend lay out the states and the indexer's cache.
 _NEWER_KINDS = {"recurrent_state": RECURRENT_STATE, "sparse_attention": SPARSE_ATTENTION}
@@ -105,9 +109,35 @@ def fit_options(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     config = call.arguments.get("engine_config") or PytorchEngineConfig()
     config = without_int8_policy(config, call.arguments["pretrained_model_name_or_path"])
     refuse_features(config, call.arguments.get("speculative_config"))
+    arguments.report(arguments.ARGUMENTS, changed_fields(config))
     call.arguments["engine_config"] = fit_config(active.context(), config)
     responses.node.is_prefill = config.role.name == "Prefill"
     return original(*call.args, **call.kwargs)
+
+
+@pack.wrap("lmdeploy.archs:autoget_backend_config", reason=_DROPS_OPTIONS, remove_when=_NAMES_DROPPED_OPTIONS)
+def check_converted_config(
+    original: Callable[..., Any], model_path: str, backend_config: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    from lmdeploy.messages import TurbomindEngineConfig
+
+    if isinstance(backend_config, TurbomindEngineConfig):
+        arguments.check_turbominds(changed_fields(backend_config))
+    return original(model_path, backend_config, *args, **kwargs)
+
+
+@pack.wrap(
+    "lmdeploy.cli.serve:SubCliServe.api_server", reason=_DROPS_OPTIONS, remove_when=_NAMES_DROPPED_OPTIONS
+)
+def check_server_flags(original: Callable[[Namespace], None], args: Namespace) -> None:
+    from lmdeploy.messages import TurbomindEngineConfig
+
+    # Under data parallelism, these two say which ranks to launch.
+    used = ("nnodes", "node_rank") if args.dp > 1 else ()
+    defaults = vars(TurbomindEngineConfig())
+    flags = (vars(args).keys() & defaults.keys()).difference(used)
+    arguments.check_turbominds(name for name in sorted(flags) if vars(args)[name] != defaults[name])
+    original(args)
 
 
 def _with_choice(option: Action, choice: str) -> Action:

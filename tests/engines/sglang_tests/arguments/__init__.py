@@ -1,0 +1,1 @@
+"""What becomes of each of SGLang's options."""
