@@ -43,6 +43,8 @@ def pipeline_arguments(settings):
             settings[name] = enum[settings[name]]
     if "speculative_config" in settings:
         arguments["speculative_config"] = SpeculativeConfig(**settings.pop("speculative_config"))
+    if "trust_remote_code" in settings:
+        arguments["trust_remote_code"] = settings.pop("trust_remote_code")
     return arguments | {"backend_config": PytorchEngineConfig(**settings)}
 
 

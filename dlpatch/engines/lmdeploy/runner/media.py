@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from lmdeploy.pytorch.model_inputs import StepContext
     from lmdeploy.pytorch.multimodal.data_type import MultiModalData
 
-__all__ = ["media_ranges", "without_stray_placeholders"]
+__all__ = ["media_ranges", "share_positions", "without_stray_placeholders"]
 
 
 def _items(step: StepContext) -> list[list[MultiModalData]]:
@@ -37,8 +37,30 @@ def without_stray_placeholders(step: StepContext) -> Tensor:
     is_text = torch.ones(token_ids.shape, dtype=torch.bool, device="cpu")
     for row, ranges in enumerate(media_ranges(step)):
         for start, stop in ranges:
-            shift = batch.query_starts[row] - int(step.position_ids[0, batch.query_starts[row]])
+            shift = batch.query_starts[row] - (batch.kv_lens[row] - batch.query_lens[row])
             is_text[:, start + shift : stop + shift] = False
     for token in tokens:
         token_ids = token_ids.masked_fill(upload(is_text, token_ids.device) & (token_ids == token), -1)
     return token_ids
+
+
+def share_positions(step: StepContext, skipped: list[int]) -> list[int]:
+    """Gives all patches of an image one position, between those of the marks around them.
+
+    `skipped` has the positions that each sequence has saved before this step. The new counts are returned.
+    """
+    batch, ranges = step.attn_metadata.batch, media_ranges(step)
+    counts, shifts = [], []
+    for row, (new, total) in enumerate(zip(batch.query_lens, batch.kv_lens, strict=True)):
+        # A sequence that was preempted starts again.
+        count = skipped[row] if skipped and new < total else 0
+        places = torch.arange(total - new, total, device="cpu")
+        shift = torch.full_like(places, count)
+        for start, stop in ranges[row] if ranges else ():
+            shift += (places - start - 1).clamp(0, stop - start - 3)
+            count += stop - start - 3
+        counts.append(count)
+        shifts.append(shift)
+    if any(counts):
+        step.position_ids = step.position_ids - upload(torch.cat(shifts), step.position_ids.device)
+    return counts

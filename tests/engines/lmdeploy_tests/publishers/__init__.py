@@ -1,0 +1,1 @@
+"""The models that lmdeploy has only in their publishers' layouts."""
