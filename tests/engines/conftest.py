@@ -36,6 +36,7 @@ MARKERS = [
     "survey: only with --survey, which leaves out all other tests",
     "upstream: only with --upstream, which leaves out all other tests",
     "mooncake: only with --mooncake, which leaves out all other tests",
+    "clients: only with --clients, which leaves out all other tests",
 ]
 
 pytest.register_assert_rewrite(
@@ -56,6 +57,7 @@ def pytest_addoption(parser):
     group.addoption("--survey", action="store_true", help="run every architecture, and nothing else")
     group.addoption("--upstream", action="store_true", help="run the engine's own tests, and nothing else")
     group.addoption("--mooncake", action="store_true", help="run the tests that need Mooncake, and no others")
+    group.addoption("--clients", action="store_true", help="run real clients and tools, and no other tests")
     group.addoption("--cold", action="store_true", help="start every engine anew, without the warm parent")
     group.addoption("--max-cold-starts", type=int, metavar="N", help="fail if the run makes more")
     group.addoption("--host-network", action="store_true", help="do not enter a loopback-only namespace")
@@ -132,7 +134,7 @@ def _applies(item, target):
         or (item.get_closest_marker("newest") and not _is_newest(target.engine))
         or any(
             bool(item.get_closest_marker(kind)) != item.config.getoption(kind)
-            for kind in ("survey", "upstream", "mooncake")
+            for kind in ("survey", "upstream", "mooncake", "clients")
         )
         or (_is_shared(item) and family and gap(family))
         or (item.path.parent == SUITE and option and target.driver.is_absent(option, interface))

@@ -1,0 +1,1 @@
+"""Patches for the commands of lmdeploy that start no engine."""

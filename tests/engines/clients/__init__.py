@@ -1,0 +1,1 @@
+"""The clients that users point at a server. They run only with `--clients`."""
