@@ -35,12 +35,16 @@ _NO_EFFECT = {
     cuda_graph_backend_prefill cuda_graph_bs_decode cuda_graph_bs_prefill cuda_graph_max_bs_decode
     cuda_graph_max_bs_prefill cuda_graph_max_seq_len_prefill cuda_graph_persistence
     cuda_graph_persistence_config cuda_graph_prefill_max_context debug_cuda_graph disable_cuda_graph_padding
-    enable_cudagraph_gc enable_layerwise_nvtx_marker enable_profile_cuda_graph enable_torch_compile_debug_mode
-    startup_weight_load_mode torch_compile_max_bs
+    enable_cudagraph_gc enable_layerwise_nvtx_marker enable_profile_cuda_graph enable_torch_compile
+    enable_torch_compile_debug_mode startup_weight_load_mode torch_compile_max_bs
     """,
     "the cache is laid out by dlpatch's rule, and an indexer's keys keep the model's dtype": """
-    enable_dsa_fp4_indexer enable_fp4_indexer indexer_kv_cache_dtype prefill_only_disable_kv_cache
-    qsa_indexer_dtype
+    enable_dsa_fp4_indexer enable_fp4_indexer enable_page_major_kv_layout enable_unified_memory
+    indexer_kv_cache_dtype prefill_only_disable_kv_cache qsa_indexer_dtype
+    """,
+    "the recurrent ops keep a whole, exact state in each slot": """
+    enable_int8_mamba_checkpoint enable_linear_replayssm enable_linear_replayssm_spec int8_mamba_ckpt_size
+    linear_replayssm_cache_len
     """,
     "SGLang has deprecated it": """
     num_continuous_decode_steps
@@ -92,22 +96,20 @@ _WORKING = """
     enable_dp_attention_local_control_broadcast enable_dp_lm_head enable_draft_weights_cpu_backup
     enable_dsa_cache_layer_split enable_dynamic_batch_tokenizer enable_dynamic_chunking enable_eplb
     enable_flexkv enable_forward_pass_metrics enable_fp32_lm_head enable_hierarchical_cache enable_hisparse
-    enable_http2 enable_http_worker_reuseport enable_int8_mamba_checkpoint enable_kv_cache_sharding
-    enable_layernorm_sp enable_linear_replayssm enable_linear_replayssm_spec enable_linker_mla_dedup
-    enable_lmcache enable_lora enable_lora_overlap_loading enable_memory_saver enable_metrics
-    enable_metrics_for_all_schedulers enable_mfu_metrics enable_mis enable_mixed_chunk enable_mm_global_cache
-    enable_multi_layer_eagle enable_multimodal enable_page_major_kv_layout enable_paged_experts
+    enable_http2 enable_http_worker_reuseport enable_kv_cache_sharding enable_layernorm_sp
+    enable_linker_mla_dedup enable_lmcache enable_lora enable_lora_overlap_loading enable_memory_saver
+    enable_metrics enable_metrics_for_all_schedulers enable_mfu_metrics enable_mis enable_mixed_chunk
+    enable_mm_global_cache enable_multi_layer_eagle enable_multimodal enable_paged_experts
     enable_pd_role_switch enable_pdmux enable_precise_embedding_interpolation enable_prefill_cp
     enable_prefill_delayer enable_prefill_weight_versions enable_prefix_mm_cache enable_priority_scheduling
     enable_request_time_stats_logging enable_response_store enable_return_aux_hidden_states
     enable_return_hidden_states enable_return_indexer_topk enable_return_routed_experts
     enable_session_radix_cache enable_shared_experts_attn_tp enable_single_batch_overlap enable_ssl_refresh
     enable_streaming_session enable_strict_thinking enable_token_space_processor enable_tokenizer_batch_encode
-    enable_torch_compile enable_tp_lm_head_all_to_all enable_trace enable_two_batch_overlap
-    enable_uniboost_gamma_ada enable_unified_cache_external_linker enable_unified_memory enable_watermark
-    enable_weights_cpu_backup encoder_bootstrap_port encoder_only encoder_register_urls
-    encoder_transfer_backend encoder_urls enforce_shared_experts_fusion engine_info_bootstrap_port
-    ep_dispatch_algorithm ep_num_redundant_experts ep_size eplb_algorithm
+    enable_tp_lm_head_all_to_all enable_trace enable_two_batch_overlap enable_uniboost_gamma_ada
+    enable_unified_cache_external_linker enable_watermark enable_weights_cpu_backup encoder_bootstrap_port
+    encoder_only encoder_register_urls encoder_transfer_backend encoder_urls enforce_shared_experts_fusion
+    engine_info_bootstrap_port ep_dispatch_algorithm ep_num_redundant_experts ep_size eplb_algorithm
     eplb_min_rebalancing_utilization_threshold eplb_rebalance_layers_per_chunk eplb_rebalance_num_iterations
     expert_balancedness_report_mode expert_distribution_recorder_buffer_size expert_distribution_recorder_mode
     experts_shared_outer_loras export_metrics_to_file export_metrics_to_file_dir extra_metric_labels
@@ -121,62 +123,61 @@ _WORKING = """
     hicache_storage_prefetch_retry_max_attempts hicache_storage_prefetch_retry_poll_interval
     hicache_write_policy hisparse_config host http2_initial_connection_window_size
     http2_max_concurrent_streams hybrid_cache_checkpoints_level image_processor_backend
-    incremental_streaming_output init_expert_location int8_mamba_ckpt_size is_embedding
-    json_model_override_args kv_cache_dtype kv_events_config language_model_only language_only
-    layernorm_sp_min_tokens limit_mm_data_per_request linear_attn_backend linear_attn_decode_backend
-    linear_attn_prefill_backend linear_replayssm_cache_len lmcache_config_file load_balance_method load_format
-    load_publish_endpoint load_snapshot_publish_interval log_level log_level_http log_requests
-    log_requests_format log_requests_level log_requests_target log_schedule_decisions lora_backend
-    lora_drain_wait_threshold lora_eviction_policy lora_paths lora_strict_loading lora_target_modules
-    mamba_backend mamba_full_memory_ratio mamba_max_states_per_path mamba_radix_cache_strategy mamba_ssm_dtype
-    mamba_track_interval max_device_loras max_host_loras max_loaded_loras max_lora_rank max_loras_per_batch
-    max_mamba_cache_size max_prefill_tokens max_queued_requests max_running_requests max_running_requests_cap
-    max_total_tokens media_url_max_file_size_mb media_url_timeout mem_fraction_static min_free_slots_delay
-    mm_attention_backend mm_enable_dp_encoder mm_feature_transport mm_io_worker_num
-    mm_preprocess_cache_size_mb mm_process_config mm_processor_worker_num model_checksum model_config_parser
-    model_impl model_loader_extra_config model_path moe_a2a_backend moe_dense_tp_size moe_dp_size
-    moe_runner_backend msprobe_dump_config nccl_port nnodes node_rank num_reserved_decode_tokens numa_node
-    offload_group_size offload_mode offload_num_in_group offload_prefetch_step optimistic_prefill_attempts
-    otlp_service_name otlp_traces_endpoint page_size paged_experts_enable_disk paged_experts_host_memory_gb
-    paged_experts_num_resident ple_offload_backend ple_offload_dir ple_offload_embedding port
-    pp_async_batch_depth pp_max_micro_batch_size pp_size preferred_sampling_params prefill_attention_backend
-    prefill_decode_interval prefill_decode_interval_min_bs prefill_delayer_fill_ratio
-    prefill_delayer_forward_passes_buckets prefill_delayer_kv_high_watermark prefill_delayer_max_delay_ms
-    prefill_delayer_max_delay_passes prefill_delayer_mode prefill_delayer_queue_min_ratio
-    prefill_delayer_stall_ticks prefill_delayer_token_usage_low_watermark prefill_delayer_ttft_ticks
-    prefill_delayer_wait_seconds_buckets prefill_max_requests priority_scheduling_preemption_threshold
-    prompt_tokens_buckets quantization radix_cache_backend radix_eviction_policy radix_eviction_policy_config
-    random_seed reasoning_parser retraction_policy return_aux_hidden_state_layer_ids return_hidden_states_mode
-    return_input_ids return_output_ids revision rl_on_policy_target sampling_backend sampling_defaults
-    sampling_mask_max_tokens schedule_conservativeness schedule_low_priority_values_first schedule_policy
-    scheduler_recv_interval served_model_name shared_experts_tp_size shortest_prefill_aging_factor
-    show_time_cost sidecar sidecar_args skip_server_warmup skip_tokenizer_init sleep_on_idle smg_grpc_mode
-    smg_http_sidecar_port soft_watchdog_timeout spec_trace_dir speculative_accept_threshold_acc
-    speculative_accept_threshold_single speculative_adaptive speculative_adaptive_config speculative_algorithm
-    speculative_attention_mode speculative_boundary_reduction speculative_dflash_block_size
-    speculative_dflash_draft_kv_ring speculative_dfly_block_size speculative_domino_candidate_pool_size
-    speculative_draft_attention_backend speculative_draft_kv_cache_dtype speculative_draft_load_format
-    speculative_draft_model_path speculative_draft_model_quantization speculative_draft_model_revision
-    speculative_draft_sink_size speculative_draft_window_size
-    speculative_dspark_align_verify_tokens_to_graph_tier speculative_dspark_block_size
-    speculative_dspark_confidence_sts_path speculative_dspark_lm_head_dtype speculative_dspark_sps_table_path
-    speculative_eagle_topk speculative_moe_a2a_backend speculative_ngram_capacity
-    speculative_ngram_external_corpus_max_tokens speculative_ngram_external_corpus_path
-    speculative_ngram_external_sam_budget speculative_ngram_match_type speculative_ngram_max_bfs_breadth
-    speculative_ngram_max_trie_depth speculative_ngram_min_bfs_breadth speculative_num_draft_tokens
-    speculative_num_steps speculative_token_map speculative_use_block_verification
-    speculative_use_rejection_sampling ssl_ca_certs ssl_certfile ssl_keyfile ssl_keyfile_password stat_loggers
-    stream_interval stream_response_default_include_usage strip_thinking_cache swa_full_tokens_ratio
-    tbo_token_distribution_threshold tokenizer_backend tokenizer_metrics_allowed_custom_labels
-    tokenizer_metrics_custom_labels_header tokenizer_mode tokenizer_path tokenizer_worker_num tool_call_parser
-    tool_server tp_size trace_modules training_free_loop trust_mm_content_hashes trust_remote_code
-    trust_request_chat_template uniboost_gamma unified_cache_external_linker_backend
-    unified_cache_external_linker_config uno_lora_path uocr_doc_page_window uocr_doc_split
-    uocr_max_page_tokens use_ray uses_mamba_radix_cache uvicorn_access_log_exclude_prefixes warmups
-    watchdog_timeout watermark_algorithm watermark_config watermark_context_history_size
-    watermark_context_window watermark_default_enabled watermark_enforce_all watermark_key watermark_key_b
-    watermark_keys watermark_max_probability watermark_mixing_probability watermark_ngram_len
-    watermark_num_candidates watermark_skip_first_ngram_calls weight_loader_disable_mmap
+    incremental_streaming_output init_expert_location is_embedding json_model_override_args kv_cache_dtype
+    kv_events_config language_model_only language_only layernorm_sp_min_tokens limit_mm_data_per_request
+    linear_attn_backend linear_attn_decode_backend linear_attn_prefill_backend lmcache_config_file
+    load_balance_method load_format load_publish_endpoint load_snapshot_publish_interval log_level
+    log_level_http log_requests log_requests_format log_requests_level log_requests_target
+    log_schedule_decisions lora_backend lora_drain_wait_threshold lora_eviction_policy lora_paths
+    lora_strict_loading lora_target_modules mamba_backend mamba_full_memory_ratio mamba_max_states_per_path
+    mamba_radix_cache_strategy mamba_ssm_dtype mamba_track_interval max_device_loras max_host_loras
+    max_loaded_loras max_lora_rank max_loras_per_batch max_mamba_cache_size max_prefill_tokens
+    max_queued_requests max_running_requests max_running_requests_cap max_total_tokens
+    media_url_max_file_size_mb media_url_timeout mem_fraction_static min_free_slots_delay mm_attention_backend
+    mm_enable_dp_encoder mm_feature_transport mm_io_worker_num mm_preprocess_cache_size_mb mm_process_config
+    mm_processor_worker_num model_checksum model_config_parser model_impl model_loader_extra_config model_path
+    moe_a2a_backend moe_dense_tp_size moe_dp_size moe_runner_backend msprobe_dump_config nccl_port nnodes
+    node_rank num_reserved_decode_tokens numa_node offload_group_size offload_mode offload_num_in_group
+    offload_prefetch_step optimistic_prefill_attempts otlp_service_name otlp_traces_endpoint page_size
+    paged_experts_enable_disk paged_experts_host_memory_gb paged_experts_num_resident ple_offload_backend
+    ple_offload_dir ple_offload_embedding port pp_async_batch_depth pp_max_micro_batch_size pp_size
+    preferred_sampling_params prefill_attention_backend prefill_decode_interval prefill_decode_interval_min_bs
+    prefill_delayer_fill_ratio prefill_delayer_forward_passes_buckets prefill_delayer_kv_high_watermark
+    prefill_delayer_max_delay_ms prefill_delayer_max_delay_passes prefill_delayer_mode
+    prefill_delayer_queue_min_ratio prefill_delayer_stall_ticks prefill_delayer_token_usage_low_watermark
+    prefill_delayer_ttft_ticks prefill_delayer_wait_seconds_buckets prefill_max_requests
+    priority_scheduling_preemption_threshold prompt_tokens_buckets quantization radix_cache_backend
+    radix_eviction_policy radix_eviction_policy_config random_seed reasoning_parser retraction_policy
+    return_aux_hidden_state_layer_ids return_hidden_states_mode return_input_ids return_output_ids revision
+    rl_on_policy_target sampling_backend sampling_defaults sampling_mask_max_tokens schedule_conservativeness
+    schedule_low_priority_values_first schedule_policy scheduler_recv_interval served_model_name
+    shared_experts_tp_size shortest_prefill_aging_factor show_time_cost sidecar sidecar_args
+    skip_server_warmup skip_tokenizer_init sleep_on_idle smg_grpc_mode smg_http_sidecar_port
+    soft_watchdog_timeout spec_trace_dir speculative_accept_threshold_acc speculative_accept_threshold_single
+    speculative_adaptive speculative_adaptive_config speculative_algorithm speculative_attention_mode
+    speculative_boundary_reduction speculative_dflash_block_size speculative_dflash_draft_kv_ring
+    speculative_dfly_block_size speculative_domino_candidate_pool_size speculative_draft_attention_backend
+    speculative_draft_kv_cache_dtype speculative_draft_load_format speculative_draft_model_path
+    speculative_draft_model_quantization speculative_draft_model_revision speculative_draft_sink_size
+    speculative_draft_window_size speculative_dspark_align_verify_tokens_to_graph_tier
+    speculative_dspark_block_size speculative_dspark_confidence_sts_path speculative_dspark_lm_head_dtype
+    speculative_dspark_sps_table_path speculative_eagle_topk speculative_moe_a2a_backend
+    speculative_ngram_capacity speculative_ngram_external_corpus_max_tokens
+    speculative_ngram_external_corpus_path speculative_ngram_external_sam_budget speculative_ngram_match_type
+    speculative_ngram_max_bfs_breadth speculative_ngram_max_trie_depth speculative_ngram_min_bfs_breadth
+    speculative_num_draft_tokens speculative_num_steps speculative_token_map
+    speculative_use_block_verification speculative_use_rejection_sampling ssl_ca_certs ssl_certfile
+    ssl_keyfile ssl_keyfile_password stat_loggers stream_interval stream_response_default_include_usage
+    strip_thinking_cache swa_full_tokens_ratio tbo_token_distribution_threshold tokenizer_backend
+    tokenizer_metrics_allowed_custom_labels tokenizer_metrics_custom_labels_header tokenizer_mode
+    tokenizer_path tokenizer_worker_num tool_call_parser tool_server tp_size trace_modules training_free_loop
+    trust_mm_content_hashes trust_remote_code trust_request_chat_template uniboost_gamma
+    unified_cache_external_linker_backend unified_cache_external_linker_config uno_lora_path
+    uocr_doc_page_window uocr_doc_split uocr_max_page_tokens use_ray uses_mamba_radix_cache
+    uvicorn_access_log_exclude_prefixes warmups watchdog_timeout watermark_algorithm watermark_config
+    watermark_context_history_size watermark_context_window watermark_default_enabled watermark_enforce_all
+    watermark_key watermark_key_b watermark_keys watermark_max_probability watermark_mixing_probability
+    watermark_ngram_len watermark_num_candidates watermark_skip_first_ngram_calls weight_loader_disable_mmap
     weight_loader_drop_cache_after_load weight_loader_prefetch_checkpoints weight_loader_prefetch_num_threads
     weight_version
     """

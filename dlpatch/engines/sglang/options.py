@@ -23,8 +23,8 @@ __all__ = [
     "check_model",
     "check_options",
     "check_quantised",
+    "drop_unused",
     "has_recurrent_state",
-    "report_unused",
     "set_defaults",
     "sparse_top_k",
 ]
@@ -109,12 +109,16 @@ def _changed_options(args: Any) -> dict[str, Any]:
     }
 
 
-def report_unused(args: Any) -> dict[str, Any]:
-    """Warns of each option that has no effect, and returns their defaults."""
+def drop_unused(args: Any) -> None:
+    """Warns of each option that has no effect, and sets it back to its default."""
+    from msgspec.structs import force_setattr
+
     given, defaults = _changed_options(args), _defaults(args)
     for notice in ARGUMENTS.notices(given, _flag):
         logger.warning("%s", notice)
-    return {name: defaults[name] for name in given.keys() & ARGUMENTS.reasons}
+    for name in given.keys() & ARGUMENTS.reasons:
+        # SGLang has sealed them, and reads some of them past its own way to override one.
+        force_setattr(args, name, defaults[name])
 
 
 def check_options(args: Any, context: Context, *, isolates_cached_prefill: bool) -> None:

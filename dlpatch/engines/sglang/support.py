@@ -128,16 +128,6 @@ SUPPORT = Support(
             settings=("enable_pdmux",),
             title="Prefill and decode side by side on one device",
         ),
-        "cache_layouts": Refused(
-            "The attention backend reads only SGLang's default layout.",
-            settings=("enable_unified_memory", "enable_page_major_kv_layout"),
-            title="Other cache layouts",
-        ),
-        "state_formats": Refused(
-            "The recurrent ops keep a whole state in each slot, in float32 or the model's dtype.",
-            settings=("enable_int8_mamba_checkpoint", "enable_linear_replayssm"),
-            title="Other formats of recurrent state",
-        ),
         "cache_offloading": Refused(
             "SGLang would copy pages in its own layout, and the kernels may store another.",
             settings=(
@@ -165,11 +155,6 @@ SUPPORT = Support(
             "Its beams share their context in an attention backend of its own.",
             "Leave out `beam_width`.",
             title="Beam search",
-        ),
-        "torch_compile": Refused(
-            "The vendor's graphs take the place of the graph runner that would compile the model.",
-            settings=("enable_torch_compile",),
-            title="`torch.compile`",
         ),
         "deterministic_inference": Refused(
             "SGLang's batch-invariant ops are Triton kernels. A request's seed works without them.",

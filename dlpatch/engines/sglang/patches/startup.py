@@ -63,10 +63,8 @@ def offer_early_platform(original: Callable[[], Any]) -> Any:
     remove_when="A platform can check the options before SGLang resolves them.",
 )
 def refuse_options(original: Callable[..., None], server_args: Any) -> None:
-    from sglang.srt.arg_groups.overrides import declare_resolution
-
     options.check_options(server_args, active.context(), isolates_cached_prefill=isolation_is_on())
-    declare_resolution(server_args, "dlpatch", **options.report_unused(server_args))
+    options.drop_unused(server_args)
     original(server_args)
 
 
