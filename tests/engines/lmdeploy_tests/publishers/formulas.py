@@ -19,11 +19,12 @@ class Model:
     def logits(self, tokens, images):
         """`images` has the start of each image among the tokens, and its normalised pixels."""
         hidden = self.weights[f"{self.embedding}.weight"][tokens]
-        steps, is_vision = torch.ones(len(tokens)), torch.zeros(len(tokens), 1, dtype=torch.bool)
+        steps, in_image = torch.ones(len(tokens)), torch.zeros(len(tokens), 1, dtype=torch.bool)
         for start, pixels in images:
             features = self.tower(pixels[None]) / self.scaling
             stop = start + len(features)
-            hidden[start:stop], steps[start + 2 : stop - 1], is_vision[start : stop - 1] = features, 0, True
+            hidden[start:stop], steps[start + 2 : stop - 1], in_image[start:stop] = features, 0, True
+        is_vision = in_image & in_image.roll(-1)
         for index in range(LAYERS):
             hidden = self.layer(index, hidden, steps.cumsum(0) - 1, is_vision)
         return self.linear(self.head, self.rms_norm(self.last_norm, hidden))
