@@ -9,6 +9,7 @@ import tempfile
 import uuid
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,6 +36,18 @@ _DTYPES = {
 _REDUCTIONS: dict[int, Callable[..., Tensor]] = {0: torch.sum, 1: torch.prod, 2: torch.amax, 3: torch.amin}
 #: HCCL's default for HCCL_EXEC_TIMEOUT.
 _TIMEOUT = timedelta(seconds=1836)
+
+
+class _Transfer(ctypes.Structure):
+    """HCCL's `HcclSendRecvItem`."""
+
+    _fields_ = (
+        ("receives", ctypes.c_int),
+        ("buffer", ctypes.c_void_p),
+        ("count", ctypes.c_uint64),
+        ("dtype", ctypes.c_int),
+        ("peer", ctypes.c_uint32),
+    )
 
 
 def _buffer(address: int, count: int, dtype: int) -> Tensor:
@@ -74,6 +87,7 @@ class Collectives:
             "HcclBroadcast": self._broadcast,
             "HcclSend": self._send,
             "HcclRecv": self._receive,
+            "HcclBatchSendRecv": self._send_and_receive,
             "pad_row": self._pad_row,
         }
 
@@ -169,6 +183,19 @@ class Collectives:
     def _receive(self, comm: int, stream: int, target: int, count: int, dtype: int, peer: int) -> None:
         values = _as_bytes(target, count, dtype)
         self._launch("HcclRecv", comm, stream, lambda: self._group(comm).recv([values], peer, 0).wait(), peer)
+
+    def _send_and_receive(self, comm: int, stream: int, address: int, count: int) -> None:
+        items = (_Transfer * count).from_address(address)
+        moves = [(it.peer, it.receives, _as_bytes(it.buffer, it.count, it.dtype)) for it in items]
+
+        def with_one(peer: int) -> None:
+            calls = self._group(comm).send, self._group(comm).recv
+            for work in [calls[receives]([x], peer, 0) for other, receives, x in moves if other == peer]:
+                work.wait()
+
+        # All ranks take their peers in one order, so that none waits in a circle.
+        for peer in sorted({peer for peer, _, _ in moves}):
+            self._launch("HcclBatchSendRecv", comm, stream, partial(with_one, peer), peer)
 
     def _pad_row(self, source: int, size: int, target: int, padded_size: int) -> None:
         values = at_address(source, torch.uint8, (size,), (1,))
