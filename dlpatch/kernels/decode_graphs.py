@@ -93,6 +93,7 @@ class DecodeGraphs:
         self._forward = forward
         self._new_graph = new_graph
         self._max_batch = max_batch
+        self._multiple = 1
         self._max_blocks = max_blocks
         self._spare = Spare(spare_block, block_size)
         self._buckets: dict[int, _Bucket] = {}
@@ -100,13 +101,22 @@ class DecodeGraphs:
         #: Other ranks replay graphs of the same steps, so this one must pad them whatever happens.
         self.has_peers = False
 
+    def align(self, multiple: int) -> None:
+        """Makes every size a multiple of this, for ranks that share the rows out. Call it before any step."""
+        self._max_batch, self._multiple = self._max_batch - self._max_batch % multiple, multiple
+
     def size_for(self, batch: Batch) -> int | None:
         """Returns the padded size of the graph that would run `batch`, or None if it runs eagerly."""
         if not 0 < len(batch) <= self._max_batch or not batch.is_decode:
             return None
         if max(batch.kv_lens) > self._max_blocks * self._spare.block_size or _rehearsal.get():
             return None
-        return min(bucket_size(len(batch)), self._max_batch)
+        return self.padded_size(len(batch))
+
+    def padded_size(self, sequences: int) -> int:
+        """Returns the size of the graph for that many sequences, or 0 if there is none."""
+        size = bucket_size(-(-sequences // self._multiple)) * self._multiple
+        return min(size, self._max_batch) if sequences <= self._max_batch else 0
 
     def __call__(self, batch: Batch, *inputs: Tensor) -> Tensor:
         size = self.size_for(batch)
@@ -133,7 +143,8 @@ class DecodeGraphs:
         current = _rehearsal.get()
         if current is None or current.stage == "eager" or not self._max_batch or self in current.outcomes:
             return
-        sizes = bucket_sizes(self._max_batch) if current.stage == "capture" else [1]
+        shares = bucket_sizes(self._max_batch // self._multiple) if current.stage == "capture" else [1]
+        sizes = [share * self._multiple for share in shares]
         self._buckets = {size: self._allocate(size, like, inputs()) for size in sizes}
         # Only eager steps run collectives. They all come first, so a rank that fails leaves none waiting.
         refusals = [self._warm_up(bucket)[1] for bucket in self._buckets.values()]

@@ -36,13 +36,15 @@ def note_rearranged(weight: Tensor, undo: Callable[[Tensor], object]) -> None:
         vars(weight)[_LOADER] = load_into_plain
 
 
-def restore_layouts() -> None:
+def restore_layouts() -> bool:
     """Makes every weight plain. Call it before writing to a part of one, or touching its bytes.
 
-    The weights move in memory, so graphs that read them must be dropped.
+    The weights move in memory, so graphs that read them must be dropped. Returns whether any has moved.
     """
+    has_moved = bool(_rearranged)
     for weight, (undo, loader) in list(_rearranged.items()):
         undo(weight)
         del _rearranged[weight]
         if loader is not None:
             vars(weight)[_LOADER] = loader
+    return has_moved

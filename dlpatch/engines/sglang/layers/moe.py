@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from sglang.srt.layers.moe.topk import StandardTopKOutput
@@ -14,10 +14,13 @@ from torch.nn import functional
 
 from dlpatch.engines.sglang import compat
 from dlpatch.engines.sglang.layers import known
+from dlpatch.engines.sglang.ranks.dispatcher import bind_dispatcher
+from dlpatch.engines.sglang.ranks.settings import follows_routing
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.arguments import refuse_unknown
 from dlpatch.engines.shared.layers.binder import Layer, PlainTorch
+from dlpatch.engines.shared.layers.exchange import Sent
 from dlpatch.engines.shared.layers.experts import (
     PLAIN_ACTIVATIONS,
     ExpertsCall,
@@ -66,13 +69,20 @@ def bind_router(layer: Layer) -> PlainTorch | None:
     else:
         return PlainTorch(contracts.MoeRouting.name, f"a router scores with {config.scoring_func}")
 
+    place = None
+    if follows_routing():
+        from dlpatch.engines.sglang.ranks.balancing import placing
+
+        place = placing(module)
+
     def forward(
         hidden_states: Tensor, router_logits: Tensor, *, num_token_non_padded: Any = None, **unknown: Any
     ) -> Any:
         # Padding rows may go to any expert.
         if unknown:
             refuse_unknown(layer.name, unknown)
-        return StandardTopKOutput(*route(hidden_states, router_logits), router_logits)
+        weights, ids = route(hidden_states, router_logits)
+        return StandardTopKOutput(weights, place(ids, num_token_non_padded) if place else ids, router_logits)
 
     layer.module.forward = forward
     return outcome
@@ -121,31 +131,36 @@ def expect_experts(load: QuantisedLoad, name: str, module: FusedMoE) -> None:
     """Readies experts for quantised weights."""
     config, weights = module.moe_runner_config, (module.w13_weight, module.w2_weight)
     biases = _biases(module)
-    spec, one_by_one = _spec(config, module.w2_weight, biases), bool(_variants(config, biases))
+    spec, one_by_one = _layer_spec(module), bool(_variants(config, biases))
     load.expect_experts(name, module, weights, spec, one_by_one, _alternates(module) and not one_by_one)
 
 
 def bind_experts(layer: Layer) -> PlainTorch | None:
     module: FusedMoE = layer.module
     config, packing, biases = module.moe_runner_config, packing_of(module), _biases(module)
+    spec = _layer_spec(module)
 
     def build() -> Any:
-        kernel = packing.kernel if packing else _float_kernel(layer.context, config, module.w2_weight, biases)
+        kernel = packing.kernel if packing else layer.context.build(float_op(spec), spec)
         if _alternates(module):
             separate_gates(module.w13_weight, biases[0])
         up_bias, down_bias = biases
         return kernel if up_bias is None or down_bias is None else with_biases(kernel, up_bias, down_bias)
 
-    experts, outcome = _experts(build, layer.name, config, biases)
+    experts, outcome = _experts(build, layer.name, config, spec.held, biases)
     is_scaled_later = any(block.__name__ in _SCALING_BLOCKS for block in type(layer.parent).__mro__)
     scale = None if is_scaled_later else config.routed_scaling_factor
 
-    def forward(layer: Any, dispatch_output: StandardDispatchOutput) -> Any:
-        x, routing = dispatch_output.hidden_states, dispatch_output.topk_output
+    def forward(layer: Any, dispatch_output: StandardDispatchOutput | Sent) -> Any:
         weights = (packing.gate_up, packing.down) if packing else (layer.w13_weight, layer.w2_weight)
+        if isinstance(dispatch_output, Sent):
+            # Where tokens are exchanged, every model scales the sum itself.
+            return dispatch_output, dispatch_output.through(experts, *weights)
+        x, routing = dispatch_output.hidden_states, dispatch_output.topk_output
         return StandardCombineInput(_run(experts, x, routing, scale, *weights))
 
     module.quant_method.forward = forward
+    bind_dispatcher(layer)
     return outcome
 
 
@@ -161,8 +176,9 @@ def run_experts(
     if not hasattr(down, "dlpatch_experts"):
         if _is_interleaved(config):
             SUPPORT.refuse_op("experts outside a layer whose gates and values alternate")
-        build = partial(_float_kernel, context, config, down, ())
-        vars(down)["dlpatch_experts"], outcome = _experts(build, "fused_moe", config, ())
+        spec = _spec(config, down, ())
+        build = partial(context.build, float_op(spec), spec)
+        vars(down)["dlpatch_experts"], outcome = _experts(build, "fused_moe", config, spec.held, ())
         if outcome:
             fallbacks.record_engine_code(outcome.op, outcome.reason)
     return _run(vars(down)["dlpatch_experts"], x, routing, config.routed_scaling_factor, up, down)
@@ -185,11 +201,15 @@ def _biases(module: FusedMoE) -> tuple[Tensor | None, ...]:
     return tuple(getattr(module, name, None) for name in ("w13_weight_bias", "w2_weight_bias"))
 
 
-def _float_kernel(
-    context: Context, config: MoeRunnerConfig, down: Tensor, biases: tuple[Tensor | None, ...]
-) -> Any:
-    spec = _spec(config, down, biases)
-    return context.build(float_op(spec), spec)
+def _layer_spec(module: FusedMoE) -> contracts.ExpertsSpec:
+    # It is kept, because a packed layer's parameters lose their shapes.
+    if "dlpatch_spec" not in vars(module):
+        spec = _spec(module.moe_runner_config, module.w2_weight, _biases(module))
+        if module.moe_ep_size > 1:
+            first = module.moe_ep_rank * spec.experts
+            spec = replace(spec, experts=module.num_experts, local=(first, first + spec.experts))
+        vars(module)["dlpatch_spec"] = spec
+    return cast(contracts.ExpertsSpec, vars(module)["dlpatch_spec"])
 
 
 def _is_interleaved(config: MoeRunnerConfig) -> bool:
@@ -243,11 +263,15 @@ def _variants(config: MoeRunnerConfig, biases: tuple[Tensor | None, ...]) -> lis
 
 
 def _experts(
-    build: Callable[[], ExpertsCall], name: str, config: MoeRunnerConfig, biases: tuple[Tensor | None, ...]
+    build: Callable[[], Any],
+    name: str,
+    config: MoeRunnerConfig,
+    held: range,
+    biases: tuple[Tensor | None, ...],
 ) -> tuple[ExpertsCall, PlainTorch | None]:
     known.check_experts(config, name)
     variants = _variants(config, biases)
-    experts = partial(_in_plain_torch, _activation(config, name), biases) if variants else build()
+    experts = partial(_in_plain_torch, _activation(config, name), held, biases) if variants else build()
     if config.apply_router_weight_on_input:
         experts = weighting_inputs(experts)
     reason = f"the experts have {', '.join(variants)}"
@@ -256,6 +280,7 @@ def _experts(
 
 def _in_plain_torch(
     activation: Callable[[Tensor], Tensor],
+    held: range,
     biases: tuple[Tensor | None, ...],
     x: Tensor,
     weights: Tensor,
@@ -265,7 +290,7 @@ def _in_plain_torch(
 ) -> Tensor:
     # SGLang keeps the biases in float32.
     up_bias, down_bias = (None if bias is None else bias.to(x.dtype) for bias in biases or (None, None))
-    experts = plain_experts(range(len(up)), lambda y: activation(y.float()).to(x.dtype), up_bias, down_bias)
+    experts = plain_experts(held, lambda y: activation(y.float()).to(x.dtype), up_bias, down_bias)
     return experts(x, weights, ids, up, down)
 
 

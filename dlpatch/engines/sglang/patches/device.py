@@ -66,7 +66,9 @@ def any_rotary(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def bind_rank(original: Callable[..., None], **kwargs: Any) -> None:
     from sglang.srt.runtime_context import get_device, get_parallel
 
-    active.context().device.bind(get_device().gpu_id, get_parallel().tp_size)
+    ranks = get_parallel()
+    on_this_node = max(1, ranks.dp_size * ranks.pp_size * ranks.tp_size // ranks.nnodes)
+    active.context().device.bind(get_device().gpu_id, on_this_node)
     original(**kwargs)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -17,10 +17,28 @@ from dlpatch.errors import VendorError
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.conformance.call import difference
 from dlpatch.kernels.inputs import Inputs
-from dlpatch.kernels.ops.experts.exchange import Combine, Dispatch, ExchangeSpec, TakesGroups
+from dlpatch.kernels.ops.experts.exchange import Combine, Dispatch, Dispatched, ExchangeSpec, TakesGroups
 from dlpatch.kernels.peers import Peers
 
-__all__ = ["Exchange", "exchange_among"]
+__all__ = ["Exchange", "Sent", "exchange_among"]
+
+
+@dataclass(frozen=True)
+class Sent:
+    """An exchange that is under way: what this rank's experts got, and the routing of its own tokens."""
+
+    got: Dispatched
+    held: range
+    weights: Tensor
+    ids: Tensor
+    peers: Peers
+
+    def through(self, experts: ExpertsCall, gate_up: Any, down: Any) -> Tensor:
+        """Returns the outputs of this rank's experts."""
+        got = self.got
+        if got.counts is not None and isinstance(experts, TakesGroups):
+            return experts.of_groups(got.rows, got.counts, gate_up, down)
+        return experts(got.rows, *got.routing_for(self.held), gate_up, down)
 
 
 @cache
@@ -62,13 +80,18 @@ class Exchange:
         down: Any,
     ) -> Tensor:
         """Returns what `experts` would give with every rank's weights. `counts` has each rank's tokens."""
+        sent = self.send(counts, x, weights, ids)
+        return self.bring_back(sent, sent.through(experts, gate_up, down))
+
+    def send(self, counts: Sequence[int], x: Tensor, weights: Tensor, ids: Tensor) -> Sent:
+        """Does the first part of a call, for an engine that runs the three apart."""
         peers = replace(self._peers, counts=counts)
         got = self._dispatch(x, weights, ids, peers)
-        if got.counts is not None and isinstance(experts, TakesGroups):
-            outputs = experts.of_groups(got.rows, got.counts, gate_up, down)
-        else:
-            outputs = experts(got.rows, *got.routing_for(self._spec.held_by(peers.rank)), gate_up, down)
-        return self._combine(outputs, weights, ids, peers, got.route)
+        return Sent(got, self._spec.held_by(peers.rank), weights, ids, peers)
+
+    def bring_back(self, sent: Sent, outputs: Tensor) -> Tensor:
+        """Does the last part. `outputs` are from `Sent.through`."""
+        return self._combine(outputs, sent.weights, sent.ids, sent.peers, sent.got.route)
 
     def _why_not_here(self) -> str | None:
         ops: tuple[object, object] = self._dispatch, self._combine

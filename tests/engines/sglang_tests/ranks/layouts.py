@@ -13,6 +13,8 @@ def with_arguments(options, **arguments):
     flags = list(options.server_arguments)
     for name, value in arguments.items():
         flags += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
+    # SGLang divides a chunk among the replicas of attention.
+    options = replace(options, chunk_tokens=options.chunk_tokens * arguments.get("attn_dp_size", 1))
     return replace(options, engine_arguments=options.engine_arguments | arguments, server_arguments=flags)
 
 

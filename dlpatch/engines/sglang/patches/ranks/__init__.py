@@ -1,0 +1,1 @@
+"""Patches for expert, data and pipeline parallelism, and for the ways to launch their ranks."""

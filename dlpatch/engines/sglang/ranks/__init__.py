@@ -1,0 +1,1 @@
+"""Several ranks: experts, replicas and stages on different devices."""

@@ -1,0 +1,50 @@
+"""SGLang's Ray actor, on the vendor's device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ray
+import torch
+from sglang.srt.ray.scheduler_actor import SchedulerActor
+
+from dlpatch.engines.shared import active
+from dlpatch.engines.shared.cuda import CudaView
+from dlpatch.engines.shared.overrides import overridden
+
+__all__ = ["Actors", "DeviceScheduler"]
+
+_Scheduler: Any = SchedulerActor.__ray_actor_class__
+
+
+class DeviceScheduler(_Scheduler):
+    """Takes the device that Ray gave it for the GPU that SGLang asks about."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        context, runtime = active.context(), ray.get_runtime_context()
+        (assigned,) = runtime.get_accelerator_ids()[context.vendor.ray_resource]
+        # Ray may or may not have hidden the other devices.
+        ids = {"GPU": [int(assigned) % context.device.count() if str(assigned).isdigit() else 0]}
+        with overridden(type(runtime), "get_accelerator_ids", lambda _: ids):
+            super().__init__(*args, **kwargs)
+
+    def run_event_loop(self) -> None:
+        context = active.context()
+        if context.device.type == "cuda":
+            super().run_event_loop()
+            return
+        with overridden(torch.cuda, "set_device", CudaView(context).set_device):
+            super().run_event_loop()
+
+
+class Actors:
+    """Stands in for SGLang's class of actors, and asks for `resource` where that would for a GPU."""
+
+    def __init__(self, resource: str) -> None:
+        self._resource = resource
+
+    def options(self, *, num_gpus: int, **others: Any) -> Any:
+        devices = (
+            {"num_gpus": num_gpus} if self._resource == "GPU" else {"resources": {self._resource: num_gpus}}
+        )
+        return ray.remote(DeviceScheduler).options(**devices, **others)
