@@ -18,6 +18,7 @@ from dlpatch.engines.sglang.layers import known
 from dlpatch.engines.sglang.layers.caches import FULL, WINDOW, caches_of
 from dlpatch.engines.sglang.layers.rotary import length_scaling
 from dlpatch.engines.sglang.layers.towers.images import ImageSpans
+from dlpatch.engines.sglang.ranks.padding import with_padding_rows
 from dlpatch.engines.sglang.runner.batch import add_window_group, build_batch
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
@@ -320,11 +321,20 @@ class KernelAttentionBackend(AttentionBackend):
             add_window_group(batch, compat.WINDOW_SLOTS.read(self.token_to_kv_pool), self.page_size)
         return batch
 
+    def get_cuda_graph_seq_len_fill_value(self) -> int:
+        """Returns the length of a sequence that SGLang adds as padding."""
+        return 1
+
+    get_cpu_graph_seq_len_fill_value = get_cuda_graph_seq_len_fill_value
+
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
-        self.batch = self.batch_of(forward_batch)
+        requests = self.batch_of(forward_batch)
+        self.batch = with_padding_rows(requests, self.page_size)
+        if padding := [0] * (len(self.batch) - len(requests)):
+            self.prompt_lens, self.total_lens = [*self.prompt_lens, *padding], [*self.total_lens, *padding]
         for group in (self.batch, *self.batch.others):
             group.memo[PROMPT_LENGTHS] = self.prompt_lens
-        self._images.begin_step(forward_batch, self.batch)
+        self._images.begin_step(forward_batch, requests)
         # Text alone has the same position on every axis.
         if forward_batch.mrope_positions is None:
             forward_batch.mrope_positions = forward_batch.positions

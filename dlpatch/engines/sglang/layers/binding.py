@@ -25,6 +25,7 @@ from sglang.srt.layers.quantization.unquant import (
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding
 from sglang.srt.layers.rotary_embedding.rope_variant import Phi3LongRoPEScaledRotaryEmbedding
+from sglang.srt.layers.utils import PPMissingLayer
 
 from dlpatch.engines.sglang import options
 from dlpatch.engines.sglang.layers import elementwise, known, linear, moe, rotary
@@ -91,7 +92,7 @@ BINDINGS = (
     Binding(instance_of(RadixAttention), check_attention, constructors=[known.ATTENTION]),
     Binding(is_latent_attention, _latent_up_projections),
     *TOWER_BINDINGS,
-    needs_no_kernel(LogitsProcessor, Pooler),
+    needs_no_kernel(LogitsProcessor, Pooler, PPMissingLayer),
 )
 
 

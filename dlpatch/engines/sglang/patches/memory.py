@@ -176,13 +176,15 @@ def _demand(configurator: KVCacheConfigurator) -> Demand:
 
     model, schedule = configurator.model_config, get_schedule()
     chunk = schedule.chunked_prefill_size or 0
+    tokens = chunk if chunk > 0 else max(schedule.max_prefill_tokens, model.context_len)
     sequences = schedule.max_running_requests if model.is_generation and wants_graphs() else 0
     return Demand(
         context=model.context_len,
         block_size=schedule.page_size,
         block_bytes=schedule.page_size * max(caches_of(model).token_bytes(FULL), _LEAST_TOKEN_BYTES),
         reserved_blocks=_RESERVED_PAGES,
-        step_tokens=chunk if chunk > 0 else max(schedule.max_prefill_tokens, model.context_len),
+        # Data-parallel attention gathers every replica's tokens for the rest of a layer.
+        step_tokens=tokens * get_parallel().attn_dp_size,
         step_sequences=schedule.max_running_requests,
         activation_width=activation_width(model.hf_text_config, get_parallel().tp_size),
         vocabulary=model.vocab_size,

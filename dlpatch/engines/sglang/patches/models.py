@@ -133,12 +133,13 @@ def _declare_backend(server_args: Any, name: str) -> None:
     remove_when="SGLang takes the platform's graph runner on every device.",
 )
 def decode_graphs(original: Callable[..., None], self: ModelRunner, *args: Any, **kwargs: Any) -> None:
+    from dlpatch.engines.sglang.ranks.steps import among_ranks
     from dlpatch.engines.sglang.runner.graphs import DecodeGraphRunner, run_idle_step, wants_graphs
     from dlpatch.engines.shared.resources.warm_up import warm_up
 
     original(self, *args, **kwargs)
     if self.is_generation and wants_graphs():
-        self.decode_cuda_graph_runner = DecodeGraphRunner(self, active.context())
+        self.decode_cuda_graph_runner = among_ranks(DecodeGraphRunner(self, active.context()), self)
     # A model that only embeds has no decode step. Its ranks still agree on the kernels built so far.
     vocabulary = self.model_config.vocab_size if self.is_generation else 0
     warm_up(active.context(), lambda: self.is_generation and run_idle_step(self), vocabulary)

@@ -23,6 +23,8 @@ _LOADER = "sglang.srt.model_loader.loader"
 def check_weights(
     original: Callable[..., Any], self: DefaultModelLoader, *, model_config: ModelConfig, **kwargs: Any
 ) -> Any:
+    from sglang.srt.runtime_context import get_parallel
+
     from dlpatch.engines.sglang.layers.quantised import begin_load
     from dlpatch.engines.shared.overrides import overridden
     from dlpatch.engines.shared.weights.check import WeightCheck
@@ -36,7 +38,9 @@ def check_weights(
     def checked(model: Any, *args: Any) -> None:
         quantised = begin_load(model, model_config, find_folder, active.context())
         config, generates = model_config.hf_config, model_config.is_generation
-        with WeightCheck(model, config, generates=generates, quantised=quantised).in_load_weights():
+        in_stage = get_parallel().tp_rank if get_parallel().pp_size > 1 else None
+        check = WeightCheck(model, config, generates=generates, rank_in_stage=in_stage, quantised=quantised)
+        with check.in_load_weights():
             load(model, *args)
         if quantised:
             quantised.serve_updates(model)

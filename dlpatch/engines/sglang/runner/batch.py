@@ -28,7 +28,7 @@ def residuals_among(arguments: list[object]) -> list[Tensor]:
 def build_batch(forward_batch: ForwardBatch, req_to_token: Tensor, page_size: int) -> Batch:
     """Returns the batch of a `ForwardBatch`. `req_to_token` has the cache slot of each request's tokens."""
     kv_lens = forward_batch.seq_lens_cpu.tolist()
-    is_decode = forward_batch.forward_mode.is_decode()
+    is_decode = forward_batch.forward_mode.is_decode_or_idle()
     # A page's slots are consecutive, so its first slot gives its number.
     first_slots = req_to_token[:, : max(kv_lens) : page_size]
     return Batch(

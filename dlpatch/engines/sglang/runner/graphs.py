@@ -11,6 +11,7 @@ from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cu
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardBatch, ForwardMode
 from torch import Tensor
 
+from dlpatch.engines.sglang.ranks.steps import rows_multiple, run_on_all_ranks
 from dlpatch.engines.shared.context import Context
 from dlpatch.kernels.batch import Batch
 
@@ -46,7 +47,7 @@ def run_idle_step(runner: ModelRunner) -> None:
         spec_algorithm=runner.spec_algorithm,
         capture_hidden_mode=CaptureHiddenMode.NULL,
     )
-    runner.forward(step)
+    run_on_all_ranks(runner, step)
 
 
 class DecodeGraphRunner:
@@ -63,6 +64,8 @@ class DecodeGraphRunner:
             # SGLang keeps its first page for padding.
             spare_block=0,
         )
+        self._graphs.align(rows_multiple())
+        self.padded_size = self._graphs.padded_size
 
     def can_run_graph(self, forward_batch: ForwardBatch) -> bool:
         wants_hidden_states = (
