@@ -21,7 +21,7 @@ def request_table(page_size):
 
 def forward_batch(requests, kv_lens, slots, new_lens=None):
     return SimpleNamespace(
-        forward_mode=SimpleNamespace(is_decode=lambda: new_lens is None),
+        forward_mode=SimpleNamespace(is_decode_or_idle=lambda: new_lens is None),
         req_pool_indices=torch.tensor(requests),
         seq_lens_cpu=torch.tensor(kv_lens),
         extend_seq_lens_cpu=new_lens,
