@@ -55,6 +55,9 @@ COMPARE = Variable(
 TRIAL = Variable(
     "DLPATCH_TRIAL", "The trial of kernels at start: `on` (the default), `again`, `warn` or `off`."
 )
+TRITON = Variable(
+    "DLPATCH_TRITON", "`on` or `off`: whether ops that the vendor lacks run the portable Triton kernels."
+)
 CPU_ISA = Variable("DLPATCH_CPU_ISA", "The instruction set of the cpu vendor's kernels, such as `avx2`.")
 TRANSPORT_ADDRESS = Variable(
     "DLPATCH_TRANSPORT_ADDRESS", "Where a prefill node serves its cache: `HOST` or `HOST:PORT`."

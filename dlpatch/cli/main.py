@@ -15,7 +15,7 @@ from dlpatch.errors import DlpatchError
 
 __all__ = ["main"]
 
-COMMANDS = ("run", "install", "status", "matrix", "lock", "check", "scan", "verify")
+COMMANDS = ("run", "install", "status", "matrix", "lock", "check", "scan", "verify", "new-vendor")
 
 _DESCRIPTION = "Run unmodified releases of lmdeploy, vLLM and SGLang on hardware that they do not serve."
 _EPILOG = """\
@@ -76,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show dlpatch's version and exit")
     subparsers = parser.add_subparsers(dest="subcommand", title="commands", metavar="COMMAND")
     for command in COMMANDS:
-        importlib.import_module(f"dlpatch.cli.{command}").add_parser(subparsers)
+        importlib.import_module(f"dlpatch.cli.{command.replace('-', '_')}").add_parser(subparsers)
     return parser
 
 

@@ -162,11 +162,14 @@ def _libraries_print_to_stderr() -> Iterator[None]:
 def _lines(record: dict[str, Any], results: list[Result]) -> Iterator[str]:
     details = {**record["facts"], **record["versions"]}
     yield f"vendor {record['vendor']} on {record['device']} ({', '.join(map(' '.join, details.items()))})"
+    yield f"kernels: {record['tiers']}"
     yield from record["caveats"]
     width = max((len(r.op) for r in results), default=0) + 2
     yield f"\n{'op':{width}}{'dtype':10}{'on kernel':>10}{'worst error':>13}{'tolerance':>11}  result"
     for r in results:
         verdict = "FAILED" if r.failures else "ok" if r.kernel_cases else "ok (reference only)"
+        if r.triton_cases:
+            verdict += " (Triton)" if r.triton_cases == r.kernel_cases else f" ({r.triton_cases} on Triton)"
         cases = f"{r.kernel_cases}/{r.cases}"
         yield f"{r.op:{width}}{r.dtype:10}{cases:>10}{r.worst_error:>13.1e}{r.tolerance:>11.1e}  {verdict}"
     if fallbacks := dict.fromkeys(f"  {r.op}: {reason}" for r in results for reason in r.fallbacks):

@@ -1,4 +1,4 @@
-"""Chooses between a vendor's kernels and the reference, once for each spec."""
+"""Chooses between a vendor's kernels, the Triton tier and the reference, once for each spec."""
 
 from __future__ import annotations
 
@@ -52,14 +52,21 @@ class Switches:
 
 
 class Dispatcher:
-    """Builds ops: the first of the vendor's kernels that supports a spec, or else the reference."""
+    """Builds ops: the first kernel that supports a spec, the vendor's before Triton's, or the reference."""
 
     def __init__(
-        self, vendor: str, kernels: Iterable[type[Op[Any]]], limits: Limits, switches: Switches | None = None
+        self,
+        vendor: str,
+        kernels: Iterable[type[Op[Any]]],
+        limits: Limits,
+        switches: Switches | None = None,
+        portable: Iterable[type[Op[Any]]] = (),
     ) -> None:
         self.vendor = vendor
         self.limits = limits
-        self._kernels = list(kernels)
+        #: The kernels of the Triton tier, if the vendor uses it.
+        self.portable = tuple(portable)
+        self._kernels = [*kernels, *self.portable]
         self._switches = switches or Switches()
         self._built: dict[tuple[str, Spec], Op[Any]] = {}
         #: With one, each kernel is tried before a layer gets it.
@@ -87,7 +94,7 @@ class Dispatcher:
             if reason is None:
                 return kernel, None
             reasons.append(reason)
-        return contract, "; ".join(reasons) or f"vendor {self.vendor} has no kernel for it"
+        return contract, "; ".join(dict.fromkeys(reasons)) or f"vendor {self.vendor} has no kernel for it"
 
     def build(self, contract: type[OpT], spec: Spec) -> OpT:
         key = contract.name, spec
@@ -137,6 +144,8 @@ class Dispatcher:
                 contract.name, reason, logging.WARNING if self.offers(contract) else logging.INFO
             )
             return op
+        if chosen in self.portable and (own := self.offers(contract)[0]) is not chosen:
+            fallbacks.record_triton(contract.name, str(own.unsupported(spec)))
         self._in_use.append(op)
         if self._switches.compare is not None:
             from dlpatch.kernels.conformance.live import ComparedKernel

@@ -18,6 +18,7 @@ __all__ = [
     "one_line",
     "record",
     "record_engine_code",
+    "record_triton",
     "recorded",
 ]
 
@@ -61,6 +62,11 @@ def record_engine_code(op: str, reason: str) -> None:
     # A layer without an op is no surprise. One that misses its op is.
     level = logging.INFO if op == LAYER else logging.WARNING
     record(op, f"{reason}, so it runs the engine's own code", level, "a layer has no kernel")
+
+
+def record_triton(op: str, reason: str) -> None:
+    """Notes a layer that the vendor's own kernel cannot serve, and the Triton tier does."""
+    record(op, f"{reason}, so it runs the Triton kernel", logging.INFO, f"{op} misses the vendor's kernel")
 
 
 def one_line(error: BaseException) -> str:

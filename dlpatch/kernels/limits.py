@@ -34,6 +34,10 @@ class Limits:
     captures_at_start: bool = True
     #: The order inside a block of an int8 latent cache, and of the rope keys beside it.
     int8_latent_layout: CacheLayout = "token_major"
+    #: The bytes of fast memory that one program of a Triton kernel may use. It decides the size of tiles.
+    shared_memory: int = 64 * 1024
+    #: How many programs the device runs side by side. A small step is split until each has work.
+    cores: int = 64
 
     def block_size(self, wanted: int) -> int:
         """Returns `wanted` if the kernels take it, else the preferred size."""

@@ -53,6 +53,8 @@ class Report:
     errors: list[str] = field(default_factory=list)
     #: The variables of the vendor's libraries. Each has a `name`, a `value`, and `set_by`: dlpatch or user.
     variables: list[dict[str, str]] = field(default_factory=list)
+    #: The kinds of kernel from which an op is chosen, in order. Empty: there is no vendor.
+    tiers: str = ""
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the report as data that is ready for JSON."""
@@ -64,6 +66,7 @@ class Report:
                 "vendor",
                 f"{self.vendor or 'unknown'}" + (f" ({self.vendor_detail})" if self.vendor_detail else ""),
             ),
+            *([("kernels", self.tiers)] if self.tiers else []),
             ("versions", ", ".join(f"{name} {version}" for name, version in self.versions.items())),
             *((e.name, f"{e.version}: {e.driver}" if e.version else e.driver) for e in self.engines),
         ]

@@ -54,6 +54,7 @@ def _recording_errors(report: Report) -> Iterator[list[DlpatchError]]:
 
 def _add_vendor(report: Report, runtime: Runtime) -> None:
     from dlpatch.vendors import journal
+    from dlpatch.vendors.tiers import tiers_of
 
     with _recording_errors(report):
         for name in ("dlpatch", "torch"):
@@ -65,6 +66,7 @@ def _add_vendor(report: Report, runtime: Runtime) -> None:
             report.fallbacks = [fallback._asdict() for fallback in journal.read(choice.name)]
             report.versions.update(choice.vendor.facts())
             report.warnings.extend(choice.vendor.caveats())
+            report.tiers = str(tiers_of(choice.vendor))
 
 
 def _add_engine(report: Report, runtime: Runtime, engine: str, reads_targets: bool) -> None:

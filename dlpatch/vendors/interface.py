@@ -39,6 +39,8 @@ class Vendor(ABC):
     simulated_chips: ClassVar[tuple[str, ...]] = ()
     #: What `dlpatch install` adds for this vendor.
     requirements: ClassVar[Requirements] = Requirements()
+    #: The Triton tier serves the device only with DLPATCH_TRITON=on, whatever `capabilities` says.
+    triton_on_request: ClassVar[bool] = False
 
     @abstractmethod
     def detect(self) -> bool:

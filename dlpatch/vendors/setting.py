@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from dlpatch.base.cache_dir import digest, stamp
 from dlpatch.base.versions import installed_version
+from dlpatch.vendors.dispatching import compiler_of
 from dlpatch.vendors.interface import Vendor
 
 __all__ = ["setting_of"]
@@ -16,6 +17,7 @@ __all__ = ["setting_of"]
 def setting_of(vendor: Vendor, device_name: str) -> str:
     """Returns a name for the chip, the versions, and the files of the contracts and of the vendor."""
     versions = [installed_version(name) for name in ("dlpatch", "torch", *vendor.libraries)]
+    versions.append(compiler_of(vendor))
     # A checkout changes its code and keeps its version.
     files = [stamp(file) for name in ("dlpatch.kernels", type(vendor).__module__) for file in _files(name)]
     return f"{vendor.name}-{digest(device_name, sorted(vendor.facts().items()), versions, files)}"

@@ -17,8 +17,10 @@ from dlpatch.kernels.conformance.call import cases
 from dlpatch.kernels.conformance.checker import Checker, Result
 from dlpatch.kernels.conformance.graphs import check_graphs
 from dlpatch.kernels.contracts import CONTRACTS
-from dlpatch.kernels.dispatch import Dispatcher, Switches, op_names
+from dlpatch.kernels.dispatch import Switches, op_names
+from dlpatch.vendors.dispatching import compiler_of, new_dispatcher
 from dlpatch.vendors.interface import Vendor
+from dlpatch.vendors.tiers import tiers_of
 
 __all__ = ["Verification"]
 
@@ -34,7 +36,7 @@ class Verification:
         self._device.bind(0)
         self._limits = vendor.limits()
         switches = Switches(reference=Switches.from_environment().reference)
-        dispatcher = Dispatcher(vendor.name, vendor.kernels(), self._limits, switches)
+        dispatcher = new_dispatcher(vendor, self._limits, switches)
         self._checker = Checker(dispatcher, self._device.torch_device, self._device.synchronize)
 
     def run(self, ops: str, timed: bool) -> list[Result]:
@@ -66,7 +68,9 @@ class Verification:
                 "dlpatch": installed_version("dlpatch") or "unknown",
                 "python": platform.python_version(),
                 **{name: installed_version(name) or "unknown" for name in ("torch", *self._vendor.libraries)},
+                **({"triton": compiler} if (compiler := compiler_of(self._vendor)) else {}),
             },
+            "tiers": str(tiers_of(self._vendor)),
             "machine": platform.machine(),
             "capabilities": asdict(self._vendor.capabilities()),
             "limits": asdict(self._limits),

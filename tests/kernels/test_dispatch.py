@@ -44,3 +44,25 @@ def test_a_misspelt_op_is_an_error(monkeypatch):
 def test_a_kernel_that_is_not_a_contract_is_an_error():
     with pytest.raises(DlpatchError, match="not a subclass of a contract"):
         Dispatcher("acme", [print], Limits())
+
+
+class SmallNorm(ops.RmsNorm):
+    @classmethod
+    def unsupported(cls, spec):
+        return "it is too wide" if spec.size > 8 else None
+
+
+@pytest.mark.parametrize(
+    ("own", "size", "chosen", "reasons"),
+    [
+        ([EvenNorm], 8, EvenNorm, []),
+        ([EvenNorm], 7, SmallNorm, ["size 7 is odd, so it runs the Triton kernel"]),
+        ([EvenNorm], 9, ops.RmsNorm, ["size 9 is odd; it is too wide"]),
+        ([], 8, SmallNorm, []),
+    ],
+)
+def test_the_triton_tier_stands_between_the_vendors_kernels_and_the_reference(own, size, chosen, reasons):
+    dispatcher = Dispatcher("acme", own, Limits(), portable=[SmallNorm])
+    with fallbacks.diverted() as recorded:
+        op = dispatcher.build(ops.RmsNorm, ops.NormSpec(dtype=torch.float32, size=size, eps=0))
+    assert (type(op), recorded) == (chosen, reasons)

@@ -1,6 +1,7 @@
 """Runs Triton's kernels on the host, under its interpreter."""
 
 import os
+from dataclasses import replace
 
 import wrapt
 
@@ -11,6 +12,7 @@ def interpret_triton():
     # vLLM keeps a Triton that has no driver only if this is empty.
     wrapt.register_post_import_hook(lambda _: os.environ.update(CUDA_VISIBLE_DEVICES=""), "vllm.envs")
     wrapt.register_post_import_hook(_mend, "triton.runtime.interpreter")
+    wrapt.register_post_import_hook(hasten, "triton.runtime.interpreter")
     wrapt.register_post_import_hook(_fill, "triton.language.extra.libdevice")
 
 
@@ -29,6 +31,24 @@ def _mend(interpreter):
         )
 
     interpreter.InterpreterBuilder.binary_op = typed_binary_op
+
+
+def hasten(interpreter):
+    """Most of its time goes to checks of overflow that it never reports, and to patching itself again."""
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def launch_afresh(self, *args, **kwargs):
+        patched.clear()
+        return launch(self, *args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
 def _fill(libdevice):

@@ -9,9 +9,9 @@ from tests.support.processes import ROOT, python
 SOURCE = ROOT / "examples" / "acme_vendor"
 
 
-def install_example(folder: Path) -> Path:
+def install_example(folder: Path, project: Path = SOURCE) -> Path:
     """Builds its wheel and unpacks it. Returns the folder to put on PYTHONPATH."""
-    source = shutil.copytree(SOURCE, folder / "source")
+    source = shutil.copytree(project, folder / "source")
     build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
     python("-c", build, cwd=source)
     (wheel,) = (source / "dist").glob("*.whl")

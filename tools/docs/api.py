@@ -40,6 +40,7 @@ def vendor_api() -> str:
     """Returns the reference of what a vendor subclasses or is handed."""
     names = {
         "vendors.interface": ["Vendor"],
+        "vendors.portable": ["TritonVendor"],
         "vendors.traits": ["Capabilities", "Requirements"],
         "vendors.device": ["Device"],
         "kernels.limits": ["Limits"],

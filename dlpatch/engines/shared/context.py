@@ -54,14 +54,15 @@ class Context:
         return self._new_dispatcher()
 
     def _new_dispatcher(self) -> Dispatcher:
-        from dlpatch.kernels.dispatch import Dispatcher, Switches
+        from dlpatch.kernels.dispatch import Switches
+        from dlpatch.vendors.dispatching import new_dispatcher
 
         # The vendor's kernels can be imported only after its device is set up.
         _ = self.device
-        return Dispatcher(self.vendor.name, self.vendor.kernels(), self.limits, Switches.from_environment())
+        return new_dispatcher(self.vendor, self.limits, Switches.from_environment())
 
     def build(self, contract: type[OpT], spec: Spec) -> OpT:
-        """Returns the vendor's kernel for `spec`, or else the reference. Keep the result for later calls."""
+        """Returns a kernel for `spec`, or else the reference. Keep the result for later calls."""
         return self.dispatcher.build(contract, spec)
 
     def graph_sizes(self, max_batch: int) -> list[int]:

@@ -27,13 +27,15 @@ class Result:
     tolerance: float = 0.0
     worst_error: float = 0.0
     cases: int = 0
-    #: Cases that the vendor's kernel served. The others ran the reference on the device.
+    #: Cases that a kernel served. The others ran the reference on the device.
     kernel_cases: int = 0
     fallbacks: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     #: For the first case, both on the device.
     kernel_seconds: float | None = None
     reference_seconds: float | None = None
+    #: Those of `kernel_cases` that the Triton tier served.
+    triton_cases: int = 0
 
     def add_case(self, case: str, error: float, problem: str) -> None:
         self.cases += 1
@@ -72,6 +74,7 @@ class Checker:
                     outcome = math.inf, f"{type(error).__name__}: {error}"
             result.add_case(f"{call.label}, {call.spec}", *outcome)
             result.add_fallbacks([reason] if reason else reasons)
+            result.triton_cases += chosen in self.dispatcher.portable and not reasons
             if timed and result.cases == result.kernel_cases == 1 and not result.failures:
                 result.kernel_seconds = self._time(call, chosen)
                 result.reference_seconds = self._time(call, call.contract)

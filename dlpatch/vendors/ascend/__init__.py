@@ -47,6 +47,7 @@ class Ascend(Vendor):
         "sglang": ("sgl_kernel_npu",),
     }
     simulated_chips = tuple(settings.SOC_NAMES)
+    triton_on_request = True
     requirements = Requirements(
         without_cpu_build="torch_npu refuses a CUDA build",
         torch=f">={installation.OLDEST_TORCH_NPU}",

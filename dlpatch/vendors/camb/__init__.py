@@ -31,6 +31,7 @@ class CambVendor(Vendor):
     visible_devices_variable = "MLU_VISIBLE_DEVICES"
     workarounds: ClassVar[Mapping[str, str]] = {"sglang": "dlpatch.vendors.camb.workarounds.sglang"}
     rivals: ClassVar[Mapping[str, tuple[str, ...]]] = {"lmdeploy": ("dlinfer",), "vllm": ("vllm_mlu",)}
+    triton_on_request = True
     requirements = Requirements(from_its_maker="torch or the kernel libraries")
 
     def detect(self) -> bool:

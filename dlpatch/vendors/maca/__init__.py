@@ -30,6 +30,7 @@ class MacaVendor(Vendor):
     ray_resource = "GPU"
     visible_devices_variable = "CUDA_VISIBLE_DEVICES"
     rivals: ClassVar[Mapping[str, tuple[str, ...]]] = {"lmdeploy": ("dlinfer",), "vllm": ("vllm_metax",)}
+    triton_on_request = True
     requirements = Requirements(from_its_maker="torch, Triton or the kernel libraries")
 
     def detect(self) -> bool:

@@ -21,11 +21,11 @@ STAND_INS = ROOT / "tests" / "vendors" / "stand_ins"
 DTYPES = ("float32", "float16", "bfloat16")  # the most exact first
 DESCRIBE_VENDOR = """
 import json, sys
-from dlpatch.vendors.interface import Vendor
 from dlpatch.vendors.registry import load
+from dlpatch.vendors.tiers import tiers_of
 vendor = load(sys.argv[1])
 facts = {"device_type": vendor.device_type, "ray_resource": vendor.ray_resource}
-facts["has_kernels"] = type(vendor).kernels is not Vendor.kernels
+facts["has_kernels"] = tiers_of(vendor).has_own or tiers_of(vendor).has_triton
 print(json.dumps({"limits": vars(vendor.limits()), "capabilities": vars(vendor.capabilities()), **facts}))
 """
 NAME_CARD = """

@@ -65,19 +65,21 @@ class PooledTopK(Op[PooledIndexSpec]):
                 scores = weights[tokens, None].float() @ (query[tokens].float() @ keys.T).relu()
                 yield scores[:, 0].masked_fill(ends > seen, -torch.inf), seen
 
+    def positions_of(self, scores: Tensor, seen: Tensor) -> Tensor:
+        """Returns the result, given scores [tokens, pools] and the positions that each sees, [tokens, 1]."""
+        pool, top_k = self.spec.pool, self.spec.top_k
+        best = scores.topk(min(top_k // pool, scores.shape[1])).indices
+        whole = seen // pool * pool
+        # It is below zero in the columns of the token's own pool.
+        place = torch.arange(top_k + pool - 1, device=scores.device) - (seen - whole)
+        chosen = best.gather(1, (place // pool).clamp(0, best.shape[1] - 1)) * pool + place % pool
+        positions = torch.where(place < 0, seen + place, chosen)
+        return positions.masked_fill(place >= whole.clamp(max=top_k), -1).int()
+
     def __call__(self, query: Tensor, weights: Tensor, key_cache: Tensor, batch: Batch) -> Tensor:
         refuse_capture("the indexer runs the reference, whose shapes follow the lengths")
-        pool, top_k = self.spec.pool, self.spec.top_k
-        columns = torch.arange(top_k + pool - 1, device=query.device)
-        results = [torch.empty(0, len(columns), dtype=torch.int32, device=query.device)]
-        for scores, seen in self._scores(query, weights, key_cache, batch):
-            best = scores.topk(min(top_k // pool, scores.shape[1])).indices
-            whole = seen // pool * pool
-            # It is below zero in the columns of the token's own pool.
-            place = columns - (seen - whole)
-            chosen = best.gather(1, (place // pool).clamp(0, best.shape[1] - 1)) * pool + place % pool
-            positions = torch.where(place < 0, seen + place, chosen)
-            results.append(positions.masked_fill(place >= whole.clamp(max=top_k), -1).int())
+        results = [query.new_empty(0, self.spec.top_k + self.spec.pool - 1, dtype=torch.int32)]
+        results += [self.positions_of(*each) for each in self._scores(query, weights, key_cache, batch)]
         return torch.cat(results)
 
     def comparable(self, result: Any, arguments: Mapping[str, Any]) -> list[Tensor]:

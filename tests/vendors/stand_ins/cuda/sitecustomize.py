@@ -1,3 +1,5 @@
+import os
+
 import wrapt
 
 from tests.vendors.stand_ins.on_host import move_to_host
@@ -9,6 +11,8 @@ def pass_checks(module):
         getattr(module, name).check = lambda self: None
 
 
+# The whole suite would take hours on the Triton tier under the interpreter. The tier has tests of its own.
+os.environ.setdefault("DLPATCH_TRITON", "off")
 move_to_host("cuda", "CUDAGraph")
 for _check in ("cuda", "triton"):
     wrapt.register_post_import_hook(pass_checks, f"lmdeploy.pytorch.check_env.{_check}")

@@ -1,0 +1,1 @@
+"""Attention over the paged cache, in all its forms, on one kernel. The indexer is here too."""

@@ -1,0 +1,1 @@
+"""Products with weights: quantised linear layers, experts and LoRA, all on one kernel."""
