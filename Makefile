@@ -47,7 +47,7 @@ recipes: .venv/ready
 
 gpu: .venv/ready
 	@$(NOX) --session $(if $(ENGINE),"card($(ENGINE))",card) -- "$(VENDOR)" $(ARGS); \
-	  status=$$?; $(NOX) --session docs && exit $$status
+	  status=$$?; $(NOX) --session card_speed -- "$(VENDOR)" || status=1; $(NOX) --session docs && exit $$status
 
 add-release: .venv/ready
 	@$(NOX) --session add_release -- "$(ENGINE)" $(if $(VERSION),"$(VERSION)")

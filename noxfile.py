@@ -143,6 +143,13 @@ def long(session: nox.Session) -> None:
     session.run("pytest", "-m", "long and not (ray or vendor_library)", *session.posargs)
 
 
+@nox.session
+def triton(session: nox.Session) -> None:
+    """Runs the Triton tier under the interpreter, and compiles it for GPUs. It needs none."""
+    install(session, TORCH, *group("test"), *group("triton"))
+    session.run("pytest", "tests/kernels/portable", "-m", "not long", *session.posargs)
+
+
 def _install_simulators(session: nox.Session, *others: str) -> list[Path]:
     """Returns the folder of each simulated vendor's tests."""
     simulated = [vendor for vendor in map(registry.load, registry.BUILT_IN) if vendor.simulated_chips]
@@ -234,6 +241,17 @@ def card(session: nox.Session, engine: str) -> None:
     finally:
         if log.exists():
             session.run("python", "-m", "tools.evidence", "--record", str(log))
+
+
+@nox.session
+def card_speed(session: nox.Session) -> None:
+    """Measures the kernels of the vendor named after `--` against what its card can do."""
+    if not session.posargs:
+        session.error(f"Name a vendor after --. Choose from {', '.join(registry.names())}.")
+    vendor = ["--vendor", session.posargs.pop(0).strip().lower()]
+    # No engine runs, but installing one brings the vendor's build of torch.
+    install(session, engine=["lmdeploy", *vendor])
+    session.run("python", "-m", "benchmarks.card", *vendor, *session.posargs)
 
 
 @nox.session(venv_backend="none")

@@ -55,6 +55,7 @@ def short_jobs(slice_seed: str = "") -> list[Job]:
     return [
         *jobs,
         Job("simulator"),
+        Job("triton"),
         Job("lint"),
         Job("adapters"),
         *(Job(f"test({row.name})") for row in rows if row.short_args),
@@ -79,6 +80,7 @@ def matrix_jobs(names: Sequence[str] = ()) -> list[Job]:
     return [
         *(Job(f"matrix({row.name})") for row in rows),
         Job("long"),
+        Job("triton", ["-m", "long"]),
         *(Job(f"makers({tool})") for tool in MAKERS),
         Job("renames"),
         Job("simulator", ["-m", "vendor_library and long"]),

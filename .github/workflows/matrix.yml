@@ -39,6 +39,7 @@ jobs:
         include:
           - { session: long, python: "3.11" }
           - { session: simulator, python: "3.11", markers: vendor_library and long }
+          - { session: triton, python: "3.11", markers: long }
           - { session: makers(msmodelslim), python: "3.11" }
           - { session: makers(llmcompressor), python: "3.11" }
           - { session: makers(llmcompressor_0_13), python: "3.11" }
