@@ -84,6 +84,7 @@ class Collectives:
             "HcclReduce": self._reduce,
             "HcclReduceScatter": self._reduce_scatter,
             "HcclAllGather": self._all_gather,
+            "HcclAlltoAll": self._all_to_all,
             "HcclBroadcast": self._broadcast,
             "HcclSend": self._send,
             "HcclRecv": self._receive,
@@ -168,6 +169,19 @@ class Collectives:
         result = _buffer(target, count * self._group(comm).size(), dtype)
         self._launch(
             "HcclAllGather", comm, stream, lambda: result.copy_(self._gathered(comm, values).flatten())
+        )
+
+    def _all_to_all(
+        self, comm: int, stream: int, source: int, count: int, dtype: int, target: int, *received: int
+    ) -> None:
+        if received != (count, dtype):
+            raise SimulatorError("an all-to-all that receives another count or data type than it sends")
+        ranks, rank = self._group(comm).size(), self._group(comm).rank()
+        values, result = (
+            _buffer(address, ranks * count, dtype).view(ranks, -1) for address in (source, target)
+        )
+        self._launch(
+            "HcclAlltoAll", comm, stream, lambda: result.copy_(self._gathered(comm, values)[:, rank])
         )
 
     def _broadcast(self, comm: int, stream: int, address: int, count: int, dtype: int, root: int) -> None:
