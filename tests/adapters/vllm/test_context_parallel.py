@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dlpatch.engines.vllm.context_parallel.ops import Group, ShardedContext
+from dlpatch.engines.shared.shards.ops import Group, ShardedContext
+from dlpatch.engines.vllm.context_parallel.settings import refuse
 from dlpatch.errors import UnsupportedError
 from dlpatch.kernels import contracts as ops
 from dlpatch.kernels.dispatch import Dispatcher
@@ -50,7 +51,7 @@ class Peers:
 
 def context_of(shard, peers=None, layout="token_major", longest=100, is_whole=False):
     plain = SimpleNamespace(device=None, dispatcher=Dispatcher("test", [], Limits(cache_layout=layout)))
-    return ShardedContext(plain, Group(shard, peers, longest), is_whole)
+    return ShardedContext(plain, Group(shard, peers, longest, refuse), is_whole)
 
 
 def slot_of(table, position, shard):

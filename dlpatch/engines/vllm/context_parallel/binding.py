@@ -13,7 +13,7 @@ from vllm.model_executor.layers.linear import QKVParallelLinear
 
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.layers.binder import Binding, bind_model
-from dlpatch.engines.vllm.context_parallel.ops import Group, ShardedContext
+from dlpatch.engines.shared.shards.ops import Group, ShardedContext
 from dlpatch.engines.vllm.context_parallel.settings import refuse
 from dlpatch.engines.vllm.layers.binding import BINDINGS
 from dlpatch.engines.vllm.layers.sparse import indexer
@@ -40,7 +40,7 @@ def bind_sharded(model: torch.nn.Module, context: Context, config: VllmConfig, i
     is_whole = is_drafter and bool(unlike or _wants_whole_cache(config.speculative_config))
     if is_whole:
         logger.info("Every rank keeps the drafter's cache for all tokens.")
-    group = Group(shard, peers, config.model_config.max_model_len)
+    group = Group(shard, peers, config.model_config.max_model_len, refuse)
     whole = ShardedContext(context, group, is_whole=True)
     bindings = [_built_by(whole, row) if row in indexer.BINDINGS else row for row in BINDINGS]
     bind_model(model, bindings, ShardedContext(context, group, is_whole), dtype)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from dlpatch.engines.shared.context import Context
-from dlpatch.engines.vllm.context_parallel.settings import refuse
-from dlpatch.engines.vllm.context_parallel.steps import Peers, gathered, runs_of, with_whole_blocks
+from dlpatch.engines.shared.shards.steps import Peers, gathered, runs_of, with_whole_blocks
 from dlpatch.kernels import contracts, state
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.op import Op, Spec
@@ -31,7 +31,7 @@ _OVER_A_SHARD: dict[type[Op[Any]], tuple[type[Op[Any]], type[ShardSpec]]] = {
         contracts.ShardSparseAttentionSpec,
     ),
 }
-#: These need no change, because vLLM sends the tokens of other ranks to the spare block.
+#: These need no change, because the adapter sends the tokens of other ranks to the spare block.
 _WRITES = (contracts.CacheWrite, contracts.LatentCacheWrite, contracts.ByteCacheWrite)
 #: An indexer scores all tokens, so these need a whole cache.
 _INDEXER = (contracts.IndexCacheWrite, contracts.IndexTopK, contracts.Int8IndexTopK)
@@ -45,6 +45,8 @@ class Group:
     peers: Peers
     #: The longest sequence.
     context: int
+    #: Raises the engine's refusal, given the words that follow the feature's name.
+    refuse: Callable[[str], NoReturn]
 
 
 class ShardedContext(Context):
@@ -58,9 +60,9 @@ class ShardedContext(Context):
         if not contract.caches or not isinstance(contract.state_kind, state.PagedCache):
             return super().build(contract, spec)
         if contract not in (*_OVER_A_SHARD, *_WRITES, *(_INDEXER if self._is_whole else ())):
-            refuse(f"with a model that needs the op {contract.name}")
+            self._group.refuse(f"with a model that needs the op {contract.name}")
         if getattr(spec, "sliding_window", None):
-            refuse("with a sliding window")
+            self._group.refuse("with a sliding window")
         op, shard = super().build(contract, spec), self._group.shard
         if self._is_whole:
             return cast(OpT, _OverWholeCache(contract, op, self._group))

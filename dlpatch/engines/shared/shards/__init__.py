@@ -1,0 +1,1 @@
+"""Decode context parallelism: attention over caches whose tokens the ranks share out."""
