@@ -49,6 +49,7 @@ def refuse_by_config(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
 def bind_kernels(original: Callable[..., None], self: ModelRunner) -> None:
     from dlpatch.engines.sglang.layers.attention import bind_attention
     from dlpatch.engines.sglang.layers.binding import bindings_for
+    from dlpatch.engines.sglang.ranks.shards import for_attention
     from dlpatch.engines.sglang.runner.batch import residuals_among
     from dlpatch.engines.shared.layers.binder import bind_model, recording_arguments
 
@@ -57,7 +58,7 @@ def bind_kernels(original: Callable[..., None], self: ModelRunner) -> None:
         original(self)
     vars(self.model)["dlpatch_residuals"] = residuals_among
     bind_model(self.model, bindings, active.context(), self.dtype)
-    bind_attention(self, active.context())
+    bind_attention(self, for_attention(self, active.context()))
 
 
 @pack.wrap(

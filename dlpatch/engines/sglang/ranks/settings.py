@@ -31,7 +31,15 @@ for _field in (
         f"exec_:ExecMoe.{name}"
         for name in ("ep_dispatch_algorithm", "expert_distribution_recorder_mode", "init_expert_location")
     ),
-    *(f"parallel:Parallel.{name}" for name in ("disable_attn_tp_gather", "moe_dense_tp_size")),
+    *(
+        f"parallel:Parallel.{name}"
+        for name in (
+            "dcp_comm_backend",
+            "dcp_replicate_q_proj",
+            "disable_attn_tp_gather",
+            "moe_dense_tp_size",
+        )
+    ),
 ):
     pack.uses(f"sglang.srt.arg_groups.fields.{_field}")
 
@@ -81,6 +89,7 @@ def check_options(args: Any, context: Context, *, isolates_cached_prefill: bool)
         "--attn-dp-size": groups > 1,
         "--pp-size": args.pp_size > 1,
         "--nnodes": args.nnodes > 1,
+        "--dcp-size": args.dcp_size > 1,
         "--use-ray": args.use_ray,
         "--enable-two-batch-overlap": args.enable_two_batch_overlap,
         "--enable-layernorm-sp": args.enable_layernorm_sp,
@@ -96,6 +105,8 @@ def check_options(args: Any, context: Context, *, isolates_cached_prefill: bool)
             f"It names a library for one maker's devices. Choose `{_EXCHANGE}`, which runs on the vendor's.",
         )
     _check_balancing(args, backend)
+    if args.dcp_size > 1:
+        _check_shards(args)
     if args.use_ray:
         ray_resource(context)
     if args.enable_two_batch_overlap and (backend == "none" or args.tp_size == 1):
@@ -134,6 +145,25 @@ def _check_balancing(args: Any, backend: str) -> None:
         )
 
 
+def _check_shards(args: Any) -> None:
+    # These address the cache by SGLang's slots, or lay out a step in their own way.
+    others = (
+        "speculative_algorithm",
+        "enable_hierarchical_cache",
+        "enable_return_routed_experts",
+        "enable_two_batch_overlap",
+    )
+    given = [name for name in others if compat.SETTINGS[name].read(args)]
+    for name in given + ["disaggregation_mode"] * (args.disaggregation_mode != "null"):
+        why = "The adapter serves it only where a rank holds all of a sequence."
+        SUPPORT.refuse(f"`--dcp-size` with `--{name.replace('_', '-')}`", f"{why} {_LEAVE_OUT}")
+    if args.dcp_comm_backend not in (None, "ag_rs") or args.dcp_replicate_q_proj:
+        SUPPORT.refuse(
+            "`--dcp-comm-backend` other than ag_rs, or `--dcp-replicate-q-proj`",
+            "The adapter gathers the queries and scatters the sums itself. Leave it out.",
+        )
+
+
 def _check_dealt_tokens(args: Any, isolates_cached_prefill: bool) -> None:
     """Checks ranks that share their attention, and deal its tokens out among them for the rest of a layer."""
     what = "tensor-parallel attention whose tokens are dealt out to its ranks"
@@ -148,7 +178,9 @@ def _check_dealt_tokens(args: Any, isolates_cached_prefill: bool) -> None:
 
 def _check_pairs(args: Any, shares_tokens: bool) -> None:
     sharing = "`--attn-dp-size`, `--moe-a2a-backend` or `--moe-dense-tp-size`"
-    if args.speculative_algorithm and shares_tokens:
+    if args.speculative_algorithm and (
+        shares_tokens or args.speculative_moe_a2a_backend not in (None, "none")
+    ):
         why = "The adapter does not pad the drafts of one rank to those of another."
         SUPPORT.refuse(f"speculative decoding with {sharing}", f"{why} {_LEAVE_OUT}")
     if (args.enable_lora or args.lora_paths) and (shares_tokens or args.enable_layernorm_sp):
