@@ -1,26 +1,18 @@
-"""Expert load balancing: the tokens are the same before, during and after a rebalance."""
+"""Expert load balancing with a drafter, and its patches. `suite/features/ranks/` has the rest."""
 
-import json
 from dataclasses import replace
 
 import pytest
 
 from dlpatch.kernels.fallbacks import GRAPH
 from tests.engines.harness.checks import compare, situations
-from tests.engines.harness.models import custom_checkpoint
-from tests.engines.harness.models.quantised import QUANTISED, modelslim
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.text import random_prompt
-from tests.engines.suite import quantised
-from tests.engines.vllm_tests.deployments.test_parallelisms import (
-    ONE_FRONT_END,
-    REPLICAS,
-    assert_right_under_uneven_load,
-)
-from tests.engines.vllm_tests.starts import since, small
+from tests.engines.suite.features.ranks import int8_deepseek
+from tests.engines.vllm_tests.ranks.layouts import OFTEN
+from tests.engines.vllm_tests.starts import since
 
 pytestmark = [pytest.mark.long, since("0.36")]
-OFTEN = {"num_redundant_experts": 2, "window_size": 4, "step_interval": 12}
 ARGUMENTS = {"enable_eplb": True, "eplb_config": OFTEN}
 DRAFTS = {"method": "deepseek_mtp", "num_speculative_tokens": 1}
 
@@ -56,39 +48,11 @@ def assert_moves_and_stays_right(target, engine, precision):
         assert GRAPH not in engine.observed.fallbacks() and engine.observed.read("graph_steps")
 
 
-def int8_deepseek(target):
-    recipe = QUANTISED["modelslim_deepseek"]
-    recipe = replace(recipe, plan={".*kv_b_proj": None, ".*": modelslim.W8A8_DYNAMIC})
-    model = custom_checkpoint("balanced int8", *recipe("float16"))
-    return replace(quantised.options_for(target, "modelslim_deepseek"), model=model), recipe.precision(
-        "float16"
-    )
-
-
-def test_float_experts(target):
-    with target.offline(two_ranks(small(target, "qwen3_moe"))) as engine:
-        assert_moves_and_stays_right(target, engine, engine.dtype)
-
-
 def test_packed_experts_with_mtp(target):
     options, precision = int8_deepseek(target)
     with target.offline(two_ranks(options, speculative_config=DRAFTS)) as engine:
         assert_moves_and_stays_right(target, engine, precision)
         assert "quantised_experts" in engine.observed.ops()
-
-
-def test_replicas_under_uneven_load(target):
-    flags = [*REPLICAS, *ONE_FRONT_END, "--enable-eplb", "--eplb-config", json.dumps(OFTEN)]
-    with target.serve(small(target, "qwen3_moe", expert_parallel=True, server_arguments=flags)) as server:
-        assert_right_under_uneven_load(server, server.dtype)
-        assert "Rearranged experts" in server.child.output()
-
-
-@pytest.mark.on_host
-def test_layers_of_different_formats_are_refused(target):
-    options = two_ranks(quantised.options_for(target, "modelslim_moe"))
-    with pytest.raises(EngineError, match="format differs between layers"), target.offline(options):
-        pass
 
 
 @pytest.mark.on_host

@@ -1,32 +1,21 @@
 """Tensor, data and expert parallelism together, with the features that large deployments add."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
 from dlpatch.kernels.fallbacks import GRAPH
-from tests.engines.harness.checks import compare
 from tests.engines.harness.running.network import free_port
 from tests.engines.harness.running.processes import Child
 from tests.engines.suite import quantised
+from tests.engines.suite.features.ranks import assert_right_under_uneven_load
 from tests.engines.vllm_tests.driver import metric
 from tests.engines.vllm_tests.starts import since, small
-from tests.engines.vllm_tests.test_ranks import ask
 
 pytestmark = [pytest.mark.long, since("0.35")]
 REPLICAS = ["--data-parallel-size", "2"]
 ONE_FRONT_END = ["--api-server-count", "1"]
-
-
-def assert_right_under_uneven_load(server, precision):
-    """An idle replica, and then loads and phases that differ. Some counts do not divide between two ranks."""
-    answers = [ask(server, 1, length=31, max_tokens=6)]
-    with ThreadPoolExecutor(4) as pool:
-        answers += pool.map(lambda index: ask(server, int(index == 0), 5 + 47 * index, 16), range(4))
-    compare.assert_all_greedy(server.model, answers, precision)
-    server.wait_until_cache_is_free()
 
 
 def test_everything_at_once(target):
