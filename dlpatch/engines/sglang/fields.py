@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang import compat
+from dlpatch.engines.sglang.ranks.settings import returns_routed_experts
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.requests.fields import is_set, unfit_value, unknown_field
 
@@ -24,13 +25,13 @@ __all__ = [
 
 # By a row of the support table: the fields that only its feature reads.
 _FEATURES = {
-    "routed_experts": ("return_routed_experts", "routed_experts_start_len"),
     "chosen_positions": ("return_indexer_topk",),
     "multi_item_scoring": ("multi_item_delimiter_indices",),
     "cache_offloading": ("kv_hints",),
-    "data_parallel": ("disagg_prefill_dp_rank",),
+    "prefill_replicas": ("disagg_prefill_dp_rank",),
     "encoder_nodes": ("encoder_urls", "need_wait_for_mm_inputs", "num_items_assigned"),
 }
+_ROUTING = ("return_routed_experts", "routed_experts_start_len")
 _MEDIA = ("image_data", "video_data", "audio_data", "mm_hashes", "mm_content_hashes", "mm_routing_labels")
 # These hold one value, or in a batch a list with one for each prompt.
 _FOR_EACH_PROMPT = (
@@ -54,7 +55,7 @@ _FOR_EACH_PROMPT = (
 )
 _REQUEST_FIELDS = {
     name: compat.request_field(name)
-    for names in (*_FEATURES.values(), _MEDIA, _FOR_EACH_PROMPT)
+    for names in (*_FEATURES.values(), _ROUTING, _MEDIA, _FOR_EACH_PROMPT)
     for name in names
 }
 # SGLang passes these to the chat template itself.
@@ -107,6 +108,9 @@ def request_refusal(request: GenerateReqInput | EmbeddingReqInput, reads_media: 
         for field in names:
             if is_set(_REQUEST_FIELDS[field].read(request)) and (message := SUPPORT.refusal(key)):
                 return f"{message} Leave `{field}` out of the request."
+    for field in _ROUTING:
+        if is_set(_REQUEST_FIELDS[field].read(request)) and not returns_routed_experts():
+            return f"`{field}` needs a server with `--enable-return-routed-experts`. Leave it out."
     for field in () if reads_media else _MEDIA:
         if is_set(_REQUEST_FIELDS[field].read(request)):
             return (

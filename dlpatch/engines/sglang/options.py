@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dlpatch.engines.sglang import checkpoints, compat
 from dlpatch.engines.sglang.arguments import ARGUMENTS
 from dlpatch.engines.sglang.disaggregation import settings as nodes
+from dlpatch.engines.sglang.ranks import settings as ranks
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.gguf import refuse_gguf
@@ -44,7 +45,6 @@ _HARMLESS_VALUES = {
     "attention_backend": BACKEND,
     "mm_attention_backend": "sdpa",
     "mm_feature_transport": "cpu",
-    "moe_a2a_backend": "none",
 }
 
 #: What the adapter cannot run, and why, by the start of an architecture's name.
@@ -137,13 +137,12 @@ def check_options(args: Any, context: Context, *, isolates_cached_prefill: bool)
     if args.load_format in _LOADERS_FOR_CUDA:
         SUPPORT.refuse(f"`--load-format {args.load_format}`", "That loader needs CUDA. Leave the option out.")
     nodes.check_options(args)
+    ranks.check_options(args, context, isolates_cached_prefill=isolates_cached_prefill)
     if args.enable_mixed_chunk and isolates_cached_prefill:
         SUPPORT.refuse(
             "`--enable-mixed-chunk`",
             "A prefill that reads the cache has to run alone here. Leave the option out.",
         )
-    if args.tp_size > (most := context.device.count()):
-        SUPPORT.refuse(f"`--tp-size {args.tp_size}`", f"This machine can run at most {most} ranks.")
 
 
 def _check_choices(args: Any, context: Context) -> None:

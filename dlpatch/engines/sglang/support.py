@@ -23,6 +23,7 @@ from dlpatch.engines.shared.support import WORKS, Absent, Refused, Support, Work
 __all__ = ["SUPPORT"]
 
 _NO_OP = "dlpatch has no op for it."
+_RANKS = "From SGLang 0.5.23 on."
 _OTHER_MODEL = "Choose another model."
 _TEXT_ALONE = "Pass `--language-model-only` to serve text alone."
 
@@ -45,25 +46,20 @@ SUPPORT = Support(
             settings=("kv_cache_dtype",),
             example={"kv_cache_dtype": "fp8_e4m3"},
         ),
-        "pipeline_parallel": Refused(
-            "The decode graphs do not pass hidden states from one stage to the next.",
-            settings=("pp_size",),
-            example={"pp_size": 2},
+        "pipeline_parallel": Works(_RANKS),
+        "data_parallel": Works(
+            f"{_RANKS} Whole replicas (`--dp-size`), or attention alone (`--attn-dp-size`)."
         ),
-        "data_parallel": Refused(
-            "The adapter neither shares the devices among replicas nor pads the batches of attention ranks.",
-            settings=("dp_size", "attn_dp_size", "enable_dp_attention", "moe_dp_size", "dwdp_size"),
-            example={"dp_size": 2},
+        "expert_parallel": Works(
+            f"{_RANKS} `--moe-a2a-backend deepep` runs on the ops `dispatch` and `combine`, without DeepEP."
         ),
-        "expert_parallel": Refused(
-            "The adapter runs all experts on every rank, and does not send tokens between ranks.",
-            settings=("ep_size", "moe_a2a_backend", "enable_eplb", "elastic_ep_backend"),
-            example={"ep_size": 2},
+        "batch_overlap": Works(
+            f"{_RANKS} For DeepSeek and Qwen3-MoE, with `--moe-a2a-backend deepep`. Decode graphs run whole."
         ),
-        "batch_overlap": Refused(
-            "It overlaps the communication of expert parallelism, which is refused.",
-            settings=("enable_two_batch_overlap", "enable_single_batch_overlap"),
-            example={"enable_two_batch_overlap": True},
+        "single_batch_overlap": Refused(
+            "It lets DeepGEMM signal DeepEP from inside a kernel, and both are for NVIDIA's devices.",
+            settings=("enable_single_batch_overlap",),
+            title="Single-batch overlap",
         ),
         "disaggregation": Works("From SGLang 1.0 on, over TCP or Mooncake."),
         "ray": Refused(
@@ -108,15 +104,40 @@ SUPPORT = Support(
         "quantised_weight_updates": Works(
             "The new weights are quantised as the old ones are.", title="Updating quantised weights"
         ),
+        "sequence_parallel": Works(f"{_RANKS} For Qwen3.", title="Sequence parallelism of the norms"),
+        "decode_context_parallel": Refused(
+            "The adapter's attention needs a whole sequence on one rank.",
+            settings=("dcp_size",),
+            title="Decode context parallelism",
+        ),
         "context_parallel": Refused(
-            "The attention op needs a whole sequence on one rank.",
-            settings=("dcp_size", "attn_cp_size", "enable_prefill_cp", "enable_layernorm_sp"),
-            title="Context and sequence parallelism",
+            "The adapter's attention needs all of a prefill's new tokens on one rank.",
+            settings=("attn_cp_size", "moe_dp_size", "enable_prefill_cp"),
+            title="Prefill context parallelism",
         ),
         "several_nodes": Refused(
             "The adapter assumes that all ranks share one machine.",
             settings=("nnodes",),
             title="Several nodes",
+        ),
+        "expert_balancing": Works(
+            f"{_RANKS} All ranks must share out the experts, and all layers must have one format.",
+            title="Expert load balancing (EPLB)",
+        ),
+        "prefill_replicas": Refused(
+            "A decode node meets the first rank at the bootstrap port, which holds only its own requests.",
+            "Start each replica as a prefill node of its own. A decode node may have replicas.",
+            title="Data parallelism within a prefill node",
+        ),
+        "elastic_experts": Refused(
+            "It needs the collectives of Mooncake or NIXL, which run on CUDA.",
+            settings=("elastic_ep_backend",),
+            title="Elastic expert parallelism",
+        ),
+        "fetched_experts": Refused(
+            "It maps other devices' weights through CUDA's virtual memory.",
+            settings=("dwdp_size",),
+            title="Fetching experts from other ranks (DWDP)",
         ),
         "encoder_nodes": Refused(
             "The adapter moves only a prompt's cache between nodes, and no image's embeddings.",
@@ -179,11 +200,7 @@ SUPPORT = Support(
             settings=("enable_fp32_lm_head",),
             title="A float32 output head",
         ),
-        "routed_experts": Refused(
-            "The routing op takes the place of the code that records the chosen experts.",
-            settings=("enable_return_routed_experts",),
-            title="Returning routed experts",
-        ),
+        "routed_experts": Works(_RANKS, title="Returning routed experts"),
         "chosen_positions": Refused(
             "The indexer's op takes the place of the code that records them.",
             settings=("enable_return_indexer_topk",),

@@ -24,6 +24,19 @@ class Arguments:
     page_size: int | None = None
     tp_size: int = 1
     pp_size: int = 1
+    dp_size: int = 1
+    attn_dp_size: int = 1
+    dcp_size: int = 1
+    ep_size: int = 1
+    nnodes: int = 1
+    dwdp_size: int = 1
+    moe_dense_tp_size: int | None = None
+    moe_a2a_backend: str | None = None
+    disable_attn_tp_gather: bool = False
+    enable_two_batch_overlap: bool = False
+    ep_dispatch_algorithm: str | None = None
+    expert_distribution_recorder_mode: str | None = None
+    init_expert_location: str = "trivial"
     enable_mixed_chunk: bool = False
     attention_backend: str | None = None
     sampling_backend: str | None = None
@@ -85,7 +98,18 @@ def test_values_within_the_limits_pass_and_mixed_chunks_need_a_kernel_that_mixes
 
 
 def test_changing_its_row_lifts_a_refusal(monkeypatch):
-    with pytest.raises(UnsupportedError, match=SUPPORT.title("pipeline_parallel")):
-        check(cpu_context(), pp_size=2)
-    monkeypatch.setitem(SUPPORT.rows, "pipeline_parallel", WORKS)
-    check(cpu_context(), pp_size=2)
+    with pytest.raises(UnsupportedError, match=SUPPORT.title("fetched_experts")):
+        check(cpu_context(), dwdp_size=2)
+    monkeypatch.setitem(SUPPORT.rows, "fetched_experts", WORKS)
+    check(cpu_context(), dwdp_size=2)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [({}, "It pads a prefill"), ({"attn_dp_size": 2, "enable_two_batch_overlap": True}, "It cuts prompts")],
+)
+def test_a_cached_prefill_that_runs_alone_is_neither_padded_nor_cut(given, message):
+    exchanging = {"tp_size": 2, "moe_a2a_backend": "deepep", **given}
+    check(card_context(), **exchanging)
+    with pytest.raises(UnsupportedError, match=message):
+        check(card_context(), isolates=True, **exchanging)

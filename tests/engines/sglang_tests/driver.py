@@ -20,6 +20,7 @@ def server_arguments(options):
         "context_length": options.max_length,
         "max_running_requests": options.max_batch,
         "tp_size": options.ranks,
+        "ep_size": options.ranks if options.expert_parallel else None,
         # SGLang reserves room for whole answers, and would never preempt.
         "schedule_conservativeness": 0.01 if options.cache_tokens else None,
     }

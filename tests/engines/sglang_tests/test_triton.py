@@ -20,7 +20,6 @@ REFUSED = {
     "common.*get_last_loc*_kernel": "speculative_decoding",
     "gather_spec_extras._gather_rows_kernel": "speculative_decoding",
     "softcap_row_argmax.*": "speculative_decoding",
-    "dp_attention._dequant_per_token_group_fp8_kernel": "data_parallel",
     "synthid_triton.*": "watermarking",
     "textseal_selector.*": "watermarking",
     "lmhead_splitk_fp32.*": "float32_head",
@@ -37,6 +36,8 @@ WITHOUT_CAPABILITY = {
 # SGLang has plain torch beside these too, and takes the kernel only for CUDA tensors.
 CUDA_ONLY = (
     "async_probe._assert_no_nan_kernel",
+    # It needs the variable-length gathers of CUDA's collectives.
+    "dp_attention._dequant_per_token_group_fp8_kernel",
     "logit_bias._*_logit_bias_kernel",
     "logsumexp._row_logsumexp*_kernel",
     "small_copy._write_host_ints_kernel",

@@ -15,23 +15,23 @@ if TYPE_CHECKING:
     from sglang.srt.managers.communicator import FanOutCommunicator
     from sglang.srt.managers.scheduler import Scheduler
 
-# By the class of a control request: the row of the support table that it needs, and what to do instead.
-_FEATURES = {
-    "ExpertDistributionReq": ("routed_experts", "Leave the record of experts off."),
-}
 # Nodes know each other's weights by the checkpoints that they started with.
 _NEW_WEIGHTS = ("UpdateWeightFrom", "UpdateWeightsFrom", "BeginWeightUpdate", "PluginWeightUpdate")
 
 
 @pack.wrap(
     "sglang.srt.managers.communicator:FanOutCommunicator.__call__",
-    reason="A call for a feature that is refused, such as recording experts, ends the scheduler.",
+    reason="A call that records the experts' load ends a scheduler that has no recorder.",
     remove_when="SGLang refuses a control call whose feature is off.",
 )
 async def refuse_calls(original: Callable[..., Awaitable[Any]], self: FanOutCommunicator, obj: Any) -> Any:
     from fastapi import HTTPException
+    from sglang.srt.runtime_context import get_exec
 
-    if (needed := _FEATURES.get(type(obj).__name__)) and (message := SUPPORT.refusal(*needed)):
+    if type(obj).__name__ == "ExpertDistributionReq" and not get_exec().moe.expert_distribution_recorder_mode:
+        message = (
+            "This server does not record the experts. Start it with `--expert-distribution-recorder-mode`."
+        )
         # Not every route catches errors, and SGLang's own refusals have this class too.
         raise HTTPException(400, message)
     return await original(self, obj)

@@ -19,6 +19,7 @@ from dlpatch.engines.sglang.layers.caches import FULL, WINDOW, caches_of
 from dlpatch.engines.sglang.layers.rotary import length_scaling
 from dlpatch.engines.sglang.layers.towers.images import ImageSpans
 from dlpatch.engines.sglang.ranks.padding import with_padding_rows
+from dlpatch.engines.sglang.ranks.shards import own_slots, shards
 from dlpatch.engines.sglang.runner.batch import add_window_group, build_batch
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
@@ -295,7 +296,7 @@ class KernelAttentionBackend(AttentionBackend):
         self.req_to_token_pool = runner.req_to_token_pool
         self.token_to_kv_pool = runner.token_to_kv_pool
         self.runner_ids = compat.RUNNER_IDS.read(runner)
-        self.page_size: int = runner.page_size
+        self.page_size: int = runner.page_size * shards()
         self.length_scaling = length_scaling(runner.model)
         self._layers: dict[Any, _Paged | _Latent]
         self._images: ImageSpans
@@ -317,6 +318,7 @@ class KernelAttentionBackend(AttentionBackend):
     def batch_of(self, forward_batch: ForwardBatch) -> Batch:
         """Returns the batch of a step, with all its cache groups."""
         batch = build_batch(forward_batch, self.req_to_token_pool.req_to_token, self.page_size)
+        batch.slots = own_slots(batch.slots)
         if self._has_windows:
             add_window_group(batch, compat.WINDOW_SLOTS.read(self.token_to_kv_pool), self.page_size)
         return batch

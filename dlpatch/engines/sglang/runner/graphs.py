@@ -11,6 +11,7 @@ from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cu
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardBatch, ForwardMode
 from torch import Tensor
 
+from dlpatch.engines.sglang.ranks.shards import shards
 from dlpatch.engines.sglang.ranks.steps import rows_multiple, run_on_all_ranks
 from dlpatch.engines.shared.context import Context
 from dlpatch.kernels.batch import Batch
@@ -59,8 +60,9 @@ class DecodeGraphRunner:
         self._graphs = context.decode_graphs(
             self._forward,
             max_batch=runner.max_running_requests,
-            max_blocks=-(-runner.model_config.context_len // runner.page_size),
-            block_size=runner.page_size,
+            max_blocks=-(-runner.model_config.context_len // (runner.page_size * shards())),
+            block_size=runner.page_size * shards(),
+            shards=shards(),
             # SGLang keeps its first page for padding.
             spare_block=0,
         )

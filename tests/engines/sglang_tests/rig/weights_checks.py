@@ -149,8 +149,5 @@ def refuse_calls(scheduler):
     from sglang.srt.managers.communicator import FanOutCommunicator
 
     call = io_struct.ExpertDistributionReq(action=io_struct.ExpertDistributionReqType.START_RECORD)
-    with (
-        mock.patch("dlpatch.engines.sglang.fixes.calls.SUPPORT.refusal", return_value="It is refused."),
-        pytest.raises(HTTPException, match="It is refused"),
-    ):
+    with pytest.raises(HTTPException, match="does not record the experts"):
         asyncio.run(FanOutCommunicator.__call__(mock.AsyncMock(_mode="queueing"), call))

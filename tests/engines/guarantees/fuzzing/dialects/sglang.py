@@ -220,7 +220,7 @@ def sampling_params_schema():
     }
 
 
-EXPERTS, NO_SUCH = "Returning routed experts", {"group_name": "none"}
+EXPERTS, NO_SUCH = "does not record the experts", {"group_name": "none"}
 _STOPS = "It is meant to hold up or to end the neighbour."
 _CONNECTS = "It waits for another process to join a group."
 
