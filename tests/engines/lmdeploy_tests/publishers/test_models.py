@@ -12,7 +12,7 @@ from tests.engines.harness.checks.questions import SAMPLING
 from tests.engines.harness.media import Question, image, words
 from tests.engines.harness.models.quantised import QUANTISED
 from tests.engines.harness.protocol import Options, is_before
-from tests.engines.harness.running.processes import EngineError
+from tests.engines.harness.running.processes import EngineError, hide_device_libraries
 from tests.engines.lmdeploy_tests.publishers import checkpoints
 from tests.engines.lmdeploy_tests.switching import each_without, switched_off
 from tests.engines.lmdeploy_tests.towers import driver as towers
@@ -86,6 +86,8 @@ def assert_sees(target, family, eager=False, without=None):
     from tests.engines.lmdeploy_tests.publishers import formulas
 
     if family == "internvl":
+        if target.simulate:
+            hide_device_libraries()
         model, original = checkpoints.internvl()
         formula = formulas.InternVl(original)
     else:
