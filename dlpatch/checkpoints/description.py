@@ -45,6 +45,8 @@ class Description:
     settings: Mapping[str, Any]
     #: The name of the file that holds the settings.
     file: str
+    #: For a float checkpoint, the scheme to which its layers are rounded while they load.
+    at_load: str | None = None
 
     def refuse(self, what: str) -> NoReturn:
         raise UnsupportedError(

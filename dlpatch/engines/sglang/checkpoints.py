@@ -8,14 +8,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.checkpoints.description import Description, describe, describe_folder
+from dlpatch.engines.sglang.support import SUPPORT
 
 if TYPE_CHECKING:
     from dlpatch.checkpoints.checkpoint import Checkpoint
 
-__all__ = ["describe_model", "description_of", "difference", "hiding_quantisation", "note_description"]
+__all__ = [
+    "describe_at_load",
+    "describe_model",
+    "description_of",
+    "difference",
+    "hiding_quantisation",
+    "note_description",
+]
 
 _KEYS = ("quantization_config", "compression_config")
 _HIDDEN = "dlpatch_quantisation"
+_AT_LOAD = {"fp8": "fp8", "w8a8_fp8": "fp8", "w8a8_int8": "int8"}
 
 
 def hiding_quantisation(config: Any) -> Any:
@@ -50,6 +59,17 @@ def describe_model(model: str, revision: str | None, config: Any) -> Description
     )
 
 
+def describe_at_load(option: str) -> Description:
+    """Returns what a value of `--quantization` asks of a float checkpoint."""
+    if option not in _AT_LOAD:
+        SUPPORT.refuse(
+            f"quantising a float checkpoint to {option}",
+            f"Choose one of {', '.join(_AT_LOAD)}, or a checkpoint that is quantised already.",
+        )
+    # No reader finds a quantised layer in float files, so any will do.
+    return Description("fp8", {}, "`--quantization`", at_load=_AT_LOAD[option])
+
+
 def note_description(model_config: object, description: Description | None) -> None:
     vars(model_config)[_HIDDEN] = description
 
@@ -63,7 +83,11 @@ def difference(loaded: Checkpoint, folder: str) -> str | None:
     """Tells why the checkpoint in a local folder cannot update the weights of the loaded one."""
     from dlpatch.checkpoints.files import Files
 
-    if describe_folder(Path(folder)) != loaded.description:
+    found = describe_folder(Path(folder))
+    if loaded.description.at_load:
+        if found:
+            return "it is quantised already, and the loaded checkpoint is not"
+    elif found != loaded.description:
         return f"its settings are not those of the loaded {loaded.description.file}"
     if loaded.cache.tensors:
         return "the scales of the cache are read only at the start"

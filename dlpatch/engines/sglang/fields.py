@@ -25,13 +25,13 @@ __all__ = [
 
 # By a row of the support table: the fields that only its feature reads.
 _FEATURES = {
-    "chosen_positions": ("return_indexer_topk",),
     "multi_item_scoring": ("multi_item_delimiter_indices",),
     "cache_offloading": ("kv_hints",),
     "prefill_replicas": ("disagg_prefill_dp_rank",),
-    "encoder_nodes": ("encoder_urls", "need_wait_for_mm_inputs", "num_items_assigned"),
 }
 _ROUTING = ("return_routed_experts", "routed_experts_start_len")
+# A server with encoder nodes sets these itself. The first would let a client choose whom it calls.
+_OF_ENCODER_NODES = ("encoder_urls", "need_wait_for_mm_inputs", "num_items_assigned")
 _MEDIA = ("image_data", "video_data", "audio_data", "mm_hashes", "mm_content_hashes", "mm_routing_labels")
 # These hold one value, or in a batch a list with one for each prompt.
 _FOR_EACH_PROMPT = (
@@ -55,7 +55,7 @@ _FOR_EACH_PROMPT = (
 )
 _REQUEST_FIELDS = {
     name: compat.request_field(name)
-    for names in (*_FEATURES.values(), _ROUTING, _MEDIA, _FOR_EACH_PROMPT)
+    for names in (*_FEATURES.values(), _ROUTING, _OF_ENCODER_NODES, _MEDIA, _FOR_EACH_PROMPT)
     for name in names
 }
 # SGLang passes these to the chat template itself.
@@ -71,6 +71,15 @@ _UNREAD = (
     "return_bytes",
     "return_entropy",
 )
+# With the values that change nothing.
+_UNREAD_BY_BEAMS = {
+    **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p"), (0,)),
+    **dict.fromkeys(("repetition_penalty", "top_p"), (1,)),
+    "temperature": (0, 1),
+    "top_k": (-1,),
+    "logit_bias": ({},),
+    "watermark": (),
+}
 #: SGLang derives these fields of `SamplingParams` itself, and trusts them.
 INTERNAL_PARAMS = ("stop_strs", "stop_regex_strs", "stop_str_max_len", "stop_regex_max_len", "is_normalized")
 
@@ -111,6 +120,9 @@ def request_refusal(request: GenerateReqInput | EmbeddingReqInput, reads_media: 
     for field in _ROUTING:
         if is_set(_REQUEST_FIELDS[field].read(request)) and not returns_routed_experts():
             return f"`{field}` needs a server with `--enable-return-routed-experts`. Leave it out."
+    for field in _OF_ENCODER_NODES:
+        if is_set(_REQUEST_FIELDS[field].read(request)):
+            return f"The server sets `{field}` itself. Leave it out of the request."
     for field in () if reads_media else _MEDIA:
         if is_set(_REQUEST_FIELDS[field].read(request)):
             return (
@@ -153,7 +165,11 @@ def params_refusal(params: Mapping[str, Any], known: Collection[str]) -> str | N
     if message := unknown_field(params, known, "SGLang", prefix) or unfit_value(params, prefix):
         return message
     if isinstance(width := params.get("beam_width"), int) and width > 1:
-        return SUPPORT.refusal("beam_search")
+        for name, neutral in _UNREAD_BY_BEAMS.items():
+            if params.get(name) not in (None, *neutral):
+                return (
+                    f"Beam search ranks by the model's own scores, and would ignore `{name}`. Leave it out."
+                )
     return _stop_refusal(params)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.engines.guarantees import test_request_patches, test_scaled_rotary
 from tests.engines.harness.running.processes import EngineError
-from tests.engines.sglang_tests.generation import test_overlap
+from tests.engines.sglang_tests import generation
 from tests.engines.sglang_tests.lora import test_patches as lora_patches
 from tests.engines.sglang_tests.rig.patch_list import selected_patches
 from tests.engines.sglang_tests.towers import test_towers
@@ -27,7 +27,7 @@ TESTED_ELSEWHERE = {
     "own_states_on_decode_node",
     *("snapshot_after_step", "keep_window_pool", "windows_in_every_layer"),
     *("absent_convolutions", "own_states", "kimi_linear_config", "kimi_linear_dense_names"),
-    *test_overlap.NEEDED,
+    *generation.NEEDED,
     *needed.NEEDED["sglang"],
     *test_towers.NEEDED,
     *lora_patches.NEEDED,

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
+from sglang.srt.state_capturer.indexer_topk import maybe_capture_indexer_topk
 from torch import Tensor
 
 from dlpatch.engines.sglang.layers.attention import current_batch
@@ -65,6 +66,6 @@ def _bind_indexer(caches: ModelCaches, layer: Layer) -> None:
                     part.copy_(rotated)
         # SGLang's Hadamard transform only prepares for FP8. Like its scales, it changes no choice.
         indices = indexer(query, key, module.weights_proj(x)[0], cache.tensors[0], current_batch())
-        return indices if return_indices else None
+        return maybe_capture_indexer_topk(layer_id, indices if return_indices else None)
 
     layer.module.forward = forward

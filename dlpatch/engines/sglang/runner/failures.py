@@ -18,11 +18,12 @@ from dlpatch.env import logger
 from dlpatch.kernels.transfer import upload
 
 if TYPE_CHECKING:
+    from sglang.srt.managers.req import Req
     from sglang.srt.managers.schedule_batch import ScheduleBatch
     from sglang.srt.managers.utils import EmbeddingBatchResult, GenerationBatchResult
     from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 
-__all__ = ["apply_grammars", "end_failed", "may_have_top_k", "sample", "set_aside_empty_rows"]
+__all__ = ["abort", "apply_grammars", "end_failed", "may_have_top_k", "sample", "set_aside_empty_rows"]
 
 _CHECKED = "dlpatch_is_checked"
 
@@ -81,8 +82,6 @@ def end_failed(batch: ScheduleBatch, result: GenerationBatchResult | EmbeddingBa
 
     Whoever first reads a result calls this. Later calls do nothing.
     """
-    from sglang.srt.managers.scheduler import FINISH_ABORT
-
     # The result of an embedding model has no tokens.
     if not isinstance(getattr(result, "next_token_ids", None), Tensor) or _CHECKED in vars(result):
         return
@@ -103,14 +102,20 @@ def end_failed(batch: ScheduleBatch, result: GenerationBatchResult | EmbeddingBa
         if request.finished() or request.is_retracted:
             continue  # the step was launched before the request left the batch
         is_unfinished_prompt = batch.forward_mode.is_extend() and request is batch.chunked_req
-        # Attention spreads a NaN to earlier tokens of its step, so even the prefix must not be used again.
-        # And a step that is already launched caches another token than the one that is put in here.
-        if not is_unfinished_prompt or (failure == failures.NOT_FINITE and compat.skips_chunks()):
-            request.skip_radix_cache_insert = True
         if not is_unfinished_prompt:
-            if failure == failures.NOT_FINITE:
-                logger.error("Request %s failed. %s", request.rid, failures.MESSAGES[failure])
-            request.to_finish = FINISH_ABORT(
-                failures.MESSAGES[failure], HTTPStatus.BAD_REQUEST, "BadRequestError"
-            )
-            request.grammar = None  # it would reject the token, and give that as the reason
+            abort(request, failure)
+        elif failure == failures.NOT_FINITE and compat.skips_chunks():
+            request.skip_radix_cache_insert = True
+
+
+def abort(request: Req, failure: int = failures.NOT_FINITE) -> None:
+    """Has the scheduler end a request with one of `failures.MESSAGES`, and cache none of its tokens."""
+    from sglang.srt.managers.scheduler import FINISH_ABORT
+
+    if failure == failures.NOT_FINITE:
+        logger.error("Request %s failed. %s", request.rid, failures.MESSAGES[failure])
+    # Attention spreads a NaN to earlier tokens of its step, so even the prefix must not be used again. And a
+    # step that is already launched caches another token than the one that the answer ends with.
+    request.skip_radix_cache_insert = True
+    request.to_finish = FINISH_ABORT(failures.MESSAGES[failure], HTTPStatus.BAD_REQUEST, "BadRequestError")
+    request.grammar = None  # it would reject the token, and give that as the reason

@@ -1,0 +1,10 @@
+"""How SGLang schedules steps and chooses tokens."""
+
+#: The patches that the tests here switch off.
+NEEDED = (
+    *("relay_real_tokens", "fail_before_grammar", "fail_before_caching"),
+    *("settle_at_rope_switch", "settle_before_scheduling"),
+    *("float32_head", "refuse_beams", "fail_lost_beams", "watermark_anywhere", "synthid_anywhere"),
+    *("quantise_at_load", "record_positions", "refuse_unrecorded", "alibi_slopes"),
+    *("diffusion_options", "fail_lost_blocks", "check_encoder_nodes", "bind_encoder", "only_tower_weights"),
+)

@@ -12,10 +12,6 @@ from tests.engines.harness.text import random_prompt
 from tests.engines.sglang_tests.driver import sampling_params
 from tests.engines.sglang_tests.rig.patch_list import without
 
-NEEDED = (
-    *("relay_real_tokens", "fail_before_grammar", "fail_before_caching"),
-    *("settle_at_rope_switch", "settle_before_scheduling"),
-)
 from_1_0 = pytest.mark.skipif(is_before("sglang", "1"), reason="The patch is for later releases.")
 before_1_0 = pytest.mark.skipif(not is_before("sglang", "1"), reason="The patch is for earlier releases.")
 
