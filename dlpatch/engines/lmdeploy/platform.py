@@ -13,6 +13,7 @@ from dlpatch.engines.lmdeploy.layers.binding import BINDINGS
 from dlpatch.engines.lmdeploy.layers.families import gated_delta, sparse, towers
 from dlpatch.engines.lmdeploy.layers.int8_cache import place_layers
 from dlpatch.engines.lmdeploy.layers.lora.products import Lora
+from dlpatch.engines.lmdeploy.layers.rounded_cache import round_caches
 from dlpatch.engines.lmdeploy.parallel.layers import connect_ranks
 from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
 from dlpatch.engines.lmdeploy.runner.graphs import DecodeRunner
@@ -85,6 +86,7 @@ class Backend(DefaultOpsBackend):
     ) -> DecodeRunner:
         # This is the first time that the backend sees the loaded model.
         place_layers(model, model_config, attention.PagedAttention)
+        round_caches(model, model_config, active.context(), attention.PagedAttention)
         bind_model(model, BINDINGS, active.context(), model_config.dtype)
         towers.bind_towers(model, active.context())
         runner = DecodeRunner(model, model_config, cache_config, backend_config, device)

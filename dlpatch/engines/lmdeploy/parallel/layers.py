@@ -6,24 +6,22 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import torch
 from lmdeploy.pytorch.config import TPMode
 from lmdeploy.pytorch.distributed import get_dist_manager
 from lmdeploy.pytorch.nn.linear.default import BaseLinear
 from lmdeploy.pytorch.nn.moe.base import MoEAllReduce
 from lmdeploy.pytorch.nn.moe.default import FusedMoE
 from torch import Tensor, distributed, nn
-from torch.nn import functional
 
 from dlpatch.engines.lmdeploy.layers.moe import Experts
+from dlpatch.engines.lmdeploy.parallel.groups import Group
+from dlpatch.engines.lmdeploy.parallel.halves import Halves
 from dlpatch.engines.lmdeploy.parallel.replicas import Replicas
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared.context import Context
-from dlpatch.engines.shared.layers.exchange import Exchange, exchange_among
-from dlpatch.engines.shared.layers.experts import ExpertsCall
-from dlpatch.errors import DlpatchError
+from dlpatch.engines.shared.layers.exchange import exchange_among
+from dlpatch.env import logger
 from dlpatch.kernels.ops.experts.exchange import ExchangeSpec
-from dlpatch.kernels.peers import Peers
 
 if TYPE_CHECKING:
     from lmdeploy.pytorch.distributed import DistContext
@@ -40,61 +38,6 @@ _BLOCKS: dict[str, tuple[str, object] | None] = {
 }
 
 
-class _Group:
-    """The ranks of several replicas that hold one layer. A replica deals its rows out to its own ranks."""
-
-    def __init__(self, replicas: Replicas, ranks: DistContext, group: Any) -> None:
-        self._replicas, self._group = replicas, group
-        self._own_ranks, self._own_replica = ranks.dist_config.attn_tp, ranks.dp_rank
-        self._own = Peers(ranks.attn_tp_group.rank, (), ranks.attn_tp_group.gpu_group)
-        self._members = distributed.get_process_group_ranks(group)
-        self._peers = Peers(distributed.get_rank(group), (), group)
-        self._tokens = 0
-
-    def counts(self) -> list[int]:
-        """Returns the rows of each rank of the group."""
-        rows = self._replicas.rows()
-        return [rows[rank // self._own_ranks] // self._own_ranks for rank in self._members]
-
-    def share(self, x: Tensor, padding: Tensor | None = None) -> Tensor:
-        """Returns this rank's rows. Those beyond the step's are `padding`, or zeros."""
-        rows = self._replicas.rows()[self._own_replica]
-        if (missing := rows - len(x)) < 0:
-            raise DlpatchError(
-                f"A layer got {len(x)} rows, and the other replicas expect {rows}. Run this model with dp=1."
-            )
-        if missing and padding is None:
-            x = functional.pad(x, (0, 0, 0, missing))
-        elif missing and padding is not None:
-            x = torch.cat((x, padding.expand(missing, -1)))
-        return x.chunk(self._own_ranks)[self._own.rank]
-
-    def joined(self, share: Tensor, tokens: int) -> Tensor:
-        """Undoes `share`."""
-        if self._own_ranks > 1:
-            share = self._own.gather(share, [len(share)] * self._own_ranks)
-        return share[:tokens]
-
-    def project(self, linear: BaseLinear, x: Tensor) -> Tensor:
-        """The first projection of a block takes all replicas' tokens, and the last gives them back."""
-        rows = x.flatten(0, -2)
-        if linear.dp_gather:
-            self._tokens = len(rows)
-            rows = self._peers.gather(self.share(rows), self.counts())
-        rows = linear._forward_default(rows, False, None)
-        if linear.all_reduce:
-            rows = self.joined(self._peers.scatter_sums(rows, self.counts()), self._tokens)
-        return rows.view(*x.shape[:-2], *rows.shape)
-
-    def exchange(
-        self, exchange: Exchange, experts: ExpertsCall, x: Tensor, weights: Tensor, ids: Tensor, *held: Any
-    ) -> Tensor:
-        # A kernel may refuse a row that names one expert twice.
-        distinct = torch.arange(ids.shape[1], dtype=ids.dtype, device=ids.device)
-        shares = self.share(x), self.share(weights), self.share(ids, distinct)
-        return self.joined(exchange(experts, self.counts(), *shares, *held), len(x))
-
-
 def connect_ranks(model: nn.Module, context: Context, max_batch: int, is_eager: bool) -> Context:
     """Returns the context for the model's graphs. All ranks must call it together."""
     ranks: DistContext = get_dist_manager().current_context()
@@ -106,18 +49,46 @@ def connect_ranks(model: nn.Module, context: Context, max_batch: int, is_eager: 
     blocks = [(block, child) for block, child in blocks if isinstance(child, FusedMoE)]
     if config.dp == 1 and not blocks:
         SUPPORT.refuse("`ep` for a model without experts", "Use `tp`.")
+    _refuse_whole_heads(model)
+    halves = _halves(model, context, ranks, replicas) if replicas and config.enable_microbatch else None
     for block, experts in blocks:
         _complete_each_part(block, experts)
-        _connect_experts(experts, context, ranks, replicas)
+        _connect_experts(experts, context, ranks, replicas, halves)
     if replicas is None:
         return context
     if config.mlp_tp_mode == TPMode.DP_TP:
-        group = _Group(replicas, ranks, ranks.mlp_tp_group.gpu_group)
+        group = Group(replicas, ranks, ranks.mlp_tp_group.gpu_group)
         for linear in model.modules():
             if isinstance(linear, BaseLinear) and linear.tp_mode == TPMode.DP_TP:
                 # lmdeploy's collectives take lists of unequal tensors, which gloo refuses.
                 linear._forward_dp_tp = partial(group.project, linear)
     return replicas.context_for_graphs()
+
+
+def _refuse_whole_heads(model: nn.Module) -> None:
+    for module in model.modules():
+        parts = dict(module.named_children())
+        if {"kc", "attn_fwd"} <= parts.keys():
+            query: Any = parts.get("q_b_proj") or parts["q_proj"]
+            if parts["o_proj"].is_tp and not query.is_tp:
+                SUPPORT.refuse(
+                    f"replicas of several ranks for {type(module).__name__}",
+                    "This release splits only some of its weights by head. Set `dp` to the number of ranks.",
+                )
+
+
+def _halves(model: nn.Module, context: Context, ranks: DistContext, replicas: Replicas) -> Halves | None:
+    inner: Any = next((part for part in model.modules() if "forward_microbatch" in dir(type(part))), None)
+    if inner is None:
+        logger.warning("enable_microbatch has no effect, because lmdeploy does not split this model's steps.")
+        return None
+    if type(inner).__name__ != "DeepseekV2Model":
+        SUPPORT.refuse(f"`enable_microbatch` for {type(inner).__name__}", "It works for DeepSeek-V2 and V3.")
+    if ranks.dist_config.ep == 1:
+        SUPPORT.refuse("`enable_microbatch` without expert parallelism", "Set `ep` to the number of ranks.")
+    halves = Halves(context, replicas, ranks.cpu_group)
+    halves.bind_model(inner)
+    return halves
 
 
 def _complete_each_part(block: nn.Module, experts: FusedMoE) -> None:
@@ -139,7 +110,7 @@ def _complete_each_part(block: nn.Module, experts: FusedMoE) -> None:
 
 
 def _connect_experts(
-    layer: FusedMoE, context: Context, ranks: DistContext, replicas: Replicas | None
+    layer: FusedMoE, context: Context, ranks: DistContext, replicas: Replicas | None, halves: Halves | None
 ) -> None:
     experts: Experts = layer.impl
     if replicas is None:
@@ -160,7 +131,10 @@ def _connect_experts(
         divided=layer.ep > 1 and experts.count % layer.ep == 0,
     )
     exchange = exchange_among(context, spec, group, host_group)
-    experts.across_ranks = partial(_Group(replicas, ranks, group).exchange, exchange)
+    sharing = Group(replicas, ranks, group)
+    experts.across_ranks = partial(sharing.exchange, exchange)
+    if halves:
+        halves.bind_experts(layer, sharing, exchange)
     layer.forward = partial(_without_collectives, layer)
 
 

@@ -20,6 +20,7 @@ __all__ = [
     "check_layout",
     "meeting_place",
     "own_ranks",
+    "skips_warm_up",
     "world_size",
 ]
 
@@ -44,6 +45,10 @@ def own_ranks(config: PytorchEngineConfig) -> int:
     return world_size(config) // _replicas(config)
 
 
+def skips_warm_up() -> bool:
+    return os.environ.get("LMDEPLOY_SKIP_WARMUP", "").strip().lower() in ("true", "1", "yes", "on")
+
+
 def meeting_place() -> tuple[str, str]:
     """Returns the address and the port at which the ranks of all replicas meet."""
     address, port = os.environ.get(ADDRESS_VARIABLE), os.environ.get(PORT_VARIABLE)
@@ -60,6 +65,8 @@ def check_layout(config: PytorchEngineConfig, speculates: bool) -> None:
     replicas, world = _replicas(config), world_size(config)
     if config.enable_eplb and config.ep == 1:
         SUPPORT.refuse("`enable_eplb` without expert parallelism", "Set `ep` to the number of ranks.")
+    if config.enable_microbatch and replicas == 1:
+        logger.warning("enable_microbatch has no effect with dp=1.")
     if replicas == 1:
         if config.attn_tp_size or config.mlp_tp_size or config.moe_tp_size:
             logger.warning("attn_tp_size, mlp_tp_size and moe_tp_size have no effect with dp=1.")
@@ -72,8 +79,10 @@ def check_layout(config: PytorchEngineConfig, speculates: bool) -> None:
             f"dp={config.dp} with tp={config.tp} and ep={config.ep}",
             f"The {world} ranks must be a multiple of both dp and tp.",
         )
-    if speculates:
-        SUPPORT.refuse("speculative decoding with data or expert parallelism", "Use `tp` alone.")
+    if speculates and config.enable_eplb:
+        SUPPORT.refuse("speculative decoding with `enable_eplb`", "lmdeploy places no drafter's experts.")
+    if config.enable_microbatch and replicas > 1 and (speculates or config.adapters):
+        SUPPORT.refuse("`enable_microbatch` with speculative decoding or LoRA", "Leave one of them out.")
     if replicas > 1:
         _check_replicas(config, world)
 
@@ -94,7 +103,7 @@ def _check_replicas(config: PytorchEngineConfig, world: int) -> None:
             "leave out `tp`.",
         )
     # The ranks agree on their kernels and graphs in the warm-up.
-    if os.environ.get("LMDEPLOY_SKIP_WARMUP", "").strip().lower() in ("true", "1", "yes", "on"):
+    if skips_warm_up():
         SUPPORT.refuse("LMDEPLOY_SKIP_WARMUP with data parallelism", "Unset it.")
     if config.role.name != "Hybrid":
         SUPPORT.refuse("a prefill or decode node with data parallelism", "Start several nodes for each role.")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -44,14 +45,22 @@ class Replicas:
         # No graph holds a collective over gloo.
         self._pads = context.vendor.collective_backend != "gloo"
         self._in_graph: int | None = None
+        self._of_half: Sequence[int] | None = None
 
     def rows(self) -> list[int]:
         """Returns each replica's rows in this step, with padding. They divide among the replica's ranks."""
-        size = self._in_graph or self._graph_size()
+        size = self._in_graph or self.graph_size()
         counts = [size] * self._count if size else self._tokens()
         if self._context.limits.equal_tokens_across_ranks:
             counts = [max(counts)] * self._count
         return [count + -count % self._own_ranks for count in counts]
+
+    def with_tokens(self, by_rank: Sequence[int]) -> AbstractContextManager[None]:
+        """Makes the block work on a part of the step."""
+        return overridden(self, "_of_half", by_rank)
+
+    def all_decode(self) -> bool:
+        return bool(_step().dp_is_decoding)
 
     def context_for_graphs(self) -> Context:
         """Returns a context whose decode graphs have the same size on all replicas."""
@@ -60,24 +69,27 @@ class Replicas:
         return context
 
     def _decode_graphs(self, forward: Callable[..., Tensor], *, max_batch: int, **sizes: Any) -> DecodeGraphs:
+        """The limit on which the ranks have agreed takes the place of `max_batch`."""
+
         def forward_in_step(batch: Batch, *inputs: Tensor) -> Tensor:
             with overridden(self, "_in_graph", len(batch) if batch.static else None):
                 return forward(batch, *inputs)
 
         graphs = self._context.decode_graphs(forward_in_step, max_batch=self._max_batch, **sizes)
         own_size = graphs.size_for
-        vars(graphs)["size_for"] = lambda batch: own_size(batch) and self._graph_size()
+        vars(graphs)["size_for"] = lambda batch: own_size(batch) and self.graph_size()
         return graphs
 
-    def _graph_size(self) -> int | None:
+    def graph_size(self) -> int | None:
+        """Returns the size of the graph that would serve this step on all replicas."""
         most = max(self._tokens())
-        if not (self._pads and _step().dp_is_decoding and most <= self._max_batch):
+        if self._of_half or not (self._pads and self.all_decode() and most <= self._max_batch):
             return None
         return min(bucket_size(most), self._max_batch)
 
     def _tokens(self) -> list[int]:
         # The patch `keep_token_counts` notes a count for each rank.
-        return list(vars(_step())["dlpatch_tokens"][:: self._own_ranks])
+        return list((self._of_half or vars(_step())["dlpatch_tokens"])[:: self._own_ranks])
 
 
 def _step() -> DPMeta:

@@ -1,4 +1,4 @@
-"""Runs tensor parallelism with lmdeploy's Ray executor, on any vendor that has a Ray resource."""
+"""Runs lmdeploy's Ray executor, and its engine as a Ray actor, on any vendor that has a Ray resource."""
 
 from __future__ import annotations
 
@@ -44,12 +44,37 @@ def order_ray_workers(original: Callable[[Any, str], None], self: RayExecutor, d
 def bind_ray_worker(
     original: Callable[..., None], self: RayWorkerWrapper, rank: int, *args: Any, **kwargs: Any
 ) -> None:
+    _bind_assigned_device(rank)
+    original(self, rank, *args, **kwargs)
+
+
+def _bind_assigned_device(rank: int) -> None:
     import ray
 
     device = active.context().device
     assigned = ray.get_runtime_context().get_accelerator_ids().get(ray_resource(active.context())) or [rank]
     device.bind(int(assigned[0] if str(assigned[0]).isdigit() else rank) % device.count())
-    original(self, rank, *args, **kwargs)
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.ray:get_resource_kwargs",
+    reason="An engine that is a Ray actor can ask only for a GPU or an NPU.",
+    remove_when=_FROM_BACKEND,
+)
+def engine_actor_resource(original: Callable[..., Any], device_str: str, resource_used: float = 0.01) -> Any:
+    if device_str == "GPU":
+        return original(device_str, resource_used)
+    return {"resources": {device_str: resource_used}}
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.engine.mp_engine.ray_engine:RayEngineWorker.__init__",
+    reason="With one rank, the model runs in the actor, from which Ray may not hide the other devices.",
+    remove_when=_FROM_BACKEND,
+)
+def bind_engine_actor(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    _bind_assigned_device(0)
+    original(self, *args, **kwargs)
 
 
 @pack.wrap(

@@ -1,6 +1,7 @@
-"""patches/parallel/."""
+"""patches/parallel/, and the engine as a Ray actor."""
 
 _STARTS = "parallel.a_replica_starts_its_own_ranks"
+_HALVES, _ACTOR = "parallel.a_step_is_split_in_halves", "parallel.an_engine_actor_takes_its_own_device"
 
 SCENARIOS = {
     "check_one_replica": (_STARTS, 'dp>1 requires distributed_executor_backend="ray"'),
@@ -19,5 +20,10 @@ SCENARIOS = {
         "parallel.ranks_choose_the_same_copies",
         "AssertionError: the ranks chose different",
     ),
+    "metadata_of_half": (_HALVES, "has no attribute 'block_offsets'"),
+    "agree_on_halves": (_HALVES, "AssertionError: the replicas would exchange"),
+    "engine_actor_resource": (_ACTOR, "Unsupported device type: ACME"),
+    "bind_engine_actor": (_ACTOR, "AssertionError: the actor did not take"),
 }
 ONLY_WHERE_PATCHED = {scenario for scenario, _ in SCENARIOS.values()}
+LONG = {_ACTOR}

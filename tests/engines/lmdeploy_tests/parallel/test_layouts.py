@@ -6,12 +6,16 @@ import pytest
 
 from dlpatch.kernels.fallbacks import GRAPH
 from tests.engines.harness.checks import situations
+from tests.engines.harness.protocol import Request, Sampling
+from tests.engines.harness.running.observations import prefills
+from tests.engines.lmdeploy_tests.driver import before
 from tests.engines.lmdeploy_tests.parallel.replicas import (
     assert_right_under_uneven_load,
     replicas,
     since_0_17,
 )
 from tests.engines.suite import quantised
+from tests.engines.suite.features import speculation
 
 pytestmark = [pytest.mark.long, since_0_17]
 
@@ -35,6 +39,8 @@ def assert_replays(target, engines):
     ],
 )
 def test_replicas_give_transformers_tokens(target, family, layout):
+    if before("0.18") and layout.get("ep") == 4:
+        family = "qwen3_moe"  # That release splits only some of DeepSeek's weights by head.
     options = small(target, family)
     with replicas(target, options, **layout) as engines:
         assert_right_under_uneven_load(engines, options.dtype)
@@ -65,4 +71,26 @@ def test_quantised_experts_are_balanced_by_their_load(target, tmp_path):
         held = {tuple(op["experts"]) for op in engines[1].observed.read("ops") if "experts" in op}
         places = config["n_routed_experts"] + 4
         assert held == {tuple(range(places // 2, places))}
+        assert_replays(target, engines)
+
+
+def test_halves_of_a_step_overlap(target):
+    options = small(target, "deepseek_v3")
+    with replicas(target, options, ep=2, enable_microbatch=True) as engines:
+        assert_right_under_uneven_load(engines, options.dtype)
+        steps = engines[0].observed.steps()
+        halved = [a for a, b, c in zip(steps, steps[1:], steps[2:], strict=False) if a == b + c]
+        assert prefills(halved), f"no prefill was split: {steps}"
+        assert_replays(target, engines)
+
+
+@pytest.mark.needs("speculative_decoding")
+def test_replicas_draft_with_mtp(target):
+    options, plain = speculation.options_for(target, speculation.Drafting("mtp", 2))
+    with replicas(target, options, ep=2) as engines:
+        for engine in engines:
+            engine.model = plain
+        assert_right_under_uneven_load(engines, options.dtype)
+        _, counts = speculation.spelling(target).counted(engines[0], [Request([300, 301, 302], Sampling(32))])
+        assert counts.accepted[0] > 0
         assert_replays(target, engines)

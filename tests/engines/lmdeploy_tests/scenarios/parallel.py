@@ -84,3 +84,44 @@ def ranks_choose_the_same_copies():
     assert torch.equal(first, second), "the ranks chose different copies"
     assert torch.equal(eplb.get_eplb_phy2log_metadata_by_layer(1)[first], ids.long())
     assert len(first.unique()) > 280
+
+
+def a_step_is_split_in_halves():
+    from lmdeploy.pytorch.models.deepseek_v2 import split_input
+
+    from dlpatch.engines.lmdeploy.parallel import halves
+    from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
+    from dlpatch.kernels.inputs import Inputs
+
+    batch = Inputs(torch.float32, active.context().limits).batch([(7, 1), (3, 1), (20, 1)], 16)
+    step = StepMetadata(batch, True, torch.arange(3), torch.ones(3, dtype=torch.long))
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    # Another replica prefills.
+    token = halves.running.set(
+        halves.Halves(active.context(), SimpleNamespace(all_decode=lambda: False), None)
+    )
+    try:
+        parts, schedule, *_ = split_input(torch.zeros(1, 3, 8), [torch.zeros(3, 4)] * 2, [], None, step, 0, 1)
+    finally:
+        halves.running.reset(token)
+        torch.distributed.destroy_process_group()
+    assert [part["attn_metadata"].batch.kv_lens for part in parts] == [[8], [4, 21]]
+    assert schedule.name == "TwoPrefill", "the replicas would exchange in different orders"
+
+
+def an_engine_actor_takes_its_own_device():
+    from lmdeploy.pytorch.engine.engine import Engine
+    from lmdeploy.pytorch.engine.mp_engine.ray_engine import RayEngineWorker
+    from lmdeploy.pytorch.ray import get_resource_kwargs
+
+    assert get_resource_kwargs("ACME", 0.5) == {"resources": {"ACME": 0.5}}
+    context, assigned = active.context(), SimpleNamespace(get_accelerator_ids=lambda: {"ACME": ["3"]})
+    with (
+        mock.patch.object(context.vendor, "ray_resource", "ACME"),
+        mock.patch.object(context.device, "bind") as bind,
+        mock.patch("ray.get_runtime_context", return_value=assigned),
+        mock.patch.object(Engine, "from_pretrained", side_effect=Enough),
+        pytest.raises(Enough),
+    ):
+        RayEngineWorker("model")
+    assert bind.call_args == mock.call(3), "the actor did not take its device"

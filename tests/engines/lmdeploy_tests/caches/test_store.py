@@ -1,0 +1,113 @@
+"""lmdeploy's connector for Mooncake Store, with a master on loopback."""
+
+import json
+import socket
+import time
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.engines.harness.checks import situations
+from tests.engines.harness.running.network import free_port
+from tests.engines.harness.running.observations import prefills
+from tests.engines.harness.running.processes import Child, EngineError
+from tests.engines.harness.text import random_prompt
+from tests.engines.lmdeploy_tests.switching import each_without, switched_off
+
+pytestmark = [pytest.mark.long, pytest.mark.mooncake, pytest.mark.needs("kv_connector")]
+SHARED = random_prompt(300, "stored")
+
+
+@pytest.fixture
+def connector(target, tmp_path):
+    """Starts a master, and gives the engine's argument for it."""
+    port, program = free_port(), Path(find_spec("mooncake").origin).with_name("mooncake_master")
+    command = [str(program), "--rpc_address=127.0.0.1", f"--rpc_port={port}", f"--metrics_port={free_port()}"]
+    master = Child(command, target.environment(), is_engine=False)
+
+    def answers():
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return True
+        return time.sleep(0.2)
+
+    config = {
+        "metadata_server": "P2PHANDSHAKE",
+        "master_server_address": f"127.0.0.1:{port}",
+        "protocol": "tcp",
+    }
+    (path := tmp_path / "store.json").write_text(
+        json.dumps(config | {"global_segment_size": "128MB", "local_buffer_size": "16MB"})
+    )
+    try:
+        master.wait_for(answers, "the master answered")
+        yield {
+            "kv_transfer_config": {
+                "kv_connector": "MooncakeStoreConnector",
+                "kv_role": "kv_both",
+                "kv_connector_extra_config": {"mooncake_config_path": str(path)},
+            }
+        }
+    finally:
+        master.close()
+
+
+def started(target, family, connector, **changes):
+    dtype = target.dtypes[0]
+    return target.offline(
+        situations.small_options(
+            target, family, dtype, prefix_caching=False, engine_arguments=connector, **changes
+        )
+    )
+
+
+def computed_tokens(engine, turn):
+    steps = situations.generate(engine, [SHARED + random_prompt(9, turn), random_prompt(20, turn)], [8, 8])
+    return sum(part.new for part in prefills(steps))
+
+
+def has_loaded(engine):
+    """A save ends some time after its request."""
+    return any(computed_tokens(engine, f"turn {turn}") < 100 or time.sleep(1) for turn in range(4))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
+def test_another_engine_loads_a_prefix(target, connector, family):
+    with started(target, family, connector) as first:
+        assert computed_tokens(first, "first") > len(SHARED)
+        assert has_loaded(first)
+        with started(target, family, connector) as second:
+            assert computed_tokens(second, "second") < 100
+
+
+@pytest.mark.on_host
+def test_an_engine_with_another_form_of_cache_loads_nothing(target, connector):
+    with started(target, "qwen3", connector | {"quant_policy": 16}) as first:
+        for _ in range(3):
+            with first.observed.watch() as steps:
+                situations.answer(first, [SHARED], [4])
+            time.sleep(1)
+        assert prefills(steps)[0].cached >= 256
+        with started(target, "qwen3", connector | {"quant_policy": 17}) as second:
+            with second.observed.watch() as steps:
+                situations.answer(second, [SHARED], [4])
+            assert prefills(steps)[0].cached == 0
+
+
+FAILURES = {
+    "events_of_store": "CUDA|dummy base class",
+    "stage_on_host": "must be a CUDA tensor",
+    "show_caches_to_store": "has no attribute",
+}
+
+
+@pytest.mark.on_host
+@each_without(*FAILURES)
+def test_the_store_needs_each_patch(target, connector, without):
+    with (
+        pytest.raises(EngineError, match=FAILURES[without]),
+        started(target, "qwen3", connector, environment=switched_off(without)) as engine,
+    ):
+        assert not has_loaded(engine)
+        raise engine.child.failure("Nothing was loaded.")
