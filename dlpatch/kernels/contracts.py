@@ -65,6 +65,7 @@ from dlpatch.kernels.ops.recurrent.gated_norm import GatedNormSpec, GatedRmsNorm
 from dlpatch.kernels.ops.recurrent.scan import ScanSpec, SelectiveScan
 from dlpatch.kernels.ops.relative import RelativeAttention, RelativeAttentionSpec
 from dlpatch.kernels.ops.rotary import MultimodalRotary, MultimodalRotarySpec, Rotary, RotarySpec
+from dlpatch.kernels.ops.rounded.cache import EncodeRows, ExpandCache, RoundedSpec
 from dlpatch.kernels.ops.sampling import Draw, SamplingSpec, TopKTopP
 from dlpatch.kernels.ops.shards.attention import (
     ShardAttention,
@@ -121,7 +122,9 @@ __all__ = [
     "Dispatch",
     "Dispatched",
     "Draw",
+    "EncodeRows",
     "ExchangeSpec",
+    "ExpandCache",
     "Experts",
     "ExpertsSpec",
     "Fp4Linear",
@@ -177,6 +180,7 @@ __all__ = [
     "Rotary",
     "RotarySpec",
     "RoundRows",
+    "RoundedSpec",
     "RoutingSpec",
     "RowSpec",
     "SamplingSpec",

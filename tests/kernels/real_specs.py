@@ -46,6 +46,10 @@ def real_specs(dtype):
         ops.GatedRmsNorm: [ops.GatedNormSpec(dtype=dtype, size=8192, eps=1e-5, groups=8, gate_first=True)],
         ops.IndexCacheWrite: [ops.IndexCacheSpec(dtype=dtype, head_dim=128)],
         ops.IndexTopK: [ops.IndexSpec(dtype=dtype, heads=64, head_dim=128, top_k=2048)],
+        **{
+            op: [ops.RoundedSpec(dtype=dtype, heads=8, size=128, format=name) for name in ("int4", "turbo4")]
+            for op in (ops.EncodeRows, ops.ExpandCache)
+        },
         ops.RoundRows: [ops.RowSpec(dtype=dtype, size=128)],
         ops.ByteCacheWrite: [ops.RowSpec(dtype=dtype, size=size) for size in (2, 656)],
         ops.Int8IndexTopK: [ops.IndexSpec(dtype=dtype, heads=32, head_dim=128, top_k=2048)],

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CAPACITY_CHECK",
     "CE_LOSS",
+    "CONNECTOR",
     "NGRAM_SIZE",
     "NGRAM_THRESHOLD",
     "NODES_WITH_RANKS",
@@ -69,6 +70,7 @@ CAPACITY_CHECK = _renamed(
 )
 #: A prompt's loss, for its perplexity.
 CE_LOSS = _member("messages:EngineOutput.ce_loss", ">=0.14")
+CONNECTOR = _member(f"{_CONFIG}.kv_transfer_config", ">=0.17")
 NGRAM_SIZE = _member(f"{_GENERATION}.repetition_ngram_size", ">=0.12.2")
 NGRAM_THRESHOLD = _member(f"{_GENERATION}.repetition_ngram_threshold", ">=0.12.2")
 #: The releases in which a prefill or decode node may have several ranks, or use Mooncake.
@@ -95,13 +97,8 @@ _RELEASE_BLOCKS = _renamed(
 )
 _TEXT_ALONE = _renamed(_CONFIG, "disable_vision_encoder", "language_model_only", since="0.15")
 
-_SETTING_RELEASES = {"kv_transfer_config": ">=0.17"}
 #: The fields of `PytorchEngineConfig` that the support table refuses.
-SETTINGS = {
-    name: _member(f"{_CONFIG}.{name}", _SETTING_RELEASES.get(name))
-    for row in SUPPORT.refused().values()
-    for name in row.settings
-}
+SETTINGS = {name: _member(f"{_CONFIG}.{name}") for row in SUPPORT.refused().values() for name in row.settings}
 
 # From 0.18 on a layer describes its op by a spec. These fields have other names than the builders' arguments.
 _SPEC_FIELDS = {"output_dtype": "dtype", "top_k_group": "topk_group"}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy import compat
 from dlpatch.engines.lmdeploy.pack import DISAGGREGATION
-from dlpatch.engines.lmdeploy.parallel.layout import check_layout, own_ranks, world_size
+from dlpatch.engines.lmdeploy.parallel.layout import check_layout, own_ranks, skips_warm_up, world_size
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.releases import is_installed
@@ -75,7 +75,7 @@ def refuse_features(config: PytorchEngineConfig, speculative_config: object = No
     if config.role.name != "Hybrid":
         DISAGGREGATION.require()
         # Latent and int8 layers lay their caches out in their first step, and a node must know how.
-        if os.environ.get("LMDEPLOY_SKIP_WARMUP", "").strip().lower() in ("true", "1", "yes", "on"):
+        if skips_warm_up():
             SUPPORT.refuse("LMDEPLOY_SKIP_WARMUP on a prefill or decode node", "Unset it.")
         executor = config.distributed_executor_backend or os.environ.get("LMDEPLOY_EXECUTOR_BACKEND")
         needs_more = (
@@ -85,12 +85,19 @@ def refuse_features(config: PytorchEngineConfig, speculative_config: object = No
             SUPPORT.refuse(
                 "a node with several ranks, or with Mooncake, before release 0.18", "Upgrade lmdeploy."
             )
-    if config.enable_mp_engine and config.mp_engine_backend != "mp":
-        SUPPORT.require("ray_engine_process")
+    if _has_connector(config):
+        if speculative_config or config.role.name != "Hybrid":
+            SUPPORT.refuse("a KV connector with speculative decoding, or on a prefill or decode node")
+        if skips_warm_up():
+            SUPPORT.refuse("LMDEPLOY_SKIP_WARMUP with a KV connector", "Unset it.")
     if "memory_model_path" in (config.hf_overrides or ()):
         SUPPORT.require("memdecode")
     if "quantization_config" in (config.hf_overrides or ()):
         SUPPORT.require("quantising_at_load")
+
+
+def _has_connector(config: PytorchEngineConfig) -> bool:
+    return compat.CONNECTOR.read(config) is not None
 
 
 def fit_config(context: Context, config: PytorchEngineConfig) -> Any:
@@ -112,6 +119,14 @@ def _check_dtype(context: Context, dtype: str) -> None:
 def _choose_executor(context: Context, config: PytorchEngineConfig) -> None:
     devices, ranks = context.device.count(), own_ranks(config)
     executor = config.distributed_executor_backend or os.environ.get("LMDEPLOY_EXECUTOR_BACKEND")
+    if config.enable_mp_engine and config.mp_engine_backend == "ray":
+        ray_resource(context)
+        # The actor sees only one device.
+        if world_size(config) > 1 and (executor := executor or "ray") != "ray":
+            SUPPORT.refuse(f"the {executor} executor in an engine that is a Ray actor", "Leave it out.")
+    if executor is None and world_size(config) > 1 and _has_connector(config):
+        # lmdeploy's mp executor does not collect the connector's progress.
+        executor = "ray"
     if executor is None and world_size(config) > 1:
         # Ray is only for several machines, because it is optional and does not find every vendor's devices.
         executor = "ray" if ranks > min(devices, _MOST_MP_RANKS) and context.vendor.ray_resource else "mp"

@@ -69,18 +69,12 @@ SUPPORT = Support(
             "drafter, and scores no prompt beside a drafter."
         ),
         "pooling": Works("lmdeploy has reward models only."),
-        "quantised_cache": Refused(
-            "Only a checkpoint's own int8 cache works, and it needs no option.",
-            settings=("quant_policy",),
-            example={"quant_policy": 8},
-        ),
+        "quantised_cache": Works("Not on a prefill or decode node."),
         "pipeline_parallel": Absent("lmdeploy's PyTorch engine has no such option."),
         "data_parallel": Works("From lmdeploy 0.17 on."),
         "expert_parallel": Works("From lmdeploy 0.17 on."),
-        "batch_overlap": Refused(
-            "lmdeploy's micro-batches call DeepEP's asynchronous exchange, which the adapter lacks.",
-            settings=("enable_microbatch",),
-            example={"enable_microbatch": True},
+        "batch_overlap": Works(
+            "For DeepSeek-V2 and V3, with `dp` and `ep`. Steps that a graph serves run whole."
         ),
         "disaggregation": Works(
             "Both nodes have as many ranks. Several ranks, recurrent states and Mooncake need lmdeploy 0.18."
@@ -91,18 +85,10 @@ SUPPORT = Support(
             "Mooncake`, and the proxy `--migration-protocol RDMA`.",
             title="Cache migration by DLSlime or NVLink",
         ),
-        "kv_connector": Refused(
-            "A connector reads lmdeploy's own cache layout, and the kernels use another.",
-            settings=("kv_transfer_config",),
-            example={"kv_transfer_config": {"kv_connector": "MooncakeStoreConnector", "kv_role": "kv_both"}},
-            title="External KV connectors",
-        ),
+        "kv_connector": Works("lmdeploy has one, for Mooncake Store.", title="External KV connectors"),
         "ray": Works("The vendor must have a Ray resource, which `cpu` does not."),
-        "ray_engine_process": Refused(
-            "dlpatch adapts only the engine process that `multiprocessing` starts.",
-            "Leave out `mp_engine_backend`.",
-            example={"enable_mp_engine": True, "mp_engine_backend": "ray"},
-            title="The engine's process as a Ray actor",
+        "ray_engine_process": Works(
+            "The vendor must have a Ray resource.", title="The engine's process as a Ray actor"
         ),
         "empty_init": Refused(
             "dlpatch prepares weights for the kernels only when the model loads.",

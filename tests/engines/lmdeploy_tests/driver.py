@@ -57,6 +57,7 @@ def engine_options(options):
         "session_len": options.max_length,
         "max_batch_size": options.max_batch,
         "tp": options.ranks,
+        "ep": options.ranks if options.expert_parallel else None,
         "model_format": options.quantization and options.quantization.replace("_tensors", "-tensors"),
         "logprobs_mode": "raw_logprobs",
     }

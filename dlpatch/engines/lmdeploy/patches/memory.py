@@ -112,6 +112,8 @@ def size_cache(
     if not block_bytes:
         return original(self, *args, **kwargs)
     cache, device = self.cache_config, active.context().device
+    # Attention reads a rounded cache through a copy of one layer.
+    block_bytes += vars(cache).get("dlpatch_copy_bytes", 0) * cache.block_size
     config, demand = cache.dlpatch_engine_config, _demand(self, block_bytes)
     option, blocks = _SHARE, None
     if cache.num_gpu_blocks:

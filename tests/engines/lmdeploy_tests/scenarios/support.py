@@ -43,7 +43,7 @@ def the_tables_examples_are_refused():
 
 
 def an_option_is_refused():
-    assert_refused(SUPPORT.refusal("batch_overlap"), enable_microbatch=True)
+    assert_refused("`enable_eplb` without expert parallelism", enable_eplb=True)
     overrides = {"quantization_config": {"quant_method": "awq"}}
     assert_refused(SUPPORT.refusal("quantising_at_load"), hf_overrides=overrides)
 
