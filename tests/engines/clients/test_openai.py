@@ -12,7 +12,7 @@ from tests.engines.harness.protocol import Options
 pytestmark = [pytest.mark.clients, pytest.mark.newest]
 FLAGS = {
     "vllm": ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"],
-    "sglang": ["--tool-call-parser", "qwen25", "--reasoning-parser", "qwen3", "--enable-metrics"],
+    "sglang": ["--tool-call-parser", "qwen", "--reasoning-parser", "qwen3", "--enable-metrics"],
     "lmdeploy": ["--tool-call-parser", "qwen3", "--reasoning-parser", "default"],
 }
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
