@@ -67,9 +67,16 @@ class KernelBackend(BaseLoRABackend):
         self.batch_info = Rows(self._for_graphs, use_cuda_graph=True)
         #: The slots that the current step uses.
         self.slots_in_step: set[int] = set()
+        #: The slots whose adapters change experts.
+        self.expert_slots: set[int] = set()
         #: The layers that have asked for their adapters so far.
         self.reached: set[torch.nn.Module] = set()
         self.adapts_head = False
+
+    @property
+    def expert_slots_in_step(self) -> set[int]:
+        """Without any, a graph is right."""
+        return self.slots_in_step & self.expert_slots
 
     def prepare_lora_batch(
         self,

@@ -11,22 +11,28 @@ from sglang.srt.lora.backend.lora_registry import register_lora_backend
 from sglang.srt.lora.layers import FusedMoEWithLoRA, ParallelLMHeadWithLoRA
 from sglang.srt.lora.lora_manager import LoRAManager
 from sglang.srt.model_loader.loader import DefaultModelLoader
+from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dlpatch.engines.sglang import options
 from dlpatch.engines.sglang.layers.linear import bind_embedding
 from dlpatch.engines.sglang.lora.backend import KernelBackend
+from dlpatch.engines.sglang.lora.experts import adapt_experts
 from dlpatch.engines.sglang.lora.names import tensors_for
 from dlpatch.engines.sglang.lora.places import Places
+from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.layers.binder import Layer
 from dlpatch.engines.shared.lora.reading import is_in_decoder, read_adapter
 from dlpatch.engines.shared.overrides import overridden
+from dlpatch.env import logger
+from dlpatch.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from sglang.srt.lora.lora import LoRAAdapter
     from sglang.srt.lora.lora_registry import LoRARef
+    from sglang.srt.managers.io_struct import LoRAUpdateOutput
 
 __all__ = ["KernelManager"]
 
@@ -47,7 +53,12 @@ class KernelManager(LoRAManager):
 
     def __init__(self, **arguments: Any) -> None:
         register_lora_backend(options.BACKEND)(lambda: KernelBackend)
+        if get_parallel().attn_dp_enabled:
+            why = "A rank does not know the adapters of the other ranks' tokens. Use replicas (`--dp-size`)."
+            SUPPORT.refuse("LoRA with data-parallel attention", why)
         self._places: Places | None = None
+        #: By adapter, why this stage has refused it.
+        self._untold: dict[str, str] = {}
         with _Unpinned():
             super().__init__(**arguments | {"lora_backend": options.BACKEND})
         pool = self.memory_pool
@@ -55,8 +66,11 @@ class KernelManager(LoRAManager):
         self._places = Places(self)
         self._check_loaded(self._places)
 
-    def end_start(self) -> None:
-        """Refuses the adapters of any layer that the steps at start have not run."""
+    def end_start(self, graphs: Any) -> None:
+        """Refuses the adapters of layers that no step has run, and keeps adapted experts out of `graphs`."""
+        if graphs is not None:
+            can_run, backend = graphs.can_run_graph, self.lora_backend
+            graphs.can_run_graph = lambda step: not backend.expert_slots_in_step and can_run(step)
         if self._places and (reached := self.lora_backend.reached):
             self._places.bypassed = set(self._places.layers) - reached
             self._check_loaded(self._places)
@@ -64,6 +78,27 @@ class KernelManager(LoRAManager):
     def _check_loaded(self, places: Places) -> None:
         for uid, adapter in self.loras.items():
             places.check(self.lora_refs[uid].lora_name, adapter)
+
+    def load_lora_adapter(self, lora_ref: LoRARef) -> LoRAUpdateOutput:
+        return self._on_any_stage(lora_ref, super().load_lora_adapter(lora_ref))
+
+    def load_lora_adapter_from_tensors(
+        self, lora_ref: LoRARef, *args: Any, **kwargs: Any
+    ) -> LoRAUpdateOutput:
+        return self._on_any_stage(lora_ref, super().load_lora_adapter_from_tensors(lora_ref, *args, **kwargs))
+
+    def _on_any_stage(self, lora_ref: LoRARef, result: LoRAUpdateOutput) -> LoRAUpdateOutput:
+        """Only the first stage answers, and SGLang ends if a later one fails, even for the same reason."""
+        if result.success or get_parallel().pp_group.is_first_rank:
+            return result
+        logger.warning("%s", result.error_message)
+        self._untold[lora_ref.lora_id] = result.error_message or ""
+        return self.create_lora_update_result(success=True)
+
+    def fetch_new_loras(self, new_loras: set[str | None], *args: Any, **kwargs: Any) -> None:
+        for uid in self._untold.keys() & new_loras:
+            raise UnsupportedError(self._untold[uid])
+        super().fetch_new_loras(new_loras, *args, **kwargs)
 
     def load_lora_weights(self, lora_ref: LoRARef) -> None:
         source = DefaultModelLoader.Source(self.configs[lora_ref.lora_id].path, None, fall_back_to_pt=True)
@@ -96,7 +131,7 @@ class KernelManager(LoRAManager):
             bind_embedding(Layer(module, module_name, self.base_model, self.dtype, active.context()))
             self.lora_backend.adapts_head = True
         elif isinstance(layer, FusedMoEWithLoRA):
-            vars(layer)["forward"] = module.forward
+            adapt_experts(layer, self.lora_backend)
         return layer
 
     def init_cuda_graph_moe_buffers(self, *args: Any, **kwargs: Any) -> None:
@@ -107,8 +142,11 @@ class KernelManager(LoRAManager):
     ) -> None:
         """Leaves each part of a fused layer with zeros up to the pool's rank, as the `lora` op takes it."""
         load(None, slot, None, *layers)
+        self.lora_backend.expert_slots.discard(slot)
         if adapter is None:
             return
+        if any(".experts." in name for layer in adapter.layers for name in layer.weights):
+            self.lora_backend.expert_slots.add(slot)
         load(uid, slot, adapter, *layers)
         rank, most = adapter.config.r, self.max_lora_rank
         for buffers in self.memory_pool.A_buffer.values() if rank < most else ():

@@ -16,6 +16,7 @@ from sglang.srt.lora.utils import get_target_module_name
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
+from dlpatch.engines.sglang.lora.experts import experts_fault
 from dlpatch.engines.sglang.lora.names import widths_of
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.lora.reading import refuse_adapter
@@ -89,7 +90,10 @@ class Places:
         if (other := taken.setdefault(expert.groups() if expert else kind, module)) != module:
             return f"SGLang has only one place for its factors of {module} and {other}"
         if expert:
-            return f"dlpatch does not apply its factors of the experts, such as {module}"
+            is_stacked = expert["number"] is None
+            if taken.setdefault(expert["projection"] + " of experts", str(is_stacked)) != str(is_stacked):
+                return f"it has factors for all experts at once, and for single ones, such as {module}"
+            return self._expert_fault(layer, expert, module, down, up, rank)
         base, parts = layer.base_layer, len(layer.lora_offsets) - 1
         outputs = base.output_size
         if isinstance(base, QKVParallelLinear):
@@ -101,6 +105,30 @@ class Places:
         # SGLang sizes its buffers by the model's config, which does not describe every layer.
         shares = layer.slice_lora_a_weights(down).shape[1], len(layer.slice_lora_b_weights(up))
         return None if shares == (layer.lora_a.shape[2], layer.lora_b.shape[1]) else _NO_PLACE.format(module)
+
+    def _expert_fault(
+        self, layer: Any, expert: re.Match[str], module: str, down: Tensor, up: Tensor, rank: int
+    ) -> str | None:
+        if why := experts_fault(layer):
+            return f"it has factors of {module}, and experts take none if {why}"
+        base, is_first = layer.base_layer, expert["projection"] == "gate_up_proj"
+        hidden, inner = base.hidden_size, layer.intermediate_size_per_partition
+        if (hidden, inner) != (layer.gate_up_lora_a_weights.shape[3], layer.down_lora_a_weights.shape[3]):
+            return _NO_PLACE.format(module)
+        parts, inner = 1 + base.moe_runner_config.is_gated, inner * layer.tp_size
+        wanted: list[tuple[int, ...]] = [(rank, inner), (hidden, rank)]
+        if is_first:
+            wanted = [(parts * rank, hidden), (parts * inner, rank)]
+        shares_outer = self._manager.experts_shared_outer_loras
+        if expert["number"] is None:
+            # All experts are stacked, and they may share the factor that faces the hidden states.
+            counts = [
+                1 if shares_outer and is_outer else base.num_experts for is_outer in (is_first, not is_first)
+            ]
+            wanted = [(count, *shape) for count, shape in zip(counts, wanted, strict=True)]
+        elif shares_outer or int(expert["number"]) >= base.num_experts:
+            return _NO_PLACE.format(module)
+        return _shape_fault(module, down, up, *wanted)
 
 
 def _pairs(weights: Mapping[str, Tensor]) -> list[tuple[str, Tensor, Tensor]]:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from dlpatch.engines.shared.context import Context
 from dlpatch.kernels.contracts import Lora, LoraSpec
 from dlpatch.kernels.ops.lora import for_each_adapter
 
-__all__ = ["Products", "add_to_heads", "of_embedding"]
+__all__ = ["Products", "add_to_heads", "of_embedding", "of_expert"]
 
 
 class Products:
@@ -47,3 +50,12 @@ def add_to_heads(y: Tensor, x: Tensor, first: Tensor, second: Tensor, adapters: 
     for slot, (inner, outer) in enumerate(zip(first, second, strict=True)):
         change = x.transpose(0, 1).to(inner.dtype) @ inner.mT @ outer.mT
         y.copy_(torch.where(adapters[:, None, None] == slot, y + change.transpose(0, 1), y))
+
+
+def of_expert(slot: int, downs: Sequence[Tensor], ups: Sequence[Tensor], x: Tensor, expert: int) -> Tensor:
+    """The factors are [slots, experts, out, in], for each part of a projection. Experts may share one."""
+
+    def times(x: Tensor, factors: Tensor) -> Tensor:
+        return functional.linear(x.to(factors.dtype), factors[slot, expert % factors.shape[1]])
+
+    return torch.cat([times(times(x, down), up) for down, up in zip(downs, ups, strict=True)], -1).to(x.dtype)

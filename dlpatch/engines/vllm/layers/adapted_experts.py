@@ -6,18 +6,18 @@ adapters run in plain torch. All other tokens stay on the kernel.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from vllm.lora.layers.fused_moe import FusedMoEWithLoRA
 from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernelModularImpl
 
 from dlpatch.engines.shared.layers.experts import ExpertsCall
+from dlpatch.engines.shared.lora.products import of_expert
 from dlpatch.kernels import fallbacks
 from dlpatch.kernels.contracts import Experts
 
@@ -86,18 +86,9 @@ class AdaptedExperts:
         for slot in self.slots:
             fallbacks.record(Experts.name, "an adapter changes the experts, so its steps also run eagerly")
             changes = (
-                partial(_change, slot, layer.w13_lora_a_stacked, layer.w13_lora_b_stacked),
-                partial(_change, slot, layer.w2_lora_a_stacked, layer.w2_lora_b_stacked),
+                partial(of_expert, slot, layer.w13_lora_a_stacked, layer.w13_lora_b_stacked),
+                partial(of_expert, slot, layer.w2_lora_a_stacked, layer.w2_lora_b_stacked),
             )
             rows = (self._adapters.of_tokens(len(x)).cpu() == slot).nonzero()[:, 0].to(x.device)
             result[rows] = self._in_torch(changes=changes)(x[rows], weights[rows], ids[rows], gate_up, down)
         return result
-
-
-def _change(slot: int, downs: Sequence[Tensor], ups: Sequence[Tensor], x: Tensor, expert: int) -> Tensor:
-    """The factors are [slots, experts, out, in], for each part of a projection. Experts may share one."""
-
-    def times(x: Tensor, factors: Any) -> Tensor:
-        return functional.linear(x.to(factors.dtype), factors[slot, expert % factors.shape[1]])
-
-    return torch.cat([times(times(x, down), up) for down, up in zip(downs, ups, strict=True)], -1).to(x.dtype)

@@ -53,7 +53,8 @@ def refuse_lora(original: Callable[[Any], None], self: ModelRunner) -> None:
     f"{_RUNNER}.init_cuda_graphs",
     versions=_RELEASES,
     order=-1,
-    reason="A model that multiplies by a layer's weight itself leaves that layer's adapters out.",
+    reason="A model that multiplies by a layer's weight itself leaves that layer's adapters out, and a graph "
+    "would leave out those of experts.",
     remove_when="SGLang wraps only the layers that the model runs.",
 )
 def refuse_bypassed_adapters(
@@ -64,7 +65,7 @@ def refuse_bypassed_adapters(
         from dlpatch.engines.sglang.lora.manager import KernelManager
 
         if isinstance(manager, KernelManager):
-            manager.end_start()
+            manager.end_start(self.decode_cuda_graph_runner)
 
 
 @pack.replace(

@@ -1,12 +1,14 @@
 """Adapters in PEFT's form. The reference of each is a checkpoint with the adapter merged in."""
 
 import importlib
+import json
 import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import load_file
 
 from tests.engines.harness.checks import compare, situations
 from tests.engines.harness.models import custom_checkpoint
@@ -20,6 +22,7 @@ ATTENTION, MLP = ("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_pro
 LATENT = ("q_a_proj", "kv_a_proj_with_mqa", "q_b_proj", "kv_b_proj", "o_proj")
 VOCABULARY = ("embed_tokens", "lm_head")
 PREFIX = "base_model.model."
+_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,13 @@ class Adapter:
 
 @cache
 def _base(family):
+    """Returns the config and the float weights of a family, or of the checkpoint in a folder."""
+    if (folder := Path(family)).is_absolute():
+        return json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
     return QUANTISED[family].dequantised() if family in QUANTISED else ARCHITECTURES[family]()
 
 
-def adapter(family, rank, modules, edit=None, **settings):
+def adapter(family, rank, modules, edit=None, *, saves_embeddings=False, shares_outer=False, **settings):
     """`modules` are expressions for the ends of names. `edit` changes the tensors, and not the reference."""
     (config, weights), factors = _base(family), Weights()
     merged, targets = dict(weights), set()
@@ -57,18 +63,32 @@ def adapter(family, rank, modules, edit=None, **settings):
         ]
         factors.random(keys[0], own_rank, inputs, deviation=1.0 if is_embedding else inputs**-0.5)
         factors.random(keys[1], outputs, own_rank, deviation=0.4 / scale / own_rank**0.5)
+        if shares_outer and (stem := _EXPERT.sub(".experts.0.", module)) != module:
+            outer = keys[leaf == "down_proj"]
+            factors[outer] = factors[outer.replace(module, stem)]
         change = scale * factors[keys[1]].astype(np.float32) @ factors[keys[0]].astype(np.float32)
         merged[name] = weights[name] + (change.T if is_embedding else change)
         targets.add(leaf)
-        if leaf in VOCABULARY and settings.get("saves_embeddings"):
+        if leaf in VOCABULARY and saves_embeddings:
             factors[f"{PREFIX}{module}.base_layer.weight"] = weights[name]
-    settings.pop("saves_embeddings", None)
+    if shares_outer:
+        _stack_experts(factors)
     if edit:
         edit(factors)
     settings = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, **settings}
     files = {"adapter_config.json": {"target_modules": sorted(targets), **settings}}
     folder = custom_checkpoint("adapter", config, factors, files, weights_file="adapter_model.safetensors")
     return Adapter(folder, custom_checkpoint("merged", config, merged))
+
+
+def _stack_experts(factors):
+    """Leaves one tensor for each factor of a layer's experts. They all share the one at the hidden states."""
+    stacks = {}
+    for key in list(filter(_EXPERT.search, factors)):
+        stacks.setdefault(_EXPERT.sub(".experts.", key), []).append(factors.pop(key))
+    for key, stack in stacks.items():
+        is_outer = ("down_proj" in key) == ("lora_B" in key)
+        factors[key] = np.stack(stack[:1] if is_outer else stack)
 
 
 def spelling(target):
