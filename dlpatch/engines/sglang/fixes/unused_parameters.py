@@ -18,6 +18,11 @@ def _unused(model: Any) -> Iterator[Tensor]:
             yield from (module.qkv_proj.weight.data[module.q_size :], module.k_norm.weight.data)
         elif type(module).__name__ == "FalconH1HybridAttentionDecoderLayer":
             yield from (module.q_norm.weight.data, module.k_norm.weight.data)
+        elif type(module).__name__ in ("BertEmbedding", "RobertaEmbedding"):
+            yield module.position_ids.data
+        elif type(module).__name__ == "WhisperAttention" and not module.is_cross_attention:
+            # The keys have no bias.
+            yield module.qkv_proj.bias.data.chunk(3)[1]
         elif type(module).__name__ == "ZayaRouter" and module.use_eda:
             routers.append(module)
     # The first router has no earlier one whose state it could scale.

@@ -16,7 +16,7 @@ from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import TopK
-from sglang.srt.layers.pooler import Pooler
+from sglang.srt.layers.pooler import CrossEncodingPooler, Pooler
 from sglang.srt.layers.quantization.unquant import (
     UnquantizedEmbeddingMethod,
     UnquantizedFusedMoEMethod,
@@ -30,6 +30,8 @@ from sglang.srt.layers.utils import PPMissingLayer
 from dlpatch.engines.sglang import options
 from dlpatch.engines.sglang.layers import elementwise, known, linear, moe, rotary
 from dlpatch.engines.sglang.layers.attention import check_attention, is_latent_attention
+from dlpatch.engines.sglang.layers.encoders import is_encoder, is_whisper
+from dlpatch.engines.sglang.layers.encoders.bert import ENCODER_BINDING
 from dlpatch.engines.sglang.layers.towers.attention import TOWER_BINDINGS
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.layers.binder import (
@@ -92,7 +94,7 @@ BINDINGS = (
     Binding(instance_of(RadixAttention), check_attention, constructors=[known.ATTENTION]),
     Binding(is_latent_attention, _latent_up_projections),
     *TOWER_BINDINGS,
-    needs_no_kernel(LogitsProcessor, Pooler, PPMissingLayer),
+    needs_no_kernel(LogitsProcessor, Pooler, CrossEncodingPooler, PPMissingLayer),
 )
 
 
@@ -107,6 +109,12 @@ def bindings_for(config: ModelConfig) -> list[Binding]:
         from dlpatch.engines.sglang.layers.sparse import sparse_bindings
 
         rows[:0] = sparse_bindings(config)
+    if is_encoder(config):
+        rows.insert(0, ENCODER_BINDING)
+    if is_whisper(config):
+        from dlpatch.engines.sglang.layers.encoders import whisper
+
+        rows[:0] = whisper.bindings(config)
     if architecture == "Glm5NextForConditionalGeneration":
         from dlpatch.engines.sglang.layers.hybrids import glm5_next
 
