@@ -25,7 +25,6 @@ __all__ = [
 
 # By a row of the support table: the fields that only its feature reads.
 _FEATURES = {
-    "multi_item_scoring": ("multi_item_delimiter_indices",),
     "cache_offloading": ("kv_hints",),
     "prefill_replicas": ("disagg_prefill_dp_rank",),
 }
@@ -68,6 +67,7 @@ _UNREAD = (
     "decode_tp_size",
     "http_worker_ipc",
     "lora_id",
+    "multi_item_delimiter_indices",
     "return_bytes",
     "return_entropy",
 )

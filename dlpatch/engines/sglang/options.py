@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dlpatch.engines.sglang import checkpoints, compat
 from dlpatch.engines.sglang.arguments import ARGUMENTS
 from dlpatch.engines.sglang.disaggregation import settings as nodes
+from dlpatch.engines.sglang.layers.encoders import is_whisper
 from dlpatch.engines.sglang.ranks import settings as ranks
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
@@ -201,7 +202,7 @@ def check_layers(config: Any) -> None:
 def _needs(config: ModelConfig) -> dict[str, object]:
     """Tells for some rows of the support table whether the model needs them."""
     return {
-        "cross_attention": config.is_encoder_decoder,
+        "masked_cross_attention": config.is_encoder_decoder and not is_whisper(config),
         "chunked_local_attention": config.attention_chunk_size,
         # Only some models have this attribute.
         "alibi": getattr(config, "use_alibi", False),

@@ -39,7 +39,12 @@ class KernelPlatform(SRTPlatform):
     def _attention_backend(self, runner: ModelRunner) -> Any:
         from dlpatch.engines.sglang.layers.attention import KernelAttentionBackend
         from dlpatch.engines.sglang.layers.caches import caches_of
+        from dlpatch.engines.sglang.layers.encoders import is_whisper
 
+        if is_whisper(runner.model_config):
+            from dlpatch.engines.sglang.layers.encoders.whisper import CrossBackend
+
+            return CrossBackend(runner, self._context)
         if not caches_of(runner.model_config).states:
             return KernelAttentionBackend(runner, self._context)
         from dlpatch.engines.sglang.layers.recurrent.backend import RecurrentBackend

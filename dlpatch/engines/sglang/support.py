@@ -40,7 +40,7 @@ SUPPORT = Support(
             settings=("speculative_algorithm",),
             example={"speculative_algorithm": "NGRAM"},
         ),
-        "pooling": Works("Only decoders with causal attention. An encoder such as BERT is refused."),
+        "pooling": Works("Of the encoders, only BERT, XLM-RoBERTa and EmbeddingGemma."),
         "quantised_cache": Refused(
             "Only a checkpoint's own int8 cache works, and it needs no option.",
             settings=("kv_cache_dtype",),
@@ -88,7 +88,8 @@ SUPPORT = Support(
             _TEXT_ALONE,
             title="Vision and audio encoders in the Transformers backend",
         ),
-        "cross_attention": Refused(_NO_OP, _OTHER_MODEL, title="Cross attention"),
+        "cross_attention": Works("Whisper.", title="Cross attention"),
+        "masked_cross_attention": Refused(_NO_OP, _OTHER_MODEL, title="Cross attention with a mask"),
         "chunked_local_attention": Works(title="Chunked local attention"),
         **{key: Works(title=title) for key, title in LAYER_KINDS.items()},
         "recurrent_state": Works("From SGLang 1.0 on.", title=LAYER_KINDS["recurrent_state"]),
@@ -190,10 +191,8 @@ SUPPORT = Support(
         "watermarking": Refused(
             "Its samplers are Triton kernels.", settings=("enable_watermark",), title="Watermarking"
         ),
-        "multi_item_scoring": Refused(
-            "It needs an attention mask between items, and the attention op takes none.",
-            settings=("enable_mis",),
-            title="Multi-item scoring",
+        "multi_item_scoring": Works(
+            "Not with recurrent layers or sparse attention.", title="Multi-item scoring"
         ),
         "float32_head": Refused(
             "The output head runs on the linear kernel, in the model's dtype.",

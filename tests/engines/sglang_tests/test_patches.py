@@ -10,6 +10,7 @@ from tests.engines.guarantees import test_request_patches, test_scaled_rotary
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.sglang_tests import generation
 from tests.engines.sglang_tests.lora import test_patches as lora_patches
+from tests.engines.sglang_tests.pooling import test_patches as pooling_patches
 from tests.engines.sglang_tests.rig.patch_list import selected_patches
 from tests.engines.sglang_tests.towers import test_towers
 from tests.engines.survey import needed
@@ -31,6 +32,7 @@ TESTED_ELSEWHERE = {
     *needed.NEEDED["sglang"],
     *test_towers.NEEDED,
     *lora_patches.NEEDED,
+    *pooling_patches.NEEDED,
     *test_scaled_rotary.NEEDED["sglang"],
     *(name for group in test_request_patches.NEEDED["sglang"] for name in group),
 }

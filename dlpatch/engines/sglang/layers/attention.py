@@ -16,6 +16,8 @@ from torch.nn import functional
 from dlpatch.engines.sglang import compat, options
 from dlpatch.engines.sglang.layers import known
 from dlpatch.engines.sglang.layers.caches import FULL, WINDOW, caches_of
+from dlpatch.engines.sglang.layers.encoders import is_encoder
+from dlpatch.engines.sglang.layers.encoders.items import separate_items
 from dlpatch.engines.sglang.layers.rotary import length_scaling
 from dlpatch.engines.sglang.layers.towers.images import ImageSpans
 from dlpatch.engines.sglang.ranks.padding import with_padding_rows
@@ -283,7 +285,7 @@ def bind_attention(runner: ModelRunner, context: Context) -> None:
         if is_latent
         else _paged_layers(layers, runner, context, images)
     )
-    if not bound and not caches_of(runner.model_config).states:
+    if not bound and not caches_of(runner.model_config).states and not is_encoder(runner.model_config):
         SUPPORT.refuse_op("attention other than SGLang's RadixAttention")
     vars(runner.model)["dlpatch_attention"] = bound, images
 
@@ -337,6 +339,8 @@ class KernelAttentionBackend(AttentionBackend):
         for group in (self.batch, *self.batch.others):
             group.memo[PROMPT_LENGTHS] = self.prompt_lens
         self._images.begin_step(forward_batch, requests)
+        if forward_batch.multi_item_delimiter_indices is not None:
+            separate_items(forward_batch, self.batch)
         # Text alone has the same position on every axis.
         if forward_batch.mrope_positions is None:
             forward_batch.mrope_positions = forward_batch.positions

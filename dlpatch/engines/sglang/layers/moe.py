@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, cast
@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from dlpatch.engines.sglang import compat
 from dlpatch.engines.sglang.layers import known
+from dlpatch.engines.sglang.layers.adapted import may_adapt_experts
 from dlpatch.engines.sglang.ranks.dispatcher import bind_dispatcher
 from dlpatch.engines.sglang.ranks.settings import follows_routing
 from dlpatch.engines.sglang.support import SUPPORT
@@ -131,7 +132,7 @@ def expect_experts(load: QuantisedLoad, name: str, module: FusedMoE) -> None:
     """Readies experts for quantised weights."""
     config, weights = module.moe_runner_config, (module.w13_weight, module.w2_weight)
     biases = _biases(module)
-    spec, one_by_one = _layer_spec(module), bool(_variants(config, biases))
+    spec, one_by_one = _layer_spec(module), bool(_variants(config, biases)) or _takes_adapters(module)
     load.expect_experts(name, module, weights, spec, one_by_one, _alternates(module) and not one_by_one)
 
 
@@ -148,6 +149,15 @@ def bind_experts(layer: Layer) -> PlainTorch | None:
         return kernel if up_bias is None or down_bias is None else with_biases(kernel, up_bias, down_bias)
 
     experts, outcome = _experts(build, layer.name, config, spec.held, biases)
+    # LoRA wraps the first, and runs the tokens of some adapters through the second.
+    vars(module).update(dlpatch_experts=experts, dlpatch_in_torch=None)
+    if _takes_adapters(module):
+        in_torch = partial(_in_plain_torch, _activation(config, layer.name), spec.held, biases)
+        vars(module)["dlpatch_in_torch"] = in_torch
+        if packing:
+            outcome = PlainTorch(
+                contracts.QuantisedExperts.name, "with LoRA, quantised experts run one by one"
+            )
     is_scaled_later = any(block.__name__ in _SCALING_BLOCKS for block in type(layer.parent).__mro__)
     scale = None if is_scaled_later else config.routed_scaling_factor
 
@@ -157,7 +167,7 @@ def bind_experts(layer: Layer) -> PlainTorch | None:
             # Where tokens are exchanged, every model scales the sum itself.
             return dispatch_output, dispatch_output.through(experts, *weights)
         x, routing = dispatch_output.hidden_states, dispatch_output.topk_output
-        return StandardCombineInput(_run(experts, x, routing, scale, *weights))
+        return StandardCombineInput(_run(vars(module)["dlpatch_experts"], x, routing, scale, *weights))
 
     module.quant_method.forward = forward
     bind_dispatcher(layer)
@@ -195,6 +205,12 @@ def _run(
     # A model may make the routing itself, in other dtypes.
     total = experts(x, routing.topk_weights.float(), routing.topk_ids.int(), up, down)
     return total if scale in (None, 1) else total * scale
+
+
+def _takes_adapters(module: FusedMoE) -> bool:
+    config = module.moe_runner_config
+    is_plain = not (_clamping(config) or _alternates(module) or config.apply_router_weight_on_input)
+    return is_plain and may_adapt_experts()
 
 
 def _biases(module: FusedMoE) -> tuple[Tensor | None, ...]:
@@ -287,10 +303,13 @@ def _in_plain_torch(
     ids: Tensor,
     up: Tensor,
     down: Tensor,
+    changes: Sequence[Any] = (),
 ) -> Tensor:
     # SGLang keeps the biases in float32.
     up_bias, down_bias = (None if bias is None else bias.to(x.dtype) for bias in biases or (None, None))
-    experts = plain_experts(held, lambda y: activation(y.float()).to(x.dtype), up_bias, down_bias)
+    experts = plain_experts(
+        held, lambda y: activation(y.float()).to(x.dtype), up_bias, down_bias, changes=changes
+    )
     return experts(x, weights, ids, up, down)
 
 
