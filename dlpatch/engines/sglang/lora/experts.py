@@ -54,8 +54,6 @@ def experts_fault(layer: FusedMoEWithLoRA) -> str | None:
     moe = get_exec().moe
     if vars(layer.base_layer)["dlpatch_in_torch"] is None:
         return "their activation is clamped, or their inputs are weighted"
-    if moe.moe_a2a_backend != "none":
-        return "`--moe-a2a-backend` sends them tokens without their adapters"
     if moe.enable_eplb or moe.ep_num_redundant_experts or moe.init_expert_location != "trivial":
         return "they are moved or copied among the ranks, which their factors are not"
     return None

@@ -21,7 +21,6 @@ from dlpatch.engines.sglang.lora.backend import KernelBackend
 from dlpatch.engines.sglang.lora.experts import adapt_experts
 from dlpatch.engines.sglang.lora.names import tensors_for
 from dlpatch.engines.sglang.lora.places import Places
-from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.layers.binder import Layer
 from dlpatch.engines.shared.lora.reading import is_in_decoder, read_adapter
@@ -53,9 +52,6 @@ class KernelManager(LoRAManager):
 
     def __init__(self, **arguments: Any) -> None:
         register_lora_backend(options.BACKEND)(lambda: KernelBackend)
-        if get_parallel().attn_dp_enabled:
-            why = "A rank does not know the adapters of the other ranks' tokens. Use replicas (`--dp-size`)."
-            SUPPORT.refuse("LoRA with data-parallel attention", why)
         self._places: Places | None = None
         #: By adapter, why this stage has refused it.
         self._untold: dict[str, str] = {}

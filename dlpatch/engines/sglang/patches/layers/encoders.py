@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 #: Each setting, with its value when it is off.
 _OTHER_STEPS = {
     "attn_dp_size": 1,
+    "dcp_size": 1,
     "disaggregation_mode": "null",
     "enable_dp_attention": False,
     "speculative_algorithm": None,

@@ -72,7 +72,7 @@ def test_replicas_take_adapters_unless_they_share_layers(target):
         answer_with(target, engine, [*adapters, None, *adapters])
     shared = {"ranks": 2, "engine_arguments": {"attn_dp_size": 2}}
     start = options(target, "qwen3_moe", [adapter("qwen3_moe", 4, ATTENTION)], **shared)
-    with pytest.raises(EngineError, match="LoRA with data-parallel attention"), target.offline(start):
+    with pytest.raises(EngineError, match="without knowing their adapters"), target.offline(start):
         pass
 
 
