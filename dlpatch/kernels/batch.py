@@ -73,8 +73,9 @@ class Batch:
     state_writes: torch.Tensor | None = field(default=None, metadata=rows(lambda spare: 0))
     #: [tokens, width], bool, on the device, for drafts that form a tree. `[t, d]` hides from token t the key
     #: that lies d places before it. The token attends as if its hidden keys were not in the sequence, so a
-    #: window does not count them. Column 0 is false, and each hidden key has been written. As it counts back
-    #: from each token, it also fits a decode with a row for each draft, which a graph can run.
+    #: window does not count them. It hides only keys that have been written, and never the token's own, the
+    #: sequence's first or a place before that. As it counts back from each token, it also fits a decode with
+    #: a row for each draft, which a graph can run.
     tree_mask: torch.Tensor | None = field(default=None, metadata=rows(lambda spare: 0))
 
     def __len__(self) -> int:
@@ -99,6 +100,18 @@ class Batch:
             {name: known[name] for name in kept if name in known}, memo={}, others=(), **changes
         )
         return other
+
+    def by_token(self) -> Batch:
+        """Returns this step as a decode, with a row for each token. Its keys must be in the cache."""
+        if self.is_decode:
+            return self
+        if "by token" not in self.memo:
+            self.memo["by token"] = self.derived(
+                query_lens=[1] * len(self.positions),
+                kv_lens=[position + 1 for position in self.positions],
+                block_table=self.block_table[self.device_rows],
+            )
+        return cast(Batch, self.memo["by token"])
 
     @property
     def device_rows(self) -> torch.Tensor:

@@ -129,10 +129,14 @@ class Inputs:
         block_sizes = self.limits.block_sizes or (16, 1, 128, 5)
         for index, (kind, (lengths, width)) in enumerate(_TREE_STEPS.items(), variant):
             block_size = block_sizes[index % len(block_sizes)]
-            batch = self.batch(lengths, block_size)
-            masks = [self._tree(min(cached + new, width), width)[-new:] for cached, new in lengths]
+            batch = self.tree_batch(lengths, block_size, width)
             if not (batch.mixes_cached_prefill and self.limits.cached_prefill_runs_alone):
-                yield batch.replace(tree_mask=torch.cat(masks)), block_size, f"{kind}, blocks of {block_size}"
+                yield batch, block_size, f"{kind}, blocks of {block_size}"
+
+    def tree_batch(self, lengths: Sequence[tuple[int, int]], block_size: int, width: int) -> Batch:
+        """Returns a `batch` in which the last `width` tokens of each sequence form a random tree."""
+        masks = [self._tree(min(cached + new, width), width)[-new:] for cached, new in lengths]
+        return self.batch(lengths, block_size).replace(tree_mask=torch.cat(masks))
 
     def _tree(self, nodes: int, width: int) -> Tensor:
         """Returns the mask of a random tree, in which each node sees only its ancestors."""

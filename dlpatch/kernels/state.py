@@ -17,7 +17,16 @@ from torch import Tensor
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.limits import CacheLayout
 
-__all__ = ["PagedCache", "RecurrentState", "StateKind", "as_stored", "read", "read_slots", "write"]
+__all__ = [
+    "PagedCache",
+    "RecurrentState",
+    "StateKind",
+    "as_stored",
+    "copy_slots",
+    "read",
+    "read_slots",
+    "write",
+]
 
 _NZ_TILE, _INT8_NZ_TILE = 16, 32
 
@@ -85,6 +94,15 @@ def read_slots(cache: Tensor, slots: Tensor, layout: CacheLayout) -> Tensor:
     """Returns the token in each slot, as [slots, heads, dim]."""
     slots, block_size = slots.long(), cache.shape[1]
     return _by_token(cache, layout)[slots // block_size, slots % block_size].reshape(-1, *cache.shape[2:])
+
+
+def copy_slots(cache: Tensor, sources: Tensor, targets: Tensor, layout: CacheLayout) -> None:
+    """Copies tokens between int64 slots. All are read before any is written."""
+    if as_stored(cache, layout) is cache:
+        rows = cache.flatten(0, 1)
+        rows.index_copy_(0, targets, rows.index_select(0, sources))
+    else:
+        write(cache, read_slots(cache, sources, layout), targets, layout)
 
 
 def read(cache: Tensor, block_table: Tensor, positions: Tensor, layout: CacheLayout) -> Tensor:

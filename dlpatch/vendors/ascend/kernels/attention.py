@@ -14,6 +14,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from dlpatch.kernels import state
 from dlpatch.kernels.batch import Batch
 from dlpatch.kernels.ops.attention import (
     AttentionSpec,
@@ -25,12 +26,14 @@ from dlpatch.kernels.ops.attention import (
 )
 from dlpatch.kernels.transfer import upload
 from dlpatch.vendors.ascend.chips import is_known
+from dlpatch.vendors.ascend.graph import lengths_become
 from dlpatch.vendors.ascend.installation import cann
 from dlpatch.vendors.ascend.kernels.attention_steps import (
     aligned,
     beyond_limits,
     equal_runs,
     head_rules,
+    hidden_keys,
     joined,
     latent_rules,
     padded_heads,
@@ -38,7 +41,7 @@ from dlpatch.vendors.ascend.kernels.attention_steps import (
     visible_blocks,
     window_of,
 )
-from dlpatch.vendors.ascend.kernels.support import attention_bounds, unsupported
+from dlpatch.vendors.ascend.kernels.support import attention_bounds, release, unsupported
 
 __all__ = ["FusedLatentAttention", "FusedPagedAttention", "FusedVisionAttention", "fused_attention"]
 
@@ -154,6 +157,8 @@ def _packs_usual_size(dtype: torch.dtype, size: int, sequences: int) -> bool:
 
 
 class FusedPagedAttention(PagedAttention):
+    obeys_tree_mask = True
+
     @classmethod
     def unsupported(cls, spec: AttentionSpec) -> str | None:
         return unsupported(spec, _OP, *head_rules(spec, _MAX_GROUP))
@@ -175,6 +180,7 @@ class FusedPagedAttention(PagedAttention):
         honours_window = is_known(cann().version) and not attention_bounds().packs_any_size_in_window
         if (
             window
+            and batch.tree_mask is None
             and not honours_window
             and 1 in batch.query_lens
             and not self.is_packed(batch, paged, window)
@@ -194,6 +200,8 @@ class FusedPagedAttention(PagedAttention):
     ) -> Tensor:
         spec, window = self.spec, window_of(self.spec, batch, key_cache.shape[1])
         caches = key_cache.flatten(2), value_cache.flatten(2)
+        if batch.tree_mask is not None:
+            return self._in_trees(query, caches, batch.by_token(), window, sinks)
         if not self.is_packed(batch, key_cache, window):
             return self._unpacked(query, caches, batch, window, sinks)
         # Other sizes are packed only with grouped heads, so a head that is alone gets a twin.
@@ -228,6 +236,30 @@ class FusedPagedAttention(PagedAttention):
         if batch.is_decode or not _packs_usual_size(spec.dtype, spec.head_dim, len(batch)):
             return False
         return batch.is_fresh or sum(-(-length // block_size) for length in batch.kv_lens) <= blocks
+
+    def _in_trees(
+        self,
+        query: Tensor,
+        caches: tuple[Tensor, Tensor],
+        rows: Batch,
+        window: int | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        """Decodes each draft with a mask of its own, which the packed call does not take."""
+        spec, hidden = self.spec, hidden_keys(rows, window, caches[0].shape[1])
+        attend = partial(fused_attention, heads=(spec.heads, spec.kv_heads), scale=spec.scale, sinks=sinks)
+        results = [
+            attend(
+                query[part].flatten(1)[:, None],
+                *caches,
+                layout="BSH",
+                kv_lens=rows.kv_lens[part],
+                table=rows.block_table[part],
+                hidden=hidden[part],
+            )
+            for part, _ in equal_runs(rows.query_lens, attention_bounds().max_sequences)
+        ]
+        return joined(results).view(query.shape)
 
     def _unpacked(
         self,
@@ -289,6 +321,8 @@ def _in_pieces(batch: Batch) -> tuple[list[int], list[int], Tensor]:
 class FusedLatentAttention(LatentAttention):
     """CANN 8.3 takes 16 queries a sequence, and later releases are known to be used with no more."""
 
+    obeys_tree_mask = True
+
     @classmethod
     def unsupported(cls, spec: LatentAttentionSpec) -> str | None:
         return unsupported(spec, _OP, *latent_rules(spec))
@@ -298,9 +332,14 @@ class FusedLatentAttention(LatentAttention):
     ) -> Tensor:
         if not batch:
             return torch.empty_like(query_latent)
-        if reason := beyond_limits(batch, latent_cache):
+        reason = beyond_limits(batch, latent_cache)
+        if batch.tree_mask is not None and release() < (8, 5):
+            reason = "a tree of drafts needs a latent's log-sum-exp, which CANN gives only from 8.5 on"
+        if reason:
             self.fall_back(reason)
             return super().__call__(query_latent, query_rope, latent_cache, rope_cache, batch)
+        if batch.tree_mask is not None:
+            return self._in_trees(query_latent, query_rope, latent_cache, rope_cache, batch.by_token())
         query_lens, kv_lens, table = _in_pieces(batch)
         latents, most = latent_cache.flatten(2), attention_bounds().max_sequences
         results, start = [], 0
@@ -323,6 +362,44 @@ class FusedLatentAttention(LatentAttention):
             )
             results.append(result)
         return joined(results)
+
+    def _in_trees(
+        self, query_latent: Tensor, query_rope: Tensor, latent_cache: Tensor, rope_cache: Tensor, rows: Batch
+    ) -> Tensor:
+        """The op takes no mask with a latent. So it attends up to the mask, and torch adds the rest."""
+        assert rows.tree_mask is not None
+        spec, latents, width = self.spec, latent_cache.flatten(2), rows.tree_mask.shape[1]
+        attend = partial(fused_attention, layout="BNSD", heads=(spec.heads, 1), scale=spec.scale)
+
+        def before_mask(kv_lens: Sequence[int]) -> list[int]:
+            return [max(length - width, 1) for length in kv_lens]
+
+        logs: list[Tensor] = []
+        with lengths_become(before_mask):
+            older = [
+                attend(
+                    query_latent[part, :, None],
+                    latents,
+                    latents,
+                    ropes=(query_rope[part, :, None].contiguous(), rope_cache.flatten(2)),
+                    kv_lens=before_mask(rows.kv_lens[part]),
+                    table=rows.block_table[part],
+                    logs=logs,
+                )
+                for part, _ in equal_runs(rows.query_lens, attention_bounds().max_sequences)
+            ]
+        places = rows.device_positions[:, None] - torch.arange(width, device=latents.device)
+        values, ropes = (
+            state.read(cache, rows.block_table, places.clamp(min=0), self.limits.cache_layout)[
+                :, :, 0
+            ].float()
+            for cache in (latent_cache, rope_cache)
+        )
+        scores = (query_latent.float() @ values.mT + query_rope.float() @ ropes.mT) * spec.scale
+        scores.masked_fill_((rows.tree_mask | (places < 1))[:, None], -torch.inf)
+        shares = torch.cat((joined(logs).view(*scores.shape[:2], 1), scores), -1).softmax(-1)
+        mixed = joined(older).view(query_latent.shape) * shares[..., :1] + shares[..., 1:] @ values
+        return mixed.to(query_latent.dtype)
 
 
 class FusedVisionAttention(VisionAttention):

@@ -18,6 +18,7 @@ __all__ = [
     "beyond_limits",
     "equal_runs",
     "head_rules",
+    "hidden_keys",
     "joined",
     "latent_rules",
     "padded_heads",
@@ -91,6 +92,28 @@ def beyond_limits(batch: Batch, paged: Tensor) -> str | None:
             f"a context of more than {bounds.max_context} tokens",
         ),
     )
+
+
+def hidden_keys(rows: Batch, window: int | None, block_size: int) -> Tensor:
+    """Returns a mask over the whole table of a decode with trees, [rows, 1, keys]. It has the window too."""
+    if (name := ("hidden keys", window)) not in rows.memo:
+        assert rows.tree_mask is not None
+        recent, lengths, room = (
+            rows.tree_mask,
+            rows.device_kv_lens[:, None],
+            rows.block_table.shape[1] * block_size,
+        )
+        places = lengths - 1 - torch.arange(recent.shape[1], dtype=torch.int32, device=recent.device)
+        # One more column takes the places before a sequence's start.
+        hidden = recent.new_zeros(len(rows), room + 1)
+        if window:
+            first = lengths - window - recent.sum(1, keepdim=True, dtype=torch.int32)
+            hidden = torch.arange(room + 1, dtype=torch.int32, device=recent.device) < first
+            recent = recent | ((~recent).float().cumsum(1) > window)
+        hidden.scatter_(1, places.where(places >= 0, room).long(), recent)
+        rows.memo[name] = hidden[:, None, :room].contiguous()
+    mask: Tensor = rows.memo[name]
+    return mask
 
 
 def visible_blocks(new: int, total: int, window: int | None, block_size: int) -> slice:

@@ -49,13 +49,24 @@ def pages(batch: contracts.Batch) -> dict[str, Tensor]:
     }
 
 
+def _branches(rows: contracts.Batch) -> dict[str, Tensor]:
+    """Returns the same for a decode with trees, in which each row is a sequence without its hidden keys."""
+    if "branches" not in rows.memo:
+        assert rows.tree_mask is not None
+        left = rows.device_kv_lens - rows.tree_mask.sum(1, dtype=torch.int32)
+        mask = rows.tree_mask.contiguous().view(torch.uint8)
+        rows.memo["branches"] = pages(rows) | {"kv_lens": left, "tree_mask": mask}
+    return dict(rows.memo["branches"])
+
+
 def for_each_token(sinks: Tensor, query: Tensor) -> Tensor:
     return sinks.expand(len(query), *sinks.shape)
 
 
 def _attend(kernel: Kernel, query: Tensor, batch: contracts.Batch, **operands: Tensor | None) -> Tensor:
     output = query.new_empty(query.shape)
-    kernel.run(query=query, output=output, **pages(batch), **operands)
+    places = pages(batch) if batch.tree_mask is None else _branches(batch.by_token())
+    kernel.run(query=query, output=output, **places, **operands)
     return output
 
 
@@ -64,6 +75,8 @@ def _paged_kernel(op: str, spec: contracts.AttentionSpec) -> Kernel:
 
 
 class PagedAttention(contracts.PagedAttention):
+    obeys_tree_mask = True
+
     @cached_property
     def _kernel(self) -> Kernel:
         return _paged_kernel(self.name, self.spec)
@@ -81,6 +94,8 @@ class PagedAttention(contracts.PagedAttention):
 
 
 class ChunkedAttention(contracts.ChunkedAttention):
+    obeys_tree_mask = True
+
     @cached_property
     def _kernel(self) -> Kernel:
         return Kernel(
@@ -100,6 +115,8 @@ class ChunkedAttention(contracts.ChunkedAttention):
 
 
 class SinkAttention(contracts.SinkAttention):
+    obeys_tree_mask = True
+
     @cached_property
     def _kernel(self) -> Kernel:
         return _paged_kernel("paged_attention", self.spec)
@@ -138,6 +155,8 @@ class RelativeAttention(contracts.RelativeAttention):
 
 
 class AlibiAttention(contracts.AlibiAttention):
+    obeys_tree_mask = True
+
     @cached_property
     def _kernel(self) -> Kernel:
         return _paged_kernel("paged_attention", self.spec)
@@ -194,6 +213,8 @@ class CrossAttention(contracts.CrossAttention):
 
 
 class LatentAttention(contracts.LatentAttention):
+    obeys_tree_mask = True
+
     @cached_property
     def _kernel(self) -> Kernel:
         return Kernel("paged_attention", scale=self.spec.scale)
@@ -249,6 +270,8 @@ class Int8LatentCacheWrite(contracts.Int8LatentCacheWrite):
 
 
 class Int8PagedAttention(contracts.Int8PagedAttention):
+    obeys_tree_mask = True
+
     @cached_property
     def _kernel(self) -> Kernel:
         return _paged_kernel(self.name, self.spec)
@@ -266,6 +289,8 @@ class Int8PagedAttention(contracts.Int8PagedAttention):
 
 
 class Int8LatentAttention(contracts.Int8LatentAttention):
+    obeys_tree_mask = True
+
     @cached_property
     def _kernel(self) -> Kernel:
         return Kernel(self.name, scale=self.spec.scale)

@@ -13,6 +13,8 @@ __all__ = ["FusedSinkAttention"]
 
 
 class FusedSinkAttention(SinkAttention):
+    obeys_tree_mask = True
+
     """Makes the calls of plain attention, each with the sinks."""
 
     def __init__(self, spec: AttentionSpec, limits: Limits) -> None:
