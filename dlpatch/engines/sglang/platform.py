@@ -9,6 +9,7 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 
 from dlpatch.engines.sglang import compat, options
+from dlpatch.engines.sglang.speculation import settings as speculation
 from dlpatch.engines.shared import active
 
 if TYPE_CHECKING:
@@ -35,12 +36,15 @@ class KernelPlatform(SRTPlatform):
         from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
         register_attention_backend(options.BACKEND)(self._attention_backend)
+        speculation.offer_backend(options.BACKEND)
 
     def _attention_backend(self, runner: ModelRunner) -> Any:
         from dlpatch.engines.sglang.layers.attention import KernelAttentionBackend
         from dlpatch.engines.sglang.layers.caches import caches_of
         from dlpatch.engines.sglang.layers.encoders import is_whisper
 
+        if runner.spec_algorithm.is_some():
+            return self._speculative_backend(runner)
         if is_whisper(runner.model_config):
             from dlpatch.engines.sglang.layers.encoders.whisper import CrossBackend
 
@@ -50,6 +54,27 @@ class KernelPlatform(SRTPlatform):
         from dlpatch.engines.sglang.layers.recurrent.backend import RecurrentBackend
 
         return RecurrentBackend(runner, self._context)
+
+    def _speculative_backend(self, runner: ModelRunner) -> Any:
+        from dlpatch.engines.sglang.layers.caches import caches_of
+        from dlpatch.engines.sglang.speculation.backend import SpeculativeBackend
+
+        if not caches_of(runner.model_config).states:
+            return SpeculativeBackend(runner, self._context)
+        from dlpatch.engines.sglang.speculation.states import SpeculativeRecurrentBackend
+
+        return SpeculativeRecurrentBackend(runner, self._context)
+
+    def supports_speculative_algorithm(self, algorithm: str) -> bool:
+        return algorithm in speculation.ALGORITHMS
+
+    def supports_speculative_draft_attention_backend(self, algorithm: str, backend: str) -> bool:
+        return backend == options.BACKEND
+
+    def get_speculative_cache_locs_fn(self) -> Any:
+        from dlpatch.engines.sglang.speculation.slots import next_slots
+
+        return next_slots
 
     def support_mamba_cache_extra_buffer(self) -> bool:
         return True

@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
 
 __all__ = [
+    "WHOLE_BLOCK",
     "KernelAttentionBackend",
     "bind_attention",
     "check_attention",
@@ -62,6 +63,8 @@ __all__ = [
 _ROPE_DIM = 64
 #: The names under which the module around a layer holds its sinks.
 _SINKS = ("sinks", "attention_sink_bias", "learnable_sink_param")
+#: The key under which `Batch.memo` has the same rows, for layers in which all drafts see each other.
+WHOLE_BLOCK = "whole_block"
 
 
 def _attention_layers(model: Any) -> list[RadixAttention]:
@@ -94,6 +97,7 @@ class _Paged:
     ) -> None:
         self._size, self._query_shape = _head_size(layer), (-1, layer.tp_q_head_num, layer.qk_head_dim)
         self._is_padded, self._value_size = layer.qk_head_dim != layer.v_head_dim, layer.v_head_dim
+        self._sees_block = layer.attn_type.name == "ENCODER_ONLY"
         self.sinks, self.writes = vars(layer).get("dlpatch_sinks"), owner is None
         if self.sinks is not None and kind is not CachedAttention:
             SUPPORT.refuse_op("attention with sinks that is not causal")
@@ -111,6 +115,8 @@ class _Paged:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, step: KernelAttentionBackend) -> Tensor:
         (keys, values), batch = self._cache.tensors, step.batch.group(self._cache.group)
+        if self._sees_block:
+            batch = batch.memo[WHOLE_BLOCK]
         query = self._padded(query.reshape(self._query_shape))
         if self.writes:
             output = self._attention(query, self._padded(key), self._padded(value), keys, values, batch)
@@ -119,6 +125,11 @@ class _Paged:
         if self._overlay:
             output = self._overlay(output, query, keys, values, batch)
         return (output[..., : self._value_size] if self._is_padded else output).flatten(1)
+
+    def store(self, key: Tensor, value: Tensor, batch: Batch) -> None:
+        """Writes to the cache without attending."""
+        keys, values = self._cache.tensors
+        self._attention.write(self._padded(key), self._padded(value), keys, values, batch)
 
     def _padded(self, x: Tensor) -> Tensor:
         return functional.pad(x, (0, self._size - x.shape[-1])) if self._is_padded else x
@@ -180,6 +191,8 @@ def _fits_window(spec: contracts.AttentionSpec | contracts.ChunkedAttentionSpec,
     """Says whether a layer reads only pages that SGLang keeps for its window, which leaves the query out."""
     config = runner.model_config
     reach = spec.sliding_window if isinstance(spec, contracts.AttentionSpec) else spec.chunk_size
+    if runner.is_draft_worker:
+        return False  # SGLang frees pages by the model's window, not by its drafter's
     return bool(config.is_hybrid_swa and reach and reach <= (runner.sliding_window_size or 0) + 1)
 
 
@@ -223,6 +236,8 @@ def _paged_layers(
     # This field says whether the layers that SGLang marks as bidirectional are.
     is_prefix_model = getattr(runner.model_config.hf_text_config, "prefix_lm", None)
     kinds = ("DECODER",) if is_prefix_model is None else ("DECODER", "DECODER_BIDIRECTIONAL")
+    if runner.is_draft_worker and runner.spec_algorithm.is_dflash():
+        kinds = ("DECODER", "ENCODER_ONLY")
     for layer in layers:
         if layer.is_cross_attention or layer.attn_type.name not in kinds:
             SUPPORT.refuse_op("paged attention that is not causal")
@@ -344,6 +359,9 @@ class KernelAttentionBackend(AttentionBackend):
         # Text alone has the same position on every axis.
         if forward_batch.mrope_positions is None:
             forward_batch.mrope_positions = forward_batch.positions
+
+    def finish_step(self) -> None:
+        """Follows each step, if the model has recurrent layers. Its drafter may have none."""
 
     def forward(
         self,

@@ -47,7 +47,8 @@ def without_states(params: Mamba2CacheParams, states: Sequence[State]) -> Any:
     """Describes the states to SGLang's pool as taking no memory, so that it only numbers their slots."""
     if len(states) < len(params.layers):
         SUPPORT.refuse_op("recurrent layers of a kind that it does not know")
-    return replace(params, shape=replace(params.shape, conv=[(0, 0)], temporal=(0, 0, 0)))
+    empty = replace(params.shape, conv=[(0, 0)], temporal=(0, 0, 0), disable_conv_window_dedup=True)
+    return replace(params, shape=empty)
 
 
 class _States:
@@ -78,6 +79,9 @@ class _States:
 class _Mixers:
     """Mamba's models call their mixers through this part of the backend."""
 
+    #: SGLang looks here for its own room for the states of drafts.
+    state_pool = None
+
     def forward(
         self,
         mixer: Any,
@@ -97,15 +101,19 @@ class _Mixers:
 class RecurrentBackend(KernelAttentionBackend):
     """SGLang hands out the slots, and says when a state is due for a snapshot or starts from one."""
 
+    #: How many slots follow those of SGLang's pool.
+    spare_slots = 0
+
     def __init__(self, runner: ModelRunner, context: Context) -> None:
         super().__init__(runner, context)
         self.linear_attn_backend = _Mixers()
         self._slots: HybridReqToTokenPool = runner.req_to_token_pool
         pool, caches = self._slots.mamba_pool, caches_of(runner.model_config)
         # The first slot is for padding.
-        self._states = _States(caches.states, pool.size + 1, context)
+        slots = pool.size + 1 + self.spare_slots
+        self._states = _States(caches.states, slots, context)
         pool.register_slot_state(self._states)
-        pool.mem_usage += (pool.size + 1) * caches.slot_bytes() / 2**30
+        pool.mem_usage += slots * caches.slot_bytes() / 2**30
         #: By row of the next step: after how many of its tokens the prefix cache wants its state.
         self._snapshots: dict[int, int] = {}
         self._copies: tuple[Tensor, Tensor] | None = None

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dlpatch.engines.sglang.layers.caches import ModelCaches
 from dlpatch.engines.sglang.layers.recurrent.backend import state_batch
+from dlpatch.engines.sglang.speculation.settings import draft_tokens
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.layers.binder import Layer
 from dlpatch.engines.shared.layers.recurrent import Convolution
@@ -28,7 +29,9 @@ def require_silu(activation: str, name: str) -> None:
 
 
 def linear_convolution(layer: Layer, channels: int, width: int) -> Convolution:
-    spec = contracts.ConvSpec(dtype=layer.dtype, channels=channels, width=width, silu=False)
+    spec = contracts.ConvSpec(
+        dtype=layer.dtype, channels=channels, width=width, silu=False, chain=draft_tokens()
+    )
     return Convolution(layer.context, spec)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from dlpatch.engines.sglang.layers.caches import ModelCaches
 from dlpatch.engines.sglang.layers.recurrent.backend import state_batch
 from dlpatch.engines.sglang.layers.recurrent.convolutions import require_silu
+from dlpatch.engines.sglang.speculation.settings import draft_tokens
 from dlpatch.engines.shared.layers.binder import Layer
 from dlpatch.engines.shared.layers.recurrent import DeltaMixer
 from dlpatch.kernels import contracts
@@ -24,6 +25,7 @@ def bind_delta(caches: ModelCaches, float32_state: bool, layer: Layer) -> None:
     require_silu(module.activation, layer.name)
     spec = contracts.GatedDeltaSpec(
         dtype=layer.dtype,
+        chain=draft_tokens(),
         key_heads=module.num_k_heads,
         value_heads=module.num_v_heads,
         key_dim=module.head_k_dim,

@@ -11,6 +11,7 @@ from torch.nn import functional
 from dlpatch.engines.sglang.layers.caches import ModelCaches
 from dlpatch.engines.sglang.layers.recurrent.backend import state_batch
 from dlpatch.engines.sglang.layers.recurrent.convolutions import require_silu
+from dlpatch.engines.sglang.speculation.settings import draft_tokens
 from dlpatch.engines.shared.layers.binder import Layer
 from dlpatch.engines.shared.layers.recurrent import Convolution, ScanMixer, StateRow
 from dlpatch.kernels import contracts
@@ -40,6 +41,7 @@ def bind_mamba2(
     require_silu(module.activation, layer.name)
     spec = contracts.ScanSpec(
         dtype=layer.dtype,
+        chain=draft_tokens(),
         heads=module.num_heads // module.tp_size,
         head_dim=module.head_dim,
         groups=module.n_groups // module.tp_size,
@@ -76,6 +78,7 @@ def bind_mamba1(caches: ModelCaches, float32_state: bool, layer: Layer) -> None:
     channels, _, width = module.conv1d.weight.shape
     spec = contracts.ScanSpec(
         dtype=layer.dtype,
+        chain=draft_tokens(),
         heads=channels,
         head_dim=1,
         groups=1,
@@ -84,7 +87,7 @@ def bind_mamba1(caches: ModelCaches, float32_state: bool, layer: Layer) -> None:
         decay_by_channel=True,
     )
     convolve = Convolution(
-        layer.context, contracts.ConvSpec(dtype=layer.dtype, channels=channels, width=width)
+        layer.context, contracts.ConvSpec(dtype=layer.dtype, channels=channels, width=width, chain=spec.chain)
     )
     scan = layer.context.build(contracts.SelectiveScan, spec)
     state = caches.new_state((*convolve.rows, StateRow(spec.state_shape, spec.state_dtype)))

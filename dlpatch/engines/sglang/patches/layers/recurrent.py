@@ -58,7 +58,9 @@ def absent_convolutions(name: str) -> None:
 def recurrent_backend(original: Callable[..., Any], runner: ModelRunner, full_attn_backend: Any) -> Any:
     from dlpatch.engines.sglang.layers.caches import caches_of
 
-    return full_attn_backend if caches_of(runner.model_config).states else original(runner, full_attn_backend)
+    if caches_of(runner.model_config).states or runner.is_draft_worker:
+        return full_attn_backend
+    return original(runner, full_attn_backend)
 
 
 @pack.wrap(

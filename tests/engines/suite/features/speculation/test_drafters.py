@@ -74,8 +74,13 @@ def test_sampled_tokens_keep_their_distribution(engine):
 
 
 def test_a_penalty_sees_the_drafts(engine):
-    (answer,) = engine.complete(random_prompt(10, "options"), Sampling(40, repetition_penalty=100.0))
-    assert len(set(answer.tokens)) == 40
+    prompt = random_prompt(10, "options")
+    (answer,) = engine.complete(prompt, Sampling(40, repetition_penalty=2.0))
+    scores = np.array(reference.logits(engine.model, prompt, answer.tokens))
+    for place, row in enumerate(scores):
+        seen = list({*answer.tokens[:place], *prompt * engine.driver.repetition_counts_prompt})
+        row[seen] = np.where(row[seen] > 0, row[seen] / 2, row[seen] * 2)
+    compare.assert_best(engine.model, compare.shortfall(scores, answer.tokens), engine.dtype)
 
 
 @pytest.mark.needs("regex")
