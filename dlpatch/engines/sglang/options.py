@@ -9,6 +9,7 @@ from dlpatch.engines.sglang.arguments import ARGUMENTS
 from dlpatch.engines.sglang.disaggregation import settings as nodes
 from dlpatch.engines.sglang.layers.encoders import is_whisper
 from dlpatch.engines.sglang.ranks import settings as ranks
+from dlpatch.engines.sglang.speculation import settings as speculation
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.gguf import refuse_gguf
@@ -92,7 +93,9 @@ def set_defaults(args: Any, context: Context) -> None:
     if not compat.WINDOW_SLOTS.exists:
         args.disable_hybrid_swa_memory = True
     args.mem_fraction_static = args.mem_fraction_static or _MEMORY_FRACTION
-    args.max_running_requests = args.max_running_requests or _MAX_REQUESTS
+    # With drafts, SGLang's own default is lower.
+    if not args.speculative_algorithm:
+        args.max_running_requests = args.max_running_requests or _MAX_REQUESTS
 
 
 def _defaults(args: Any) -> dict[str, Any]:
@@ -139,6 +142,7 @@ def check_options(args: Any, context: Context, *, isolates_cached_prefill: bool)
         SUPPORT.refuse(f"`--load-format {args.load_format}`", "That loader needs CUDA. Leave the option out.")
     nodes.check_options(args)
     ranks.check_options(args, context, isolates_cached_prefill=isolates_cached_prefill)
+    speculation.check_options(args, given)
     if args.enable_mixed_chunk and isolates_cached_prefill:
         SUPPORT.refuse(
             "`--enable-mixed-chunk`",

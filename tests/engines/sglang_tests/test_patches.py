@@ -12,6 +12,7 @@ from tests.engines.sglang_tests import generation
 from tests.engines.sglang_tests.lora import test_patches as lora_patches
 from tests.engines.sglang_tests.pooling import test_patches as pooling_patches
 from tests.engines.sglang_tests.rig.patch_list import selected_patches
+from tests.engines.sglang_tests.speculation import test_patches as speculation_patches
 from tests.engines.sglang_tests.towers import test_towers
 from tests.engines.survey import needed
 from tests.support.processes import python
@@ -33,6 +34,7 @@ TESTED_ELSEWHERE = {
     *test_towers.NEEDED,
     *lora_patches.NEEDED,
     *pooling_patches.NEEDED,
+    *speculation_patches.NEEDED,
     *test_scaled_rotary.NEEDED["sglang"],
     *(name for group in test_request_patches.NEEDED["sglang"] for name in group),
 }

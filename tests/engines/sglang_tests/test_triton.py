@@ -15,11 +15,14 @@ REPLACED = {
     "murmur_hash.murmur_hash32_kernel": "draw_seeded",
     "softcap.softcap_inplace_logits_kernel": "soft_cap_logits",
 }
+# Only speculation launches these. A release without its stand-ins refuses it.
+FOR_DRAFTS = (
+    "allocation.assign_req_to_token_pool",
+    "common.*get_last_loc*_kernel",
+    "gather_spec_extras._gather_rows_kernel",
+    "softcap_row_argmax.*",  # for the shards of logits that `blocks_in_torch` rules out
+)
 REFUSED = {
-    "allocation.assign_req_to_token_pool": "speculative_decoding",
-    "common.*get_last_loc*_kernel": "speculative_decoding",
-    "gather_spec_extras._gather_rows_kernel": "speculative_decoding",
-    "softcap_row_argmax.*": "speculative_decoding",
     "synthid_triton.*": "watermarking",
     "textseal_selector.*": "watermarking",
     "lmhead_splitk_fp32.*": "float32_head",
@@ -59,6 +62,7 @@ def test_each_reachable_kernel_is_accounted_for(bench):
         *(kernel for kernel, patch in REPLACED.items() if patch in patches),
         *(kernel for kernel, feature in REFUSED.items() if feature in refused),
         *(kernel for kernel, patch in WITHOUT_CAPABILITY.items() if lacks_triton or patch in patches),
+        *FOR_DRAFTS,
         *CUDA_ONLY,
     ]
     kernels = reachable_kernels()

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang.pack import pack
+from dlpatch.engines.sglang.speculation.settings import with_drafts
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.overrides import overridden
 from dlpatch.engines.shared.resources.cache_size import (
@@ -178,7 +179,7 @@ def _demand(configurator: KVCacheConfigurator) -> Demand:
     chunk = schedule.chunked_prefill_size or 0
     tokens = chunk if chunk > 0 else max(schedule.max_prefill_tokens, model.context_len)
     sequences = schedule.max_running_requests if model.is_generation and wants_graphs() else 0
-    return Demand(
+    demand = Demand(
         context=model.context_len,
         block_size=schedule.page_size,
         block_bytes=schedule.page_size * max(caches_of(model).token_bytes(FULL), _LEAST_TOKEN_BYTES),
@@ -193,6 +194,7 @@ def _demand(configurator: KVCacheConfigurator) -> Demand:
         # These graphs give logits.
         graph_width=model.vocab_size,
     )
+    return with_drafts(demand, active.context())
 
 
 @pack.wrap(

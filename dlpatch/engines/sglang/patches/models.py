@@ -139,11 +139,16 @@ def decode_graphs(original: Callable[..., None], self: ModelRunner, *args: Any, 
     from dlpatch.engines.shared.resources.warm_up import warm_up
 
     original(self, *args, **kwargs)
-    if self.is_generation and wants_graphs():
+    idle_step: Callable[[ModelRunner], None] = run_idle_step
+    if self.spec_algorithm.is_some():
+        from dlpatch.engines.sglang.speculation.graphs import graph_runner, run_idle_steps
+
+        self.decode_cuda_graph_runner, idle_step = graph_runner(self, active.context()), run_idle_steps
+    elif self.is_generation and wants_graphs():
         self.decode_cuda_graph_runner = among_ranks(DecodeGraphRunner(self, active.context()), self)
     # A model that only embeds has no decode step. Its ranks still agree on the kernels built so far.
     vocabulary = self.model_config.vocab_size if self.is_generation else 0
-    warm_up(active.context(), lambda: self.is_generation and run_idle_step(self), vocabulary)
+    warm_up(active.context(), lambda: self.is_generation and idle_step(self), vocabulary)
 
 
 @pack.build(

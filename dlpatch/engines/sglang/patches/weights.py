@@ -39,7 +39,14 @@ def check_weights(
         quantised = begin_load(model, model_config, find_folder, active.context())
         config, generates = model_config.hf_config, model_config.is_generation
         in_stage = get_parallel().tp_rank if get_parallel().pp_size > 1 else None
-        check = WeightCheck(model, config, generates=generates, rank_in_stage=in_stage, quantised=quantised)
+        check = WeightCheck(
+            model,
+            config,
+            generates=generates,
+            is_drafter=model_config.is_draft_model,
+            rank_in_stage=in_stage,
+            quantised=quantised,
+        )
         with check.in_load_weights():
             load(model, *args)
         if quantised:

@@ -97,7 +97,8 @@ def end_failed(batch: ScheduleBatch, result: GenerationBatchResult | EmbeddingBa
     if failed:
         result.next_token_ids = tokens = tokens.clone()
     for row, failure in failed.items():
-        request = batch.reqs[row]
+        # With drafts, each request has several tokens.
+        request = batch.reqs[row * len(batch.reqs) // len(tokens)]
         tokens[row] = min(request.eos_token_ids or [0])
         if request.finished() or request.is_retracted:
             continue  # the step was launched before the request left the batch

@@ -9,6 +9,7 @@ from sglang.srt.runtime_context import get_context, get_disagg, get_schedule, ge
 
 from dlpatch.engines.sglang.disaggregation.settings import role
 from dlpatch.engines.sglang.layers.caches import FULL, WINDOW, caches_of
+from dlpatch.engines.sglang.speculation.settings import draft_tokens
 from dlpatch.engines.shared.resources.cache_size import Demand, Memory, Wishes, plan_cache
 from dlpatch.errors import UnsupportedError
 
@@ -67,7 +68,9 @@ def plan_pools(
         if role() == "decode":
             # SGLang adds slots for the requests whose cache is on its way.
             slots += get_disagg().disaggregation_decode_extra_slots * configurator._calculate_mamba_ratio()
-        taken = (slots + 1) * caches.slot_bytes()
+        # Each draft of a running request has a state too.
+        running = min(slots // configurator._calculate_mamba_ratio(), get_schedule().max_running_requests)
+        taken = (slots + 1 + running * (draft_tokens() - 1)) * caches.slot_bytes()
     if configurator.is_hybrid_swa:
         token_bytes = max(caches.token_bytes(WINDOW), 1)
         limits = _window_limits(configurator, demand, token_bytes, budget - taken, spare - taken)
@@ -89,6 +92,7 @@ def _state_slots(configurator: KVCacheConfigurator, slot_bytes: int, budget: int
     each, ratio = configurator._calculate_mamba_ratio(), schedule.mamba_full_memory_ratio
     share = ratio / (1 + ratio) if caches_of(configurator.model_config).paged else 1
     affordable = int(min(budget * share, spare)) // slot_bytes - 1
+    affordable = affordable * each // (each + draft_tokens() - 1)
     return int(max(each, min(each * schedule.max_running_requests, affordable)))
 
 
