@@ -67,14 +67,16 @@ def test_only_its_key_finds_it(target, algorithm):
 def test_sglangs_own_code_gives_the_same_tokens_but_waits(target, algorithm):
     with marking(target, algorithm) as engine:
         expected = [engine.complete(prompt, Sampling(40, 1.5, seed=5))[0].tokens for prompt in PROMPTS]
-    patches = [f"{verb}_without_waiting" for verb in ("force", "record", "commit")[: len(ALGORITHMS) + 1]]
+    patches = [
+        f"{verb}_without_waiting" for verb in ("force", "record", "commit", "filter")[: 2 * len(ALGORITHMS)]
+    ]
     with marking(target, algorithm, unpatched=patches) as engine:
         assert expected == [
             engine.complete(prompt, Sampling(40, 1.5, seed=5))[0].tokens for prompt in PROMPTS
         ]
         _, places = waits.in_decode_steps(engine.observed, lambda: answers(engine, waits.TOKENS))
     files = ["core.py"] if is_before("sglang", "1") else ["gumbel/algorithm.py", "gumbel/state.py"]
-    for file in files if algorithm == "gumbel" else ["synthid/state.py"]:
+    for file in files if algorithm == "gumbel" else ["synthid/state.py", "layers/sampler.py"]:
         assert file in str(places), places
 
 

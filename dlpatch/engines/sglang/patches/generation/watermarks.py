@@ -122,3 +122,13 @@ def commit_without_waiting(
     self.context[slots] = torch.cat((context[:, 1:], token_ids.long()[:, None]), 1)
     self.num_calls[slots] = calls + 1
     return None
+
+
+@pack.wrap(
+    "sglang.srt.layers.sampler:top_k_top_p_min_p_filter_sorted_probs_torch", versions=_FROM_1_0, **_SCOPE
+)
+def filter_without_waiting(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from dlpatch.engines.sglang.runner.sampling import SamplingWithoutWaits
+
+    with SamplingWithoutWaits():
+        return original(*args, **kwargs)
