@@ -208,8 +208,6 @@ def _needs(config: ModelConfig) -> dict[str, object]:
     return {
         "masked_cross_attention": config.is_encoder_decoder and not is_whisper(config),
         "chunked_local_attention": config.attention_chunk_size,
-        # Only some models have this attribute.
-        "alibi": getattr(config, "use_alibi", False),
     }
 
 
@@ -224,7 +222,7 @@ def check_model(config: ModelConfig) -> None:
         SUPPORT.refuse("recurrent layers before release 1.0", "Upgrade SGLang.")
     # Some load formats set it, to quantise a float checkpoint.
     if config.quantization:
-        SUPPORT.require("quantising_at_load")
+        SUPPORT.refuse(f"a load format that quantises to {config.quantization}", "Leave out `--load-format`.")
 
 
 def check_quantised(config: ModelConfig, load_format: str) -> None:

@@ -25,7 +25,6 @@ __all__ = ["SUPPORT"]
 _NO_OP = "dlpatch has no op for it."
 _RANKS = "From SGLang 0.5.23 on."
 _OTHER_MODEL = "Choose another model."
-_TEXT_ALONE = "Pass `--language-model-only` to serve text alone."
 
 SUPPORT = Support(
     "SGLang",
@@ -71,9 +70,8 @@ SUPPORT = Support(
         # Model families
         **dict.fromkeys([*DENSE, *MIXTURES, *LATENT, *VISION, *QUANTISED], WORKS),
         **dict.fromkeys(SPEECH, WORKS),
-        "quantising_at_load": Refused(
-            "dlpatch has no op that quantises weights.",
-            "Leave out `--quantization`. The format of a quantised checkpoint is read from its files.",
+        "quantising_at_load": Works(
+            "To `w8a8_int8`, and to `fp8` where the vendor has a kernel for it.",
             title="Quantising a float checkpoint at load",
         ),
         # What other models need. `options.check_model` reads each from the model's config.
@@ -84,8 +82,8 @@ SUPPORT = Support(
         "kimi_k25:video": Absent("SGLang takes only images for this model.", title="Video input"),
         "multimodal": Works(title="Other models with a vision or audio encoder"),
         "transformers_towers": Refused(
-            "It drops the masks by which the tokens of an image see each other.",
-            _TEXT_ALONE,
+            "The adapter does not bind that backend's attention, which drops the masks of images.",
+            "Choose a model for which SGLang has a class of its own.",
             title="Vision and audio encoders in the Transformers backend",
         ),
         "cross_attention": Works("Whisper.", title="Cross attention"),
@@ -95,11 +93,7 @@ SUPPORT = Support(
         "recurrent_state": Works("From SGLang 1.0 on.", title=LAYER_KINDS["recurrent_state"]),
         **dict.fromkeys([*RECURRENT, *SPARSE, *OTHER_ATTENTION], WORKS),
         "bloom": Absent("SGLang has no such model."),
-        "alibi": Refused(
-            "SGLang's attention layer takes no slopes, so its models with ALiBi leave the bias out.",
-            _OTHER_MODEL,
-            title="ALiBi",
-        ),
+        "alibi": Works(title="ALiBi"),
         # SGLang's own features
         "weight_updates": Works(title="Updating unquantised weights"),
         "quantised_weight_updates": Works(
@@ -173,36 +167,27 @@ SUPPORT = Support(
             title="Weight offloading",
         ),
         "sleep_mode": Works("It needs `--enable-memory-saver`, but no further library.", title="Sleep mode"),
-        "beam_search": Refused(
-            "Its beams share their context in an attention backend of its own.",
-            "Leave out `beam_width`.",
-            title="Beam search",
+        "beam_search": Works(
+            "SGLang needs `--page-size 1` for it, which not every vendor's kernels take.", title="Beam search"
         ),
         "deterministic_inference": Refused(
-            "SGLang's batch-invariant ops are Triton kernels. A request's seed works without them.",
+            "No vendor's kernels promise the same rounding in every batch. A seed works without that.",
             settings=("enable_deterministic_inference", "rl_on_policy_target"),
             title="Deterministic inference",
         ),
-        "diffusion_decoding": Refused(
-            "It needs attention that is not causal, for which dlpatch has no paged op.",
-            settings=("dllm_algorithm",),
+        "diffusion_decoding": Works(
+            "SGLang needs pages as small as a block, which not every vendor's kernels take. It ties "
+            "DiffusionGemma and Nemotron to its CUDA backends.",
             title="Diffusion decoding",
         ),
-        "watermarking": Refused(
-            "Its samplers are Triton kernels.", settings=("enable_watermark",), title="Watermarking"
-        ),
+        "watermarking": Works(title="Watermarking"),
         "multi_item_scoring": Works(
             "Not with recurrent layers or sparse attention.", title="Multi-item scoring"
         ),
-        "float32_head": Refused(
-            "The output head runs on the linear kernel, in the model's dtype.",
-            settings=("enable_fp32_lm_head",),
-            title="A float32 output head",
-        ),
+        "float32_head": Works(title="A float32 output head"),
         "routed_experts": Works(_RANKS, title="Returning routed experts"),
-        "chosen_positions": Refused(
-            "The indexer's op takes the place of the code that records them.",
-            settings=("enable_return_indexer_topk",),
+        "chosen_positions": Works(
+            "From SGLang 0.5.23 on, for the indexer of DeepSeek-V3.2 and GLM-5.",
             title="Returning the positions that sparse attention chose",
         ),
         "other_quantisers": Refused(

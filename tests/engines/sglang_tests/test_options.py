@@ -86,8 +86,7 @@ def test_the_adapters_own_backends_may_be_named(bench):
         ({"grammar_backend": "outlines"}, "--grammar-backend outlines"),
         ({"load_format": "remote_instance"}, "--load-format remote_instance.*needs CUDA"),
         ({"tp_size": 4096}, "--tp-size 4096"),
-        ({"quantization": "fp8"}, "Quantising a float checkpoint at load"),
-        ({"quantization": "ascend"}, "Quantising a float checkpoint at load"),
+        ({"quantization": "ascend"}, "quantising a float checkpoint to ascend"),
     ],
     ids=str,
 )

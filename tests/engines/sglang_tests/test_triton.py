@@ -23,9 +23,6 @@ FOR_DRAFTS = (
     "softcap_row_argmax.*",  # for the shards of logits that `blocks_in_torch` rules out
 )
 REFUSED = {
-    "synthid_triton.*": "watermarking",
-    "textseal_selector.*": "watermarking",
-    "lmhead_splitk_fp32.*": "float32_head",
     # For the expanded forms of MLA, which only other attention backends choose, and context parallelism.
     "kv_indices.create_*_kv_indices*": "kernel_libraries",
 }
@@ -45,6 +42,9 @@ CUDA_ONLY = (
     "logsumexp._row_logsumexp*_kernel",
     "small_copy._write_host_ints_kernel",
     "softcap._gathered_softcap_logits_kernel",
+    "synthid_triton.*",
+    "textseal_selector.*",
+    "lmhead_splitk_fp32.*",
     "token_filter_ops.*",
     "vocab_parallel_embedding._vocab_parallel_embedding_kernel",
 )

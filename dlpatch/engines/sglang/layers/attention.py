@@ -18,6 +18,7 @@ from dlpatch.engines.sglang.layers import known
 from dlpatch.engines.sglang.layers.caches import FULL, WINDOW, caches_of
 from dlpatch.engines.sglang.layers.encoders import is_encoder
 from dlpatch.engines.sglang.layers.encoders.items import separate_items
+from dlpatch.engines.sglang.layers.kinds import own_kind
 from dlpatch.engines.sglang.layers.rotary import length_scaling
 from dlpatch.engines.sglang.layers.towers.images import ImageSpans
 from dlpatch.engines.sglang.ranks.padding import with_padding_rows
@@ -97,7 +98,7 @@ class _Paged:
     ) -> None:
         self._size, self._query_shape = _head_size(layer), (-1, layer.tp_q_head_num, layer.qk_head_dim)
         self._is_padded, self._value_size = layer.qk_head_dim != layer.v_head_dim, layer.v_head_dim
-        self._sees_block = layer.attn_type.name == "ENCODER_ONLY"
+        self._sees_block = layer.attn_type.name == "ENCODER_ONLY" and not own_kind(layer)
         self.sinks, self.writes = vars(layer).get("dlpatch_sinks"), owner is None
         if self.sinks is not None and kind is not CachedAttention:
             SUPPORT.refuse_op("attention with sinks that is not causal")
@@ -239,7 +240,7 @@ def _paged_layers(
     if runner.is_draft_worker and runner.spec_algorithm.is_dflash():
         kinds = ("DECODER", "ENCODER_ONLY")
     for layer in layers:
-        if layer.is_cross_attention or layer.attn_type.name not in kinds:
+        if layer.is_cross_attention or not (layer.attn_type.name in kinds or own_kind(layer)):
             SUPPORT.refuse_op("paged attention that is not causal")
     # SGLang switches chunks and the prefix cache off for such a model.
     kind = PrefixAttention if is_prefix_model else CachedAttention
@@ -247,7 +248,8 @@ def _paged_layers(
     # A layer that shares a cache has the id of the earlier layer that owns it.
     owners: dict[int, _Paged] = {}
     for layer in layers:
-        bound[layer] = _Paged(layer, runner, context, kind, images, owners.get(layer.layer_id))
+        owner = owners.get(layer.layer_id)
+        bound[layer] = _Paged(layer, runner, context, own_kind(layer) or kind, images, owner)
         owners.setdefault(layer.layer_id, bound[layer])
     return bound
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang import checkpoints
 from dlpatch.engines.sglang.pack import pack
-from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.env import logger
 
 if TYPE_CHECKING:
@@ -53,9 +52,9 @@ def checkpoint_format(self: ModelConfig) -> None:
     description = checkpoints.describe_model(self.model_path, self.revision, self.hf_config)
     if description:
         description.check_option(self.quantization)
-        self.quantization = None
     elif self.quantization:
-        SUPPORT.require("quantising_at_load")
+        description = checkpoints.describe_at_load(self.quantization)
+    self.quantization = None
     checkpoints.note_description(self, description)
 
 

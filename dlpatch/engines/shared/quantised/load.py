@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from dlpatch.checkpoints.checkpoint import Checkpoint, Loaded
 from dlpatch.engines.shared.context import Context
+from dlpatch.engines.shared.quantised.at_load import matrix_class
 from dlpatch.engines.shared.quantised.lazy import LazyWeight
 from dlpatch.engines.shared.quantised.matrix import Matrix
 from dlpatch.engines.shared.quantised.packing import PackedExperts, PackedLinear, Packing
@@ -44,11 +46,13 @@ class QuantisedLoad:
         self._context, self._dtype = context, dtype
         self._widened = widened_layers(checkpoint, context, dtype, ranks)
         self._layers: list[_Expected] = []
+        self._matrix = matrix_class(checkpoint.description, context)
         config = json.loads((checkpoint.files.folder / "config.json").read_bytes())
         self._is_mixtral = config.get("model_type") == "mixtral"
 
     def expect_linear(self, name: str, layer: torch.nn.Module, weight: Tensor) -> None:
-        self._layers.append(_Expected(name, layer, [weight], lambda it: PackedLinear(self._context, it)))
+        pack = partial(PackedLinear, self._context)
+        self._layers.append(_Expected(name, layer, [weight], pack, self._matrix))
 
     def expect_experts(
         self,
@@ -68,7 +72,7 @@ class QuantisedLoad:
             gate_up.is_interleaved = interleaved
             return PackedExperts(self._context, gate_up, down, spec, one_by_one)
 
-        self._layers.append(_Expected(name, layer, weights, pack))
+        self._layers.append(_Expected(name, layer, weights, pack, self._matrix))
 
     def stream(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         """Turns the checkpoint's tensors into those of the float model, for the engine's loader."""
@@ -119,10 +123,15 @@ class QuantisedLoad:
 
 class _Expected:
     def __init__(
-        self, name: str, layer: torch.nn.Module, weights: Iterable[Tensor], pack: Callable[..., Packing]
+        self,
+        name: str,
+        layer: torch.nn.Module,
+        weights: Iterable[Tensor],
+        pack: Callable[..., Packing],
+        matrix: Callable[..., Matrix],
     ) -> None:
         self.name, self._layer, self._pack = name, layer, pack
-        self._matrices = [Matrix(weight, self._pack_early) for weight in weights]
+        self._matrices = [matrix(weight, self._pack_early) for weight in weights]
         self._thread = threading.get_ident()
 
     def finish(self) -> bool:
