@@ -22,7 +22,7 @@ from dlpatch.engines.shared.quantised.matrix import fill_place, hold_place, hold
 from dlpatch.engines.shared.weights.biases import add_biases
 from dlpatch.engines.shared.weights.names import is_head
 
-__all__ = ["begin_load", "holding_places", "use_packings"]
+__all__ = ["begin_load", "holding_places", "keep_parameters", "use_packings"]
 
 
 @contextmanager
@@ -61,6 +61,13 @@ def use_packings(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, BaseLinear | FusedMoE):
             module.impl.packing = packing_of(module)
+
+
+def keep_parameters(model: nn.Module) -> None:
+    """Keeps the layers from making new parameters after a load. Kernels and loaders hold the old ones."""
+    for module in model.modules():
+        if isinstance(module, BaseLinear | FusedMoE):
+            vars(module)["update_weights"] = lambda: None
 
 
 def _expect_linear(load: QuantisedLoad, name: str, linear: BaseLinear) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.engines.lmdeploy.patches.training import require_release
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
 
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
     from lmdeploy.pytorch.engine.model_agent.agent import BaseModelAgent
     from lmdeploy.pytorch.nn.embedding import ParallelEmbedding
     from lmdeploy.pytorch.weight_loader.model_weight_loader import ModelWeightLoader
+
+    from dlpatch.engines.shared.quantised.load import QuantisedLoad
+    from dlpatch.engines.shared.weights.check import WeightCheck
 
 _LOADER = "lmdeploy.pytorch.weight_loader.model_weight_loader:ModelWeightLoader"
 _BUILD_MODEL = "lmdeploy.pytorch.engine.model_agent:BaseModelAgent.build_model"
@@ -35,6 +39,8 @@ def checkpoint_format(original: Callable[..., Any], *args: Any, **kwargs: Any) -
 
     arguments = inspect.signature(original).bind(*args, **kwargs).arguments
     config: MiscConfig = arguments["misc_config"]
+    if config.empty_init:
+        require_release("`empty_init`")
     # `hf` is TurboMind's word for a checkpoint as it comes from the hub.
     option, config.model_format = None if config.model_format == "hf" else config.model_format, None
     if checkpoint := Checkpoint.open(Path(arguments["model_path"])):
@@ -103,21 +109,14 @@ def check_weights(
     original: Callable[..., None], self: ModelWeightLoader, model: Any, *args: Any, **kwargs: Any
 ) -> None:
     from dlpatch.checkpoints.checkpoint import Checkpoint
-    from dlpatch.engines.lmdeploy.decoding.drafters import is_drafter, ready_for_load
-    from dlpatch.engines.lmdeploy.layers.quantised import begin_load, use_packings
+    from dlpatch.engines.lmdeploy.decoding.drafters import ready_for_load
+    from dlpatch.engines.lmdeploy.layers.quantised import begin_load, keep_parameters, use_packings
     from dlpatch.engines.shared.overrides import overridden
-    from dlpatch.engines.shared.weights.check import WeightCheck
 
-    generates = not type(model).__name__.endswith(("RewardModel", "Classification"))
-    # These layers of latent attention are made from `kv_b_proj`, in newer releases after the load.
-    derived = (".kc.weight", ".vc.weight")
     checkpoint = Checkpoint.open(Path(self.model_path))
     quantised = begin_load(model, checkpoint, active.context()) if checkpoint else None
     ready_for_load(model, is_quantised=bool(quantised))
-    config = getattr(model, "config", None)
-    check = WeightCheck(
-        model, config, generates=generates, is_drafter=is_drafter(model), derived=derived, quantised=quantised
-    )
+    check = new_check(model, quantised)
     read_file = self._get_weights_iterator
     if not quantised and "bfloat16" not in active.context().limits.dtypes:
         read_file = partial(_widened, read_file)
@@ -128,6 +127,21 @@ def check_weights(
         original(self, model, *args, **kwargs)
     if quantised:
         use_packings(model)
+        keep_parameters(model)
+        vars(model)["dlpatch_quantised_load"] = quantised
+
+
+def new_check(model: Any, quantised: QuantisedLoad | None = None) -> WeightCheck:
+    from dlpatch.engines.lmdeploy.decoding.drafters import is_drafter
+    from dlpatch.engines.shared.weights.check import WeightCheck
+
+    generates = not type(model).__name__.endswith(("RewardModel", "Classification"))
+    # These layers of latent attention are made from `kv_b_proj`, in newer releases after the load.
+    derived = (".kc.weight", ".vc.weight")
+    config = getattr(model, "config", None)
+    return WeightCheck(
+        model, config, generates=generates, is_drafter=is_drafter(model), derived=derived, quantised=quantised
+    )
 
 
 def _widened(read_file: Callable[[str], Iterable[tuple[str, Any]]], path: str) -> Iterator[tuple[str, Any]]:

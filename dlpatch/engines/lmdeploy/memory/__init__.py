@@ -1,0 +1,1 @@
+"""Sleep and new weights: what the engine decides, and what each rank does."""
