@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from sglang.srt.managers.io_struct import AbortReq
 
 from dlpatch.engines.sglang.memory.saver import Saver
+from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.resources.sleep import WEIGHTS
 from dlpatch.engines.shared.weights.updates import make_writable
@@ -81,6 +82,8 @@ class Guard:
         return handler(request)
 
     def _write(self, handler: Handler, request: Any) -> Any:
+        if self._scheduler.enable_hicache_storage:
+            SUPPORT.refuse("new weights with a storage backend", "It would return the old weights' prefixes.")
         ends = type(request).__name__.startswith(_WHOLE_UPDATES)
         self._require_weights()
         make_writable(self._context)
