@@ -90,21 +90,15 @@ SUPPORT = Support(
         "ray_engine_process": Works(
             "The vendor must have a Ray resource.", title="The engine's process as a Ray actor"
         ),
-        "empty_init": Refused(
-            "dlpatch prepares weights for the kernels only when the model loads.",
-            settings=("empty_init",),
-            example={"empty_init": True},
-            title="Starting without weights",
+        "empty_init": Works("From lmdeploy 0.17 on, with any executor.", title="Starting without weights"),
+        "sleep_mode": Works("From lmdeploy 0.17 on.", title="Sleep mode"),
+        "weight_updates": Works(
+            "From lmdeploy 0.17 on, with any executor.", title="Updating weights in place"
         ),
-        "sleep": Refused(
-            "lmdeploy wakes a model up on a CUDA device.",
-            "Stop the engine to free its memory.",
-            title="Sleep and wake-up",
-        ),
-        "weight_updates": Refused(
-            "dlpatch prepares weights for the kernels only when the model loads.",
-            "Start the engine again with the new checkpoint.",
-            title="Replacing the weights of a running engine",
+        "checkpoint_engine": Refused(
+            "It finds a GPU by its UUID, and shares memory through CUDA.",
+            "Use `/update_weights` or `/update_weights_from_distributed`.",
+            title="New weights from checkpoint-engine",
         ),
         "diffusion": Refused(
             "The attention op has no block-sparse mask.",

@@ -42,6 +42,12 @@ _NO_EFFECT = {
     enable_dsa_fp4_indexer enable_fp4_indexer enable_page_major_kv_layout enable_unified_memory
     indexer_kv_cache_dtype prefill_only_disable_kv_cache qsa_indexer_dtype
     """,
+    "the hierarchical cache copies whole pages, in the vendor's layout": """
+    hicache_io_backend hicache_mem_layout
+    """,
+    "an offloaded layer is copied when its step begins": """
+    offload_prefetch_step
+    """,
     "the recurrent ops keep a whole, exact state in each slot": """
     enable_int8_mamba_checkpoint enable_linear_replayssm enable_linear_replayssm_spec int8_mamba_ckpt_size
     linear_replayssm_cache_len
@@ -117,7 +123,7 @@ _WORKING = """
     forward_pass_metrics_worker_id gated_launch_port gc_freeze_on_idle_secs gc_threshold
     gc_warning_threshold_secs generation_tokens_buckets gpu_id_step grammar_backend grpc_mode grpc_port
     grpc_response_timeout_secs grpc_worker_threads hf_chat_template_name hicache_host_memory_fraction
-    hicache_host_memory_mode hicache_io_backend hicache_mem_layout hicache_ratio hicache_size
+    hicache_host_memory_mode hicache_ratio hicache_size
     hicache_storage_backend hicache_storage_backend_extra_config hicache_storage_head_partition
     hicache_storage_key_scheme hicache_storage_layer_partition hicache_storage_prefetch_policy
     hicache_storage_prefetch_retry_max_attempts hicache_storage_prefetch_retry_poll_interval
@@ -138,7 +144,7 @@ _WORKING = """
     mm_processor_worker_num model_checksum model_config_parser model_impl model_loader_extra_config model_path
     moe_a2a_backend moe_dense_tp_size moe_dp_size moe_runner_backend msprobe_dump_config nccl_port nnodes
     node_rank num_reserved_decode_tokens numa_node offload_group_size offload_mode offload_num_in_group
-    offload_prefetch_step optimistic_prefill_attempts otlp_service_name otlp_traces_endpoint page_size
+    optimistic_prefill_attempts otlp_service_name otlp_traces_endpoint page_size
     paged_experts_enable_disk paged_experts_host_memory_gb paged_experts_num_resident ple_offload_backend
     ple_offload_dir ple_offload_embedding port pp_async_batch_depth pp_max_micro_batch_size pp_size
     preferred_sampling_params prefill_attention_backend prefill_decode_interval prefill_decode_interval_min_bs

@@ -80,10 +80,9 @@ _ARGUMENT_GROUPS = {
     "linear_attn_decode_backend linear_attn_prefill_backend mamba_backend mamba_radix_cache_strategy",
     "exec_:ExecMoe": "disable_shared_experts_fusion elastic_ep_backend enable_eplb enable_paged_experts "
     "enforce_shared_experts_fusion moe_a2a_backend moe_runner_backend",
-    "exec_:ExecOffload": "cpu_offload_gb offload_group_size",
     "exec_:ExecOverlap": "enable_single_batch_overlap enable_two_batch_overlap",
     "lora:Lora": "enable_lora lora_backend lora_paths",
-    "memory:Memory": "enable_flexkv enable_hierarchical_cache enable_hisparse enable_lmcache "
+    "memory:Memory": "enable_flexkv enable_hisparse enable_lmcache "
     "enable_page_major_kv_layout enable_unified_cache_external_linker enable_unified_memory",
     "mm:Mm": "enable_mm_global_cache mm_attention_backend mm_feature_transport",
     "model:Model": "context_length dtype json_model_override_args kv_cache_dtype load_format model_path",

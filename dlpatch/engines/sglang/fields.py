@@ -25,7 +25,7 @@ __all__ = [
 
 # By a row of the support table: the fields that only its feature reads.
 _FEATURES = {
-    "cache_offloading": ("kv_hints",),
+    "cache_stores": ("kv_hints",),
     "prefill_replicas": ("disagg_prefill_dp_rank",),
 }
 _ROUTING = ("return_routed_experts", "routed_experts_start_len")

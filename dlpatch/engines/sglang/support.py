@@ -144,16 +144,20 @@ SUPPORT = Support(
             settings=("enable_pdmux",),
             title="Prefill and decode side by side on one device",
         ),
-        "cache_offloading": Refused(
-            "SGLang would copy pages in its own layout, and the kernels may store another.",
-            settings=(
-                "enable_hierarchical_cache",
-                "enable_hisparse",
-                "enable_lmcache",
-                "enable_flexkv",
-                "enable_unified_cache_external_linker",
-            ),
-            title="Cache offloading",
+        "cache_offloading": Works(
+            "The hierarchical cache, to the host's memory and to files. From SGLang 0.5.23 on.",
+            title="KV cache offloading",
+        ),
+        "cache_stores": Refused(
+            "They read the cache in SGLang's own layout, by its addresses or with CUDA kernels.",
+            "Use `--enable-hierarchical-cache`, alone or with `--hicache-storage-backend file`.",
+            settings=("enable_lmcache", "enable_flexkv", "enable_unified_cache_external_linker"),
+            title="LMCache, FlexKV, linkers, and stores other than files",
+        ),
+        "sparse_offloading": Refused(
+            "Its CUDA kernels fetch single tokens from the host inside a step.",
+            settings=("enable_hisparse",),
+            title="HiSparse",
         ),
         "media_transports": Refused(
             "They need CUDA's shared memory, or Mooncake.",
@@ -161,10 +165,14 @@ SUPPORT = Support(
             example={"mm_feature_transport": "cuda_ipc"},
             title="Other transports and stores for images",
         ),
-        "weight_offloading": Refused(
-            "The decode graphs need every weight to stay at one address on the device.",
-            settings=("cpu_offload_gb", "offload_group_size", "enable_paged_experts"),
-            title="Weight offloading",
+        "weight_offloading": Works(
+            "Float weights, without sinks. From 0.5.23 on.", title="Weight offloading"
+        ),
+        "paged_experts": Refused(
+            "It runs the experts on SGLang's Triton or Marlin kernels for CUDA.",
+            "`--cpu-offload-gb` keeps whole layers on the host.",
+            settings=("enable_paged_experts",),
+            title="Paged experts",
         ),
         "sleep_mode": Works("It needs `--enable-memory-saver`, but no further library.", title="Sleep mode"),
         "beam_search": Works(

@@ -17,6 +17,7 @@ NEWER_FEATURES = {
     "server:presence_penalty": ("0.16", "The server would ignore the field, so dlpatch refuses it."),
     "server:frequency_penalty": ("0.16", "The server would ignore the field, so dlpatch refuses it."),
     "chat:n": ("0.17", "The server would ignore the field, so dlpatch refuses it."),
+    **dict.fromkeys(["sleep_mode", "empty_init", "weight_updates"], ("0.17", "dlpatch refuses it.")),
     "kv_connector": ("0.17", "`PytorchEngineConfig` has no such field."),
     **dict.fromkeys(
         ["qwen3_vl", "kimi_k25", "internvl", "gemma3_vision", "glm4v", "qwen3_omni"],

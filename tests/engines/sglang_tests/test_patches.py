@@ -14,6 +14,7 @@ from tests.engines.sglang_tests.pooling import test_patches as pooling_patches
 from tests.engines.sglang_tests.rig.patch_list import selected_patches
 from tests.engines.sglang_tests.speculation import test_patches as speculation_patches
 from tests.engines.sglang_tests.towers import test_towers
+from tests.engines.sglang_tests.training import test_hierarchy
 from tests.engines.survey import needed
 from tests.support.processes import python
 
@@ -32,6 +33,7 @@ TESTED_ELSEWHERE = {
     *generation.NEEDED,
     *needed.NEEDED["sglang"],
     *test_towers.NEEDED,
+    *test_hierarchy.NEEDED,
     *lora_patches.NEEDED,
     *pooling_patches.NEEDED,
     *speculation_patches.NEEDED,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy.pack import pack
+from dlpatch.engines.lmdeploy.patches.training import require_release
 from dlpatch.engines.lmdeploy.support import SUPPORT
 
 if TYPE_CHECKING:
@@ -13,8 +14,8 @@ if TYPE_CHECKING:
 
 _ENGINE = "lmdeploy.serve.core.async_engine:AsyncEngine"
 _OLD_ENGINE = "lmdeploy.serve.async_engine:AsyncEngine"
-_NEVER_WAKES = "The engine drops its requests and its cache, and then cannot wake up without CUDA."
-_WAKES = "lmdeploy wakes up on the backend's device."
+_NEVER_WAKES = "A node would free a cache that its peers read, and older releases wake up only on CUDA."
+_WAKES = "lmdeploy refuses sleep on a node, and 0.16 is no longer supported."
 _WITHOUT_0_11 = "lmdeploy 0.11 is no longer supported."
 
 
@@ -39,18 +40,21 @@ def check_bodies(original: Any) -> type:
 @pack.wrap(f"{_ENGINE}.wakeup", versions=">=0.12", reason=_NEVER_WAKES, remove_when=_WAKES)
 @pack.wrap(f"{_OLD_ENGINE}.sleep", versions="<0.12", reason=_NEVER_WAKES, remove_when=_WITHOUT_0_11)
 @pack.wrap(f"{_OLD_ENGINE}.wakeup", versions="<0.12", reason=_NEVER_WAKES, remove_when=_WITHOUT_0_11)
-def refuse_sleep(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    SUPPORT.require("sleep")
-    return original(*args, **kwargs)
+def refuse_sleep(original: Callable[..., Any], self: AsyncEngine, *args: Any, **kwargs: Any) -> Any:
+    require_release("sleep")
+    if self.backend_config.role.name != "Hybrid":
+        SUPPORT.refuse("sleep on a prefill or decode node", "Its peers may be reading its cache.")
+    return original(self, *args, **kwargs)
 
 
 @pack.wrap(
     "lmdeploy.pytorch.engine.engine:Engine.update_params",
-    reason="New weights come through CUDA's shared memory, and would not be prepared for the kernels.",
-    remove_when="dlpatch binds a model again after an update.",
+    versions="<0.17",
+    reason="An update would leave stale prefixes and graphs behind.",
+    remove_when="lmdeploy 0.16 is no longer supported.",
 )
 def refuse_weight_updates(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    SUPPORT.require("weight_updates")
+    require_release("new weights")
     return original(*args, **kwargs)
 
 

@@ -7,6 +7,7 @@ from fastapi import Request
 from fastapi.exceptions import RequestValidationError
 from lmdeploy.serve.openai import protocol
 
+from dlpatch.engines.lmdeploy.patches.training import require_release
 from dlpatch.engines.lmdeploy.serving.bodies import body_error
 from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.errors import UnsupportedError
@@ -20,22 +21,26 @@ _SCHEMAS: dict[str, Any] = {
     "/generate": protocol.GenerateReqInput,
     "/pooling": protocol.PoolingRequest,
 }
+_CONTROLS = ("/wakeup", "/update_weights", "/update_weights_from_distributed")
 
 
 async def gate(request: Request) -> AsyncIterator[None]:
     """A FastAPI dependency. It answers a refusal as lmdeploy answers a body that does not fit its schema."""
     path = request.scope["route"].path
     try:
+        if path == "/update_weights_from_ipc":
+            SUPPORT.require("checkpoint_engine")
         if request.method == "POST":
             if "weights" in path:
-                SUPPORT.require("weight_updates")
+                require_release("new weights")
             await _check_body(path, request)
         yield
     except UnsupportedError as error:
         _refuse(str(error))
-    except ValueError as error:
-        # It is the one endpoint that does not catch the engine's refusals.
-        if path != "/pooling":
+    except Exception as error:
+        # These endpoints do not catch the engine's refusals, which lose their class between processes.
+        is_remote = type(error) is Exception and path in _CONTROLS
+        if not (is_remote or (path == "/pooling" and isinstance(error, ValueError))):
             raise
         _refuse(str(error))
 

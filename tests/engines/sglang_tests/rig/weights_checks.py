@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from tests.engines.guarantees.weights import checkpoints
 from tests.engines.harness.models import checkpoint
 from tests.engines.sglang_tests.rig.bench import drain, submit
-from tests.engines.sglang_tests.rig.patch_checks import fails_with
+from tests.engines.sglang_tests.rig.patch_checks import _resolved, fails_with
 
 
 def load(scheduler, path, dtype="float32"):
@@ -151,3 +151,81 @@ def refuse_calls(scheduler):
     call = io_struct.ExpertDistributionReq(action=io_struct.ExpertDistributionReqType.START_RECORD)
     with pytest.raises(HTTPException, match="does not record the experts"):
         asyncio.run(FanOutCommunicator.__call__(mock.AsyncMock(_mode="queueing"), call))
+
+
+@fails_with("it copies with 'kernel'")
+def fit_hierarchy_options(scheduler):
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+
+    backend = resolving_view(
+        _resolved(checkpoint("llama"), enable_hierarchical_cache=True)
+    ).hicache_io_backend
+    assert backend == "direct", f"it copies with {backend!r}"
+
+
+@fails_with("Unknown storage backend")
+def refuse_other_stores(scheduler):
+    from sglang.srt.mem_cache.storage.backend_factory import StorageBackendFactory
+
+    from dlpatch.errors import UnsupportedError
+
+    with pytest.raises(UnsupportedError, match="stores other than files"):
+        StorageBackendFactory.create_backend("another", None, None)
+
+
+def _round_trip(host, pages, size):
+    """Copies the second page to the host and back, in place of the third."""
+    slots, expected = torch.arange(size), pages[1].clone()
+    host.backup_from_device_all_layer(None, slots, slots + size, "direct")
+    host.load_to_device_per_layer(None, slots, slots + 2 * size, 0, "direct")
+    assert torch.equal(pages[2], expected)
+
+
+def _pool_of(pages, size):
+    return SimpleNamespace(dlpatch_tensors=[pages], size=len(pages) * size, device="cpu")
+
+
+@fails_with("SimpleNamespace' object has no attribute")
+def host_pages(scheduler):
+    from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler
+
+    # A real model's page: 128 tokens of 8 heads.
+    pages = torch.randn(3, 128, 8, 128).bfloat16()
+    _round_trip(
+        hybrid_pool_assembler.build_kv_host_pool(kv_pool=_pool_of(pages, 128), page_size=128), pages, 128
+    )
+
+
+@fails_with("NoneType' object has no attribute 'buffer_info'")
+def host_states(scheduler):
+    from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler
+
+    slots = torch.randn(3, 32, 128, 128)
+    host = hybrid_pool_assembler.build_mamba_host_pool(_pool_of(slots, 1), None, host_size=0, layout="any")
+    _round_trip(host, slots, 1)
+
+
+def _offloaders():
+    from sglang.srt.model_executor import model_runner
+
+    return sys.modules[model_runner.create_offloader.__module__]
+
+
+@fails_with("SGLANG_RUN_ID|it is OffloaderV2")
+def offload_on_any_device(scheduler):
+    groups = {"offload_group_size": 2, "offload_num_in_group": 1, "offload_prefetch_step": 1}
+    options = SimpleNamespace(offload=SimpleNamespace(cpu_offload_gb=0, offload_mode="cpu", **groups))
+    with (
+        mock.patch.object(_offloaders(), "get_exec", lambda: options),
+        mock.patch("dlpatch.engines.sglang.memory.offloader.get_exec", lambda: options),
+    ):
+        kind = type(_offloaders().create_offloader()).__name__
+    assert kind == "NoopOffloader", f"it is {kind}"
+
+
+@fails_with("the norm would leave")
+def offload_only_matrices(scheduler):
+    layer = scheduler.tp_worker.model_runner.model.model.layers[0]
+    resident = _offloaders()._get_resident_parameter_ids(layer)
+    assert id(layer.input_layernorm.weight) in resident, "the norm would leave"
+    assert id(layer.mlp.down_proj.weight) not in resident

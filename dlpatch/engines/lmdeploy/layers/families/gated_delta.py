@@ -86,6 +86,7 @@ class CausalConv1d:
 
 class DeltaRule:
     _kernel: contracts.GatedDelta | None = None
+    _rate: Tensor | None = None
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -104,7 +105,7 @@ class DeltaRule:
         kv_ratio: int,
         normalises: bool,
     ) -> Tensor:
-        """`rate` is -exp(a_log), which the layer computes once."""
+        """`rate` is -exp(a_log), which the layer computes once for each set of weights."""
         if self._kernel is None:
             if not normalises:
                 SUPPORT.refuse_op("the gated delta rule on queries and keys that are not normalised")
@@ -117,7 +118,9 @@ class DeltaRule:
                 float32_state=state.dtype == torch.float32,
                 chain=_chain(state, 4),
             )
-            self._kernel, self._a_log = self._context.build(contracts.GatedDelta, spec), rate.neg().log()
+            self._kernel = self._context.build(contracts.GatedDelta, spec)
+        if rate is not self._rate:
+            self._rate, self._a_log = rate, rate.neg().log()
         batch: Batch = step.batch
         state = state.flatten(0, -4)
         output = self._kernel(query[0], key[0], value[0], dt[0], beta[0], self._a_log, dt_bias, state, batch)

@@ -103,8 +103,8 @@ class Lmdeploy(Dialect):
         ),
     )
     calls = (
-        *(Call(path, refusal="Sleep and wake-up") for path in ("/sleep", "/wakeup")),
-        *(Call(path, {}, refusal="Replacing the weights") for path in WEIGHT_ROUTES),
+        Call("/sleep?level=3", refusal=""),
+        *(Call(path, {}, refusal="") for path in WEIGHT_ROUTES),
         *(Call("/get_ppl", {"input": tokens}) for tokens in SCORED),
         Call("/pooling", {"input": WORDS}, refusal="reward model"),
         Call("/v1/encode", {"input": "\ud800"}, refusal="surrogate"),
@@ -117,6 +117,7 @@ class Lmdeploy(Dialect):
         *(Call("/v1/responses", response(**fields)) for fields in [{"stop": "a"}, {"top_k": 2**64}]),
     )
     not_called = {  # noqa: RUF012
+        "/wakeup": "The tests of sleep call it.",
         "/v1/messages": "It needs a header of Anthropic's, and then runs as a chat completion.",
         "/v1/messages/count_tokens": "It needs a header of Anthropic's, and does not reach the engine.",
         "/distserve/p2p_initialize": "The tests of disaggregation call it.",

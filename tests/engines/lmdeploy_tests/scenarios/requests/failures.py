@@ -1,6 +1,7 @@
 """A request that cannot be answered gets an error that says why, and the engine goes on."""
 
 import inspect
+from unittest import mock
 
 import pytest
 
@@ -95,8 +96,10 @@ def refused_calls_leave_the_engine_serving():
                 if inspect.isawaitable(result := call()):
                     await result
 
-        on_loop(pipeline, refuses(engine.sleep, "Sleep and wake-up"))
-        on_loop(pipeline, refuses(engine.wakeup, "Sleep and wake-up"))
+        with mock.patch.object(engine.backend_config, "role", type(engine.backend_config.role).Decode):
+            on_loop(pipeline, refuses(engine.sleep, "does not support sleep"))
+            on_loop(pipeline, refuses(engine.wakeup, "does not support sleep"))
         on_loop(pipeline, refuses(lambda: engine.free_cache(0), "--role Prefill"))
-        on_loop(pipeline, refuses(lambda: engine_of(pipeline).update_params(None), "Replacing the weights"))
+        if before("0.17"):
+            on_loop(pipeline, refuses(lambda: engine_of(pipeline).update_params(None), "new weights before"))
         assert not getattr(engine, "is_sleeping", False) and ask(pipeline) == plain
