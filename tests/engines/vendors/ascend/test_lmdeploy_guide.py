@@ -9,6 +9,7 @@ import pytest
 
 from tests.engines.harness import text
 from tests.engines.harness.checks import compare, reference, situations
+from tests.engines.harness.models import architectures, custom_checkpoint
 from tests.engines.harness.protocol import Options, Sampling
 from tests.engines.harness.running.engines import Server
 from tests.engines.harness.running.network import free_port
@@ -74,11 +75,20 @@ def test_the_chat_command(target):
     assert len(text.encode(llama, answer)) > 8, output
 
 
+def float_model():
+    """The quantisers divide by the size of each column, and one of the suite's usual weights is zero."""
+    config, weights = architectures.qwen2()
+    for name in weights:
+        if name.endswith("_proj.weight"):
+            weights[name][:, 0] = weights[name][:, 1] / 16
+    return custom_checkpoint("to quantise", config | {"torch_dtype": "bfloat16"}, weights)
+
+
 def quantise(target, method, folder, without=None):
     """The calibration text is a local folder under the name of the data set that lmdeploy asks for."""
     data = folder / "wikitext"
     data.mkdir()
-    lines = (text.decode(checkpoints.llama(), text.random_prompt(100, str(line))) for line in range(20))
+    lines = (text.decode(float_model(), text.random_prompt(100, str(line))) for line in range(20))
     (data / "train.jsonl").write_text("".join(json.dumps({"text": line}) + "\n" for line in lines))
     configs = [
         {"config_name": "wikitext-2-raw-v1", "data_files": [{"split": "train", "path": "train.jsonl"}]}
@@ -88,7 +98,7 @@ def quantise(target, method, folder, without=None):
         "lmdeploy",
         "lite",
         method,
-        checkpoints.llama(),
+        float_model(),
         "--work-dir",
         folder / "out",
         "--device",
@@ -109,7 +119,7 @@ def test_a_model_is_quantised_on_the_device_and_then_served(target, tmp_path, me
         assert op in engine.observed.ops()
 
     def mean_error(prompt):
-        expected = reference.logprobs(checkpoints.llama(), prompt, answer.tokens)
+        expected = reference.logprobs(float_model(), prompt, answer.tokens)
         return np.abs(compare.logprob_errors(expected, answer)).mean()
 
     assert mean_error(WORDS) < error < mean_error(text.random_prompt(12, "another"))
@@ -117,5 +127,5 @@ def test_a_model_is_quantised_on_the_device_and_then_served(target, tmp_path, me
 
 @each_without("quantise_on_device")
 def test_without_its_patch_the_quantiser_asks_cuda(target, tmp_path, without):
-    with pytest.raises(AssertionError, match="max_memory_allocated"):
+    with pytest.raises(AssertionError, match="is_bf16_supported"):
         quantise(target, "smooth_quant", tmp_path, without)

@@ -16,22 +16,15 @@ def quantise_on_device(original: ModuleType) -> object:
 
     context = active.context()
     view = TorchView(context)
-
-    def used_memory(device: object = None) -> int:
-        free, total = context.device.memory()
-        return total - free
-
-    # The quantiser only prints the figure.
-    vars(view.cuda)["max_memory_allocated"] = used_memory
     vars(view.cuda)["is_bf16_supported"] = lambda: "bfloat16" in context.limits.dtypes
     return view
 
 
-for _module in ("apis.calibrate", "quantization.awq", "quantization.calibration", "utils.load"):
+for _module in ("apis.calibrate", "utils.load"):
     pack.build(
         f"{_LITE}.{_module}:torch",
         feature=_QUANTISER,
         independent="It is the module `torch`.",
-        reason="The quantiser asks CUDA about memory and bfloat16, whatever its `--device` is.",
+        reason="The quantiser asks CUDA about bfloat16, whatever its `--device` is.",
         remove_when="The quantiser asks the device that it is given.",
     )(quantise_on_device)
