@@ -15,11 +15,14 @@ from dlpatch.checkpoints.cache import CacheQuantisation
 from dlpatch.checkpoints.description import Description, describe_folder
 from dlpatch.checkpoints.files import Files, Header
 from dlpatch.checkpoints.formats import READERS
+from dlpatch.checkpoints.formats.at_load import Fp8AtLoad
 from dlpatch.checkpoints.layer import Layer, Stored
 from dlpatch.checkpoints.weight import Weight
 
 __all__ = ["Checkpoint", "Loaded"]
 
+# No checkpoint names the last one. See `quantising_at_load`.
+_READERS = READERS | {"fp8_at_load": Fp8AtLoad}
 _QUANTISED_DTYPES = ("I8", "U8", "F8", "F4")
 
 
@@ -44,7 +47,7 @@ class Checkpoint:
 
     def __init__(self, description: Description, folder: Path) -> None:
         self.description = description
-        reader = READERS[description.format](description)
+        reader = _READERS[description.format](description)
         self.files = Files(folder)
         self.cache = CacheQuantisation(description, self.files)
         #: The tensors that are read from `files` by those who need them, and that `gather` leaves out.

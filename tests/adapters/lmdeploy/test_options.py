@@ -1,16 +1,13 @@
 """Fitting lmdeploy's options to a vendor's limits. The engine suite checks the fields' names."""
 
 import logging
-import re
 from types import SimpleNamespace
 
 import pytest
 
 from dlpatch.engines.lmdeploy import compat, options
-from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared.context import Context
 from dlpatch.engines.shared.resources.defaults import as_default
-from dlpatch.engines.shared.support import WORKS
 from dlpatch.errors import UnsupportedError
 from dlpatch.kernels.limits import Limits
 from dlpatch.vendors.interface import Vendor
@@ -111,19 +108,6 @@ def test_without_a_ray_resource_ray_and_too_many_ranks_are_refused(monkeypatch):
     monkeypatch.setenv("LMDEPLOY_EXECUTOR_BACKEND", "ray")
     with pytest.raises(UnsupportedError, match="the Ray executor on acme"):
         options.fit_config(context(), config())
-
-
-@pytest.mark.parametrize(
-    ("key", "changes"),
-    [
-        ("memdecode", {"hf_overrides": {"memory_model_path": "folder"}}),
-    ],
-)
-def test_changing_a_row_lifts_its_refusal(monkeypatch, key, changes):
-    with pytest.raises(UnsupportedError, match=re.escape(SUPPORT.title(key))):
-        options.refuse_features(config(**changes))
-    monkeypatch.setitem(SUPPORT.rows, key, WORKS)
-    options.refuse_features(config(**changes))
 
 
 def test_only_a_node_must_warm_up(monkeypatch):

@@ -35,12 +35,17 @@ def keep_cache_for_full_layers(original: Callable[..., Any], *args: Any, **kwarg
     remove_when=_READS_LAYER_TYPES,
 )
 def mask_by_layer_type(original: Callable[[Any], None], self: BaseModelAgent) -> None:
+    original(self)
+    give_masks(self.patched_model, self.model_config.hf_config)
+
+
+def give_masks(model: Any, hf_config: Any) -> None:
+    """Sets the window or the chunk of each attention layer, before its first step."""
     from dlpatch.engines.lmdeploy.layers.attention import PagedAttention
     from dlpatch.engines.shared.weights.names import decoder_layer
 
-    original(self)
-    config, kinds = self.model_config.hf_config.get_text_config(), _layer_types(self.model_config.hf_config)
-    for name, module in self.patched_model.named_modules() if kinds else ():
+    config, kinds = hf_config.get_text_config(), _layer_types(hf_config)
+    for name, module in model.named_modules() if kinds else ():
         attention, index = getattr(module, "impl", None), decoder_layer(name)
         if type(attention) is PagedAttention and index is not None:
             attention.sliding_window = config.sliding_window if kinds[index] == "sliding_attention" else None

@@ -25,12 +25,15 @@ from dlpatch.engines.shared.layers.attention import (
 from dlpatch.engines.shared.layers.int8_cache import latent_attention_for, paged_attention_for, scales_of
 from dlpatch.engines.shared.layers.spans import ImageAttention, image_runs
 from dlpatch.engines.shared.layers.sparse import CachedSparseAttention
+from dlpatch.engines.shared.releases import is_installed
 from dlpatch.kernels import contracts
 from dlpatch.kernels.batch import Batch
 
 __all__ = ["LatentAttention", "SparseAttention", "VisionAttention", "attention_layers", "paged_attention"]
 
 
+# The key under which a prefill's `Batch.memo` has what each token of a diffusion model sees.
+_SPANS = "spans_of_blocks"
 # Each of these is honoured or refused, or only chooses among lmdeploy's own kernels.
 _KNOWN_WITHOUT_CACHE = ("causal", "sliding_window", "logit_softcapping")
 _KNOWN = (
@@ -73,21 +76,24 @@ def paged_attention(
     """Builds ordinary, latent or sparse attention, and refuses the variants that no op has."""
     refuse_unknown("Attention", options, _KNOWN)
     window, cap = _window(options.get("sliding_window")), _soft_cap(options)
-    is_latent, causal = v_head_size not in (None, head_size), options.get("causal", True)
+    is_latent, block_length = v_head_size not in (None, head_size), options.get("block_sparse_size", 1)
+    causal = options.get("causal", True) and block_length == 1
     alibi, has_sinks, top_k = (options.get(name) for name in ("alibi", "learnable_sink", "mla_index_topk"))
     _refuse_variants(
         {
             "both ALiBi and sinks": alibi and has_sinks,
             "a latent cache and ALiBi or sinks": is_latent and (alibi or has_sinks),
             "a sparse index and no latent cache": top_k and not is_latent,
-            "a block-sparse mask": options.get("block_sparse_size", 1) != 1,
+            "a block-sparse mask before release 0.17": block_length != 1
+            and is_installed("lmdeploy", "<0.17"),
+            "a block-sparse mask and ALiBi or sinks": block_length != 1 and (alibi or has_sinks),
             "a latent cache or a window, and no causal mask": not causal and (is_latent or window),
             "key and value heads of different sizes": is_latent and (num_kv_heads != 1 or window or cap),
         }
     )
     kind = SparseAttention if top_k else LatentAttention if is_latent else PagedAttention
     layer = kind(num_heads, head_size, scale, num_kv_heads, v_head_size, alibi, window, cap, causal)
-    layer.context = context
+    layer.context, layer.block_length = context, block_length
     return layer
 
 
@@ -123,7 +129,10 @@ class PagedAttention(AttentionImpl):
     place: Place | None = None
     #: With it, a token of an image also sees the later tokens of that image.
     sees_whole_images = False
+    #: A token also sees the later tokens of its block, as in a diffusion model.
+    block_length = 1
     _layer: Any = None
+    _within_blocks: contracts.SpanAttention | None = None
     _within_images: ImageAttention | None = None
 
     def forward(
@@ -148,7 +157,9 @@ class PagedAttention(AttentionImpl):
             runs = image_runs(batch.query_lens, batch.kv_lens, attn_metadata.images)
             output = self._attend(query, key, value, k_cache, v_cache, batch)
             return self._within_images(output, query, k_cache, v_cache, batch, runs)
-        batch = attn_metadata.batch if self.causal else self._unmasked(attn_metadata)
+        if not (self.causal or attn_metadata.is_decoding):
+            return self._prefill_blocks(query, key, value, k_cache, v_cache, attn_metadata.batch)
+        batch = attn_metadata.batch if self.causal else attn_metadata.unmasked
         if query.dim() == 3:
             return self._attend(query, key, value, k_cache, v_cache, batch)
         return self._attend(query[0], key[0], value[0], k_cache, v_cache, batch)[None]
@@ -159,9 +170,19 @@ class PagedAttention(AttentionImpl):
             self._layer = self._build(key)
         self._layer.write(key, value, k_cache, v_cache, batch)
 
-    def _unmasked(self, step: StepMetadata) -> Batch:
-        _refuse_variants({"no causal mask in a prefill": not step.is_decoding})
-        return step.unmasked
+    def _prefill_blocks(
+        self, query: Tensor, key: Tensor, value: Tensor, k_cache: Tensor, v_cache: Tensor, batch: Batch
+    ) -> Tensor:
+        if self._within_blocks is None:
+            SUPPORT.refuse_op("attention without a causal mask in a prefill")
+        if _SPANS not in batch.memo:
+            stops = [
+                position - position % self.block_length + self.block_length for position in batch.positions
+            ]
+            batch.memo[_SPANS] = [0] * len(stops), stops
+        self._layer.write(key, value, k_cache, v_cache, batch)
+        output: Tensor = self._within_blocks(query, k_cache, v_cache, *batch.memo[_SPANS], batch)
+        return output
 
     def _build(self, query: Tensor, sinks: Tensor | None = None) -> object:
         # MiniCPM3 states another size of head than it has. lmdeploy's kernels go by the tensors too.
@@ -174,6 +195,11 @@ class PagedAttention(AttentionImpl):
             return paged_attention_for(self.context, chunked, scales_of(self))
         masks = {"sliding_window": self.sliding_window, "soft_cap": self.logit_softcapping}
         spec = contracts.AttentionSpec(**masks, **shape)
+        if self.block_length != 1:
+            _refuse_variants(
+                {"a block-sparse mask, and a window or an int8 cache": self.sliding_window or self.place}
+            )
+            self._within_blocks = self.context.build(contracts.SpanAttention, spec)
         if self.sees_whole_images:
             _refuse_variants({"an int8 cache, within images": self.place})
             self._within_images = ImageAttention(self.context, spec)

@@ -14,10 +14,18 @@ if TYPE_CHECKING:
     from lmdeploy.serve.openai.protocol import CompletionRequest
     from lmdeploy.tokenizer import Tokenizer
 
-__all__ = ["WAY_TO_DECODE", "config_error", "ignored_field_error", "token_error", "word_error"]
+__all__ = [
+    "BY_DIFFUSION",
+    "WAY_TO_DECODE",
+    "config_error",
+    "ignored_field_error",
+    "token_error",
+    "word_error",
+]
 
 #: A key of the engine's config. It names the way in which the engine decodes, if that cannot score a prompt.
 WAY_TO_DECODE = "dlpatch_way_to_decode"
+BY_DIFFUSION = "a diffusion model"
 
 # The engine puts these into tensors of int64.
 _COUNTS = (
@@ -114,6 +122,8 @@ def _unhonoured_fields(config: GenerationConfig, engine_config: PytorchEngineCon
     way = vars(engine_config).get(WAY_TO_DECODE)
     if way and (config.output_logits or config.return_ppl or compat.scores_prompt(config)):
         yield f"With {way}, lmdeploy has no logits, logprobs or perplexity for a prompt. Use another engine."
+    for option in _by_history(config) if way == BY_DIFFUSION else ():
+        yield f"With {way}, lmdeploy draws a block's tokens in any order, and has no {option}. Leave it out."
     wants_logprobs = config.logprobs or compat.scores_prompt(config)
     if wants_logprobs and engine_config.logprobs_mode is None:
         yield "This engine returns no logprobs. Start it with logprobs_mode='raw_logprobs'."
@@ -123,6 +133,19 @@ def _unhonoured_fields(config: GenerationConfig, engine_config: PytorchEngineCon
         yield "The PyTorch engine returns logits only if max_new_tokens is 0. Leave out output_logits."
     if config.output_last_hidden_state:
         yield "The PyTorch engine returns no hidden states. Leave out output_last_hidden_state."
+
+
+def _by_history(config: GenerationConfig) -> Iterator[str]:
+    """Names the options in use that need tokens to be drawn one after the other."""
+    options = {
+        "response_format": (config.response_format or {}).get("type", "text") != "text",
+        "logprobs": config.logprobs,
+        "repetition_penalty": config.repetition_penalty != 1,
+        "min_new_tokens": config.min_new_tokens,
+        "repetition_ngram_size": compat.NGRAM_SIZE.read(config),
+        "logit_bias, presence_penalty, frequency_penalty or logits processor": config.logits_processors,
+    }
+    return filter(options.get, options)
 
 
 def ignored_field_error(request: CompletionRequest, ignored_by_release: Sequence[str] = ()) -> str | None:

@@ -1,10 +1,13 @@
-"""patches/decoding/."""
+"""patches/decoding/, and patches/tools/at_load.py."""
 
 _EAGLE = "decoding.speculation.eagle_drafts_with_the_models_embedding"
 _DFLASH = "decoding.speculation.dflash_drafts_beside_a_grammar"
 _OPTIONS = "decoding.speculation.every_option_gives_the_tokens_that_it_gives_without_drafts"
 _FAILS = "decoding.speculation.a_request_fails_among_its_drafts_and_the_others_go_on"
 _LENGTHS = "decoding.speculation.a_decode_step_reads_no_lengths_from_the_device"
+_BLOCKS = "decoding.diffusion.each_request_keeps_its_options_and_its_end"
+_MEMORY = "decoding.beside.both_models_answer"
+_AT_LOAD = ("decoding.beside.a_float_checkpoint_is_rounded", "the weights were not rounded")
 _CHANGE = "AssertionError: drafts change the answers for "
 
 SCENARIOS = {
@@ -27,6 +30,23 @@ SCENARIOS = {
     "stop_at_failed_places": (_FAILS, "DID NOT RAISE"),
     "keep_failure_among_drafts": (_FAILS, "DID NOT RAISE"),
     "wait_for_each_broadcast": ("decoding.speculation.a_rank_waits_for_each_broadcast", "was not waited for"),
+    "drafter_has_own_format": (
+        "decoding.speculation.a_float_drafter_serves_a_quantised_model",
+        "Unsupported weight quantization method",
+    ),
+    "fit_blocks": ("decoding.diffusion.what_cannot_work_is_refused", "DID NOT RAISE"),
+    "read_block_lengths": ("decoding.diffusion.a_block_of_one_token_is_counted_rightly", "AssertionError"),
+    "options_by_block": (_BLOCKS, "AssertionError: a request has taken its neighbour's options"),
+    "answer_starts_in_the_prompts_block": (_BLOCKS, "AssertionError: the stop token in the prompt's block"),
+    "stop_at_first_stop_token": (_BLOCKS, "AssertionError: the stop token in the last block"),
+    "stop_failed_blocks": ("decoding.diffusion.a_request_fails_alone", "in stop_failed_rows|negative"),
+    "fit_memory_model": ("decoding.beside.what_cannot_work_is_refused", "DID NOT RAISE"),
+    "mend_memory_model": (_MEMORY, "the answer is not the mixture|does not use these tensors"),
+    "keep_lengths_for_memory": (_MEMORY, "has counted"),
+    "warm_up_memory_model": (_MEMORY, "AssertionError: a request has built kernels"),
+    "mix_in_float32": ("decoding.beside.the_mixture_keeps_the_digits_of_the_logits", "have become equal"),
+    "fp8_at_load": _AT_LOAD,
 }
 ONLY_WHERE_PATCHED = {scenario for scenario, _ in SCENARIOS.values()}
 LONG = ONLY_WHERE_PATCHED - {_EAGLE}
+SCENARIOS["note_fp8_at_load"] = ("quantised.the_option_only_names_the_format", "DID NOT RAISE")

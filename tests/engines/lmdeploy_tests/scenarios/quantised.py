@@ -8,7 +8,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.errors import UnsupportedError
 from tests.engines.harness.checks import compare
 from tests.engines.harness.models import architectures, checkpoint, custom_checkpoint
@@ -45,7 +44,7 @@ def old_file_names_load():
 
 def the_option_only_names_the_format():
     for model, option, message in (
-        ("qwen2", "fp8", SUPPORT.refusal("quantising_at_load")),
+        ("qwen2", "awq", "model_format='awq' for a float checkpoint"),
         ("modelslim", "awq", "`model_format` is awq, but quant_model_description.json says"),
     ):
         with (

@@ -45,7 +45,7 @@ def the_tables_examples_are_refused():
 def an_option_is_refused():
     assert_refused("`enable_eplb` without expert parallelism", enable_eplb=True)
     overrides = {"quantization_config": {"quant_method": "awq"}}
-    assert_refused(SUPPORT.refusal("quantising_at_load"), hf_overrides=overrides)
+    assert_refused("`quantization_config` in `hf_overrides`", hf_overrides=overrides)
 
 
 def values_outside_the_vendors_limits_are_refused():

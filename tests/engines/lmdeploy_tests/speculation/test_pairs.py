@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from safetensors.numpy import load_file, save_file
 
 from tests.engines.harness.checks import compare, situations, waits
 from tests.engines.harness.models.drafters import hybrid_mtp, mtp, separate
@@ -61,6 +60,8 @@ def surveyed_options(plain, drafting, **changes):
 def test_each_familys_mtp_module_drafts(target, tmp_path, architecture, method, fields):
     plain, drafting = mtp.checkpoints(architecture, 1, tmp_path)
     if architecture == "GlmMoeDsaForCausalLM":
+        from safetensors.torch import load_file, save_file
+
         # lmdeploy's module of this family has no tables of its own.
         weights = load_file(file := Path(drafting, "model.safetensors"))
         save_file({name: x for name, x in weights.items() if not OWN_TABLE.search(name)}, file)

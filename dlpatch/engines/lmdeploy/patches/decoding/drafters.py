@@ -66,6 +66,17 @@ def fit_drafter(original: Callable[..., None], self: ExecutorBase, *args: Any, *
         vars(self.cache_config.dlpatch_engine_config)[WAY_TO_DECODE] = "speculative decoding"
 
 
+@pack.wrap(
+    "lmdeploy.pytorch.config:SpecDecodeConfig.from_config",
+    versions=SINCE,
+    feature=SPECULATION,
+    reason="lmdeploy takes the model's `model_format` as an order to quantise the drafter, and knows few.",
+    remove_when="lmdeploy lets a backend read a quantised checkpoint.",
+)
+def drafter_has_own_format(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs | {"model_format": None})
+
+
 def _refuse_pairs(drafting: SpecDecodeConfig, model: ModelConfig, cache: CacheConfig) -> None:
     rotary = vars(model.hf_config.get_text_config()).get("rope_parameters") or {}
     drafter = vars(drafting.model_config.hf_config.get_text_config())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy.pack import pack
@@ -244,30 +243,3 @@ def keep_failure_among_drafts(
     original(self, valid_ids, draft_token_ids, stop_pos, routed_experts)
     if stop_pos >= 0:
         self.history_cache[-1] = token_ids[stop_pos]
-
-
-class _OrderedBroadcasts:
-    """Stands in for `torch.distributed` in one module. On a device, the wait only orders two streams."""
-
-    def __init__(self, distributed: ModuleType) -> None:
-        self._distributed = distributed
-
-    def broadcast(self, *args: Any, **kwargs: Any) -> Any:
-        if (work := self._distributed.broadcast(*args, **kwargs)) is not None:
-            work.wait()
-        return work
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._distributed, name)
-
-
-@pack.build(
-    f"{_STRATEGY}.model_agent:dist",
-    independent="The name stands for torch.distributed, which is not part of lmdeploy.",
-    versions=SINCE,
-    feature=SPECULATION,
-    reason="A rank waits only for the last of four broadcasts, and gloo may finish them in any order.",
-    remove_when="lmdeploy waits for each broadcast.",
-)
-def wait_for_each_broadcast(original: ModuleType) -> object:
-    return _OrderedBroadcasts(original)

@@ -14,8 +14,9 @@ import torch
 from dlpatch.engines.lmdeploy.serving.logits_processors import Penalties
 from dlpatch.errors import UnsupportedError
 from tests.engines.harness.checks import compare
-from tests.engines.harness.models import checkpoint
+from tests.engines.harness.models import checkpoint, custom_checkpoint
 from tests.engines.harness.models.drafters import mtp, separate
+from tests.engines.harness.models.quantised import QUANTISED
 from tests.engines.harness.models.tokenizer import SPECIAL_IDS
 from tests.engines.harness.protocol import Request, Sampling
 from tests.engines.harness.text import random_prompt
@@ -161,3 +162,11 @@ def a_rank_waits_for_each_broadcast():
     ):
         pass
     assert works and all(work.wait.called for work in works), "a broadcast was not waited for"
+
+
+def a_float_drafter_serves_a_quantised_model():
+    recipe = replace(QUANTISED["modelslim"], model=lambda: separate.damped(0.08))
+    model, options = custom_checkpoint("quantised", *recipe("float16")), {"quantization": "ascend"}
+    with speculating(model, "dflash", models.dflash(), 2, dtype="float16", **options) as pipeline:
+        _, counts = generate_and_count(pipeline, [Request(PROMPT, Sampling(40))])
+    assert counts.accepted[0] > counts.steps / 5
