@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -11,7 +13,14 @@ from typing import Any, NoReturn
 
 from dlpatch.errors import CheckpointError, UnsupportedError
 
-__all__ = ["MODELSLIM_FILE", "Description", "describe", "describe_folder", "format_named"]
+__all__ = [
+    "MODELSLIM_FILE",
+    "Description",
+    "describe",
+    "describe_folder",
+    "format_named",
+    "quantising_at_load",
+]
 
 MODELSLIM_FILE = "quant_model_description.json"
 #: Older releases of ModelSlim put the scheme in the name.
@@ -104,8 +113,23 @@ def describe(
     return None
 
 
+_at_load: ContextVar[tuple[Path, Description] | None] = ContextVar("at_load", default=None)
+
+
+@contextmanager
+def quantising_at_load(folder: Path, settings: Mapping[str, Any]) -> Iterator[None]:
+    """In the block, that float checkpoint is read as one in FP8. `formats/at_load.py` has the settings."""
+    token = _at_load.set((folder, Description("fp8_at_load", settings, "quantisation at load")))
+    try:
+        yield
+    finally:
+        _at_load.reset(token)
+
+
 def describe_folder(folder: Path) -> Description | None:
-    """Does the same for a checkpoint in a local folder."""
+    """Does what `describe` does, for a checkpoint in a local folder."""
+    if (asked := _at_load.get()) and asked[0] == folder:
+        return asked[1]
 
     def read(name: str) -> Any:
         return json.loads((folder / name).read_bytes()) if (folder / name).exists() else None

@@ -90,10 +90,14 @@ def refuse_features(config: PytorchEngineConfig, speculative_config: object = No
             SUPPORT.refuse("a KV connector with speculative decoding, or on a prefill or decode node")
         if skips_warm_up():
             SUPPORT.refuse("LMDEPLOY_SKIP_WARMUP with a KV connector", "Unset it.")
-    if "memory_model_path" in (config.hf_overrides or ()):
-        SUPPORT.require("memdecode")
+    if "memory_model_path" in (config.hf_overrides or ()) and not is_installed("lmdeploy", ">=0.17"):
+        SUPPORT.refuse("MemDecode before release 0.17", "Upgrade lmdeploy.")
     if "quantization_config" in (config.hf_overrides or ()):
-        SUPPORT.require("quantising_at_load")
+        SUPPORT.refuse(
+            "`quantization_config` in `hf_overrides`",
+            "The format of a quantised checkpoint is read from its files. To quantise a float one, set "
+            "model_format='fp8'.",
+        )
 
 
 def _has_connector(config: PytorchEngineConfig) -> bool:

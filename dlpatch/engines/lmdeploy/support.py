@@ -13,7 +13,7 @@ _NOT_IN_SERVER = Absent("The OpenAI endpoints have no such field.")
 _NOT_IN_ENDPOINT = Absent("The endpoint has no such field.")
 _NO_MODEL = Absent("lmdeploy has no such model.")
 _NO_PREFIXES = Absent("lmdeploy switches it off for this model, unless it serves text alone.")
-_IGNORED = "The completions endpoint would accept the field and then ignore it."
+_IGNORED = "lmdeploy itself lacks this: its completions endpoint would accept the field and ignore it."
 
 SUPPORT = Support(
     "lmdeploy",
@@ -100,18 +100,12 @@ SUPPORT = Support(
             "Use `/update_weights` or `/update_weights_from_distributed`.",
             title="New weights from checkpoint-engine",
         ),
-        "diffusion": Refused(
-            "The attention op has no block-sparse mask.",
-            settings=("dllm_block_length",),
-            example={"dllm_block_length": 4},
+        "diffusion": Works(
+            "From lmdeploy 0.17 on. It draws a block's tokens in any order, so it has no penalties, "
+            "grammars, logprobs or least length for them.",
             title="Diffusion language models",
         ),
-        "memdecode": Refused(
-            "dlpatch does not put the memory model and its cache on the vendor's device.",
-            "Leave `memory_model_path` out of `hf_overrides`.",
-            example={"hf_overrides": {"memory_model_path": "memory"}},
-            title="MemDecode",
-        ),
+        "memdecode": Works("From lmdeploy 0.17 on. It scores no prompt with both models.", title="MemDecode"),
         "model_overrides": WORKS,
         # Model families
         "llama": WORKS,
@@ -149,11 +143,8 @@ SUPPORT = Support(
         **dict.fromkeys(QUANTISED, WORKS),
         **dict.fromkeys(SPEECH, WORKS),
         "qwen2_audio": _NO_MODEL,
-        "quantising_at_load": Refused(
-            "dlpatch has no op that quantises weights.",
-            "Leave out `model_format`, and `quantization_config` in `hf_overrides`. The format of a "
-            "quantised checkpoint is read from its files.",
-            example={"model_format": "fp8"},
+        "quantising_at_load": Works(
+            "From lmdeploy 0.17 on, to FP8 weights, which is its only such format.",
             title="Quantising a float checkpoint at load",
         ),
     },

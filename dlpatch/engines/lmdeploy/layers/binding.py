@@ -72,7 +72,12 @@ _needs_no_kernel = _named(
 # These have their implementation under another name than `impl`, or in a helper that is no module.
 _is_on_the_kernels = _named("nn.gated_delta.CausalConv1d", "nn.nsa.IndexerTopKFP8")
 # These hold a few parameters for the ops of their children.
-_feeds_the_kernels = _named("models.qwen3_5.Qwen3_5GatedDeltaNet", "models.gpt_oss.GptOssAttention")
+_feeds_the_kernels = _named(
+    "models.qwen3_5.Qwen3_5GatedDeltaNet",
+    "models.gpt_oss.GptOssAttention",
+    "models.llama_eagle3.Eagle3LlamaForCausalLM",
+    "models.qwen3_dflash.DFlashDraftModel",
+)
 _has_wide_norms = _named(
     "models.deepseek_v32.DeepseekV32Model",
     "models.deepseek_v32_mtp.DeepseekV32MTPModel",

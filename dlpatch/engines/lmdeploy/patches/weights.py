@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.lmdeploy.patches.training import require_release
-from dlpatch.engines.lmdeploy.support import SUPPORT
 from dlpatch.engines.shared import active
 
 if TYPE_CHECKING:
@@ -45,8 +44,6 @@ def checkpoint_format(original: Callable[..., Any], *args: Any, **kwargs: Any) -
     option, config.model_format = None if config.model_format == "hf" else config.model_format, None
     if checkpoint := Checkpoint.open(Path(arguments["model_path"])):
         checkpoint.description.check_option(option, "model_format")
-    elif option:
-        SUPPORT.require("quantising_at_load")
     return original(*args, **kwargs)
 
 
