@@ -1,4 +1,4 @@
-"""Bounds the memory that a prompt's scores take. lmdeploy holds its tokens times the vocabulary, twice."""
+"""Bounds the memory that a prompt's scores take, and lets its logits be float32."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from dlpatch.engines.shared.overrides import overridden
 if TYPE_CHECKING:
     from lmdeploy.pytorch.engine.logits_process import SamplingInputs
     from lmdeploy.pytorch.engine.model_agent.agent import BaseModelAgent, BatchedOutputs
+    from lmdeploy.pytorch.messages import HistoryLogits
     from lmdeploy.pytorch.model_inputs import ModelInputs
 
     from dlpatch.engines.lmdeploy.runner.scoring import PromptScorer
@@ -92,3 +93,17 @@ pack.watch(
     versions=">=0.18",
     reason=_BORROWED,
 )
+
+
+@pack.wrap(
+    "lmdeploy.pytorch.messages:HistoryLogits.get_logits",
+    versions=">=0.12",
+    reason="It takes the logits of a chunked prompt to have 16 bits, so in float32 a reward ends the engine.",
+    remove_when="lmdeploy keeps logits of any dtype.",
+)
+def logits_of_any_dtype(original: Callable[[Any], Any], self: HistoryLogits) -> Any:
+    import torch
+
+    if self._torch_dtype is not torch.float32:
+        return original(self)
+    return torch.from_numpy(self.get_real()).view(torch.float32)
