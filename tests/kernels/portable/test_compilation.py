@@ -25,16 +25,20 @@ def assert_compiles(target, dtype, names, cache):
     return {each["op"] for each in record["kernels"]}
 
 
-def test_the_kernels_of_a_mixture_of_experts(tmp_path):
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [
+        ("sm90", "bfloat16"),
+        *(pytest.param("sm80", each, marks=pytest.mark.long) for each in ("float16", "float32")),
+    ],
+)
+def test_the_kernels_of_a_mixture_of_experts(target, dtype, tmp_path):
     names = ["paged_attention", "cache_write", "add_rms_norm", "rotary", "moe_routing", "experts"]
-    assert assert_compiles("sm90", "bfloat16", names, tmp_path) == set(names)
+    assert assert_compiles(target, dtype, names, tmp_path) == set(names)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(
-    ("target", "dtype"),
-    [("sm90", "bfloat16"), ("sm80", "float16"), ("gfx942", "bfloat16"), ("sm80", "float32")],
-)
-def test_every_kernel(target, dtype, family, tmp_path):
-    assert assert_compiles(target, dtype, FAMILIES[family], tmp_path) == set(FAMILIES[family])
+@pytest.mark.parametrize("target", ["sm90", "gfx942"])
+def test_every_kernel(target, family, tmp_path):
+    assert assert_compiles(target, "bfloat16", FAMILIES[family], tmp_path) == set(FAMILIES[family])

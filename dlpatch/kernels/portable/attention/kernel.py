@@ -12,13 +12,13 @@ __all__ = ["attend", "merge"]
 @triton.jit(
     do_not_specialize=[
         *("table", "starts", "kv_lens", "tiles", "owners", "skips"),
-        *("new", "table_stride", "chosen_stride", "chosen_width", "tree_width"),
+        *("table_stride", "chosen_stride", "chosen_width", "tree_width"),
     ]
 )
 def attend(
     query, rope_query, keys, values, rope_keys, out, partial, log_sums, places,
     table, starts, kv_lens, tiles, owners, chosen, skips, sinks, slopes, scales, zeros,
-    new, table_stride, chosen_stride, chosen_width, tree_width,
+    table_stride, chosen_stride, chosen_width, tree_width,
     query_token, query_head, rope_token, rope_head, key_block, value_block, rope_block, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, ROPE: tl.constexpr,
     BLOCK: tl.constexpr, RUN: tl.constexpr, ROPE_RUN: tl.constexpr,
@@ -28,7 +28,7 @@ def attend(
     """Attends with M rows of one sequence and one head of the cache, over one split of the context.
 
     The rows of a sequence are its tokens, each with the GROUP heads that share the keys. `tiles` gives the
-    sequence and the first row. Without it, each sequence has `new` tokens. With `chosen`, each token counts
+    sequence and the first row. Without it, each sequence has one token. With `chosen`, each token counts
     as a sequence, and `owners` has its row of the table. Without `values`, the keys are the values too.
     """
     LOG2_E: tl.constexpr = 1.4426950408889634
@@ -38,9 +38,8 @@ def attend(
         start = tl.load(starts + sequence)
         count = tl.load(starts + sequence + 1) - start
     else:
-        per_sequence = (new * GROUP + M - 1) // M
-        sequence, first_row = tile // per_sequence, tile % per_sequence * M
-        start, count = sequence * new, new
+        sequence, first_row = tile // ((GROUP + M - 1) // M), tile % ((GROUP + M - 1) // M) * M
+        start, count = sequence, 1
         if owners is not None:
             sequence = tl.load(owners + sequence)
     row = first_row + tl.arange(0, M)

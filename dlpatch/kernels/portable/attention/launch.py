@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dlpatch.kernels.batch import Batch
+from dlpatch.kernels.graph import refuse_capture
 from dlpatch.kernels.limits import Limits
 from dlpatch.kernels.op import Packed
 from dlpatch.kernels.portable.attention.kernel import attend, merge
@@ -32,9 +33,8 @@ class _Work(NamedTuple):
 
     is_tall: bool
     count: int
-    #: [count, 2]: the sequence and the first row of each. None: every sequence has `new` tokens.
+    #: [count, 2]: the sequence and the first row of each. None: every sequence has one token.
     tiles: Tensor | None = None
-    new: int = 1
 
 
 def longest_context(batch: Batch, block_size: int) -> int:
@@ -70,16 +70,17 @@ class Attention:
     cap: float | None = None
 
     @cached_property
-    def _tiles(self) -> list[Tile]:
-        """The short tile and the tall one, or neither."""
-        return [tile for is_tall in (False, True) if (tile := self._first_that_fits(is_tall))]
+    def _tiles(self) -> dict[tuple[bool, bool], Tile]:
+        """Has the tiles that fit, by whether they are tall and whether the step has a tree mask."""
+        kinds = [(is_tall, has_tree) for is_tall in (False, True) for has_tree in (False, True)]
+        return {kind: tile for kind in kinds if (tile := self._first_that_fits(*kind))}
 
     @property
     def fits(self) -> bool:
-        """Says whether the device's shared memory holds any tile of it."""
-        return bool(self._tiles)
+        """Says whether the device's shared memory holds a tile for every kind of step."""
+        return len(self._tiles) == 4
 
-    def _first_that_fits(self, is_tall: bool) -> Tile | None:
+    def _first_that_fits(self, is_tall: bool, has_tree: bool) -> Tile | None:
         width = padded(self.dim, 16)
         key = width + (padded(self.rope, 16) if self.rope else 0)
         loaded = key + (0 if self.keys_are_values else width)
@@ -91,27 +92,23 @@ class Attention:
             for columns, stages in steps:
                 # Keys wait for the table's entries, so they get half of the stages. A product of 64 rows may
                 # run in the background, and then keeps one more. A shorter one stores its scores instead.
-                buffers = max((stages - 1) // 2, 1) + (rows >= 64)
-                held = rows * key + buffers * columns * loaded + (rows < 64) * rows * columns
-                if held * self.itemsize + 2048 <= self.limits.shared_memory:
-                    return Tile(rows, columns, width, 8 if rows * width > 8192 else 4, stages)
+                ahead = max((stages - 1) // 2, 1)
+                held = rows * key + (ahead + (rows >= 64)) * columns * loaded + (rows < 64) * rows * columns
+                of_tree = has_tree * ahead * rows * columns * 4
+                if held * self.itemsize + of_tree + 2048 <= self.limits.shared_memory:
+                    return Tile(rows, columns, width, 8 if rows * max(width, 128) > 8192 else 4, stages)
             rows //= 2
         return None
 
     def _work(self, batch: Batch, is_sparse: bool) -> Iterator[_Work]:
-        group, short, tall = self.heads // self.kv_heads, *(tile.rows for tile in self._tiles)
+        group, has_tree = self.heads // self.kv_heads, batch.tree_mask is not None
+        short, tall = (self._tiles[kind, has_tree].rows for kind in (False, True))
 
         def is_tall(new: int) -> bool:
             return new > 1 and new * group > _MOST_SHORT_TILES * short
 
         if is_sparse or batch.is_decode:
             yield _Work(False, len(batch.slots) * cdiv(group, short))
-            return
-        if batch.static and len(set(batch.query_lens)) == 1:
-            new = batch.query_lens[0]
-            yield _Work(
-                is_tall(new), len(batch) * cdiv(new * group, tall if is_tall(new) else short), None, new
-            )
             return
         # Decodes beside a prefill get a launch of their own, with short tiles and split contexts.
         if (key := (_Work, group, short, tall)) not in batch.memo:
@@ -135,6 +132,8 @@ class Attention:
         out = query.new_empty(query.shape)
         if not batch:
             return out
+        if not batch.is_decode:
+            refuse_capture("attention over a prompt takes its tiles from the host")
         query, table, layout = dense(query), dense(batch.block_table), self.limits.cache_layout
         rope_query, rope_keys = (dense(rope[0]), rope[1]) if rope and self.rope else (None, None)
         longest, owners = longest_context(batch, keys.shape[1]), None
@@ -146,7 +145,7 @@ class Attention:
         extras = [None if each is None else each.contiguous() for each in given]
         is_plain = not self.window and chosen is None and skips is None and slopes is None
         for work in self._work(batch, chosen is not None):
-            tile, programs = self._tiles[work.is_tall], work.count * self.kv_heads
+            tile, programs = self._tiles[work.is_tall, skips is not None], work.count * self.kv_heads
             useful = min(longest, self.window or longest) // _SHORTEST_SPLIT
             splits = max(1, min(cdiv(2 * self.limits.cores, programs), useful, _MOST_SPLITS))
             rows = programs * tile.rows
@@ -162,7 +161,7 @@ class Attention:
                 query, rope_query, keys, values, rope_keys, out, *parts,
                 table, None if work.tiles is None else batch.device_query_starts, batch.device_kv_lens,
                 work.tiles, owners, chosen, skips, *extras,
-                work.new, table.stride(0), 0 if chosen is None else chosen.stride(0), longest,
+                table.stride(0), 0 if chosen is None else chosen.stride(0), longest,
                 0 if skips is None else skips.shape[1] - 1,
                 *query.stride()[:2], *(query if rope_query is None else rope_query).stride()[:2],
                 *((keys if cache is None else cache).stride(0) for cache in (keys, values, rope_keys)),

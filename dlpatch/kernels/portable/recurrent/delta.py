@@ -15,7 +15,7 @@ from dlpatch.kernels.portable.recurrent.chains import ROW_ARGUMENTS, chain_from,
 __all__ = ["KERNELS"]
 
 _STATE_VALUES = 4096
-_CHUNK = 32
+_CHUNK = 16
 
 
 @triton.jit
@@ -138,7 +138,7 @@ class GatedDelta(Portable, contracts.GatedDelta):
             width = padded(spec.key_dim, 16)
             lines = min(padded(spec.value_dim, 16), _STATE_VALUES // width)
             # A chunk needs one decay for each token, and room for its queries, its keys and the state.
-            need = 6 * _CHUNK * width * spec.dtype.itemsize
+            need = (4 * _CHUNK + 2 * lines) * width * spec.dtype.itemsize
             has_chunks = not spec.decay_by_channel and lines >= 16 and need <= self.limits.shared_memory
             tokens = _CHUNK if has_chunks and not batch.is_decode else 1
             _delta[len(batch), spec.value_heads, cdiv(spec.value_dim, lines)](
@@ -146,7 +146,7 @@ class GatedDelta(Portable, contracts.GatedDelta):
                 *(stride for x in inputs for stride in x.stride()[:2]), state.stride(0),
                 spec.value_heads, spec.value_heads // spec.key_heads, spec.key_dim, spec.value_dim,
                 spec.decay_by_channel, spec.decay_floor, spec.beta_scale, spec.key_dim**-0.5,
-                tokens, lines, width, num_warps=4 if tokens == 1 else 8, num_stages=2,
+                tokens, lines, width, num_stages=2,
             )  # fmt: skip
         return out
 
