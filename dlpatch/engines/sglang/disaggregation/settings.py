@@ -72,13 +72,14 @@ def check_options(args: Any) -> None:
 
 def request_refusal(request: GenerateReqInput | EmbeddingReqInput) -> str | None:
     """Returns why this server's role refuses a `GenerateReqInput`, or None. It is not normalised yet."""
-    from sglang.srt.disaggregation.mode import FAKE_BOOTSTRAP_HOST
-
     given = {name: _values(_FIELDS[name].read(request)) for name in _ROUTED}
     if role() is None:
         for name in (name for name in _ROUTED if any(value is not None for value in given[name])):
             return f"Only a server with `--disaggregation-mode` reads `{name}`. Leave it out of the request."
         return None
+    # Only the releases that can be nodes have this module.
+    from sglang.srt.disaggregation.mode import FAKE_BOOTSTRAP_HOST
+
     hosts, ports, rooms = (given[name] for name in _ROUTED)
     # SGLang's own probes meet no other node, and a prefill node may answer with one token by itself.
     if hosts == [FAKE_BOOTSTRAP_HOST] and rooms == [0]:
