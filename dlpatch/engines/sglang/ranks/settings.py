@@ -26,22 +26,13 @@ _EXCHANGE = "deepep"
 _LEAVE_OUT = "Leave out one of them."
 
 # The options that are read here, beyond those of `compat.SETTINGS`.
-for _field in (
-    *(
-        f"exec_:ExecMoe.{name}"
-        for name in ("ep_dispatch_algorithm", "expert_distribution_recorder_mode", "init_expert_location")
-    ),
-    *(
-        f"parallel:Parallel.{name}"
-        for name in (
-            "dcp_comm_backend",
-            "dcp_replicate_q_proj",
-            "disable_attn_tp_gather",
-            "moe_dense_tp_size",
-        )
-    ),
-):
-    pack.uses(f"sglang.srt.arg_groups.fields.{_field}")
+for _group, _names in {
+    "exec_:ExecMoe": "ep_dispatch_algorithm expert_distribution_recorder_mode init_expert_location",
+    "parallel:Parallel": "dcp_comm_backend dcp_replicate_q_proj disable_attn_tp_gather moe_dense_tp_size",
+    "spec:Spec": "speculative_moe_a2a_backend",
+}.items():
+    for _name in _names.split():
+        pack.uses(f"sglang.srt.arg_groups.fields.{_group}.{_name}")
 
 
 def exchanges_tokens() -> bool:
@@ -152,6 +143,8 @@ def _check_shards(args: Any) -> None:
         "enable_hierarchical_cache",
         "enable_return_routed_experts",
         "enable_two_batch_overlap",
+        "enable_mis",
+        "dllm_algorithm",
     )
     given = [name for name in others if compat.SETTINGS[name].read(args)]
     for name in given + ["disaggregation_mode"] * (args.disaggregation_mode != "null"):

@@ -39,7 +39,7 @@ def _placement():
     return mock.Mock(ExpertLocationMetadata, num_layers=1, num_physical_experts=4, num_logical_experts=4)
 
 
-@fails_with("DeepEP is not installed")
+@fails_with("No module named .deep_ep.|DeepEP is not installed")
 def exchange_dispatcher(scheduler):
     from sglang.srt.layers.moe.fused_moe_triton import layer
     from sglang.srt.layers.moe.moe_runner.base import MoeRunnerConfig
@@ -255,3 +255,12 @@ def no_fused_collectives(scheduler):
     method = _runner(scheduler).model.model.layers[0].mlp.down_proj.quant_method
     linear = SimpleNamespace(bias=None, quant_method=method, weight=torch.zeros(2, 2, dtype=torch.float16))
     assert not layernorm_sp.sp_fused_matmul_eligible(linear), "the product would be fused"
+
+
+@fails_with("on an unsupported platform")
+def shards_on_any_device(scheduler):
+    from sglang.srt.distributed import parallel_state
+
+    # One rank passes the check of its device, and fails the next.
+    with posing(attn_dcp_size=2, dcp_size=2), pytest.raises(RuntimeError, match="divisible"):
+        parallel_state.initialize_model_parallel()

@@ -10,12 +10,12 @@ import pytest
 from dlpatch.kernels.fallbacks import GRAPH
 from tests.engines.harness.models import architectures, custom_checkpoint
 from tests.engines.harness.models.quantised import QUANTISED
-from tests.engines.vllm_tests.deployments.test_balancing import OFTEN
 from tests.engines.vllm_tests.deployments.test_parallelisms import (
     ONE_FRONT_END,
     REPLICAS,
     assert_right_under_uneven_load,
 )
+from tests.engines.vllm_tests.ranks.layouts import OFTEN
 from tests.engines.vllm_tests.starts import since, small
 
 pytestmark = [pytest.mark.long, pytest.mark.simulator, pytest.mark.engine("vllm"), since("0.36")]
