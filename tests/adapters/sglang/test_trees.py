@@ -59,3 +59,8 @@ def test_new_slots_enter_each_row_between_its_offsets():
     starts, stops = torch.tensor([[1, 4, 2], [3, 4, 5]], dtype=torch.int32)
     slots.note_slots(torch.tensor([3, 0, 1]), table, starts, stops, torch.arange(10, 15), 3)
     assert table.tolist() == [[0] * 6, [0, 0, 12, 13, 14, 0], [0] * 6, [0, 10, 11, 0, 0, 0]]
+
+
+def test_positions_go_on_from_each_prefix():
+    places, starts = slots.positions(*torch.tensor([[5, 0, 9], [2, 3, 1]], dtype=torch.int32), 6)
+    assert (places.tolist(), starts.tolist()) == ([5, 6, 0, 1, 2, 9], [0, 2, 5])

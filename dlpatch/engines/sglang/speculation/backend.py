@@ -43,6 +43,7 @@ __all__ = ["REQUESTS", "TREE_MASK", "DraftSteps", "SpeculativeBackend", "has_dra
 TREE_MASK = "dlpatch_tree_mask"
 #: And under this, for how many requests its rows stand. Any further rows are padding.
 REQUESTS = "dlpatch_requests"
+_SHARES_INDICES = "index_share_for_mtp_iteration"
 
 
 def has_drafts(mode: ForwardMode) -> bool:
@@ -71,6 +72,11 @@ class SpeculativeBackend(KernelAttentionBackend):
             SUPPORT.refuse(
                 "speculative decoding with an encoder-decoder model",
                 "The steps with drafts have no rows for the encoder's cache. Leave it out.",
+            )
+        if runner.is_draft_worker and getattr(runner.model_config.hf_config, _SHARES_INDICES, False):
+            SUPPORT.refuse(
+                "a drafter that hands its sparse attention's choice from one step to the next",
+                f"Graphs lose it. Set `{_SHARES_INDICES}` to false with `--json-model-override-args`.",
             )
         if self.length_scaling:
             SUPPORT.refuse(

@@ -71,6 +71,8 @@ _FIXED = {
 #: The options that do not go with speculation, and why.
 _UNCONNECTED = {
     "pp_size": "The adapter does not pass drafts from one stage to the next.",
+    "enable_hierarchical_cache": "SGLang would keep a second store on the host, for the drafter's own pool.",
+    "disaggregation_mode": "No test has moved a drafter's cache and its first drafts between nodes.",
     "enable_two_batch_overlap": "The adapter does not cut a step with drafts in two.",
 }
 for _name in _FIXED:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-__all__ = ["bonus_tokens", "draft_slots", "last_slots", "next_slots", "note_slots", "relayed"]
+__all__ = ["bonus_tokens", "draft_slots", "last_slots", "next_slots", "note_slots", "positions", "relayed"]
 
 
 def next_slots(
@@ -61,11 +61,22 @@ def note_slots(
     batch_size: int,
 ) -> None:
     """Enters new slots, which lie end to end, in each request's row between its two offsets."""
-    stops = (end_offset - start_offset).cumsum(0, dtype=torch.int32)
-    tokens = torch.arange(len(out_cache_loc), dtype=torch.int32, device=stops.device)
+    rows, places, _ = _spread(start_offset, end_offset - start_offset, len(out_cache_loc))
+    req_to_token[req_pool_indices[rows], places] = out_cache_loc.to(req_to_token.dtype)
+
+
+def positions(prefix_lens: Tensor, new_lens: Tensor, total: int) -> tuple[Tensor, Tensor]:
+    """Returns the position of each new token, and the row of each request's first."""
+    _, places, starts = _spread(prefix_lens, new_lens, total)
+    return places, starts.to(new_lens.dtype)
+
+
+def _spread(offsets: Tensor, counts: Tensor, total: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Lays runs of tokens end to end. Returns each token's run and place, and where each run starts."""
+    stops = counts.cumsum(0, dtype=torch.int32)
+    tokens, starts = torch.arange(total, dtype=torch.int32, device=stops.device), stops - counts
     rows = (tokens[:, None] >= stops).sum(-1)
-    places = (end_offset - stops)[rows] + tokens
-    req_to_token[req_pool_indices[rows], places.long()] = out_cache_loc.to(req_to_token.dtype)
+    return rows, ((offsets - starts)[rows] + tokens).long(), starts
 
 
 def bonus_tokens(

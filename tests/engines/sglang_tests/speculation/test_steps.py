@@ -42,11 +42,12 @@ def test_drafting_and_verifying_run_in_graphs(target, drafting):
 @pytest.mark.long
 @pytest.mark.simulator
 @pytest.mark.parametrize("drafting", [CHAIN, TREE], ids=str)
-def test_a_round_waits_for_its_lengths_and_its_tokens(target, drafting):
+def test_a_round_waits_only_before_it_starts(target, drafting):
+    """SGLang uploads two lists of lengths from ordinary memory, and then reads the exact ones."""
     engine, counts = started(target, drafting, max_batch=2), []
     request = Request(random_prompt(9, "waits"), Sampling(100, temperature=0.3, top_p=0.9))
     places = waits.during(engine.observed, lambda: counts.append(counted(engine, [request])[1]))
-    assert places.total() <= 2 * (counts[0].steps + 3), places
+    assert places.total() <= 3 * (counts[0].steps + 3), places
 
 
 @pytest.mark.long

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 from dlpatch.engines.sglang import options
 from dlpatch.engines.sglang.pack import pack
-from dlpatch.engines.sglang.speculation.settings import RELEASES, SPECULATION
+from dlpatch.engines.sglang.speculation.settings import RELEASES, SPECULATION, algorithm
+from dlpatch.engines.shared.conditions import WITH_STREAMS
 from dlpatch.engines.shared.overrides import overridden
 
 if TYPE_CHECKING:
@@ -103,6 +104,27 @@ def plan_eager_drafts(original: Callable[..., None], self: ModelRunner, forward_
         return original(self, forward_batch)
     with cast("SpeculativeBackend", get_attn_backend()).planning(forward_batch):
         return original(self, forward_batch)
+
+
+@pack.wrap(
+    "sglang.srt.model_executor.forward_batch_info:compute_position",
+    requires=WITH_STREAMS,
+    reason="Without Triton it waits for the device for each request, and a drafter calls it every round.",
+    remove_when="SGLang's plain-torch form never waits for the device.",
+    **_FOR_DRAFTS,
+)
+def positions_without_waiting(
+    original: Callable[..., Any],
+    attn_backend: str,
+    extend_prefix_lens: Tensor,
+    extend_seq_lens: Tensor,
+    extend_seq_lens_sum: int,
+) -> Any:
+    if algorithm().is_none():
+        return original(attn_backend, extend_prefix_lens, extend_seq_lens, extend_seq_lens_sum)
+    from dlpatch.engines.sglang.speculation.slots import positions
+
+    return positions(extend_prefix_lens, extend_seq_lens, extend_seq_lens_sum)
 
 
 @pack.wrap(f"{_MODE}.is_cpu_graph", reason=_WHY_GRAPHS, remove_when=_ASKS_PLATFORM, **_FOR_DRAFTS)
