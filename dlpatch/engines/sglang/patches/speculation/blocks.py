@@ -22,7 +22,7 @@ _FOR_BLOCKS: dict[str, Any] = {"versions": RELEASES, "feature": DFLASH}
 
 @pack.wrap(
     f"{_WORKER}.__init__",
-    reason="In bfloat16, the drafter launches a Triton kernel on any platform but SGLang's NPU.",
+    reason="In bfloat16, the drafter launches a Triton kernel without asking whether there is Triton.",
     remove_when="The drafter asks whether the platform has Triton.",
     **_FOR_BLOCKS,
 )
