@@ -129,9 +129,7 @@ def deep_stack_levels(
     original: Callable[..., None], self: Qwen3VLForConditionalGeneration, *args: Any, **kwargs: Any
 ) -> None:
     original(self, *args, **kwargs)
-    # An encoder node has no language model.
-    if hasattr(self, "model"):
-        self.model.deepstack_embed_to_decoder_layer = range(self.num_deepstack_embeddings)
+    self.model.deepstack_embed_to_decoder_layer = range(self.num_deepstack_embeddings)
 
 
 _UNEQUAL_SOUNDS = "Two requests whose sounds differ in length end the server if they share a step."

@@ -6,5 +6,5 @@ NEEDED = (
     *("settle_at_rope_switch", "settle_before_scheduling"),
     *("float32_head", "refuse_beams", "fail_lost_beams", "watermark_anywhere", "synthid_anywhere"),
     *("quantise_at_load", "record_positions", "refuse_unrecorded", "alibi_slopes"),
-    *("diffusion_options", "fail_lost_blocks", "check_encoder_nodes", "bind_encoder", "only_tower_weights"),
+    *("diffusion_options", "fail_lost_blocks"),
 )

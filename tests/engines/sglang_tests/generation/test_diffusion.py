@@ -5,6 +5,7 @@ import pytest
 
 from tests.engines.guarantees.fuzzing.overflow import CHANNEL, OVERFLOWING
 from tests.engines.harness.models import architectures, custom_checkpoint
+from tests.engines.harness.protocol import is_before
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.text import random_prompt
 from tests.engines.sglang_tests.generation.calls import generate, load, masked_logits, refusal_of, started
@@ -80,6 +81,7 @@ def test_it_is_refused_where_the_kernels_take_no_such_pages(target):
 
 
 @pytest.mark.on_host
+@pytest.mark.skipif(is_before("sglang", "1"), reason="SGLang refuses it before the patch does.")
 def test_an_algorithm_that_sglang_ties_to_cuda_is_refused(bench):
     arguments = {"dllm_algorithm": "Gemma4Renoise"}
     assert "only on its own Triton" in bench(refusal_of, "llama", arguments)
