@@ -34,10 +34,8 @@ SUPPORT = Support(
         "fork": Absent("SGLang always spawns its workers."),
         # Deployment
         "lora": Works("From SGLang 0.5.23 on."),
-        "speculative_decoding": Refused(
-            "Its draft and verify steps launch Triton kernels, and the attention op takes no tree mask.",
-            settings=("speculative_algorithm",),
-            example={"speculative_algorithm": "NGRAM"},
+        "speculative_decoding": Works(
+            "From SGLang 1.0 on, on one rank: n-grams, MTP, EAGLE, EAGLE-3, a draft model and DFlash."
         ),
         "pooling": Works("Of the encoders, only BERT, XLM-RoBERTa and EmbeddingGemma."),
         "quantised_cache": Refused(
