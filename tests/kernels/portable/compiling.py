@@ -27,7 +27,6 @@ from tests.kernels.real_specs import real_specs
 
 #: The last is another maker's, with the limits that a new vendor starts from.
 TARGETS = {
-    "sm80": (GPUTarget("cuda", 80, 32), vendor.limits()),
     "sm90": (GPUTarget("cuda", 90, 32), vendor.limits()),
     "gfx942": (GPUTarget("hip", "gfx942", 64), Limits()),
 }

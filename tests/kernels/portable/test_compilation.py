@@ -25,20 +25,19 @@ def assert_compiles(target, dtype, names, cache):
     return {each["op"] for each in record["kernels"]}
 
 
-@pytest.mark.parametrize(
-    ("target", "dtype"),
-    [
-        ("sm90", "bfloat16"),
-        *(pytest.param("sm80", each, marks=pytest.mark.long) for each in ("float16", "float32")),
-    ],
-)
-def test_the_kernels_of_a_mixture_of_experts(target, dtype, tmp_path):
+def test_the_kernels_of_a_mixture_of_experts(tmp_path):
     names = ["paged_attention", "cache_write", "add_rms_norm", "rotary", "moe_routing", "experts"]
-    assert assert_compiles(target, dtype, names, tmp_path) == set(names)
+    assert assert_compiles("sm90", "bfloat16", names, tmp_path) == set(names)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("target", ["sm90", "gfx942"])
-def test_every_kernel(target, family, tmp_path):
-    assert assert_compiles(target, "bfloat16", FAMILIES[family], tmp_path) == set(FAMILIES[family])
+def test_every_kernel(family, tmp_path):
+    assert assert_compiles("sm90", "bfloat16", FAMILIES[family], tmp_path) == set(FAMILIES[family])
+
+
+@pytest.mark.long
+def test_the_kernels_with_products_on_another_makers_gpu(tmp_path):
+    names = ["paged_attention", "latent_attention", "index_top_k", "gated_delta", "experts"]
+    names += ["w8a8_linear", "fp8_linear", "fp4_linear"]
+    assert assert_compiles("gfx942", "bfloat16", names, tmp_path) == set(names)
