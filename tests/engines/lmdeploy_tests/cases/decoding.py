@@ -23,7 +23,10 @@ SCENARIOS = {
     "count_drafts": (_LENGTHS, "the lengths were read from the device|has counted"),
     "draft_without_waiting": (_LENGTHS, "has not verified its drafts"),
     "accept_what_is_sampled": (_OPTIONS, _CHANGE + ".*top_k"),
-    "mark_padding_with_drafts": (_OPTIONS, _CHANGE + "padding"),
+    "mark_padding_with_drafts": (
+        "decoding.speculation.a_longer_neighbour_adds_nothing_to_a_history",
+        "AssertionError: the padding is in",
+    ),
     "add_accepted_tokens": (_OPTIONS, "in penalise_newest_token"),
     "add_drafts": (_OPTIONS, _CHANGE + ".*min_tokens"),
     "sample_every_place": (_FAILS, "DID NOT RAISE|in stop_failed_rows"),
@@ -31,7 +34,7 @@ SCENARIOS = {
     "keep_failure_among_drafts": (_FAILS, "DID NOT RAISE"),
     "wait_for_each_broadcast": ("decoding.speculation.a_rank_waits_for_each_broadcast", "was not waited for"),
     "drafter_has_own_format": (
-        "decoding.speculation.a_float_drafter_serves_a_quantised_model",
+        "decoding.speculation.a_drafter_of_any_format_serves_a_quantised_model",
         "Unsupported weight quantization method",
     ),
     "fit_blocks": ("decoding.diffusion.what_cannot_work_is_refused", "DID NOT RAISE"),

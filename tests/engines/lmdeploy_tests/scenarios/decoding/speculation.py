@@ -20,7 +20,13 @@ from tests.engines.harness.models.quantised import QUANTISED
 from tests.engines.harness.models.tokenizer import SPECIAL_IDS
 from tests.engines.harness.protocol import Request, Sampling
 from tests.engines.harness.text import random_prompt
-from tests.engines.lmdeploy_tests.driver import async_engine_of, completion_of, generation_config, outputs
+from tests.engines.lmdeploy_tests.driver import (
+    async_engine_of,
+    before,
+    completion_of,
+    generation_config,
+    outputs,
+)
 from tests.engines.lmdeploy_tests.scenarios.engine import PROMPT, answer, answer_parts, on_loop, started
 from tests.engines.lmdeploy_tests.speculation import models
 from tests.engines.lmdeploy_tests.speculation.spelling import generate_and_count
@@ -110,11 +116,6 @@ def every_option_gives_the_tokens_that_it_gives_without_drafts():
     def config(max_tokens=40, fields=(), **sampling):
         return replace(generation_config(Sampling(max_tokens, **sampling)), **dict(fields))
 
-    def favour_bos(token_ids, logits):
-        """Makes the count of BOS in the history, which only padding would raise, choose the token."""
-        logits[20 + int((token_ids == SPECIAL_IDS["<|endoftext|>"]).sum())] += 5
-        return logits
-
     def stop_soon(token_ids, logits):
         logits[33] += 100
         return logits
@@ -129,7 +130,6 @@ def every_option_gives_the_tokens_that_it_gives_without_drafts():
         "n-grams": config(120, fields={"repetition_ngram_size": 2, "repetition_ngram_threshold": 2}),
         "a grammar": config(temperature=1.0, seed=4, regex="[a-m]{9} [n-z]{9}"),
     }
-    configs = {"padding": config(fields={"logits_processors": [favour_bos]})} | configs
     with started(models.llama(), 2048) as pipeline:
         expected = _answers(pipeline, configs)
     with with_eagle3() as pipeline:
@@ -137,6 +137,23 @@ def every_option_gives_the_tokens_that_it_gives_without_drafts():
     assert len(expected["min_tokens"]) == 22 and len(expected["n-grams"]) < 120
     wrong = [name for name in configs if found[name] != expected[name]]
     assert not wrong, f"drafts change the answers for {', '.join(wrong)}"
+
+
+def a_longer_neighbour_adds_nothing_to_a_history():
+    seen = set()
+
+    def note(token_ids, logits):
+        seen.update(token_ids.tolist())
+        return logits
+
+    config = replace(generation_config(Sampling(30)), logits_processors=[note])
+
+    async def complete_both(engine):
+        await asyncio.gather(*(outputs(engine, prompt, config) for prompt in (PROMPT[:3], PROMPT)))
+
+    with with_eagle3() as pipeline:
+        on_loop(pipeline, complete_both(async_engine_of(pipeline)))
+    assert seen and SPECIAL_IDS["<|endoftext|>"] not in seen, "the padding is in a history"
 
 
 def a_request_fails_among_its_drafts_and_the_others_go_on():
@@ -164,7 +181,12 @@ def a_rank_waits_for_each_broadcast():
     assert works and all(work.wait.called for work in works), "a broadcast was not waited for"
 
 
-def a_float_drafter_serves_a_quantised_model():
+def a_drafter_of_any_format_serves_a_quantised_model():
+    model = checkpoint("modelslim_deepseek")
+    with speculating(model, "deepseek_mtp", drafts=2, dtype="float16", quantization="ascend") as pipeline:
+        assert len(answer(pipeline).tokens) == 8
+    if before("0.18"):
+        return
     recipe = replace(QUANTISED["modelslim"], model=lambda: separate.damped(0.08))
     model, options = custom_checkpoint("quantised", *recipe("float16")), {"quantization": "ascend"}
     with speculating(model, "dflash", models.dflash(), 2, dtype="float16", **options) as pipeline:
