@@ -146,10 +146,12 @@ def _check_shards(args: Any) -> None:
         "enable_mis",
         "dllm_algorithm",
     )
-    given = [name for name in others if compat.SETTINGS[name].read(args)]
+    given = [name for name in others if getattr(args, name)]
     for name in given + ["disaggregation_mode"] * (args.disaggregation_mode != "null"):
         why = "The adapter serves it only where a rank holds all of a sequence."
         SUPPORT.refuse(f"`--dcp-size` with `--{name.replace('_', '-')}`", f"{why} {_LEAVE_OUT}")
+    if args.page_size == 1:
+        SUPPORT.refuse("`--dcp-size` with `--page-size 1`", f"SGLang would then admit beams. {_LEAVE_OUT}")
     if args.dcp_comm_backend not in (None, "ag_rs") or args.dcp_replicate_q_proj:
         SUPPORT.refuse(
             "`--dcp-comm-backend` other than ag_rs, or `--dcp-replicate-q-proj`",
