@@ -60,7 +60,7 @@ SUPPORT = Support(
         ),
         "disaggregation": Works("From SGLang 1.0 on, over TCP or Mooncake."),
         "ray": Refused(
-            "SGLang's Ray actors ask for GPUs, and the adapter does not map them to the vendor's devices.",
+            "The adapter's placement of Ray actors on the vendor's devices has not yet passed a test.",
             settings=("use_ray",),
             example={"use_ray": True},
         ),
@@ -99,7 +99,7 @@ SUPPORT = Support(
         ),
         "sequence_parallel": Works(f"{_RANKS} For Qwen3.", title="Sequence parallelism of the norms"),
         "decode_context_parallel": Refused(
-            "The adapter's attention needs a whole sequence on one rank.",
+            "The adapter's attention over shares of a sequence has not yet passed a test under SGLang.",
             settings=("dcp_size",),
             title="Decode context parallelism",
         ),
@@ -108,11 +108,7 @@ SUPPORT = Support(
             settings=("attn_cp_size", "moe_dp_size", "enable_prefill_cp"),
             title="Prefill context parallelism",
         ),
-        "several_nodes": Refused(
-            "The adapter assumes that all ranks share one machine.",
-            settings=("nnodes",),
-            title="Several nodes",
-        ),
+        "several_nodes": Works(_RANKS, title="Several nodes"),
         "expert_balancing": Works(
             f"{_RANKS} All ranks must share out the experts, and all layers must have one format.",
             title="Expert load balancing (EPLB)",

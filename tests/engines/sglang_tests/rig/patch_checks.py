@@ -133,8 +133,8 @@ def refuse_models(scheduler):
 
 @fails_with("DID NOT RAISE")
 def refuse_options(scheduler):
-    with pytest.raises(Exception, match="SGLang: Diffusion decoding"):
-        _resolved(scheduler.model_config.model_path, dllm_algorithm="LowConfidence")
+    with pytest.raises(Exception, match="SGLang: Single-batch overlap"):
+        _resolved(scheduler.model_config.model_path, enable_single_batch_overlap=True)
 
 
 @fails_with("--language-model-only does not support")
