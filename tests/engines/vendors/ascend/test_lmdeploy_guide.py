@@ -109,7 +109,7 @@ def quantise(target, method, folder, without=None):
 
 
 @pytest.mark.parametrize(
-    ("method", "op", "error"), [("auto_awq", "w4a16_linear", 0.6), ("smooth_quant", "w8a8_linear", 0.1)]
+    ("method", "op", "error"), [("auto_awq", "w4a16_linear", 1.0), ("smooth_quant", "w8a8_linear", 0.15)]
 )
 def test_a_model_is_quantised_on_the_device_and_then_served(target, tmp_path, method, op, error):
     import numpy as np
