@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang import checkpoints, compat
@@ -99,9 +100,8 @@ def set_defaults(args: Any, context: Context) -> None:
 
 
 def _defaults(args: Any) -> dict[str, Any]:
-    from msgspec.structs import asdict
-
-    return asdict(type(args)(model_path=args.model_path))
+    untouched = type(args)(model_path=args.model_path)
+    return {name: getattr(untouched, name) for name in inspect.signature(type(args)).parameters}
 
 
 def _changed_options(args: Any) -> dict[str, Any]:
