@@ -91,3 +91,15 @@ def test_such_a_vendor_needs_each_patch(acme_cluster, without):
         on_ray(*acme_cluster, **switched_off(without)),
     ):
         pass
+
+
+@pytest.mark.on_host
+def test_the_engine_may_be_an_actor(acme_cluster):
+    acme, cluster = acme_cluster
+    arguments = {"enable_mp_engine": True, "mp_engine_backend": "ray"}
+    options = situations.small_options(
+        acme, "llama", "float32", ranks=2, engine_arguments=arguments, environment=cluster
+    )
+    with acme.offline(options) as engine:
+        situations.alone(engine)
+        assert len(engine.observed.ranks()) == 2 and engine.child.process.pid not in engine.observed.ranks()

@@ -8,6 +8,7 @@ from dlpatch.kernels.fallbacks import GRAPH
 from tests.engines.harness.checks import situations
 from tests.engines.harness.protocol import Request, Sampling
 from tests.engines.harness.running.observations import prefills
+from tests.engines.harness.text import random_prompt
 from tests.engines.lmdeploy_tests.driver import before
 from tests.engines.lmdeploy_tests.parallel.replicas import (
     assert_right_under_uneven_load,
@@ -78,7 +79,10 @@ def test_halves_of_a_step_overlap(target):
     options = small(target, "deepseek_v3")
     with replicas(target, options, ep=2, enable_microbatch=True) as engines:
         assert_right_under_uneven_load(engines, options.dtype)
-        steps = engines[0].observed.steps()
+        # A step is split only if every replica has two sequences, as an idle one does.
+        steps = situations.generate(
+            engines[0], [random_prompt(n, "halves") for n in (30, 7, 12, 21)], [6] * 4
+        )
         halved = [a for a, b, c in zip(steps, steps[1:], steps[2:], strict=False) if a == b + c]
         assert prefills(halved), f"no prefill was split: {steps}"
         assert_replays(target, engines)
