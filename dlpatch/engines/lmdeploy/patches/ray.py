@@ -58,7 +58,7 @@ def _bind_assigned_device(rank: int) -> None:
 
 @pack.wrap(
     "lmdeploy.pytorch.ray:get_resource_kwargs",
-    reason="An engine that is a Ray actor can ask only for a GPU or an NPU.",
+    reason="An engine that is a Ray actor can ask only for two fixed resources.",
     remove_when=_FROM_BACKEND,
 )
 def engine_actor_resource(original: Callable[..., Any], device_str: str, resource_used: float = 0.01) -> Any:
