@@ -8,7 +8,9 @@ from tests.engines.suite import quantised
 from tests.engines.suite.features import ranks
 from tests.engines.suite.features.ranks import Layout, laid_out
 
-pytestmark = [pytest.mark.long, pytest.mark.engine("sglang", "vllm")]
+pytestmark = pytest.mark.long
+# `lmdeploy_tests/parallel/` has these layouts offline, which takes half the processes.
+served = pytest.mark.engine("sglang", "vllm")
 needs = pytest.mark.needs
 
 
@@ -31,11 +33,13 @@ def serves_uneven_loads(target, options, layout, precision=None):
         return server.observed.ops()
 
 
+@served
 @needs("data_parallel")
 def test_whole_replicas(target):
     serves_uneven_loads(target, "llama", Layout(replicas=2))
 
 
+@served
 @needs("data_parallel")
 @needs("expert_parallel")
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "qwen3_next"])
@@ -44,6 +48,7 @@ def test_replicas_that_share_out_the_experts(target, family):
     assert {"dispatch", "combine"} <= ops
 
 
+@served
 @needs("data_parallel")
 @needs("expert_parallel")
 @needs("modelslim")
