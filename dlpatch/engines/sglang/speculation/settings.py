@@ -70,7 +70,6 @@ _FIXED = {
 }
 #: The options that do not go with speculation, and why.
 _UNCONNECTED = {
-    "tp_size": "No test has shown that all ranks accept the same drafts.",
     "pp_size": "The adapter does not pass drafts from one stage to the next.",
     "enable_hierarchical_cache": "SGLang would keep a second store on the host, for the drafter's own pool.",
     "disaggregation_mode": "No test has moved a drafter's cache and its first drafts between nodes.",
@@ -84,10 +83,12 @@ def check_options(args: Any, given: Collection[str]) -> None:
     """Raises `UnsupportedError` for speculation that cannot run. `given` names the options that are set."""
     if not (name := args.speculative_algorithm):
         return
-    if not is_installed("sglang", ">=1"):
-        SUPPORT.refuse("speculative decoding before release 1.0", "No test has run it there. Upgrade SGLang.")
+    if not is_installed("sglang", RELEASES):
+        SUPPORT.refuse("speculative decoding before release 0.5.23", "Upgrade SGLang.")
     if name.upper() not in ALGORITHMS:
         SUPPORT.refuse(f"`--speculative-algorithm {name}`", f"The choices are {', '.join(ALGORITHMS)}.")
+    if name.upper() == "DFLASH" and is_installed("sglang", "<1"):
+        SUPPORT.refuse("DFlash before release 1.0", "Its drafter mixes dtypes there. Upgrade SGLang.")
     for option, why in _FIXED.items():
         if option in given:
             SUPPORT.refuse(f"`--{option.replace('_', '-')}`", f"{why} Leave the option out.")

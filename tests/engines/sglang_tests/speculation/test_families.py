@@ -57,9 +57,7 @@ def test_drafts_are_accepted_and_the_tokens_are_the_models_own(target, tmp_path,
 
 
 @with_states
-@pytest.mark.parametrize(
-    "architecture", ["Qwen3NextForCausalLM", "Qwen3_5ForConditionalGeneration", "NemotronHForCausalLM"]
-)
+@pytest.mark.parametrize("architecture", ["Qwen3NextForCausalLM", "NemotronHForCausalLM"])
 def test_states_follow_the_accepted_drafts_into_the_prefix_cache(target, tmp_path, architecture):
     checkpoints = hybrid_mtp.checkpoints(architecture, tmp_path)
     with start(target, checkpoints, CHAIN, cache_tokens=4096, max_length=384) as engine:

@@ -55,9 +55,10 @@ def test_a_round_waits_only_before_it_starts(target, drafting):
     "changes",
     [
         {"eager": True, "engine_arguments": {"disable_overlap_schedule": True}},
+        {"ranks": 2},
         {"engine_arguments": {"enable_mixed_chunk": True}},
     ],
-    ids=["eager without overlap", "mixed chunks"],
+    ids=["eager without overlap", "two ranks", "mixed chunks"],
 )
 def test_a_tree_with(target, changes):
     engine = started(target, TREE, max_batch=2, **changes)
