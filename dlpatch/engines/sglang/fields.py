@@ -71,7 +71,7 @@ _UNREAD = (
     "return_entropy",
 )
 # With the values that change nothing.
-_UNREAD_BY_BEAMS = {
+_UNREAD_BY_BEAMS: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p"), (0,)),
     **dict.fromkeys(("repetition_penalty", "top_p"), (1,)),
     "temperature": (0, 1),

@@ -98,7 +98,7 @@ def test_values_within_the_limits_pass_and_mixed_chunks_need_a_kernel_that_mixes
 
 
 def test_changing_its_row_lifts_a_refusal(monkeypatch):
-    with pytest.raises(UnsupportedError, match=SUPPORT.title("fetched_experts")):
+    with pytest.raises(UnsupportedError, match="Fetching experts"):
         check(cpu_context(), dwdp_size=2)
     monkeypatch.setitem(SUPPORT.rows, "fetched_experts", WORKS)
     check(cpu_context(), dwdp_size=2)

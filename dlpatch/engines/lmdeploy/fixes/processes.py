@@ -121,7 +121,7 @@ def ranks_on_loopback(original: Callable[..., None], self: MPExecutor, *args: An
     address, port = loopback.ADDRESS, str(loopback.free_port())
     if inspect.signature(original).bind(self, *args, **kwargs).arguments["dist_config"].dp > 1:
         address, port = meeting_place()
-    variables = {"MASTER_ADDR": address, "MASTER_PORT": port}
+    variables: dict[str, Any] = {"MASTER_ADDR": address, "MASTER_PORT": port}
     # The ranks start in this call, and inherit the variables.
     with loopback.one_host(**variables) if loopback.is_loopback(address) else _setting(variables):
         original(self, *args, **kwargs)

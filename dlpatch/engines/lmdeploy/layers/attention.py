@@ -181,7 +181,8 @@ class PagedAttention(AttentionImpl):
             ]
             batch.memo[_SPANS] = [0] * len(stops), stops
         self._layer.write(key, value, k_cache, v_cache, batch)
-        output: Tensor = self._within_blocks(query, k_cache, v_cache, *batch.memo[_SPANS], batch)
+        starts, stops = batch.memo[_SPANS]
+        output: Tensor = self._within_blocks(query, k_cache, v_cache, starts, stops, batch)
         return output
 
     def _build(self, query: Tensor, sinks: Tensor | None = None) -> object:

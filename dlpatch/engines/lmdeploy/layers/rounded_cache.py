@@ -98,6 +98,7 @@ class _Rounding:
         **options: Any,
     ) -> Any:
         batch = attn_metadata.batch
+        arguments: tuple[Tensor, Tensor, Any, Tensor | None]
         if self._plan.is_latent:
             parts, copies = self._latent(key.split_with_sizes(self._plan.sizes, -1), k_cache, batch)
             arguments = torch.cat(parts, -1), parts[0], copies, None

@@ -66,6 +66,7 @@ def _bind_indexer(caches: ModelCaches, layer: Layer) -> None:
                     part.copy_(rotated)
         # SGLang's Hadamard transform only prepares for FP8. Like its scales, it changes no choice.
         indices = indexer(query, key, module.weights_proj(x)[0], cache.tensors[0], current_batch())
-        return maybe_capture_indexer_topk(layer_id, indices if return_indices else None)
+        chosen: Tensor | None = maybe_capture_indexer_topk(layer_id, indices if return_indices else None)
+        return chosen
 
     layer.module.forward = forward

@@ -61,7 +61,7 @@ class KernelManager(LoRAManager):
         with _Unpinned():
             super().__init__(**arguments | {"lora_backend": options.BACKEND})
         pool = self.memory_pool
-        vars(pool)["load_lora_weight_to_buffer"] = partial(self._fill_slot, pool.load_lora_weight_to_buffer)
+        pool.load_lora_weight_to_buffer = partial(self._fill_slot, pool.load_lora_weight_to_buffer)
         self._places = Places(self)
         self._check_loaded(self._places)
 

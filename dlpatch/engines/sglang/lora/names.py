@@ -45,7 +45,8 @@ def tensors_for(adapter: Adapter, model: torch.nn.Module, layers: int) -> dict[s
             refuse_adapter(
                 adapter.name, f"its whole weight of {name} is not the model's, and would be ignored"
             )
-    rank, tensors = adapter.rank, {}
+    rank = adapter.rank
+    tensors: dict[str, Tensor] = {}
     for name, factors in (_missing_parts(adapter.factors, modules) | adapter.factors).items():
         padded = factors.with_rank(rank)
         tensors |= {f".{name}.lora_A.weight": padded.down, f".{name}.lora_B.weight": padded.up}

@@ -144,7 +144,7 @@ class HostPages(HostKVCache):
 
     def _pages(self, indices: Tensor) -> Tensor:
         runs = indices.cpu().long().view(-1, self.page_size)
-        pages = runs[:, 0] // self.page_size
+        pages: Tensor = runs[:, 0] // self.page_size
         if not torch.equal(
             runs, pages[:, None] * self.page_size + torch.arange(self.page_size, device="cpu")
         ):

@@ -148,7 +148,7 @@ def decode_graphs(original: Callable[..., None], self: ModelRunner, *args: Any, 
         self.decode_cuda_graph_runner = among_ranks(DecodeGraphRunner(self, active.context()), self)
     # A model that only embeds has no decode step. Its ranks still agree on the kernels built so far.
     vocabulary = self.model_config.vocab_size if self.is_generation else 0
-    warm_up(active.context(), lambda: self.is_generation and idle_step(self), vocabulary)
+    warm_up(active.context(), lambda: idle_step(self) if self.is_generation else None, vocabulary)
 
 
 @pack.build(

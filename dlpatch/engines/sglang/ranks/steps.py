@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
 
     from dlpatch.engines.sglang.layers.attention import KernelAttentionBackend
-    from dlpatch.engines.sglang.runner.graphs import DecodeGraphRunner
 
 __all__ = ["among_ranks", "rows_multiple", "run_on_all_ranks"]
 
@@ -67,7 +66,7 @@ def run_on_all_ranks(runner: ModelRunner, step: ForwardBatch) -> None:
         stages.send_tensor_dict(output.tensors)
 
 
-def among_ranks(graphs: DecodeGraphRunner, runner: ModelRunner) -> Any:
+def among_ranks(graphs: Any, runner: ModelRunner) -> Any:
     """Returns the graph runner, fitted to the other ranks if they matter to it."""
     if get_parallel().attn_dp_size > 1 and runner.device == "cpu":
         # There, SGLang does not offer an idle replica's step to a graph, so the shapes would differ.
@@ -80,7 +79,7 @@ def among_ranks(graphs: DecodeGraphRunner, runner: ModelRunner) -> Any:
 class _GraphsAmongRanks:
     """Pads a step to the busiest replica's graph, and carries a stage's hidden states in and out."""
 
-    def __init__(self, graphs: DecodeGraphRunner, runner: ModelRunner) -> None:
+    def __init__(self, graphs: Any, runner: ModelRunner) -> None:
         self._graphs, self._runner, self._stages = graphs, runner, get_parallel().pp_group
         self._shares_tokens, self._records_load = _shares_tokens(), _records_load(runner)
         self._received, self._sent = (Handover(runner.max_running_requests) for _ in range(2))

@@ -206,7 +206,7 @@ class SpeculativeBackend(KernelAttentionBackend):
             is_int8_latent = self._runner.use_mla_backend and cache.rows[0].dtype is torch.int8
             layout = limits.int8_latent_layout if is_int8_latent else limits.cache_layout
             for tensor in cache.tensors:
-                state.copy_slots(tensor, *moves[cache.group], layout)
+                state.copy_slots(tensor, moves[cache.group][0], moves[cache.group][1], layout)
 
 
 class DraftSteps:

@@ -137,4 +137,4 @@ def _seen_slots(batch: Batch, window: int, block_size: int) -> Tensor:
     positions = torch.arange(len(rows), device="cpu") + (total - counts.cumsum(0))[rows]
     entries = rows * batch.block_table.shape[1] + positions // block_size
     entries, offsets = upload(torch.stack((entries, positions % block_size)), batch.slots.device)
-    return batch.block_table.flatten().index_select(0, entries).long() * block_size + offsets
+    return batch.block_table.flatten().index_select(0, entries).long().mul(block_size).add(offsets)

@@ -29,7 +29,7 @@ _LEVELS = {2: (0.4528, 1.5104), 3: (0.2451, 0.7560, 1.3439, 2.1519)}
 def hadamard(size: int, device: torch.device) -> Tensor:
     """Returns the orthonormal matrix, which is its own inverse."""
     signs = [[1 - 2 * ((row & column).bit_count() % 2) for column in range(size)] for row in range(size)]
-    return (torch.tensor(signs, dtype=torch.float32, device="cpu") * size**-0.5).to(device)
+    return torch.tensor(signs, dtype=torch.float32, device="cpu").mul(size**-0.5).to(device)
 
 
 class Format(ABC):

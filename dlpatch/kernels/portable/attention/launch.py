@@ -32,8 +32,8 @@ class _Work(NamedTuple):
     """The programs of one launch, for each head of the cache."""
 
     is_tall: bool
-    count: int
-    #: [count, 2]: the sequence and the first row of each. None: every sequence has one token.
+    programs: int
+    #: [programs, 2]: the sequence and the first row of each. None: every sequence has one token.
     tiles: Tensor | None = None
 
 
@@ -145,7 +145,7 @@ class Attention:
         extras = [None if each is None else each.contiguous() for each in given]
         is_plain = not self.window and chosen is None and skips is None and slopes is None
         for work in self._work(batch, chosen is not None):
-            tile, programs = self._tiles[work.is_tall, skips is not None], work.count * self.kv_heads
+            tile, programs = self._tiles[work.is_tall, skips is not None], work.programs * self.kv_heads
             useful = min(longest, self.window or longest) // _SHORTEST_SPLIT
             splits = max(1, min(cdiv(2 * self.limits.cores, programs), useful, _MOST_SPLITS))
             rows = programs * tile.rows

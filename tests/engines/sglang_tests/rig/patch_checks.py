@@ -451,3 +451,13 @@ def mask_by_grammar(scheduler):
 @fails_with("Unsupported device: meta")
 def mask_by_backend(scheduler):
     _assert_masks(scheduler.grammar_manager.grammar_backend.apply_vocab_mask)
+
+
+@fails_with(r"Event\(\) takes no arguments")
+def timed_events(scheduler):
+    from sglang.srt.utils.device_timer import _TimingInterval
+
+    interval = _TimingInterval.create()
+    time.sleep(0.02)
+    interval.end({})
+    assert interval.elapsed_time() >= 20

@@ -20,6 +20,9 @@ _PASSED_ON: dict[str, Any] = {
     "reason": "Only the Ray executor passes it on, and an update leaves stale prefixes and graphs behind.",
     "remove_when": "Every executor takes new weights, between steps, and lmdeploy clears its prefix cache.",
 }
+_IN_A_RANK: dict[str, Any] = _PASSED_ON | {
+    "reason": "A rank reports nothing back, and an error in an update ends its process."
+}
 
 
 def _outcome(failure: str | None) -> tuple[bool, str]:
@@ -61,7 +64,7 @@ async def leave_group(self: Engine, request: Any) -> tuple[bool, str]:
 
 @pack.replace(
     "lmdeploy.pytorch.engine.executor.base_worker:WorkerWrapperBase.update_params",
-    **_PASSED_ON | {"reason": "A rank reports nothing back, and an error in an update ends its process."},
+    **_IN_A_RANK,
 )
 def carry_out_in_rank(self: WorkerWrapperBase, request: Any) -> Any:
     return request.carry_out(self.model_agent)

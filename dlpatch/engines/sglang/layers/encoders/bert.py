@@ -45,7 +45,7 @@ def _bind(layer: Layer) -> None:
         if 0 < reach < max(lengths) - 1:
             fallbacks.record(VisionAttention.name, "a prompt is longer than the encoder's window")
             prompts = zip(*(x.split_with_sizes(lengths) for x in (query, key, value)), strict=True)
-            return torch.cat([_attend_nearby(*each, reach, spec.scale) for each in prompts]).flatten(1)
+            return torch.cat([_attend_nearby(q, k, v, reach, spec.scale) for q, k, v in prompts]).flatten(1)
         if repeats > 1:
             key, value = (x.repeat_interleave(repeats, 1) for x in (key, value))
         return attend_fully(query, key, value, lengths).flatten(1)

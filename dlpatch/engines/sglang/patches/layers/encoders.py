@@ -72,7 +72,7 @@ def score_items_on_kernels(original: Callable[[Any], None], server_args: Any) ->
     _refuse_other_steps(server_args, "multi-item scoring")
     declare_resolution(server_args, "dlpatch", attention_backend="flashinfer")
     original(server_args)
-    return declare_resolution(server_args, "dlpatch", attention_backend=options.BACKEND)
+    declare_resolution(server_args, "dlpatch", attention_backend=options.BACKEND)
 
 
 @pack.wrap(

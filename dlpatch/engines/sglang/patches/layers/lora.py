@@ -39,13 +39,14 @@ def lora_on_kernels(original: Callable[[Any], None], self: ModelRunner) -> None:
         original(self)
 
 
-@pack.wrap(
+@pack.replace(
     f"{_RUNNER}.init_lora_manager",
+    independent="It refuses the feature.",
     versions="<0.5.23",
     reason="In these releases, a LoRA backend does not get a layer's whole product.",
     remove_when="Releases before 0.5.23 leave the support window.",
 )
-def refuse_lora(original: Callable[[Any], None], self: ModelRunner) -> None:
+def refuse_lora(self: ModelRunner) -> None:
     SUPPORT.refuse("LoRA before release 0.5.23", "Upgrade SGLang.")
 
 

@@ -21,6 +21,7 @@ _COMMON: dict[str, Any] = {
     "feature": _FEATURE,
     "remove_when": "A platform can supply the host's pools.",
 }
+_WITH_STATES: dict[str, Any] = _COMMON | {"versions": ">=1"}
 _OWN_POOL = "SGLang's pool on the host mirrors its pool on the device, which holds nothing here."
 #: The host's pools have one layout and one way to copy. With these, SGLang passes its indices on untouched.
 _FIXED = {"hicache_io_backend": "direct", "hicache_mem_layout": "page_first_direct"}
@@ -51,7 +52,7 @@ def fit_hierarchy_options(original: Callable[..., None], server_args: Any) -> No
     if vars(server_args).get("hicache_storage_key_scheme") == "unified":
         SUPPORT.refuse("`--hicache-storage-key-scheme unified`", "It cuts pages in SGLang's own layout.")
     original(server_args)
-    return declare_resolution(server_args, "dlpatch", **_FIXED)
+    declare_resolution(server_args, "dlpatch", **_FIXED)
 
 
 def _check_storage(backend: str | None) -> None:
@@ -98,7 +99,7 @@ def host_pages(
     f"{_ASSEMBLER}:build_mamba_host_pool",
     independent=_OWN_POOL,
     reason=_OWN_POOL,
-    **_COMMON | {"versions": ">=1"},
+    **_WITH_STATES,
 )
 def host_states(mamba_pool: Any, pool_info: Any, *, host_size: float, **layout: Any) -> Any:
     from dlpatch.engines.sglang.memory.host import HostPages
