@@ -33,8 +33,6 @@ class SpeculativeRecurrentBackend(SpeculativeBackend, RecurrentBackend):
                 f"speculative decoding for {architecture}",
                 "Some of its layers cannot take a draft back from their state. Leave it out.",
             )
-        if architecture.startswith("Qwen3_5"):
-            SUPPORT.refuse(f"speculative decoding for {architecture}", "Its test fails. Leave it out.")
         if settings.has_trees():
             SUPPORT.refuse(
                 "a tree of drafts with recurrent layers",
