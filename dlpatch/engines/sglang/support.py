@@ -35,7 +35,7 @@ SUPPORT = Support(
         # Deployment
         "lora": Works("From SGLang 0.5.23 on."),
         "speculative_decoding": Works(
-            "From SGLang 1.0 on, on one rank: n-grams, MTP, EAGLE, EAGLE-3, a draft model and DFlash."
+            "From SGLang 0.5.23 on: n-grams, MTP, EAGLE, EAGLE-3 and a draft model. From 1.0 on, DFlash."
         ),
         "pooling": Works("Of the encoders, only BERT, XLM-RoBERTa and EmbeddingGemma."),
         "quantised_cache": Refused(
