@@ -1,11 +1,11 @@
 """patches/training/."""
 
-SLEEP = "training.a_sleep_frees_the_weights_and_the_prefixes"
-STEP = "training.a_sleep_leaves_no_step_behind"
-EMPTY = "training.an_empty_engine_takes_its_weights_in_buckets"
-QUANTISED = "training.an_empty_quantised_engine_takes_its_weights"
-GROUP = "training.calls_for_a_group_reach_the_rank"
-ERROR = "training.a_ranks_error_comes_back"
+SLEEP = "requests.training.a_sleep_frees_the_weights_and_the_prefixes"
+STEP = "requests.training.a_sleep_leaves_no_step_behind"
+EMPTY = "requests.training.an_empty_engine_takes_its_weights_in_buckets"
+QUANTISED = "requests.training.an_empty_quantised_engine_takes_its_weights"
+GROUP = "requests.training.calls_for_a_group_reach_the_rank"
+ERROR = "requests.training.a_ranks_error_comes_back"
 
 SCENARIOS = {
     "follow_weights": (SLEEP, "KeyError: 'dlpatch_rank'"),
