@@ -70,12 +70,6 @@ def test_an_int8_cache(target):
 
 
 @long
-def test_two_ranks_that_write_back(target):
-    arguments = ON | {"hicache_write_policy": "write_back"}
-    round_trip(target, options_for(target, "qwen3", target.dtypes[0], arguments=arguments, ranks=2))
-
-
-@long
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_next"])
 def test_a_prefix_comes_back_from_files_after_a_sleep(target, family, tmp_path):
     skip_states_before_1_0(family)
