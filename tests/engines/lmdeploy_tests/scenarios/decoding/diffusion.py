@@ -49,8 +49,19 @@ def what_cannot_work_is_refused():
 
 
 def a_block_of_one_token_is_counted_rightly():
+    from dlpatch.engines.lmdeploy.runner.batch import StepMetadata
+
+    from_step, agree = StepMetadata.from_step, []
+
+    def note(step, counted):
+        metadata = from_step(step, counted)
+        agree.append(list(metadata.batch.kv_lens) == step.kv_seqlens.tolist())
+        return metadata
+
     with diffusing(length=1) as pipeline, mock.patch.object(models, "BLOCK", 1):
-        tokens = answer(pipeline, PROMPT, max_tokens=4).tokens
+        with mock.patch.object(StepMetadata, "from_step", note):
+            tokens = answer(pipeline, PROMPT, max_tokens=4).tokens
+        assert agree and all(agree), "a step has other lengths than the engine's"
         below = models.shortfalls_from_left_to_right(pipeline, models.sdar(), PROMPT, tokens)
     compare.assert_best(models.sdar(), below, "float32")
 
