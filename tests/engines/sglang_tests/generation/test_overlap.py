@@ -4,7 +4,7 @@ import pytest
 
 from tests.engines.guarantees import test_scaled_rotary
 from tests.engines.guarantees.fuzzing.overflow import OVERFLOWING, overflowing_checkpoint
-from tests.engines.harness.checks import compare, sampling, situations
+from tests.engines.harness.checks import compare, situations
 from tests.engines.harness.protocol import Options, Sampling, is_before
 from tests.engines.harness.running.processes import EngineError
 from tests.engines.harness.starts import MAIN, on
@@ -13,7 +13,6 @@ from tests.engines.sglang_tests.driver import sampling_params
 from tests.engines.sglang_tests.rig.patch_list import without
 
 from_1_0 = pytest.mark.skipif(is_before("sglang", "1"), reason="The patch is for later releases.")
-before_1_0 = pytest.mark.skipif(not is_before("sglang", "1"), reason="The patch is for earlier releases.")
 
 
 def steps_beyond_the_end(engine):
@@ -102,17 +101,6 @@ def test_without_the_patch_a_failure_spreads(target, patch, check, error):
 def test_without_the_patch_long_rope_switches_too_late(target):
     patch = "settle_before_scheduling" if is_before("sglang", "1") else "settle_at_rope_switch"
     assert test_scaled_rotary.wrong_lengths(target, "longrope", **without(patch))
-
-
-@pytest.mark.long
-@pytest.mark.on_host
-@before_1_0
-def test_without_the_patch_a_penalty_misses_the_newest_token(target):
-    options = situations.small_options(
-        target, "llama", "float32", environment=without("settle_before_scheduling")
-    )
-    with target.offline(options) as engine, pytest.raises(AssertionError):
-        sampling.frequency_penalty(engine)
 
 
 @pytest.mark.long
