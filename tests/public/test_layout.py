@@ -15,7 +15,11 @@ from tests.support.processes import ROOT, run
 
 MAX_FILES = 15
 # The built-in vendors, the documented modules, and SGLang's options. This folder pins documented names too.
-LISTS_OF_VENDORS = {"dlpatch/vendors/registry.py", "dlpatch/engines/sglang/arguments.py", "tools/api_changes.py"}
+LISTS_OF_VENDORS = {
+    "dlpatch/vendors/registry.py",
+    "dlpatch/engines/sglang/arguments.py",
+    "tools/api_changes.py",
+}
 # vllm-ascend's value of `--quantization` for ModelSlim's format. Its line must say so.
 MODELSLIM_OPTION = re.compile(r"(?im)^(?=.*(quantization|modelslim)).*\bascend\b.*$")
 EXEMPT = ("tests/public/fixtures",)

@@ -12,7 +12,10 @@ __all__ = ["KERNELS"]
 
 
 @triton.jit
-def _gate(x, out, x_stride, SIZE: tl.constexpr, KIND: tl.constexpr, WIDTH: tl.constexpr):
+def _gate(
+    x: tl.tensor, out: tl.tensor, x_stride: tl.tensor, SIZE: tl.constexpr, KIND: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     source, inside = x + row * x_stride + column, column < SIZE

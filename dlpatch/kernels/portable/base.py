@@ -14,7 +14,7 @@ __all__ = ["COMPILER", "Portable", "Tile", "as_rows", "cdiv", "dense", "padded",
 
 
 @triton.jit
-def _nothing():
+def _nothing() -> None:
     pass
 
 

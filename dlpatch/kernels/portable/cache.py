@@ -23,7 +23,9 @@ def run_of(cache: Tensor, layout: CacheLayout) -> int:
 
 
 @triton.jit
-def channel_offsets(head, channel, DIM: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr):
+def channel_offsets(
+    head: tl.tensor, channel: tl.tensor, DIM: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr
+) -> tl.tensor:
     """Returns where a block's first token has these values. Each later token has them RUN further on."""
     if RUN % DIM == 0:
         # In this form the compiler sees that a head is contiguous, and loads it in vectors.
@@ -36,9 +38,10 @@ def channel_offsets(head, channel, DIM: tl.constexpr, BLOCK: tl.constexpr, RUN: 
 
 @triton.jit
 def _store(
-    x, cache, scales, zeros, slot, head, head_stride, block_stride,
-    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, cache: tl.tensor, scales: tl.tensor, zeros: tl.tensor, slot: tl.tensor, head: tl.tensor,
+    head_stride: tl.tensor, block_stride: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr,
+    BLOCK: tl.constexpr, RUN: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
     channel = tl.arange(0, WIDTH)[None, :]
     inside = (head < HEADS) & (channel < DIM)
     values = tl.load(x + head.to(tl.int64) * head_stride + channel, inside, 0.0)
@@ -52,12 +55,12 @@ def _store(
 
 @triton.jit(do_not_specialize=["slots"])
 def _write(
-    slots, a, a_cache, a_scales, a_zeros, a_token, a_head, a_block,
-    A_DIM: tl.constexpr, A_RUN: tl.constexpr, A_WIDTH: tl.constexpr,
-    b, b_cache, b_scales, b_zeros, b_token, b_head, b_block,
-    B_DIM: tl.constexpr, B_RUN: tl.constexpr, B_WIDTH: tl.constexpr,
-    HEADS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
+    slots: tl.tensor, a: tl.tensor, a_cache: tl.tensor, a_scales: tl.tensor, a_zeros: tl.tensor,
+    a_token: tl.tensor, a_head: tl.tensor, a_block: tl.tensor, A_DIM: tl.constexpr, A_RUN: tl.constexpr,
+    A_WIDTH: tl.constexpr, b: tl.tensor, b_cache: tl.tensor, b_scales: tl.tensor, b_zeros: tl.tensor,
+    b_token: tl.tensor, b_head: tl.tensor, b_block: tl.tensor, B_DIM: tl.constexpr, B_RUN: tl.constexpr,
+    B_WIDTH: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     slot, head = tl.load(slots + token).to(tl.int64), tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     _store(

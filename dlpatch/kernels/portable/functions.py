@@ -7,12 +7,12 @@ __all__ = ["activate", "nearest", "softplus", "tanh"]
 
 
 @triton.jit
-def tanh(x):
+def tanh(x: tl.tensor) -> tl.tensor:
     return 2 / (1 + tl.exp(-2 * x)) - 1
 
 
 @triton.jit
-def softplus(x):
+def softplus(x: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(x))
     # The sum with one would lose the digits of a small term.
     series = small * (1 - small * (0.5 - small * (1 / 3 - small / 4)))
@@ -20,14 +20,14 @@ def softplus(x):
 
 
 @triton.jit
-def nearest(x):
+def nearest(x: tl.tensor) -> tl.tensor:
     """Rounds to a whole number, and a tie to the even one, as torch does."""
     up = tl.floor(x + 0.5)
     return tl.where(up - x == 0.5, 2 * tl.floor(up * 0.5), up)
 
 
 @triton.jit
-def activate(x, KIND: tl.constexpr):
+def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == "silu":
         result = x / (1 + tl.exp(-x))
     elif KIND == "sigmoid":

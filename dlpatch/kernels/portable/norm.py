@@ -22,10 +22,11 @@ _LEAST_VALUES = 1024
 
 @triton.jit(do_not_specialize=["parts", "inner"])
 def _normalise(
-    x, other, weight, out, total, parts, inner, x_outer, x_inner, other_outer, other_inner, eps,
-    SIZE: tl.constexpr, GROUPS: tl.constexpr, GATE: tl.constexpr, GATE_FIRST: tl.constexpr,
+    x: tl.tensor, other: tl.tensor, weight: tl.tensor, out: tl.tensor, total: tl.tensor, parts: tl.tensor,
+    inner: tl.tensor, x_outer: tl.tensor, x_inner: tl.tensor, other_outer: tl.tensor, other_inner: tl.tensor,
+    eps: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr, GATE: tl.constexpr, GATE_FIRST: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """`other` is the residual if there is a `total` to fill, and else the gate, if there is one."""
     part = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     offset = tl.arange(0, WIDTH)[None, :]

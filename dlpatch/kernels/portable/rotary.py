@@ -12,10 +12,10 @@ __all__ = ["KERNELS"]
 
 @triton.jit
 def _rotate_heads(
-    x, out, cos, sin, head, head_stride,
+    x: tl.tensor, out: tl.tensor, cos: tl.tensor, sin: tl.tensor, head: tl.tensor, head_stride: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
     WIDTH: tl.constexpr, REST: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     pair = tl.arange(0, WIDTH)[None, :]
     if INTERLEAVED:
         first, second = 2 * pair, 2 * pair + 1
@@ -35,11 +35,12 @@ def _rotate_heads(
 
 @triton.jit
 def _rotate(
-    query, key, cos, sin, new_query, new_key, query_token, query_head, key_token, key_head,
-    cos_stride, sin_stride,
-    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
-    INTERLEAVED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, REST: tl.constexpr,
-):  # fmt: skip
+    query: tl.tensor, key: tl.tensor, cos: tl.tensor, sin: tl.tensor, new_query: tl.tensor,
+    new_key: tl.tensor, query_token: tl.tensor, query_head: tl.tensor, key_token: tl.tensor,
+    key_head: tl.tensor, cos_stride: tl.tensor, sin_stride: tl.tensor, HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, REST: tl.constexpr,
+) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     head, pair = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     c = tl.load(cos + token * cos_stride + pair, pair < PAIRS, 0.0).to(tl.float32)

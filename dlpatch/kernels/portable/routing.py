@@ -17,11 +17,11 @@ _MOST_EXPERTS = 8192
 
 @triton.jit
 def _route(
-    logits, bias, weights, ids, stride, scale,
-    GROUPS: tl.constexpr, MEMBERS: tl.constexpr, TOP_GROUPS: tl.constexpr, TOP_K: tl.constexpr,
-    SOFTMAX: tl.constexpr, TWO_BEST: tl.constexpr, RENORMALIZE: tl.constexpr,
+    logits: tl.tensor, bias: tl.tensor, weights: tl.tensor, ids: tl.tensor, stride: tl.tensor,
+    scale: tl.tensor, GROUPS: tl.constexpr, MEMBERS: tl.constexpr, TOP_GROUPS: tl.constexpr,
+    TOP_K: tl.constexpr, SOFTMAX: tl.constexpr, TWO_BEST: tl.constexpr, RENORMALIZE: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, CHOICES: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Holds a token's scores with a row for each group. The lowest index wins a tie."""
     token = tl.program_id(0).to(tl.int64)
     group, member = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]

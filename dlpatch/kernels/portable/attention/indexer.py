@@ -25,11 +25,12 @@ _MOST_QUERY_BYTES = 32768
 
 @triton.jit(do_not_specialize=["table", "owners", "positions", "first_token", "width", "table_stride"])
 def _score(
-    query, weights, keys, out, table, owners, positions, first_token, width,
-    table_stride, query_token, query_head, weights_token, key_block,
-    HEADS: tl.constexpr, DIM: tl.constexpr, POOL: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr,
-    SPAN: tl.constexpr, ROWS: tl.constexpr, N: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
+    query: tl.tensor, weights: tl.tensor, keys: tl.tensor, out: tl.tensor, table: tl.tensor,
+    owners: tl.tensor, positions: tl.tensor, first_token: tl.tensor, width: tl.tensor,
+    table_stride: tl.tensor, query_token: tl.tensor, query_head: tl.tensor, weights_token: tl.tensor,
+    key_block: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr, POOL: tl.constexpr, BLOCK: tl.constexpr,
+    RUN: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr, N: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
     """Scores SPAN pools for one token, each by its last key. Those that it cannot see are left alone."""
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN
     token = first_token + row

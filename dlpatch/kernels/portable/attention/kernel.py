@@ -16,15 +16,18 @@ __all__ = ["attend", "merge"]
     ]
 )
 def attend(
-    query, rope_query, keys, values, rope_keys, out, partial, log_sums, places,
-    table, starts, kv_lens, tiles, owners, chosen, skips, sinks, slopes, scales, zeros,
-    table_stride, chosen_stride, chosen_width, tree_width,
-    query_token, query_head, rope_token, rope_head, key_block, value_block, rope_block, scale,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, ROPE: tl.constexpr,
-    BLOCK: tl.constexpr, RUN: tl.constexpr, ROPE_RUN: tl.constexpr,
-    WINDOW: tl.constexpr, CHUNKED: tl.constexpr, CAP: tl.constexpr, UNMASKED_PASS: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, WIDTH: tl.constexpr, ROPE_WIDTH: tl.constexpr,
-):  # fmt: skip
+    query: tl.tensor, rope_query: tl.tensor, keys: tl.tensor, values: tl.tensor, rope_keys: tl.tensor,
+    out: tl.tensor, partial: tl.tensor, log_sums: tl.tensor, places: tl.tensor, table: tl.tensor,
+    starts: tl.tensor, kv_lens: tl.tensor, tiles: tl.tensor, owners: tl.tensor, chosen: tl.tensor,
+    skips: tl.tensor, sinks: tl.tensor, slopes: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
+    table_stride: tl.tensor, chosen_stride: tl.tensor, chosen_width: tl.tensor, tree_width: tl.tensor,
+    query_token: tl.tensor, query_head: tl.tensor, rope_token: tl.tensor, rope_head: tl.tensor,
+    key_block: tl.tensor, value_block: tl.tensor, rope_block: tl.tensor, scale: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, ROPE: tl.constexpr, BLOCK: tl.constexpr,
+    RUN: tl.constexpr, ROPE_RUN: tl.constexpr, WINDOW: tl.constexpr, CHUNKED: tl.constexpr, CAP: tl.constexpr,
+    UNMASKED_PASS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, WIDTH: tl.constexpr,
+    ROPE_WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
     """Attends with M rows of one sequence and one head of the cache, over one split of the context.
 
     The rows of a sequence are its tokens, each with the GROUP heads that share the keys. `tiles` gives the
@@ -159,7 +162,10 @@ def attend(
 
 
 @triton.jit(do_not_specialize=["splits"])
-def merge(partial, log_sums, places, out, splits, DIM: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+def merge(
+    partial: tl.tensor, log_sums: tl.tensor, places: tl.tensor, out: tl.tensor, splits: tl.tensor,
+    DIM: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
     own = tl.program_id(0).to(tl.int64)
     target = tl.load(places + own)
     if target < 0:

@@ -9,7 +9,7 @@ __all__ = ["multiply"]
 
 
 @triton.jit
-def _unpacked(stored, FORMAT: tl.constexpr, BITS: tl.constexpr):
+def _unpacked(stored: tl.tensor, FORMAT: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
     """Returns the numbers that the stored ones stand for, before any zero point and scale."""
     values = stored
     if BITS == 4:
@@ -28,13 +28,14 @@ def _unpacked(stored, FORMAT: tl.constexpr, BITS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count", "tiles", "band", "first_held"])
 def multiply(
-    x, x_steps, weight, scales, zeros, fixed_step, fixed_zero, bias, out, ids, order, spans,
-    count, tiles, band, first_held, x_stride,
-    HELD: tl.constexpr, REPEAT: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
-    FORMAT: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, SHARED: tl.constexpr,
-    GATE: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr, BETA: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, x_steps: tl.tensor, weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
+    fixed_step: tl.tensor, fixed_zero: tl.tensor, bias: tl.tensor, out: tl.tensor, ids: tl.tensor,
+    order: tl.tensor, spans: tl.tensor, count: tl.tensor, tiles: tl.tensor, band: tl.tensor,
+    first_held: tl.tensor, x_stride: tl.tensor, HELD: tl.constexpr, REPEAT: tl.constexpr,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, FORMAT: tl.constexpr, BITS: tl.constexpr,
+    GROUP: tl.constexpr, SHARED: tl.constexpr, GATE: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr,
+    BETA: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+) -> None:  # fmt: skip
     """Fills `count` rows of out. Row r comes from row r // REPEAT of x.
 
     A tile's rows are a span of `order`, or one row whose matrix `ids` names, or else consecutive.

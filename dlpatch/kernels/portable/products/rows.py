@@ -16,7 +16,10 @@ __all__ = ["Routes", "rounded", "rows_per_tile"]
 
 
 @triton.jit
-def _round(x, out, steps, x_stride, SIZE: tl.constexpr, WIDTH: tl.constexpr):
+def _round(
+    x: tl.tensor, out: tl.tensor, steps: tl.tensor, x_stride: tl.tensor, SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
     row, offset = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     largest = tl.zeros([WIDTH], tl.float32)
     for start in range(0, SIZE, WIDTH):
@@ -39,7 +42,10 @@ def rounded(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @triton.jit(do_not_specialize=["count", "tiles", "first_held", "rows"])
-def _sort(ids, order, spans, count, tiles, first_held, rows, WIDTH: tl.constexpr):
+def _sort(
+    ids: tl.tensor, order: tl.tensor, spans: tl.tensor, count: tl.tensor, tiles: tl.tensor,
+    first_held: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
     """Each matrix's program lists its own rows, after those of the matrices before it. Nothing is atomic."""
     matrix, offset = tl.program_id(0), tl.arange(0, WIDTH)
     earlier = tl.zeros([WIDTH], tl.int32)
@@ -64,9 +70,9 @@ def _sort(ids, order, spans, count, tiles, first_held, rows, WIDTH: tl.constexpr
 
 @triton.jit(do_not_specialize=["first_held"])
 def _add_up(
-    x, weights, ids, out, first_held,
+    x: tl.tensor, weights: tl.tensor, ids: tl.tensor, out: tl.tensor, first_held: tl.tensor,
     HELD: tl.constexpr, TOP_K: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     token, choice = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS)[:, None]
     row, column = token * TOP_K + choice, tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     matrix = tl.load(ids + row, choice < TOP_K, -1) - first_held

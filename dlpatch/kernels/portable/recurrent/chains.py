@@ -22,19 +22,25 @@ def row_arguments(batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor, int]:
 
 
 @triton.jit
-def _has_past(starts, kv_lens, row):
+def _has_past(starts: tl.tensor, kv_lens: tl.tensor, row: tl.tensor) -> tl.tensor:
     return tl.load(kv_lens + row) > tl.load(starts + row + 1) - tl.load(starts + row)
 
 
 @triton.jit
-def _follows(starts, kv_lens, reads, writes, rows, row):
+def _follows(
+    starts: tl.tensor, kv_lens: tl.tensor, reads: tl.tensor, writes: tl.tensor, rows: tl.tensor,
+    row: tl.tensor,
+) -> tl.tensor:  # fmt: skip
     own = tl.minimum(row, rows - 1)
     is_linked = tl.load(reads + own) == tl.load(writes + tl.maximum(own - 1, 0))
     return (row > 0) & (row < rows) & is_linked & _has_past(starts, kv_lens, own)
 
 
 @triton.jit
-def chain_from(starts, kv_lens, reads, writes, rows, first):
+def chain_from(
+    starts: tl.tensor, kv_lens: tl.tensor, reads: tl.tensor, writes: tl.tensor, rows: tl.tensor,
+    first: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Returns the row after the chain that begins at `first`, and 1 if that row has a state to read, or 0.
 
     The chain is empty if `first` continues an earlier row.

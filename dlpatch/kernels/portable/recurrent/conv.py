@@ -20,10 +20,11 @@ _MOST_TOKEN_TILES = 32
 
 @triton.jit(do_not_specialize=ROW_ARGUMENTS)
 def _convolve(
-    starts, kv_lens, reads, writes, rows, x, weight, bias, state, out, x_stride, slot_stride,
-    CHANNELS: tl.constexpr, PAST: tl.constexpr, SILU: tl.constexpr,
+    starts: tl.tensor, kv_lens: tl.tensor, reads: tl.tensor, writes: tl.tensor, rows: tl.tensor, x: tl.tensor,
+    weight: tl.tensor, bias: tl.tensor, state: tl.tensor, out: tl.tensor, x_stride: tl.tensor,
+    slot_stride: tl.tensor, CHANNELS: tl.constexpr, PAST: tl.constexpr, SILU: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """The tokens of a chain lie end to end, so they are one run. Only its first program meets the state."""
     first, part = tl.program_id(0), tl.program_id(2)
     stop, has_past = chain_from(starts, kv_lens, reads, writes, rows, first)

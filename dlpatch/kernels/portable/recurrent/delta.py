@@ -19,18 +19,21 @@ _CHUNK = 16
 
 
 @triton.jit
-def _log_decay(step, rate, FLOOR: tl.constexpr):
+def _log_decay(step: tl.tensor, rate: tl.tensor, FLOOR: tl.constexpr) -> tl.tensor:
     return -rate * softplus(step) if FLOOR is None else FLOOR * activate(rate * step, "sigmoid")
 
 
 @triton.jit
-def _unit_rows(x):
+def _unit_rows(x: tl.tensor) -> tl.tensor:
     wide = x.to(tl.float32)
     return wide * tl.rsqrt(tl.sum(wide * wide, 1) + 1e-6)[:, None]
 
 
 @triton.jit
-def _chunk(state, q, k, v, log_decay, beta, TOKENS: tl.constexpr):
+def _chunk(
+    state: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, log_decay: tl.tensor, beta: tl.tensor,
+    TOKENS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Takes the state through TOKENS at once, and returns it with their answers, as the reference does."""
     own, other = tl.arange(0, TOKENS)[:, None], tl.arange(0, TOKENS)[None, :]
     # Each pair's decay is summed by itself. A difference of two long sums would lose its digits.
@@ -57,13 +60,15 @@ def _chunk(state, q, k, v, log_decay, beta, TOKENS: tl.constexpr):
 
 @triton.jit(do_not_specialize=ROW_ARGUMENTS)
 def _delta(
-    starts, kv_lens, reads, writes, rows, query, key, value, dt, beta, a_log, dt_bias, state, out,
-    query_token, query_head, key_token, key_head, value_token, value_head, dt_token, dt_head,
-    beta_token, beta_head, slot_stride,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    BY_CHANNEL: tl.constexpr, FLOOR: tl.constexpr, BETA_SCALE: tl.constexpr, SCALE: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
+    starts: tl.tensor, kv_lens: tl.tensor, reads: tl.tensor, writes: tl.tensor, rows: tl.tensor,
+    query: tl.tensor, key: tl.tensor, value: tl.tensor, dt: tl.tensor, beta: tl.tensor, a_log: tl.tensor,
+    dt_bias: tl.tensor, state: tl.tensor, out: tl.tensor, query_token: tl.tensor, query_head: tl.tensor,
+    key_token: tl.tensor, key_head: tl.tensor, value_token: tl.tensor, value_head: tl.tensor,
+    dt_token: tl.tensor, dt_head: tl.tensor, beta_token: tl.tensor, beta_head: tl.tensor,
+    slot_stride: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, BY_CHANNEL: tl.constexpr, FLOOR: tl.constexpr, BETA_SCALE: tl.constexpr,
+    SCALE: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
     """Takes ROWS of one head's state, which depend on no others, through a chain, TOKENS at a time."""
     first, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
     stop, has_past = chain_from(starts, kv_lens, reads, writes, rows, first)

@@ -19,12 +19,14 @@ _STATE_VALUES = 4096
 
 @triton.jit(do_not_specialize=ROW_ARGUMENTS)
 def _scan(
-    starts, kv_lens, reads, writes, rows, x, dt, b, c, a, d, dt_bias, state, out,
-    x_token, x_head, dt_token, dt_head, b_token, b_group, c_token, c_group, slot_stride,
-    GROUPS: tl.constexpr, LINES: tl.constexpr, HEAD_DIM: tl.constexpr, SIZE: tl.constexpr,
-    BY_CHANNEL: tl.constexpr, LOWEST: tl.constexpr, HIGHEST: tl.constexpr,
+    starts: tl.tensor, kv_lens: tl.tensor, reads: tl.tensor, writes: tl.tensor, rows: tl.tensor, x: tl.tensor,
+    dt: tl.tensor, b: tl.tensor, c: tl.tensor, a: tl.tensor, d: tl.tensor, dt_bias: tl.tensor,
+    state: tl.tensor, out: tl.tensor, x_token: tl.tensor, x_head: tl.tensor, dt_token: tl.tensor,
+    dt_head: tl.tensor, b_token: tl.tensor, b_group: tl.tensor, c_token: tl.tensor, c_group: tl.tensor,
+    slot_stride: tl.tensor, GROUPS: tl.constexpr, LINES: tl.constexpr, HEAD_DIM: tl.constexpr,
+    SIZE: tl.constexpr, BY_CHANNEL: tl.constexpr, LOWEST: tl.constexpr, HIGHEST: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Takes ROWS of a group's LINES, which are its heads' channels end to end, through a chain."""
     first, group = tl.program_id(0), tl.program_id(1).to(tl.int64)
     stop, has_past = chain_from(starts, kv_lens, reads, writes, rows, first)
