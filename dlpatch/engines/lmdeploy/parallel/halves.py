@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from itertools import cycle
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, distributed
@@ -68,10 +68,9 @@ class Halves:
 
     def bind_experts(self, layer: FusedMoE, group: Group, exchange: Exchange) -> None:
         phases = {"dispatch": self._send, "combine": self._bring_back}
-        vars(layer).update({name: partial(phase, group, exchange) for name, phase in phases.items()})
-        vars(layer).update(
-            before_dispatch=lambda state: state, gemm=partial(_compute, layer), wait=self._wait
-        )
+        methods = cast("dict[str, Any]", vars(layer))
+        methods.update({name: partial(phase, group, exchange) for name, phase in phases.items()})
+        methods.update(before_dispatch=lambda state: state, gemm=partial(_compute, layer), wait=self._wait)
 
     def split(self, split_input: Callable[[StepMetadata], Any], step: StepMetadata) -> Any:
         # The phase decides the order of the collectives, so it must be that of all replicas.

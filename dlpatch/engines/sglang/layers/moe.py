@@ -150,7 +150,7 @@ def bind_experts(layer: Layer) -> PlainTorch | None:
 
     experts, outcome = _experts(build, layer.name, config, spec.held, biases)
     # LoRA wraps the first, and runs the tokens of some adapters through the second.
-    vars(module).update(dlpatch_experts=experts, dlpatch_in_torch=None)
+    vars(module)["dlpatch_experts"], vars(module)["dlpatch_in_torch"] = experts, None
     if _takes_adapters(module):
         in_torch = partial(_in_plain_torch, _activation(config, layer.name), spec.held, biases)
         vars(module)["dlpatch_in_torch"] = in_torch

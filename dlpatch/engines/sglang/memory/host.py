@@ -39,7 +39,7 @@ def describe_pools(target: ModelRunner, drafters: Sequence[ModelRunner]) -> None
     # A drafter keeps a token under the same number as its target.
     _note(vars(pool).get("full_kv_pool", pool), paged([target, *drafters], FULL))
     if "swa_kv_pool" in vars(pool):
-        _note(pool.swa_kv_pool, paged([target], WINDOW))
+        _note(vars(pool)["swa_kv_pool"], paged([target], WINDOW))
     if caches.states:
         states = target.req_to_token_pool.mamba_pool
         if len(states._slot_siblings) > 1:

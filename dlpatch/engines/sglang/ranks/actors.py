@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import ray
 import torch
@@ -14,7 +14,7 @@ from dlpatch.engines.shared.overrides import overridden
 
 __all__ = ["Actors", "DeviceScheduler"]
 
-_Scheduler: Any = SchedulerActor.__ray_actor_class__
+_Scheduler: Any = cast("Any", SchedulerActor).__ray_actor_class__
 
 
 class DeviceScheduler(_Scheduler):

@@ -91,7 +91,7 @@ class _GraphsAmongRanks:
 
     def can_run_graph(self, forward_batch: ForwardBatch) -> bool:
         if not self._shares_tokens:
-            return self._graphs.can_run_graph(forward_batch)
+            return bool(self._graphs.can_run_graph(forward_batch))
         # All replicas must give the same answer.
         most = max(forward_batch.global_num_tokens_cpu)
         return bool(forward_batch.can_run_decode_cuda_graph and self._graphs.padded_size(most))

@@ -158,7 +158,8 @@ def stop_failed_blocks(
         # The step that only fills the cache with a complete block does not use its logits.
         fails = (codes < 0) & (masks[:, :1] != DLLM_CACHED)
         output.next_token_ids = codes.where(fails, tokens).flatten()
-        output.extra_outputs = type(output.extra_outputs)(masks.masked_fill(fails, DLLM_UNMASKED).flatten())
+        extra: Any = type(output.extra_outputs)
+        output.extra_outputs = extra(masks.masked_fill(fails, DLLM_UNMASKED).flatten())
         output.stopped = output.stopped | fails[:, 0]
         output.stop_pos = output.stop_pos.where(~fails[:, 0], tokens.shape[1] - 1)
     original(self, output)

@@ -50,7 +50,7 @@ def _bind(layer: Layer) -> None:
             key, value = (x.repeat_interleave(repeats, 1) for x in (key, value))
         return attend_fully(query, key, value, lengths).flatten(1)
 
-    vars(module).update(forward=forward, dlpatch_has_own_op=True)
+    vars(module)["forward"], vars(module)["dlpatch_has_own_op"] = forward, True
 
 
 def _attend_nearby(query: Tensor, key: Tensor, value: Tensor, reach: int, scale: float) -> Tensor:

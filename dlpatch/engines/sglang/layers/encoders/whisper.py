@@ -102,7 +102,7 @@ def bindings(config: ModelConfig) -> list[Binding]:
                 write(key, value, keys, values, step.writes(forward_batch))
             return attend(q.view(-1, heads, size), keys, values, step.reads()).flatten(1)
 
-        vars(module).update(forward=forward, dlpatch_has_own_op=True)
+        vars(module)["forward"], vars(module)["dlpatch_has_own_op"] = forward, True
 
     return [
         Binding(lambda it: isinstance(it, WhisperAttention) and it.is_encoder, _bind_encoder_attention),
