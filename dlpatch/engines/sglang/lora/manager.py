@@ -11,7 +11,7 @@ from sglang.srt.lora.backend.lora_registry import register_lora_backend
 from sglang.srt.lora.layers import FusedMoEWithLoRA, ParallelLMHeadWithLoRA
 from sglang.srt.lora.lora_manager import LoRAManager
 from sglang.srt.model_loader.loader import DefaultModelLoader
-from sglang.srt.runtime_context import get_parallel, get_spec
+from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -21,7 +21,6 @@ from dlpatch.engines.sglang.lora.backend import KernelBackend
 from dlpatch.engines.sglang.lora.experts import adapt_experts
 from dlpatch.engines.sglang.lora.names import tensors_for
 from dlpatch.engines.sglang.lora.places import Places
-from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared import active
 from dlpatch.engines.shared.layers.binder import Layer
 from dlpatch.engines.shared.lora.reading import is_in_decoder, read_adapter
@@ -53,8 +52,6 @@ class KernelManager(LoRAManager):
 
     def __init__(self, **arguments: Any) -> None:
         register_lora_backend(options.BACKEND)(lambda: KernelBackend)
-        if get_spec().speculative_algorithm:
-            SUPPORT.refuse("LoRA with speculative decoding", "No test has verified drafts with an adapter.")
         self._places: Places | None = None
         #: By adapter, why this stage has refused it.
         self._untold: dict[str, str] = {}
