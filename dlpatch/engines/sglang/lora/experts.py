@@ -54,8 +54,6 @@ def experts_fault(layer: FusedMoEWithLoRA) -> str | None:
     moe = get_exec().moe
     if vars(layer.base_layer)["dlpatch_in_torch"] is None:
         return "their activation is clamped, or their inputs are weighted"
-    if layer.base_layer.moe_ep_size > 1:
-        return "`--ep-size` shares them out, which no test has run with adapters"
     if moe.enable_eplb or moe.ep_num_redundant_experts or moe.init_expert_location != "trivial":
         return "they are moved or copied among the ranks, which their factors are not"
     return None

@@ -8,6 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.engines.harness.checks import compare
+from tests.engines.harness.protocol import Sampling
+from tests.engines.harness.running.processes import EngineError
+from tests.engines.harness.running.routes import post
 from tests.engines.harness.text import random_prompt
 from tests.engines.sglang_tests.lora import spelling
 from tests.engines.suite.features.lora.adapters import ATTENTION, FAULTY, MLP, PREFIX, adapter, answer_with
@@ -61,3 +65,20 @@ def test_more_adapters_than_slots_and_some_that_are_refused(target, tmp_path, ov
             assert engine.run(load, same) is None
             answer_with(target, engine, [same], prompts, tokens=2)
             engine.run(unload, same)
+
+
+def test_through_the_server(target):
+    each, prompt = adapter("llama", 8, ATTENTION + MLP), random_prompt(20, "served")
+    with target.serve(spelling.open_to_any(target, "llama", slots=2, host_slots=4)) as server:
+        completions = server.endpoint("completions")
+        with pytest.raises(EngineError, match="never been loaded"):
+            completions.complete(prompt, Sampling(8), lora_path=each.name)
+        with pytest.raises(EngineError, match="lora_id"):
+            post(server, "/generate", input_ids=prompt, lora_id="word")
+        with pytest.raises(EngineError, match="no place"):
+            post(server, "/load_lora_adapter", lora_name=each.name, lora_path=FAULTY["a tower"][0]().folder)
+        post(server, "/load_lora_adapter", lora_name=each.name, lora_path=each.folder)
+        (answer,) = completions.complete(prompt, Sampling(8), lora_path=each.name)
+        compare.assert_greedy(each.merged, prompt, answer, server.dtype)
+        assert not post(server, "/unload_lora_adapter", lora_name=each.name)["loaded_adapters"]
+        compare.assert_greedy(server.model, prompt, *completions.complete(prompt, Sampling(8)), server.dtype)

@@ -67,10 +67,32 @@ def test_scores(target, family, is_multi_item):
         assert_close(second, expected_scores(model, ITEMS[0], ITEMS[::-1]), engine.dtype)
 
 
-def test_multi_item_scoring_is_refused_with_recurrent_layers(target):
+def test_multi_item_scoring_is_refused_with_recurrent_layers_and_padded_steps(target):
+    start = scoring(target, checkpoint("qwen3_moe"), ranks=2)
+    start.engine_arguments["attn_dp_size"] = 2
+    with pytest.raises(EngineError, match="--attn-dp-size"), target.offline(start):
+        pass
     start = scoring(target, checkpoint("qwen3_next"))
     with pytest.raises(EngineError, match="no mask between items"), target.offline(start):
         pass
+
+
+def test_scoring_and_a_decoder_as_reranker_through_the_server(target, tmp_path):
+    model, template = checkpoint("smollm2"), tmp_path / "reranker.jinja"
+    instruction = 'The answer can only be "yes" or "no".\n'
+    template.write_text(instruction + "{{ messages[0].content }}\n{{ messages[1].content }}\nAnswer:")
+    start = scoring(target, model, is_multi_item=False)
+    query, documents = "Is the sky blue?", ["The sky is blue.", "Fish swim."]
+    with target.serve(replace(start, server_arguments=["--chat-template", str(template)])) as server:
+        body = {"query": QUERY, "items": ITEMS[:2], "label_token_ids": LABELS, "apply_softmax": True}
+        given = post(server, "/v1/score", model=model, **body)["scores"]
+        assert_close(given, expected_scores(model, QUERY, ITEMS[:2]), server.dtype)
+        yes, no = (text.encode(model, word)[0] for word in ("yes", "no"))
+        prompts = [text.encode(model, f"{instruction}{query}\n{each}\nAnswer:") for each in documents]
+        rows = np.array([reference.logits(model, prompt, [0])[0, [yes, no]] for prompt in prompts])
+        assert_close(
+            rerank(server, query, documents), np.exp(reference.log_softmax(rows))[:, 0], server.dtype
+        )
 
 
 def rerank(server, query, documents):

@@ -19,8 +19,7 @@ from tests.engines.suite.features.lora.adapters import (
     spelling,
 )
 
-# vLLM's tests are in `vllm_tests/own_runner`.
-pytestmark = [pytest.mark.needs("lora"), pytest.mark.engine("sglang", "lmdeploy")]
+pytestmark = pytest.mark.needs("lora")
 
 
 def three(family):
@@ -52,9 +51,7 @@ def test_a_mixed_batch_runs_in_graphs_and_keeps_its_prefixes_apart(target):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("family", "ranks"), [("llama", 2), pytest.param("awq", 1, marks=pytest.mark.engine("lmdeploy"))]
-)
+@pytest.mark.parametrize(("family", "ranks"), [("llama", 2), ("awq", 1), ("awq", 2)])
 def test_several_ranks_and_quantised_weights(target, family, ranks):
     adapters = three(family)
     dtype = "float16" if family == "awq" else None
@@ -63,6 +60,7 @@ def test_several_ranks_and_quantised_weights(target, family, ranks):
 
 
 @pytest.mark.long
+@pytest.mark.engine("sglang", "lmdeploy")
 def test_the_scales_and_ranks_that_peft_gives_single_layers(target):
     patterns = {"rank_pattern": {"v_proj": 12, "down_proj": 4}, "alpha_pattern": {"o_proj": 3}}
     adapters = [adapter("qwen3", 8, ATTENTION + MLP, **it) for it in (patterns, {"use_rslora": True})]
@@ -72,7 +70,7 @@ def test_the_scales_and_ranks_that_peft_gives_single_layers(target):
 
 @pytest.mark.long
 @pytest.mark.engine("sglang")
-@pytest.mark.parametrize("ranks", [1])
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_the_embedding_and_the_head(target, ranks):
     adapters = [
         adapter("qwen3", 8, VOCABULARY, saves_embeddings=True),
@@ -97,7 +95,6 @@ def test_the_embedding_and_the_head(target, ranks):
 
 
 @pytest.mark.long
-@pytest.mark.engine("lmdeploy")
 def test_the_server_chooses_the_adapter_by_the_models_name(target):
     adapters, prompt = three("llama")[:2], random_prompt(20, "served")
     with target.serve(options(target, "llama", adapters)) as server:

@@ -21,7 +21,7 @@ def test_the_layers_of_a_mixture_that_lmdeploy_can_adapt(target):
 
 
 @pytest.mark.engine("sglang")
-@pytest.mark.parametrize("ranks", [1])
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_latent_attention_and_shared_experts(target, ranks):
     dense = (r"(0\.mlp|shared_experts)\.(gate|up|down)_proj",)
     adapters = [adapter("deepseek_v3", 8, LATENT), adapter("deepseek_v3", 4, ("kv_a_proj_with_mqa", *dense))]
@@ -37,8 +37,9 @@ def test_latent_attention_and_shared_experts(target, ranks):
         ("qwen3_moe", 1, {}),
         ("deepseek_v3", 2, {}),
         ("awq_moe", 1, {}),
+        pytest.param("qwen3_moe", 2, {"ep_size": 2}, marks=pytest.mark.needs("expert_parallel")),
     ],
-    ids=["experts", "tensor parallel", "quantised"],
+    ids=["experts", "tensor parallel", "quantised", "expert parallel"],
 )
 def test_adapters_of_experts_share_a_batch_with_others(target, family, ranks, arguments):
     of_attention, of_experts, of_both = adapters = [

@@ -4,6 +4,7 @@ import pytest
 
 from tests.engines.harness import text
 from tests.engines.harness.checks import reference
+from tests.engines.harness.running.processes import EngineError
 from tests.engines.suite.features import speculation, training
 from tests.engines.suite.features.lora.adapters import (
     ATTENTION,
@@ -23,7 +24,6 @@ def two(base):
     return [adapter(base, 8, ATTENTION + MLP), adapter(base, 4, ("q_proj", "v_proj"))]
 
 
-@pytest.mark.engine("lmdeploy")
 @pytest.mark.needs("speculative_decoding")
 @pytest.mark.parametrize(
     "drafting", [speculation.Drafting("eagle3", 2), speculation.Drafting("ngram", 3)], ids=str
@@ -62,6 +62,18 @@ def test_two_stages_outlast_an_adapter_that_both_refuse(target):
     with target.offline(options(target, "llama", adapters, engine_arguments={"pp_size": 2})) as engine:
         assert not engine.run(load_by_name, FAULTY["a tower"][0]())
         answer_with(target, engine, [*adapters, None])
+
+
+@pytest.mark.engine("sglang")
+@pytest.mark.needs("data_parallel")
+def test_replicas_take_adapters_unless_they_share_layers(target):
+    adapters = two("llama")
+    with target.offline(options(target, "llama", adapters, engine_arguments={"dp_size": 2})) as engine:
+        answer_with(target, engine, [*adapters, None, *adapters])
+    shared = {"ranks": 2, "engine_arguments": {"attn_dp_size": 2}}
+    start = options(target, "qwen3_moe", [adapter("qwen3_moe", 4, ATTENTION)], **shared)
+    with pytest.raises(EngineError, match="without knowing their adapters"), target.offline(start):
+        pass
 
 
 def embed_with(engine, texts, names):

@@ -11,11 +11,12 @@ from tests.engines.harness.checks import reference, situations
 from tests.engines.harness.models import checkpoint
 from tests.engines.harness.models.tokenizer import SPECIAL_IDS
 from tests.engines.harness.running.observations import prefills
+from tests.engines.harness.running.routes import post
 from tests.engines.suite.features.pooling import models
 
 pytestmark = pytest.mark.needs("pooling")
-# lmdeploy has reward models only, and vLLM's tests are in `vllm_tests/own_runner`.
-embeds = pytest.mark.engine("sglang")
+# lmdeploy has reward models only.
+embeds = pytest.mark.engine("sglang", "vllm")
 PROMPTS = [text.random_prompt(length, "pooled") for length in (1, 30, 200, 7)]
 ENCODERS = {
     "bert": models.bert,
@@ -58,7 +59,7 @@ def test_a_decoders_embeddings_with_chunks_and_prefix_hits(target):
     ("kind", "ranks"),
     [
         pytest.param("bert", 1, marks=pytest.mark.engine("sglang")),
-        pytest.param("roberta", 1, marks=pytest.mark.long),
+        *(pytest.param(*it, marks=pytest.mark.long) for it in (("bert", 2), ("roberta", 1))),
         pytest.param("gemma", 1, marks=[pytest.mark.long, pytest.mark.engine("sglang")]),
     ],
 )
@@ -92,10 +93,28 @@ def rewards_of_lmdeploy(pipeline, model, prompts):
 
 @pytest.mark.long
 @pytest.mark.engine("sglang", "lmdeploy")
-def test_rewards(target):
+@pytest.mark.parametrize("interface", ["offline", "server"])
+def test_rewards(target, interface):
     (model, reward), prompts = models.reward_model(), PROMPTS[1:]
-    ask = rewards_of_lmdeploy if target.engine == "lmdeploy" else spelling(target).embed
-    with target.offline(options(target, model)) as engine:
+    is_lmdeploy = target.engine == "lmdeploy"
+    with (target.offline if interface == "offline" else target.serve)(options(target, model)) as engine:
         # The second round finds the prompts in the prefix cache.
         for _ in range(2):
-            assert_close(np.ravel(engine.run(ask, model, prompts)), list(map(reward, prompts)), engine.dtype)
+            if interface == "offline":
+                given = engine.run(
+                    rewards_of_lmdeploy if is_lmdeploy else spelling(target).embed, model, prompts
+                )
+            elif is_lmdeploy:
+                given = [item["data"] for item in post(engine, "/pooling", input=prompts)["data"]]
+            else:
+                given = [item["embedding"] for item in post(engine, "/classify", input_ids=prompts)]
+            assert_close(np.ravel(given), list(map(reward, prompts)), engine.dtype)
+
+
+@embeds
+@pytest.mark.long
+def test_an_encoders_embeddings_through_the_server(target):
+    model = models.bert()
+    with target.serve(options(target, model, is_encoder=True)) as server:
+        given = [item.embedding for item in server.client.embeddings.create(model=model, input=PROMPTS).data]
+        assert_close(given, [unit(reference.pooled(model, prompt)[0]) for prompt in PROMPTS], server.dtype)
