@@ -105,7 +105,7 @@ SUPPORT = Support(
         ),
         "context_parallel": Refused(
             "The adapter's attention needs all of a prefill's new tokens on one rank.",
-            settings=("attn_cp_size", "moe_dp_size", "enable_prefill_cp"),
+            settings=("attn_cp_size", "moe_dp_size", "enable_prefill_cp", "enable_kv_cache_sharding"),
             title="Prefill context parallelism",
         ),
         "several_nodes": Works(_RANKS, title="Several nodes"),
@@ -191,6 +191,11 @@ SUPPORT = Support(
         "chosen_positions": Works(
             "From SGLang 0.5.23 on, for the indexer of DeepSeek-V3.2 and GLM-5.",
             title="Returning the positions that sparse attention chose",
+        ),
+        "separate_drafters": Refused(
+            "The adapter readies a drafter and its target only where they run together.",
+            settings=("decoupled_spec_role", "enable_return_aux_hidden_states"),
+            title="Drafting in another engine, and hidden states for training a drafter",
         ),
         "other_quantisers": Refused(
             "They need NVIDIA's ModelOpt, or scales for its FP8 cache.",
