@@ -1,7 +1,7 @@
 """Each option works, is refused by name, or is reported as having no effect."""
 
+import argparse
 import logging
-import sys
 from contextlib import contextmanager
 from dataclasses import fields
 from logging.handlers import BufferingHandler
@@ -60,15 +60,18 @@ def turbominds_config_is_checked():
 
 
 def turbominds_flags_are_checked():
-    from lmdeploy.cli import run
-    from lmdeploy.cli.cli import CLI
+    from lmdeploy.cli.serve import SubCliServe
 
-    command = ["lmdeploy", "serve", "api_server", checkpoint("qwen2"), "--max-prefill-iters", "2"]
+    def run(*flags):
+        args = parser.parse_args(["api_server", checkpoint("qwen2"), *flags])
+        args.run(args)
+
+    parser = argparse.ArgumentParser()
+    with mock.patch.object(SubCliServe, "subparsers", parser.add_subparsers()):
+        SubCliServe.add_parser_api_server()
     # The flags are checked before a server starts.
     with mock.patch("lmdeploy.serve.openai.api_server.serve") as serve, _noticed() as names:
-        with mock.patch.object(sys, "argv", command):
-            run()
-        flags = CLI.parser.parse_args([*command[1:], "--rope-scaling-factor", "2"])
+        run("--max-prefill-iters", "2")
         with pytest.raises(UnsupportedError, match="TurboMind's option `rope_scaling_factor`"):
-            flags.run(flags)
+            run("--rope-scaling-factor", "2")
     assert names == ["max_prefill_iters"] and serve.call_count == 1
