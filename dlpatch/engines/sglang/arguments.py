@@ -173,13 +173,12 @@ _WORKING = """
     tokenizer_metrics_custom_labels_header tokenizer_mode tokenizer_path tokenizer_worker_num tool_call_parser
     tool_server tp_size trace_modules training_free_loop trust_mm_content_hashes trust_remote_code
     trust_request_chat_template uniboost_gamma uno_lora_path uocr_doc_page_window uocr_doc_split
-    uocr_max_page_tokens use_ray uses_mamba_radix_cache uvicorn_access_log_exclude_prefixes warmups
-    watchdog_timeout watermark_algorithm watermark_config watermark_context_history_size
-    watermark_context_window watermark_default_enabled watermark_enforce_all watermark_key watermark_key_b
-    watermark_keys watermark_max_probability watermark_mixing_probability watermark_ngram_len
-    watermark_num_candidates watermark_skip_first_ngram_calls weight_loader_disable_mmap
-    weight_loader_drop_cache_after_load weight_loader_prefetch_checkpoints weight_loader_prefetch_num_threads
-    weight_version
+    uocr_max_page_tokens uses_mamba_radix_cache uvicorn_access_log_exclude_prefixes warmups watchdog_timeout
+    watermark_algorithm watermark_config watermark_context_history_size watermark_context_window
+    watermark_default_enabled watermark_enforce_all watermark_key watermark_key_b watermark_keys
+    watermark_max_probability watermark_mixing_probability watermark_ngram_len watermark_num_candidates
+    watermark_skip_first_ngram_calls weight_loader_disable_mmap weight_loader_drop_cache_after_load
+    weight_loader_prefetch_checkpoints weight_loader_prefetch_num_threads weight_version
     """
 
 ARGUMENTS = Arguments(no_effect=_NO_EFFECT, refused=SUPPORT.refused_settings(), working=_WORKING)

@@ -60,7 +60,7 @@ SUPPORT = Support(
         ),
         "disaggregation": Works("From SGLang 1.0 on, over TCP or Mooncake."),
         "ray": Refused(
-            "The adapter's placement of Ray actors on the vendor's devices has not yet passed a test.",
+            "Its ranks hang as they start on the vendor's devices. `--nnodes` spans machines without Ray.",
             settings=("use_ray",),
             example={"use_ray": True},
         ),
@@ -98,11 +98,7 @@ SUPPORT = Support(
             "The new weights are quantised as the old ones are.", title="Updating quantised weights"
         ),
         "sequence_parallel": Works(f"{_RANKS} For Qwen3.", title="Sequence parallelism of the norms"),
-        "decode_context_parallel": Refused(
-            "The adapter's attention over shares of a sequence has not yet passed a test under SGLang.",
-            settings=("dcp_size",),
-            title="Decode context parallelism",
-        ),
+        "decode_context_parallel": Works(_RANKS, title="Decode context parallelism"),
         "context_parallel": Refused(
             "The adapter's attention needs all of a prefill's new tokens on one rank.",
             settings=("attn_cp_size", "moe_dp_size", "enable_prefill_cp", "enable_kv_cache_sharding"),

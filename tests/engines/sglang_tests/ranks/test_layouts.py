@@ -1,8 +1,11 @@
 """The layouts that only SGLang has. `suite/features/ranks/` has those of all engines."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.engines.harness.checks import situations
+from tests.engines.harness.models import architectures, custom_checkpoint
 from tests.engines.harness.protocol import is_before
 from tests.engines.harness.running.network import free_port
 from tests.engines.harness.running.processes import Child, EngineError
@@ -88,3 +91,21 @@ def test_a_decode_node_with_replicas(target):
         both.check(both.answers(PROMPTS[1:]))
         assert all(len(both.decode.observed.read("steps", rank)) > 8 for rank in both.decode.observed.ranks())
         both.assert_serve_and_end_idle()
+
+
+@pytest.mark.parametrize("op", ["shard_attention", "shard_latent_attention"])
+def test_each_rank_holds_half_of_every_sequence(target, op):
+    options = two_ranks(target, "deepseek_v3", dcp_size=2)
+    if op == "shard_attention":
+        config = architectures.base_config("Qwen3ForCausalLM", "qwen3", head_dim=128, num_key_value_heads=1)
+        options = replace(
+            options, model=custom_checkpoint("one key head", *architectures.dense(config, head_norms=True))
+        )
+    with target.offline(replace(options, chunk_tokens=256, cache_tokens=1024)) as engine:
+        situations.generate(engine, PROMPTS, LENGTHS)
+        situations.long_prefix(engine)
+        # Together, these are more than one rank has room for.
+        steps = situations.generate(engine, [random_prompt(240, index) for index in range(5)], [12] * 5)
+        assert max(sum(part.cached for part in step) for step in steps) > 1024
+        assert op in engine.observed.ops()
+        ranks.assert_replayed(target, engine)
