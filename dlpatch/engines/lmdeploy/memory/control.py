@@ -14,6 +14,7 @@ from dlpatch.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from lmdeploy.pytorch.engine.engine import Engine
+    from lmdeploy.pytorch.engine.request import RequestManager
 
 __all__ = ["Control", "control_of"]
 
@@ -45,7 +46,8 @@ class Control:
 
     def on_loop(self, call: Callable[[], T]) -> T:
         """Runs `call` between the engine's steps, whichever thread asks."""
-        task = self._engine.req_manager._loop_task
+        requests: RequestManager = self._engine.req_manager
+        task = requests._loop_task
         if task is None or not task.get_loop().is_running() or asyncio._get_running_loop() is task.get_loop():
             return call()
 
