@@ -1,16 +1,16 @@
-"""vLLM's settings for the drafters, LoRA adapters, and models that pool."""
+"""vLLM's settings for the drafters, and LoRA adapters."""
 
 import json
 from functools import cache
 from pathlib import Path
 
-from tests.engines.harness.models import architectures, custom_checkpoint
-from tests.engines.harness.models.architectures import HIDDEN, base_config
+from tests.engines.harness.models import custom_checkpoint
+from tests.engines.harness.models.architectures import HIDDEN
 from tests.engines.harness.models.drafters.separate import drafter, predictable
 from tests.engines.harness.models.tokenizer import VOCABULARY_SIZE
 from tests.engines.harness.models.weights import Weights
 
-__all__ = ["ALL_PROJECTIONS", "adapter", "bert", "decoder_classifier", "predictable", "speculation"]
+__all__ = ["ALL_PROJECTIONS", "adapter", "predictable", "speculation"]
 
 
 def speculation(method, drafts, **more):
@@ -48,43 +48,3 @@ def adapter(base, rank, modules=ALL_PROJECTIONS):
     files = {"adapter_config.json": settings | {"base_model_name_or_path": base}}
     config = json.loads((Path(base) / "config.json").read_text())
     return custom_checkpoint("adapter", config, weights, files, weights_file="adapter_model.safetensors")
-
-
-def decoder_classifier(labels):
-    config, weights = architectures.qwen3()
-    del weights["lm_head.weight"]
-    weights.linear("score", labels, HIDDEN)
-    config |= {"architectures": ["Qwen3ForSequenceClassification"], "pad_token_id": 0, **_labels(labels)}
-    return custom_checkpoint("classifier", config, weights)
-
-
-def bert(labels=0):
-    """An encoder for embeddings or, with labels, for classification and reranking."""
-    architecture, prefix = ("BertForSequenceClassification", "bert.") if labels else ("BertModel", "")
-    config = base_config(architecture, "bert", hidden_act="gelu", num_attention_heads=2, type_vocab_size=2)
-    config |= {
-        "max_position_embeddings": 512,
-        "layer_norm_eps": 1e-12,
-        "pad_token_id": 0,
-        **_labels(labels or 2),
-    }
-    del config["rope_theta"], config["rms_norm_eps"]
-    weights = Weights()
-    for kind, rows in (("word", VOCABULARY_SIZE), ("position", 512), ("token_type", 2)):
-        weights.random(f"{prefix}embeddings.{kind}_embeddings.weight", rows, HIDDEN, deviation=1.0)
-    weights.norm(f"{prefix}embeddings.LayerNorm", HIDDEN, bias=True)
-    for layer in (f"{prefix}encoder.layer.0", f"{prefix}encoder.layer.1"):
-        for part in ("self.query", "self.key", "self.value", "output.dense"):
-            weights.linear(f"{layer}.attention.{part}", HIDDEN, HIDDEN, bias=True, gain=1.5)
-        weights.linear(f"{layer}.intermediate.dense", 512, HIDDEN, bias=True)
-        weights.linear(f"{layer}.output.dense", HIDDEN, 512, bias=True)
-        for norm in ("attention.output", "output"):
-            weights.norm(f"{layer}.{norm}.LayerNorm", HIDDEN, bias=True)
-    weights.linear(f"{prefix}pooler.dense", HIDDEN, HIDDEN, bias=True)
-    if labels:
-        weights.linear("classifier", labels, HIDDEN, bias=True)
-    return custom_checkpoint("bert", config, weights)
-
-
-def _labels(count):
-    return {"id2label": {str(index): f"label {index}" for index in range(count)}}

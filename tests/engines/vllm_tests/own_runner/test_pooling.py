@@ -8,7 +8,8 @@ import pytest
 from tests.engines.harness import text
 from tests.engines.harness.checks import reference
 from tests.engines.harness.models import checkpoint
-from tests.engines.vllm_tests.own_runner import in_engine, models
+from tests.engines.suite.features.pooling import models
+from tests.engines.vllm_tests.own_runner import in_engine
 from tests.engines.vllm_tests.own_runner.test_served import post
 from tests.engines.vllm_tests.starts import since, small
 
