@@ -22,7 +22,8 @@ UNDECLARED = re.compile(
 FUNCTION = re.compile(r"([\w *]+?)\b((?:acl|Hccl|Msprof)[A-Za-z]\w+) ?\(([^()]*)\) ?[;{]")
 # Pointers to inputs, and to what is opaque on one side.
 NOT_WRITTEN = re.compile(
-    r"const |(void|Stream|Event|HcclRootInfo|aclTensorDesc|aclDataBuffer|aclrtStreamAttrValue) ?\* ?\w"
+    r"const |(void|Stream|Event|HcclRootInfo|HcclSendRecvItem|aclTensorDesc|aclDataBuffer"
+    r"|aclrtStreamAttrValue) ?\* ?\w"
 )
 CONSTANTS = re.findall(r"\b(ACL_\w+) =", (SOURCES / "cann.h").read_text())
 

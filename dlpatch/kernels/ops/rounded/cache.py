@@ -62,7 +62,8 @@ class EncodeRows(Op[RoundedSpec]):
         # A tie may go either way, so what counts is how far each row has moved.
         spec = self.spec
         rows = result.cpu().view(len(result), spec.heads, spec.token_bytes // spec.heads)
-        return [(FORMATS[spec.format].decode(rows, spec.size) - arguments["x"].cpu().float()).norm(dim=-1)]
+        moved = FORMATS[spec.format].decode(rows, spec.size) - arguments["x"].cpu().float()
+        return [moved.norm(dim=-1).to(result.device)]
 
     @classmethod
     def tolerance(cls, dtype: torch.dtype) -> float:
