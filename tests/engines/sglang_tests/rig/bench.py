@@ -129,7 +129,9 @@ class Bench:
                 os.environ.pop(name, None)
             os.environ.update(variables)
             self.variables = variables
-            dlpatch.apply(engine="sglang")
+            # The start has compared SGLang with the lock. For each set of patches, that takes ten seconds.
+            with mock.patch("dlpatch.runtime.checks.check_lock"):
+                dlpatch.apply(engine="sglang")
         try:
             return function(self.scheduler, *arguments)
         except pytest.fail.Exception as failure:
