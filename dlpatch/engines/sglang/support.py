@@ -139,7 +139,7 @@ SUPPORT = Support(
             title="KV cache offloading",
         ),
         "cache_stores": Refused(
-            "They read the cache in SGLang's own layout, by its addresses or with CUDA kernels.",
+            "They read the cache in SGLang's own layout, by its addresses or with CUDA kernels. "
             "Use `--enable-hierarchical-cache`, alone or with `--hicache-storage-backend file`.",
             settings=("enable_lmcache", "enable_flexkv", "enable_unified_cache_external_linker"),
             title="LMCache, FlexKV, linkers, and stores other than files",
@@ -159,7 +159,7 @@ SUPPORT = Support(
             "Float weights, without sinks. From 0.5.23 on.", title="Weight offloading"
         ),
         "paged_experts": Refused(
-            "It runs the experts on SGLang's Triton or Marlin kernels for CUDA.",
+            "It runs the experts on SGLang's Triton or Marlin kernels for CUDA. "
             "`--cpu-offload-gb` keeps whole layers on the host.",
             settings=("enable_paged_experts",),
             title="Paged experts",

@@ -11,7 +11,7 @@ from tests.engines.sglang_tests.rig.bench import drain, step, submit
 from tests.engines.sglang_tests.rig.patch_checks import _resolved, fails_with
 
 # SGLang's own classes for Mooncake cannot even be imported without this package.
-_OWN_TRANSPORT = "No module named 'prometheus_client'|Mooncake"
+_OWN_TRANSPORT = "has no attribute 'batch_register'|Mooncake"
 
 
 @contextmanager
