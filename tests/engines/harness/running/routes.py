@@ -7,10 +7,12 @@ import urllib.request
 from tests.engines.harness.running.processes import EngineError
 
 
-def post(server, route, **body):
+def post(server, route, key="none", **body):
     """Returns the JSON of the answer, if it has any. Raises `EngineError` with the text of a refusal."""
     request = urllib.request.Request(
-        server.url + route, json.dumps(body).encode(), {"Content-Type": "application/json"}
+        server.url + route,
+        json.dumps(body).encode(),
+        {"Content-Type": "application/json", "Authorization": f"Bearer {key}"},
     )
     try:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:

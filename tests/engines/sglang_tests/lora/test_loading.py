@@ -69,16 +69,25 @@ def test_more_adapters_than_slots_and_some_that_are_refused(target, tmp_path, ov
 
 def test_through_the_server(target):
     each, prompt = adapter("llama", 8, ATTENTION + MLP), random_prompt(20, "served")
-    with target.serve(spelling.open_to_any(target, "llama", slots=2, host_slots=4)) as server:
+    options, key = spelling.open_to_any(target, "llama", slots=2, host_slots=4), "secret"
+    with target.serve(
+        replace(options, server_arguments=[*options.server_arguments, "--admin-api-key", key])
+    ) as server:
         completions = server.endpoint("completions")
         with pytest.raises(EngineError, match="never been loaded"):
             completions.complete(prompt, Sampling(8), lora_path=each.name)
         with pytest.raises(EngineError, match="lora_id"):
             post(server, "/generate", input_ids=prompt, lora_id="word")
         with pytest.raises(EngineError, match="no place"):
-            post(server, "/load_lora_adapter", lora_name=each.name, lora_path=FAULTY["a tower"][0]().folder)
-        post(server, "/load_lora_adapter", lora_name=each.name, lora_path=each.folder)
+            post(
+                server,
+                "/load_lora_adapter",
+                key,
+                lora_name=each.name,
+                lora_path=FAULTY["a tower"][0]().folder,
+            )
+        post(server, "/load_lora_adapter", key, lora_name=each.name, lora_path=each.folder)
         (answer,) = completions.complete(prompt, Sampling(8), lora_path=each.name)
         compare.assert_greedy(each.merged, prompt, answer, server.dtype)
-        assert not post(server, "/unload_lora_adapter", lora_name=each.name)["loaded_adapters"]
+        assert not post(server, "/unload_lora_adapter", key, lora_name=each.name)["loaded_adapters"]
         compare.assert_greedy(server.model, prompt, *completions.complete(prompt, Sampling(8)), server.dtype)
