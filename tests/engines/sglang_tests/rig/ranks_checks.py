@@ -262,5 +262,6 @@ def shards_on_any_device(scheduler):
     from sglang.srt.distributed import parallel_state
 
     # One rank passes the check of its device, and fails the next.
-    with posing(attn_dcp_size=2, dcp_size=2), pytest.raises(RuntimeError, match="divisible"):
+    with posing(attn_dcp_size=2, dcp_size=2), pytest.raises(RuntimeError) as raised:
         parallel_state.initialize_model_parallel()
+    assert "divisible" in str(raised.value), raised.value
