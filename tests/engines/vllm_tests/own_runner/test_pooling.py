@@ -10,6 +10,7 @@ from tests.engines.harness.checks import reference
 from tests.engines.harness.models import checkpoint
 from tests.engines.suite.features.pooling import models
 from tests.engines.vllm_tests.own_runner import in_engine
+from tests.engines.vllm_tests.own_runner.models import adapter
 from tests.engines.vllm_tests.own_runner.test_served import post
 from tests.engines.vllm_tests.starts import since, small
 
@@ -36,7 +37,7 @@ def unit(vector):
 @pytest.mark.parametrize(("ranks", "stages"), [(1, 1), (2, 2)])
 def test_a_decoders_embeddings_with_chunks_prefix_hits_adapters_and_sleep(target, ranks, stages):
     base = checkpoint("qwen3")
-    adapters = [None, models.adapter(base, 8), None, models.adapter(base, 8)]
+    adapters = [None, adapter(base, 8), None, models.adapter(base, 8)]
     features = {"enable_lora": True, "enable_sleep_mode": True, "pipeline_parallel_size": stages}
     start = options(target, base, ranks=ranks, convert="embed", **features)
     if target.simulate and ranks * stages > 2:
