@@ -37,7 +37,7 @@ def unit(vector):
 @pytest.mark.parametrize(("ranks", "stages"), [(1, 1), (2, 2)])
 def test_a_decoders_embeddings_with_chunks_prefix_hits_adapters_and_sleep(target, ranks, stages):
     base = checkpoint("qwen3")
-    adapters = [None, adapter(base, 8), None, models.adapter(base, 8)]
+    adapters = [None, adapter(base, 8), None, adapter(base, 8)]
     features = {"enable_lora": True, "enable_sleep_mode": True, "pipeline_parallel_size": stages}
     start = options(target, base, ranks=ranks, convert="embed", **features)
     if target.simulate and ranks * stages > 2:
