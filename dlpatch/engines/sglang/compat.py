@@ -82,7 +82,7 @@ _ARGUMENT_GROUPS = {
     "enforce_shared_experts_fusion moe_a2a_backend moe_runner_backend",
     "exec_:ExecOverlap": "enable_single_batch_overlap enable_two_batch_overlap",
     "lora:Lora": "enable_lora lora_backend lora_paths",
-    "memory:Memory": "enable_flexkv enable_hisparse enable_lmcache "
+    "memory:Memory": "enable_flexkv enable_hisparse enable_lmcache hicache_storage_key_scheme "
     "enable_page_major_kv_layout enable_unified_cache_external_linker enable_unified_memory",
     "mm:Mm": "enable_mm_global_cache mm_attention_backend mm_feature_transport",
     "model:Model": "context_length dtype json_model_override_args kv_cache_dtype load_format model_path",
@@ -100,6 +100,7 @@ _SETTING_RELEASES = {
     "enable_paged_experts": ">=0.5.23",
     "enable_pdmux": "<1",
     "enable_watermark": ">=0.5.22",
+    "hicache_storage_key_scheme": ">=1",
 }
 #: The fields of `ServerArgs`, by name.
 SETTINGS = {

@@ -73,6 +73,12 @@ def test_each_example_of_the_table_is_refused(bench):
         assert SUPPORT.refusal(key) in str(message)
 
 
+@pytest.mark.newest
+def test_unified_storage_keys_are_refused(bench):
+    arguments = {"enable_hierarchical_cache": True, "hicache_storage_key_scheme": "unified"}
+    assert "`--hicache-storage-key-scheme unified`" in str(*bench(refusals_of, [arguments]))
+
+
 def test_the_adapters_own_backends_may_be_named(bench):
     arguments = {"attention_backend": "dlpatch", "sampling_backend": "pytorch", "moe_a2a_backend": "none"}
     assert bench(refusals_of, [arguments]) == [None]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from dlpatch.engines.sglang import compat
 from dlpatch.engines.sglang.pack import pack
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared import active
@@ -49,7 +50,7 @@ def fit_hierarchy_options(original: Callable[..., None], server_args: Any) -> No
         SUPPORT.refuse("the hierarchical cache on a prefill or decode node", "Leave it off.")
     if server_args.dcp_size > 1 or server_args.attn_cp_size > 1:
         SUPPORT.refuse("the hierarchical cache with context parallelism", "Leave out one of them.")
-    if vars(server_args).get("hicache_storage_key_scheme") == "unified":
+    if compat.SETTINGS["hicache_storage_key_scheme"].read(server_args, None) == "unified":
         SUPPORT.refuse("`--hicache-storage-key-scheme unified`", "It cuts pages in SGLang's own layout.")
     original(server_args)
     declare_resolution(server_args, "dlpatch", **_FIXED)
