@@ -16,8 +16,10 @@ from dlpatch.packs.patch import Feature
 if TYPE_CHECKING:
     from lmdeploy.messages import PytorchEngineConfig
     from lmdeploy.pytorch.config import ModelConfig
+    from lmdeploy.pytorch.engine.cache_engine import CacheEngine
     from lmdeploy.pytorch.messages import SchedulerSequence
     from lmdeploy.pytorch.models.deepseek_v2 import MoEGate
+    from torch import Tensor
 
 __all__ = [
     "CAPACITY_CHECK",
@@ -37,8 +39,8 @@ __all__ = [
     "forget_cuda_libraries",
     "forget_pending_cancel",
     "free_and_block_bytes",
-    "indexer_caches",
     "kernel_block_size",
+    "kernel_caches",
     "moe_gate_computes_logits",
     "moe_gate_routes",
     "release_blocks",
@@ -148,7 +150,13 @@ def forget_pending_cancel(engine: object, session_id: int) -> None:
     _PENDING_CANCELS.read(engine, set()).discard(session_id)
 
 
-def indexer_caches(cache_engine: object) -> list[Any]:
+def kernel_caches(engine: CacheEngine) -> list[Tensor]:
+    """Returns every paged cache as the kernels see it, with blocks on its first axis."""
+    caches = [*(cache for layer in engine.gpu_cache for cache in layer), *_indexer_caches(engine)]
+    return [part for cache in caches for part in getattr(cache, "kernel_views", [cache])]
+
+
+def _indexer_caches(cache_engine: object) -> list[Any]:
     """Returns each indexer's cache of keys. The engine keeps them apart from its layers' caches."""
     named = _NAMED_CACHES.read(cache_engine, {})
     return [cache for name in named if name not in ("k_cache", "v_cache") for cache in named[name]]

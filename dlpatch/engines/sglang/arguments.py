@@ -5,7 +5,7 @@ from __future__ import annotations
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.arguments import Arguments
 
-__all__ = ["ARGUMENTS"]
+__all__ = ["ARGUMENTS", "flag_of"]
 
 # These are reported, and set back to their defaults, because some would load a library of CUDA's.
 _NO_EFFECT = {
@@ -182,3 +182,8 @@ _WORKING = """
     """
 
 ARGUMENTS = Arguments(no_effect=_NO_EFFECT, refused=SUPPORT.refused_settings(), working=_WORKING)
+
+
+def flag_of(name: str) -> str:
+    """Spells an option as the command line does."""
+    return "--" + name.replace("_", "-")

@@ -6,7 +6,7 @@ import inspect
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang import checkpoints, compat
-from dlpatch.engines.sglang.arguments import ARGUMENTS
+from dlpatch.engines.sglang.arguments import ARGUMENTS, flag_of
 from dlpatch.engines.sglang.disaggregation import settings as nodes
 from dlpatch.engines.sglang.layers.encoders import is_whisper
 from dlpatch.engines.sglang.ranks import settings as ranks
@@ -104,11 +104,11 @@ def _defaults(args: Any) -> dict[str, Any]:
     return {name: getattr(untouched, name) for name in inspect.signature(type(args)).parameters}
 
 
-def _changed_options(args: Any) -> dict[str, Any]:
+def _changed_options(args: Any, defaults: dict[str, Any]) -> dict[str, Any]:
     """Returns the options that the user has changed. SGLang keeps notes of its own in private fields."""
     return {
         name: getattr(args, name)
-        for name, default in _defaults(args).items()
+        for name, default in defaults.items()
         if getattr(args, name) != default and not name.startswith("_")
     }
 
@@ -117,8 +117,9 @@ def drop_unused(args: Any) -> None:
     """Warns of each option that has no effect, and sets it back to its default."""
     from msgspec.structs import force_setattr
 
-    given, defaults = _changed_options(args), _defaults(args)
-    for notice in ARGUMENTS.notices(given, _flag):
+    defaults = _defaults(args)
+    given = _changed_options(args, defaults)
+    for notice in ARGUMENTS.notices(given, flag_of):
         logger.warning("%s", notice)
     for name in given.keys() & ARGUMENTS.reasons:
         # SGLang has sealed them, and reads some of them past its own way to override one.
@@ -129,14 +130,14 @@ def check_options(args: Any, context: Context, *, isolates_cached_prefill: bool)
     """Raises `UnsupportedError` for an option that cannot work. `args` is the user's `ServerArgs`."""
     refuse_gguf(SUPPORT, args.model_path)
     # Every refused feature is off by default. To name that value is no error.
-    given = _changed_options(args)
+    given = _changed_options(args, _defaults(args))
 
     def is_on(name: str) -> bool:
         if name == "kv_cache_dtype" and _names_own_cache(args):
             return False
         return bool(given.get(name)) and given[name] != _HARMLESS_VALUES.get(name)
 
-    SUPPORT.check_settings(is_on, _flag)
+    SUPPORT.check_settings(is_on, flag_of)
     _check_choices(args, context)
     if args.load_format in _LOADERS_FOR_CUDA:
         SUPPORT.refuse(f"`--load-format {args.load_format}`", "That loader needs CUDA. Leave the option out.")
@@ -163,11 +164,7 @@ def _check_choices(args: Any, context: Context) -> None:
     for name, (value, accepted) in choices.items():
         if value is not None and value not in accepted:
             remedy = f"On {context.vendor.name}, the choices are {', '.join(map(str, accepted))}."
-            SUPPORT.refuse(f"`{_flag(name)} {value}`", remedy)
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+            SUPPORT.refuse(f"`{flag_of(name)} {value}`", remedy)
 
 
 def has_recurrent_state(config: ModelConfig) -> bool:

@@ -164,9 +164,7 @@ def end_of(agent: BaseModelAgent) -> RankEnd:
 
 def _regions(agent: BaseModelAgent) -> dict[str, Region]:
     """Both nodes have as many ranks, so no region is ever split. The states have the second table."""
-    engine = agent.cache_engine
-    caches = [*(cache for layer in engine.gpu_cache for cache in layer), *compat.indexer_caches(engine)]
-    parts = [part for cache in caches for part in getattr(cache, "kernel_views", [cache]) if part.numel()]
+    parts = [part for part in compat.kernel_caches(agent.cache_engine) if part.numel()]
     regions = {f"cache {number}": Region(part) for number, part in enumerate(parts)}
     if agent.cache_config.states_shapes:
         states = [layer for kind in agent.state_cache_engine.state_caches for layer in kind.unbind(1)]

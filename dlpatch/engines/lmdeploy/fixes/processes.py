@@ -9,13 +9,14 @@ import inspect
 import os
 import signal
 import threading
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.lmdeploy.pack import pack
 from dlpatch.engines.lmdeploy.parallel.layout import meeting_place
+from dlpatch.engines.shared.overrides import overridden_variables
 from dlpatch.engines.shared.resources import loopback
 from dlpatch.engines.shared.resources.orphans import declare_exit_with_parent
 from dlpatch.env import logger
@@ -39,18 +40,6 @@ def _after_exit(sentinel: int, action: Callable[[], None]) -> None:
         action()
 
     threading.Thread(target=watch, name="dlpatch-watchdog", daemon=True).start()
-
-
-@contextmanager
-def _setting(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(before)
 
 
 class _Handshake:
@@ -123,7 +112,7 @@ def ranks_on_loopback(original: Callable[..., None], self: MPExecutor, *args: An
         address, port = meeting_place()
     variables: dict[str, Any] = {"MASTER_ADDR": address, "MASTER_PORT": port}
     # The ranks start in this call, and inherit the variables.
-    with loopback.one_host(**variables) if loopback.is_loopback(address) else _setting(variables):
+    with loopback.one_host(**variables) if loopback.is_loopback(address) else overridden_variables(variables):
         original(self, *args, **kwargs)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang import compat
+from dlpatch.engines.sglang.arguments import flag_of
 from dlpatch.engines.sglang.pack import DISAGGREGATION
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.releases import is_installed
@@ -56,7 +57,7 @@ def check_options(args: Any) -> None:
         )
     for name, value in _FIXED.items():
         if compat.SETTINGS[name].read(args) != value:
-            SUPPORT.refuse(f"`--{name.replace('_', '-')}` on a prefill or decode node", "Leave it out.")
+            SUPPORT.refuse(f"`{flag_of(name)}` on a prefill or decode node", "Leave it out.")
     if args.disaggregation_decode_retraction_backup == "host_pool":
         SUPPORT.refuse("`--disaggregation-decode-retraction-backup host_pool`", "Choose cpu_tensor or none.")
     if envs.SGLANG_DISAGG_STAGING_BUFFER.get():

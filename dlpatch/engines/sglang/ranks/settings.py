@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from dlpatch.engines.sglang import compat
+from dlpatch.engines.sglang.arguments import flag_of
 from dlpatch.engines.sglang.pack import pack
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.context import Context
@@ -149,7 +150,7 @@ def _check_shards(args: Any) -> None:
     given = [name for name in others if getattr(args, name)]
     for name in given + ["disaggregation_mode"] * (args.disaggregation_mode != "null"):
         why = "The adapter serves it only where a rank holds all of a sequence."
-        SUPPORT.refuse(f"`--dcp-size` with `--{name.replace('_', '-')}`", f"{why} {_LEAVE_OUT}")
+        SUPPORT.refuse(f"`--dcp-size` with `{flag_of(name)}`", f"{why} {_LEAVE_OUT}")
     if args.page_size == 1:
         SUPPORT.refuse("`--dcp-size` with `--page-size 1`", f"SGLang would then admit beams. {_LEAVE_OUT}")
     if args.dcp_comm_backend not in (None, "ag_rs") or args.dcp_replicate_q_proj:

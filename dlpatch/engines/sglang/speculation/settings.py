@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from dlpatch.engines.sglang.arguments import flag_of
 from dlpatch.engines.sglang.pack import pack
 from dlpatch.engines.sglang.support import SUPPORT
 from dlpatch.engines.shared.releases import Member, is_installed
@@ -91,12 +92,10 @@ def check_options(args: Any, given: Collection[str]) -> None:
         SUPPORT.refuse("DFlash before release 1.0", "Its drafter mixes dtypes there. Upgrade SGLang.")
     for option, why in _FIXED.items():
         if option in given:
-            SUPPORT.refuse(f"`--{option.replace('_', '-')}`", f"{why} Leave the option out.")
+            SUPPORT.refuse(f"`{flag_of(option)}`", f"{why} Leave the option out.")
     for option, what in _UNCONNECTED.items():
         if option in given:
-            SUPPORT.refuse(
-                f"speculative decoding with `--{option.replace('_', '-')}`", f"{what} Leave out one of them."
-            )
+            SUPPORT.refuse(f"speculative decoding with `{flag_of(option)}`", f"{what} Leave out one of them.")
     _keep_to_one_stream()
     if args.enable_custom_logit_processor and is_installed("sglang", "<1"):
         SUPPORT.refuse(

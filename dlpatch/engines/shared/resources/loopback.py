@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
+from dlpatch.engines.shared.overrides import overridden_variables
 from dlpatch.packs.pack import Pack
 
 __all__ = ["ADDRESS", "declare_store_on_loopback", "free_port", "is_loopback", "one_host", "rendezvous"]
@@ -53,21 +54,8 @@ def one_host(*, launcher_has_store: bool = False, **variables: str) -> Iterator[
     if not launcher_has_store:
         # torchrun sets it. No rank would then serve the engine's store, and all would wait for it.
         changes["TORCHELASTIC_USE_AGENT_STORE"] = None
-    changes.update(variables)
-    before = {name: os.environ.get(name) for name in changes}
-    _set_variables(changes)
-    try:
+    with overridden_variables(changes | variables):
         yield
-    finally:
-        _set_variables(before)
-
-
-def _set_variables(values: dict[str, str | None]) -> None:
-    for name, value in values.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
 
 
 def declare_store_on_loopback(pack: Pack) -> None:

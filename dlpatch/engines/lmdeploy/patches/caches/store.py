@@ -13,10 +13,8 @@ from dlpatch.engines.shared.overrides import overridden
 from dlpatch.env import logger
 
 if TYPE_CHECKING:
-    from lmdeploy.pytorch.engine.cache_engine import CacheEngine
     from lmdeploy.pytorch.engine.model_agent.agent import BaseModelAgent
     from lmdeploy.pytorch.kv_connector.mooncake.store.worker import MooncakeStoreWorker
-    from torch import Tensor
 
 _WORKER = "lmdeploy.pytorch.kv_connector.mooncake.store.worker"
 _RELEASES = ">=0.17"
@@ -98,10 +96,5 @@ def show_caches_to_store(original: Callable[[Any], None], self: BaseModelAgent) 
     if self.kv_connector is not None:
         store = self.kv_connector.connector_worker.store
         engines = [self.cache_engine, self.spec_agent.cache_engine]
-        store.caches = lambda: [part for engine in engines if engine for part in _kernels_caches(engine)]
+        store.caches = lambda: [part for engine in engines if engine for part in compat.kernel_caches(engine)]
         store.form = vars(self.cache_config).get("dlpatch_policy")
-
-
-def _kernels_caches(engine: CacheEngine) -> list[Tensor]:
-    caches = [*(cache for layer in engine.gpu_cache for cache in layer), *compat.indexer_caches(engine)]
-    return [part for cache in caches for part in vars(cache).get("kernel_views", [cache])]

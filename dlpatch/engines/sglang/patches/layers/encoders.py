@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dlpatch.engines.sglang import compat, options
+from dlpatch.engines.sglang.arguments import flag_of
 from dlpatch.engines.sglang.layers.encoders import is_encoder, is_whisper
 from dlpatch.engines.sglang.pack import models_of, pack
 from dlpatch.engines.sglang.support import SUPPORT
@@ -31,7 +32,7 @@ def _refuse_other_steps(server_args: Any, what: str) -> None:
     values = {name: compat.SETTINGS[name].read(server_args) for name in _OTHER_STEPS}
     for name, value in values.items():
         if value and value != _OTHER_STEPS[name]:
-            SUPPORT.refuse(f"{what} with `--{name.replace('_', '-')}`", "Leave that option out.")
+            SUPPORT.refuse(f"{what} with `{flag_of(name)}`", "Leave that option out.")
 
 
 @pack.wrap(
